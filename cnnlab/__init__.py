@@ -1,0 +1,33 @@
+"""cnnlab: convolutional networks on NumPy and on its own CUDA kernels.
+
+The names in `__all__` are the public interface. They load on first use, so that `--help` answers
+without importing NumPy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cnnlab.errors import Error
+
+if TYPE_CHECKING:
+    from cnnlab import layers, optim
+    from cnnlab.experiment import fit
+    from cnnlab.model import Model, load
+    from cnnlab.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Model", "Trainer", "fit", "layers", "load", "optim"]
+
+_HOMES = {"Model": "model", "load": "model", "Trainer": "trainer", "fit": "experiment"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"cnnlab.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"cnnlab.{name}")
+    raise AttributeError(f"module 'cnnlab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,39 @@
+"""Chooses where the arithmetic runs."""
+
+from typing import Literal
+
+from cnnlab.backends.base import Backend
+from cnnlab.errors import InputError, OptionError
+
+BackendName = Literal["auto", "numpy", "cuda"]
+Precision = Literal["fp32", "mixed", "bf16", "fp16", "fp64"]
+
+
+def select(name: BackendName, precision: Precision) -> tuple[Backend, str]:
+    """The backend, and a sentence that says which it is and why."""
+    from cnnlab.backends.numpy import NumpyBackend
+
+    if precision in ("bf16", "fp16"):
+        raise OptionError(
+            f"neither backend computes in {precision}. Use fp32, or mixed, which takes the "
+            "fastest type that the backend has.",
+            "precision",
+        )
+    if precision == "fp64" and name == "cuda":
+        raise OptionError("fp64 runs on NumPy only. Use fp32, or backend numpy.", "precision")
+
+    backend: Backend
+    why = ""
+    if name == "numpy" or precision == "fp64":
+        backend = NumpyBackend("fp64" if precision == "fp64" else "fp32")
+        why = "; fp64 runs on NumPy only" if name == "auto" else ""
+    else:
+        from cnnlab.backends import cuda
+
+        try:
+            backend = cuda.open_gpu()
+        except cuda.NoGpu as error:
+            if name == "cuda":
+                raise InputError(f"the cuda backend cannot run: {error}\n{error.fix}") from error
+            backend, why = NumpyBackend("fp32"), f"; no GPU because {error}"
+    return backend, f"{backend.name} in {backend.precision} ({backend.describe()}){why}"

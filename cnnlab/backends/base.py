@@ -1,0 +1,321 @@
+"""The ops that a backend provides. Layers, losses and optimizers are written against these alone.
+
+Conventions:
+
+- Arrays are contiguous, and images are N×H×W×C. Above the backend, code may use an array's
+  `shape`, `dtype` and `reshape`, and slice its first axis; everything else is an op.
+- An op returns its result and leaves its inputs alone. The exceptions say so: the gradient of a
+  parameter is written into its place in the flat buffer (`dw`, `db`, …), and state is updated.
+- A sum always runs in the same order, so the same inputs give the same bits.
+- NaN travels through every op, so that a diverged run shows in its loss.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cnnlab.backends.geometry import Geometry
+
+Array = Any
+"""An array in the backend's memory."""
+
+Shape = tuple[int, ...]
+Function = Literal["relu", "leaky_relu", "gelu", "sigmoid", "tanh"]
+LossKind = Literal["cross_entropy", "binary_cross_entropy", "quadratic"]
+
+
+class Tick(NamedTuple):
+    """All that changes from one batch to the next."""
+
+    step: int = 1  # the update that this batch belongs to, counted from 1 over the whole run
+    epoch: int = 0  # counted from 0
+    position: int = 0  # where the batch starts in the epoch's order of samples
+    lr: float = 0.0
+
+
+Clock = Any
+"""A Tick in the backend's memory, where its ops can read it."""
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Random changes to an H×W image, applied after normalising, in the order of the fields.
+
+    With image_key = random_bits(random_bits(key, epoch), the image's row in the data set), and
+    draw(i) = random_bits(image_key, i):
+
+    flip    mirrors left and right if draw(0) is odd. "alternate" mirrors if epoch + the first
+            epoch's draw(0) is odd.
+    shift   output (h, w) shows (h + draw(1) % (2·shift + 1) − shift, w + the same of draw(2)).
+            Beyond the edge is 0, or with `reflect` the mirror image (−1 shows 1).
+    cutout  zeroes a square of that side, clipped to the image, whose first row and column are
+            draw(3) % H − cutout // 2 and draw(4) % W − cutout // 2.
+    """
+
+    key: int
+    flip: bool | Literal["alternate"] = False
+    shift: int = 0
+    reflect: bool = False
+    cutout: int = 0
+
+
+class Segment(NamedTuple):
+    """A stretch of the flat parameter buffer that shares a learning rate and a weight decay."""
+
+    start: int
+    stop: int
+    lr_factor: float
+    weight_decay: float
+
+
+class Backend(ABC):
+    """See the module's docstring. The formulas stand with the layers, losses and optimizers."""
+
+    name: str  # "numpy" or "cuda"
+    precision: str  # the one in use, such as "fp32"; never "mixed"
+    dtype: np.dtype  # of parameters, gradients and activations
+
+    # ---- The machine and its memory ----
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The hardware in a few words, such as "2 threads" or the GPU's name."""
+
+    @abstractmethod
+    def memory_limit(self) -> int | None:
+        """The bytes that arrays could take up, or None if the system does not say."""
+
+    def working(self) -> AbstractContextManager[object]:
+        """Surrounds a run of ops, for a backend that has something to set up and restore."""
+        return nullcontext()
+
+    @abstractmethod
+    def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> Array:
+        """A new array, of `self.dtype` by default."""
+
+    @abstractmethod
+    def upload(self, values: np.ndarray) -> Array:
+        """The values, with their dtype, for ops to read. It may share their memory."""
+
+    @abstractmethod
+    def download(self, array: Array) -> np.ndarray:
+        """A copy as a NumPy array, once all earlier ops have finished."""
+
+    @abstractmethod
+    def write(self, array: Array, values: np.ndarray) -> None:
+        """Overwrites `array` with values of the same shape, cast to its dtype."""
+
+    @abstractmethod
+    def clock(self, tick: Tick) -> Clock:
+        """Puts `tick` where ops can read it. It holds until the next call."""
+
+    # ---- Batches ----
+
+    @abstractmethod
+    def gather_inputs(
+        self,
+        inputs: Array,
+        order: Array,
+        count: int,
+        clock: Clock,
+        scale: Array,
+        offset: Array,
+        augmentation: Augmentation | None,
+    ) -> Array:
+        """inputs[order[position : position + count]] · scale + offset, augmented.
+
+        `inputs` is uint8 or `self.dtype`, images or vectors, and may exceed 2³¹ values. `order`
+        is int32. `scale` and `offset` have a value for each index of the last axis.
+        """
+
+    @abstractmethod
+    def gather_targets(self, targets: Array, order: Array, count: int, clock: Clock) -> Array:
+        """targets[order[position : position + count]]: int32 labels (N,) or values (N, K)."""
+
+    # ---- Convolution and dense layers ----
+
+    @abstractmethod
+    def conv(self, x: Array, w: Array, b: Array | None, geometry: Geometry) -> Array:
+        """x (N, H, W, C) correlated with w (K, R, S, C), plus b (K,): y (N, P, Q, K)."""
+
+    @abstractmethod
+    def conv_backward(
+        self,
+        dy: Array,
+        x: Array,
+        w: Array,
+        geometry: Geometry,
+        dw: Array | None,
+        db: Array | None,
+        need_dx: bool,
+    ) -> Array | None:
+        """Writes `dw` and `db` where given, and returns dx if it is needed."""
+
+    @abstractmethod
+    def dense(self, x: Array, w: Array, b: Array | None) -> Array:
+        """x (N, C) times the transpose of w (K, C), plus b (K,): y (N, K)."""
+
+    @abstractmethod
+    def dense_backward(
+        self, dy: Array, x: Array, w: Array, dw: Array | None, db: Array | None, need_dx: bool
+    ) -> Array | None:
+        """Writes `dw` and `db` where given, and returns dx if it is needed."""
+
+    # ---- Pooling. Every window holds at least one cell of the input. ----
+
+    @abstractmethod
+    def max_pool(self, x: Array, geometry: Geometry) -> tuple[Array, Array]:
+        """(y, winners). `winners` records each window's first largest cell, in a private form."""
+
+    @abstractmethod
+    def max_pool_backward(self, dy: Array, winners: Array, geometry: Geometry) -> Array: ...
+
+    @abstractmethod
+    def avg_pool(self, x: Array, geometry: Geometry) -> Array:
+        """The mean of each window's cells, not counting padding."""
+
+    @abstractmethod
+    def avg_pool_backward(self, dy: Array, geometry: Geometry) -> Array: ...
+
+    # ---- Batch normalisation. The last axis is the channel; the others are summed over. ----
+
+    @abstractmethod
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """Each channel's mean and biased variance, accurate even if the mean dwarfs the spread."""
+
+    @abstractmethod
+    def blend(self, target: Array, keep: float, source: Array, take: float) -> None:
+        """Updates target ← keep · target + take · source. With keep = 0, target is not read."""
+
+    @abstractmethod
+    def normalize(
+        self, x: Array, mean: Array, variance: Array, gamma: Array | None, beta: Array, eps: float
+    ) -> Array:
+        """γ (x − mean) / √(variance + eps) + β. No γ means 1."""
+
+    @abstractmethod
+    def normalize_backward(
+        self,
+        dy: Array,
+        x: Array,
+        mean: Array,
+        variance: Array,
+        gamma: Array | None,
+        eps: float,
+        from_batch: bool,
+        dgamma: Array | None,
+        dbeta: Array | None,
+    ) -> Array:
+        """Writes `dgamma` and `dbeta` where given, and returns dx.
+
+        `from_batch` says that mean and variance are x's own, so that the gradient passes through
+        them too.
+        """
+
+    # ---- Element by element, or along the last axis ----
+
+    @abstractmethod
+    def activate(self, function: Function, x: Array, slope: float = 0.0) -> Array:
+        """φ(x). `slope` is leaky_relu's."""
+
+    @abstractmethod
+    def activate_backward(
+        self, function: Function, dy: Array, kept: Array, slope: float = 0.0
+    ) -> Array:
+        """dy · φ′(x). `kept` is x for leaky_relu and gelu, and y = φ(x) for the others."""
+
+    @abstractmethod
+    def softmax(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def softmax_backward(self, dy: Array, y: Array) -> Array: ...
+
+    @abstractmethod
+    def scale(self, x: Array, factor: float) -> Array: ...
+
+    @abstractmethod
+    def add(self, a: Array, b: Array) -> Array: ...
+
+    @abstractmethod
+    def product(self, x: Array, group: int) -> Array:
+        """The product of each run of `group` values along the last axis."""
+
+    @abstractmethod
+    def product_backward(self, dy: Array, x: Array, group: int) -> Array: ...
+
+    @abstractmethod
+    def dropout(self, x: Array, rate: float, key: int, clock: Clock) -> Array:
+        """x / (1 − rate) where kept, else 0.
+
+        Value j of sample i is kept if random_bits(sample_key, j) ≥ int(rate · 2³²), where
+        sample_key = random_bits(random_bits(key, epoch), position + i).
+        """
+
+    # ---- The loss ----
+
+    @abstractmethod
+    def loss(
+        self,
+        kind: LossKind,
+        outputs: Array,
+        targets: Array,
+        scale: float,
+        totals: Array,
+        clock: Clock,
+        smoothing: float = 0.0,
+        class_weights: Array | None = None,
+    ) -> Array:
+        """scale · ∂(the sum of the samples' losses)/∂outputs. It also adds to `totals`.
+
+        `outputs` (N, K) are logits for the two cross-entropies. `targets` are values t (N, K), or
+        int32 labels (N,) that stand for one-hot rows; where K = 1 the label is t itself.
+
+        cross_entropy          −Σₖ cₖ ((1 − smoothing) tₖ + smoothing / K) ln softmax(outputs)ₖ
+        binary_cross_entropy   −Σₖ tₖ ln σ(outputsₖ) + (1 − tₖ) ln(1 − σ(outputsₖ))
+        quadratic              ½ Σₖ (outputsₖ − tₖ)²
+
+        `totals` is three float64: the sum of the losses; the number of right answers; and the
+        first step whose loss was not finite, or 0. A sample is right if its first largest output
+        is at its first largest target. But where K = 1, or binary cross-entropy has values as
+        targets, each output is a yes or no of its own, worth 1/K: right if (output > threshold)
+        = (t > ½), the threshold being 0 for a logit and ½ for the quadratic loss.
+        """
+
+    # ---- The update. Each works in place on flat buffers, with lr = clock's lr · lr_factor. ----
+
+    @abstractmethod
+    def clip(self, gradients: Array, max_norm: float) -> None:
+        """Multiplies the gradients by min(1, max_norm / (‖gradients‖ + 1e-6))."""
+
+    @abstractmethod
+    def sgd(
+        self,
+        weights: Array,
+        gradients: Array,
+        velocity: Array | None,
+        segments: Sequence[Segment],
+        clock: Clock,
+        momentum: float,
+        nesterov: bool,
+    ) -> None:
+        """One step of torch.optim.SGD. `velocity` starts at 0, and is None without momentum."""
+
+    @abstractmethod
+    def adam(
+        self,
+        weights: Array,
+        gradients: Array,
+        mean: Array,
+        square: Array,
+        segments: Sequence[Segment],
+        clock: Clock,
+        betas: tuple[float, float],
+        eps: float,
+        decoupled: bool,
+    ) -> None:
+        """Step number `clock.step` of torch.optim.Adam, or with `decoupled` of AdamW."""

@@ -1,0 +1,40 @@
+"""Where a window goes as it slides over a map. Convolution and pooling share this."""
+
+from dataclasses import dataclass
+
+Pair = tuple[int, int]
+"""(height, width)"""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Output cell (p, q) sees the input cells (p·stride − padding + r, q·stride − padding + s).
+
+    r and s run over the kernel. A cell outside the input is padding, so only the padding at the
+    top and the left is recorded: `output` implies the rest.
+    """
+
+    input: Pair
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    output: Pair
+
+    @classmethod
+    def of(cls, input: Pair, kernel: Pair, stride: Pair, padding: Pair | str) -> "Geometry":
+        """`padding` is a pair, or valid, full or same. An output below 1 means it does not fit."""
+        paddings = (padding, padding) if isinstance(padding, str) else padding
+        top, height = _axis(input[0], kernel[0], stride[0], paddings[0])
+        left, width = _axis(input[1], kernel[1], stride[1], paddings[1])
+        return cls(input, kernel, stride, (top, left), (height, width))
+
+
+def _axis(size: int, kernel: int, stride: int, padding: int | str) -> Pair:
+    """(padding in front, output size) along one axis."""
+    if padding == "same":
+        output = -(-size // stride)
+        # Rounding down sends an odd extra row or column to the end.
+        return max((output - 1) * stride + kernel - size, 0) // 2, output
+    if isinstance(padding, str):
+        padding = {"valid": 0, "full": kernel - 1}[padding]
+    return padding, (size + 2 * padding - kernel) // stride + 1

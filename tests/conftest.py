@@ -1,0 +1,43 @@
+"""Fixtures for all tests. Those that need something large skip without it, saying why."""
+
+import importlib
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.needs import missing
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+REAL_DATA = os.environ.get("CNNLAB_DATA")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """No test downloads, sees the user's data, or leaves a run in the tree."""
+    monkeypatch.setenv("CNNLAB_OFFLINE", "1")
+    monkeypatch.setenv("CNNLAB_DATA", str(tmp_path / "data"))
+    monkeypatch.delenv("CNNLAB_MIRROR", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def torch():
+    try:
+        module = importlib.import_module("torch")
+    except ImportError:
+        missing("PyTorch is not installed (pip install torch)")
+    module.set_num_threads(1)
+    return module
+
+
+@pytest.fixture(scope="session")
+def real_cifar10():
+    """The folder that holds the real CIFAR-10."""
+    if not REAL_DATA or not any(Path(REAL_DATA).glob("cifar-10-*")):
+        missing("CNNLAB_DATA does not name a folder that holds the real CIFAR-10")
+    return Path(REAL_DATA)
