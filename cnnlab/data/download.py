@@ -1,0 +1,78 @@
+"""The data folder, and downloads into it that are kept only if their SHA-256 is right."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from cnnlab.errors import InputError, RunError
+
+TIMEOUT_SECONDS = 30.0  # of silence from a server; a slow download may take as long as it needs
+
+
+def data_folder() -> Path:
+    """Where data sets are kept: CNNLAB_DATA, else the user's cache folder."""
+    if folder := os.environ.get("CNNLAB_DATA"):
+        return Path(folder).expanduser()
+    import pooch
+
+    return pooch.os_cache("cnnlab")
+
+
+def fetch(name: str, sha256: str, mirrors: Sequence[str]) -> Path:
+    """Download the file `name` into the data folder, from the first base URL that delivers it."""
+    if mirror := os.environ.get("CNNLAB_MIRROR"):
+        mirrors = [mirror]
+    urls = [f"{base.rstrip('/')}/{name}" for base in mirrors]
+    target = data_folder() / name
+    by_hand = f"Download {urls[0]} by hand and save it as {target}"
+
+    if os.environ.get("CNNLAB_OFFLINE", "") not in ("", "0"):
+        raise InputError(
+            f"{name} is not in {target.parent}, and CNNLAB_OFFLINE forbids a download.\n{by_hand}"
+        )
+    _make_writable_folder(target.parent)
+
+    failures = []
+    for url in urls:
+        failure = _try_download(url, sha256, target)
+        if failure is None:
+            return target
+        failures.append(f"  {url}: {failure}")
+    raise RunError("\n".join([f"Could not download {name}.", *failures, by_hand]))
+
+
+def _make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot download into the data folder {folder}: {error.strerror}.\n"
+            "Choose a folder that you can write to, with --data-dir or CNNLAB_DATA."
+        ) from error
+
+
+def _try_download(url: str, sha256: str, target: Path) -> str | None:
+    """Return why the download failed, or None if `target` now holds the right file."""
+    import pooch
+
+    print(f"Downloading {url}", file=sys.stderr)
+    pooch.get_logger().setLevel("WARNING")  # or it would repeat that line
+    downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
+    try:
+        # pooch writes to a temporary file, and renames it only once the hash has matched.
+        pooch.retrieve(url, f"sha256:{sha256}", target.name, target.parent, downloader=downloader)
+    except OSError as error:  # network errors are OSErrors too
+        return _innermost_cause(error)
+    except ValueError:  # how pooch reports a wrong hash
+        return "the file that arrived has the wrong SHA-256"
+    return None
+
+
+def _innermost_cause(error: BaseException) -> str:
+    """HTTP libraries wrap a short cause, such as 'timed out', in several long ones."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return str(error)
