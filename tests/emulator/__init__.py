@@ -1,0 +1,14 @@
+"""Runs CUDA kernels on the CPU, and checks every load, store and barrier on the way.
+
+device.py   the Device that the CUDA backend talks to
+build.py    compiles with g++, and keeps the result
+shim.h      what a kernel sees of CUDA: threadIdx, __shared__, shuffles, mathematics
+calls.h     what compiled kernels and the runtime know of each other
+threads.cc  runs a block's threads in turn, from one barrier to the next
+fibers.h    lets a thread stop in mid-function and go on later
+memory.cc   checks each access: bounds, alignment, races, values never written
+"""
+
+from tests.emulator.device import CompileError, EmulatedDevice, KernelFault
+
+__all__ = ["CompileError", "EmulatedDevice", "KernelFault"]

@@ -1,0 +1,142 @@
+"""Compiles the runtime and the kernels with g++, into libraries that are kept between runs."""
+
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", f"-I{HERE}"]
+KERNEL = [
+    *COMMON,
+    *["-O1", "-g1", "-fno-exceptions", "-fno-math-errno", "-fno-plt", "-fno-gnu-unique"],
+    # memory.cc explains these two.
+    "-fsanitize=thread,alignment,bounds-strict,integer-divide-by-zero",
+    "--param=tsan-instrument-func-entry-exit=0",
+    # A load that is moved out of its `if` would be blamed on a thread that never asked for it.
+    "-fno-tree-loop-im",
+    # Either would crash the process, where we want an error.
+    *["-Werror=frame-larger-than=32768", "-Werror=return-type"],
+]
+
+
+class CompileError(Exception):
+    """g++ refused the source."""
+
+
+@functools.cache
+def obstacle():
+    """Why the emulator cannot run on this machine, or None."""
+    if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
+        return "the emulator needs Linux on x86-64 or aarch64"
+    if not all(map(shutil.which, ["g++", "nm", "addr2line"])):
+        return "the emulator needs g++ and binutils"
+    return None
+
+
+def build_runtime(portable_fibers):
+    flags = [*COMMON, "-O2"] + ["-DPORTABLE_FIBERS"] * portable_fibers
+
+    def make(folder):
+        sources = [HERE / "threads.cc", HERE / "memory.cc"]
+        run("g++", *flags, "-shared", *sources, "-o", "library.so", cwd=folder)
+
+    return _cached(make, "runtime", str(portable_fibers))
+
+
+def build_kernels(source, names, runtime):
+    """A library that exports an emulator::Kernel called kernel_NAME for each name."""
+
+    def make(folder):
+        (folder / "source.cu").write_text(source, encoding="utf-8")
+        head = '#include "shim.h"\n#include "source.cu"\n'
+        (folder / "main.cc").write_text(head)
+        expanded = run("g++", *COMMON, "-E", "-P", "main.cc", cwd=folder)
+        exports = [f"EMULATOR_EXPORT({name}, ({_max_threads(expanded, name)}))\n" for name in names]
+        (folder / "main.cc").write_text(
+            "#define __launch_bounds__(...)\n" + head + "".join(exports)
+        )
+        run("g++", *KERNEL, *_processor_flags(), "-c", "main.cc", cwd=folder)
+        # Linking is a step of its own, so that g++ does not add the sanitizers' libraries.
+        run("g++", "-shared", "-Wl,-z,defs", "main.o", runtime, "-o", "library.so", cwd=folder)
+        (folder / "main.o").unlink()
+
+    return _cached(make, source, *names, str(runtime), *_processor_flags())
+
+
+def variables(library):
+    """(offset, size, whether it is __shared__, name) for each variable in a library."""
+    for line in run("nm", "--print-size", "--demangle", library).splitlines():
+        found = re.fullmatch(r"(\w{16}) (\w{16}) ([bBdDrR]) (.+)", line)
+        if found and not found[4].startswith(("completed.", "__")):
+            offset, size, section, name = found.groups()
+            yield int(offset, 16), int(size, 16), section in "bB", name.rpartition("::")[2]
+
+
+def source_line(library, offset):
+    """The line of the kernel's source that an instruction came from, or "" if it is not known."""
+    places = run("addr2line", "--inlines", "-e", library, hex(offset))
+    found = re.search(r"source\.cu:(\d+)", places)
+    if not found:
+        return ""
+    lines = library.with_name("source.cu").read_text(encoding="utf-8").splitlines()
+    return f"line {found[1]}: {lines[int(found[1]) - 1].strip()}"
+
+
+def run(*command, cwd=None):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise CompileError(done.stderr)
+    return done.stdout
+
+
+def _max_threads(expanded, name):
+    """The first argument of a kernel's __launch_bounds__, as C++."""
+    found = re.search(rf"__launch_bounds__\s*\(([^;{{}}]*)\)\s*(?:void\s+)?{name}\s*\(", expanded)
+    return f"emulator::first({found[1]})" if found else "1024"
+
+
+@functools.cache
+def _processor_flags():
+    """Without the instruction, each fmaf would be a call into the C library."""
+    has_fma = platform.machine() == "x86_64" and "fma" in Path("/proc/cpuinfo").read_text().split()
+    return ["-mfma"] * has_fma
+
+
+def _cached(make, *inputs):
+    """The library that `make` builds in a folder. It is built once for the same inputs."""
+    key = hashlib.sha256("\0".join([_own_version(), *inputs]).encode()).hexdigest()[:24]
+    folder = _cache() / key
+    if not folder.exists():
+        # Build aside and rename, so that another process sees all of it or nothing.
+        with tempfile.TemporaryDirectory(dir=_cache()) as scratch:
+            draft = Path(scratch) / "draft"
+            draft.mkdir()
+            make(draft)
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.exists():  # If it does, another process was quicker.
+                    raise
+    return folder / "library.so"
+
+
+@functools.cache
+def _own_version():
+    files = sorted([*HERE.glob("*.h"), *HERE.glob("*.cc"), Path(__file__)])
+    return run("g++", "--version") + "".join(file.read_text(encoding="utf-8") for file in files)
+
+
+@functools.cache
+def _cache():
+    folder = Path(tempfile.gettempdir()) / f"cnnlab-emulator-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.stat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} is another user's, so its code is not safe to load")
+    return folder

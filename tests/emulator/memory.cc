@@ -1,0 +1,265 @@
+// Checks every load and store of a kernel.
+//
+// With -fsanitize=thread, g++ puts a call such as __tsan_read4(address) in front of each access.
+// We leave out the sanitizer's library and supply those functions ourselves.
+//
+// Two accesses to one place race if one is a write, they come from different threads, and no
+// barrier lies between them. So each place remembers who wrote and read it last. That finds a race
+// even when the order in which we ran the threads happened to give the right answer.
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+
+#include "runtime.h"
+
+namespace emulator {
+namespace {
+
+constexpr size_t RED_ZONE = 16 * 1024;          // unused bytes on both sides of an allocation
+constexpr size_t QUARANTINE = 64 * 1024 * 1024;  // freed bytes that are kept from reuse
+constexpr size_t MAX_SHARED = 48 * 1024;
+
+struct History {
+    Stamp write;
+    Stamp first_read;  // The last reader alone is not enough: it may be the one that writes next.
+    Stamp last_read;
+};
+
+enum Kind { GLOBAL, SHARED, CONSTANT, FREED };
+
+// An allocation, a __shared__ variable, or a table of constants.
+struct Region {
+    uintptr_t start;
+    size_t size;
+    Kind kind;
+    std::string name;
+    History* history = nullptr;
+    int shift = 2;      // One History covers 2^shift bytes: a word, until something smaller is used.
+    Stamp counted = 0;  // the launch that last counted it towards MAX_SHARED
+};
+
+std::map<uintptr_t, Region> regions;  // by start
+std::deque<Region*> quarantine;
+size_t quarantined_bytes;
+
+// The region last seen on each page, for this launch. It saves nearly all searches of the map.
+constexpr size_t PAGES = 509;
+Region nowhere;
+Region* recent[PAGES];
+Stamp recent_launch;
+size_t shared_bytes;  // that this launch has touched
+
+Region*& recent_region(uintptr_t address) { return recent[unsigned(address >> 12) % PAGES]; }
+
+bool holds(const Region& region, uintptr_t address, size_t size) {
+    size_t offset = address - region.start;
+    return offset <= region.size && size <= region.size - offset;
+}
+
+// The region that `address` is in or close to, if any.
+Region* nearest(uintptr_t address) {
+    auto after = regions.upper_bound(address);
+    Region* best = nullptr;
+    size_t distance = RED_ZONE;
+    if (after != regions.end() && after->first - address <= distance) {
+        best = &after->second;
+        distance = after->first - address;
+    }
+    if (after != regions.begin()) {
+        Region& before = std::prev(after)->second;
+        if (address < before.start + before.size + distance) best = &before;
+    }
+    return best;
+}
+
+std::string place(const Region& region, uintptr_t address) {
+    return text("byte %ld of %s (%zu bytes)", long(address - region.start),
+                region.name.c_str(), region.size);
+}
+
+// What is wrong with touching these bytes; empty if nothing is.
+std::string trespass(uintptr_t address, size_t size, const char* verb) {
+    Region* region = nearest(address);
+    if (!region) return text("out-of-bounds %s at %#zx, near no allocation", verb, address);
+    if (region->kind == FREED) return text("%s of freed memory: ", verb) + place(*region, address);
+    if (holds(*region, address, size)) return "";
+    return text("out-of-bounds %s of %zu bytes at ", verb, size) + place(*region, address);
+}
+
+__attribute__((noinline)) Region& look_up(uintptr_t address, size_t size, bool writing,
+                                          const void* code) {
+    if (recent_launch != now.launch) {
+        for (Region*& region : recent) region = &nowhere;
+        recent_launch = now.launch;
+        shared_bytes = 0;
+    }
+    std::string problem = trespass(address, size, writing ? "write" : "read");
+    if (!problem.empty()) fault(problem, code);
+
+    Region& region = *nearest(address);
+    if (region.kind == SHARED && region.counted != now.launch) {
+        region.counted = now.launch;
+        shared_bytes += region.size;
+        if (shared_bytes > MAX_SHARED)
+            fault(text("%zu bytes of static shared memory exceed 48 KB", shared_bytes), code);
+    }
+    if (!region.history)
+        region.history = static_cast<History*>(calloc(region.size / 4 + 1, sizeof(History)));
+    if (!region.history) fault("the emulator is out of memory", code);
+    return *(recent_region(address) = &region);
+}
+
+// Gives each byte a history of its own, so that threads may write neighbouring bytes.
+__attribute__((noinline)) void split_words(Region& region, const void* code) {
+    auto* bytes = static_cast<History*>(calloc(region.size, sizeof(History)));
+    if (!bytes) fault("the emulator is out of memory", code);
+    for (size_t i = 0; i < region.size; i++)
+        if (const History& word = region.history[i / 4]; word.write || word.last_read)
+            bytes[i] = word;
+    free(region.history);
+    region.history = bytes;
+    region.shift = 0;
+}
+
+// Whether an earlier access comes before the running thread's in every order a GPU may choose.
+inline bool ordered(Stamp earlier, Kind kind) {
+    if (earlier < (kind == SHARED ? now.barrier : now.launch)) return true;
+    if (earlier < now.block) return false;  // Nothing orders the blocks of a launch.
+    unsigned other = thread_of(earlier), me = thread_of(now.stamp);
+    if (other == me || earlier < now.barrier) return true;
+    return other / WARP == me / WARP && earlier < now.met[other % WARP];
+}
+
+[[noreturn]] __attribute__((noinline)) void race(const Region& region, uintptr_t address,
+                                                 const char* mine, const char* theirs, Stamp other,
+                                                 const void* code) {
+    fault(text("race in %s memory: it %s %s, which %s %s with no barrier between",
+               region.kind == SHARED ? "shared" : "global", mine, place(region, address).c_str(),
+               who(other).c_str(), theirs),
+          code);
+}
+
+[[noreturn]] __attribute__((noinline)) void misuse(const char* cause, const Region& region,
+                                                   uintptr_t address, const void* code) {
+    fault(cause + place(region, address), code);
+}
+
+#define INLINE inline __attribute__((always_inline))
+
+INLINE void note_read(History& history, const Region& region, uintptr_t address, const void* code) {
+    if (region.kind == SHARED && history.write < now.block)
+        misuse("read of shared memory that was never written: ", region, address, code);
+    if (!ordered(history.write, region.kind))
+        race(region, address, "reads", "wrote", history.write, code);
+    if (ordered(history.first_read, region.kind)) history.first_read = now.stamp;
+    history.last_read = now.stamp;
+}
+
+INLINE void note_write(History& history, const Region& region, uintptr_t address,
+                       const void* code) {
+    if (region.kind == CONSTANT) misuse("write to constant memory: ", region, address, code);
+    if (!ordered(history.write, region.kind))
+        race(region, address, "writes", "wrote", history.write, code);
+    for (Stamp read : {history.first_read, history.last_read})
+        if (!ordered(read, region.kind)) race(region, address, "writes", "read", read, code);
+    history.write = now.stamp;
+}
+
+INLINE void check(const void* pointer, size_t size, bool writing, const void* code) {
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+    if (address - now.stack < STACK_SIZE) return;
+
+    Region* region = recent_region(address);
+    if (recent_launch != now.launch || !holds(*region, address, size))
+        region = &look_up(address, size, writing, code);
+    size_t offset = address - region->start;
+    if ((offset | size) % 4 && region->shift) split_words(*region, code);
+
+    History* history = region->history + (offset >> region->shift);
+    for (size_t i = 0; i < size >> region->shift; i++) {
+        if (writing)
+            note_write(history[i], *region, address, code);
+        else
+            note_read(history[i], *region, address, code);
+    }
+}
+
+}  // namespace
+
+#define CALLER __builtin_return_address(0)
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// ---- What g++ makes a kernel call ----
+
+#define HOOKS(size)                                                                \
+    void __tsan_read##size(void* address) { check(address, size, false, CALLER); } \
+    void __tsan_write##size(void* address) { check(address, size, true, CALLER); }
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
+void __tsan_read_range(void* address, long size) { check(address, size, false, CALLER); }
+void __tsan_write_range(void* address, long size) { check(address, size, true, CALLER); }
+void __tsan_init() {}
+
+// g++ may split the load of a float4 into four before it adds the hooks above. These three come
+// from -fsanitize=alignment, bounds and integer-divide-by-zero, which still see the source's types.
+void __ubsan_handle_type_mismatch_v1(void*, uintptr_t address) {
+    Region* region = nearest(address);
+    fault("misaligned access" + (region ? " at " + place(*region, address) : ""), CALLER);
+}
+void __ubsan_handle_out_of_bounds(void*, uintptr_t index) {
+    fault(text("out-of-bounds index %d into a shared or local array", int(index)), CALLER);
+}
+void __ubsan_handle_divrem_overflow(void*, uintptr_t, uintptr_t) {
+    fault("integer division by zero", CALLER);
+}
+
+// ---- What device.py calls ----
+
+void* allocate_global(size_t size) {
+    auto* block = static_cast<char*>(aligned_alloc(256, (size / 256 + 1) * 256 + 2 * RED_ZONE));
+    if (!block) return nullptr;
+    char* memory = block + RED_ZONE;
+    memset(memory, 0xFF, size);  // NaN as a float of any width, and −1 as an integer
+    auto start = reinterpret_cast<uintptr_t>(memory);
+    regions[start] = {start, size, GLOBAL, "an allocation"};
+    return memory;
+}
+
+// The addresses stay unused for a while, so that a stale pointer does not find a new owner.
+void free_global(uintptr_t start) {
+    Region& region = regions.at(start);
+    region.kind = FREED;
+    free(region.history);
+    region.history = nullptr;
+    quarantine.push_back(&region);
+    quarantined_bytes += region.size + 2 * RED_ZONE;
+    while (quarantined_bytes > QUARANTINE) {
+        uintptr_t oldest = quarantine.front()->start;
+        quarantined_bytes -= quarantine.front()->size + 2 * RED_ZONE;
+        quarantine.pop_front();
+        regions.erase(oldest);
+        free(reinterpret_cast<void*>(oldest - RED_ZONE));
+    }
+}
+
+void declare_variable(uintptr_t start, size_t size, bool shared, const char* name) {
+    regions.insert({start, {start, size, shared ? SHARED : CONSTANT, name}});
+}
+
+// Null if the host may copy these bytes, or else the reason why not.
+const char* check_copy(uintptr_t address, size_t size) {
+    static std::string problem;
+    problem = trespass(address, size, "copy");
+    return problem.empty() ? nullptr : problem.c_str();
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace emulator
