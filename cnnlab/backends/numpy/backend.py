@@ -1,0 +1,78 @@
+"""Gathers the NumPy ops into a Backend."""
+
+from contextlib import AbstractContextManager
+from typing import Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cnnlab import machine
+from cnnlab.backends.base import Backend, Shape, Tick
+from cnnlab.backends.numpy import batch, conv, elementwise, loss, norm, pool, threads, update
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+
+    def __init__(self, precision: Literal["fp32", "fp64"]) -> None:
+        self.precision = precision
+        self.dtype = np.dtype(np.float64 if precision == "fp64" else np.float32)
+        self.threads = machine.thread_count()
+
+    def describe(self) -> str:
+        return "1 thread" if self.threads == 1 else f"{self.threads} threads"
+
+    def memory_limit(self) -> int | None:
+        return machine.memory_limit()
+
+    def working(self) -> AbstractContextManager[None]:
+        return threads.working(self.threads)
+
+    def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> np.ndarray:
+        return np.zeros(shape, self.dtype if dtype is None else dtype)
+
+    def upload(self, values: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(values)
+
+    def download(self, array: np.ndarray) -> np.ndarray:
+        return array.copy()
+
+    def write(self, array: np.ndarray, values: np.ndarray) -> None:
+        array[...] = values
+
+    def clock(self, tick: Tick) -> Tick:
+        return tick
+
+    gather_inputs = staticmethod(batch.gather_inputs)
+    gather_targets = staticmethod(batch.gather_targets)
+
+    dense = staticmethod(conv.dense)
+    dense_backward = staticmethod(conv.dense_backward)
+    conv_backward = staticmethod(conv.conv_backward)
+    conv = staticmethod(conv.conv)
+
+    max_pool = staticmethod(pool.max_pool)
+    max_pool_backward = staticmethod(pool.max_pool_backward)
+    avg_pool = staticmethod(pool.avg_pool)
+    avg_pool_backward = staticmethod(pool.avg_pool_backward)
+
+    moments = staticmethod(norm.moments)
+    normalize = staticmethod(norm.normalize)
+    normalize_backward = staticmethod(norm.normalize_backward)
+
+    activate = staticmethod(elementwise.activate)
+    activate_backward = staticmethod(elementwise.activate_backward)
+    softmax = staticmethod(elementwise.softmax)
+    softmax_backward = staticmethod(elementwise.softmax_backward)
+    scale = staticmethod(elementwise.scale)
+    add = staticmethod(elementwise.add)
+    product = staticmethod(elementwise.product)
+    product_backward = staticmethod(elementwise.product_backward)
+    dropout = staticmethod(elementwise.dropout)
+
+    loss = staticmethod(loss.loss)
+
+    blend = staticmethod(update.blend)
+    clip = staticmethod(update.clip)
+    sgd = staticmethod(update.sgd)
+    adam = staticmethod(update.adam)

@@ -1,0 +1,81 @@
+"""Assembles a batch: picks the samples, normalises and augments them."""
+
+import numpy as np
+
+from cnnlab.backends.base import Augmentation, Tick
+from cnnlab.backends.numpy import scratch
+from cnnlab.backends.numpy.channels import along
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk
+from cnnlab.randomness import random_bits
+
+
+def gather_inputs(
+    inputs: np.ndarray,
+    order: np.ndarray,
+    count: int,
+    clock: Tick,
+    scale: np.ndarray,
+    offset: np.ndarray,
+    augmentation: Augmentation | None,
+) -> np.ndarray:
+    rows = order[clock.position : clock.position + count]
+    batch = scratch.empty((count, *inputs.shape[1:]), scale.dtype)
+    flat = batch.reshape(count, -1)
+    scales, offsets = along(flat, scale), along(flat, offset)
+
+    def work(some: slice) -> None:
+        samples, blank = inputs[rows[some]], None
+        if augmentation is not None:
+            samples, blank = _augment(samples, rows[some], clock.epoch, augmentation)
+        batch[some] = samples
+        flat[some] *= scales
+        flat[some] += offsets
+        if blank is not None and blank.any():
+            batch[some][blank] = 0
+
+    each_chunk(work, count, 4 * per_chunk(flat.shape[1]))
+    return batch
+
+
+def gather_targets(targets: np.ndarray, order: np.ndarray, count: int, clock: Tick) -> np.ndarray:
+    return targets[order[clock.position : clock.position + count]]
+
+
+def _augment(
+    images: np.ndarray, rows: np.ndarray, epoch: int, how: Augmentation
+) -> tuple[np.ndarray, np.ndarray]:
+    """The images flipped and shifted, and which of their pixels (N, H, W) must become 0."""
+    count, height, width, channels = images.shape
+    draws = _draws(how.key, epoch, rows)
+    flips = _draws(how.key, 0, rows)[:, 0] + epoch if how.flip == "alternate" else draws[:, 0]
+    mirrored = (flips % 2 == 1) & bool(how.flip)
+
+    h, h_outside = _sources(height, draws[:, 1], how.shift)
+    w, w_outside = _sources(width, draws[:, 2], how.shift)
+    w = np.where(mirrored[:, None], width - 1 - w, w)
+    pixels = (np.arange(count)[:, None, None] * height + h[:, :, None]) * width + w[:, None, :]
+
+    h_cut, w_cut = _cut(height, draws[:, 3], how.cutout), _cut(width, draws[:, 4], how.cutout)
+    blank = h_cut[:, :, None] & w_cut[:, None, :]
+    if not how.reflect:
+        blank |= h_outside[:, :, None] | w_outside[:, None, :]
+    return images.reshape(-1, channels).take(pixels, axis=0), blank
+
+
+def _draws(key: int, epoch: int, rows: np.ndarray) -> np.ndarray:
+    """(N, 5): each image's random numbers."""
+    image_keys = random_bits(random_bits(key, epoch), rows)
+    return random_bits(image_keys[:, None], np.arange(5)).astype(np.int64)
+
+
+def _sources(size: int, draw: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis, (N, size): the cell that each cell shows, and whether it was reflected."""
+    cells = np.arange(size) + (draw % (2 * shift + 1) - shift)[:, None]
+    reflected = np.pad(np.arange(size), shift, mode="reflect")[cells + shift]
+    return reflected, reflected != cells
+
+
+def _cut(size: int, draw: np.ndarray, side: int) -> np.ndarray:
+    """Along one axis, (N, size): whether each cell lies in the cut-out square."""
+    from_first = np.arange(size) - (draw % size - side // 2)[:, None]
+    return (from_first >= 0) & (from_first < side)

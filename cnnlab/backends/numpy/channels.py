@@ -1,0 +1,40 @@
+"""Arithmetic with one number for each channel, at the speed of long contiguous rows."""
+
+import math
+
+import numpy as np
+
+from cnnlab.backends.numpy.threads import per_chunk, sum_chunks
+
+ROW_VALUES = 8192  # NumPy broadcasts along shorter rows through a buffer, at half the speed
+
+
+def long_rows(x: np.ndarray) -> np.ndarray:
+    """x (…, C) as a matrix with many pixels to a row."""
+    channels = x.shape[-1]
+    wanted = 1 << ((ROW_VALUES - 1) // channels).bit_length()
+    return x.reshape(-1, math.gcd(x.size // channels, wanted) * channels)
+
+
+def along(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """values (C,), repeated for each pixel of a row."""
+    return np.tile(values.astype(rows.dtype), rows.shape[1] // len(values))
+
+
+def column_sums(rows: np.ndarray) -> np.ndarray:
+    """As a matrix-vector product, which is several times faster than sum(axis=0)."""
+    return np.ones(len(rows), rows.dtype) @ rows
+
+
+def by_channel(sums: np.ndarray, channels: int) -> np.ndarray:
+    """Sums for each column of long rows (…, columns), added up by channel in float64: (…, C)."""
+    return sums.reshape(*sums.shape[:-1], -1, channels).sum(axis=-2, dtype=np.float64)
+
+
+def channel_sums(x: np.ndarray) -> np.ndarray:
+    """x (…, C) summed over all but the last axis."""
+    rows = long_rows(x)
+    size = 4 * per_chunk(rows.shape[1])  # nothing is read twice, so the cache does not matter
+    return by_channel(
+        sum_chunks(lambda some: column_sums(rows[some]), len(rows), size), x.shape[-1]
+    )

@@ -1,0 +1,64 @@
+"""Padding a map, and viewing it as the windows that convolution and pooling slide over it."""
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from cnnlab.backends.geometry import Geometry, Pair
+from cnnlab.backends.numpy import scratch
+
+
+def extent(geometry: Geometry) -> Pair:
+    """The height and width that the windows cover, padding included."""
+    (p, q), (r, s), (down, across) = geometry.output, geometry.kernel, geometry.stride
+    return (p - 1) * down + r, (q - 1) * across + s
+
+
+def overlap(size: Pair, padding: Pair, frame: Pair) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """Where a map of `size`, laid at `padding` on a `frame`, meets it: (in map, in frame).
+
+    Both index N×H×W×C arrays. Negative padding cuts the map.
+    """
+    in_map, in_frame = [slice(None)], [slice(None)]
+    for length, before, room in zip(size, padding, frame, strict=True):
+        start = max(before, 0)
+        stop = max(min(before + length, room), start)
+        in_map.append(slice(start - before, stop - before))
+        in_frame.append(slice(start, stop))
+    return tuple(in_map), tuple(in_frame)
+
+
+def pad_into(frame: np.ndarray, x: np.ndarray, padding: Pair, value: float = 0.0) -> None:
+    """Lays x (N, H, W, C) on `frame` at `padding`, and fills the rest of it with `value`."""
+    in_map, in_frame = overlap(x.shape[1:3], padding, frame.shape[1:3])
+    _, rows, columns = in_frame
+    frame[:, : rows.start] = frame[:, rows.stop :] = value
+    frame[:, rows, : columns.start] = frame[:, rows, columns.stop :] = value
+    frame[in_frame] = x[in_map]
+
+
+def padded(x: np.ndarray, geometry: Geometry, value: float = 0.0) -> np.ndarray:
+    """All that the windows cover: x with its padding, or x itself if they need none."""
+    height, width = extent(geometry)
+    if geometry.padding == (0, 0) and height <= x.shape[1] and width <= x.shape[2]:
+        return x
+    frame = scratch.empty((len(x), height, width, x.shape[3]), x.dtype)
+    pad_into(frame, x, geometry.padding, value)
+    return frame
+
+
+def windows(frame: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """A view (N, P, Q, R, S, C) of a padded map: [n, p, q] is the window of output (p, q)."""
+    image, row, column, channel = frame.strides
+    down, across = geometry.stride
+    shape = (len(frame), *geometry.output, *geometry.kernel, frame.shape[3])
+    return as_strided(frame, shape, (image, row * down, column * across, row, column, channel))
+
+
+def copy_runs(target: np.ndarray, source: np.ndarray) -> None:
+    """target[...] = source, for arrays whose last axis is short and contiguous.
+
+    NumPy restarts its inner loop for every run along the last axis. Viewing each run as one opaque
+    item moves that loop up an axis, where it is longer.
+    """
+    run = np.dtype((np.void, source.shape[-1] * source.itemsize))
+    np.copyto(target.view(run), source.view(run))
