@@ -66,7 +66,7 @@ def _draw_split(size: int, rng: np.random.Generator) -> Split:
 
 def _random_pose(n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each pixel's coordinates u and v (n, H, W) in n shapes, and their radii (n, 1, 1)."""
-    radius = _uniform(rng, 9, 14, (n, 1, 1))
+    radius = _uniform(rng, 10.5, 14, (n, 1, 1))
     angle = _uniform(rng, 0, 2 * np.pi, (n, 1, 1))
     centre_x, centre_y = _uniform(rng, -1, 1, (2, n, 1, 1)) * (SIDE / 2 - radius)  # never cut off
 
