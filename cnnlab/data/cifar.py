@@ -142,7 +142,7 @@ def _read(source: Path) -> Batches:
     except PermissionError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
-        raise _damaged(source, str(error).splitlines()[0].rstrip(":")) from error
+        raise _damaged(source, str(error).partition("\n")[0].rstrip(":")) from error
     if missing := [name for name in BATCHES if name not in batches]:
         raise _damaged(source, f"it lacks {', '.join(missing)}")
     return batches
@@ -212,6 +212,6 @@ def _byte_dtype(code: bytes | str, *_flags: int) -> np.dtype:
 def _damaged(path: Path, reason: str) -> InputError:
     return InputError(
         f"{path} is cut short, corrupt or not CIFAR-10: {reason}.\n"
-        "Replace it with a whole copy. In the data folder, deleting its folder or archive "
-        "has CIFAR-10 fetched again."
+        "Replace it with a whole copy, or delete this copy and leave data.path out "
+        "to have CIFAR-10 downloaded."
     )
