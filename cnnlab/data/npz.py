@@ -1,0 +1,125 @@
+"""Your own arrays, saved with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.errors import InputError
+
+KEYS = ["x_train", "y_train", "x_test", "y_test"]
+HOW_TO_SAVE = "Save it with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
+
+NUMBERS, TEXT = "biuf", "US"  # the letters of NumPy's dtype.kind
+
+
+def load(path: Path) -> Dataset:
+    """Images (N, H, W, C) or vectors (N, F) with their targets, in the dtypes that the file has.
+
+    Labels that are text become numbers, and the text becomes the names of the classes.
+    """
+    arrays = _read_arrays(path)
+    train, test = _split(arrays, "train", path), _split(arrays, "test", path)
+    _check_alike(train, test, path)
+    if train.y.dtype.kind in TEXT:
+        return _number_the_classes(train, test, path)
+    return Dataset(train, test)
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """An .npz file is a zip archive that holds an .npy file for each array."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            found = [name.removesuffix(".npy") for name in archive.namelist()]
+            if missing := [key for key in KEYS if key not in found]:
+                raise InputError(
+                    f"{path} lacks {', '.join(missing)}. "
+                    f"It has: {', '.join(found) or 'nothing'}.\n{HOW_TO_SAVE}"
+                )
+            return {key: _read_array(archive, key, path) for key in KEYS}
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.\nCheck data.path.") from error
+    except zipfile.BadZipFile as error:
+        problem = "holds a single array" if path.suffix == ".npy" else "is cut short or corrupt"
+        raise InputError(
+            f"{path} {problem}: it is not a whole .npz file.\n{HOW_TO_SAVE}"
+        ) from error
+
+
+def _read_array(archive: zipfile.ZipFile, key: str, path: Path) -> np.ndarray:
+    try:
+        with archive.open(f"{key}.npy") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except MemoryError as error:
+        raise InputError(f"{path}: {key} does not fit in memory.\nSave fewer samples.") from error
+    except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path}: {key} holds Python objects, and loading those could run code.\n"
+                "Convert it before saving, with .astype('float32') or, for names, .astype(str)."
+            ) from error
+        raise InputError(f"{path}: {key} is corrupt ({error}).\n{HOW_TO_SAVE}") from error
+
+
+def _split(arrays: dict[str, np.ndarray], name: str, path: Path) -> Split:
+    x, y = arrays[f"x_{name}"], arrays[f"y_{name}"]
+    if x.dtype.kind not in NUMBERS:
+        raise InputError(f"{path}: x_{name} must hold real numbers, not {x.dtype}.")
+    if y.dtype.kind not in NUMBERS + TEXT:
+        raise InputError(f"{path}: y_{name} must hold real numbers or names, not {y.dtype}.")
+    if not 1 <= x.ndim <= 4:
+        raise InputError(
+            f"{path}: x_{name} has the shape {x.shape}.\n"
+            "Save images as (N, H, W, C) or (N, H, W), and vectors as (N, F) or (N,)."
+        )
+    if x.size == 0:
+        raise InputError(f"{path}: x_{name} is empty, with the shape {x.shape}.\nAdd samples.")
+    if y.shape[:1] != x.shape[:1]:
+        raise InputError(
+            f"{path}: x_{name} has {len(x):,} samples, but y_{name} has the shape {y.shape}.\n"
+            "Give each sample one label or one row of values."
+        )
+    # Single numbers become vectors of one feature, and greyscale images get their one channel.
+    return Split(x[..., None] if x.ndim in (1, 3) else x, y)
+
+
+def _check_alike(train: Split, test: Split, path: Path) -> None:
+    for letter, in_train, in_test in zip("xy", train, test, strict=True):
+        if in_train.shape[1:] != in_test.shape[1:]:
+            raise InputError(
+                f"{path}: {letter}_train has the shape {in_train.shape}, "
+                f"and {letter}_test {in_test.shape}.\nThey may differ only in the first number."
+            )
+    # uint8 is divided by 255 and nothing else is, so a mixture would be tested on another scale.
+    if (train.x.dtype == np.uint8) != (test.x.dtype == np.uint8):
+        raise InputError(
+            f"{path}: x_train is {train.x.dtype} and x_test is {test.x.dtype}.\n"
+            "Save both with the same dtype and on the same scale."
+        )
+    if (train.y.dtype.kind in TEXT) != (test.y.dtype.kind in TEXT):
+        raise InputError(
+            f"{path}: y_train is {train.y.dtype} and y_test is {test.y.dtype}.\n"
+            "Save both as names, or both as numbers."
+        )
+
+
+def _number_the_classes(train: Split, test: Split, path: Path) -> Dataset:
+    """A class's label is the place of its name in sorted order."""
+    train_names, test_names = _as_text(train.y), _as_text(test.y)
+    classes = np.unique(train_names)
+    if unknown := np.setdiff1d(test_names, classes).tolist():
+        raise InputError(
+            f"{path}: y_test has labels that y_train lacks: {', '.join(map(repr, unknown))}.\n"
+            "Correct their spelling, or add training samples for them."
+        )
+    return Dataset(
+        train=Split(train.x, np.searchsorted(classes, train_names).astype(np.int32)),
+        test=Split(test.x, np.searchsorted(classes, test_names).astype(np.int32)),
+        classes=classes.tolist(),
+    )
+
+
+def _as_text(names: np.ndarray) -> np.ndarray:
+    is_bytes = names.dtype.kind == "S"
+    return np.strings.decode(names, "utf-8", "backslashreplace") if is_bytes else names
