@@ -15,7 +15,9 @@ HERE = Path(__file__).parent
 COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", f"-I{HERE}"]
 KERNEL = [
     *COMMON,
-    *["-O1", "-g1", "-fno-exceptions", "-fno-math-errno", "-fno-plt", "-fno-gnu-unique"],
+    *["-O1", "-fno-exceptions", "-fno-math-errno", "-fno-plt", "-fno-gnu-unique"],
+    # For the line of a fault. With DWARF 5, some versions of addr2line name the wrong file.
+    *["-gdwarf-4", "-g1"],
     # memory.cc explains these two.
     "-fsanitize=thread,alignment,bounds-strict,integer-divide-by-zero",
     "--param=tsan-instrument-func-entry-exit=0",
