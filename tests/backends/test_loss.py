@@ -1,0 +1,140 @@
+"""The loss op: its gradient and sum against PyTorch, and its count of right answers."""
+
+import numpy as np
+import pytest
+
+from cnnlab.backends.base import Tick
+from tests.backends.bench import differentiate, shape_name
+
+KINDS = ["cross_entropy", "binary_cross_entropy", "quadratic"]
+SHAPES = [(1, 2), (7, 4), (128, 10), (5, 33), (1031, 3), (3, 1000)]
+SCALE = 0.37
+
+
+def run_loss(bench, kind, outputs, targets, totals=None, step=1, **options):
+    """(the gradient on the backend, the totals as a NumPy array)"""
+    backend = bench.backend
+    totals = backend.zeros((3,), np.float64) if totals is None else totals
+    if "class_weights" in options:
+        options["class_weights"] = bench.input(options["class_weights"])
+    outputs, targets = bench.input(outputs), bench.input(targets)
+    clock = backend.clock(Tick(step=step))
+    gradient = backend.loss(kind, outputs, targets, SCALE, totals, clock, **options)
+    return gradient, backend.download(totals)
+
+
+def as_values(targets, classes):
+    if targets.ndim == 2:
+        return targets
+    return targets[:, None].astype(float) if classes == 1 else np.eye(classes)[targets]
+
+
+def check_loss(torch, bench, kind, outputs, targets, **options):
+    functional = torch.nn.functional
+    t = torch.tensor(as_values(targets, outputs.shape[1]))
+
+    def total(z):
+        if kind == "quadratic":
+            return functional.mse_loss(z, t, reduction="sum") / 2
+        if kind == "binary_cross_entropy":
+            return functional.binary_cross_entropy_with_logits(z, t, reduction="sum")
+        weight = torch.tensor(options["class_weights"]) if "class_weights" in options else None
+        smoothing = options.get("smoothing", 0.0)
+        return functional.cross_entropy(z, t, weight, reduction="sum", label_smoothing=smoothing)
+
+    expected_sum, expected_gradient = differentiate(torch, total, [outputs], SCALE)
+    gradient, totals = run_loss(bench, kind, outputs, targets, **options)
+    bench.check(gradient, expected_gradient)
+    assert totals[0] == pytest.approx(expected_sum, rel=bench.tolerance)
+    assert totals[1] == pytest.approx(right_answers(kind, outputs, targets), rel=bench.tolerance)
+    assert totals[2] == 0
+
+
+def right_answers(kind, outputs, targets):
+    classes = outputs.shape[1]
+    t = as_values(targets, classes)
+    if classes == 1 or (kind == "binary_cross_entropy" and targets.ndim == 2):
+        threshold = 0.5 if kind == "quadratic" else 0
+        return np.sum((outputs > threshold) == (t > 0.5)) / classes
+    return np.sum(outputs.argmax(axis=1) == t.argmax(axis=1))
+
+
+def random_targets(bench, form, count, classes):
+    if form == "labels":
+        return bench.rng.integers(max(classes, 2), size=count, dtype=np.int32)
+    # The rows do not sum to 1, which "softmax − t" would take for granted.
+    return bench.rng.random((count, classes), np.float32).astype(float)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=shape_name)
+@pytest.mark.parametrize("form", ["labels", "values"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_loss_gradient_and_totals(torch, bench, kind, form, shape):
+    outputs = bench.normal(*shape, spread=2)
+    check_loss(torch, bench, kind, outputs, random_targets(bench, form, *shape))
+
+
+@pytest.mark.parametrize("form", ["labels", "values"])
+@pytest.mark.parametrize("kind", ["binary_cross_entropy", "quadratic"])
+def test_a_single_output_is_a_yes_or_no(torch, bench, kind, form):
+    check_loss(torch, bench, kind, bench.normal(101, 1), random_targets(bench, form, 101, 1))
+
+
+@pytest.mark.parametrize("form", ["labels", "values"])
+@pytest.mark.parametrize(("smoothing", "weighted"), [(0.1, False), (0.0, True), (0.3, True)])
+def test_label_smoothing_and_class_weights(torch, bench, form, smoothing, weighted):
+    options = {"smoothing": smoothing}
+    if weighted:
+        options["class_weights"] = np.array([0.5, 2, 0, 1, 3.25])
+    targets = random_targets(bench, form, 19, 5)
+    check_loss(torch, bench, "cross_entropy", bench.normal(19, 5), targets, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_huge_logits(torch, bench, kind):
+    outputs = np.array([[1e4, -1e4, 0], [1e4, -1e4, 0], [-1e4, -1e4, -1e4], [1e4, 1e4 - 1, 0]])
+    check_loss(torch, bench, kind, outputs, np.int32([0, 1, 2, 1]))
+
+
+def test_a_small_loss_is_not_lost_among_huge_logits(torch, bench):
+    outputs = bench.normal(9, 4, mean=1e4)
+    check_loss(torch, bench, "cross_entropy", outputs, random_targets(bench, "labels", 9, 4))
+
+
+@pytest.mark.parametrize("classes", [3, 70])
+@pytest.mark.parametrize("form", ["labels", "values"])
+def test_the_first_largest_output_and_target_count(bench, form, classes):
+    outputs = bench.rng.integers(2, size=(200, classes)).astype(float)
+    if form == "labels":
+        targets = bench.rng.integers(3, size=200, dtype=np.int32)
+    else:
+        targets = bench.rng.integers(2, size=(200, classes)).astype(float)
+    _, totals = run_loss(bench, "quadratic", outputs, targets)
+    assert totals[1] == right_answers("quadratic", outputs, targets)
+
+
+@pytest.mark.parametrize(("kind", "threshold"), [("binary_cross_entropy", 0), ("quadratic", 0.5)])
+def test_a_value_on_the_threshold_is_a_no(bench, kind, threshold):
+    outputs = threshold + np.array([[0.0], [0.0], [0.125]])
+    _, totals = run_loss(bench, kind, outputs, np.array([[0.0], [0.5], [1.0]]))
+    assert totals[1] == 3
+
+
+def test_totals_add_up_in_float64(backend, bench):
+    totals = backend.zeros((3,), np.float64)
+    backend.write(totals, np.array([2.0**40, 2.0**30, 0]))
+    for _ in range(2):
+        _, result = run_loss(bench, "quadratic", np.array([[2.0, 0]]), np.int32([0]), totals)
+    assert result.tolist() == [2**40 + 1, 2**30 + 2, 0]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("kind", KINDS)
+def test_totals_keep_the_first_step_whose_loss_was_not_finite(backend, bench, kind, bad):
+    totals, labels = backend.zeros((3,), np.float64), np.int32([0, 0])
+    first_bad = []
+    for step, value in [(6, 1.0), (7, bad), (8, 1.0), (9, bad)]:
+        _, result = run_loss(bench, kind, np.array([[0, 1], [0, value]]), labels, totals, step)
+        first_bad.append(result[2])
+    assert first_bad == [0, 7, 7, 7]
+    assert not np.isfinite(result[0])

@@ -1,0 +1,147 @@
+"""Gradient clipping, and twenty steps of each optimizer beside PyTorch's."""
+
+import numpy as np
+import pytest
+
+from cnnlab.backends.base import Segment, Tick
+
+STEPS = 20
+
+# (size of the buffer, its segments). What lies in no segment is frozen.
+LAYOUTS = {
+    "one": (301, [Segment(0, 301, 1.0, 0.0)]),
+    "groups": (
+        1500,
+        [
+            Segment(64, 65, 1.0, 0.1),
+            Segment(128, 192, 0.5, 0.0),
+            Segment(192, 1219, 2.0, 0.01),
+            Segment(1344, 1411, 0.0, 0.1),
+        ],
+    ),
+}
+LONG = (140_003, [Segment(0, 70_001, 1.0, 0.1), Segment(70_016, 140_003, 0.5, 0.0)])
+MANY = (64 * 150, [Segment(64 * i, 64 * i + 1 + i % 64, 1 + i / 99, i / 999) for i in range(150)])
+
+SGD_OPTIONS = {
+    "plain": {"momentum": 0.0, "nesterov": False},
+    "momentum": {"momentum": 0.9, "nesterov": False},
+    "nesterov": {"momentum": 0.8, "nesterov": True},
+}
+ADAM_OPTIONS = {
+    "defaults": {"betas": (0.9, 0.999), "eps": 1e-8},
+    "large_eps": {"betas": (0.5, 0.9), "eps": 0.1},
+    "no_memory": {"betas": (0.0, 0.0), "eps": 1e-3},
+}
+
+
+def follow(torch, bench, layout, optimizer_class, options, update, steps=STEPS):
+    """Feeds the same gradients to `update` and to PyTorch, and compares the weights each step."""
+    size, segments = layout
+    expected = bench.normal(size)
+    weights = bench.state(expected)
+    # Each parameter is a view of `expected`, so PyTorch's steps show there.
+    parameters = [torch.from_numpy(expected[s.start : s.stop]) for s in segments]
+    groups = [
+        {"params": [parameter], "weight_decay": segment.weight_decay}
+        for parameter, segment in zip(parameters, segments, strict=True)
+    ]
+    optimizer = optimizer_class(groups, lr=1.0, **options)
+
+    for step in range(1, steps + 1):
+        lr, gradients = 0.1 / step**0.5, bench.normal(size, mean=0.3)
+        gradients[::7] = 0
+        for group, segment in zip(optimizer.param_groups, segments, strict=True):
+            group["lr"] = lr * segment.lr_factor
+            group["params"][0].grad = torch.tensor(gradients[segment.start : segment.stop])
+        optimizer.step()
+        update(weights, bench.input(gradients), bench.backend.clock(Tick(step=step, lr=lr)))
+        bench.check(weights, expected)
+
+
+def follow_sgd(torch, backend, bench, layout, options, steps=STEPS):
+    size, segments = layout
+    velocity = bench.state(np.zeros(size)) if options["momentum"] else None
+
+    def update(weights, gradients, clock):
+        backend.sgd(weights, gradients, velocity, segments, clock, **options)
+
+    follow(torch, bench, layout, torch.optim.SGD, options, update, steps)
+
+
+def follow_adam(torch, backend, bench, layout, options, decoupled, steps=STEPS):
+    size, segments = layout
+    state = bench.state(np.zeros(size)), bench.state(np.zeros(size))
+
+    def update(weights, gradients, clock):
+        backend.adam(weights, gradients, *state, segments, clock, **options, decoupled=decoupled)
+
+    optimizer_class = torch.optim.AdamW if decoupled else torch.optim.Adam
+    follow(torch, bench, layout, optimizer_class, options, update, steps)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("options", SGD_OPTIONS)
+def test_sgd_follows_pytorch(torch, backend, bench, options, layout):
+    follow_sgd(torch, backend, bench, LAYOUTS[layout], SGD_OPTIONS[options])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("options", ADAM_OPTIONS)
+@pytest.mark.parametrize("decoupled", [False, True], ids=["adam", "adamw"])
+def test_adam_follows_pytorch(torch, backend, bench, decoupled, options, layout):
+    follow_adam(torch, backend, bench, LAYOUTS[layout], ADAM_OPTIONS[options], decoupled)
+
+
+@pytest.mark.parametrize("layout", [LONG, MANY], ids=["long", "many"])
+def test_long_segments_and_many_segments(torch, backend, bench, layout):
+    follow_sgd(torch, backend, bench, layout, SGD_OPTIONS["nesterov"], steps=2)
+    follow_adam(torch, backend, bench, layout, ADAM_OPTIONS["large_eps"], True, steps=2)
+
+
+@pytest.mark.parametrize("step", [1, 1000, 3_000_000])
+def test_adam_takes_its_step_number_from_the_clock(backend, bench, step):
+    g, m, v = bench.normal(50), bench.normal(50), bench.normal(50) ** 2
+    weights, mean, square = bench.state(np.zeros(50)), bench.state(m), bench.state(v)
+    clock, segments = backend.clock(Tick(step=step, lr=0.5)), [Segment(0, 50, 1.0, 0.0)]
+    backend.adam(weights, bench.input(g), mean, square, segments, clock, (0.9, 0.999), 1e-8, False)
+    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
+    bench.check(mean, m)
+    bench.check(square, v)
+    bench.check(weights, -0.5 * m / (1 - 0.9**step) / (np.sqrt(v / (1 - 0.999**step)) + 1e-8))
+
+
+def test_with_no_segments_nothing_moves(backend, bench):
+    weights, gradients, mean, square = (bench.input(bench.normal(9) ** 2) for _ in range(4))
+    before, clock = backend.download(weights), backend.clock(Tick(lr=1.0))
+    backend.sgd(weights, gradients, mean, [], clock, 0.9, False)
+    backend.adam(weights, gradients, mean, square, [], clock, (0.9, 0.999), 1e-8, True)
+    bench.check_exactly(weights, before)
+
+
+@pytest.mark.parametrize("size", [1, 63, 1000, 140_003])
+def test_clip_shortens_a_long_gradient(torch, backend, bench, size):
+    values = bench.normal(size, mean=3)
+    parameter = torch.zeros(size, dtype=torch.float64)
+    parameter.grad = torch.tensor(values)
+    torch.nn.utils.clip_grad_norm_([parameter], 0.25)
+    gradients = bench.state(values)
+    backend.clip(gradients, 0.25)
+    bench.check(gradients, parameter.grad.numpy())
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_clip_leaves_a_short_gradient_alone(backend, bench, spread):
+    values = bench.normal(100, spread=spread)
+    gradients = bench.state(values)
+    backend.clip(gradients, 50.0)
+    bench.check_exactly(gradients, values)
+
+
+def test_nan_travels_through_the_update(backend, bench):
+    gradients, weights = bench.state([1, np.nan, 2]), bench.state(np.zeros(3))
+    backend.clip(gradients, 100.0)
+    backend.sgd(
+        weights, gradients, None, [Segment(0, 3, 1, 0)], backend.clock(Tick(lr=1)), 0, False
+    )
+    assert np.isnan(backend.download(weights)[1])
