@@ -12,7 +12,6 @@ import tarfile
 import tempfile
 import zlib
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 
@@ -149,7 +148,7 @@ def _read(source: Path) -> Batches:
 
 
 def _read_folder(folder: Path) -> Batches:
-    return {file.stem: _records(file.read_bytes(), file) for file in _batch_files(folder)}
+    return {file.stem: _records(np.fromfile(file, np.uint8), file) for file in _batch_files(folder)}
 
 
 def _read_archive(archive: Path) -> Batches:
@@ -159,54 +158,57 @@ def _read_archive(archive: Path) -> Batches:
         for member in tar:
             name = PurePosixPath(member.name)
             if member.isfile() and name.name in BATCH_FILES and (file := tar.extractfile(member)):
-                batches[name.stem] = _records(file.read(), archive / name.name)
+                content = np.frombuffer(file.read(), np.uint8)
+                batches[name.stem] = _records(content, archive / name.name)
         # gzip compares its checksum only at the very end, and tarfile stops short of that.
         while tar.fileobj.read(2**20):
             pass
     return batches
 
 
-def _records(content: bytes, file: Path) -> np.ndarray:
-    """The checked records (RECORDS_PER_BATCH, RECORD_BYTES) in a batch file of either edition."""
+def _records(content: np.ndarray, file: Path) -> np.ndarray:
+    """The checked records (RECORDS_PER_BATCH, RECORD_BYTES) in the bytes of a batch file."""
     if file.suffix != ".bin":
         content = _unpickle_records(content, file)
     expected = RECORDS_PER_BATCH * RECORD_BYTES
     if len(content) != expected:
         raise _damaged(file, f"its records take {len(content):,} bytes instead of {expected:,}")
-    records = np.frombuffer(content, np.uint8).reshape(RECORDS_PER_BATCH, RECORD_BYTES)
+    records = content.reshape(RECORDS_PER_BATCH, RECORD_BYTES)
     if (label := records[:, 0].max()) >= len(CLASSES):
         raise _damaged(file, f"it has the label {label}, and labels go from 0 to 9")
     return records
 
 
-def _unpickle_records(content: bytes, file: Path) -> bytes:
-    """Turn a batch of the Python edition into the same batch of the binary edition."""
+def _unpickle_records(content: np.ndarray, file: Path) -> np.ndarray:
+    """Turn the bytes of a batch in the Python edition into its bytes in the binary edition."""
     try:
-        batch = _ArrayUnpickler(io.BytesIO(content), encoding="bytes").load()
-        labels = np.array(batch[b"labels"], np.uint8)
-        return np.column_stack([labels, batch[b"data"]]).tobytes()
+        batch = _ArrayUnpickler(io.BytesIO(content.data), encoding="bytes").load()
+        _version, shape, dtype, by_column, pixels = batch[b"data"].state
+        if dtype.arguments[0] not in (b"u1", "u1"):
+            raise ValueError("its pixels are not bytes")
+        images = np.frombuffer(pixels, np.uint8).reshape(shape, order="F" if by_column else "C")
+        return np.column_stack([np.array(batch[b"labels"], np.uint8), images]).ravel()
     except Exception as error:  # a damaged pickle can raise almost anything
         raise _damaged(file, f"{type(error).__name__}: {error}") from error
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """A pickle may call any function that it names. This one can only make arrays of bytes."""
+    """A pickle may call any function that it names. Here it can only describe arrays."""
 
-    def find_class(self, module: str, name: str) -> Any:
-        match f"{module}.{name}":
-            case "numpy.core.multiarray._reconstruct" | "numpy._core.multiarray._reconstruct":
-                return super().find_class("numpy._core.multiarray", "_reconstruct")
-            case "numpy.ndarray":
-                return np.ndarray
-            case "numpy.dtype":
-                return _byte_dtype
+    def find_class(self, module: str, name: str) -> type:
+        if module.startswith("numpy") and name in ("_reconstruct", "ndarray", "dtype"):
+            return _Description
         raise pickle.UnpicklingError(f"it calls {module}.{name}, and only arrays are allowed")
 
 
-def _byte_dtype(code: bytes | str, *_flags: int) -> np.dtype:
-    if code not in (b"u1", "u1"):
-        raise pickle.UnpicklingError("its pixels are not bytes")
-    return np.dtype(np.uint8, copy=True)  # a copy, because the pickle goes on to set its state
+class _Description:
+    """Notes what a pickle says about an array or a dtype. NumPy itself would believe all of it."""
+
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
 
 
 def _damaged(path: Path, reason: str) -> InputError:

@@ -40,7 +40,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
             return {key: _read_array(archive, key, path) for key in KEYS}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.\nCheck data.path.") from error
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
         problem = "holds a single array" if path.suffix == ".npy" else "is cut short or corrupt"
         raise InputError(
             f"{path} {problem}: it is not a whole .npz file.\n{HOW_TO_SAVE}"

@@ -205,6 +205,13 @@ def test_a_pickle_cannot_call_a_function(small, tmp_path, capsys):
     assert capsys.readouterr().out == ""
 
 
+def test_pixels_pickled_column_by_column_are_the_same(small, tmp_path):
+    pixels = np.asfortranarray(IMAGES[5].transpose(0, 3, 1, 2).reshape(RECORDS, -1))
+    content = pickle.dumps({b"data": pixels, b"labels": LABELS[5].tolist()}, protocol=4)
+    (write_folder(tmp_path / "set", "py") / "test_batch").write_bytes(content)
+    assert_is_the_small_set(cifar.load(tmp_path / "set"))
+
+
 def test_a_path_without_cifar_is_an_error_even_if_the_data_folder_has_it(small, tmp_path):
     write_folder(tmp_path / "data" / "cifar-10-batches-bin", "bin")
     with pytest.raises(InputError, match=r"no CIFAR-10 at .*elsewhere"):

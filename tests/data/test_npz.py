@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -77,6 +79,7 @@ def test_wrong_arrays_are_explained(save, changes, message):
     [
         (lambda content: b"", "cut short"),
         (lambda content: content[:-40], "cut short"),
+        (lambda content: re.sub(rb"(PK\x01\x02..).", rb"\1~", content), "corrupt"),  # zip version
         (lambda content: content.replace(X[0].tobytes(), X[1].tobytes()), "x_train is corrupt"),
     ],
 )
