@@ -1,0 +1,76 @@
+"""The one way in which a kernel is started: compiled on first use, with every argument checked."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cnnlab.backends.cuda import source
+from cnnlab.backends.cuda.device import Device
+from cnnlab.backends.cuda.grids import Grid
+from cnnlab.backends.cuda.parameters import Pointer
+from cnnlab.backends.cuda.source import Constants
+from cnnlab.errors import InputError
+
+_MAX_BLOCKS = 65535  # along y and z
+
+_compiled: WeakKeyDictionary[Device, dict[tuple[str, Constants], dict[str, Any]]]
+_compiled = WeakKeyDictionary()
+
+
+class Launcher:
+    """All launchers on a device share its compiled kernels."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._files = _compiled.setdefault(device, {})
+
+    def __call__(
+        self,
+        kernel: str,
+        grid: Grid,
+        *arguments: Any,
+        constants: Constants = (),
+        alignment: int = 1,
+    ) -> None:
+        """Queues `kernel`, such as "pool.max_pool" for max_pool in pool.cu.
+
+        `alignment` is for kernels that need every array to start at a multiple of some bytes.
+        """
+        file, name = kernel.split(".")
+        packed = _pack(kernel, source.signatures(file)[name], arguments, alignment)
+        if max(grid.blocks[1:]) > _MAX_BLOCKS:
+            raise InputError(
+                f"{kernel} needs a grid of {grid.blocks} blocks, which is more than a GPU can "
+                "start. Use backend numpy."
+            )
+        if 0 not in grid.blocks:  # CuPy would round an empty grid up to one block
+            function = self.compile(file, constants)[name]
+            self.device.launch(function, grid.blocks, grid.threads, packed)
+
+    def compile(self, file: str, constants: Constants = ()) -> dict[str, Any]:
+        """The kernels of `file`.cu, by name."""
+        if (file, constants) not in self._files:
+            text, names = source.text(file, constants), list(source.signatures(file))
+            self._files[file, constants] = self.device.compile(text, names)
+        return self._files[file, constants]
+
+
+def _pack(
+    kernel: str, signature: source.Signature, arguments: tuple, alignment: int
+) -> list[np.generic]:
+    if len(arguments) != len(signature):
+        raise TypeError(
+            f"{kernel} takes {len(signature)} arguments ({', '.join(signature)}), "
+            f"not {len(arguments)}"
+        )
+    packed = []
+    for (name, kind), argument in zip(signature.items(), arguments, strict=True):
+        try:
+            if isinstance(kind, Pointer):
+                packed.append(kind.pack(argument, alignment))
+            else:
+                packed.append(kind.pack(argument))
+        except (TypeError, OverflowError) as error:
+            raise TypeError(f"{kernel}, argument {name}: {error}") from error
+    return packed

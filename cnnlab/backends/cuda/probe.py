@@ -1,0 +1,123 @@
+"""Finds out whether there is a GPU that works, and if not, why.
+
+CuPy imports happily with no driver, or with a compiler that does not know the card. The only
+proof is to compile a kernel, run it and read its answer.
+"""
+
+import ctypes
+import sys
+from functools import cache
+from importlib.util import find_spec
+
+import numpy as np
+
+from cnnlab.backends.cuda.backend import CudaBackend
+from cnnlab.backends.cuda.device import Device
+from cnnlab.backends.cuda.grids import per_value
+from cnnlab.errors import Error
+
+_INSTALL = (
+    'In a clone of cnnlab, run pip install ".[cuda13]", or pip install ".[cuda12]" if the driver '
+    "is older than 580 or the card is older than Turing. Keep only one of the two CuPy packages."
+)
+_CHECK_CARD = "Check that nvidia-smi lists the card, and that CUDA_VISIBLE_DEVICES allows it."
+_CHECK_USE = "See with nvidia-smi whether the card is healthy and has free memory."
+
+# The CUDA runtime's error codes
+_STUB_DRIVER, _OLD_DRIVER, _NO_DEVICE = 34, 35, 100
+
+
+class NoGpu(Error):
+    """The message fits after "no GPU because ", and `fix` says what to do about it."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason)
+        self.fix = fix
+
+
+def open_gpu() -> CudaBackend:
+    """A new backend on this machine's GPU. Raises NoGpu if there is none that works."""
+    return CudaBackend(_working_device())
+
+
+@cache
+def _working_device() -> Device:
+    device = _open_device()
+    _try_a_kernel(device)
+    return device
+
+
+def _open_device() -> Device:
+    # These two checks come first because importing CuPy is slow.
+    if find_spec("cupy") is None:
+        raise NoGpu("CuPy is not installed", _INSTALL)
+    if not _has_driver():
+        raise _no_driver()
+
+    try:
+        from cnnlab.backends.cuda.cupy_device import CupyDevice
+    except Exception as error:  # a broken installation can raise anything
+        raise NoGpu("CuPy cannot be imported", f"{_INSTALL}\n{str(error).strip()}") from error
+    try:
+        return CupyDevice()
+    except RuntimeError as error:
+        raise _explain(error) from error
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _no_driver() -> NoGpu:
+    return NoGpu(
+        "no NVIDIA driver is installed",
+        "Install NVIDIA's driver, so that nvidia-smi lists the card. "
+        "A container must be started with access to the GPU.",
+    )
+
+
+def _explain(error: RuntimeError) -> NoGpu:
+    status = getattr(error, "status", None)
+    if status == _STUB_DRIVER:
+        return _no_driver()
+    if status == _OLD_DRIVER:
+        return NoGpu(
+            "the NVIDIA driver is too old for this CuPy",
+            "Update the driver, or uninstall cupy-cuda13x and, in a clone of cnnlab, run "
+            'pip install ".[cuda12]".',
+        )
+    if status == _NO_DEVICE:
+        return NoGpu("the NVIDIA driver finds no device", _CHECK_CARD)
+    return NoGpu(f"CUDA does not start ({_first_line(error)})", _CHECK_CARD)
+
+
+def _try_a_kernel(device: Device) -> None:
+    count = 32
+    try:
+        gpu = CudaBackend(device)
+        squares = gpu.empty((count,), np.int32)
+        _compile(gpu)
+        gpu.launch("probe.squares", per_value(count), squares, count)
+        answer = gpu.download(squares)
+    except (RuntimeError, MemoryError) as error:
+        reason = f"a test kernel does not run on the {device.name} ({_first_line(error)})"
+        raise NoGpu(reason, _CHECK_USE) from error
+    if not np.array_equal(answer, np.arange(count) ** 2):
+        raise NoGpu(f"a test kernel gives wrong answers on the {device.name}", _CHECK_USE)
+
+
+def _compile(gpu: CudaBackend) -> None:
+    try:
+        gpu.launch.compile("probe")
+    except Exception as error:  # CuPy's errors for a missing or unsuitable NVRTC share no base
+        major, minor = gpu.device.capability
+        reason = f"CuPy cannot compile for the {gpu.device.name} (sm_{major}{minor})"
+        raise NoGpu(reason, f"{_INSTALL}\n{str(error).strip()}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,78 @@
+"""Reads a file of kernels/: its text for the compiler, and its kernels' signatures."""
+
+import re
+from functools import cache
+
+from cnnlab import resources
+from cnnlab.backends.cuda.parameters import SCALARS, Enum, Pointer, Struct, Value
+
+Constants = tuple[tuple[str, int], ...]
+"""Names and values that a file is compiled with, such as the size of a tile."""
+
+Signature = dict[str, Value | Pointer]
+"""A kernel's parameters by name, in order."""
+
+OPTIONS = ("--std=c++17",)
+"""For NVRTC."""
+
+_INCLUDE = re.compile(r'#include "(.+)"')
+_KERNEL = re.compile(
+    r'extern "C" __global__ void\s+(?:__launch_bounds__\([^)]*\)\s+)?(\w+)\(([^)]*)\)'
+)
+
+
+def text(file: str, constants: Constants = ()) -> str:
+    """`file`.cu standing alone.
+
+    Headers are pasted in, because CuPy's cache would not notice a change to one. Comments are
+    left out, because CuPy writes the text to disk in the locale's encoding, which may lack a Σ.
+    """
+    defines = [f"#define {name} {value}" for name, value in constants]
+    return "\n".join([*defines, *_lines(f"{file}.cu", set()), ""])
+
+
+def _lines(name: str, pasted: set[str]) -> list[str]:
+    """`#line` keeps the compiler's messages pointing at the real files."""
+    if name in pasted:
+        return []
+    pasted.add(name)
+    original = (resources.folder("kernels") / name).read_text(encoding="utf-8")
+    lines = [f'#line 1 "{name}"']
+    for number, line in enumerate(original.splitlines(), start=1):
+        if include := _INCLUDE.match(line):
+            lines += [*_lines(include[1], pasted), f'#line {number + 1} "{name}"']
+        else:
+            lines.append("" if line == "#pragma once" else line.partition("//")[0].rstrip())
+    return lines
+
+
+@cache
+def signatures(file: str) -> dict[str, Signature]:
+    """Each kernel of `file`.cu, by name."""
+    return {
+        name: dict(_parameter(file, declaration) for declaration in parameters.split(","))
+        for name, parameters in _KERNEL.findall(text(file))
+    }
+
+
+def _parameter(file: str, declaration: str) -> tuple[str, Value | Pointer]:
+    """The name and type in a declaration such as `MAY_BE_NULL const float* __restrict__ b`."""
+    *words, name = declaration.replace("*", " * ").split()
+    qualifiers = ("MAY_BE_NULL", "MAY_BE_HUGE", "const", "*", "__restrict__")
+    value = type_named(file, " ".join(word for word in words if word not in qualifiers))
+    if "*" in words:
+        return name, Pointer(value.dtype, "MAY_BE_NULL" in words, "MAY_BE_HUGE" in words)
+    return name, value
+
+
+@cache
+def type_named(file: str, name: str) -> Value:
+    """A scalar type, or an enum or a struct of plain fields that `file`.cu defines."""
+    if name in SCALARS:
+        return SCALARS[name]
+    if enum := re.search(rf"enum {name} {{(.*?)}};", text(file), re.DOTALL):
+        return Enum(enum[1].replace(",", " ").lower().split())
+    if struct := re.search(rf"struct {name} {{([\w\s,;]*)}};", text(file)):
+        lines = [line.replace(",", " ").split() for line in struct[1].split(";")[:-1]]
+        return Struct({field: type_named(file, kind) for kind, *names in lines for field in names})
+    raise TypeError(f"{file}.cu: the launcher cannot pass a parameter of type '{name}'")

@@ -1,0 +1,101 @@
+// Assembles a batch from a data set that stays on the GPU: one thread for each value.
+//
+// Picking, normalising and augmenting are one pass. A thread works backward from its output
+// cell to the pixel that the cell shows, and draws the image's random numbers for itself.
+#include "random.cuh"
+#include "window.cuh"
+
+enum Flip { NEVER, RANDOM, ALTERNATE };
+
+// See Augmentation in cnnlab/backends/base.py.
+struct Augmentation {
+    unsigned key;
+    Flip flip;
+    int shift;
+    bool reflect;
+    int cutout;
+};
+
+// A batch of vectors has H = W = 1.
+struct BatchShape {
+    int N;
+    Divisor H, W, C;
+};
+
+// Draw i for the image in that row of the data set.
+__device__ inline unsigned draw(unsigned key, int epoch, int row, int i) {
+    return random_bits(random_bits(random_bits(key, epoch), row), i);
+}
+
+__device__ inline bool is_flipped(const Augmentation& a, int epoch, int row) {
+    if (a.flip == ALTERNATE) return (epoch + draw(a.key, 0, row, 0)) % 2;
+    return a.flip == RANDOM && draw(a.key, epoch, row, 0) % 2;
+}
+
+// Along one axis, the cell that `cell` shows after a shift. Without `reflect` it may be outside.
+__device__ inline int shifted(int cell, int size, const Augmentation& a, unsigned bits) {
+    cell += (int)(bits % (2 * a.shift + 1)) - a.shift;
+    if (!a.reflect) return cell;
+    int period = max(2 * (size - 1), 1);  // 0 1 2 3 2 1, 0 1 2 3 2 1, …
+    cell = max(cell, -cell) % period;
+    return min(cell, period - cell);
+}
+
+// Along one axis, whether the cutout covers `cell`.
+__device__ inline bool is_cut(int cell, int size, int side, unsigned bits) {
+    return within(cell - ((int)(bits % size) - side / 2), side);
+}
+
+template <class Pixel>
+__device__ inline void gather_inputs(
+    const Pixel* inputs, const int* order, const Tick* clock, const float* scale,
+    const float* offset, float* batch, BatchShape b, Augmentation a) {
+    int i = thread_index();
+    if (i >= b.N * b.H * b.W * b.C) return;
+    auto [n, h, w, c] = cell_at(i, b.H, b.W, b.C);
+    int row = order[clock->position + n], epoch = clock->epoch;
+
+    bool cut = is_cut(h, b.H, a.cutout, draw(a.key, epoch, row, 3)) &&
+               is_cut(w, b.W, a.cutout, draw(a.key, epoch, row, 4));
+    h = shifted(h, b.H, a, draw(a.key, epoch, row, 1));
+    w = shifted(w, b.W, a, draw(a.key, epoch, row, 2));
+    if (is_flipped(a, epoch, row)) w = b.W - 1 - w;
+
+    const Pixel* image = inputs + (long long)row * (b.H * b.W * b.C);
+    bool blank = cut || !within(h, b.H) || !within(w, b.W);
+    batch[i] = blank ? 0.0f : image[(h * b.W + w) * b.C + c] * scale[c] + offset[c];
+}
+
+extern "C" __global__ void gather_bytes(
+    MAY_BE_HUGE const unsigned char* inputs, const int* order, const Tick* clock,
+    const float* scale, const float* offset, float* batch, BatchShape b, Augmentation a) {
+    gather_inputs(inputs, order, clock, scale, offset, batch, b, a);
+}
+
+extern "C" __global__ void gather_floats(
+    MAY_BE_HUGE const float* inputs, const int* order, const Tick* clock, const float* scale,
+    const float* offset, float* batch, BatchShape b, Augmentation a) {
+    gather_inputs(inputs, order, clock, scale, offset, batch, b, a);
+}
+
+// Copies the batch's rows of `width` targets: `count` values in all.
+template <class Target>
+__device__ inline void gather_targets(
+    const Target* targets, const int* order, const Tick* clock, Target* batch, Divisor width,
+    int count) {
+    int i = thread_index();
+    if (i >= count) return;
+    long long row = order[clock->position + i / width];
+    batch[i] = targets[row * width.value + i % width];
+}
+
+extern "C" __global__ void gather_labels(
+    const int* targets, const int* order, const Tick* clock, int* batch, Divisor width, int count) {
+    gather_targets(targets, order, clock, batch, width, count);
+}
+
+extern "C" __global__ void gather_values(
+    MAY_BE_HUGE const float* targets, const int* order, const Tick* clock, float* batch,
+    Divisor width, int count) {
+    gather_targets(targets, order, clock, batch, width, count);
+}

@@ -1,0 +1,42 @@
+// What every kernel needs: its place in the grid, the clock, and division without dividing.
+#pragma once
+
+// Marks on a pointer parameter. They mean nothing to the compiler; the launcher reads them.
+#define MAY_BE_NULL  // the caller may pass None
+#define MAY_BE_HUGE  // the kernel indexes it with 64 bits; all other arrays are indexed with an int
+
+constexpr int BLOCK = 256;  // threads in a block, as in grids.py
+constexpr int WARP = 32;
+
+// All that changes from one batch to the next. It lives in device memory, so a launch has the
+// same arguments at every step.
+struct Tick {
+    int step;      // counted from 1
+    int epoch;     // counted from 0
+    int position;  // where the batch starts in the epoch's order of samples
+    float lr;
+};
+
+// A positive int that is cheap to divide by. A GPU has no instruction for integer division, so
+// the launcher works out a multiplier and a shift that give the same quotient.
+struct Divisor {
+    int value;
+    unsigned multiplier;
+    int shift;
+
+    __device__ operator int() const { return value; }
+};
+
+// Exact for 0 ≤ n < 2³¹.
+__device__ inline int operator/(int n, const Divisor& d) {
+    return (__umulhi((unsigned)n, d.multiplier) + (unsigned)n) >> d.shift;
+}
+
+__device__ inline int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
+
+__device__ inline int thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+// Whether `a` replaces `b` in a search for the first largest value. NaN wins, so that it travels.
+__device__ inline bool beats(float a, float b) { return a > b || (a != a && b == b); }
+
+__device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }

@@ -1,0 +1,12 @@
+// Writes that need no copy from the host, and so never make the host wait.
+#include "common.cuh"
+
+extern "C" __global__ void fill_with_zeros(unsigned* words, int count) {
+    int i = thread_index();
+    if (i < count) words[i] = 0u;
+}
+
+// For one thread.
+extern "C" __global__ void set_clock(Tick* clock, int step, int epoch, int position, float lr) {
+    *clock = {step, epoch, position, lr};
+}

@@ -1,0 +1,10 @@
+// Column sums: a bias's gradient, and the second pass of a matrix product that was split.
+#include "columns.cuh"
+
+// x (rows, columns) → sums (gridDim.y, columns)
+extern "C" __global__ void column_sums(
+    const float* __restrict__ x, float* __restrict__ sums, int rows, int columns) {
+    int column = my_column();
+    float sum = sum_column(x, rows, columns, column);
+    if (column < columns && threadIdx.y == 0) sums[blockIdx.y * columns + column] = sum;
+}
