@@ -4,25 +4,25 @@ import os
 
 import pytest
 
+from cnnlab.backends.cuda import CudaBackend, NoGpu, open_gpu
+from cnnlab.backends.numpy import NumpyBackend
+from tests.emulator import EmulatedDevice
+
 BACKENDS = ["numpy", "emulator", "gpu"]
 
 
 def open_backend(name):
     """A fresh backend, or a skip. Besides BACKENDS, "numpy64" is NumPy in float64."""
     if name in ("numpy", "numpy64"):
-        from cnnlab.backends.numpy import NumpyBackend
-
         return NumpyBackend("fp64" if name == "numpy64" else "fp32")
+    return {"emulator": _open_emulator, "gpu": _open_gpu}[name]()
 
-    from cnnlab.backends.cuda import CudaBackend
-    from tests.emulator import EmulatedDevice
 
-    return CudaBackend({"emulator": EmulatedDevice, "gpu": _open_gpu}[name]())
+def _open_emulator():
+    return CudaBackend(EmulatedDevice())
 
 
 def _open_gpu():
-    from cnnlab.backends.cuda import NoGpu, open_gpu
-
     try:
         return open_gpu()
     except NoGpu as error:

@@ -20,3 +20,12 @@ def backend(request):
 def bench(backend, request):
     """Its random values depend on the test function alone, so all backends get the same."""
     return Bench(backend, np.random.default_rng(zlib.crc32(request.node.originalname.encode())))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    """Gives all skips one place, so that "no GPU" takes one line of the summary, not sixty."""
+    report = yield
+    if report.skipped and call.when == "setup":
+        report.longrepr = (__file__, 1, report.longrepr[2])
+    return report

@@ -25,6 +25,9 @@ CASES = {
     "many_filters": Case(2, (9, 9), 5, (2, 2), padding="same", filters=131),
     "large_image": Case(1, (131, 127), 3, (3, 3), padding="same", filters=2),
     "many_images": Case(301, (7, 7), 3, (3, 3), padding="same", filters=4),
+    # CUDA picks the size of its tiles from the number of pixels, channels and filters.
+    "large_tiles": Case(2, (7, 9), 124, (1, 2), padding="same", filters=128),
+    "tall_tiles": Case(3, (9, 9), 60, (2, 1), padding="same", filters=64),
     # NumPy gives wide 3×3 layers to Winograd's algorithm, in tiles of 4×4 or 2×2.
     "wide_whole_tiles": Case(4, (8, 8), 32, (3, 3), padding="same", filters=32),
     "wide_ragged_tiles": Case(3, (7, 9), 33, (3, 3), padding="same", filters=35),

@@ -7,8 +7,13 @@ calls.h     what compiled kernels and the runtime know of each other
 threads.cc  runs a block's threads in turn, from one barrier to the next
 fibers.h    lets a thread stop in mid-function and go on later
 memory.cc   checks each access: bounds, alignment, races, values never written
+
+It is stricter than a GPU: all threads of a block must reach each barrier, and two threads may not
+write even the same value to one place. It cannot see a stray access that jumps the 16 KB beside
+an allocation and lands in another, nor a __shared__ array that lacks the __align__ it needs.
 """
 
-from tests.emulator.device import CompileError, EmulatedDevice, KernelFault
+from tests.emulator.build import CompileError
+from tests.emulator.device import EmulatedDevice, KernelFault
 
 __all__ = ["CompileError", "EmulatedDevice", "KernelFault"]

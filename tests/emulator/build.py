@@ -1,5 +1,6 @@
 """Compiles the runtime and the kernels with g++, into libraries that are kept between runs."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -39,6 +40,8 @@ def obstacle():
         return "the emulator needs Linux on x86-64 or aarch64"
     if not all(map(shutil.which, ["g++", "nm", "addr2line"])):
         return "the emulator needs g++ and binutils"
+    if int(run("g++", "-dumpversion").split(".")[0]) < 11:
+        return "the emulator needs g++ 11 or later"
     return None
 
 
@@ -67,7 +70,6 @@ def build_kernels(source, names, runtime):
         run("g++", *KERNEL, *_processor_flags(), "-c", "main.cc", cwd=folder)
         # Linking is a step of its own, so that g++ does not add the sanitizers' libraries.
         run("g++", "-shared", "-Wl,-z,defs", "main.o", runtime, "-o", "library.so", cwd=folder)
-        (folder / "main.o").unlink()
 
     return _cached(make, source, *names, str(runtime), *_processor_flags())
 
@@ -81,14 +83,23 @@ def variables(library):
             yield int(offset, 16), int(size, 16), section in "bB", name.rpartition("::")[2]
 
 
-def source_line(library, offset):
-    """The line of the kernel's source that an instruction came from, or "" if it is not known."""
-    places = run("addr2line", "--inlines", "-e", library, hex(offset))
-    found = re.search(r"source\.cu:(\d+)", places)
-    if not found:
-        return ""
-    lines = library.with_name("source.cu").read_text(encoding="utf-8").splitlines()
-    return f"line {found[1]}: {lines[int(found[1]) - 1].strip()}"
+def source_line(library, offset, source):
+    """The line of `source` that an instruction came from, or "" if it is not known."""
+    lines = dict(_numbered_lines(source))
+    # The innermost function comes first, and may be one of the shim's.
+    places = run("addr2line", "--inlines", "--basenames", "-e", library, hex(offset)).split()
+    return next((f"{place}: {lines[place]}" for place in places if place in lines), "")
+
+
+def _numbered_lines(source):
+    """("file:line", text) for each line, counted as the compiler does after a #line."""
+    file, number = "source.cu", 1
+    for text in source.splitlines():
+        if directive := re.fullmatch(r'#line (\d+) "(.+)"', text):
+            file, number = Path(directive[2]).name, int(directive[1])
+        else:
+            yield f"{file}:{number}", text.strip()
+            number += 1
 
 
 def run(*command, cwd=None):
@@ -112,21 +123,16 @@ def _processor_flags():
 
 
 def _cached(make, *inputs):
-    """The library that `make` builds in a folder. It is built once for the same inputs."""
+    """The library.so that `make` builds in a folder. It is built once for the same inputs."""
     key = hashlib.sha256("\0".join([_own_version(), *inputs]).encode()).hexdigest()[:24]
-    folder = _cache() / key
-    if not folder.exists():
-        # Build aside and rename, so that another process sees all of it or nothing.
-        with tempfile.TemporaryDirectory(dir=_cache()) as scratch:
-            draft = Path(scratch) / "draft"
-            draft.mkdir()
-            make(draft)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not folder.exists():  # If it does, another process was quicker.
-                    raise
-    return folder / "library.so"
+    library = _cache() / f"{key}.so"
+    if not library.exists():
+        # Build aside and link it in, so that another process sees all of it or nothing.
+        with tempfile.TemporaryDirectory(dir=_cache()) as folder:
+            make(Path(folder))
+            with contextlib.suppress(FileExistsError):  # another process was quicker
+                library.hardlink_to(Path(folder) / "library.so")
+    return library
 
 
 @functools.cache

@@ -12,10 +12,7 @@ import numpy as np
 
 from cnnlab.backends.cuda.device import Device
 from tests.emulator import build
-from tests.emulator.build import CompileError
 from tests.needs import missing
-
-__all__ = ["CompileError", "EmulatedDevice", "KernelFault"]
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
@@ -51,6 +48,7 @@ class Entry(ctypes.Structure):
 class Kernel:
     name: str
     entry: Entry
+    source: str
     library: Path
     base: int  # the address at which the library was loaded
 
@@ -128,7 +126,7 @@ class EmulatedDevice(Device):
         )
         if report:
             # `code` is a return address, so the call itself lies just before it.
-            line = build.source_line(kernel.library, code.value - 1 - kernel.base)
+            line = build.source_line(kernel.library, code.value - 1 - kernel.base, kernel.source)
             raise KernelFault(f"{kernel.name}, {report.decode()}\n{line}".strip())
 
     def synchronize(self):
@@ -155,7 +153,7 @@ def _argument_problem(kernel, arguments):
         kind, fitting = KINDS[chr(entry.kinds[index])]
         if argument.nbytes != entry.sizes[index] or argument.dtype.kind not in fitting:
             return (
-                f"argument {index} must be a {entry.sizes[index]}-byte {kind}, "
+                f"argument {index} must be {entry.sizes[index]} bytes of {kind}, "
                 f"but is {argument.nbytes} bytes of {argument.dtype}"
             )
     if sum(argument.nbytes for argument in arguments) > MAX_ARGUMENT_BYTES:
@@ -194,4 +192,4 @@ def _load_kernels(source, names, runtime_path):
     for offset, size, shared, name in variables:
         label = f"{'shared' if shared else 'constant'} '{name}'"
         _load_runtime(runtime_path).declare_variable(base + offset, size, shared, label.encode())
-    return {name: Kernel(name, entry, path, base) for name, entry in entries.items()}
+    return {name: Kernel(name, entry, source, path, base) for name, entry in entries.items()}

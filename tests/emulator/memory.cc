@@ -35,7 +35,7 @@ struct Region {
     Kind kind;
     std::string name;
     History* history = nullptr;
-    int shift = 2;      // One History covers 2^shift bytes: a word, until something smaller is used.
+    int shift = 2;      // A History covers 2^shift bytes: a word, until something smaller is used.
     Stamp counted = 0;  // the launch that last counted it towards MAX_SHARED
 };
 

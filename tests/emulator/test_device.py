@@ -87,13 +87,6 @@ __attribute__((no_sanitize("thread"), noinline)) int next_turn() {
 NAMES = [line.split()[1].partition("(")[0] for line in SOURCE.splitlines() if line[:6] == "KERNEL"]
 
 
-@pytest.fixture(params=["forwards", "backwards", "portable"])
-def device(request):
-    return EmulatedDevice(
-        reverse=request.param == "backwards", portable_fibers=request.param == "portable"
-    )
-
-
 def run(device, name, grid, block, count, dtype, *arguments):
     out = np.empty(count, dtype)
     memory = device.allocate(out.nbytes)

@@ -49,13 +49,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) bounded() {}
 """
 
 
-@pytest.fixture(params=["forwards", "backwards", "portable"])
-def device(request):
-    return EmulatedDevice(
-        reverse=request.param == "backwards", portable_fibers=request.param == "portable"
-    )
-
-
 def launch(device, name, grid=(1, 1, 1), block=(64, 1, 1), arguments=None):
     x, y = device.allocate(512), device.allocate(512)
     device.copy_in(x.ptr, np.arange(128, dtype=np.float32))
@@ -106,7 +99,7 @@ def test_a_report_names_kernel_block_thread_and_line(device):
         launch(device, "read_past_end")
     first, second = str(caught.value).splitlines()
     assert first.startswith("read_past_end, block (0, 0, 0), thread (63, 0, 0): ")
-    assert second == "line 3: y[t] = x[t + 65];"
+    assert second == "source.cu:3: y[t] = x[t + 65];"
 
 
 def test_blocks_race_though_they_run_one_after_another(device):
@@ -144,8 +137,8 @@ def test_an_allocation_ends_at_its_last_byte(device):
     ("arguments", "cause"),
     [
         ([np.uint64(0)], "takes 2 arguments, but got 1"),
-        ([np.uint64(0), np.uint32(0)], "argument 1 must be a 8-byte pointer"),
-        ([np.float64(0), np.uint64(0)], "argument 0 must be a 8-byte pointer"),
+        ([np.uint64(0), np.uint32(0)], "argument 1 must be 8 bytes of pointer"),
+        ([np.float64(0), np.uint64(0)], "argument 0 must be 8 bytes of pointer"),
         ([np.uint64(0), 0], "argument 1 is int"),
     ],
 )
