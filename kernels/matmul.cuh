@@ -9,7 +9,7 @@
 // - A block computes one tile of the result. It walks along the depth in steps, and at each step
 //   copies a thin slab of A and of B into shared memory, where all its threads use them. With a
 //   128×128 tile, a value read from global memory serves 128 multiplications instead of one.
-// - A thread keeps up to 8×8 sums in registers, so 16 values read from shared memory serve 64.
+// - A thread keeps up to 8×16 sums in registers, so 24 values read from shared memory serve 128.
 // - The next slabs are on their way from global memory while the current ones are multiplied.
 //   They land in a second buffer, so a step needs one barrier.
 // - Accesses are 16 bytes wide where the channel counts allow, and nothing in the loop divides.
@@ -211,6 +211,8 @@ __device__ __forceinline__ void multiply(
         // Slower threads may still be reading the other buffer, but none is reading this one.
         copy_a.put(slabs_a[buffer]);
         copy_b.put(slabs_b[buffer]);
+        // The compiler likes to move these loads down among the multiplications, which leaves them
+        // less time to arrive. The barrier stops it, as long as the tensors are not __restrict__.
         copy_a.fetch(d + STEP, stop);
         copy_b.fetch(d + STEP, stop);
         __syncthreads();

@@ -37,7 +37,7 @@ class Tile(NamedTuple):
         return tuple(zip(names, self, strict=True))
 
 
-LARGE = Tile(128, 128, thread_columns=8, vector=4, resident=2)
+LARGE = Tile(128, 128, thread_columns=16, vector=4, resident=2)
 TALL = Tile(128, 64, thread_columns=8, vector=4, resident=3)
 SMALL = Tile(64, 64, thread_columns=4, vector=4, resident=4)
 SCALAR = Tile(64, 64, thread_columns=4, vector=1, resident=4)  # for any number of channels
