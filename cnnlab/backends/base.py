@@ -14,12 +14,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from cnnlab.backends.geometry import Geometry
+
+if TYPE_CHECKING:
+    from cnnlab.backends.block import Block, Fused
 
 Array = Any
 """An array in the backend's memory."""
@@ -113,6 +116,10 @@ class Backend(ABC):
     @abstractmethod
     def clock(self, tick: Tick) -> Clock:
         """Puts `tick` where ops can read it. It holds until the next call."""
+
+    def fuse(self, block: "Block") -> "Fused | None":
+        """A faster way to compute the block than op by op, if this backend has one."""
+        return None
 
     # ---- Batches ----
 

@@ -1,0 +1,64 @@
+"""A model file that also holds all that is needed to go on training.
+
+Shuffling, augmentation and dropout are functions of the seed and the epoch, so there is no random
+state to keep: the weights, the optimizer's averages and the history are everything.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cnnlab import model_file
+from cnnlab.config import Config
+from cnnlab.errors import InputError
+from cnnlab.options import show
+from cnnlab.parameters import download_all, write_all
+from cnnlab.trainer import Trainer
+
+MAY_CHANGE = ("name", "backend", "precision", "train.epochs", "train.tolerance", "train.patience")
+
+
+def save(path: Path, trainer: Trainer, config: Config) -> None:
+    content = trainer.model._as_file()
+    content.training = {
+        "config": config.plain(),
+        "steps": trainer._steps_done,
+        "history": trainer.history,
+    }
+    content.training_tensors = download_all(trainer.model._ops, trainer._step.state())
+    model_file.write(path, content)
+
+
+def restore(path: Path, trainer: Trainer, config: Config) -> None:
+    """Puts a new trainer where the one that saved the checkpoint stood."""
+    content, model = model_file.read(path), trainer.model
+    with model_file.reading(path):
+        if content.training is None:
+            raise InputError("it holds a model, but nothing to resume its training from.")
+        require_same_run(Config.parse(content.training["config"]), config)
+        if content.description.classes != model.classes:
+            raise InputError(f"its classes were {show(content.description.classes)}.")
+        model.load_state_dict(content.tensors)
+        model._preprocessing = content.description.preprocessing
+        write_all(model._ops, trainer._step.state(), content.training_tensors or {})
+        trainer._steps_done = int(content.training["steps"])
+        trainer.history = list(content.training["history"])
+
+
+def require_same_run(saved: Config, config: Config) -> None:
+    for key, was, now in _differences(saved.plain(), config.plain(), ""):
+        if key not in MAY_CHANGE:
+            raise InputError(
+                f"this run has {key} = {show(was)}, not {show(now)}. Give --resume RUN without "
+                "--config to continue it as it was, or start a new run."
+            )
+
+
+def _differences(was: Any, now: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        was, now = dict(enumerate(was)), dict(enumerate(now))
+    if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
+        for name in was:
+            yield from _differences(was[name], now[name], f"{key}.{name}" if key else name)
+    elif was != now:
+        yield key, was, now

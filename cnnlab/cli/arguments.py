@@ -1,0 +1,86 @@
+"""Every verb's flags."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+from cnnlab import __version__
+
+SHORTHANDS = {
+    "epochs": "train.epochs",
+    "batch_size": "train.batch_size",
+    "lr": "optimizer.lr",
+    "seed": "seed",
+    "backend": "backend",
+    "precision": "precision",
+}
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "model": {"metavar": "MODEL", "help": "a .safetensors file, or a run's folder"},
+    "images": {"metavar": "IMAGE_OR_FOLDER", "nargs": "+"},
+    "name": {"metavar": "NAME", "nargs": "?", "help": "the config to print"},
+    "--config": {"metavar": "FILE_OR_NAME", "help": "a YAML file, or a shipped name such as cnn4"},
+    "--set": {
+        "metavar": "KEY=VALUE",
+        "action": "append",
+        "default": [],
+        "help": "change a key of the config, as in data.limit=1000; may be repeated",
+    },
+    "--epochs": {"metavar": "N", "help": "sets train.epochs"},
+    "--batch-size": {"metavar": "N", "help": "sets train.batch_size"},
+    "--lr": {"metavar": "X", "help": "sets optimizer.lr"},
+    "--seed": {"metavar": "N", "help": "sets seed"},
+    "--backend": {"metavar": "auto|numpy|cuda", "help": "where to compute"},
+    "--precision": {"metavar": "P", "help": "fp32, mixed, bf16, fp16 or fp64"},
+    "--data-dir": {"metavar": "DIR", "help": "where data sets are kept (default: $CNNLAB_DATA)"},
+    "--output": {"metavar": "DIR", "help": "the run's folder (default: runs/NAME)"},
+    "--resume": {
+        "metavar": "RUN",
+        "nargs": "?",
+        "const": True,
+        "help": "continue that run; alone, continue the one in --output if there is one",
+    },
+    "--print-config": {"action": "store_true", "help": "print the resolved config and stop"},
+    "--quiet": {"action": "store_true", "help": "show no progress"},
+    "--top": {"metavar": "K", "default": "1", "help": "show the K likeliest classes"},
+    "--json": {"action": "store_true", "help": "print JSON"},
+    "--csv": {"action": "store_true", "help": "print CSV"},
+    "--debug": {"action": "store_true", "help": "show the traceback of an error"},
+}
+
+VERBS = {
+    "train": (
+        "train the network of a config",
+        "--config --set --epochs --batch-size --lr --seed --backend --precision --data-dir "
+        "--output --resume --print-config --quiet",
+    ),
+    "summary": ("show each layer's shape and counts", "--config --set --json"),
+    "evaluate": (
+        "score a model on the test split",
+        "model --set --backend --precision --data-dir --json",
+    ),
+    "predict": ("classify images", "model images --top --backend --precision --json --csv"),
+    "configs": ("list the shipped configs, or print one", "name"),
+    "doctor": ("show versions, threads and the GPU, and test the backends", ""),
+}
+
+
+def parser() -> ArgumentParser:
+    # Without abbreviations, so that a new flag can never break a command that worked.
+    top = ArgumentParser("cnnlab", description="Trains and runs CNNs.", allow_abbrev=False)
+    top.add_argument("--version", action="version", version=f"cnnlab {__version__}")
+    verbs = top.add_subparsers(dest="verb", required=True, metavar="VERB")
+    for name, (purpose, flags) in VERBS.items():
+        verb = verbs.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        formats = verb.add_mutually_exclusive_group() if "--csv" in flags else verb
+        for flag in [*flags.split(), "--debug"]:
+            (formats if flag in ("--json", "--csv") else verb).add_argument(flag, **FLAGS[flag])
+    return top
+
+
+def overrides(arguments: Namespace) -> dict[str, Any]:
+    """What `--set` and its shorthands change. The shorthands come last, so they win."""
+    from cnnlab.config.overrides import parse
+
+    given = {key: getattr(arguments, flag, None) for flag, key in SHORTHANDS.items()}
+    shorthands = [f"{key}={value}" for key, value in given.items() if value is not None]
+    return parse([*getattr(arguments, "set", []), *shorthands])

@@ -1,0 +1,49 @@
+"""cnnlab doctor"""
+
+import platform
+from argparse import Namespace
+
+import numpy as np
+from threadpoolctl import threadpool_info
+
+from cnnlab import __version__, machine, selftest
+from cnnlab.backends import cuda
+from cnnlab.data.download import data_folder
+from cnnlab.errors import RunError
+
+
+def run(arguments: Namespace) -> None:
+    _show("cnnlab", __version__)
+    _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    _show("NumPy", np.__version__)
+    _show("BLAS", _blas())
+    _show("threads", str(machine.thread_count()))
+    _show("data folder", str(data_folder()))
+    checks = [selftest.numpy_checks()]
+    try:
+        _show("GPU", cuda.open_gpu().describe())
+        checks.append(selftest.cuda_checks())
+    except cuda.NoGpu as error:
+        _show("GPU", f"none, because {error}. {error.fix}")
+
+    failed = []
+    for check in (check for some in checks for check in some):
+        verdict = "ok" if check.passed else "FAILED"
+        _show("self-test", f"{verdict}: {check.name} (difference {check.difference:.0e})")
+        failed += [] if check.passed else [check.name]
+    if failed:
+        raise RunError(f"the self-test failed: {'; '.join(failed)}. Do not trust those results.")
+
+
+def _blas() -> str:
+    """A kernel for an older processor, as OPENBLAS_CORETYPE can force, slows everything."""
+    found = [
+        f"{blas['internal_api']} {blas['version']}, {blas.get('architecture', 'default')} kernel"
+        for blas in threadpool_info()
+        if blas["user_api"] == "blas"
+    ]
+    return "; ".join(found) or np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:<13}{text}", flush=True)

@@ -1,0 +1,27 @@
+"""cnnlab evaluate"""
+
+import json
+import sys
+from argparse import Namespace
+
+from cnnlab.cli.arguments import overrides
+from cnnlab.evaluation import load_with_test_set, score
+from cnnlab.progress import show_scores
+from cnnlab.tables import table
+
+
+def run(arguments: Namespace) -> None:
+    model, test = load_with_test_set(arguments.model, overrides(arguments))
+    print(f"backend: {model._backend_note}", file=sys.stderr)
+    scores = score(model, test)
+    if arguments.json:
+        print(json.dumps(scores, indent=2))
+        return
+    print(f"{show_scores(scores['loss'], scores['accuracy'])} on {scores['samples']:,} samples")
+    if scores["classes"]:
+        shares = ("precision", "recall", "f1")
+        rows = [
+            [row["class"], *(f"{row[key]:.2%}" for key in shares), f"{row['samples']:,}"]
+            for row in scores["classes"]
+        ]
+        print(table(["class", "precision", "recall", "F1", "samples"], rows))

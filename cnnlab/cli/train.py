@@ -1,0 +1,47 @@
+"""cnnlab train"""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from cnnlab.cli.arguments import overrides
+from cnnlab.config import load_config
+from cnnlab.errors import InputError
+from cnnlab.experiment import fit
+from cnnlab.model_file import LAST
+from cnnlab.progress import show_scores
+from cnnlab.run_folder import CONFIG
+
+
+def run(arguments: Namespace) -> None:
+    config, output = _config_and_output(arguments)
+    if arguments.print_config:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(load_config(config, overrides(arguments))[0].as_yaml().encode())
+        return
+    resume = bool(arguments.resume)
+    done = fit(config, overrides(arguments), output, resume=resume, quiet=arguments.quiet)
+    result = done.result
+    if result["test_loss"] is None:
+        scores = "no test split"
+    else:
+        scores = f"test {show_scores(result['test_loss'], result['test_accuracy'])}"
+    print(f"{scores}; trained for {result['train_seconds']:.1f} s; saved in {done.folder}")
+
+
+def _config_and_output(arguments: Namespace) -> tuple[str | Path, Path | None]:
+    output = None if arguments.output is None else Path(arguments.output)
+    if isinstance(arguments.resume, str):
+        folder = Path(arguments.resume)
+        if folder.name == LAST:
+            folder = folder.parent
+        if not (folder / CONFIG).is_file():
+            raise InputError(f"{folder}: is not a run's folder, as it has no {CONFIG}.")
+        if output is not None and output.resolve() != folder.resolve():
+            raise InputError("a resumed run stays in its own folder, so leave out --output.")
+        output = folder
+    if arguments.config is not None:
+        return arguments.config, output
+    if arguments.resume and output is not None and (output / CONFIG).is_file():
+        return output / CONFIG, output
+    raise InputError("--config is missing. Try --config shapes; `cnnlab configs` lists the others.")

@@ -1,0 +1,55 @@
+"""From a YAML file, a shipped name or a dict, to a checked Config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cnnlab import resources
+from cnnlab.config import overrides as override
+from cnnlab.config.places import Places
+from cnnlab.config.reader import read_file
+from cnnlab.config.schema import Config
+from cnnlab.errors import InputError, suggest
+
+__all__ = ["Config", "Places", "Source", "load_config"]
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_config(
+    source: Source, overrides: Mapping[str, Any] | None = None
+) -> tuple[Config, Places]:
+    """The config, and where each of its keys came from."""
+    if isinstance(source, Mapping):
+        data, places, folder = dict(source), Places({(): "config"}), Path()
+    else:
+        path = _find(source)
+        data, places = read_file(path)
+        if not isinstance(data, dict):
+            problem = "is empty" if data is None else "is not a set of 'key: value' lines"
+            raise InputError(f"{path}: {problem}. `cnnlab configs cnn4` prints one to start from.")
+        data, folder = {"name": path.stem.lstrip(".") or "run", **data}, path.parent
+
+    # So that an override can change one option of a section that the config leaves out.
+    data = {"loss": "cross_entropy", "optimizer": "adam", "schedule": "constant", **data}
+    for key, value in (overrides or {}).items():
+        override.apply(data, key, os.fspath(value) if isinstance(value, Path) else value, places)
+        if key in ("data", "data.path"):
+            folder = Path()  # a path that is typed is relative to where it is typed
+    with places.blame():
+        config = Config.parse(data)
+    if config.data is not None and config.data.path is not None:
+        config.data.path = str((folder / Path(config.data.path).expanduser()).resolve())
+    return config, places
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    path, shipped = Path(source), resources.shipped_configs()
+    if str(source) in shipped and not path.is_file():
+        return shipped[str(source)]
+    if not path.exists():
+        raise InputError(
+            f"{source}: there is no such file or shipped config. {suggest(path.stem, shipped)}"
+        )
+    return path

@@ -1,0 +1,121 @@
+"""Reads YAML into dicts, lists and text, noting the line of each key.
+
+Every scalar stays text, and the option that receives it converts it. So `1e-3` can be a number
+and `no` can be a class's name, neither of which YAML's own guesses allow.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cnnlab.config.places import Places
+from cnnlab.errors import InputError, Key
+
+MAX_BYTES = 256 * 1024
+MAX_VALUES = 100_000  # with every alias written out
+MAX_DEPTH = 50
+
+TAG = "tag:yaml.org,2002:"
+PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
+
+
+def read_file(path: Path) -> tuple[Any, Places]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: a config may hold {MAX_BYTES // 1024} KiB, and this is larger.")
+    reader = _Reader(str(path), numbered=True)
+    return reader.read(content), reader.places
+
+
+def read_value(text: str, origin: str) -> Any:
+    """A value typed on the command line."""
+    return _Reader(origin, numbered=False).read(text)
+
+
+class _Reader:
+    def __init__(self, origin: str, numbered: bool) -> None:
+        self.origin, self.numbered = origin, numbered
+        self.places = Places({(): origin})
+        self.values = 0
+
+    def read(self, content: bytes | str) -> Any:
+        try:
+            # Given bytes, PyYAML handles a byte-order mark and UTF-16. Composing builds no objects.
+            root = yaml.compose(content, Loader=yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            raise self._syntax_error(error) from error
+        except yaml.YAMLError as error:
+            reason = str(error).splitlines()[0]
+            raise InputError(
+                f"{self.origin}: is not plain text ({reason}). Save it as UTF-8."
+            ) from error
+        except RecursionError as error:
+            raise InputError(f"{self.origin}: nests deeper than {MAX_DEPTH} levels.") from error
+        return None if root is None else self._plain(root, ())
+
+    def _plain(self, node: yaml.Node, key: Key) -> Any:
+        self._count(node, len(key))
+        if node.tag.removeprefix(TAG) not in PLAIN_TAGS:
+            raise self._error(
+                node, f"the tag {node.tag} is not allowed. A config holds plain data."
+            )
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == f"{TAG}null" else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._child(item, item, (*key, index)) for index, item in enumerate(node.value)]
+        entries = self._entries(node, len(key)).items()
+        return {name: self._child(label, value, (*key, name)) for name, (label, value) in entries}
+
+    def _child(self, label: yaml.Node, value: yaml.Node, key: Key) -> Any:
+        self.places[key] = self._place(label.start_mark)
+        return self._plain(value, key)
+
+    def _entries(self, node: yaml.Node, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """A mapping's key and value nodes by name. Its own keys win over those that `<<` merges."""
+        if not isinstance(node, yaml.MappingNode):
+            raise self._error(node, "'<<' can merge only sets of 'key: value' options.")
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for label, value in node.value:
+            self._count(label, depth)
+            if not isinstance(label, yaml.ScalarNode):
+                raise self._error(label, "a key must be a plain word.")
+            if label.value in own:
+                first = own[label.value][0].start_mark.line + 1
+                raise self._error(label, f"'{label.value}' is also on line {first}. Remove one.")
+            own[label.value] = label, value
+        if "<<" in own:
+            _, sources = own.pop("<<")
+            for source in sources.value if isinstance(sources, yaml.SequenceNode) else [sources]:
+                self._count(source, depth)
+                merged = self._entries(source, depth + 1) | merged
+        return merged | own
+
+    def _count(self, node: yaml.Node, depth: int) -> None:
+        """A few lines of aliases can stand for billions of values, or contain themselves."""
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise self._error(node, f"the aliases expand to more than {MAX_VALUES:,} values.")
+        if depth > MAX_DEPTH:
+            raise self._error(node, f"this nests deeper than {MAX_DEPTH} levels, or holds itself.")
+
+    def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
+        problem = " ".join(filter(None, [error.context, error.problem]))
+        if "'\\t'" in problem:
+            problem, fix = "there is a tab", "Use spaces."
+        else:
+            fix = "Check the indentation, brackets and quotes, and that ':' has a space after it."
+            if error.context_mark and self.numbered:
+                problem += f" (it began on line {error.context_mark.line + 1})"
+        return InputError(f"{self._place(error.problem_mark)}: {problem}. {fix}")
+
+    def _error(self, node: yaml.Node, problem: str) -> InputError:
+        return InputError(f"{self._place(node.start_mark)}: {problem}")
+
+    def _place(self, mark: Any) -> str:
+        return f"{self.origin}:{mark.line + 1}" if self.numbered and mark else self.origin

@@ -1,0 +1,62 @@
+"""The keys of a config. Layers, losses, optimizers, schedules and data bring their own."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import yaml
+
+from cnnlab.backends import BackendName, Precision
+from cnnlab.data.normalization import Normalization
+from cnnlab.data.source import DataSource
+from cnnlab.errors import under
+from cnnlab.losses import CrossEntropy, Loss
+from cnnlab.network import Architecture, Network
+from cnnlab.optim import Adam, Optimizer
+from cnnlab.options import Count, Options, Positive, Seed, rule
+from cnnlab.schedules import Constant, Schedule
+
+RunName = Annotated[
+    str, rule("a name that a folder can have", pattern=r"^[^./\\\x00][^/\\\x00]*$", max_length=100)
+]
+
+
+@dataclass
+class Training(Options):
+    """A config's `train` section."""
+
+    epochs: Count = 10
+    batch_size: Annotated[Count | Literal["full"], rule("a whole number above 0, or full")] = 128
+    accumulate: Count = 1
+    clip_norm: Positive | None = None
+    tolerance: Positive | None = None
+    patience: Count | None = None
+
+
+@dataclass(kw_only=True)
+class Config(Options):
+    name: RunName = "run"
+    seed: Seed = 0
+    backend: BackendName = "auto"
+    precision: Precision = "fp32"
+    data: DataSource | None = None
+    model: Architecture
+    loss: Loss = field(default_factory=CrossEntropy)
+    optimizer: Optimizer = field(default_factory=Adam)
+    schedule: Schedule = field(default_factory=Constant)
+    train: Training = field(default_factory=Training)
+
+    def check(self) -> None:
+        with under("model"):
+            self.network = Network(self.model)
+        if self.data is not None:
+            with under("data"):
+                self.data.augment.plan(self.network.input_shape, self.seed)
+                if isinstance(self.data.normalize, Normalization):
+                    with under("normalize"):
+                        self.data.normalize.check_channels(self.network.input_shape[-1])
+
+    def as_yaml(self) -> str:
+        """With every default written out, so that it means the same to any later release."""
+        return yaml.safe_dump(
+            self.plain(), sort_keys=False, default_flow_style=None, allow_unicode=True, width=120
+        )

@@ -1,0 +1,30 @@
+"""The options for random changes to training images. The backends carry them out."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from cnnlab.backends.base import Augmentation, Shape
+from cnnlab.errors import OptionError
+from cnnlab.options import Options, Whole, rule
+from cnnlab.randomness import stream_key
+
+
+@dataclass
+class Augment(Options):
+    flip: Annotated[bool | Literal["alternate"], rule("true, false or alternate")] = False
+    shift: Whole = 0
+    fill: Literal["zero", "reflect"] = "zero"
+    cutout: Whole = 0
+
+    def plan(self, shape: Shape, seed: int) -> Augmentation | None:
+        """What to do to samples of that shape, if anything."""
+        if not (self.flip or self.shift or self.cutout):
+            return None
+        if len(shape) != 3:
+            raise OptionError("only images can be augmented; the input is a vector.", "augment")
+        for option, pixels in (("shift", self.shift), ("cutout", self.cutout)):
+            if pixels >= min(shape[:2]):
+                problem = f"{pixels} pixels is too much for {shape[0]}×{shape[1]} images."
+                raise OptionError(problem, "augment", option)
+        key = stream_key(seed, "augment")
+        return Augmentation(key, self.flip, self.shift, self.fill == "reflect", self.cutout)

@@ -1,0 +1,149 @@
+"""A config's `data` section, and the data set that it describes."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from cnnlab.backends.base import Shape
+from cnnlab.data import cifar, folder, npz, shapes
+from cnnlab.data.augment import Augment
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.normalization import Normalization
+from cnnlab.errors import OptionError, suggest
+from cnnlab.options import Count, Flag, Options, Share, Text, checked
+from cnnlab.randomness import permutation, stream_key
+
+
+@dataclass
+class DataSource(Options):
+    name: Literal["shapes", "cifar10", "npz", "folder"]
+    path: Text | None = None
+    classes: list[Text] | None = None
+    validation: Share = 0.0
+    limit: Count | None = None
+    normalize: Any = True  # true, false or a Normalization
+    augment: Augment = field(default_factory=Augment)
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        return cls.from_mapping({"name": data} if isinstance(data, str) else data)
+
+    def check(self) -> None:
+        given = isinstance(self.normalize, dict | Normalization)
+        self.normalize = checked("normalize", Normalization if given else Flag, self.normalize)
+        if self.name == "shapes" and self.path is not None:
+            raise OptionError("shapes is generated, so it takes no path.", "path")
+        if self.classes is not None and len(self.classes) < 2:
+            raise OptionError("a classifier needs at least two classes.", "classes")
+        for index, name in enumerate(self.classes or []):
+            if name in (self.classes or [])[:index]:
+                raise OptionError(f"'{name}' is listed twice.", "classes", index)
+
+    def read(self, shape: Shape) -> Dataset:
+        """All samples of the chosen classes. Image files are fitted to `shape`."""
+        dataset = self._read_source(shape)
+        return dataset if self.classes is None else _choose_classes(dataset, self.classes)
+
+    def divide(self, dataset: Dataset, seed: int) -> Dataset:
+        """Holds out the validation share, and cuts each split down to the limit."""
+        train, validation = dataset.train, dataset.validation
+        if self.validation and validation is not None:
+            raise OptionError("the data has a validation split of its own.", "validation")
+        if self.validation:
+            train, validation = _hold_out(train, self.validation, stream_key(seed, "validation"))
+        return Dataset(
+            self._limited(train),
+            dataset.test and self._limited(dataset.test),
+            validation and self._limited(validation),
+            dataset.classes,
+        )
+
+    def _read_source(self, shape: Shape) -> Dataset:
+        path = None if self.path is None else Path(self.path)
+        if self.name == "shapes":
+            return shapes.load()
+        if self.name == "cifar10":
+            return cifar.load(path)
+        if path is None:
+            raise OptionError(f"{self.name} needs a path. Add one, or pass --set data.path=PATH.")
+        if self.name == "npz":
+            return npz.load(path)
+        if len(shape) != 3:
+            raise OptionError(
+                "a folder of images needs a model.input of [height, width, channels]."
+            )
+        return folder.load(path, (shape[0], shape[1], shape[2]))
+
+    def _limited(self, split: Split) -> Split:
+        if self.limit is None or len(split.x) <= self.limit:
+            return split
+        # Not the first samples, which may all be of one class. Every seed gets the same ones.
+        return _take(split, _fair_order(split, stream_key(0, "limit"))[: self.limit])
+
+
+def labels_of(split: Split) -> np.ndarray | None:
+    """The split's targets as (N,) whole numbers, or None if they are something else."""
+    y = split.y
+    if y.size != len(y) or y.dtype.kind not in "biuf" or not (np.abs(y) < 2**31).all():
+        return None
+    labels = y.reshape(-1).astype(np.int64)
+    return labels if (labels == y.reshape(-1)).all() else None
+
+
+def relabel(split: Split, new_labels: dict[int, int]) -> Split:
+    """The samples whose label is in `new_labels`, under their new ones."""
+    labels, y = split.y.reshape(-1), np.full(len(split.y), -1, np.int32)
+    for old, new in new_labels.items():
+        y[labels == old] = new
+    return Split(split.x, y) if y.min() >= 0 else Split(split.x[y >= 0], y[y >= 0])
+
+
+def _choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
+    if dataset.classes is not None:
+        known = {name: label for label, name in enumerate(dataset.classes)}
+    elif (labels := labels_of(dataset.train)) is not None:
+        known = {str(label): int(label) for label in np.unique(labels)}
+        if not any(name in known for name in chosen) and len(chosen) == len(known):
+            known = dict(zip(chosen, known.values(), strict=True))  # names for unnamed labels
+    else:
+        raise OptionError("the data's targets are not class labels.", "classes")
+    for index, name in enumerate(chosen):
+        if name not in known:
+            problem = f"the data has no class '{name}'. {suggest(name, known)}"
+            raise OptionError(problem, "classes", index)
+    new_labels = {known[name]: label for label, name in enumerate(chosen)}
+    return replace(
+        dataset,
+        train=relabel(dataset.train, new_labels),
+        test=dataset.test and relabel(dataset.test, new_labels),
+        validation=dataset.validation and relabel(dataset.validation, new_labels),
+        classes=chosen,
+    )
+
+
+def _hold_out(split: Split, share: float, key: int) -> tuple[Split, Split]:
+    count = round(share * len(split.x))
+    if not 0 < count < len(split.x):
+        problem = f"{share:g} of {len(split.x)} samples leaves one of the two splits empty."
+        raise OptionError(problem, "validation")
+    order = _fair_order(split, key)
+    return _take(split, order[count:]), _take(split, order[:count])
+
+
+def _fair_order(split: Split, key: int) -> np.ndarray:
+    """A random order in which the first n samples, for any n, have each class in proportion."""
+    order, labels = permutation(key, len(split.x)), labels_of(split)
+    if labels is None:
+        return order
+    _, classes, counts = np.unique(labels[order], return_inverse=True, return_counts=True)
+    rank = np.empty(len(order))  # of each sample within its class
+    first_of_class = np.repeat(np.cumsum(counts) - counts, counts)
+    rank[np.argsort(classes, kind="stable")] = np.arange(len(order)) - first_of_class
+    return order[np.argsort((rank + 0.5) / counts[classes], kind="stable")]
+
+
+def _take(split: Split, rows: np.ndarray) -> Split:
+    rows = np.sort(rows)
+    return Split(split.x[rows], split.y[rows])

@@ -1,0 +1,164 @@
+"""What a layer is, and how a signal and its gradient pass through a list of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, ClassVar, Self
+
+from cnnlab.backends.base import Array, Backend, Clock, Shape
+from cnnlab.errors import OptionError, under
+from cnnlab.options import Choice, Flag, Options, rule, show
+from cnnlab.parameters import Init, Parameter
+
+Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
+
+
+@dataclass
+class Context:
+    """One pass through the network: the ops, the mode, and what forward leaves for backward."""
+
+    ops: Backend
+    training: bool
+    clock: Clock = None
+    seed: int = 0
+    learning: bool = False  # whether running statistics may move
+    need_dx: bool = True  # during backward: whether anything wants this layer's input gradient
+    outputs: dict[str, Array] | None = None  # collects every layer's output, if given
+    _saved: dict[str | None, tuple[Any, ...]] = field(default_factory=dict)
+
+    def save(self, layer: "Layer", *values: Any) -> None:
+        if self.training:
+            self._saved[layer.name] = values
+
+    def restore(self, layer: "Layer") -> tuple[Any, ...]:
+        """Hands over what the layer saved, so that its memory is freed as backward moves on."""
+        return self._saved.pop(layer.name)
+
+
+@dataclass
+class Layer(Choice, family="kind of layer"):
+    """A function with a derivative. Its fields are its YAML options.
+
+    Shapes leave out the batch axis; arrays have it.
+    """
+
+    name: Name | None = field(default=None, kw_only=True)
+
+    has_own_values: ClassVar[bool] = True  # False where the course's table counts none
+
+    def build(self, shape: Shape) -> Shape:
+        """Checks the input's shape, declares parameters, and returns the output's shape."""
+        return shape
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        raise NotImplementedError
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """Given dy = ∂L/∂y, writes the parameters' gradients and returns dx = ∂L/∂x."""
+        raise NotImplementedError
+
+    def macs(self) -> int:
+        """The multiply-adds with weights, for one sample."""
+        return 0
+
+    def branches(self) -> dict[str, list["Layer"]]:
+        """The lists of layers inside this one, by option."""
+        return {}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.parameters: list[Parameter] = []
+        self.input_shape: Shape = ()
+        self.output_shape: Shape = ()
+
+    def learns(self) -> bool:
+        return any(p.trainable for layer in walk([self]) for p in layer.parameters)
+
+    def misfit(self, problem: str) -> OptionError:
+        """The error for an input that this layer cannot take."""
+        return OptionError(f"{self.name} gets {show_shape(self.input_shape)}, but {problem}")
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        """From `kind`, `kind: first option` or `kind: {options}`."""
+        if isinstance(data, str):
+            data = {data: None}
+        if not isinstance(data, dict) or len(data) != 1:
+            raise OptionError(
+                f"{show(data)} is not one layer. Start each with '- ', and indent its options "
+                "further than its kind."
+            )
+        ((kind, options),) = data.items()
+        member = cls.lookup(kind)
+        with under(kind):
+            if not isinstance(options, dict | None):
+                own = [option.name for option in fields(member) if not option.kw_only]
+                if not own:
+                    raise OptionError(f"{member.kind} takes no value, but got {show(options)}.")
+                options = {own[0]: options}
+            return member.from_mapping(options)
+
+    def plain(self) -> Any:
+        options = {key: value for key, value in Options.plain(self).items() if value is not None}
+        return {self.kind: options} if options else self.kind
+
+
+@dataclass
+class Learner(Layer):
+    """A layer with parameters."""
+
+    trainable: Flag = field(default=True, kw_only=True)
+
+    def declare(
+        self, name: str, shape: Shape, init: Init | float, fixed: bool = False
+    ) -> Parameter:
+        """A new parameter. No gradient moves a `fixed` one."""
+        parameter = Parameter(f"{self.name}.{name}", shape, init, self.trainable and not fixed)
+        self.parameters.append(parameter)
+        return parameter
+
+
+def value_of(parameter: Parameter | None) -> Array:
+    return None if parameter is None else parameter.value
+
+
+def grad_of(parameter: Parameter | None) -> Array:
+    return None if parameter is None else parameter.grad
+
+
+def show_shape(shape: Shape) -> str:
+    return f"a vector of {math.prod(shape)}" if len(shape) < 2 else "×".join(map(str, shape))
+
+
+def walk(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """Every layer in reading order: a container, then what it holds."""
+    for layer in layers:
+        yield layer
+        for branch in layer.branches().values():
+            yield from walk(branch)
+
+
+def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
+    for index, layer in enumerate(layers):
+        with under(index):
+            layer.input_shape = shape
+            layer.output_shape = shape = layer.build(shape)
+    return shape
+
+
+def forward_all(layers: Sequence[Layer], x: Array, ctx: Context) -> Array:
+    for layer in layers:
+        x = layer.forward(x, ctx)
+        if ctx.outputs is not None:
+            ctx.outputs[str(layer.name)] = x
+    return x
+
+
+def backward_all(layers: Sequence[Layer], dy: Array, ctx: Context, need_dx: bool) -> Array:
+    """The chain rule, last layer first. Without `need_dx` it stops at the first that learns."""
+    learning = (index for index, layer in enumerate(layers) if layer.learns())
+    first = 0 if need_dx else next(learning, len(layers))
+    for index in reversed(range(first, len(layers))):
+        ctx.need_dx = need_dx or index > first
+        dy = layers[index].backward(dy, ctx)
+    return dy

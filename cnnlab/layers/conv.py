@@ -1,0 +1,55 @@
+"""The convolution layer."""
+
+import math
+from dataclasses import dataclass
+
+from cnnlab.backends.base import Array, Shape
+from cnnlab.layers.base import Context, Learner, grad_of, value_of
+from cnnlab.layers.window import Padding, Size, slide
+from cnnlab.options import Count, Flag
+from cnnlab.parameters import Init
+
+
+@dataclass
+class Conv(Learner, kind="conv"):
+    """Slides K filters over a map: H×W×C → P×Q×K.
+
+    A filter is as deep as the input, and is not flipped: as in every framework, this is what
+    mathematicians call correlation.
+    """
+
+    filters: Count
+    kernel: Size = 3
+    stride: Size = 1
+    padding: Padding = "same"
+    bias: Flag = True
+    init: Init = "he"
+
+    def build(self, shape: Shape) -> Shape:
+        self.geometry = slide(self, shape, self.kernel, self.stride, self.padding)
+        self.w = self.declare("weight", (self.filters, *self.geometry.kernel, shape[2]), self.init)
+        self.b = self.declare("bias", (self.filters,), 0.0) if self.bias else None
+        return (*self.geometry.output, self.filters)
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        """y[p, q, k] = b[k] + Σ x[h, w, c] · W[k, r, s, c] over r, s and c,
+
+        where h = p · stride − padding + r and w = q · stride − padding + s.
+        """
+        ctx.save(self, x)
+        return ctx.ops.conv(x, self.w.value, value_of(self.b), self.geometry)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """Each product of the forward sum hands dy[p, q, k] to both of its factors:
+
+        ∂L/∂W[k, r, s, c] = Σ dy[p, q, k] · x[h, w, c]   over samples, p and q
+        ∂L/∂x[h, w, c] = Σ dy[p, q, k] · W[k, r, s, c]   over k and the windows that hold (h, w)
+        ∂L/∂b[k] = Σ dy[p, q, k]
+        """
+        (x,) = ctx.restore(self)
+        return ctx.ops.conv_backward(
+            dy, x, self.w.value, self.geometry, self.w.grad, grad_of(self.b), ctx.need_dx
+        )
+
+    def macs(self) -> int:
+        return math.prod(self.geometry.output) * self.w.size

@@ -1,0 +1,41 @@
+"""The residual block (He, Zhang, Ren and Sun, 2015)."""
+
+from dataclasses import dataclass, field
+
+from cnnlab.backends.base import Array, Shape
+from cnnlab.errors import under
+from cnnlab.layers.base import Context, Layer, backward_all, build_all, forward_all, show_shape
+
+
+@dataclass
+class Residual(Layer, kind="residual"):
+    """Two branches from one input, added. An empty shortcut is the identity."""
+
+    layers: list[Layer]
+    shortcut: list[Layer] = field(default_factory=list)
+
+    def branches(self) -> dict[str, list[Layer]]:
+        return {"layers": self.layers, "shortcut": self.shortcut}
+
+    def build(self, shape: Shape) -> Shape:
+        with under(self.kind, "layers"):
+            main = build_all(self.layers, shape)
+        with under(self.kind, "shortcut"):
+            side = build_all(self.shortcut, shape)
+        if main != side:
+            raise self.misfit(
+                f"its layers give {show_shape(main)} and its shortcut {show_shape(side)}, which "
+                "cannot be added. A 1×1 conv in the shortcut can match them."
+            )
+        return main
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        """y = layers(x) + shortcut(x)"""
+        return ctx.ops.add(forward_all(self.layers, x, ctx), forward_all(self.shortcut, x, ctx))
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """Both branches get all of dy, and x gets the sum of what they hand back."""
+        need_dx = ctx.need_dx
+        main = backward_all(self.layers, dy, ctx, need_dx)
+        side = backward_all(self.shortcut, dy, ctx, need_dx)
+        return ctx.ops.add(main, side) if need_dx else None

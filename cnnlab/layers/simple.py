@@ -1,0 +1,80 @@
+"""Small layers without parameters: flatten, dropout, scale and product."""
+
+import math
+from dataclasses import dataclass
+
+from cnnlab.backends.base import Array, Shape
+from cnnlab.layers.base import Context, Layer
+from cnnlab.options import Count, Number, Share
+from cnnlab.randomness import stream_key
+
+
+@dataclass
+class Flatten(Layer, kind="flatten"):
+    """A map as a vector, in height, width, channel order. No value moves."""
+
+    has_own_values = False
+
+    def build(self, shape: Shape) -> Shape:
+        return (math.prod(shape),)
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        return x.reshape(x.shape[0], -1)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        return dy.reshape(dy.shape[0], *self.input_shape)
+
+
+@dataclass
+class Dropout(Layer, kind="dropout"):
+    """In training, zeroes a random share of the values and scales the rest to keep the mean."""
+
+    rate: Share = 0.5
+    has_own_values = False
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        """y = x · mask / (1 − rate)"""
+        return self._mask(x, ctx) if ctx.training else x
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """∂L/∂x = dy · mask / (1 − rate). The same key and clock draw the same mask again."""
+        return self._mask(dy, ctx)
+
+    def _mask(self, values: Array, ctx: Context) -> Array:
+        key = stream_key(ctx.seed, f"{self.name}.mask")
+        return ctx.ops.dropout(values, self.rate, key, ctx.clock)
+
+
+@dataclass
+class Scale(Layer, kind="scale"):
+    """y = factor · x, and so ∂L/∂x = factor · dy."""
+
+    factor: Number
+    has_own_values = False
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        return ctx.ops.scale(x, self.factor)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        return ctx.ops.scale(dy, self.factor)
+
+
+@dataclass
+class Product(Layer, kind="product"):
+    """Multiplies each run of `group` features: the Π of a ΣΠ network."""
+
+    group: Count
+
+    def build(self, shape: Shape) -> Shape:
+        if shape[-1] % self.group:
+            raise self.misfit(f"{shape[-1]} features do not divide into groups of {self.group}.")
+        return (*shape[:-1], shape[-1] // self.group)
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        ctx.save(self, x)
+        return ctx.ops.product(x, self.group)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """∂L/∂xᵢ = dy · the product of the group's other factors."""
+        (x,) = ctx.restore(self)
+        return ctx.ops.product_backward(dy, x, self.group)

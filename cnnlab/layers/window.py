@@ -1,0 +1,41 @@
+"""The options and shape checks of layers that slide a window over a map."""
+
+from typing import Annotated, Literal
+
+from cnnlab.backends.base import Shape
+from cnnlab.backends.geometry import Geometry, Pair
+from cnnlab.layers.base import Layer
+from cnnlab.options import Count, Whole, rule
+
+Size = Annotated[Count | tuple[Count, Count], rule("a whole number above 0, or [height, width]")]
+Padding = Annotated[
+    Literal["same", "valid", "full"] | Whole | tuple[Whole, Whole],
+    rule("same, valid, full, a whole number, or [height, width]"),
+]
+
+
+def map_size(layer: Layer, shape: Shape) -> Pair:
+    if len(shape) != 3:
+        raise layer.misfit("it needs a map: height × width × channels.")
+    return shape[0], shape[1]
+
+
+def slide(layer: Layer, shape: Shape, kernel: Size, stride: Size, padding: Padding) -> Geometry:
+    """Where the layer's window goes on a map of that shape."""
+    geometry = Geometry.of(
+        map_size(layer, shape),
+        _pair(kernel),
+        _pair(stride),
+        padding if isinstance(padding, str) else _pair(padding),
+    )
+    if min(geometry.output) < 1:
+        height, width = geometry.kernel
+        raise layer.misfit(
+            f"its {height}×{width} window does not fit, so the map shrinks to nothing. "
+            "Remove a pool or a stride before it, add padding, or use a larger input."
+        )
+    return geometry
+
+
+def _pair(size: int | Pair) -> Pair:
+    return (size, size) if isinstance(size, int) else size

@@ -1,0 +1,101 @@
+"""The losses: how wrong an output ŷ is, given its target t.
+
+The two cross-entropies take the scores z *before* the final softmax or sigmoid. Taken together
+with that function their gradient is simply ŷ − t, and no logarithm of a rounded 0 appears.
+"""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from cnnlab.backends.base import Array, Backend, Clock, LossKind
+from cnnlab.options import Choice, NonNegative, Share
+
+
+@dataclass
+class Loss(Choice, family="loss"):
+    reduction: Literal["mean", "sum"] = field(default="mean", kw_only=True)
+
+    kind: ClassVar[LossKind]
+    final: ClassVar[str | None] = None  # the kind of layer that this loss applies by itself
+
+    def weight(self, samples: int) -> float:
+        """What each of that many samples counts for in their total."""
+        return 1 / samples if self.reduction == "mean" else 1.0
+
+    def finish(self, ops: Backend, z: Array) -> Array:
+        """The prediction ŷ."""
+        return z
+
+
+@dataclass
+class CrossEntropy(Loss, kind="cross_entropy"):
+    """L = −Σₖ tₖ ln ŷₖ with ŷ = softmax(z), so that ∂L/∂z = ŷ − t.
+
+    Label smoothing ε makes the target (1 − ε) t + ε / K. Class weights multiply its entries.
+    """
+
+    label_smoothing: Share = 0.0
+    class_weights: list[NonNegative] | None = None
+    final = "softmax"
+
+    def finish(self, ops: Backend, z: Array) -> Array:
+        return ops.softmax(z)
+
+
+@dataclass
+class BinaryCrossEntropy(Loss, kind="binary_cross_entropy"):
+    """L = −Σₖ tₖ ln ŷₖ + (1 − tₖ) ln(1 − ŷₖ) with ŷ = sigmoid(z), so that ∂L/∂z = ŷ − t."""
+
+    final = "sigmoid"
+
+    def finish(self, ops: Backend, z: Array) -> Array:
+        return ops.activate("sigmoid", z)
+
+
+@dataclass
+class Quadratic(Loss, kind="quadratic"):
+    """L = ½ ‖ŷ − t‖², so that ∂L/∂ŷ = ŷ − t."""
+
+
+class Tally:
+    """Computes a loss batch by batch, and keeps the score in the backend's memory.
+
+    Reading the score makes a GPU's host wait, so that happens only on request.
+    """
+
+    def __init__(self, loss: Loss, ops: Backend) -> None:
+        self.loss, self.ops = loss, ops
+        self.totals = ops.zeros((3,), np.float64)
+        self.samples = 0
+        self.smoothing, self.class_weights = 0.0, None
+        if isinstance(loss, CrossEntropy):
+            self.smoothing = loss.label_smoothing
+            if loss.class_weights is not None:
+                self.class_weights = ops.upload(np.array(loss.class_weights, ops.dtype))
+
+    def add(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
+        """Scores a batch, and returns ∂L/∂z with each sample counted at `weight`."""
+        self.samples += z.shape[0]
+        rows = z.reshape(z.shape[0], -1)
+        gradient = self.ops.loss(
+            self.loss.kind,
+            rows,
+            targets,
+            weight,
+            self.totals,
+            clock,
+            self.smoothing,
+            self.class_weights,
+        )
+        return gradient.reshape(z.shape)
+
+    def read(self) -> tuple[float, float, int]:
+        """The loss and the accuracy so far, and the first step whose loss was not finite or 0."""
+        loss, right, bad_step = self.ops.download(self.totals).tolist()
+        return loss * self.loss.weight(self.samples), right / self.samples, int(bad_step)
+
+    def reset(self) -> None:
+        self.ops.write(self.totals, np.zeros(3))
+        self.samples = 0

@@ -1,0 +1,255 @@
+"""A network with its weights, its loss and its preprocessing, on a backend."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cnnlab import backends, fusion, memory, model_file
+from cnnlab.backends import BackendName, Precision
+from cnnlab.backends.base import Array, Backend, Clock, Tick
+from cnnlab.batches import Samples
+from cnnlab.config import Config, Source, load_config
+from cnnlab.data.normalization import Normalization
+from cnnlab.errors import RunError, under
+from cnnlab.layers.base import Context, Layer, backward_all, forward_all
+from cnnlab.losses import Loss, Tally
+from cnnlab.model_file import Description, ModelFile
+from cnnlab.network import Architecture, Network
+from cnnlab.options import Seed, checked
+from cnnlab.parameters import Parameters, download_all, write_all
+from cnnlab.preprocessing import Preprocessing, as_inputs
+from cnnlab.summary import Summary
+from cnnlab.targets import as_targets, check_outputs, has_accuracy
+
+INFERENCE_BATCH = 256
+INFERENCE_VALUES = 1 << 27  # in one batch; large images go fewer at a time
+
+
+class Model:
+    """Arrays in and out are NumPy, and images are N×H×W×C, on either backend."""
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        input_shape: Sequence[int],
+        loss: str | Mapping[str, Any] | Loss = "cross_entropy",
+        backend: BackendName = "auto",
+        precision: Precision = "fp32",
+        seed: int = 0,
+    ) -> None:
+        architecture = Architecture.parse({"input": input_shape, "layers": layers})
+        self._assemble(architecture, checked("loss", Loss, loss), backend, precision, seed)
+        self._parameters.initialize(self._seed)
+
+    def _assemble(
+        self, architecture: Architecture, loss: Loss, backend: str, precision: str, seed: int
+    ) -> None:
+        """Everything but the values of the weights."""
+        self._network, self._loss = Network(architecture), loss
+        self._precision = checked("precision", Precision, precision)
+        self._seed: int = checked("seed", Seed, seed)
+        self._ops: Backend
+        self._ops, self._backend_note = backends.select(
+            checked("backend", BackendName, backend), self._precision
+        )
+        self._preprocessing = Preprocessing()
+        self._data: Any = None
+        self.classes: list[str] | None = None
+
+        needed = memory.parameter_values(self._network) + memory.sample_values(self._network, False)
+        memory.require(self._ops, needed, "the model", "Use smaller layers or pool more.", "model")
+        self._parameters = Parameters(self._network.parameters, self._ops)
+        # The loss applies a final softmax or sigmoid by itself, so the body stops short of it.
+        layers = self._network.layers
+        self._body = fusion.plan(
+            layers[:-1] if layers[-1].kind == loss.final else layers, self._ops
+        )
+
+    @classmethod
+    def from_config(cls, config: Source, overrides: Mapping[str, Any] | None = None) -> "Model":
+        """The untrained model of a config: a path, a shipped name or a dict. It reads no data."""
+        settings, places = load_config(config, overrides)
+        with places.blame():
+            return cls._from_settings(settings)
+
+    @classmethod
+    def _from_settings(cls, config: Config) -> "Model":
+        layers, shape = config.model.layers, config.model.input
+        model = cls(layers, shape, config.loss, config.backend, config.precision, config.seed)
+        if config.data is not None and isinstance(config.data.normalize, Normalization):
+            model._preprocessing.normalization = config.data.normalize
+        return model
+
+    @property
+    def backend(self) -> str:
+        """The one in use: "numpy" or "cuda"."""
+        return self._ops.name
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self._network.input_shape
+
+    # ---- Using the model ----
+
+    def predict(self, x: ArrayLike) -> np.ndarray:
+        """Probabilities (N, classes), or the outputs themselves for a quadratic loss."""
+        x, ops = self._inputs(x), self._ops
+        with self._working():
+            outputs = (z for z, _, _ in self._infer(self._body, x, None, self._preprocessing))
+            return np.concatenate([ops.download(self._loss.finish(ops, z)) for z in outputs])
+
+    def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
+        """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None."""
+        x, y = self._samples(x, y)
+        with self._working():
+            tally = Tally(self._loss, self._ops)
+            for z, targets, clock in self._infer(self._body, x, y, self._preprocessing):
+                tally.add(z, targets, 1.0, clock)
+            loss, accuracy, _ = tally.read()
+        return {"loss": loss, "accuracy": accuracy if has_accuracy(y, self._loss) else None}
+
+    def forward(self, x: ArrayLike) -> np.ndarray:
+        """The last layer's output, in inference mode and without preprocessing."""
+        x, layers = self._raw(x), fusion.plan(self._network.layers, self._ops)
+        with self._working():
+            batches = self._infer(layers, x, None, Preprocessing())
+            return np.concatenate([self._ops.download(y) for y, _, _ in batches])
+
+    def activations(self, x: ArrayLike) -> dict[str, np.ndarray]:
+        """Every layer's output by its name, in inference mode and without preprocessing."""
+        x, outputs = self._raw(x), dict[str, Array]()
+        self._require_batch(len(x))
+        with self._working():
+            ctx = Context(self._ops, training=False, outputs=outputs)
+            batch = Samples(self._ops, x, None, Preprocessing())
+            forward_all(self._network.layers, batch.inputs(len(x), self._ops.clock(Tick())), ctx)
+            return download_all(self._ops, outputs)
+
+    def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
+        """The loss of one batch, and its gradient for each trainable parameter.
+
+        It runs in training mode, without preprocessing, and changes nothing.
+        """
+        x, ops = self._raw(x), self._ops
+        y = self._targets(y, len(x))
+        self._require_batch(len(x))
+        with self._working():
+            tally = Tally(self._loss, ops)
+            ctx = Context(ops, training=True, clock=ops.clock(Tick()), seed=self._seed)
+            batch, weight = Samples(ops, x, y, Preprocessing()), self._loss.weight(len(x))
+            self._backpropagate(batch.inputs(len(x), ctx.clock), batch.y, weight, tally, ctx)
+            gradients = self._parameters.views(self._parameters.gradients)
+            return tally.read()[0], download_all(ops, gradients)
+
+    def summary(self) -> Summary:
+        """Each layer's shape and counts. Print it for a table."""
+        return Summary(self._network)
+
+    # ---- Its weights ----
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """A copy of every tensor, by name."""
+        return download_all(self._ops, self._parameters.values())
+
+    def load_state_dict(self, tensors: Mapping[str, np.ndarray]) -> None:
+        """Replaces every tensor. The names and shapes must be exactly those of `state_dict`."""
+        write_all(self._ops, self._parameters.values(), tensors)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes one safetensors file, which is all that `cnnlab.load` needs."""
+        model_file.write(Path(path), self._as_file())
+
+    def _as_file(self) -> ModelFile:
+        description = Description(
+            self._network.architecture,
+            self._loss,
+            self._precision,
+            self._seed,
+            self.classes,
+            self._preprocessing,
+            self._data,
+        )
+        return ModelFile(description, self.state_dict())
+
+    # ---- The passes ----
+
+    def _backpropagate(
+        self, x: Array, targets: Array, weight: float, tally: Tally, ctx: Context
+    ) -> None:
+        """Forward, loss, backward. It leaves every parameter's gradient in the flat buffer."""
+        z = forward_all(self._body, x, ctx)
+        dz = tally.add(z, targets, weight, ctx.clock)
+        backward_all(self._body, dz, ctx, need_dx=False)
+
+    def _infer(
+        self, layers: list[Layer], x: np.ndarray, y: np.ndarray | None, preprocessing: Preprocessing
+    ) -> Iterator[tuple[Array, Array, Clock]]:
+        """Each batch's outputs, targets and clock."""
+        fitting = INFERENCE_VALUES // memory.sample_values(self._network, training=False)
+        size = max(min(INFERENCE_BATCH, fitting), 1)
+        for start in range(0, len(x), size):
+            some = slice(start, start + size)
+            batch = Samples(self._ops, x[some], None if y is None else y[some], preprocessing)
+            clock = self._ops.clock(Tick())
+            ctx = Context(self._ops, training=False)
+            yield forward_all(layers, batch.inputs(batch.count, clock), ctx), batch.y, clock
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with self._ops.working():
+                yield
+        except MemoryError as error:
+            raise RunError(f"out of memory: {error}. {memory.SMALLER_BATCH}") from error
+
+    # ---- Checking what users pass ----
+
+    def _raw(self, x: ArrayLike) -> np.ndarray:
+        dtype = self._ops.dtype
+        return as_inputs(x, self.input_shape, dtype).astype(dtype, copy=False)
+
+    def _inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
+        check_outputs(self._network, self._loss)
+        x = as_inputs(x, self.input_shape, self._ops.dtype, name)
+        self._preprocessing.check_range(x, name)
+        return x
+
+    def _targets(self, y: ArrayLike, count: int, name: str = "y") -> np.ndarray:
+        check_outputs(self._network, self._loss)
+        return as_targets(y, count, self._network, self._loss, self._ops.dtype, name)
+
+    def _samples(
+        self, x: ArrayLike, y: ArrayLike, split: str = ""
+    ) -> tuple[np.ndarray, np.ndarray]:
+        x = self._inputs(x, f"x_{split}" if split else "x")
+        return x, self._targets(y, len(x), f"y_{split}" if split else "y")
+
+    def _require_batch(self, count: int, *key: str, extra_copies: int = 0) -> None:
+        values = memory.parameter_values(self._network, extra_copies)
+        values += count * memory.sample_values(self._network, training=True)
+        with under(*key):
+            memory.require(self._ops, values, f"a batch of {count:,}", memory.SMALLER_BATCH)
+
+
+def load(
+    path: str | PathLike[str], backend: BackendName = "auto", precision: Precision | None = None
+) -> Model:
+    """A saved model: a file, or a run's folder (its best model if it has one, else its last)."""
+    file = model_file.find(Path(path))
+    return from_file(file, model_file.read(file), backend, precision)
+
+
+def from_file(file: Path, content: ModelFile, backend: str, precision: str | None) -> Model:
+    saved = content.description
+    model = Model.__new__(Model)  # not __init__, whose random weights would only be replaced
+    model._assemble(saved.model, saved.loss, backend, precision or saved.precision, saved.seed)
+    model.classes, model._data = saved.classes, saved.data
+    model._preprocessing = saved.preprocessing
+    with model_file.reading(file):
+        model.load_state_dict(content.tensors)
+    return model

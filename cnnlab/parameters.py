@@ -1,0 +1,105 @@
+"""A model's numbers, as named views of a few flat buffers.
+
+With every trainable weight in one buffer and every gradient in another, an optimizer's step is
+one pass over two arrays, however many layers there are.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from cnnlab.backends.base import Array, Backend, Shape
+from cnnlab.errors import InputError
+from cnnlab.randomness import stream_key
+
+ALIGNMENT = 64  # values; each view starts on a boundary that suits any vector load
+
+Init = Literal["he", "glorot"]
+
+
+@dataclass(eq=False)
+class Parameter:
+    """A layer declares it with a shape; `Parameters` gives it memory later."""
+
+    name: str
+    shape: Shape
+    init: Init | float  # a random rule, or a constant
+    trainable: bool
+    value: Array = None
+    grad: Array = None  # stays None unless it is trainable
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def initial_value(self, seed: int) -> np.ndarray:
+        """Normal, with the variance that keeps a signal's size from layer to layer.
+
+        he: 2 / fan-in, as a ReLU drops half of the signal. glorot: 2 / (fan-in + fan-out).
+        """
+        if not isinstance(self.init, str):
+            return np.full(self.shape, self.init)
+        fan_in, fan_out = self.size // self.shape[0], self.size // self.shape[-1]
+        variance = 2 / fan_in if self.init == "he" else 2 / (fan_in + fan_out)
+        generator = np.random.default_rng(stream_key(seed, self.name))
+        values = generator.standard_normal(self.shape, np.float32)
+        values *= math.sqrt(variance)
+        return values
+
+
+class Parameters:
+    """Allocates the parameters. The trainable ones lie in `weights`, matched by `gradients`."""
+
+    def __init__(self, parameters: Sequence[Parameter], ops: Backend) -> None:
+        self.ops = ops
+        self.all = list(parameters)
+        self.trainable = [parameter for parameter in parameters if parameter.trainable]
+        self.spans: dict[str, slice] = {}
+        self.size = 0
+        for parameter in self.trainable:
+            start, self.size = self.size, self.size + -(-parameter.size // ALIGNMENT) * ALIGNMENT
+            self.spans[parameter.name] = slice(start, self.size)
+
+        self.weights, self.gradients = ops.zeros((self.size,)), ops.zeros((self.size,))
+        values, gradients = self.views(self.weights), self.views(self.gradients)
+        for parameter in self.all:
+            if parameter.trainable:
+                parameter.value, parameter.grad = values[parameter.name], gradients[parameter.name]
+            else:
+                parameter.value = ops.zeros(parameter.shape)
+
+    def views(self, flat: Array) -> dict[str, Array]:
+        """A buffer that is laid out like `weights`, by parameter name."""
+        return {p.name: flat[self.spans[p.name]][: p.size].reshape(p.shape) for p in self.trainable}
+
+    def values(self) -> dict[str, Array]:
+        return {parameter.name: parameter.value for parameter in self.all}
+
+    def initialize(self, seed: int) -> None:
+        for parameter in self.all:
+            self.ops.write(parameter.value, parameter.initial_value(seed))
+
+
+def download_all(ops: Backend, arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
+    return {name: ops.download(array) for name, array in arrays.items()}
+
+
+def write_all(ops: Backend, arrays: Mapping[str, Array], tensors: Mapping[str, np.ndarray]) -> None:
+    """Fills each array from the tensor of its name. If one does not fit, nothing changes."""
+    tensors = {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    problems = [f"{name} is missing" for name in arrays if name not in tensors]
+    for name, tensor in tensors.items():
+        if name not in arrays:
+            problems.append(f"{name} is not in the model")
+        elif tensor.shape != arrays[name].shape:
+            problems.append(f"{name} has shape {tensor.shape}, not {arrays[name].shape}")
+        elif tensor.dtype.kind not in "fiu" or not np.isfinite(tensor).all():
+            problems.append(f"{name} holds values that are not finite numbers")
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(f"the tensors do not fit the model: {'; '.join(problems[:5])}{more}.")
+    for name, array in arrays.items():
+        ops.write(array, tensors[name])

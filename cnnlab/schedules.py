@@ -1,0 +1,54 @@
+"""Schedules: what the learning rate is multiplied by at each step."""
+
+import math
+from dataclasses import dataclass, field
+
+from cnnlab.options import Choice, Count, Positive, Share
+
+
+@dataclass
+class Schedule(Choice, family="schedule"):
+    """Rises in a straight line over the first `warmup` share of the steps, then follows a curve."""
+
+    warmup: Share = field(default=0.0, kw_only=True)
+
+    def at(self, done: int, steps_per_epoch: int, epochs: int) -> float:
+        """The factor for the step that follows `done` others."""
+        total = steps_per_epoch * epochs
+        warm = round(self.warmup * total)
+        if done < warm:
+            return (done + 1) / warm
+        return self.curve((done - warm) / (total - warm), done // steps_per_epoch)
+
+    def curve(self, progress: float, epoch: int) -> float:
+        """`progress` runs from 0 to 1 after the warm-up; `epoch` counts from 0."""
+        raise NotImplementedError
+
+
+@dataclass
+class Constant(Schedule, kind="constant"):
+    def curve(self, progress: float, epoch: int) -> float:
+        return 1.0
+
+
+@dataclass
+class Step(Schedule, kind="step"):
+    """Multiplies by `factor` after every `every` epochs."""
+
+    every: Count = 10
+    factor: Positive = 0.1
+
+    def curve(self, progress: float, epoch: int) -> float:
+        return self.factor ** (epoch // self.every)
+
+
+@dataclass
+class Cosine(Schedule, kind="cosine"):
+    def curve(self, progress: float, epoch: int) -> float:
+        return (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass
+class Linear(Schedule, kind="linear"):
+    def curve(self, progress: float, epoch: int) -> float:
+        return 1 - progress

@@ -1,0 +1,53 @@
+"""One training step: batch → forward → loss → backward → update."""
+
+from cnnlab.backends.base import Array, Tick
+from cnnlab.batches import Samples
+from cnnlab.config.schema import Training
+from cnnlab.errors import OptionError, under
+from cnnlab.layers.base import Context
+from cnnlab.losses import Tally
+from cnnlab.model import Model
+from cnnlab.optim import Optimizer
+
+
+class Step:
+    """Holds what lasts from step to step: the optimizer's running averages and the score."""
+
+    def __init__(self, model: Model, optimizer: Optimizer, training: Training) -> None:
+        self.model, self.optimizer, self.training = model, optimizer, training
+        self.ops, self.parameters = model._ops, model._parameters
+        if not self.parameters.trainable:
+            raise OptionError("no layer has trainable parameters.", "model", "layers")
+        with under("optimizer"):
+            self.segments = optimizer.segments(self.parameters.spans)
+        flat = (self.parameters.size,)
+        self.slots = {name: self.ops.zeros(flat) for name in optimizer.slots()}
+        self.gradient_sum = self.ops.zeros(flat) if training.accumulate > 1 else None
+        self.tally = Tally(model._loss, self.ops)
+
+    def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
+        """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
+        ops, model, gradients = self.ops, self.model, self.parameters.gradients
+        weight = model._loss.weight(count)
+        for done in range(0, count, batch_size):
+            size = min(batch_size, count - done)
+            clock = ops.clock(tick._replace(position=tick.position + done))
+            ctx = Context(ops, training=True, clock=clock, seed=model._seed, learning=True)
+            x, targets = samples.inputs(size, clock), samples.targets(size, clock)
+            model._backpropagate(x, targets, weight, self.tally, ctx)
+            if self.gradient_sum is not None:
+                ops.blend(self.gradient_sum, 1 if done else 0, self.parameters.gradients, 1)
+                gradients = self.gradient_sum
+
+        if self.training.clip_norm is not None:
+            ops.clip(gradients, self.training.clip_norm)
+        weights = self.parameters.weights
+        self.optimizer.update(ops, weights, gradients, self.slots, self.segments, clock)
+
+    def state(self) -> dict[str, Array]:
+        """The running averages, by names such as "velocity/conv1.weight"."""
+        return {
+            f"{slot}/{name}": view
+            for slot, flat in self.slots.items()
+            for name, view in self.parameters.views(flat).items()
+        }
