@@ -1,9 +1,11 @@
 """The backends that tests run on, all in float32."""
 
 import os
+from functools import partial
 
 import pytest
 
+from cnnlab.backends import cuda
 from cnnlab.backends.cuda import CudaBackend, NoGpu, open_gpu
 from cnnlab.backends.numpy import NumpyBackend
 from tests.emulator import EmulatedDevice
@@ -16,6 +18,15 @@ def open_backend(name):
     if name in ("numpy", "numpy64"):
         return NumpyBackend("fp64" if name == "numpy64" else "fp32")
     return {"emulator": _open_emulator, "gpu": _open_gpu}[name]()
+
+
+def use_backend(monkeypatch, name):
+    """What to pass as a model's `backend=`, so that it runs on that one of BACKENDS. Or a skip."""
+    if name == "emulator":
+        monkeypatch.setattr(cuda, "open_gpu", partial(CudaBackend, EmulatedDevice()))
+    elif name == "gpu":
+        _open_gpu()
+    return "numpy" if name == "numpy" else "cuda"
 
 
 def _open_emulator():
