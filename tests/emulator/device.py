@@ -62,12 +62,20 @@ class EmulatedDevice(Device):
     """`reverse` runs blocks and threads last to first; `portable_fibers` is aarch64's way."""
 
     name = "emulator"
-    capability = (9, 0)
 
-    def __init__(self, *, reverse=False, portable_fibers=False, memory=4 << 30, multiprocessors=4):
+    def __init__(
+        self,
+        *,
+        reverse=False,
+        portable_fibers=False,
+        memory=4 << 30,
+        multiprocessors=4,
+        capability=(9, 0),
+    ):
         if build.obstacle():
             missing(build.obstacle())
         self.reverse = reverse
+        self.capability = capability
         self.multiprocessors = multiprocessors
         self.allocated = 0  # bytes
         self.launches = []  # the name of each kernel that has run

@@ -1,6 +1,7 @@
 // What a kernel sees of CUDA when g++ compiles it. Like NVRTC, it has no standard headers.
 #pragma once
 #include "calls.h"
+#include "halves.h"
 
 #define CNNLAB_EMULATOR 1
 
@@ -154,6 +155,8 @@ template <class A, class B>
 __forceinline__ auto min(A a, B b) { return a < b || b != b ? a : b; }
 template <class A, class B>
 __forceinline__ auto max(A a, B b) { return a > b || b != b ? a : b; }
+
+#include "ptx.h"
 
 // ---- Calling a kernel whose parameters only the compiler knows ----
 

@@ -9,7 +9,7 @@ from cnnlab.backends.cuda import source
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import Grid
 from cnnlab.backends.cuda.parameters import Pointer
-from cnnlab.backends.cuda.source import Constants
+from cnnlab.backends.cuda.real import FP32, Constants, Real, selected_by
 from cnnlab.errors import InputError
 
 _MAX_BLOCKS = 65535  # along y and z
@@ -19,10 +19,14 @@ _compiled = WeakKeyDictionary()
 
 
 class Launcher:
-    """All launchers on a device share its compiled kernels."""
+    """All launchers on a device share its compiled kernels.
 
-    def __init__(self, device: Device) -> None:
+    `real` is what that word means in a kernel, unless a launch's own constants say otherwise.
+    """
+
+    def __init__(self, device: Device, real: Real = FP32) -> None:
         self.device = device
+        self.real = real
         self._files = _compiled.setdefault(device, {})
 
     def __call__(
@@ -38,7 +42,9 @@ class Launcher:
         `alignment` is for kernels that need every array to start at a multiple of some bytes.
         """
         file, name = kernel.split(".")
-        packed = _pack(kernel, source.signatures(file)[name], arguments, alignment)
+        constants = self._with_real(file, constants)
+        signature = source.signatures(file, selected_by(constants))[name]
+        packed = _pack(kernel, signature, arguments, alignment)
         if max(grid.blocks[1:]) > _MAX_BLOCKS:
             raise InputError(
                 f"{kernel} needs a grid of {grid.blocks} blocks, which is more than a GPU can "
@@ -50,10 +56,16 @@ class Launcher:
 
     def compile(self, file: str, constants: Constants = ()) -> dict[str, Any]:
         """The kernels of `file`.cu, by name."""
+        constants = self._with_real(file, constants)
         if (file, constants) not in self._files:
             text, names = source.text(file, constants), list(source.signatures(file))
             self._files[file, constants] = self.device.compile(text, names)
         return self._files[file, constants]
+
+    def _with_real(self, file: str, constants: Constants) -> Constants:
+        if source.uses_real(file) and "REAL" not in dict(constants):
+            return (*self.real.constants, *constants)
+        return constants
 
 
 def _pack(

@@ -36,7 +36,7 @@ class Integer(Value):
         return self.dtype.type(index(argument))
 
 
-class Real(Value):
+class Float(Value):
     def __init__(self, dtype: type) -> None:
         self.dtype = np.dtype(dtype)
 
@@ -140,7 +140,7 @@ SCALARS: dict[str, Value] = {
     "unsigned char": Integer(np.uint8),
     "int": Integer(np.int32),
     "unsigned": Integer(np.uint32),
-    "float": Real(np.float32),
-    "double": Real(np.float64),
+    "float": Float(np.float32),
+    "double": Float(np.float64),
     "Divisor": Divisor(),
 }

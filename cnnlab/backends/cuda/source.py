@@ -5,9 +5,7 @@ from functools import cache
 
 from cnnlab import resources
 from cnnlab.backends.cuda.parameters import SCALARS, Enum, Pointer, Struct, Value
-
-Constants = tuple[tuple[str, int], ...]
-"""Names and values that a file is compiled with, such as the size of a tile."""
+from cnnlab.backends.cuda.real import FP32, Constants, Real
 
 Signature = dict[str, Value | Pointer]
 """A kernel's parameters by name, in order."""
@@ -47,22 +45,29 @@ def _lines(name: str, pasted: set[str]) -> list[str]:
 
 
 @cache
-def signatures(file: str) -> dict[str, Signature]:
+def uses_real(file: str) -> bool:
+    """Whether `file`.cu has a variant for each format of real.py."""
+    return '"real.cuh"' in text(file)
+
+
+@cache
+def signatures(file: str, real: Real = FP32) -> dict[str, Signature]:
     """Each kernel of `file`.cu, by name."""
     return {
-        name: dict(_parameter(file, declaration) for declaration in parameters.split(","))
+        name: dict(_parameter(file, declaration, real) for declaration in parameters.split(","))
         for name, parameters in _KERNEL.findall(text(file))
     }
 
 
-def _parameter(file: str, declaration: str) -> tuple[str, Value | Pointer]:
+def _parameter(file: str, declaration: str, real: Real) -> tuple[str, Value | Pointer]:
     """The name and type in a declaration such as `MAY_BE_NULL const float* __restrict__ b`."""
     *words, name = declaration.replace("*", " * ").split()
     qualifiers = ("MAY_BE_NULL", "MAY_BE_HUGE", "const", "*", "__restrict__")
-    value = type_named(file, " ".join(word for word in words if word not in qualifiers))
-    if "*" in words:
-        return name, Pointer(value.dtype, "MAY_BE_NULL" in words, "MAY_BE_HUGE" in words)
-    return name, value
+    kind = " ".join(word for word in words if word not in qualifiers)
+    if "*" not in words:
+        return name, type_named(file, kind)
+    target = real.dtype if kind == "real" else type_named(file, kind).dtype
+    return name, Pointer(target, "MAY_BE_NULL" in words, "MAY_BE_HUGE" in words)
 
 
 @cache
@@ -70,6 +75,8 @@ def type_named(file: str, name: str) -> Value:
     """A scalar type, or an enum or a struct of plain fields that `file`.cu defines."""
     if name in SCALARS:
         return SCALARS[name]
+    if name == "real":
+        raise TypeError(f"{file}.cu: pass a single number as a float, not as a real")
     if enum := re.search(rf"enum {name} {{(.*?)}};", text(file), re.DOTALL):
         return Enum(enum[1].replace(",", " ").lower().split())
     if struct := re.search(rf"struct {name} {{([\w\s,;]*)}};", text(file)):

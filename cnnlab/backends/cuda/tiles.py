@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from cnnlab.backends.cuda.grids import Grid, ceil_div
-from cnnlab.backends.cuda.source import Constants
+from cnnlab.backends.cuda.real import Constants
 
 STEP = 8  # as in matmul.cuh
 THREAD_ROWS = 8
