@@ -139,12 +139,18 @@ class Model:
         y = self._targets(y, len(x))
         self._require_batch(len(x))
         with self._working():
-            tally = Tally(self._loss, ops)
-            ctx = Context(ops, training=True, clock=ops.clock(Tick()), seed=self._seed)
             batch, weight = Samples(ops, x, y, Preprocessing()), self._loss.weight(len(x))
-            self._backpropagate(batch.inputs(len(x), ctx.clock), batch.y, weight, tally, ctx)
-            gradients = self._parameters.views(self._parameters.gradients)
-            return tally.read()[0], download_all(ops, gradients)
+            for factor in ops.loss_factors:  # only fp16 has more than one
+                tally = Tally(self._loss, ops)
+                ctx = Context(ops, training=True, clock=ops.clock(Tick()), seed=self._seed)
+                inputs = batch.inputs(len(x), ctx.clock)
+                self._backpropagate(inputs, batch.y, weight * factor, tally, ctx)
+                found = download_all(ops, self._parameters.views(self._parameters.gradients))
+                if all(np.isfinite(gradient).all() for gradient in found.values()):
+                    break
+            for gradient in found.values():
+                gradient /= factor
+            return tally.read()[0], found
 
     def summary(self) -> Summary:
         """Each layer's shape and counts. Print it for a table."""

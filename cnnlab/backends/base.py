@@ -6,6 +6,8 @@ Conventions:
   `shape`, `dtype` and `reshape`, and slice its first axis; everything else is an op.
 - An op returns its result and leaves its inputs alone. The exceptions say so: the gradient of a
   parameter is written into its place in the flat buffer (`dw`, `db`, …), and state is updated.
+- Activations and their gradients are in the backend's `precision`. Where that has 16 bits, they
+  come only from `gather_inputs` and from other ops, and `download` gives them as float32.
 - A sum always runs in the same order, so the same inputs give the same bits.
 - NaN travels through every op, so that a diverged run shows in its loss.
 """
@@ -81,7 +83,11 @@ class Backend(ABC):
 
     name: str  # "numpy" or "cuda"
     precision: str  # the one in use, such as "fp32"; never "mixed"
-    dtype: np.dtype  # of parameters, gradients and activations
+    dtype: np.dtype  # of parameters, their gradients, statistics and targets
+
+    # What to multiply a loss by so that its gradients fit the precision: the first that does not
+    # make them overflow. Only fp16 has too little range to do without.
+    loss_factors: Sequence[float] = (1.0,)
 
     # ---- The machine and its memory ----
 
@@ -242,6 +248,10 @@ class Backend(ABC):
     @abstractmethod
     def softmax_backward(self, dy: Array, y: Array) -> Array: ...
 
+    def probabilities(self, function: Literal["softmax", "sigmoid"], z: Array) -> Array:
+        """That function of the logits, in `self.dtype`: for the user, not for another op."""
+        return self.softmax(z) if function == "softmax" else self.activate(function, z)
+
     @abstractmethod
     def scale(self, x: Array, factor: float) -> Array: ...
 
@@ -292,6 +302,18 @@ class Backend(ABC):
         targets, each output is a yes or no of its own, worth 1/K: right if (output > threshold)
         = (t > ½), the threshold being 0 for a logit and ½ for the quadratic loss.
         """
+
+    def new_loss_scale(self) -> Array | None:
+        """The state with which a training run follows the best of the `loss_factors`, if needed."""
+        return None
+
+    def scaling(self, loss_scale: Array | None) -> AbstractContextManager[object]:
+        """Surrounds a training step.
+
+        Within it `loss` multiplies its gradient by the state's factor, and `clip` and the update
+        divide by it again. If the gradients have overflowed, the update only lowers the factor.
+        """
+        return nullcontext()
 
     # ---- The update. Each works in place on flat buffers, with lr = clock's lr · lr_factor. ----
 
