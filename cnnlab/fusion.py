@@ -35,17 +35,17 @@ class FusedLayer(Layer):
         return self.fused.backward(dy, saved, ctx.need_dx)
 
 
-def plan(layers: Sequence[Layer], ops: Backend) -> list[Layer]:
+def plan(layers: Sequence[Layer], ops: Backend, training: bool) -> list[Layer]:
     """From left to right, takes the longest block that the backend can fuse, or else one layer."""
     planned: list[Layer] = []
     while layers:
         for count in range(_block_length(layers), 1, -1):
-            if fused := ops.fuse(_block(layers[:count])):
+            if fused := ops.fuse(_block(layers[:count], training)):
                 planned.append(FusedLayer(layers[:count], fused))
                 break
         else:
             count = 1
-            planned.append(_with_planned_branches(layers[0], ops))
+            planned.append(_with_planned_branches(layers[0], ops, training))
         layers = layers[count:]
     return planned
 
@@ -59,7 +59,7 @@ def _block_length(layers: Sequence[Layer]) -> int:
     return count
 
 
-def _block(layers: Sequence[Layer]) -> Block:
+def _block(layers: Sequence[Layer], training: bool) -> Block:
     parts: dict[str, Any] = {}
     for layer in layers:
         if isinstance(layer, Conv | Dense):
@@ -81,11 +81,11 @@ def _block(layers: Sequence[Layer]) -> Block:
             parts |= {"function": layer.kind, "slope": layer.negative_slope()}
         elif isinstance(layer, MaxPool):
             parts["pool"] = layer.geometry
-    return Block(**parts)
+    return Block(**parts, training=training)
 
 
-def _with_planned_branches(layer: Layer, ops: Backend) -> Layer:
+def _with_planned_branches(layer: Layer, ops: Backend, training: bool) -> Layer:
     planned = copy(layer)  # it shares the parameters
     for option, branch in layer.branches().items():
-        setattr(planned, option, plan(branch, ops))
+        setattr(planned, option, plan(branch, ops, training))
     return planned

@@ -66,9 +66,9 @@ class Model:
         self._parameters = Parameters(self._network.parameters, self._ops)
         # The loss applies a final softmax or sigmoid by itself, so the body stops short of it.
         layers = self._network.layers
-        self._body = fusion.plan(
-            layers[:-1] if layers[-1].kind == loss.final else layers, self._ops
-        )
+        body = layers[:-1] if layers[-1].kind == loss.final else layers
+        self._body = fusion.plan(body, self._ops, training=True)
+        self._inference = fusion.plan(body, self._ops, training=False)
 
     @classmethod
     def from_config(cls, config: Source, overrides: Mapping[str, Any] | None = None) -> "Model":
@@ -100,7 +100,7 @@ class Model:
         """Probabilities (N, classes), or the outputs themselves for a quadratic loss."""
         x, ops = self._inputs(x), self._ops
         with self._working():
-            outputs = (z for z, _, _ in self._infer(self._body, x, None, self._preprocessing))
+            outputs = (z for z, _, _ in self._infer(self._inference, x, None, self._preprocessing))
             return np.concatenate([ops.download(self._loss.finish(ops, z)) for z in outputs])
 
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
@@ -108,14 +108,14 @@ class Model:
         x, y = self._samples(x, y)
         with self._working():
             tally = Tally(self._loss, self._ops)
-            for z, targets, clock in self._infer(self._body, x, y, self._preprocessing):
+            for z, targets, clock in self._infer(self._inference, x, y, self._preprocessing):
                 tally.add(z, targets, 1.0, clock)
             loss, accuracy, _ = tally.read()
         return {"loss": loss, "accuracy": accuracy if has_accuracy(y, self._loss) else None}
 
     def forward(self, x: ArrayLike) -> np.ndarray:
         """The last layer's output, in inference mode and without preprocessing."""
-        x, layers = self._raw(x), fusion.plan(self._network.layers, self._ops)
+        x, layers = self._raw(x), fusion.plan(self._network.layers, self._ops, training=False)
         with self._working():
             batches = self._infer(layers, x, None, Preprocessing())
             return np.concatenate([self._ops.download(y) for y, _, _ in batches])

@@ -53,6 +53,7 @@ class Block:
     function: Function | None = None
     slope: float = 0.0
     pool: Geometry | None = None
+    training: bool = True  # False promises that it will run only for inference
 
 
 class Fused(ABC):

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from cnnlab import machine
 from cnnlab.backends.base import Backend, Shape, Tick
-from cnnlab.backends.numpy import batch, conv, elementwise, loss, norm, pool, threads, update
+from cnnlab.backends.numpy import batch, conv, elementwise, fused, loss, norm, pool, threads, update
 
 
 class NumpyBackend(Backend):
@@ -42,6 +42,8 @@ class NumpyBackend(Backend):
 
     def clock(self, tick: Tick) -> Tick:
         return tick
+
+    fuse = staticmethod(fused.fuse)
 
     gather_inputs = staticmethod(batch.gather_inputs)
     gather_targets = staticmethod(batch.gather_targets)

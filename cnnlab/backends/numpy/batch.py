@@ -33,7 +33,7 @@ def gather_inputs(
         if blank is not None and blank.any():
             batch[some][blank] = 0
 
-    each_chunk(work, count, 4 * per_chunk(flat.shape[1]))
+    each_chunk(work, count, per_chunk(flat.shape[1]))
     return batch
 
 

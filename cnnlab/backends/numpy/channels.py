@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cnnlab.backends.numpy.threads import per_chunk, sum_chunks
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 
 ROW_VALUES = 8192  # NumPy broadcasts along shorter rows through a buffer, at half the speed
 
@@ -18,7 +18,17 @@ def long_rows(x: np.ndarray) -> np.ndarray:
 
 def along(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
     """values (C,), repeated for each pixel of a row."""
-    return np.tile(values.astype(rows.dtype), rows.shape[1] // len(values))
+    repeated = np.empty(rows.shape[1], rows.dtype)
+    repeated.reshape(-1, len(values))[...] = values
+    return repeated
+
+
+def in_each_channel(op: np.ufunc, x: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    """out = op(x, values) for x (…, C) and values (C,)."""
+    rows, out = long_rows(x), long_rows(out)
+    repeated = along(rows, values)
+    size = 2 * per_chunk(len(repeated))
+    each_chunk(lambda some: op(rows[some], repeated, out=out[some]), len(rows), size)
 
 
 def column_sums(rows: np.ndarray) -> np.ndarray:

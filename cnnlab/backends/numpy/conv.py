@@ -1,19 +1,56 @@
 """Convolution and dense layers. The shapes alone pick the algorithm, so a run repeats exactly."""
 
+from collections.abc import Callable
+from typing import Protocol
+
 import numpy as np
 
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import im2col, scratch, winograd
-from cnnlab.backends.numpy.channels import channel_sums
-from cnnlab.backends.numpy.threads import each_share
+from cnnlab.backends.numpy import scratch, winograd
+from cnnlab.backends.numpy.channels import channel_sums, in_each_channel
+from cnnlab.backends.numpy.im2col import Im2col
+from cnnlab.backends.numpy.threads import each_chunk, each_share, sum_chunks
 
 LEAST_PRODUCTS = 1 << 22  # multiply-adds that are worth waking a thread for
 
 
+class Convolution(Protocol):
+    """A way to convolve with given filters, `images_at_once` at a time."""
+
+    images_at_once: int
+
+    def prepare(self, backward: bool) -> None:
+        """Arranges the filters for y, or with `backward` for dx."""
+
+    def forward(self, x: np.ndarray, y: np.ndarray) -> None: ...
+
+    def backward(
+        self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray | None, need_dw: bool
+    ) -> np.ndarray:
+        """Writes dx if it is given, and returns these images' term of the sum that gives dw."""
+
+    def finish(self, total: np.ndarray, dw: np.ndarray) -> None:
+        """Writes dw from the sum of those terms."""
+
+
+def choose(w: np.ndarray, geometry: Geometry, count: int) -> Convolution:
+    if winograd.wins(count, w, geometry):
+        return winograd.Winograd(w, geometry, count)
+    return Im2col(w, geometry)
+
+
 def conv(x: np.ndarray, w: np.ndarray, b: np.ndarray | None, geometry: Geometry) -> np.ndarray:
-    if winograd.wins(len(x), w, geometry):
-        return winograd.Convolution(w, geometry).forward(x, b)
-    return im2col.forward(x, w, b, geometry)
+    y = scratch.empty((len(x), *geometry.output, len(w)), x.dtype)
+    convolution = choose(w, geometry, len(x))
+    convolution.prepare(backward=False)
+
+    def work(images: slice) -> None:
+        convolution.forward(x[images], y[images])
+        if b is not None:
+            in_each_channel(np.add, y[images], b, out=y[images])
+
+    each_chunk(work, len(x), convolution.images_at_once)
+    return y
 
 
 def conv_backward(
@@ -27,11 +64,31 @@ def conv_backward(
 ) -> np.ndarray | None:
     if db is not None:
         db[...] = channel_sums(dy)
-    if winograd.wins(len(x), w, geometry):
-        return winograd.Convolution(w, geometry).backward(dy, x, dw, need_dx)
+    return backward_in_chunks(lambda images: dy[images], x, w, geometry, dw, need_dx)
+
+
+def backward_in_chunks(
+    dy_of: Callable[[slice], np.ndarray],
+    x: np.ndarray,
+    w: np.ndarray,
+    geometry: Geometry,
+    dw: np.ndarray | None,
+    need_dx: bool,
+) -> np.ndarray | None:
+    """Asks for dy a few images at a time, so that a fused block can make it in the cache."""
+    dx = scratch.empty_like(x) if need_dx else None
+    convolution = choose(w, geometry, len(x))
+    if need_dx:
+        convolution.prepare(backward=True)
+
+    def work(images: slice) -> np.ndarray:
+        some_dx = None if dx is None else dx[images]
+        return convolution.backward(dy_of(images), x[images], some_dx, dw is not None)
+
+    total = sum_chunks(work, len(x), convolution.images_at_once)
     if dw is not None:
-        im2col.weight_gradient(dy, x, geometry, dw)
-    return im2col.input_gradient(dy, w, geometry) if need_dx else None
+        convolution.finish(total, dw)
+    return dx
 
 
 def dense(x: np.ndarray, w: np.ndarray, b: np.ndarray | None) -> np.ndarray:

@@ -29,7 +29,9 @@ def _gelu_slope(x: np.ndarray) -> np.ndarray:
     return gate + x * gate * (1 - gate) * (2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * x * x)
 
 
-def activate(function: Function, x: np.ndarray, slope: float = 0.0) -> np.ndarray:
+def activate(
+    function: Function, x: np.ndarray, slope: float = 0.0, out: np.ndarray | None = None
+) -> np.ndarray:
     formulas: dict[str, Callable[..., object]] = {
         # clip is twice as fast as maximum(x, 0), whose loop for a scalar is not vectorised.
         "relu": lambda x, out: x.clip(0, np.inf, out=out),
@@ -38,7 +40,7 @@ def activate(function: Function, x: np.ndarray, slope: float = 0.0) -> np.ndarra
         "sigmoid": lambda x, out: np.copyto(out, sigmoid(x)),
         "tanh": np.tanh,
     }
-    return _in_chunks(formulas[function], x)
+    return _in_chunks(formulas[function], x, out=out)
 
 
 def activate_backward(
@@ -101,13 +103,15 @@ def dropout(x: np.ndarray, rate: float, key: int, clock: Tick) -> np.ndarray:
     return y.reshape(x.shape)
 
 
-def _in_chunks(formula: Callable[..., object], *arrays: np.ndarray) -> np.ndarray:
-    """A new array, filled by formula(*arrays, out=…) a chunk at a time."""
+def _in_chunks(
+    formula: Callable[..., object], *arrays: np.ndarray, out: np.ndarray | None = None
+) -> np.ndarray:
+    """`out` or a new array, filled by formula(*arrays, out=…) a chunk at a time."""
     flat = [array.reshape(-1) for array in arrays]
-    out = scratch.empty_like(flat[0])
+    out = scratch.empty_like(flat[0]) if out is None else out.reshape(-1)
     each_chunk(
         lambda some: formula(*(array[some] for array in flat), out=out[some]),
         out.size,
-        2 * CHUNK_VALUES,
+        CHUNK_VALUES,
     )
     return out.reshape(arrays[0].shape)

@@ -26,6 +26,14 @@ def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean.astype(x.dtype), variance.astype(x.dtype)
 
 
+def scale_and_shift(
+    mean: np.ndarray, variance: np.ndarray, gamma: np.ndarray | None, beta: np.ndarray, eps: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """y = a·x + c, with a = γ/σ and c = β − a·mean."""
+    a = (1 if gamma is None else gamma) / np.sqrt(variance.astype(np.float64) + eps)
+    return a, beta - a * mean
+
+
 def normalize(
     x: np.ndarray,
     mean: np.ndarray,
@@ -34,11 +42,9 @@ def normalize(
     beta: np.ndarray,
     eps: float,
 ) -> np.ndarray:
-    """y = a·x + c, with a = γ/σ and c = β − a·mean."""
-    a = (1 if gamma is None else gamma) / np.sqrt(variance.astype(np.float64) + eps)
     rows = long_rows(x)
     y = scratch.empty_like(rows)
-    a, c = along(rows, a), along(rows, beta - a * mean)
+    a, c = (along(rows, values) for values in scale_and_shift(mean, variance, gamma, beta, eps))
 
     def apply(some: slice) -> None:
         np.multiply(rows[some], a, out=y[some])

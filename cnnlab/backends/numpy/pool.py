@@ -15,21 +15,34 @@ from cnnlab.backends.numpy.windows import copy_runs, extent, overlap, padded, wi
 
 
 def max_pool(x: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
-    """The winners are planes of booleans, (R·S, N, P, Q, C), true once for each window."""
     y = scratch.empty((len(x), *geometry.output, x.shape[3]), x.dtype)
-    winners = scratch.empty((math.prod(geometry.kernel), *y.shape), bool)
+    winners = room_for_winners(y, geometry)
+    max_pool_into(y, winners, x, geometry)
+    return y, winners
 
+
+def room_for_winners(y: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """Planes of booleans, (R·S, N, P, Q, C), that will be true once for each window."""
+    return scratch.empty((math.prod(geometry.kernel), *y.shape), bool)
+
+
+def max_pool_into(
+    y: np.ndarray, winners: np.ndarray | None, x: np.ndarray, geometry: Geometry
+) -> None:
     def work(images: slice) -> None:
         planes = _planes(x[images], geometry, -np.inf)
         np.maximum.reduce(planes, out=y[images])
+        if winners is None:
+            return
         won = np.equal(planes, y[images], out=winners[:, images])
+        if geometry.padding != (0, 0):  # padding must not win, even against −∞
+            won &= _is_input(geometry)
         taken = won[0].copy()
         for plane in won[1:]:
             np.greater(plane, taken, out=plane)  # equal to the maximum, and no earlier cell was
             taken |= plane
 
-    each_chunk(work, len(x), per_chunk(x[0].size // 2 + 1))
-    return y, winners
+    each_chunk(work, len(x), 2 * per_chunk(x[0].size))
 
 
 def max_pool_backward(dy: np.ndarray, winners: np.ndarray, geometry: Geometry) -> np.ndarray:
@@ -41,13 +54,13 @@ def max_pool_backward(dy: np.ndarray, winners: np.ndarray, geometry: Geometry) -
         planes *= dy[images]
         _add_planes(planes, geometry, dx[images])
 
-    each_chunk(work, len(dy), per_chunk(dx[0].size // 2 + 1))
+    each_chunk(work, len(dy), 2 * per_chunk(dx[0].size))
     return dx
 
 
 def avg_pool(x: np.ndarray, geometry: Geometry) -> np.ndarray:
     y = scratch.empty((len(x), *geometry.output, x.shape[3]), x.dtype)
-    cells = _cells_in_each_window(geometry, x.dtype)
+    cells = _is_input(geometry).sum(axis=0, dtype=x.dtype)
 
     def work(images: slice) -> None:
         np.add.reduce(_planes(x[images], geometry, 0), out=y[images])
@@ -59,7 +72,7 @@ def avg_pool(x: np.ndarray, geometry: Geometry) -> np.ndarray:
 
 def avg_pool_backward(dy: np.ndarray, geometry: Geometry) -> np.ndarray:
     dx = scratch.empty((len(dy), *geometry.input, dy.shape[3]), dy.dtype)
-    cells = _cells_in_each_window(geometry, dy.dtype)
+    cells = _is_input(geometry).sum(axis=0, dtype=dy.dtype)
 
     def work(images: slice) -> None:
         planes = scratch.empty((math.prod(geometry.kernel), *dy[images].shape), dy.dtype)
@@ -90,7 +103,8 @@ def _add_planes(planes: np.ndarray, geometry: Geometry, dx: np.ndarray) -> None:
     if geometry.kernel == geometry.stride and geometry.padding == (0, 0):
         height, width = geometry.input
         if covered[0] <= height and covered[1] <= width:  # each cell has one place at most
-            dx[:, covered[0] :] = dx[:, :, covered[1] :] = 0
+            if covered != geometry.input:
+                dx[:, covered[0] :] = dx[:, :, covered[1] :] = 0
             copy_runs(_by_cell(dx, geometry), planes)
             return
     frame = scratch.empty((len(dx), *covered, dx.shape[3]), dx.dtype)
@@ -102,6 +116,6 @@ def _add_planes(planes: np.ndarray, geometry: Geometry, dx: np.ndarray) -> None:
     dx[in_map] = frame[in_frame]
 
 
-def _cells_in_each_window(geometry: Geometry, dtype: np.dtype) -> np.ndarray:
-    """(1, P, Q, 1), not counting padding."""
-    return _planes(np.ones((1, *geometry.input, 1), dtype), geometry, 0).sum(axis=0)
+def _is_input(geometry: Geometry) -> np.ndarray:
+    """(R·S, 1, P, Q, 1): false where a window's cell is padding."""
+    return _planes(np.ones((1, *geometry.input, 1), bool), geometry, 0)

@@ -19,8 +19,9 @@ from threadpoolctl import ThreadpoolController
 
 from cnnlab.backends.numpy import scratch
 
-CHUNK_VALUES = 1 << 16
-"""A few arrays of this many values fit in a core's L2 cache together."""
+CHUNK_VALUES = 1 << 18
+"""A few arrays of this many values fit in the cache together. With smaller chunks, NumPy's calls
+are so short that the threads spend their time handing the GIL to each other."""
 
 T = TypeVar("T")
 

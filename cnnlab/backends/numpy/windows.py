@@ -1,7 +1,6 @@
 """Padding a map, and viewing it as the windows that convolution and pooling slide over it."""
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from cnnlab.backends.geometry import Geometry, Pair
 from cnnlab.backends.numpy import scratch
@@ -27,31 +26,25 @@ def overlap(size: Pair, padding: Pair, frame: Pair) -> tuple[tuple[slice, ...], 
     return tuple(in_map), tuple(in_frame)
 
 
-def pad_into(frame: np.ndarray, x: np.ndarray, padding: Pair, value: float = 0.0) -> None:
-    """Lays x (N, H, W, C) on `frame` at `padding`, and fills the rest of it with `value`."""
-    in_map, in_frame = overlap(x.shape[1:3], padding, frame.shape[1:3])
-    _, rows, columns = in_frame
-    frame[:, : rows.start] = frame[:, rows.stop :] = value
-    frame[:, rows, : columns.start] = frame[:, rows, columns.stop :] = value
-    frame[in_frame] = x[in_map]
-
-
 def padded(x: np.ndarray, geometry: Geometry, value: float = 0.0) -> np.ndarray:
     """All that the windows cover: x with its padding, or x itself if they need none."""
     height, width = extent(geometry)
     if geometry.padding == (0, 0) and height <= x.shape[1] and width <= x.shape[2]:
         return x
     frame = scratch.empty((len(x), height, width, x.shape[3]), x.dtype)
-    pad_into(frame, x, geometry.padding, value)
+    in_map, in_frame = overlap(x.shape[1:3], geometry.padding, (height, width))
+    frame[...] = value
+    frame[in_frame] = x[in_map]
     return frame
 
 
 def windows(frame: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """A view (N, P, Q, R, S, C) of a padded map: [n, p, q] is the window of output (p, q)."""
+    """A view (N, P, Q, R, S, C) of a contiguous, padded map: [n, p, q] is output (p, q)'s window."""
     image, row, column, channel = frame.strides
     down, across = geometry.stride
     shape = (len(frame), *geometry.output, *geometry.kernel, frame.shape[3])
-    return as_strided(frame, shape, (image, row * down, column * across, row, column, channel))
+    strides = (image, row * down, column * across, row, column, channel)
+    return np.ndarray(shape, frame.dtype, frame, strides=strides)
 
 
 def copy_runs(target: np.ndarray, source: np.ndarray) -> None:
