@@ -1,12 +1,14 @@
 // Convolution as it is defined: one thread for each value of the result.
 //
-// Training does not use these kernels. They are here to be read first, and to check the tiled ones
-// against. They are slow because each multiplication loads both of its factors from memory.
+// These kernels are here to be read first, and to check the tuned ones against. Training uses one
+// only in place of a tuned kernel that has failed that check (products.py). They are slow because
+// each multiplication loads both of its factors from memory.
+#include "real.cuh"
 #include "window.cuh"
 
 // y[n, p, q, k] = b[k] + Σ over r, s, c of x[n, row, column, c] · w[k, r, s, c]
 extern "C" __global__ void plain_forward(
-    const float* x, const float* w, MAY_BE_NULL const float* b, float* y, Window g) {
+    const real* x, const real* w, MAY_BE_NULL const float* b, real* y, Window g, bool relu) {
     int i = thread_index();
     if (i >= g.N * g.P * g.Q * g.K) return;
     auto [n, p, q, k] = cell_at(i, g.P, g.Q, g.K);
@@ -17,16 +19,16 @@ extern "C" __global__ void plain_forward(
             int row = p * g.stride_h - g.top + r, column = q * g.stride_w - g.left + s;
             if (!within(row, g.H) || !within(column, g.W)) continue;
             for (int c = 0; c < g.C; c++)
-                sum += x[((n * g.H + row) * g.W + column) * g.C + c] *
-                       w[((k * g.R + r) * g.S + s) * g.C + c];
+                sum += to_float(x[((n * g.H + row) * g.W + column) * g.C + c]) *
+                       to_float(w[((k * g.R + r) * g.S + s) * g.C + c]);
         }
     }
-    y[i] = sum;
+    y[i] = to_real(relu && sum < 0.0f ? 0.0f : sum);
 }
 
 // dx[n, row, column, c] = Σ over r, s, k of dy[n, p, q, k] · w[k, r, s, c], where (p, q) is the
 // window, if there is one, whose tap (r, s) lies on that cell.
-extern "C" __global__ void plain_dx(const float* dy, const float* w, float* dx, Window g) {
+extern "C" __global__ void plain_dx(const real* dy, const real* w, real* dx, Window g) {
     int i = thread_index();
     if (i >= g.N * g.H * g.W * g.C) return;
     auto [n, row, column, c] = cell_at(i, g.H, g.W, g.C);
@@ -39,15 +41,15 @@ extern "C" __global__ void plain_dx(const float* dy, const float* w, float* dx, 
             int p = down / g.stride_h, q = across / g.stride_w;
             if (p >= g.P || q >= g.Q) continue;
             for (int k = 0; k < g.K; k++)
-                sum += dy[((n * g.P + p) * g.Q + q) * g.K + k] *
-                       w[((k * g.R + r) * g.S + s) * g.C + c];
+                sum += to_float(dy[((n * g.P + p) * g.Q + q) * g.K + k]) *
+                       to_float(w[((k * g.R + r) * g.S + s) * g.C + c]);
         }
     }
-    dx[i] = sum;
+    dx[i] = to_real(sum);
 }
 
 // dw[k, r, s, c] = Σ over n, p, q of dy[n, p, q, k] · x[n, row, column, c]
-extern "C" __global__ void plain_dw(const float* dy, const float* x, float* dw, Window g) {
+extern "C" __global__ void plain_dw(const real* dy, const real* x, float* dw, Window g) {
     int i = thread_index();
     if (i >= g.K * g.R * g.S * g.C) return;
     auto [k, r, s, c] = cell_at(i, g.R, g.S, g.C);
@@ -58,10 +60,34 @@ extern "C" __global__ void plain_dw(const float* dy, const float* x, float* dw, 
             for (int q = 0; q < g.Q; q++) {
                 int row = p * g.stride_h - g.top + r, column = q * g.stride_w - g.left + s;
                 if (!within(row, g.H) || !within(column, g.W)) continue;
-                sum += dy[((n * g.P + p) * g.Q + q) * g.K + k] *
-                       x[((n * g.H + row) * g.W + column) * g.C + c];
+                sum += to_float(dy[((n * g.P + p) * g.Q + q) * g.K + k]) *
+                       to_float(x[((n * g.H + row) * g.W + column) * g.C + c]);
             }
         }
     }
     dw[i] = sum;
+}
+
+// db[k] = Σ over the rows of dy[row, k]
+extern "C" __global__ void plain_db(const real* dy, float* db, int rows, int channels) {
+    int k = thread_index();
+    if (k >= channels) return;
+    double sum = 0.0;
+    for (int row = 0; row < rows; row++) sum += to_float(dy[row * channels + k]);
+    db[k] = sum;
+}
+
+// partial (parts, 2, channels) = Σ y and Σ y². Part i takes the rows i, i + parts, …
+extern "C" __global__ void plain_statistics(
+    const real* y, float* partial, int rows, int channels, int parts) {
+    int part = thread_index() / channels, k = thread_index() % channels;
+    if (part >= parts) return;
+    float sum = 0.0f, squares = 0.0f;
+    for (int row = part; row < rows; row += parts) {
+        float value = to_float(y[row * channels + k]);
+        sum += value;
+        squares += value * value;
+    }
+    partial[2 * part * channels + k] = sum;
+    partial[(2 * part + 1) * channels + k] = squares;
 }

@@ -2,8 +2,7 @@
 //
 //     result[row, column] = Σ over d < depth of A[row, d] · B[column, d]
 //
-// A and B are implicit. They are never built; each is a rule that finds its values in a tensor.
-// conv_forward.cu, conv_dx.cu and conv_dw.cu hold the rules, and this file the loop.
+// A and B are implicit (implicit.cuh). This is the loop for float32, and mma.cuh for 16 bits.
 //
 // Why it is fast:
 // - A block computes one tile of the result. It walks along the depth in steps, and at each step
@@ -22,24 +21,13 @@
 //     VECTOR                    floats in an access to global memory: 4 or 1
 //     RESIDENT                  blocks that must fit on a multiprocessor; this caps the registers
 #pragma once
-#include "common.cuh"
+#include "implicit.cuh"
 
 constexpr int STEP = 8;  // the depth of a slab
 constexpr int THREAD_ROWS = 8;
 constexpr int THREADS_DOWN = TILE_ROWS / THREAD_ROWS;
 constexpr int THREADS_ACROSS = TILE_COLUMNS / THREAD_COLUMNS;
 constexpr int THREADS = THREADS_DOWN * THREADS_ACROSS;
-
-// An implicit matrix is a struct with these members. A "line" is a row of A or a column of B.
-//
-//     const float* values        the tensor
-//     ALONG_DEPTH                whether neighbours in memory share a line; if not, a depth
-//     Line line(int i)           what is worth working out once about line i
-//     Place find(Line, int d)    where that line's value at depth d is
-struct Place {
-    int offset;
-    bool exists;  // if not, the value is 0: padding
-};
 
 // The result is a struct with `float* values`, its `size`, a `bias` for each column or null, and
 // `Place find(int row)`: where a row starts. This is the usual one, with row after row.

@@ -1,8 +1,7 @@
 // The matrix of patches that im2col would build, found in x instead. It has a row for each window
 // (n, p, q) and a column for each tap (r, s, c).
 #pragma once
-#include "matmul.cuh"
-#include "window.cuh"
+#include "implicit.cuh"
 
 // A window's top left cell, which may lie in the padding.
 struct Corner {
@@ -29,3 +28,55 @@ __device__ __forceinline__ Place find_in_x(Corner corner, Tap tap, const Window&
     bool exists = within(corner.row + tap.r, g.H) && within(corner.column + tap.s, g.W);
     return {corner.offset + tap.offset, exists};
 }
+
+// ---- A and B of the forward product ----
+
+// A line is a window, and the depth runs over the taps.
+struct PatchesByWindow {
+    static constexpr bool ALONG_DEPTH = true;
+    using Line = Corner;
+    const real* values;
+    const Window& g;
+
+    __device__ Line line(int window) const { return corner_of(window, g); }
+    __device__ Place find(Line corner, int tap) const {
+        return find_in_x(corner, tap_of(tap, g), g);
+    }
+};
+
+// A line is a filter.
+struct Filters {
+    static constexpr bool ALONG_DEPTH = true;
+    using Line = int;
+    const real* values;
+    int taps;
+
+    __device__ Line line(int k) const { return k * taps; }
+    __device__ Place find(Line start, int tap) const { return {start + tap, true}; }
+};
+
+// ---- A and B of the weight gradient ----
+
+// A line is a channel of dy, and the depth runs over the windows.
+struct GradientsByChannel {
+    static constexpr bool ALONG_DEPTH = false;
+    using Line = int;
+    const real* values;
+    int channels;
+
+    __device__ Line line(int k) const { return k; }
+    __device__ Place find(Line k, int window) const { return {window * channels + k, true}; }
+};
+
+// A line is a tap.
+struct PatchesByTap {
+    static constexpr bool ALONG_DEPTH = false;
+    using Line = Tap;
+    const real* values;
+    const Window& g;
+
+    __device__ Line line(int tap) const { return tap_of(tap, g); }
+    __device__ Place find(Line tap, int window) const {
+        return find_in_x(corner_of(window, g), tap, g);
+    }
+};

@@ -3,10 +3,13 @@
 device.py   the Device that the CUDA backend talks to
 build.py    compiles with g++, and keeps the result
 shim.h      what a kernel sees of CUDA: threadIdx, __shared__, shuffles, mathematics
+ptx.h       the functions of kernels/ptx.cuh, with halves.h for 16-bit numbers
 calls.h     what compiled kernels and the runtime know of each other
 threads.cc  runs a block's threads in turn, from one barrier to the next
 fibers.h    lets a thread stop in mid-function and go on later
 memory.cc   checks each access: bounds, alignment, races, values never written
+tensor.cc   mma, ldmatrix and asynchronous copies
+banks.cc    counts bank conflicts in shared memory
 
 It is stricter than a GPU: all threads of a block must reach each barrier, and two threads may not
 write even the same value to one place. It cannot see a stray access that jumps the 16 KB beside

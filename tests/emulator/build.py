@@ -49,7 +49,7 @@ def build_runtime(portable_fibers):
     flags = [*COMMON, "-O2"] + ["-DPORTABLE_FIBERS"] * portable_fibers
 
     def make(folder):
-        sources = [HERE / "threads.cc", HERE / "memory.cc"]
+        sources = sorted(HERE.glob("*.cc"))
         run("g++", *flags, "-shared", *sources, "-o", "library.so", cwd=folder)
 
     return _cached(make, "runtime", str(portable_fibers))

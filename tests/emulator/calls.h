@@ -28,6 +28,15 @@ unsigned long long shuffle(unsigned mask, unsigned long long bits, int source);
 // This thread's place in its warp.
 int lane();
 
+// What ptx.h is made of.
+char* dynamic_shared();
+void mma(bool bf16, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+         unsigned b1);
+void load_matrices(unsigned* pairs, const void* row, bool transposed);
+void copy_async(void* shared, const void* global, bool exists);
+void commit_copies();
+void wait_for_copies(int spared);
+
 // A kernel as device.py sees it.
 struct Kernel {
     void (*run)(void* const* arguments);

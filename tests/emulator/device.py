@@ -19,6 +19,10 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_THREADS = 1024
 MAX_ARGUMENT_BYTES = 4096
 
+# The most shared memory for a block, from the CUDA programming guide.
+_SHARED_KB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_LIMITS = {divmod(architecture, 10): size * 1024 for architecture, size in _SHARED_KB.items()}
+
 # For each kind of parameter in calls.h: its name, and the kinds of NumPy scalar that fit it.
 KINDS = {
     "p": ("pointer", "u"),
@@ -59,7 +63,11 @@ class Allocation:
 
 
 class EmulatedDevice(Device):
-    """`reverse` runs blocks and threads last to first; `portable_fibers` is aarch64's way."""
+    """`reverse` runs blocks and threads last to first; `portable_fibers` is aarch64's way.
+
+    `count_conflicts` adds up `bank_conflicts`, slowly. The safety net is off unless asked for:
+    every test has a new device, and compares with a reference of its own.
+    """
 
     name = "emulator"
 
@@ -71,11 +79,17 @@ class EmulatedDevice(Device):
         memory=4 << 30,
         multiprocessors=4,
         capability=(9, 0),
+        count_conflicts=False,
+        safety_net=False,
     ):
         if build.obstacle():
             missing(build.obstacle())
         self.reverse = reverse
         self.capability = capability
+        self.shared_limit = SHARED_LIMITS.get(capability, 48 * 1024)
+        self.safety_net = safety_net
+        self.count_conflicts = count_conflicts
+        self.bank_conflicts = 0
         self.multiprocessors = multiprocessors
         self.allocated = 0  # bytes
         self.launches = []  # the name of each kernel that has run
@@ -115,15 +129,22 @@ class EmulatedDevice(Device):
             raise KernelFault(problem.decode())
 
     def compile(self, source, names):
+        if "ASYNCHRONOUS" in source:  # no other kernel differs from card to card
+            major, minor = self.capability
+            source = f"#define __CUDA_ARCH__ {major}{minor}0\n{source}"
         return dict(_load_kernels(source, tuple(names), self._runtime_path))
 
-    def launch(self, kernel, grid, block, arguments):
+    def launch(self, kernel, grid, block, arguments, shared=0):
+        if shared > self.shared_limit:
+            raise KernelFault(f"{kernel.name}: {shared} bytes of shared memory exceed the limit")
         if problem := _size_problem(kernel, grid, block) or _argument_problem(kernel, arguments):
             raise KernelFault(f"{kernel.name}: {problem}")
         buffers = [np.array(argument) for argument in arguments]
         pointers = (c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
         code = c_size_t()
         self.launches.append(kernel.name)
+        self._runtime.set_dynamic_shared(shared)
+        self._runtime.take_conflicts(self.count_conflicts)
         report = self._runtime.run_launch(
             ctypes.byref(kernel.entry),
             (c_uint * 3)(*grid),
@@ -132,9 +153,11 @@ class EmulatedDevice(Device):
             self.reverse,
             ctypes.byref(code),
         )
+        self.bank_conflicts += self._runtime.take_conflicts(False)
         if report:
             # `code` is a return address, so the call itself lies just before it.
-            line = build.source_line(kernel.library, code.value - 1 - kernel.base, kernel.source)
+            offset = max(code.value - 1 - kernel.base, 0)
+            line = build.source_line(kernel.library, offset, kernel.source)
             raise KernelFault(f"{kernel.name}, {report.decode()}\n{line}".strip())
 
     def synchronize(self):
@@ -177,6 +200,8 @@ def _load_runtime(path):
         ("allocate_global", c_void_p, [c_size_t]),
         ("free_global", None, [c_void_p]),
         ("declare_variable", None, [c_void_p, c_size_t, c_bool, c_char_p]),
+        ("set_dynamic_shared", None, [c_size_t]),
+        ("take_conflicts", c_size_t, [c_bool]),
         ("check_copy", c_char_p, [c_void_p, c_size_t]),
         ("run_launch", c_char_p, [c_void_p, c_void_p, c_void_p, c_void_p, c_bool, c_void_p]),
     ]:

@@ -18,7 +18,14 @@ namespace {
 
 constexpr size_t RED_ZONE = 16 * 1024;          // unused bytes on both sides of an allocation
 constexpr size_t QUARANTINE = 64 * 1024 * 1024;  // freed bytes that are kept from reuse
-constexpr size_t MAX_SHARED = 48 * 1024;
+constexpr size_t MAX_SHARED = 48 * 1024;         // static; more must be dynamic
+constexpr size_t MAX_DYNAMIC = 256 * 1024;
+
+// In place of a write's stamp: an asynchronous copy may land here at any moment.
+constexpr Stamp IN_FLIGHT = ~Stamp(0);
+
+alignas(128) char dynamic_bytes[RED_ZONE + MAX_DYNAMIC + RED_ZONE];
+const auto DYNAMIC_START = reinterpret_cast<uintptr_t>(dynamic_bytes + RED_ZONE);
 
 struct History {
     Stamp write;
@@ -98,7 +105,7 @@ __attribute__((noinline)) Region& look_up(uintptr_t address, size_t size, bool w
     if (!problem.empty()) fault(problem, code);
 
     Region& region = *nearest(address);
-    if (region.kind == SHARED && region.counted != now.launch) {
+    if (region.kind == SHARED && region.start != DYNAMIC_START && region.counted != now.launch) {
         region.counted = now.launch;
         shared_bytes += region.size;
         if (shared_bytes > MAX_SHARED)
@@ -125,6 +132,7 @@ __attribute__((noinline)) void split_words(Region& region, const void* code) {
 // Whether an earlier access comes before the running thread's in every order a GPU may choose.
 inline bool ordered(Stamp earlier, Kind kind) {
     if (earlier < (kind == SHARED ? now.barrier : now.launch)) return true;
+    if (earlier == IN_FLIGHT) return false;
     if (earlier < now.block) return false;  // Nothing orders the blocks of a launch.
     unsigned other = thread_of(earlier), me = thread_of(now.stamp);
     if (other == me || earlier < now.barrier) return true;
@@ -134,6 +142,10 @@ inline bool ordered(Stamp earlier, Kind kind) {
 [[noreturn]] __attribute__((noinline)) void race(const Region& region, uintptr_t address,
                                                  const char* mine, const char* theirs, Stamp other,
                                                  const void* code) {
+    if (other == IN_FLIGHT)
+        fault(text("it %s %s, where an asynchronous copy has not been waited for", mine,
+                   place(region, address).c_str()),
+              code);
     fault(text("race in %s memory: it %s %s, which %s %s with no barrier between",
                region.kind == SHARED ? "shared" : "global", mine, place(region, address).c_str(),
                who(other).c_str(), theirs),
@@ -174,6 +186,8 @@ INLINE void check(const void* pointer, size_t size, bool writing, const void* co
     if (recent_launch != now.launch || !holds(*region, address, size))
         region = &look_up(address, size, writing, code);
     size_t offset = address - region->start;
+    if (counting_conflicts && region->kind == SHARED)
+        note_shared_access(address, size, writing, code);
     if ((offset | size) % 4 && region->shift) split_words(*region, code);
 
     History* history = region->history + (offset >> region->shift);
@@ -186,6 +200,26 @@ INLINE void check(const void* pointer, size_t size, bool writing, const void* co
 }
 
 }  // namespace
+
+char* dynamic_shared() { return dynamic_bytes + RED_ZONE; }
+
+void check_chunk(const void* chunk, bool shared, bool writing, const void* code) {
+    check(chunk, 16, writing, code);
+    auto address = reinterpret_cast<uintptr_t>(chunk);
+    const Region& region = *recent_region(address);
+    if (!holds(region, address, 16) || (region.kind == SHARED) != shared)
+        fault(shared ? "expected an address in shared memory" : "expected a global address", code);
+    if (address % 16) misuse("misaligned access at ", region, address, code);
+}
+
+// When a copy lands, it counts as a write by the thread that waited for it.
+void set_in_flight(const void* chunk, bool in_flight) {
+    auto address = reinterpret_cast<uintptr_t>(chunk);
+    Region* region = recent_region(address);
+    if (!holds(*region, address, 16)) region = nearest(address);
+    History* history = region->history + ((address - region->start) >> region->shift);
+    for (int i = 0; i < 16 >> region->shift; i++) history[i].write = in_flight ? IN_FLIGHT : now.stamp;
+}
 
 #define CALLER __builtin_return_address(0)
 
@@ -250,6 +284,12 @@ void free_global(uintptr_t start) {
 
 void declare_variable(uintptr_t start, size_t size, bool shared, const char* name) {
     regions.insert({start, {start, size, shared ? SHARED : CONSTANT, name}});
+}
+
+// For the next launch. It also forgets the copies in flight of a launch that was abandoned.
+void set_dynamic_shared(size_t size) {
+    free(regions[DYNAMIC_START].history);
+    regions[DYNAMIC_START] = {DYNAMIC_START, size, SHARED, "dynamic shared memory"};
 }
 
 // Null if the host may copy these bytes, or else the reason why not.

@@ -1,9 +1,11 @@
-// What threads.cc tells memory.cc: who is running, and what has certainly happened before.
+// What the parts of the runtime tell each other: who is running, and what has happened before.
 #pragma once
 #include <cstdint>
 #include <string>
 
+#pragma GCC visibility push(default)
 #include "calls.h"
+#pragma GCC visibility pop
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -37,5 +39,20 @@ __attribute__((format(printf, 1, 2))) std::string text(const char* format, ...);
 
 // Abandons the launch. `code` is an address in the kernel, from which device.py finds the line.
 [[noreturn]] void fault(const std::string& cause, const void* code);
+
+// warp_wide for an instruction that needs all 32 lanes.
+void whole_warp(WarpInstruction instruction, void* operands, const void* code);
+
+// memory.cc. A chunk is 16 aligned bytes, which must be in shared memory, or else in global.
+void check_chunk(const void* chunk, bool shared, bool writing, const void* code);
+void set_in_flight(const void* chunk, bool in_flight);
+
+// tensor.cc. Drops the running thread's asynchronous copies, and says whether there were any.
+bool forget_copies();
+
+// banks.cc
+extern bool counting_conflicts;
+void note_shared_access(uintptr_t address, size_t size, bool writing, const void* code);
+void count_conflicts(int threads);  // among the accesses noted since the last call
 
 }  // namespace emulator

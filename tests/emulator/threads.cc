@@ -7,9 +7,6 @@
 #include <vector>
 
 #include "fibers.h"
-#pragma GCC visibility push(default)
-#include "calls.h"
-#pragma GCC visibility pop
 #include "runtime.h"
 
 extern "C" {
@@ -33,6 +30,7 @@ struct Thread {
     unsigned mask;
     WarpInstruction instruction;
     void* operands;
+    bool needs_all_lanes;
     Stamp met[WARP];
 };
 
@@ -79,16 +77,20 @@ void stop(State state, const void* code) {
 }
 
 void thread_body() {
+    forget_copies();  // of a launch that was abandoned
     kernel->run(arguments);
+    if (forget_copies()) fault("it ends without waiting for an asynchronous copy", nullptr);
     stop(FINISHED, nullptr);
 }
 
-void join_warp(unsigned mask, WarpInstruction instruction, void* operands, const void* code) {
+void join_warp(unsigned mask, WarpInstruction instruction, void* operands, const void* code,
+               bool needs_all_lanes = false) {
     if (!(mask >> lane() & 1)) fault(text("the mask %#x leaves out its own lane", mask), code);
     Thread& thread = running();
     thread.mask = mask;
     thread.instruction = instruction;
     thread.operands = operands;
+    thread.needs_all_lanes = needs_all_lanes;
     stop(IN_WARP_INSTRUCTION, code);
 }
 
@@ -137,6 +139,7 @@ bool try_instruction(Thread* warp, int size, const Thread& leader) {
             return false;
         lanes[i] = other.operands;
     }
+    if (leader.needs_all_lanes && std::count(lanes, lanes + WARP, nullptr)) return false;
     leader.instruction(lanes);
     for (int i = 0; i < size; i++)
         if (lanes[i]) warp[i].state = READY;
@@ -144,14 +147,14 @@ bool try_instruction(Thread* warp, int size, const Thread& leader) {
 }
 
 // Runs the warp that starts at thread `first` until all of it is at a barrier or has finished.
-bool run_warp(int first) {
+void run_warp(int first) {
     Thread* warp = threads + first;
     int size = std::min(WARP, thread_count - first);
     for (bool moved = true; moved;) {
         for (int turn = 0; turn < size; turn++) {
             int i = in_turn(turn, size);
             if (warp[i].state == READY) resume(first + i);
-            if (!report.empty()) return false;
+            if (!report.empty()) return;
         }
         moved = false;
         for (int i = 0; i < size; i++)
@@ -161,10 +164,9 @@ bool run_warp(int first) {
         if (warp[i].state == IN_WARP_INSTRUCTION) {
             blame(first + i, "a warp-wide instruction that not all lanes of its mask reach",
                   warp[i].code);
-            return false;
+            return;
         }
     }
-    return true;
 }
 
 // Lets the block through its barrier. False if it has finished instead, or cannot pass.
@@ -196,9 +198,10 @@ void run_block() {
     }
     int warps = (thread_count + WARP - 1) / WARP;
     do {
-        for (int turn = 0; turn < warps; turn++)
-            if (!run_warp(in_turn(turn, warps) * WARP)) return;
-    } while (pass_barrier());
+        for (int turn = 0; turn < warps && report.empty(); turn++)
+            run_warp(in_turn(turn, warps) * WARP);
+        count_conflicts(thread_count);
+    } while (report.empty() && pass_barrier());
 }
 
 }  // namespace
@@ -218,6 +221,10 @@ void warp_barrier(unsigned mask) {
 
 void warp_wide(unsigned mask, WarpInstruction instruction, void* operands) {
     join_warp(mask, instruction, operands, __builtin_return_address(0));
+}
+
+void whole_warp(WarpInstruction instruction, void* operands, const void* code) {
+    join_warp(~0u, instruction, operands, code, true);
 }
 
 unsigned long long shuffle(unsigned mask, unsigned long long bits, int source) {

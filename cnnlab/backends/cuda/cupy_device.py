@@ -13,6 +13,8 @@ import numpy as np
 from cnnlab.backends.cuda.device import Device, Dim3, Memory
 from cnnlab.backends.cuda.source import OPTIONS
 
+_SHARED_WITHOUT_ASKING = 48 * 1024
+
 
 class CupyDevice(Device):
     """CuPy's current GPU: the first that CUDA_VISIBLE_DEVICES allows.
@@ -25,6 +27,7 @@ class CupyDevice(Device):
         self.name = properties["name"].decode()
         self.capability = (properties["major"], properties["minor"])
         self.multiprocessors = properties["multiProcessorCount"]
+        self.shared_limit = properties["sharedMemPerBlockOptin"]
 
     def memory_limit(self) -> int:
         free, _ = cupy.cuda.runtime.memGetInfo()
@@ -48,10 +51,14 @@ class CupyDevice(Device):
         module = cupy.RawModule(code=source, options=OPTIONS)
         return {name: module.get_function(name) for name in names}
 
-    def launch(self, kernel: Any, grid: Dim3, block: Dim3, arguments: Sequence[np.generic]) -> None:
+    def launch(
+        self, kernel: Any, grid: Dim3, block: Dim3, arguments: Sequence[np.generic], shared: int = 0
+    ) -> None:
+        if shared > _SHARED_WITHOUT_ASKING and shared > kernel.max_dynamic_shared_size_bytes:
+            kernel.max_dynamic_shared_size_bytes = shared
         # CuPy passes a struct by value if it comes as a NumPy array of one element.
         values = [np.asarray(value) if type(value) is np.void else value for value in arguments]
-        kernel(grid, block, tuple(values))
+        kernel(grid, block, tuple(values), shared_mem=shared)
 
     def synchronize(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

@@ -24,6 +24,8 @@ class Device(ABC):
     name: str
     capability: tuple[int, int]  # (9, 0) for sm_90
     multiprocessors: int
+    shared_limit: int  # the most bytes of shared memory that a block can ask for
+    safety_net = True  # whether a tuned kernel is checked before its first use (products.py)
 
     @abstractmethod
     def memory_limit(self) -> int:
@@ -46,10 +48,13 @@ class Device(ABC):
         """The named `extern "C" __global__` kernels of a source that has no #include left."""
 
     @abstractmethod
-    def launch(self, kernel: Any, grid: Dim3, block: Dim3, arguments: Sequence[np.generic]) -> None:
+    def launch(
+        self, kernel: Any, grid: Dim3, block: Dim3, arguments: Sequence[np.generic], shared: int = 0
+    ) -> None:
         """Queues a kernel. Each argument is a NumPy scalar with the bytes of its parameter.
 
-        A pointer is a uint64, and a struct is a structured scalar.
+        A pointer is a uint64, and a struct is a structured scalar. Each block gets `shared` bytes
+        of dynamic shared memory.
         """
 
     @abstractmethod

@@ -36,10 +36,12 @@ class Launcher:
         *arguments: Any,
         constants: Constants = (),
         alignment: int = 1,
+        shared: int = 0,
     ) -> None:
         """Queues `kernel`, such as "pool.max_pool" for max_pool in pool.cu.
 
         `alignment` is for kernels that need every array to start at a multiple of some bytes.
+        `shared` is the bytes of dynamic shared memory for each block.
         """
         file, name = kernel.split(".")
         constants = self._with_real(file, constants)
@@ -52,7 +54,7 @@ class Launcher:
             )
         if 0 not in grid.blocks:  # CuPy would round an empty grid up to one block
             function = self.compile(file, constants)[name]
-            self.device.launch(function, grid.blocks, grid.threads, packed)
+            self.device.launch(function, grid.blocks, grid.threads, packed, shared=shared)
 
     def compile(self, file: str, constants: Constants = ()) -> dict[str, Any]:
         """The kernels of `file`.cu, by name."""

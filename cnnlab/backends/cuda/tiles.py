@@ -5,7 +5,7 @@ in the same order every time.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cnnlab.backends.cuda.grids import Grid, ceil_div
 from cnnlab.backends.cuda.real import Constants
@@ -16,6 +16,24 @@ THREAD_ROWS = 8
 # Guesses at costs, in steps of the main loop. They affect only the speed.
 _START_AND_FINISH = 8  # of each block
 _SECOND_PASS = 8
+
+
+class Tiling(Protocol):
+    """A variant of a tuned kernel: a Tile from here, or an MmaTile from mma_tiles.py."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def constants(self) -> Constants: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def multiple(self) -> int:
+        """The tile takes any problem whose channel counts are multiples of this."""
 
 
 class Tile(NamedTuple):
@@ -36,6 +54,14 @@ class Tile(NamedTuple):
         names = ("TILE_ROWS", "TILE_COLUMNS", "THREAD_COLUMNS", "VECTOR", "RESIDENT")
         return tuple(zip(names, self, strict=True))
 
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}" + (" scalar" if self.vector == 1 else "")
+
+    @property
+    def multiple(self) -> int:
+        return self.vector
+
 
 LARGE = Tile(128, 128, thread_columns=16, vector=4, resident=2)
 TALL = Tile(128, 64, thread_columns=8, vector=4, resident=3)
@@ -45,20 +71,20 @@ TILES = (LARGE, TALL, SMALL, SCALAR)
 
 
 class Product(NamedTuple):
-    """A (rows, depth) times B (columns, depth), once for each phase (conv_dx.cu)."""
+    """A (rows, depth) times B (columns, depth), once for each phase (phases.cuh)."""
 
     rows: int
     columns: int
     depth: int
     phases: int = 1
 
-    def tiles(self, tile: Tile) -> int:
+    def tiles(self, tile: Tiling) -> int:
         """How many cover one result."""
         return ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
 
 
 class Plan(NamedTuple):
-    tile: Tile
+    tile: Tiling
     splits: int  # the depth is shared among this many blocks
 
     def grid(self, product: Product) -> Grid:
@@ -70,7 +96,7 @@ class Plan(NamedTuple):
 def choose_plan(product: Product, vectors: bool, multiprocessors: int) -> Plan:
     """`vectors` says whether the tensors can be read 16 bytes at a time."""
     tile = _choose_tile(product) if vectors else SCALAR
-    return Plan(tile, _choose_splits(product, tile, multiprocessors))
+    return Plan(tile, choose_splits(product, tile, multiprocessors))
 
 
 def _choose_tile(product: Product) -> Tile:
@@ -82,7 +108,7 @@ def _choose_tile(product: Product) -> Tile:
     return next(tile for tile in (LARGE, TALL, SMALL) if area(tile) <= 1.15 * area(SMALL))
 
 
-def _choose_splits(product: Product, tile: Tile, multiprocessors: int) -> int:
+def choose_splits(product: Product, tile: Tile, multiprocessors: int) -> int:
     """Blocks run in waves, and a wave that is half empty takes about as long as a full one.
 
     Splitting the depth gives more and shorter blocks, which fill the waves better. Going no

@@ -9,6 +9,7 @@ import pytest
 from cnnlab import resources
 from cnnlab.backends.base import Augmentation, Segment, Tick
 from cnnlab.backends.cuda import CudaBackend, source
+from cnnlab.backends.cuda.cuda_cores import CudaCores
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import Grid, per_value
 from cnnlab.backends.cuda.parameters import MAX_VALUES, Divisor
@@ -25,7 +26,8 @@ POINTWISE = Geometry.of((1, 1), (1, 1), (1, 1), "valid")
 def idle():
     """A backend whose device records what it is asked to do, and does nothing."""
     device = create_autospec(Device, instance=True)
-    device.multiprocessors = 132
+    device.multiprocessors, device.capability, device.shared_limit = 132, (9, 0), 227 * 1024
+    device.safety_net = False
     device.allocate.return_value = SimpleNamespace(ptr=4096)
     device.compile.side_effect = lambda text, names: {name: name for name in names}
     return CudaBackend(device)
@@ -84,7 +86,7 @@ def test_a_struct_must_have_the_declared_fields(idle):
 def test_a_vector_kernel_refuses_an_array_between_boundaries(idle):
     x, w = idle.empty((5,))[1:], idle.empty((4, 4))
     with pytest.raises(TypeError, match="x: the array is not aligned to 16"):
-        idle.tiled_forward(x, w, None, Window.of(POINTWISE, 1, 4, 4), Plan(LARGE, 1))
+        CudaCores(idle).forward(x, w, None, Window.of(POINTWISE, 1, 4, 4), plan=Plan(LARGE, 1))
 
 
 def test_weights_of_the_wrong_shape_are_refused(idle):

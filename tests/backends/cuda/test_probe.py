@@ -41,18 +41,27 @@ def stand_in(emulator):
         while queued:
             ctypes.memmove(*queued.pop(0))
 
-    def launch(kernel, grid, block, arguments):
+    def function(kernel):
+        def call(grid, block, arguments, *, shared_mem):
+            assert shared_mem <= call.max_dynamic_shared_size_bytes
+            launch(kernel, grid, block, arguments, shared_mem)
+
+        call.max_dynamic_shared_size_bytes = 48 * 1024
+        return call
+
+    def launch(kernel, grid, block, arguments, shared):
         assert type(arguments) is tuple
         assert all(isinstance(value, np.ndarray) == bool(value.dtype.names) for value in arguments)
-        emulator.launch(kernel, grid, block, [value[()] for value in arguments])
+        emulator.launch(kernel, grid, block, [value[()] for value in arguments], shared)
 
     def module(*, code, options):
         assert options == source.OPTIONS
-        names = re.findall(r"__global__ void (\w+)\(", code)
+        names = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", code)
         kernels = emulator.compile(code, names)
-        return SimpleNamespace(get_function=lambda name: functools.partial(launch, kernels[name]))
+        return SimpleNamespace(get_function=lambda name: function(kernels[name]))
 
     card = {"name": b"Test Card", "major": 6, "minor": 1, "multiProcessorCount": 20}
+    card["sharedMemPerBlockOptin"] = emulator.shared_limit
     runtime = SimpleNamespace(
         getDevice=lambda: 0,
         getDeviceProperties=lambda number: card,
@@ -104,6 +113,14 @@ def test_a_working_gpu(cupy):
     assert (gpu.device.capability, gpu.device.multiprocessors) == ((6, 1), 20)
     x = gpu.upload(np.arange(4, dtype=np.float32).reshape(1, 2, 2, 1))
     assert gpu.download(gpu.avg_pool(x, Geometry.of((2, 2), (2, 2), (2, 2), "valid"))) == 1.5
+
+
+def test_a_kernel_is_allowed_the_shared_memory_that_it_asks_for(cupy):
+    device = open_gpu().device
+    assert device.shared_limit == 227 * 1024
+    kernel = device.compile('extern "C" __global__ void idle() {}', ["idle"])["idle"]
+    device.launch(kernel, (1, 1, 1), (1, 1, 1), [], shared=96 * 1024)
+    assert kernel.max_dynamic_shared_size_bytes == 96 * 1024
 
 
 def test_backends_share_the_device(cupy):
@@ -185,6 +202,8 @@ def test_the_real_cupy_has_all_that_the_stand_in_has():
         (fake.get_default_memory_pool(), real.get_default_memory_pool()),
     ]:
         assert set(vars(ours)) <= set(dir(theirs))
+    assert hasattr(real.RawKernel, "max_dynamic_shared_size_bytes")
+    assert "shared_mem" in real.RawKernel.__call__.__doc__
     runtime = real.cuda.runtime
     assert (runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost) == (1, 2)
     assert "InsufficientDriver" in str(runtime.CUDARuntimeError(probe._OLD_DRIVER))

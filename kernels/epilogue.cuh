@@ -1,0 +1,130 @@
+// What happens to the sums of a matrix product on their way to memory: bias, ReLU, rounding, and
+// the statistics for batch normalisation. Done here, they need no pass over memory of their own.
+//
+// A thread handles "runs": the same 8 neighbouring columns in several rows.
+#pragma once
+#include "common.cuh"
+#include "real.cuh"
+
+constexpr int RUN = 8;
+
+// Whether a run can go in 16-byte accesses. `count` columns are left before the matrix's edge.
+__device__ __forceinline__ bool is_whole(const void* run, int count) {
+    return count >= RUN && (unsigned long long)run % 16 == 0;
+}
+
+__device__ __forceinline__ void load_four_floats(float* values, const float* memory) {
+    float4 v = *(const float4*)memory;
+    values[0] = v.x, values[1] = v.y, values[2] = v.z, values[3] = v.w;
+}
+
+__device__ __forceinline__ void store_four_floats(float* memory, const float* values) {
+    *(float4*)memory = make_float4(values[0], values[1], values[2], values[3]);
+}
+
+// Past the edge, the values are 0.
+__device__ __forceinline__ void load_run(float* values, const float* memory, int count) {
+    if (is_whole(memory, count)) {
+        load_four_floats(values, memory);
+        load_four_floats(values + 4, memory + 4);
+    } else {
+#pragma unroll
+        for (int j = 0; j < RUN; j++) values[j] = j < count ? memory[j] : 0.0f;
+    }
+}
+
+__device__ __forceinline__ void store_run(float* memory, const float* values, int count) {
+    if (is_whole(memory, count)) {
+        store_four_floats(memory, values);
+        store_four_floats(memory + 4, values + 4);
+    } else {
+#pragma unroll
+        for (int j = 0; j < RUN; j++)
+            if (j < count) memory[j] = values[j];
+    }
+}
+
+__device__ __forceinline__ void store_rounded_run(real* memory, const float* values, int count) {
+    if (is_whole(memory, count)) {
+        store_eight(memory, values);
+    } else {
+#pragma unroll
+        for (int j = 0; j < RUN; j++)
+            if (j < count) memory[j] = to_real(values[j]);
+    }
+}
+
+// Rows of floats in shared memory, through which a block's threads hand sums to each other.
+// Against bank conflicts, each row starts 8 banks after the one above, and in every second 32
+// columns the halves of a run change places.
+template <int COLUMNS>
+struct Board {
+    static constexpr int PITCH = COLUMNS + 8;
+    static constexpr int RUNS = COLUMNS / RUN;  // in a row
+    float* cells;
+
+    // Neighbouring threads take neighbouring runs, so that they write neighbouring addresses.
+    __device__ static int my_row() { return threadIdx.x / RUNS; }
+    __device__ static int my_column() { return threadIdx.x % RUNS * RUN; }
+
+    __device__ __forceinline__ float* at(int row, int column) const {
+        return cells + row * PITCH + (column ^ (column >> 3 & 4));
+    }
+
+    __device__ __forceinline__ void get(float* run, int row) const {
+        load_four_floats(run, at(row, my_column()));
+        load_four_floats(run + 4, at(row, my_column() + 4));
+    }
+
+    __device__ __forceinline__ void set(int row, const float* run) const {
+        store_four_floats(at(row, my_column()), run);
+        store_four_floats(at(row, my_column() + 4), run + 4);
+    }
+};
+
+struct Epilogue {
+    int count;  // columns from this thread's first to the matrix's edge
+    bool relu;
+    float* statistics;  // (parts, 2, columns), or null
+    float bias[RUN] = {}, sums[RUN] = {}, squares[RUN] = {};
+
+    __device__ __forceinline__ Epilogue(
+        const float* b, bool relu, float* statistics, int column, int columns)
+        : count(columns - column), relu(relu), statistics(statistics) {
+        if (b) load_run(bias, b + column, count);
+    }
+
+    __device__ __forceinline__ void finish(real* y, float* run) {
+#pragma unroll
+        for (int j = 0; j < RUN; j++) {
+            run[j] += bias[j];
+            if (relu && run[j] < 0.0f) run[j] = 0.0f;  // not max(), which would lose a NaN
+        }
+        store_rounded_run(y, run, count);
+        if (!statistics) return;
+#pragma unroll
+        for (int j = 0; j < RUN; j++) {
+            float stored = rounded(run[j]);  // the y that will be normalised
+            sums[j] += stored;
+            squares[j] += stored * stored;
+        }
+    }
+
+    // Adds up the statistics of the block's threads, whose first column is `left`, as one part.
+    template <int BLOCK_THREADS, int COLUMNS>
+    __device__ __forceinline__ void store_statistics(
+        Board<COLUMNS> board, int part, int left, int columns) const {
+        constexpr int DOWN = BLOCK_THREADS / Board<COLUMNS>::RUNS;
+        __syncthreads();  // others may still be reading the board
+        board.set(board.my_row(), sums);
+        board.set(DOWN + board.my_row(), squares);
+        __syncthreads();
+        for (unsigned i = threadIdx.x; i < 2 * COLUMNS; i += BLOCK_THREADS) {
+            int which = i / COLUMNS, column = i % COLUMNS;
+            float total = 0.0f;
+            for (int row = 0; row < DOWN; row++) total += *board.at(which * DOWN + row, column);
+            if (left + column < columns)
+                statistics[(2 * part + which) * columns + left + column] = total;
+        }
+    }
+};
