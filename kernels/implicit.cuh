@@ -5,6 +5,7 @@
 // A and B are implicit. They are never built; each is a rule that finds its values in a tensor.
 // patches.cuh and phases.cuh hold the rules, and matmul.cuh and mma.cuh the loops that use them.
 // A rule never divides: its `/` and `%` are by a Divisor, which multiplies and shifts.
+// Nor does it branch: it joins conditions with &, where && might jump.
 #pragma once
 #include "real.cuh"
 #include "window.cuh"

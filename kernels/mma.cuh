@@ -123,7 +123,7 @@ __device__ __forceinline__ void multiply(
     const A& a, const B& b, const Tile& tile, int depth, float* sums_of_a = nullptr) {
     int share = ((depth + STEP - 1) / STEP + gridDim.z - 1) / gridDim.z * STEP;
     int start = blockIdx.z * share, stop = min(start + share, depth);
-    bool summing_a = sums_of_a && tile.left == 0 && warp_left() == 0;
+    bool summing_a = sums_of_a && tile.left == 0;
 
     char* stages = dynamic_shared();
     auto copy_a = make_copier<NARROW_A, TILE_ROWS>(a, tile.top, tile.rows);
@@ -140,8 +140,8 @@ __device__ __forceinline__ void multiply(
     Reader<B::ALONG_DEPTH> reader_b(warp_left() + second, first);
     Slice slices[2];
     auto read_slice = [&](int stage, int i) {
-        reader_a.read(slices[i % 2].a, stages + stage, i);
-        reader_b.read(slices[i % 2].b, stages + stage + A_BYTES, i);
+        reader_a.read(slices[i % 2].a, stage, i);
+        reader_b.read(slices[i % 2].b, stage + A_BYTES, i);
     };
 
     // Fill all stages but one.
@@ -170,11 +170,11 @@ __device__ __forceinline__ void multiply(
                 reading = reading == (STAGES - 1) * STAGE_BYTES ? 0 : reading + STAGE_BYTES;
             }
             read_slice(reading, (i + 1) % SLICES);
+            sums.add_product(slices[i % 2]);
+            if (summing_a) sums.add_a(slices[i % 2]);
             // Spread among the slices, the address arithmetic runs while tensor cores are busy.
             if (i == 0) copy_a.fetch(stages + writing, ahead, stop);
             if (i == 1) copy_b.fetch(stages + writing + A_BYTES, ahead, stop);
-            sums.add_product(slices[i % 2]);
-            if (summing_a) sums.add_a(slices[i % 2]);
         }
     }
 
@@ -182,7 +182,7 @@ __device__ __forceinline__ void multiply(
     if constexpr (ASYNCHRONOUS) wait_for_copies<0>();
     __syncthreads();
     sums.put_on(tile_board());
-    if (summing_a) sums.store_sums_of_a(sums_of_a, tile);
+    if (summing_a && warp_left() == 0) sums.store_sums_of_a(sums_of_a, tile);
     __syncthreads();
 }
 

@@ -21,11 +21,12 @@ __device__ __forceinline__ Corner corner_of(int window, const Window& g) {
 
 __device__ __forceinline__ Tap tap_of(int tap, const Window& g) {
     int cell = tap / g.C, r = cell / g.S, s = cell % g.S;
-    return {(r * g.W + s) * g.C + tap % g.C, r, s};
+    // (r·W + s)·C + c, where tap = (r·S + s)·C + c
+    return {tap + r * ((g.W - g.S) * g.C), r, s};
 }
 
 __device__ __forceinline__ Place find_in_x(Corner corner, Tap tap, const Window& g) {
-    bool exists = within(corner.row + tap.r, g.H) && within(corner.column + tap.s, g.W);
+    bool exists = within(corner.row + tap.r, g.H) & within(corner.column + tap.s, g.W);
     return {corner.offset + tap.offset, exists};
 }
 

@@ -92,7 +92,7 @@ struct GradientsByCell {
     __device__ Place find(Line first, int d) const {
         const Window& g = phase.g;
         auto [u, v, k, r, s] = phase.tap(d);
-        bool exists = within(first.p - u, g.P) && within(first.q - v, g.Q) && s < g.S;
+        bool exists = within(first.p - u, g.P) & within(first.q - v, g.Q) & (s < g.S);
         return {first.offset - (u * g.Q + v) * g.K + k, exists};
     }
 };

@@ -62,7 +62,7 @@ struct WideCopier {
         for (int i = 0; i < COPIES; i++) {
             int d = start + my_depth(i);
             Place place = matrix.find(lines[i], d);
-            const real* source = matrix.values + place.offset;
+            const real* source = matrix.values + (unsigned)place.offset;
             bool exists = place.exists & (d < stop);
             if constexpr (ASYNCHRONOUS)
                 copy_async(my_chunk(slab, i), source, exists);
@@ -140,16 +140,18 @@ struct Reader {
 
     // Square i is at the warp's lines from 16·i on, and at the depths from 16·slice on. A move of
     // 16 along a row is two chunks, or 32 bytes, and passes through the swizzle as an XOR.
+    // `slab` is the byte at which the slab starts.
     template <int COUNT>
-    __device__ __forceinline__ void read(
-        unsigned (&squares)[COUNT][4], const char* slab, int slice) const {
+    __device__ __forceinline__ void read(unsigned (&squares)[COUNT][4], int slab, int slice) const {
+        const char* shared = dynamic_shared();
+        int first = slab + offset;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
             if constexpr (ALONG_DEPTH)
-                load_matrices(squares[i], slab + (offset ^ slice * 32) + i * 16 * ROW_BYTES);
+                load_matrices(squares[i], shared + (first ^ slice * 32) + i * 16 * ROW_BYTES);
             else
                 load_matrices_transposed(squares[i],
-                                         slab + (offset ^ i * 32) + slice * 16 * ROW_BYTES);
+                                         shared + (first ^ i * 32) + slice * 16 * ROW_BYTES);
         }
     }
 };

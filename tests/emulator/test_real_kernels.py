@@ -4,22 +4,14 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.cuda import CudaBackend
+from cnnlab.backends.cuda.mma_tiles import TALL
+from cnnlab.backends.cuda.real import BF16
+from cnnlab.backends.cuda.tensor_cores import TensorCores
+from cnnlab.backends.cuda.tiles import Plan
+from cnnlab.backends.cuda.trial import Trial, window_for
 from cnnlab.backends.geometry import Geometry
 from tests.emulator import EmulatedDevice, KernelFault
-
-
-class Saboteur(EmulatedDevice):
-    """Changes a piece of the tiled matrix product before compiling it."""
-
-    def __init__(self, right, wrong, **options):
-        super().__init__(**options)
-        self.right, self.wrong = right, wrong
-
-    def compile(self, source, names):
-        if "conv_forward" in names:
-            assert self.right in source, "the kernel has changed: plant this fault anew"
-            source = source.replace(self.right, self.wrong)
-        return super().compile(source, names)
+from tests.emulator.saboteur import Saboteur
 
 
 def convolve(device):
@@ -49,6 +41,37 @@ def test_untouched_it_gives_the_same_bits_in_any_order(device):
 )
 def test_a_planted_fault_is_caught(right, wrong, cause, reverse):
     with pytest.raises(KernelFault, match=cause) as caught:
-        convolve(Saboteur(right, wrong, reverse=reverse))
+        convolve(Saboteur("conv_forward", right, wrong, reverse=reverse))
     assert str(caught.value).startswith("conv_forward, block (")
     assert "\nmatmul.cuh:" in str(caught.value)
+
+
+def convolve_on_tensor_cores(device):
+    gpu = CudaBackend(device)
+    trial = Trial.random(gpu, BF16, window_for("forward", TALL))
+    trial.run(TensorCores(gpu, BF16), "forward", Plan(TALL, 1))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("wait_for_copies<STAGES - 2>()", "wait_for_copies<STAGES - 1>()", "not been waited for"),
+        ("wait_for_copies<0>()", "{}", "not been waited for"),
+        ("2>();\n    __syncthreads();", "2>();\n", "race in shared|not been waited|never written"),
+        (
+            "    char* stages = dynamic_shared();",
+            "char* stages = dynamic_shared() + 8;",
+            "misaligned",
+        ),
+    ],
+    ids=["waiting_too_little", "last_wait_removed", "barrier_removed", "misaligned"],
+)
+def test_a_planted_fault_in_the_pipeline_is_caught(right, wrong, cause):
+    with pytest.raises(KernelFault, match=cause):
+        convolve_on_tensor_cores(Saboteur("mma_forward", right, wrong))
+
+
+def test_without_the_swizzle_there_are_bank_conflicts():
+    device = Saboteur("mma_forward", "(chunk ^ (row & 7))", "chunk", count_conflicts=True)
+    convolve_on_tensor_cores(device)
+    assert device.bank_conflicts > 1000

@@ -66,9 +66,9 @@ def _narrow(tile: MmaTile, a: bool = True) -> MmaTile:
 # Each variant costs compile time at a cold start, so a direction has only those that it needs.
 # The first layer's dw has a narrow x, but a large dy that is worth copying 16 bytes at a time.
 _TILES: dict[Direction, tuple[MmaTile, ...]] = {
-    "forward": (HUGE, LARGE, TALL, SMALL, _narrow(TALL)),
-    "dx": (HUGE, LARGE, TALL, SMALL, _narrow(SMALL)),
-    "dw": (HUGE, LARGE, FLAT, SMALL, _narrow(SMALL, a=False), _narrow(SMALL)),
+    "forward": (HUGE, LARGE, TALL, _narrow(TALL)),
+    "dx": (HUGE, LARGE, TALL, _narrow(SMALL)),
+    "dw": (HUGE, LARGE, FLAT, _narrow(SMALL, a=False), _narrow(SMALL)),
 }
 
 
@@ -130,6 +130,8 @@ _SHARE_BYTES_A_CYCLE = 20
 _FIRST_SLAB = 1500  # the wait for it
 _WIDE_STEP, _NARROW_STEP = 500, 2500  # the least that a step takes, waiting for memory
 _SECOND_LAUNCH = 6000
+_ALONE = 1.25  # how much slower four warps are, with no others to fill their pauses
+_WORTH_COMPILING = 10_000  # what HUGE must save, as one more variant slows a cold start
 
 
 def _cost(product: Product, tile: MmaTile, splits: int, card: Card) -> float:
@@ -143,10 +145,12 @@ def _cost(product: Product, tile: MmaTile, splits: int, card: Card) -> float:
     area, slab_bytes = tile.rows * tile.columns, tile.shared / tile.stages
 
     work = area * STEP / _PRODUCTS_A_CYCLE + slab_bytes / _SLAB_BYTES_A_CYCLE
+    if blocks * tile.threads <= 4 * WARP * waves:
+        work *= _ALONE
     wait = _NARROW_STEP if tile.narrow_b else _WIDE_STEP
     cycles = steps * max(blocks * work, waves * wait)
     cycles += waves * _FIRST_SLAB + blocks * area / _STORED_SUMS_A_CYCLE
     if splits > 1:  # the shares are written, and read again
         traffic = 2 * 4 * splits * product.rows * product.columns * product.phases
         cycles += _SECOND_LAUNCH + traffic / (_SHARE_BYTES_A_CYCLE * card.multiprocessors)
-    return cycles
+    return cycles + (_WORTH_COMPILING if tile == HUGE else 0)

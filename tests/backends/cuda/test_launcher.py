@@ -12,7 +12,9 @@ from cnnlab.backends.cuda import CudaBackend, source
 from cnnlab.backends.cuda.cuda_cores import CudaCores
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import Grid, per_value
+from cnnlab.backends.cuda.launcher import Launcher
 from cnnlab.backends.cuda.parameters import MAX_VALUES, Divisor
+from cnnlab.backends.cuda.real import FP32, REALS
 from cnnlab.backends.cuda.tiles import LARGE, Plan
 from cnnlab.backends.cuda.window import Window
 from cnnlab.backends.geometry import Geometry
@@ -62,6 +64,17 @@ def test_a_wrong_argument_is_named(idle, position, wrong, message):
     with pytest.raises(TypeError, match=f"elementwise.activate, argument {message}"):
         idle.launch("elementwise.activate", GRID, *arguments)
     idle.device.launch.assert_not_called()
+
+
+@pytest.mark.parametrize("real", REALS, ids=lambda real: real.name)
+def test_a_real_pointer_takes_only_the_selected_format(idle, real):
+    launch, db = Launcher(idle.device, real), idle.empty((8,), np.float32)
+    launch("conv_plain.plain_db", GRID, idle.empty((8,), real.dtype), db, 1, 8)
+    assert idle.device.compile.call_args.args[0].startswith(f"#define REAL {real.number}\n")
+    for dtype in {np.dtype(np.uint16), *(other.dtype for other in REALS)} - {real.dtype}:
+        with pytest.raises(TypeError, match="dy: expected an array of"):
+            launch("conv_plain.plain_db", GRID, idle.empty((8,), dtype), db, 1, 8)
+    launch("conv_plain.plain_db", GRID, db, db, 1, 8, constants=FP32.constants)
 
 
 def test_a_missing_argument_is_refused(idle):

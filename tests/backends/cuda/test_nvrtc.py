@@ -1,22 +1,71 @@
 """NVRTC compiles every kernel for real. That takes no GPU and no driver."""
 
 import re
+import shutil
 import struct
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from cnnlab import resources
-from cnnlab.backends.cuda import grids, source, tiles
+from cnnlab.backends.cuda import grids, mma_tiles, source, tiles
 from cnnlab.backends.cuda.parameters import Enum
+from cnnlab.backends.cuda.real import BF16, FP16, FP32
+from cnnlab.backends.cuda.trial import DIRECTIONS
+from tests.emulator.device import SHARED_LIMITS
 from tests.needs import missing
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 CUPY_ADDS = ["-ftz=true", "--device-as-default-execution-space"]
 FILES = sorted(path.stem for path in resources.folder("kernels").glob("*.cu"))
+TILED = [f"conv_{direction}" for direction in DIRECTIONS]
+MMA = [f"mma_{direction}" for direction in DIRECTIONS]
+
+
+def usual_real(architecture):
+    return FP16 if architecture < 80 else BF16
+
+
+def switches(file):
+    """The other settings of each constant that has a default: an enum's members, or on and off."""
+    text = source.text(file)
+    for name, default in re.findall(r"#ifndef (\w+)\n#define \1 (\d+)\n", text):
+        cast = re.search(rf"= \((\w+)\){name};", text)
+        count = len(source.type_named(file, cast[1]).names) if cast else 2
+        yield from (((name, value),) for value in range(count) if value != int(default))
+
+
+def variants(file, architecture):
+    """The constants to compile with. sm_75 and sm_90 get the most, as there is no time for all."""
+    thorough, real = architecture in (75, 90), usual_real(architecture)
+    if file in TILED:
+        return [FP32.constants + tile.constants for tile in tiles.TILES[: None if thorough else 1]]
+    if file in MMA:  # these are close to the limit on registers, so all are compiled everywhere
+        capability = divmod(architecture, 10)
+        card = mma_tiles.Card(capability, 132, SHARED_LIMITS[capability])
+        found = mma_tiles.tiles_for(file.removeprefix("mma_"), card)
+        also = [FP16.constants + tile.constants for tile in found if architecture == 90]
+        return [real.constants + tile.constants for tile in found] + also
+    usual = real.constants if source.uses_real(file) else ()
+    if not thorough:
+        return [usual]
+    float32 = [FP32.constants] if usual else []
+    return [usual, *float32, *(usual + switch for switch in switches(file))]
+
+
 VARIANTS = [
-    pytest.param(file, constants, id="-".join([file, *(str(value) for _, value in constants)]))
+    pytest.param(
+        file,
+        constants,
+        architecture,
+        id="-".join([file, *(str(value) for _, value in constants), f"sm_{architecture}"]),
+    )
     for file in FILES
-    for constants in ([t.constants for t in tiles.TILES] if "TILE_" in source.text(file) else [()])
+    for architecture in ARCHITECTURES
+    for constants in variants(file, architecture)
 ]
 
 
@@ -74,10 +123,12 @@ def agreements(file):
     """C++ that compiles only if Python's idea of the file's types and constants is right."""
     text = source.text(file)
     claims = [f"BLOCK == {grids.BLOCK}", f"WARP == {grids.WARP}"]
-    if "TILE_" in text:
+    if file in MMA:
+        claims += [f"STEP == {mma_tiles.STEP}", f"CHUNK == {mma_tiles.CHUNK}"]
+    if file in TILED:
         claims += [f"STEP == {tiles.STEP}", f"THREAD_ROWS == {tiles.THREAD_ROWS}"]
     declarations = " ".join(re.findall(r"__global__[^{]*", text))
-    used = {"Divisor", "Tick", *re.findall(r"\w+", declarations)}
+    used = {"Divisor", "Tick", *re.findall(r"\w+", declarations)} - {"real"}
     for name in used & set(re.findall(r"(?:struct|enum) (\w+)", text)):
         kind = source.type_named(file, name)
         claims.append(f"sizeof({name}) == {kind.dtype.itemsize}")
@@ -93,8 +144,39 @@ def local_bytes(log):
     return [int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", log)]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("file", "constants"), VARIANTS)
+def main_loop(cubin):
+    """How often each instruction stands in the loop that multiplies."""
+    wheels = (tool for folder in sys.path for tool in Path(folder).glob("nvidia/*/bin/nvdisasm"))
+    tool = next(wheels, None) or shutil.which("nvdisasm")
+    if not tool:
+        missing("nvdisasm is not installed (pip install nvidia-cuda-nvdisasm)")
+    Path("kernel.cubin").write_bytes(cubin + b"\0")
+    code = subprocess.check_output(
+        [tool, "--print-code", "--no-dataflow", "kernel.cubin"], text=True
+    )
+    # A loop reaches from a label to the last jump back to it.
+    labels = re.finditer(r"^(\.L_x_\d+):", code, re.MULTILINE)
+    loops = [code[label.end() : max(code.rfind(f"`({label[1]})"), 0)] for label in labels]
+    loop = min((loop for loop in loops if "HMMA" in loop), key=len)
+    return Counter(re.findall(r"\*/\s+(?:@!?U?P\w+ )?\s*([A-Z]\w+)", loop))
+
+
+def check_main_loop(cubin, constants, architecture):
+    tile, loop = dict(constants), main_loop(cubin)
+    rows = tile["TILE_ROWS"] // tile["WARPS_DOWN"]
+    columns = tile["TILE_COLUMNS"] // tile["WARPS_ACROSS"]
+    threads = grids.WARP * tile["WARPS_DOWN"] * tile["WARPS_ACROSS"]
+    wide = tile["TILE_ROWS"] * (1 - tile["NARROW_A"]) + tile["TILE_COLUMNS"] * (
+        1 - tile["NARROW_B"]
+    )
+    assert loop["HMMA"] >= rows * columns * mma_tiles.STEP // (16 * 8 * 16)
+    assert loop["LDSM"] == (rows + columns) * mma_tiles.STEP // (16 * 16)
+    assert loop["LDGSTS"] == (wide * 8 // threads if architecture >= 80 else 0)
+    assert loop["BAR"] == 1
+    assert loop["MUFU"] == 0  # a division would start from a reciprocal
+
+
+@pytest.mark.parametrize(("file", "constants", "architecture"), VARIANTS)
 def test_compiles_without_spills_to_the_launchers_signatures(nvrtc, file, constants, architecture):
     cubin, log = build(nvrtc, source.text(file, constants) + agreements(file), architecture)
     assert "warning" not in log
@@ -104,6 +186,8 @@ def test_compiles_without_spills_to_the_launchers_signatures(nvrtc, file, consta
     for kernel, signature in signatures.items():
         expected = [kind.dtype.itemsize for kind in signature.values()]
         assert parameter_sizes(cubin, kernel) == expected
+    if file in MMA:
+        check_main_loop(cubin, constants, architecture)
 
 
 def test_a_spill_would_be_noticed(nvrtc):
