@@ -9,6 +9,7 @@ from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
+import numpy as np
 import pydantic
 
 from cnnlab.errors import OptionError, suggest, under
@@ -113,6 +114,10 @@ class Choice(Options):
 
 def convert(hint: Any, value: Any) -> Any:
     """`value` as the type that `hint` names. Every scalar of a YAML file arrives as text."""
+    if hint is Any:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if type(None) in get_args(hint):
         (hint,) = (choice for choice in get_args(hint) if choice is not type(None))
         return None if value is None else convert(hint, value)
@@ -126,7 +131,7 @@ def convert(hint: Any, value: Any) -> Any:
         if str(value).lower() not in get_args(hint):
             raise OptionError(f"{show(value)} is unknown. {suggest(str(value), get_args(hint))}")
         return str(value).lower()
-    return value if hint is Any else _convert_scalar(hint, value)
+    return _convert_scalar(hint, value)
 
 
 def checked(name: str, hint: Any, value: Any) -> Any:

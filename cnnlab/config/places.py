@@ -21,7 +21,8 @@ class Places(dict[Key, str]):
         try:
             yield
         except OptionError as error:
-            key = error.key
-            while key and key not in self:
-                key = key[:-1]
+            key: Key = ()
+            for part in error.key:  # a short form such as `residual: [...]` leaves a part out
+                if (*key, part) in self:
+                    key = (*key, part)
             raise InputError(f"{self[key]}: {error}") from error

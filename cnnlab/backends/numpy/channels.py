@@ -31,6 +31,11 @@ def in_each_channel(op: np.ufunc, x: np.ndarray, values: np.ndarray, out: np.nda
     each_chunk(lambda some: op(rows[some], repeated, out=out[some]), len(rows), size)
 
 
+def rows_per_sum(rows: np.ndarray) -> int:
+    """A chunk's worth, but not so many that float32 loses digits in adding them one by one."""
+    return min(per_chunk(rows.shape[1]), 2048)
+
+
 def column_sums(rows: np.ndarray) -> np.ndarray:
     """As a matrix-vector product, which is several times faster than sum(axis=0)."""
     return np.ones(len(rows), rows.dtype) @ rows
@@ -44,7 +49,7 @@ def by_channel(sums: np.ndarray, channels: int) -> np.ndarray:
 def channel_sums(x: np.ndarray) -> np.ndarray:
     """x (…, C) summed over all but the last axis."""
     rows = long_rows(x)
-    size = 4 * per_chunk(rows.shape[1])  # nothing is read twice, so the cache does not matter
+    size = rows_per_sum(rows)
     return by_channel(
         sum_chunks(lambda some: column_sums(rows[some]), len(rows), size), x.shape[-1]
     )

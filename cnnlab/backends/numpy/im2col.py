@@ -19,7 +19,7 @@ SMALL_MATRIX = 1 << 17
 
 
 class Im2col:
-    """A Convolution (conv.py). A piece is several small images, or a band of rows of a large one."""
+    """A Convolution (conv.py). A piece is several small images, or some rows of a large one."""
 
     def __init__(self, w: np.ndarray, geometry: Geometry) -> None:
         self.w, self.geometry = w, geometry

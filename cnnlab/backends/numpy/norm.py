@@ -3,19 +3,18 @@
 import numpy as np
 
 from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.channels import along, by_channel, column_sums, long_rows
+from cnnlab.backends.numpy.channels import along, by_channel, column_sums, long_rows, rows_per_sum
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 
 
 def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From the sums of d = x − guess and of d², where the guess is the first chunk's mean.
+    """From the sums of d = x − guess and of d², where the guess is the mean of a few pixels.
 
     E[x²] − E[x]² would subtract two large numbers to find a small one; d is small already.
     """
     rows, channels = long_rows(x), x.shape[-1]
-    size = per_chunk(rows.shape[1])
-    guess = by_channel(column_sums(rows[:size]), channels) / (rows[:size].size // channels)
-    guesses = along(rows, guess)
+    size, pixels = rows_per_sum(rows), x.reshape(-1, channels)
+    guesses = along(rows, pixels[:: len(pixels) // 64 | 1].mean(axis=0, dtype=np.float64))
 
     def sums(some: slice) -> np.ndarray:
         d = np.subtract(rows[some], guesses, out=scratch.empty_like(rows[some]))
@@ -67,7 +66,7 @@ def normalize_backward(
 ) -> np.ndarray:
     """dx = a (dy − Σdy/m − x̂ Σ(dy·x̂)/m) over m values, rearranged as a·dy + b·x + c."""
     dy_rows, rows, channels = long_rows(dy), long_rows(x), x.shape[-1]
-    size, m = per_chunk(rows.shape[1]), x.size // channels
+    size, m = rows_per_sum(rows), x.size // channels
     sigma = np.sqrt(variance.astype(np.float64) + eps)
     means = along(rows, mean)
 

@@ -39,7 +39,7 @@ def padded(x: np.ndarray, geometry: Geometry, value: float = 0.0) -> np.ndarray:
 
 
 def windows(frame: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """A view (N, P, Q, R, S, C) of a contiguous, padded map: [n, p, q] is output (p, q)'s window."""
+    """A view (N, P, Q, R, S, C) of a contiguous, padded map: [n, p, q] is the window at (p, q)."""
     image, row, column, channel = frame.strides
     down, across = geometry.stride
     shape = (len(frame), *geometry.output, *geometry.kernel, frame.shape[3])

@@ -1,0 +1,209 @@
+"""The NumPy backend beside PyTorch on the CPU. docs/performance.md explains the tables.
+
+python -m scripts.benchmarks.cpu [peers] [threads] [growth] [overhead] [--only NETWORK]...
+"""
+
+import os
+
+# Some machines force an old BLAS kernel. OpenBLAS reads these as NumPy loads it.
+for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(_name, None)
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import version
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import cnnlab
+from cnnlab import machine
+from cnnlab.cli.doctor import _blas
+from cnnlab.config import load_config
+from cnnlab.layers.base import walk
+from cnnlab.tables import table
+from scripts.benchmarks import networks, workloads
+from scripts.benchmarks.turns import Contestant, Result, race
+from scripts.benchmarks.workloads import Workload
+
+WORKLOADS = [
+    Workload("cnn4", 128),
+    Workload("vgg16", 128),
+    Workload("resnet18", 128),
+    Workload("cifar10_fast", 128),
+    Workload("vgg16_imagenet", 8),
+    Workload("cnn4", 256, training=False),
+    Workload("vgg16", 256, training=False),
+]
+MATRIX = 2048
+THREADS = machine.thread_count()
+
+
+# ---- The contestants ----
+
+
+@contextmanager
+def ours(workload: Workload, threads: int = THREADS):
+    os.environ["CNNLAB_THREADS"] = str(threads)
+    model = workload.model()
+    with model._working():
+        yield workloads.ours(workload, model)
+
+
+@contextmanager
+def pytorch(workload: Workload, **options):
+    import torch
+
+    torch.set_num_threads(THREADS)
+    yield workloads.pytorch(workload, **options)
+
+
+@contextmanager
+def matrix_product(threads: int = THREADS):
+    a = np.random.default_rng(0).random((MATRIX, MATRIX), np.float32)
+    with threadpool_limits(threads):
+        yield partial(np.matmul, a, a, out=np.empty_like(a))
+
+
+@contextmanager
+def epochs(samples: int):
+    """Whole epochs of cnn4 through the Trainer: shuffled, normalised, flipped and scored."""
+    config, workload = load_config("cnn4")[0], Workload("cnn4", samples)
+    model = workload.model()
+    options = {"schedule": config.schedule, "augment": config.data.augment}
+    yield partial(cnnlab.Trainer(model, workload.optimizer(), **options).fit, *workload.data(model))
+
+
+@contextmanager
+def bare_steps(count: int):
+    with ours(Workload("cnn4", 128)) as step:
+        yield lambda: [step() for _ in range(count)]
+
+
+# ---- The tables ----
+
+
+def peers(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
+    yield [
+        *("ms", "cnnlab", "PyTorch", "channels_last", "bf16", "speed-up", "of matmul"),
+        *("cnnlab MB", "PyTorch MB"),
+    ]
+    for workload in chosen:
+        theirs, imports = partial(pytorch, workload), ("cnnlab.trainer", "torch", "torch._dynamo")
+        contestants = {
+            "cnnlab": Contestant(partial(ours, workload)),
+            "default": Contestant(partial(theirs, channels_last=False), imports),
+            "channels_last": Contestant(partial(theirs, channels_last=True), imports),
+            "bf16": Contestant(partial(theirs, channels_last=True, bf16=True), imports),
+            "matmul": Contestant(matrix_product),
+        }
+        mine, default, channels_last, bf16, matmul = race(contestants, rounds).values()
+        share = (multiply_adds(workload) / mine.median) / (MATRIX**3 / matmul.median)
+        yield [
+            *map(str, (workload, mine, default, channels_last, bf16)),
+            f"{min(default.median, channels_last.median) / mine.median:.2f}×",
+            f"{share:.0%}",
+            megabytes(mine),
+            megabytes(min(default, channels_last, key=lambda result: result.peak_bytes[-1])),
+        ]
+
+
+def threads(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
+    yield ["ms", "1 thread", f"{THREADS} threads", "speed-up", "matmul's speed-up"]
+    for workload in (w for w in chosen if w.training and w.network in ("cnn4", "vgg16")):
+        contestants = {
+            f"{index} on {count}": Contestant(partial(work, count))
+            for index, work in enumerate((partial(ours, workload), matrix_product))
+            for count in (1, max(THREADS, 2))
+        }
+        one, many, matmul_one, matmul_many = race(contestants, rounds).values()
+        ratios = one.median / many.median, matmul_one.median / matmul_many.median
+        yield [*map(str, (workload, one, many)), *(f"{ratio:.2f}×" for ratio in ratios)]
+
+
+def growth(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
+    yield ["tenfold", "ms", "then ms", "time", "MB", "then MB", "first turn's MB"]
+    cases = {
+        f"{name}'s batch, from 128": lambda size, name=name: partial(ours, Workload(name, size))
+        for name in dict.fromkeys(workload.network for workload in chosen)
+        if name in ("cnn4", "vgg16")
+    }
+    cases["cnn4's data set, from 1,280"] = lambda size: partial(epochs, 10 * size)
+    for name, case in cases.items():
+        small, large = race({n: Contestant(case(n)) for n in (128, 1280)}, rounds).values()
+        times = *map(str, (small, large)), f"{large.median / small.median:.1f}×"
+        yield [name, *times, megabytes(small), megabytes(large), megabytes(large, turn=0)]
+
+
+def overhead(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
+    yield ["cnn4", "measured"]
+    steps = 156
+    contestants = {"epoch": partial(epochs, 128 * steps), "bare": partial(bare_steps, steps)}
+    epoch, bare = race({k: Contestant(v) for k, v in contestants.items()}, rounds).values()
+    yield ["an epoch, ms", str(epoch)]
+    yield ["its bare steps, ms", str(bare)]
+    yield ["the epoch takes", f"{epoch.median / bare.median - 1:+.1%}"]
+    seconds = statistics.median(first_step_seconds("cnn4", "numpy") for _ in range(rounds))
+    yield ["command to first step, on CIFAR-10", f"{seconds:.2f} s"]
+
+
+def first_step_seconds(config: str, backend: str) -> float:
+    """From starting `cnnlab train` until its first step has finished."""
+    program = (
+        "import os, sys; from cnnlab.cli.main import main; from cnnlab.step import Step\n"
+        "run = Step.run\n"
+        "Step.run = lambda step, *a: (run(step, *a), step.tally.read(), os._exit(0))\n"
+        "sys.exit(main() or 1)"
+    )
+    with tempfile.TemporaryDirectory() as output:
+        arguments = [
+            "train",
+            "--config",
+            config,
+            "--backend",
+            backend,
+            "--output",
+            output,
+            "--quiet",
+        ]
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", program, *arguments], check=True)
+        return time.perf_counter() - began
+
+
+def multiply_adds(workload: Workload) -> int:
+    """Those of direct convolution: forward, and the gradients that something needs."""
+    total, needs_dx = 0, False
+    for layer in walk(load_config(networks.config(workload.network))[0].network.layers):
+        total += layer.macs() * (1 + workload.training * (needs_dx + layer.learns()))
+        needs_dx = needs_dx or layer.learns()
+    return total * workload.batch
+
+
+def megabytes(result: Result, turn: int = -1) -> str:
+    return f"{result.peak_bytes[turn] / 1e6:,.0f}"
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (peers, threads, growth, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
+    parser.add_argument("--only", action="append", choices=sorted({w.network for w in WORKLOADS}))
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    chosen = [w for w in WORKLOADS if not arguments.only or w.network in arguments.only]
+    print(f"NumPy {np.__version__} ({_blas()}), PyTorch {version('torch')}, {THREADS} threads")
+    for name in parts if "all" in arguments.parts else arguments.parts:
+        header, *rows = parts[name](chosen, max(arguments.rounds, 2))
+        print(f"\n{table(header, rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""The same network in PyTorch, with the same weights: the benchmarks' peer, the tests' oracle."""
+
+import torch
+from torch import nn
+
+from cnnlab import Model, optim
+from cnnlab import layers as L
+
+
+class Residual(nn.Module):
+    def __init__(self, layers: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.layers, self.shortcut = layers, shortcut
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layers(x) + self.shortcut(x)
+
+
+class Function(nn.Module):
+    def __init__(self, function) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(x)
+
+
+class Twin(nn.Module):
+    """Takes N×C×H×W, and stops before a final softmax or sigmoid, as PyTorch's losses expect."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.named: dict[str, nn.Module] = {}
+        layers = model._network.layers
+        self.body = self._sequence(layers[:-1] if layers[-1].kind == model._loss.final else layers)
+        tensors = {name: torch.from_numpy(value) for name, value in model.state_dict().items()}
+        self.to(next(iter(tensors.values())).dtype)
+        with torch.no_grad():
+            for parameter in model._network.parameters:
+                self.tensor(parameter.name).copy_(tensors[parameter.name])
+                self._own(parameter.name).requires_grad_(parameter.trainable)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.body(x)
+
+    def tensor(self, name: str, grad: bool = False) -> torch.Tensor:
+        """A view of the tensor, or of its gradient, in cnnlab's layout."""
+        tensor = self._own(name).grad if grad else self._own(name).detach()
+        return tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor
+
+    def optimizer(self, ours: optim.Optimizer, **more) -> torch.optim.Optimizer:
+        options = {
+            key: value for key, value in ours.plain().items() if key not in ("name", "groups")
+        }
+        learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return getattr(torch.optim, type(ours).__name__)(learning, **options, **more)
+
+    def _own(self, name: str) -> torch.Tensor:
+        layer, _, tensor = name.rpartition(".")
+        return getattr(self.named[layer], tensor)
+
+    def _sequence(self, layers: list) -> nn.Sequential:
+        modules: list[nn.Module] = []
+        for layer in layers:
+            # ReLU works in place where it may, as it does in torchvision's networks.
+            may_overwrite = bool(modules) and isinstance(
+                modules[-1], nn.Conv2d | nn.Linear | nn.BatchNorm2d | Residual
+            )
+            module = nn.ReLU(may_overwrite) if isinstance(layer, L.ReLU) else self._module(layer)
+            self.named[layer.name] = module
+            modules.append(module)
+        return nn.Sequential(*modules)
+
+    def _module(self, layer) -> nn.Module:
+        channels = layer.input_shape[-1]
+        match layer:
+            case L.Conv(geometry=g):  # PyTorch pads both sides alike, so `same` needs an odd kernel
+                return nn.Conv2d(
+                    channels, layer.filters, g.kernel, g.stride, g.padding, bias=layer.bias
+                )
+            case L.Dense():
+                return nn.Linear(channels, layer.units, layer.bias)
+            case L.BatchNorm():
+                kind = nn.BatchNorm2d if len(layer.input_shape) == 3 else nn.BatchNorm1d
+                norm = kind(channels, layer.eps, layer.momentum)
+                norm.weight.requires_grad_(layer.scale)
+                return norm
+            case L.MaxPool(geometry=g):
+                return nn.MaxPool2d(g.kernel, g.stride, g.padding)
+            case L.AvgPool(geometry=g):
+                return nn.AvgPool2d(g.kernel, g.stride, g.padding, count_include_pad=False)
+            case L.GlobalAvgPool():
+                return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+            case L.Flatten():  # in cnnlab's order, which under channels_last moves nothing
+                return Function(lambda x: x.movedim(1, -1).flatten(1))
+            case L.Residual():
+                return Residual(self._sequence(layer.layers), self._sequence(layer.shortcut))
+            case L.Scale():
+                return Function(lambda x: x * layer.factor)
+            case L.Product():
+                return Function(lambda x: x.unflatten(1, (-1, layer.group)).prod(2))
+            case L.Dropout():
+                return nn.Dropout(layer.rate)
+            case L.LeakyReLU():
+                return nn.LeakyReLU(layer.slope)
+            case L.GELU():
+                return nn.GELU("tanh")
+            case L.Softmax():
+                return nn.Softmax(1)
+        return {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh}[layer.kind]()

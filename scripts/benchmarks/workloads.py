@@ -1,0 +1,79 @@
+"""One training step or one batch of inference, as a function to call again and again."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import cnnlab
+from cnnlab.backends.base import Tick
+from cnnlab.batches import Samples
+from cnnlab.config import load_config
+from scripts.benchmarks import networks
+
+LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated
+
+
+class Workload(NamedTuple):
+    network: str
+    batch: int
+    training: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.network}, {'training' if self.training else 'inference'} at {self.batch}"
+
+    def model(self, backend: str = "numpy", precision: str = "fp32") -> cnnlab.Model:
+        overrides = {"backend": backend, "precision": precision}
+        return cnnlab.Model.from_config(networks.config(self.network), overrides)
+
+    def optimizer(self):
+        return load_config(networks.config(self.network), {"optimizer.lr": LR})[0].optimizer
+
+    def data(self, model: cnnlab.Model) -> tuple[np.ndarray, np.ndarray]:
+        generator = np.random.default_rng(0)
+        x = generator.integers(256, size=(self.batch, *model.input_shape), dtype=np.uint8)
+        return x, generator.integers(
+            model._network.output_shape[0], size=self.batch, dtype=np.int32
+        )
+
+
+def ours(workload: Workload, model: cnnlab.Model) -> Callable[[], object]:
+    """What the Trainer and `predict` run, from uint8 pixels. Call it in `model._working()`."""
+    x, y = workload.data(model)
+    if not workload.training:
+        return lambda: model.predict(x)
+    step = cnnlab.Trainer(model, workload.optimizer(), workload.batch)._step
+    samples = Samples(model._ops, x, y, model._preprocessing)
+    steps = iter(range(1, 2**31))
+    return lambda: step.run(samples, Tick(next(steps), lr=LR), workload.batch, workload.batch)
+
+
+def pytorch(
+    workload: Workload, channels_last: bool, bf16: bool = False, device: str = "cpu", **options
+) -> Callable[[], object]:
+    """The same in PyTorch, whose batch is ready as floats. `options` go to its optimizer."""
+    import torch
+
+    from scripts.benchmarks.twin import Twin
+
+    model = workload.model()
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    twin = Twin(model).to(device, memory_format=layout).train(workload.training)
+    pixels, labels = map(torch.from_numpy, workload.data(model))
+    x = (pixels.permute(0, 3, 1, 2) / 255).to(device).contiguous(memory_format=layout)
+    y = labels.long().to(device)
+    optimizer = twin.optimizer(workload.optimizer(), **options) if workload.training else None
+
+    def infer() -> object:
+        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=bf16):
+            return twin(x).softmax(1)
+
+    def train() -> object:
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.bfloat16, enabled=bf16):
+            loss = torch.nn.functional.cross_entropy(twin(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return train if workload.training else infer

@@ -1,0 +1,88 @@
+"""Each fast path of the NumPy backend against the plain way."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cnnlab import Model, fusion
+from cnnlab import layers as L
+from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.numpy import NumpyBackend, conv, im2col, threads, winograd
+from cnnlab.layers.base import walk
+
+
+def by_taps(x, w, dy, geometry):
+    """y, dx and dw at stride 1, straight from the definition."""
+    (top, left), (height, width), (p, q) = geometry.padding, geometry.input, geometry.output
+    frame = np.pad(x, ((0, 0), (top, 3), (left, 3), (0, 0)))
+    y, dframe, dw = np.zeros_like(dy), np.zeros_like(frame), np.zeros_like(w)
+    for r, s in np.ndindex(geometry.kernel):
+        cells = np.s_[:, r : r + p, s : s + q]
+        y += frame[cells] @ w[:, r, s].T
+        dframe[cells] += dy @ w[:, r, s]
+        dw[:, r, s] = np.einsum("npqk,npqc->kc", dy, frame[cells])
+    return y, dframe[:, top : top + height, left : left + width], dw
+
+
+@pytest.mark.parametrize("algorithm", ["narrow winograd", "wide winograd", "im2col"])
+@given(
+    size=st.tuples(st.integers(3, 45), st.integers(3, 45)) | st.sampled_from([(2, 2), (4, 4)]),
+    padding=st.tuples(st.integers(0, 2), st.integers(0, 2)) | st.just((1, 1)),
+    count=st.integers(1, 7),
+    workers=st.integers(1, 3),
+)
+def test_convolution_in_small_chunks_on_several_threads(algorithm, size, padding, count, workers):
+    geometry = Geometry.of(size, (3, 3), (1, 1), padding if size != (2, 2) else (1, 1))
+    generator = np.random.default_rng(0)
+    shapes = (count, *size, 3), (2, 3, 3, 3), (count, *geometry.output, 2)
+    x, w, dy = (generator.standard_normal(shape) for shape in shapes)
+    with pytest.MonkeyPatch.context() as patch, threads.working(workers):
+        patch.setattr(winograd, "wins", lambda *_: algorithm != "im2col")
+        patch.setattr(winograd, "NARROW", 0 if "wide" in algorithm else 100)
+        patch.setattr(im2col, "LEAST_PIXELS", 1)
+        patch.setattr(threads, "CHUNK_VALUES", 2000)
+        dw = np.empty_like(w)
+        y, dx = (
+            conv.conv(x, w, None, geometry),
+            conv.conv_backward(dy, x, w, geometry, dw, None, True),
+        )
+    for found, expected in zip((y, dx, dw), by_taps(x, w, dy, geometry), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
+BLOCKS = {
+    "conv relu": [L.Conv(24), L.ReLU()],
+    "conv pool": [L.Conv(24, bias=False), L.MaxPool(2)],
+    "conv relu pool": [L.Conv(24), L.ReLU(), L.MaxPool(2)],
+    "strided conv, overlapping pool": [L.Conv(5, (2, 3), 2), L.ReLU(), L.MaxPool(3, 2, 1)],
+    "conv norm relu pool": [L.Conv(24), L.BatchNorm(), L.ReLU(), L.MaxPool(2)],
+    "conv norm gelu pool": [L.Conv(24), L.BatchNorm(scale=False), L.GELU(), L.MaxPool(2)],
+    "more weights than outputs": [L.MaxPool(4), L.Conv(24, 5), L.BatchNorm(), L.LeakyReLU(0.3)],
+    "frozen": [L.Conv(24, trainable=False), L.ReLU(), L.BatchNorm(trainable=False), L.ReLU()],
+    "vectors": [L.Flatten(), L.Dense(6), L.BatchNorm(), L.ReLU()],
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("count", [1, 37])
+def test_a_fused_block_equals_its_layers(monkeypatch, block, count):
+    monkeypatch.setattr(threads, "CHUNK_VALUES", 5000)
+    generator = np.random.default_rng(0)
+    x, y = generator.integers(-1, 2, (count, 9, 7, 2)), generator.integers(3, size=count)
+    layers = [L.Conv(24, 1), *BLOCKS[block], L.Flatten(), L.Dense(3)]
+    fused = Model(layers, x.shape[1:], backend="numpy", precision="fp64")
+    monkeypatch.setattr(NumpyBackend, "fuse", lambda *_: None)
+    plain = Model(layers, x.shape[1:], backend="numpy", precision="fp64")
+    assert any(isinstance(layer, fusion.FusedLayer) for layer in walk(fused._inference))
+    assert not any(isinstance(layer, fusion.FusedLayer) for layer in walk(plain._inference))
+
+    # Scales of both signs, and running statistics that are not the initial ones.
+    state = {k: generator.standard_normal(v.shape) for k, v in fused.state_dict().items()}
+    state = {k: abs(v) if "running_var" in k else v / 10 for k, v in state.items()}
+    results = []
+    for model in (fused, plain):
+        model.load_state_dict(state)
+        results.append(model.gradients(x, y)[1] | {"predictions": model.predict(x)})
+    for name, expected in results[1].items():
+        np.testing.assert_allclose(results[0][name], expected, atol=1e-10, err_msg=name)

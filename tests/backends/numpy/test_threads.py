@@ -1,0 +1,70 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from cnnlab import Model, Trainer
+from cnnlab.backends.numpy import scratch, threads
+from tests.running import assert_same_bits
+
+
+def blas_threads():
+    return [blas["num_threads"] for blas in threadpool_info() if blas["user_api"] == "blas"]
+
+
+def trained(_=None):
+    model = Model.from_config("cnn4", {"backend": "numpy"})
+    x = np.random.default_rng(0).integers(256, size=(70, 32, 32, 3), dtype=np.uint8)
+    Trainer(model, "adam", 48).fit(x, np.arange(70) % 4)
+    return model.state_dict()
+
+
+@given(count=st.integers(1, 200), size=st.integers(1, 50), workers=st.integers(1, 16))
+def test_chunks_cover_everything_once(count, size, workers):
+    with threads.working(workers):
+        visits = threads.sum_chunks(lambda some: np.eye(count)[some].sum(axis=0), count, size)
+    assert (visits == 1).all()
+
+
+def test_all_threads_work_at_once_and_inner_loops_stay_on_their_own():
+    everyone = threading.Barrier(4, timeout=60)
+
+    def work(_):
+        everyone.wait()
+        return threads.each_share(lambda _: threading.get_ident(), 100)
+
+    with threads.working(4):
+        found = threads.each_share(work, 4)
+    assert [len(inner) for inner in found] == [1] * 4
+    assert len({inner[0] for inner in found}) == 4
+
+
+def test_an_error_on_another_thread_reaches_the_caller():
+    with threads.working(2), pytest.raises(ZeroDivisionError):
+        threads.each_share(lambda share: 1 / (1 - share.start), 2)
+
+
+def test_a_run_repeats_bit_for_bit_even_beside_another_and_restores_blas(monkeypatch):
+    monkeypatch.setenv("CNNLAB_THREADS", "3")
+    with threadpool_limits(2, "blas"):
+        before, alone = blas_threads(), trained()
+        with ThreadPoolExecutor(2) as callers:
+            for together in callers.map(trained, range(2)):
+                assert_same_bits(together, alone)
+        assert blas_threads() == before
+
+
+def test_scratch_memory_is_reused_only_once_every_view_has_gone():
+    with scratch.recycling():
+        first = scratch.empty((1000, 100), np.float32)
+        address, view = first.ctypes.data, first[3:5].T
+        del first
+        second = scratch.empty((1000, 100), np.float32)
+        assert second.ctypes.data != address
+        del view
+        assert scratch.empty((100, 1000), np.float32).ctypes.data == address
+    assert not scratch._free
