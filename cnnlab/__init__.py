@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from cnnlab.errors import Error
 
 if TYPE_CHECKING:
-    from cnnlab import layers, optim
+    from cnnlab import functional, layers, optim
     from cnnlab.experiment import fit
     from cnnlab.model import Model, load
     from cnnlab.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "Trainer", "fit", "layers", "load", "optim"]
+__all__ = ["Error", "Model", "Trainer", "fit", "functional", "layers", "load", "optim"]
 
 _HOMES = {"Model": "model", "load": "model", "Trainer": "trainer", "fit": "experiment"}
 

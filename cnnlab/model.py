@@ -16,7 +16,7 @@ from cnnlab.batches import Samples
 from cnnlab.config import Config, Source, load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.errors import RunError, under
-from cnnlab.layers.base import Context, Layer, backward_all, forward_all
+from cnnlab.layers.base import Context, Layer, Trace, backward_all, forward_all
 from cnnlab.losses import Loss, Tally
 from cnnlab.model_file import Description, ModelFile
 from cnnlab.network import Architecture, Network
@@ -66,9 +66,9 @@ class Model:
         self._parameters = Parameters(self._network.parameters, self._ops)
         # The loss applies a final softmax or sigmoid by itself, so the body stops short of it.
         layers = self._network.layers
-        body = layers[:-1] if layers[-1].kind == loss.final else layers
-        self._body = fusion.plan(body, self._ops, training=True)
-        self._inference = fusion.plan(body, self._ops, training=False)
+        self._plain_body = layers[:-1] if layers[-1].kind == loss.final else layers
+        self._body = fusion.plan(self._plain_body, self._ops, training=True)
+        self._inference = fusion.plan(self._plain_body, self._ops, training=False)
 
     @classmethod
     def from_config(cls, config: Source, overrides: Mapping[str, Any] | None = None) -> "Model":
@@ -122,13 +122,13 @@ class Model:
 
     def activations(self, x: ArrayLike) -> dict[str, np.ndarray]:
         """Every layer's output by its name, in inference mode and without preprocessing."""
-        x, outputs = self._raw(x), dict[str, Array]()
+        x, traces = self._raw(x), dict[str, Trace]()
         self._require_batch(len(x))
         with self._working():
-            ctx = Context(self._ops, training=False, outputs=outputs)
+            ctx = Context(self._ops, training=False, traces=traces)
             batch = Samples(self._ops, x, None, Preprocessing())
             forward_all(self._network.layers, batch.inputs(len(x), self._ops.clock(Tick())), ctx)
-            return download_all(self._ops, outputs)
+            return {name: self._ops.download(trace.output) for name, trace in traces.items()}
 
     def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
         """The loss of one batch, and its gradient for each trainable parameter.
@@ -151,6 +151,21 @@ class Model:
             for gradient in found.values():
                 gradient /= factor
             return tally.read()[0], found
+
+    def trace(self, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
+        """The pass that `gradients` makes, layer by layer: each one's signal, output and delta."""
+        x, ops = self._raw(x), self._ops
+        batch = Samples(ops, x, self._targets(y, len(x)), Preprocessing())
+        self._require_batch(2 * len(x))  # every gradient is kept too
+        with self._working():
+            traces: dict[str, Trace] = {}
+            ctx = Context(ops, True, ops.clock(Tick()), self._seed, traces=traces)
+            z = forward_all(self._plain_body, batch.inputs(len(x), ctx.clock), ctx)
+            dz = Tally(self._loss, ops).add(z, batch.y, self._loss.weight(len(x)), ctx.clock)
+            backward_all(self._plain_body, dz, ctx, need_dx=True)
+            for final in self._network.layers[len(self._plain_body) :]:
+                traces[str(final.name)] = Trace(z, self._loss.finish(ops, z), dz)
+            return {name: trace.download(ops) for name, trace in traces.items()}
 
     def summary(self) -> Summary:
         """Each layer's shape and counts. Print it for a table."""

@@ -17,6 +17,8 @@ SHORTHANDS = {
 FLAGS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "MODEL", "help": "a .safetensors file, or a run's folder"},
     "images": {"metavar": "IMAGE_OR_FOLDER", "nargs": "+"},
+    "image": {"metavar": "IMAGE"},
+    "run": {"metavar": "RUN", "help": "a run's folder"},
     "name": {"metavar": "NAME", "nargs": "?", "help": "the config to print"},
     "--config": {"metavar": "FILE_OR_NAME", "help": "a YAML file, or a shipped name such as cnn4"},
     "--set": {
@@ -32,12 +34,19 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--backend": {"metavar": "auto|numpy|cuda", "help": "where to compute"},
     "--precision": {"metavar": "P", "help": "fp32, mixed, bf16, fp16 or fp64"},
     "--data-dir": {"metavar": "DIR", "help": "where data sets are kept (default: $CNNLAB_DATA)"},
-    "--output": {"metavar": "DIR", "help": "the run's folder (default: runs/NAME)"},
+    "--output": {"metavar": "DIR", "help": "where to write (for train, runs/NAME by default)"},
     "--resume": {
         "metavar": "RUN",
         "nargs": "?",
         "const": True,
         "help": "continue that run; alone, continue the one in --output if there is one",
+    },
+    "--import": {
+        "metavar": "MODULE_OR_FILE",
+        "dest": "imports",
+        "action": "append",
+        "default": [],
+        "help": "run this Python code first, for the layers that it defines; may be repeated",
     },
     "--print-config": {"action": "store_true", "help": "print the resolved config and stop"},
     "--quiet": {"action": "store_true", "help": "show no progress"},
@@ -51,14 +60,24 @@ VERBS = {
     "train": (
         "train the network of a config",
         "--config --set --epochs --batch-size --lr --seed --backend --precision --data-dir "
-        "--output --resume --print-config --quiet",
+        "--output --resume --import --print-config --quiet",
     ),
-    "summary": ("show each layer's shape and counts", "--config --set --json"),
+    "summary": ("show each layer's shape and counts", "--config --set --import --json"),
     "evaluate": (
         "score a model on the test split",
-        "model --set --backend --precision --data-dir --json",
+        "model --set --backend --precision --data-dir --import --json",
     ),
-    "predict": ("classify images", "model images --top --backend --precision --json --csv"),
+    "predict": (
+        "classify images",
+        "model images --top --backend --precision --import --json --csv",
+    ),
+    "gradcheck": ("compare backpropagation with finite differences", "--config --set --import"),
+    "report": ("write a run's report.html again", "run --data-dir --import"),
+    "visualize": (
+        "draw an image's feature maps and where the model looks",
+        "model image --output --import",
+    ),
+    "schema": ("print the JSON Schema of a config, for an editor", "--import"),
     "configs": ("list the shipped configs, or print one", "name"),
     "doctor": ("show versions, threads and the GPU, and test the backends", ""),
 }

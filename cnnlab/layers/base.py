@@ -14,6 +14,20 @@ Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", patter
 
 
 @dataclass
+class Trace:
+    """What passed through one layer. For an activation φ these are the course's ā, a and Δ."""
+
+    signal: Array  # what it received
+    output: Array
+    delta: Array = None  # ∂L/∂signal
+    output_gradient: Array = None  # ∂L/∂output
+
+    def download(self, ops: Backend) -> "Trace":
+        arrays = (self.signal, self.output, self.delta, self.output_gradient)
+        return Trace(*(None if array is None else ops.download(array) for array in arrays))
+
+
+@dataclass
 class Context:
     """One pass through the network: the ops, the mode, and what forward leaves for backward."""
 
@@ -23,11 +37,11 @@ class Context:
     seed: int = 0
     learning: bool = False  # whether running statistics may move
     need_dx: bool = True  # during backward: whether anything wants this layer's input gradient
-    outputs: dict[str, Array] | None = None  # collects every layer's output, if given
+    traces: dict[str, Trace] | None = None  # collects every layer's arrays, if given
     _saved: dict[str | None, tuple[Any, ...]] = field(default_factory=dict)
 
     def save(self, layer: "Layer", *values: Any) -> None:
-        if self.training:
+        if self.training or self.traces is not None:
             self._saved[layer.name] = values
 
     def restore(self, layer: "Layer") -> tuple[Any, ...]:
@@ -148,9 +162,10 @@ def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
 
 def forward_all(layers: Sequence[Layer], x: Array, ctx: Context) -> Array:
     for layer in layers:
-        x = layer.forward(x, ctx)
-        if ctx.outputs is not None:
-            ctx.outputs[str(layer.name)] = x
+        y = layer.forward(x, ctx)
+        if ctx.traces is not None:
+            ctx.traces[str(layer.name)] = Trace(x, y)
+        x = y
     return x
 
 
@@ -160,5 +175,9 @@ def backward_all(layers: Sequence[Layer], dy: Array, ctx: Context, need_dx: bool
     first = 0 if need_dx else next(learning, len(layers))
     for index in reversed(range(first, len(layers))):
         ctx.need_dx = need_dx or index > first
-        dy = layers[index].backward(dy, ctx)
+        dx = layers[index].backward(dy, ctx)
+        if ctx.traces is not None:
+            trace = ctx.traces[str(layers[index].name)]
+            trace.delta, trace.output_gradient = dx, dy
+        dy = dx
     return dy

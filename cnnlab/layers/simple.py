@@ -34,13 +34,15 @@ class Dropout(Layer, kind="dropout"):
 
     def forward(self, x: Array, ctx: Context) -> Array:
         """y = x · mask / (1 − rate)"""
-        return self._mask(x, ctx) if ctx.training else x
+        return self._mask(x, ctx)
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         """∂L/∂x = dy · mask / (1 − rate). The same key and clock draw the same mask again."""
         return self._mask(dy, ctx)
 
     def _mask(self, values: Array, ctx: Context) -> Array:
+        if not ctx.training:
+            return values
         key = stream_key(ctx.seed, f"{self.name}.mask")
         return ctx.ops.dropout(values, self.rate, key, ctx.clock)
 
