@@ -1,18 +1,22 @@
 """A model file that also holds all that is needed to go on training.
 
 Shuffling, augmentation and dropout are functions of the seed and the epoch, so there is no random
-state to keep: the weights, the optimizer's averages and the history are everything.
+state to keep: the weights, the optimizer's averages, fp16's loss scale and the history are
+everything.
 """
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cnnlab import model_file
 from cnnlab.config import Config
 from cnnlab.errors import InputError
 from cnnlab.options import show
 from cnnlab.parameters import download_all, write_all
+from cnnlab.step import LOSS_SCALE, Step
 from cnnlab.trainer import Trainer
 
 MAY_CHANGE = ("name", "backend", "precision", "train.epochs", "train.tolerance", "train.patience")
@@ -40,9 +44,18 @@ def restore(path: Path, trainer: Trainer, config: Config) -> None:
             raise InputError(f"its classes were {show(content.description.classes)}.")
         model.load_state_dict(content.tensors)
         model._preprocessing = content.description.preprocessing
-        write_all(model._ops, trainer._step.state(), content.training_tensors or {})
+        _restore_step(trainer._step, content.training_tensors or {})
         trainer._steps_done = int(content.training["steps"])
         trainer.history = list(content.training["history"])
+
+
+def _restore_step(step: Step, tensors: dict[str, np.ndarray]) -> None:
+    """The precision may have changed, so a loss scale is restored only if both sides have one."""
+    arrays = step.state()
+    if LOSS_SCALE not in arrays or LOSS_SCALE not in tensors:
+        arrays.pop(LOSS_SCALE, None)
+        tensors = {name: tensor for name, tensor in tensors.items() if name != LOSS_SCALE}
+    write_all(step.ops, arrays, tensors)
 
 
 def require_same_run(saved: Config, config: Config) -> None:

@@ -9,9 +9,14 @@ from cnnlab.losses import Tally
 from cnnlab.model import Model
 from cnnlab.optim import Optimizer
 
+LOSS_SCALE = "loss_scale"
+
 
 class Step:
-    """Holds what lasts from step to step: the optimizer's running averages and the score."""
+    """Holds what lasts from step to step: the optimizer's running averages and the score.
+
+    In fp16 it also holds the loss scale.
+    """
 
     def __init__(self, model: Model, optimizer: Optimizer, training: Training) -> None:
         self.model, self.optimizer, self.training = model, optimizer, training
@@ -24,9 +29,14 @@ class Step:
         self.slots = {name: self.ops.zeros(flat) for name in optimizer.slots()}
         self.gradient_sum = self.ops.zeros(flat) if training.accumulate > 1 else None
         self.tally = Tally(model._loss, self.ops)
+        self.loss_scale = self.ops.new_loss_scale()
 
     def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
+        with self.ops.scaling(self.loss_scale):
+            self._run(samples, tick, count, batch_size)
+
+    def _run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         ops, model, gradients = self.ops, self.model, self.parameters.gradients
         weight = model._loss.weight(count)
         for done in range(0, count, batch_size):
@@ -45,9 +55,10 @@ class Step:
         self.optimizer.update(ops, weights, gradients, self.slots, self.segments, clock)
 
     def state(self) -> dict[str, Array]:
-        """The running averages, by names such as "velocity/conv1.weight"."""
-        return {
+        """The running averages, by names such as "velocity/conv1.weight", and any loss scale."""
+        averages = {
             f"{slot}/{name}": view
             for slot, flat in self.slots.items()
             for name, view in self.parameters.views(flat).items()
         }
+        return averages if self.loss_scale is None else averages | {LOSS_SCALE: self.loss_scale}

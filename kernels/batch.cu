@@ -3,6 +3,7 @@
 // Picking, normalising and augmenting are one pass. A thread works backward from its output
 // cell to the pixel that the cell shows, and draws the image's random numbers for itself.
 #include "random.cuh"
+#include "real.cuh"
 #include "window.cuh"
 
 enum Flip { NEVER, RANDOM, ALTERNATE };
@@ -49,7 +50,7 @@ __device__ inline bool is_cut(int cell, int size, int side, unsigned bits) {
 template <class Pixel>
 __device__ inline void gather_inputs(
     const Pixel* inputs, const int* order, const Tick* clock, const float* scale,
-    const float* offset, float* batch, BatchShape b, Augmentation a) {
+    const float* offset, real* batch, BatchShape b, Augmentation a) {
     int i = thread_index();
     if (i >= b.N * b.H * b.W * b.C) return;
     auto [n, h, w, c] = cell_at(i, b.H, b.W, b.C);
@@ -63,18 +64,18 @@ __device__ inline void gather_inputs(
 
     const Pixel* image = inputs + (long long)row * (b.H * b.W * b.C);
     bool blank = cut || !within(h, b.H) || !within(w, b.W);
-    batch[i] = blank ? 0.0f : image[(h * b.W + w) * b.C + c] * scale[c] + offset[c];
+    batch[i] = to_real(blank ? 0.0f : image[(h * b.W + w) * b.C + c] * scale[c] + offset[c]);
 }
 
 extern "C" __global__ void gather_bytes(
     MAY_BE_HUGE const unsigned char* inputs, const int* order, const Tick* clock,
-    const float* scale, const float* offset, float* batch, BatchShape b, Augmentation a) {
+    const float* scale, const float* offset, real* batch, BatchShape b, Augmentation a) {
     gather_inputs(inputs, order, clock, scale, offset, batch, b, a);
 }
 
 extern "C" __global__ void gather_floats(
     MAY_BE_HUGE const float* inputs, const int* order, const Tick* clock, const float* scale,
-    const float* offset, float* batch, BatchShape b, Augmentation a) {
+    const float* offset, real* batch, BatchShape b, Augmentation a) {
     gather_inputs(inputs, order, clock, scale, offset, batch, b, a);
 }
 

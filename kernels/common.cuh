@@ -37,6 +37,11 @@ __device__ inline int operator%(int n, const Divisor& d) { return n - n / d * d.
 __device__ inline int thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Whether `a` replaces `b` in a search for the first largest value. NaN wins, so that it travels.
-__device__ inline bool beats(float a, float b) { return a > b || (a != a && b == b); }
+__device__ inline bool beats(float a, float b) { return !(a <= b) & (b == b); }
 
 __device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+
+// keep · *old + take · value. What is not kept is not read, as it may hold anything.
+__device__ inline float blended(const float* old, float keep, float value, float take) {
+    return (keep == 0.0f ? 0.0f : keep * *old) + take * value;
+}

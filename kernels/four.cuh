@@ -1,4 +1,4 @@
-// Four neighbouring values a thread, for kernels that only stream through memory.
+// Four neighbouring float32 values a thread: packs.cuh for weights and their gradients.
 //
 // Such a kernel runs as fast as it can keep loads in flight, and one 16-byte load asks for four
 // times as much as a plain one. The end of an array, and a slice that starts between 16-byte

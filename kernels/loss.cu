@@ -1,39 +1,43 @@
-// The loss, its gradient and the number of right answers, one warp a sample.
+// Softmax, the loss, its gradient and the number of right answers, a team of threads a sample.
 //
-// The totals stay on the GPU, so the host need not wait for a step to finish.
-#include "columns.cuh"
+// A batch's outputs are usually so few that one block takes them all. It can then add up the scores
+// by itself, and the whole op is one launch. The totals stay on the GPU, so the host need not wait
+// for a step to finish.
+#include "loss_scale.cuh"
 #include "rows.cuh"
 
 enum LossKind { CROSS_ENTROPY, BINARY_CROSS_ENTROPY, QUADRATIC };
 
+constexpr int MOST_THREADS = 1024;  // in a block
+
 // A sample's K outputs z and targets t, and where its gradient goes.
 struct Sample {
-    const float* z;
+    Row z;
     const float* values;  // t, or null if a label stands for it
     int label;
     int K;
-    float* dz;
+    real* dz;
 
     __device__ float t(int k) const { return values ? values[k] : K == 1 ? label : label == k; }
 };
 
-// Each loss writes scale · ∂loss/∂z, and returns this lane's part of the loss.
+// Each loss writes scale · ∂loss/∂z, and returns this member's part of the loss.
 
 // With aₖ = cₖ ((1 − smoothing) tₖ + smoothing / K):
 // loss = −Σ aₖ ln softmax(z)ₖ, and ∂loss/∂zₖ = softmax(z)ₖ Σ a − aₖ.
-__device__ inline float cross_entropy(Sample s, float scale, float smoothing, const float* c) {
+__device__ inline float cross_entropy(
+    Sample s, float largest, float scale, float smoothing, const float* c) {
     auto a = [&](int k) {
         return (c ? c[k] : 1.0f) * ((1.0f - smoothing) * s.t(k) + smoothing / s.K);
     };
-    float largest = s.z[first_largest(s.z, s.K)];
     float sum = sum_of_exponentials(s.z, s.K, largest);
     float total_a = 0.0f, loss = 0.0f;
-    for (int k = lane(); k < s.K; k += WARP) total_a += a(k);
-    total_a = sum_across_warp(total_a);
-    for (int k = lane(); k < s.K; k += WARP) {
+    for (int k = member(); k < s.K; k += team_size()) total_a += a(k);
+    total_a = sum_across_team(total_a);
+    for (int k = member(); k < s.K; k += team_size()) {
         float shifted = s.z[k] - largest;
         loss -= a(k) * (shifted - logf(sum));
-        s.dz[k] = scale * (expf(shifted) / sum * total_a - a(k));
+        s.dz[k] = to_real(scale * (expf(shifted) / sum * total_a - a(k)));
     }
     return loss;
 }
@@ -41,10 +45,10 @@ __device__ inline float cross_entropy(Sample s, float scale, float smoothing, co
 // loss = Σ ln(1 + exp z) − t z, arranged so that exp cannot overflow. ∂loss/∂z = σ(z) − t.
 __device__ inline float binary_cross_entropy(Sample s, float scale) {
     float loss = 0.0f;
-    for (int k = lane(); k < s.K; k += WARP) {
+    for (int k = member(); k < s.K; k += team_size()) {
         float z = s.z[k];
         loss += fmaxf(z, 0.0f) - s.t(k) * z + log1pf(expf(-fabsf(z)));
-        s.dz[k] = scale * (sigmoid(z) - s.t(k));
+        s.dz[k] = to_real(scale * (sigmoid(z) - s.t(k)));
     }
     return loss;
 }
@@ -52,54 +56,94 @@ __device__ inline float binary_cross_entropy(Sample s, float scale) {
 // loss = ½ Σ (z − t)², and ∂loss/∂z = z − t.
 __device__ inline float quadratic(Sample s, float scale) {
     float loss = 0.0f;
-    for (int k = lane(); k < s.K; k += WARP) {
+    for (int k = member(); k < s.K; k += team_size()) {
         float error = s.z[k] - s.t(k);
         loss += 0.5f * error * error;
-        s.dz[k] = scale * error;
+        s.dz[k] = to_real(scale * error);
     }
     return loss;
 }
 
 // 1 or 0 for a choice among classes; for separate yes-or-no answers, the share that is right.
-__device__ inline double rightness(Sample s, LossKind kind) {
+__device__ inline double rightness(Sample s, LossKind kind, int choice) {
     bool yes_or_no = s.K == 1 || (kind == BINARY_CROSS_ENTROPY && s.values);
-    if (!yes_or_no)
-        return first_largest(s.z, s.K) == (s.values ? first_largest(s.values, s.K) : s.label);
+    if (!yes_or_no) return choice == (s.values ? first_largest(s.values, s.K).index : s.label);
 
     float threshold = kind == QUADRATIC ? 0.5f : 0.0f, right = 0.0f;
-    for (int k = lane(); k < s.K; k += WARP) right += (s.z[k] > threshold) == (s.t(k) > 0.5f);
-    return (double)sum_across_warp(right) / s.K;
+    for (int k = member(); k < s.K; k += team_size())
+        right += (s.z[k] > threshold) == (s.t(k) > 0.5f);
+    return (double)sum_across_team(right) / s.K;
 }
 
-// The targets are either `labels` (N,) or `values` (N, K).
-// scores (N, 2) gets each sample's loss and rightness.
-extern "C" __global__ void loss(
-    LossKind kind, const float* outputs, MAY_BE_NULL const int* labels,
-    MAY_BE_NULL const float* values, MAY_BE_NULL const float* class_weights, float* gradient,
-    double* scores, float scale, float smoothing, int N, int K) {
-    int n = my_row();
-    if (n >= N) return;
-    Sample s{outputs + n * K, values ? values + n * K : nullptr, labels ? labels[n] : 0, K,
-             gradient + n * K};
+struct Score {
+    double loss, right;
+};
 
-    float part = kind == CROSS_ENTROPY ? cross_entropy(s, scale, smoothing, class_weights)
-                 : kind == QUADRATIC   ? quadratic(s, scale)
-                                       : binary_cross_entropy(s, scale);
-    float whole = sum_across_warp(part);
-    double right = rightness(s, kind);
-    if (lane() > 0) return;
-    scores[2 * n] = whole;
-    scores[2 * n + 1] = right;
+__device__ inline int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+__device__ inline Score sum_across_warp(Score score) {
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        score.loss += __shfl_xor_sync(ALL_LANES, score.loss, distance);
+        score.right += __shfl_xor_sync(ALL_LANES, score.right, distance);
+    }
+    return score;
 }
 
-// For one block, one thread wide. `totals` holds the sum of the losses, the number of right
-// answers, and the first step whose loss was not finite.
-extern "C" __global__ void add_to_totals(
-    const double* scores, double* totals, const Tick* clock, int N) {
-    double losses = sum_column(scores, N, 2, 0), right = sum_column(scores, N, 2, 1);
-    if (threadIdx.y > 0) return;
-    totals[0] += losses;
-    totals[1] += right;
-    bool finite = losses - losses == 0;  // ∞ − ∞ and NaN − NaN are NaN
+// Every thread of a block of whole warps must call it. The first warp gets the sum.
+__device__ inline Score sum_across_block(Score score) {
+    __shared__ Score of_warp[MOST_THREADS / WARP];
+    int me = thread_in_block(), warps = blockDim.x * blockDim.y / WARP;
+    score = sum_across_warp(score);
+    if (me % WARP == 0) of_warp[me / WARP] = score;
+    __syncthreads();
+    if (me >= WARP) return score;
+    return sum_across_warp(me < warps ? of_warp[me] : Score{});
+}
+
+// `totals` holds the sum of the losses, the number of right answers, and the first step whose loss
+// was not finite.
+__device__ inline void record(Score score, double* totals, const Tick* clock) {
+    totals[0] += score.loss;
+    totals[1] += score.right;
+    bool finite = score.loss - score.loss == 0;  // ∞ − ∞ and NaN − NaN are NaN
     if (!finite && totals[2] == 0) totals[2] = clock->step;
+}
+
+// The targets are either `labels` (N,) or `values` (N, K). Several blocks cannot all add to the
+// totals, so they leave their sums in scores (gridDim.x, 2).
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) loss(
+    LossKind kind, const real* __restrict__ outputs, MAY_BE_NULL const int* __restrict__ labels,
+    MAY_BE_NULL const float* __restrict__ values,
+    MAY_BE_NULL const float* __restrict__ class_weights, real* __restrict__ gradient,
+    MAY_BE_NULL double* scores, double* totals, const Tick* clock,
+    MAY_BE_NULL const float* loss_scale, float scale, float smoothing, int N, int K) {
+    scale *= factor_of(loss_scale);
+    Score score{};
+    for (int n = my_row(); n < N; n += gridDim.x * blockDim.y) {
+        Sample s{{outputs + n * K}, values ? values + n * K : nullptr, labels ? labels[n] : 0, K,
+                 gradient + n * K};
+        Largest top = first_largest(s.z, K);
+        score.loss += kind == QUADRATIC              ? quadratic(s, scale)
+                      : kind == BINARY_CROSS_ENTROPY ? binary_cross_entropy(s, scale)
+                      : cross_entropy(s, top.value, scale, smoothing, class_weights);
+        double right = rightness(s, kind, top.index);
+        if (member() == 0) score.right += right;
+    }
+    score = sum_across_block(score);
+    if (thread_in_block() > 0) return;
+    if (!scores) return record(score, totals, clock);
+    scores[2 * blockIdx.x] = score.loss;
+    scores[2 * blockIdx.x + 1] = score.right;
+}
+
+// For one block, after a loss that took `parts` blocks.
+extern "C" __global__ void add_to_totals(
+    const double* scores, double* totals, const Tick* clock, int parts) {
+    Score score{};
+    for (int part = threadIdx.x; part < parts; part += blockDim.x) {
+        score.loss += scores[2 * part];
+        score.right += scores[2 * part + 1];
+    }
+    score = sum_across_block(score);
+    if (threadIdx.x == 0) record(score, totals, clock);
 }

@@ -1,8 +1,10 @@
 // Batch normalisation, with x seen as a matrix (rows, channels).
 //
 // A thread stays in one channel and walks down the rows (columns.cuh), so it works out that
-// channel's constants once. Both statistics come from one pass over x.
+// channel's constants once. Both statistics come from one pass over x. fused_norm.cu does the same
+// together with the layers that follow.
 #include "columns.cuh"
+#include "real.cuh"
 
 // First stage: partial (gridDim.y, 2, channels) gets Σ x and Σ x².
 //
@@ -10,14 +12,14 @@
 // spread, and float64 is slow on most GPUs. So a thread sums in float32 the small distances
 // d = x − x₀ from its own first value, and only converts its totals to float64.
 extern "C" __global__ void moment_sums(
-    const float* __restrict__ x, double* __restrict__ partial, int rows, int channels) {
+    const real* __restrict__ x, double* __restrict__ partial, int rows, int channels) {
     int c = my_column(), count = 0;
     float origin = 0.0f, sum = 0.0f, squares = 0.0f;
     if (c < channels && first_row() < rows) {
-        origin = x[first_row() * channels + c];
+        origin = to_float(x[first_row() * channels + c]);
 #pragma unroll 4
         for (int row = first_row(); row < rows; row += row_step(), count++) {
-            float d = x[row * channels + c] - origin;
+            float d = to_float(x[row * channels + c]) - origin;
             sum += d;
             squares += d * d;
         }
@@ -45,21 +47,21 @@ extern "C" __global__ void moments(
 
 // y = γ x̂ + β, where x̂ = (x − mean) / σ and σ = √(variance + eps)
 extern "C" __global__ void normalize(
-    const float* __restrict__ x, const float* __restrict__ mean, const float* __restrict__ variance,
+    const real* __restrict__ x, const float* __restrict__ mean, const float* __restrict__ variance,
     MAY_BE_NULL const float* __restrict__ gamma, const float* __restrict__ beta,
-    float* __restrict__ y, float eps, int rows, int channels) {
+    real* __restrict__ y, float eps, int rows, int channels) {
     int c = my_column();
     if (c >= channels) return;
     float centre = mean[c], shift = beta[c];
     float gain = (gamma ? gamma[c] : 1.0f) / sqrtf(variance[c] + eps);
 #pragma unroll 4
     for (int row = first_row(); row < rows; row += row_step())
-        y[row * channels + c] = (x[row * channels + c] - centre) * gain + shift;
+        y[row * channels + c] = to_real((to_float(x[row * channels + c]) - centre) * gain + shift);
 }
 
 // First stage: partial (gridDim.y, 2, channels) gets Σ dy and Σ dy (x − mean).
 extern "C" __global__ void gradient_sums(
-    const float* __restrict__ dy, const float* __restrict__ x, const float* __restrict__ mean,
+    const real* __restrict__ dy, const real* __restrict__ x, const float* __restrict__ mean,
     double* __restrict__ partial, int rows, int channels) {
     int c = my_column();
     float sum = 0.0f, weighted = 0.0f;
@@ -68,8 +70,8 @@ extern "C" __global__ void gradient_sums(
 #pragma unroll 4
         for (int row = first_row(); row < rows; row += row_step()) {
             int i = row * channels + c;
-            sum += dy[i];
-            weighted += dy[i] * (x[i] - centre);
+            sum += to_float(dy[i]);
+            weighted += to_float(dy[i]) * (to_float(x[i]) - centre);
         }
     }
     double block_sum = sum_down_block(sum), block_weighted = sum_down_block(weighted);
@@ -93,9 +95,9 @@ extern "C" __global__ void parameter_gradients(
 // dx = γ/σ · (dy − (∂L/∂β + x̂ ∂L/∂γ) / rows). The last two terms are the paths through the mean
 // and the variance, so they are there only if those came from this batch.
 extern "C" __global__ void normalize_backward(
-    const float* __restrict__ dy, const float* __restrict__ x, const float* __restrict__ mean,
+    const real* __restrict__ dy, const real* __restrict__ x, const float* __restrict__ mean,
     const float* __restrict__ variance, MAY_BE_NULL const float* __restrict__ gamma,
-    const float* __restrict__ dgamma, const float* __restrict__ dbeta, float* __restrict__ dx,
+    const float* __restrict__ dgamma, const float* __restrict__ dbeta, real* __restrict__ dx,
     float eps, bool from_batch, int rows, int channels) {
     int c = my_column();
     if (c >= channels) return;
@@ -106,7 +108,8 @@ extern "C" __global__ void normalize_backward(
 #pragma unroll 4
     for (int row = first_row(); row < rows; row += row_step()) {
         int i = row * channels + c;
-        dx[i] = gain * (from_batch ? dy[i] - level - (x[i] - centre) * tilt : dy[i]);
+        float g = to_float(dy[i]);
+        dx[i] = to_real(gain * (from_batch ? g - level - (to_float(x[i]) - centre) * tilt : g));
     }
 }
 
@@ -114,5 +117,5 @@ extern "C" __global__ void normalize_backward(
 extern "C" __global__ void blend(
     float* target, float keep, const float* source, float take, int count) {
     int i = thread_index();
-    if (i < count) target[i] = (keep == 0.0f ? 0.0f : keep * target[i]) + take * source[i];
+    if (i < count) target[i] = blended(target + i, keep, source[i], take);
 }

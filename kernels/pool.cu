@@ -3,6 +3,7 @@
 // Neighbouring threads take neighbouring channels, so a warp reads whole lines of memory. Going
 // backward, a cell gathers from the windows that cover it. Were windows to scatter to their cells,
 // those that overlap would need atomic additions.
+#include "real.cuh"
 #include "window.cuh"
 
 // start ≤ i < stop
@@ -34,7 +35,7 @@ __device__ inline Span columns_of(int q, const Window& g) {
 
 // `winners` gets the index in x of each window's first largest cell.
 extern "C" __global__ void max_pool(
-    const float* __restrict__ x, float* __restrict__ y, int* __restrict__ winners, Window g) {
+    const real* __restrict__ x, real* __restrict__ y, int* __restrict__ winners, Window g) {
     int i = thread_index();
     if (i >= g.N * g.P * g.Q * g.C) return;
     auto [n, p, q, c] = cell_at(i, g.P, g.Q, g.C);
@@ -45,16 +46,17 @@ extern "C" __global__ void max_pool(
     for (int h = rows.start; h < rows.stop; h++) {
         for (int w = columns.start; w < columns.stop; w++) {
             int cell = ((n * g.H + h) * g.W + w) * g.C + c;
-            if (winner < 0 || beats(x[cell], largest)) winner = cell, largest = x[cell];
+            float value = to_float(x[cell]);
+            if (winner < 0 || beats(value, largest)) winner = cell, largest = value;
         }
     }
-    y[i] = largest;
+    y[i] = to_real(largest);
     winners[i] = winner;
 }
 
 // dx = the sum of dy over the windows that the cell won
 extern "C" __global__ void max_pool_backward(
-    const float* __restrict__ dy, const int* __restrict__ winners, float* __restrict__ dx,
+    const real* __restrict__ dy, const int* __restrict__ winners, real* __restrict__ dx,
     Window g) {
     int i = thread_index();
     if (i >= g.N * g.H * g.W * g.C) return;
@@ -66,15 +68,15 @@ extern "C" __global__ void max_pool_backward(
     for (int p = down.start; p < down.stop; p++) {
         for (int q = across.start; q < across.stop; q++) {
             int window = ((n * g.P + p) * g.Q + q) * g.C + c;
-            float gradient = dy[window];  // read before it is known to count, so both loads overlap
+            float gradient = to_float(dy[window]);  // read even if it lost, so both loads overlap
             sum += winners[window] == i ? gradient : 0.0f;
         }
     }
-    dx[i] = sum;
+    dx[i] = to_real(sum);
 }
 
 // y = the mean of the window's cells, not counting padding
-extern "C" __global__ void avg_pool(const float* __restrict__ x, float* __restrict__ y, Window g) {
+extern "C" __global__ void avg_pool(const real* __restrict__ x, real* __restrict__ y, Window g) {
     int i = thread_index();
     if (i >= g.N * g.P * g.Q * g.C) return;
     auto [n, p, q, c] = cell_at(i, g.P, g.Q, g.C);
@@ -83,13 +85,13 @@ extern "C" __global__ void avg_pool(const float* __restrict__ x, float* __restri
     float sum = 0.0f;
     for (int h = rows.start; h < rows.stop; h++)
         for (int w = columns.start; w < columns.stop; w++)
-            sum += x[((n * g.H + h) * g.W + w) * g.C + c];
-    y[i] = sum / (rows.length() * columns.length());
+            sum += to_float(x[((n * g.H + h) * g.W + w) * g.C + c]);
+    y[i] = to_real(sum / (rows.length() * columns.length()));
 }
 
 // dx = the sum, over the windows that cover the cell, of dy / the window's number of cells
 extern "C" __global__ void avg_pool_backward(
-    const float* __restrict__ dy, float* __restrict__ dx, Window g) {
+    const real* __restrict__ dy, real* __restrict__ dx, Window g) {
     int i = thread_index();
     if (i >= g.N * g.H * g.W * g.C) return;
     auto [n, h, w, c] = cell_at(i, g.H, g.W, g.C);
@@ -100,8 +102,8 @@ extern "C" __global__ void avg_pool_backward(
     for (int p = down.start; p < down.stop; p++) {
         for (int q = across.start; q < across.stop; q++) {
             int cells = rows_of(p, g).length() * columns_of(q, g).length();
-            sum += dy[((n * g.P + p) * g.Q + q) * g.C + c] / cells;
+            sum += to_float(dy[((n * g.P + p) * g.Q + q) * g.C + c]) / cells;
         }
     }
-    dx[i] = sum;
+    dx[i] = to_real(sum);
 }

@@ -1,37 +1,60 @@
-// Work along the rows of a matrix, such as a sample's logits: one warp a row.
+// Work along the rows of a matrix, such as a sample's logits: a team of threads for each row.
 //
-// The warp's 32 lanes take turns at the columns, and combine their results by swapping registers,
-// with no shared memory and no barrier. Every lane ends up with the answer.
+// A team is blockDim.x lanes of one warp: 1, 2, 4, … or 32. They take turns at the columns, and
+// combine their results by swapping registers, with no shared memory and no barrier. Every member
+// ends up with the answer.
 #pragma once
 #include "common.cuh"
+#include "real.cuh"
 
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
 
-__device__ inline int my_row() { return blockIdx.x * (BLOCK / WARP) + threadIdx.x / WARP; }
-__device__ inline int lane() { return threadIdx.x % WARP; }
+__device__ inline int my_row() { return blockIdx.x * blockDim.y + threadIdx.y; }
+__device__ inline int member() { return threadIdx.x; }
+__device__ inline int team_size() { return blockDim.x; }
 
-__device__ inline float sum_across_warp(float value) {
-    for (int distance = WARP / 2; distance > 0; distance /= 2)
-        value += __shfl_xor_sync(ALL_LANES, value, distance);
+// A bit for each lane of the warp that is in this thread's team.
+__device__ inline unsigned team_lanes() {
+    return ALL_LANES >> (WARP - team_size()) << (threadIdx.y * team_size() % WARP);
+}
+
+__device__ inline float sum_across_team(float value) {
+    for (int distance = team_size() / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(team_lanes(), value, distance);
     return value;
 }
 
-// The index of the first largest of a row's values.
-__device__ inline int first_largest(const float* row, int count) {
-    int best = 0;
-    for (int k = lane(); k < count; k += WARP)
-        if (beats(row[k], row[best])) best = k;
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        int other = __shfl_xor_sync(ALL_LANES, best, distance);
-        int early = min(best, other), late = max(best, other);
-        best = beats(row[late], row[early]) ? late : early;
+// A row of activations, which reads as float32.
+struct Row {
+    const real* values;
+
+    __device__ float operator[](int k) const { return to_float(values[k]); }
+};
+
+struct Largest {
+    int index;
+    float value;
+};
+
+// The first largest of a row's values. The row is a Row or a pointer to floats.
+template <class Values>
+__device__ inline Largest first_largest(Values row, int count) {
+    Largest best{0, row[0]};
+    for (int k = member(); k < count; k += team_size())
+        if (beats(row[k], best.value)) best = {k, row[k]};
+    for (int distance = team_size() / 2; distance > 0; distance /= 2) {
+        Largest other{__shfl_xor_sync(team_lanes(), best.index, distance),
+                      __shfl_xor_sync(team_lanes(), best.value, distance)};
+        bool wins_ties = other.index < best.index;
+        if (wins_ties ? !beats(best.value, other.value) : beats(other.value, best.value))
+            best = other;
     }
     return best;
 }
 
 // Σₖ exp(rowₖ − largest): the denominator of softmax, shifted so that no term overflows.
-__device__ inline float sum_of_exponentials(const float* row, int count, float largest) {
+__device__ inline float sum_of_exponentials(Row row, int count, float largest) {
     float sum = 0.0f;
-    for (int k = lane(); k < count; k += WARP) sum += expf(row[k] - largest);
-    return sum_across_warp(sum);
+    for (int k = member(); k < count; k += team_size()) sum += expf(row[k] - largest);
+    return sum_across_team(sum);
 }

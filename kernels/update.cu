@@ -1,24 +1,76 @@
 // The optimizers, with PyTorch's formulas, and gradient clipping.
 //
-// An update reads and writes each weight and its state once, four values a thread. The learning
-// rate and the step come from the clock.
+// The whole update is one launch, which reads and writes each weight and its state once, four
+// values a thread. While it holds a new weight it also writes the 16-bit mirror that convolutions
+// read. The learning rate and the step come from the clock.
 #include "columns.cuh"
 #include "four.cuh"
+#include "loss_scale.cuh"
+#include "real.cuh"
+
+// See Segment in cnnlab/backends/base.py.
+struct Segment {
+    int start, stop;
+    float lr_factor, weight_decay;
+};
+
+// For one thread. It fills the table without a copy from the host.
+extern "C" __global__ void set_segment(Segment* table, int index, Segment segment) {
+    table[index] = segment;
+}
+
+// Calls update(j, segment) for each of this thread's four weights that lies in a segment. The table
+// is in order, so halving it finds the first one's.
+template <class Update>
+__device__ __forceinline__ void for_my_weights(const Segment* table, int segments, Update update) {
+    int index = 0;
+    for (int last = segments - 1; index < last;) {
+        int middle = (index + last) / 2;
+        if (table[middle].stop <= first_of_four()) index = middle + 1;
+        else last = middle;
+    }
+    Segment segment = table[index];
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+        int i = first_of_four() + j;
+        while (segment.stop <= i && index + 1 < segments) segment = table[++index];
+        if (segment.start <= i && i < segment.stop) update(j, segment);
+    }
+}
+
+struct __align__(4 * sizeof(real)) FourReals {
+    real values[4];
+};
+
+// The mirror is laid out like the weights, so it is aligned wherever they are.
+__device__ __forceinline__ void store_weights(float* weights, real* mirror, int count, Four w) {
+    store_four(weights, count, w);
+    if (!mirror) return;
+    int i = first_of_four();
+    if (fits_one_access(weights, count)) {
+        *(FourReals*)(mirror + i) = {{to_real(w[0]), to_real(w[1]), to_real(w[2]), to_real(w[3])}};
+        return;
+    }
+    for (int j = 0; j < 4; j++)
+        if (i + j < count) mirror[i + j] = to_real(w[j]);
+}
 
 // g ← g + decay · w;  v ← momentum · v + g;  w ← w − lr · (v, or Nesterov's g + momentum · v)
 extern "C" __global__ void sgd(
-    float* __restrict__ weights, const float* __restrict__ gradients,
-    MAY_BE_NULL float* __restrict__ velocity, const Tick* __restrict__ clock, float lr_factor,
-    float decay, float momentum, bool nesterov, int count) {
-    float lr = clock->lr * lr_factor;
+    float* __restrict__ weights, MAY_BE_NULL real* __restrict__ mirror,
+    const float* __restrict__ gradients, MAY_BE_NULL float* __restrict__ velocity,
+    const Segment* __restrict__ table, int segments, const Tick* __restrict__ clock,
+    MAY_BE_NULL const float* __restrict__ loss_scale, float momentum, bool nesterov, int count) {
+    float unscale = loss_scale ? loss_scale[UNSCALE] : 1.0f, lr = clock->lr;
+    if (unscale == 0.0f) return;
     Four w = load_four(weights, count), g = load_four(gradients, count);
     Four v = velocity ? load_four(velocity, count) : Four{};
-    for (int j = 0; j < 4; j++) {
-        g[j] += decay * w[j];
+    for_my_weights(table, segments, [&](int j, Segment segment) {
+        g[j] = unscale * g[j] + segment.weight_decay * w[j];
         v[j] = momentum * v[j] + g[j];
-        w[j] -= lr * (nesterov ? g[j] + momentum * v[j] : v[j]);
-    }
-    store_four(weights, count, w);
+        w[j] -= lr * segment.lr_factor * (nesterov ? g[j] + momentum * v[j] : v[j]);
+    });
+    store_weights(weights, mirror, count, w);
     if (velocity) store_four(velocity, count, v);
 }
 
@@ -28,23 +80,28 @@ __device__ inline float bias_correction(float rate, int t) { return -expm1f(t * 
 // m ← β₁ m + (1 − β₁) g;  v ← β₂ v + (1 − β₂) g²;  w ← w − lr · m̂ / (√v̂ + eps), where a hat
 // divides by 1 − βᵗ. Adam adds the decay to the gradient; AdamW (`decoupled`) shrinks the weight.
 extern "C" __global__ void adam(
-    float* __restrict__ weights, const float* __restrict__ gradients, float* __restrict__ mean,
-    float* __restrict__ square, const Tick* __restrict__ clock, float lr_factor, float decay,
-    float rate1, float rate2, float eps, bool decoupled, int count) {
+    float* __restrict__ weights, MAY_BE_NULL real* __restrict__ mirror,
+    const float* __restrict__ gradients, float* __restrict__ mean, float* __restrict__ square,
+    const Segment* __restrict__ table, int segments, const Tick* __restrict__ clock,
+    MAY_BE_NULL const float* __restrict__ loss_scale, float rate1, float rate2, float eps,
+    bool decoupled, int count) {
+    float unscale = loss_scale ? loss_scale[UNSCALE] : 1.0f;
+    if (unscale == 0.0f) return;
     Four w = load_four(weights, count), g = load_four(gradients, count);
     Four m = load_four(mean, count), v = load_four(square, count);
-    float lr = clock->lr * lr_factor;
-    float step_size = lr / bias_correction(rate1, clock->step);
-    float unbias = 1.0f / bias_correction(rate2, clock->step);
-#pragma unroll
-    for (int j = 0; j < 4; j++) {
-        if (decoupled) w[j] -= lr * decay * w[j];
-        else g[j] += decay * w[j];
+    // A skipped step has added nothing to m and v, so it does not count.
+    int t = clock->step - (loss_scale ? (int)loss_scale[SKIPPED_STEPS] : 0);
+    float unbias1 = 1.0f / bias_correction(rate1, t), unbias2 = 1.0f / bias_correction(rate2, t);
+    for_my_weights(table, segments, [&](int j, Segment segment) {
+        float lr = clock->lr * segment.lr_factor;
+        g[j] *= unscale;
+        if (decoupled) w[j] -= lr * segment.weight_decay * w[j];
+        else g[j] += segment.weight_decay * w[j];
         m[j] = (1.0f - rate1) * m[j] + rate1 * g[j];
         v[j] = (1.0f - rate2) * v[j] + rate2 * g[j] * g[j];
-        w[j] -= step_size * m[j] / (sqrtf(v[j] * unbias) + eps);
-    }
-    store_four(weights, count, w);
+        w[j] -= lr * unbias1 * m[j] / (sqrtf(v[j] * unbias2) + eps);
+    });
+    store_weights(weights, mirror, count, w);
     store_four(mean, count, m);
     store_four(square, count, v);
 }
@@ -61,13 +118,14 @@ extern "C" __global__ void sum_of_squares(
     if (threadIdx.y == 0) partial[blockIdx.y] = sum;
 }
 
-// g ← g · min(1, max_norm / (‖g‖ + 1e-6)). Every block adds up the partial sums for itself, in
-// the same order, which saves a launch.
+// g ← g · min(1, max_norm / (‖g‖ + 1e-6)), where ‖g‖ leaves out the loss scale. Every block adds
+// up the partial sums for itself, in the same order, which saves a launch.
 extern "C" __global__ void clip(
-    float* __restrict__ gradients, const double* __restrict__ partial, float max_norm, int count) {
+    float* __restrict__ gradients, const double* __restrict__ partial,
+    MAY_BE_NULL const float* __restrict__ loss_scale, float max_norm, int count) {
     double sum = 0;
     for (unsigned part = threadIdx.y; part < gridDim.y; part += blockDim.y) sum += partial[part];
-    float factor = max_norm / (sqrt(sum_down_block(sum)) + 1e-6);
+    float factor = max_norm / (sqrt(sum_down_block(sum)) / factor_of(loss_scale) + 1e-6);
     if (factor >= 1.0f) return;
 #pragma unroll 4
     for (int i = first_row(); i < count; i += row_step()) gradients[i] *= factor;

@@ -1,4 +1,4 @@
-"""The backends that tests run on, all in float32."""
+"""The backends that tests run on."""
 
 import os
 from functools import partial
@@ -8,34 +8,37 @@ import pytest
 from cnnlab.backends import cuda
 from cnnlab.backends.cuda import CudaBackend, NoGpu, open_gpu
 from cnnlab.backends.numpy import NumpyBackend
+from cnnlab.errors import OptionError
 from tests.emulator import EmulatedDevice
 
 BACKENDS = ["numpy", "emulator", "gpu"]
 
 
-def open_backend(name):
+def open_backend(name, precision="fp32"):
     """A fresh backend, or a skip. Besides BACKENDS, "numpy64" is NumPy in float64."""
     if name in ("numpy", "numpy64"):
         return NumpyBackend("fp64" if name == "numpy64" else "fp32")
-    return {"emulator": _open_emulator, "gpu": _open_gpu}[name]()
+    return {"emulator": _open_emulator, "gpu": _open_gpu}[name](precision)
 
 
-def use_backend(monkeypatch, name):
+def use_backend(monkeypatch, name, precision="fp32"):
     """What to pass as a model's `backend=`, so that it runs on that one of BACKENDS. Or a skip."""
     if name == "emulator":
         monkeypatch.setattr(cuda, "open_gpu", partial(CudaBackend, EmulatedDevice()))
     elif name == "gpu":
-        _open_gpu()
+        _open_gpu(precision)
     return "numpy" if name == "numpy" else "cuda"
 
 
-def _open_emulator():
-    return CudaBackend(EmulatedDevice())
+def _open_emulator(precision):
+    return CudaBackend(EmulatedDevice(), precision)
 
 
-def _open_gpu():
+def _open_gpu(precision):
     try:
-        return open_gpu()
+        return open_gpu(precision)
+    except OptionError as error:  # an older card
+        pytest.skip(error.problem)
     except NoGpu as error:
         reason = str(error)
     if os.environ.get("CNNLAB_TEST_GPU") == "1":

@@ -13,12 +13,6 @@ def select(name: BackendName, precision: Precision) -> tuple[Backend, str]:
     """The backend, and a sentence that says which it is and why."""
     from cnnlab.backends.numpy import NumpyBackend
 
-    if precision in ("bf16", "fp16"):
-        raise OptionError(
-            f"neither backend computes in {precision}. Use fp32, or mixed, which takes the "
-            "fastest type that the backend has.",
-            "precision",
-        )
     if precision == "fp64" and name == "cuda":
         raise OptionError("fp64 runs on NumPy only. Use fp32, or backend numpy.", "precision")
 
@@ -31,9 +25,15 @@ def select(name: BackendName, precision: Precision) -> tuple[Backend, str]:
         from cnnlab.backends import cuda
 
         try:
-            backend = cuda.open_gpu()
+            backend = cuda.open_gpu(precision)
         except cuda.NoGpu as error:
             if name == "cuda":
                 raise InputError(f"the cuda backend cannot run: {error}\n{error.fix}") from error
             backend, why = NumpyBackend("fp32"), f"; no GPU because {error}"
+    if precision in ("bf16", "fp16") and backend.name == "numpy":
+        raise OptionError(
+            f"{precision} needs a GPU, but the backend is numpy{why}. Use fp32, or mixed, which "
+            "takes the fastest type that the backend has.",
+            "precision",
+        )
     return backend, f"{backend.name} in {backend.precision} ({backend.describe()}){why}"

@@ -39,7 +39,7 @@ class BatchOps(MemoryOps):
         offset: DeviceArray,
         augmentation: Augmentation | None,
     ) -> DeviceArray:
-        batch = self.empty((count, *inputs.shape[1:]))
+        batch = self.empty_real((count, *inputs.shape[1:]))
         height, width = inputs.shape[1:-1] or (1, 1)
         shape = BatchShape(count, height, width, inputs.shape[-1])
         a = augmentation or Augmentation(key=0)

@@ -7,6 +7,8 @@ from cnnlab.backends.cuda.device import Dim3
 
 BLOCK = 256  # threads, as in common.cuh
 WARP = 32
+SLICE = 32  # channels, as in slices.cuh
+_MOST_THREADS = 1024  # in a block
 _ENOUGH_BLOCKS = 1024  # to fill the largest GPUs
 
 
@@ -34,7 +36,14 @@ def per_four(count: int) -> Grid:
 
 def per_row(rows: int) -> Grid:
     """A warp for each row (rows.cuh)."""
-    return per_value(rows * WARP)
+    return Grid((ceil_div(rows, BLOCK // WARP), 1, 1), (WARP, BLOCK // WARP, 1))
+
+
+def all_rows(rows: int, columns: int) -> Grid:
+    """One block for all rows (rows.cuh), with the largest teams that leave no row waiting."""
+    team = min(_power_of_two(columns), WARP, max(_MOST_THREADS // _power_of_two(rows), 1))
+    threads = min(ceil_div(max(rows, 1) * team, WARP) * WARP, _MOST_THREADS)
+    return Grid((1, 1, 1), (team, threads // team, 1))
 
 
 @lru_cache(maxsize=1024)
@@ -53,6 +62,19 @@ def whole_columns(rows: int, columns: int) -> Grid:
     height = min(_power_of_two(ceil_div(rows, 8)), 32)
     width = min(BLOCK // height, _power_of_two(columns))
     return Grid((ceil_div(columns, width), 1, 1), (width, BLOCK // width, 1))
+
+
+def tall_columns(rows: int, columns: int) -> Grid:
+    """Like `whole_columns`, for a sum so small that the wait for its loads is all that it costs."""
+    height = min(_power_of_two(ceil_div(rows, 4)), BLOCK // 2)
+    return Grid((ceil_div(columns, BLOCK // height), 1, 1), (BLOCK // height, height, 1))
+
+
+def down_slices(rows: int, channels: int, width: int, blocks: int) -> Grid:
+    """About that many blocks at most, whose threads take `width` channels each (slices.cuh)."""
+    across, height = ceil_div(channels, SLICE), BLOCK * width // SLICE
+    down = max(min(ceil_div(rows, height), blocks // across), 1)
+    return Grid((across, down, 1), (SLICE // width, height, 1))
 
 
 def _power_of_two(count: int) -> int:

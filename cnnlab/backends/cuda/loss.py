@@ -4,11 +4,14 @@ import numpy as np
 
 from cnnlab.backends.base import LossKind
 from cnnlab.backends.cuda.array import DeviceArray
-from cnnlab.backends.cuda.grids import per_row, whole_columns
-from cnnlab.backends.cuda.memory import MemoryOps
+from cnnlab.backends.cuda.grids import BLOCK, all_rows, per_row, per_value
+from cnnlab.backends.cuda.loss_scale import LossScaleOps
+
+ONE_BLOCK_OUTPUTS = 1 << 14
+"""Up to 16 outputs a thread. Beyond that, using the whole GPU is worth a second launch."""
 
 
-class LossOps(MemoryOps):
+class LossOps(LossScaleOps):
     def loss(
         self,
         kind: LossKind,
@@ -22,9 +25,16 @@ class LossOps(MemoryOps):
     ) -> DeviceArray:
         samples, classes = outputs.shape
         labels, values = (targets, None) if targets.ndim == 1 else (None, targets)
-        gradient, scores = self.empty(outputs.shape), self.empty((samples, 2), np.float64)
-        arrays = (outputs, labels, values, class_weights, gradient, scores)
-        grid = per_row(samples)
-        self.launch("loss.loss", grid, kind, *arrays, scale, smoothing, samples, classes)
-        self.launch("loss.add_to_totals", whole_columns(samples, 1), scores, totals, clock, samples)
+        gradient = self.empty_real(outputs.shape)
+        if outputs.size <= ONE_BLOCK_OUTPUTS:
+            grid, scores = all_rows(samples, classes), None
+        else:
+            grid = per_row(samples)
+            scores = self.empty((grid.blocks[0], 2), np.float64)
+
+        arrays = (outputs, labels, values, class_weights, gradient, scores, totals, clock)
+        settings = (self._loss_scale, scale, smoothing, samples, classes)
+        self.launch("loss.loss", grid, kind, *arrays, *settings)
+        if scores is not None:
+            self.launch("loss.add_to_totals", per_value(BLOCK), scores, totals, clock, len(scores))
         return gradient

@@ -1,6 +1,8 @@
 """The machine and its memory: what each family of ops builds on."""
 
+from dataclasses import dataclass
 from math import prod
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -8,9 +10,24 @@ from numpy.typing import DTypeLike
 from cnnlab.backends.base import Backend, Shape, Tick
 from cnnlab.backends.cuda import source
 from cnnlab.backends.cuda.array import DeviceArray
-from cnnlab.backends.cuda.device import Device
+from cnnlab.backends.cuda.device import Device, Memory
 from cnnlab.backends.cuda.grids import ONE_THREAD, ceil_div, per_value
 from cnnlab.backends.cuda.launcher import Launcher
+from cnnlab.backends.cuda.precision import choose_real
+from cnnlab.backends.cuda.real import FP32
+
+
+@dataclass(slots=True, eq=False)
+class Allocation:
+    """What all views of an array share. If it holds weights, their mirror lasts as long as it."""
+
+    memory: Memory
+    size: int  # in bytes
+    mirror: DeviceArray | None = None
+
+    @property
+    def ptr(self) -> int:
+        return self.memory.ptr
 
 
 class MemoryOps(Backend):
@@ -18,9 +35,12 @@ class MemoryOps(Backend):
 
     dtype = np.dtype(np.float32)
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, precision: str = "fp32") -> None:
         self.device = device
-        self.launch = Launcher(device)
+        self.real = choose_real(device, precision)  # the type of activations
+        self.precision = self.real.name
+        self.pack = 16 // self.real.dtype.itemsize  # activations in one access, as in packs.cuh
+        self.launch = Launcher(device, self.real)
         self._clock = self.empty((1,), source.type_named("memory", "Tick").dtype)
 
     def describe(self) -> str:
@@ -36,8 +56,13 @@ class MemoryOps(Backend):
         memory next runs later.
         """
         dtype = self.dtype if dtype is None else np.dtype(dtype)
-        memory = self.device.allocate(max(prod(shape) * dtype.itemsize, 1))
-        return DeviceArray(memory.ptr, tuple(shape), dtype, memory)
+        size = prod(shape) * dtype.itemsize
+        owner = Allocation(self.device.allocate(max(size, 1)), size)
+        return DeviceArray(owner.ptr, tuple(shape), dtype, owner)
+
+    def empty_real(self, shape: Shape) -> DeviceArray:
+        """A new array for activations or their gradients."""
+        return self.empty(shape, self.real.dtype)
 
     def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> DeviceArray:
         dtype = self.dtype if dtype is None else np.dtype(dtype)
@@ -54,14 +79,46 @@ class MemoryOps(Backend):
         values = np.empty(array.shape, array.dtype)
         if array.size:
             self.device.copy_out(values, array.address)
-        return values
+        return self.real.decode(values) if self._has_16_bits(array) else values
 
     def write(self, array: DeviceArray, values: np.ndarray) -> None:
         if values.shape != array.shape:
             raise ValueError(f"cannot write values of shape {values.shape} to {array.shape}")
+        if self._has_16_bits(array) and values.dtype != array.dtype:
+            values = self.real.encode(values)
         if array.size:
             self.device.copy_in(array.address, np.ascontiguousarray(values, array.dtype))
+            self.refresh_mirror(array)
+
+    def _has_16_bits(self, array: DeviceArray) -> bool:
+        return self.real is not FP32 and array.dtype == self.real.dtype
 
     def clock(self, tick: Tick) -> DeviceArray:
         self.launch("memory.set_clock", ONE_THREAD, self._clock, *tick)
         return self._clock
+
+    # ---- Mirrors ----
+    #
+    # An update is often too small to change a 16-bit number, so weights stay float32. Tensor cores
+    # read a 16-bit copy, the mirror. Whatever changes weights also writes their mirror, in place.
+
+    def as_real(self, weights: DeviceArray) -> DeviceArray:
+        """The weights as a convolution reads them. The first use mirrors their whole allocation."""
+        owner = cast(Allocation, weights.owner)
+        if self.real is not FP32 and owner.mirror is None:
+            owner.mirror = self.empty_real((owner.size // self.dtype.itemsize,))
+            self.refresh_mirror(DeviceArray(owner.ptr, owner.mirror.shape, self.dtype, owner))
+        mirror = self.mirror_of(weights)
+        return weights if mirror is None else mirror
+
+    def mirror_of(self, array: DeviceArray) -> DeviceArray | None:
+        """The stretch of its allocation's mirror that matches a view, if there is a mirror."""
+        owner = cast(Allocation, array.owner)
+        if owner.mirror is None:
+            return None
+        start = (array.address - owner.ptr) // self.dtype.itemsize
+        return owner.mirror[start : start + array.size].reshape(array.shape)
+
+    def refresh_mirror(self, array: DeviceArray) -> None:
+        if (mirror := self.mirror_of(array)) is not None:
+            self.launch("memory.fill_mirror", per_value(array.size), array, mirror, array.size)

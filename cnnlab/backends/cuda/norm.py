@@ -24,6 +24,7 @@ class NormOps(MemoryOps):
 
     def blend(self, target: DeviceArray, keep: float, source: DeviceArray, take: float) -> None:
         self.launch("norm.blend", per_value(target.size), target, keep, source, take, target.size)
+        self.refresh_mirror(target)
 
     def normalize(
         self,
@@ -35,7 +36,7 @@ class NormOps(MemoryOps):
         eps: float,
     ) -> DeviceArray:
         rows, channels = _as_matrix(x)
-        y, grid = self.empty(x.shape), down_columns(rows, channels)
+        y, grid = self.empty_real(x.shape), down_columns(rows, channels)
         self.launch("norm.normalize", grid, x, mean, variance, gamma, beta, y, eps, rows, channels)
         return y
 
@@ -64,7 +65,7 @@ class NormOps(MemoryOps):
             arguments = (partial, variance, dgamma, dbeta, eps, parts, channels)
             self.launch("norm.parameter_gradients", whole_columns(parts, channels), *arguments)
 
-        dx = self.empty(x.shape)
+        dx = self.empty_real(x.shape)
         arrays = (dy, x, mean, variance, gamma, dgamma, dbeta, dx)
         self.launch("norm.normalize_backward", grid, *arrays, eps, from_batch, rows, channels)
         return dx

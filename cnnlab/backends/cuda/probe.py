@@ -35,9 +35,9 @@ class NoGpu(Error):
         self.fix = fix
 
 
-def open_gpu() -> CudaBackend:
+def open_gpu(precision: str = "fp32") -> CudaBackend:
     """A new backend on this machine's GPU. Raises NoGpu if there is none that works."""
-    return CudaBackend(_working_device())
+    return CudaBackend(_working_device(), precision)
 
 
 @cache

@@ -1,21 +1,28 @@
-"""Clipping and the optimizers (kernels/update.cu). An update is one launch a segment."""
+"""Clipping and the optimizers (kernels/update.cu). An update is one launch for all segments."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from cnnlab.backends.base import Segment
+from cnnlab.backends.cuda import source
 from cnnlab.backends.cuda.array import DeviceArray
-from cnnlab.backends.cuda.grids import down_columns, per_four
-from cnnlab.backends.cuda.memory import MemoryOps
+from cnnlab.backends.cuda.device import Device
+from cnnlab.backends.cuda.grids import ONE_THREAD, down_columns, per_four
+from cnnlab.backends.cuda.loss_scale import LossScaleOps
 
 
-class UpdateOps(MemoryOps):
+class UpdateOps(LossScaleOps):
+    def __init__(self, device: Device, precision: str = "fp32") -> None:
+        super().__init__(device, precision)
+        self._tables: dict[tuple[Segment, ...], DeviceArray] = {}
+
     def clip(self, gradients: DeviceArray, max_norm: float) -> None:
-        grid = down_columns(gradients.size, 1)
+        count, grid = gradients.size, down_columns(gradients.size, 1)
         partial = self.empty((grid.blocks[1],), np.float64)
-        self.launch("update.sum_of_squares", grid, gradients, partial, gradients.size)
-        self.launch("update.clip", grid, gradients, partial, max_norm, gradients.size)
+        self.launch("update.sum_of_squares", grid, gradients, partial, count)
+        self.launch("update.clip", grid, gradients, partial, self._loss_scale, max_norm, count)
 
     def sgd(
         self,
@@ -27,11 +34,7 @@ class UpdateOps(MemoryOps):
         momentum: float,
         nesterov: bool,
     ) -> None:
-        for start, stop, lr_factor, decay in segments:
-            w, g = weights[start:stop], gradients[start:stop]
-            v = None if velocity is None else velocity[start:stop]
-            settings = (lr_factor, decay, momentum, nesterov)
-            self.launch("update.sgd", per_four(w.size), w, g, v, clock, *settings, w.size)
+        self._update("sgd", weights, gradients, [velocity], segments, clock, momentum, nesterov)
 
     def adam(
         self,
@@ -45,7 +48,35 @@ class UpdateOps(MemoryOps):
         eps: float,
         decoupled: bool,
     ) -> None:
-        for start, stop, lr_factor, decay in segments:
-            w, g, m, v = (buffer[start:stop] for buffer in (weights, gradients, mean, square))
-            settings = (lr_factor, decay, 1 - betas[0], 1 - betas[1], eps, decoupled)
-            self.launch("update.adam", per_four(w.size), w, g, m, v, clock, *settings, w.size)
+        settings = (1 - betas[0], 1 - betas[1], eps, decoupled)
+        self._update("adam", weights, gradients, [mean, square], segments, clock, *settings)
+
+    def _update(
+        self,
+        optimizer: str,
+        weights: DeviceArray,
+        gradients: DeviceArray,
+        averages: Sequence[DeviceArray | None],
+        segments: Sequence[Segment],
+        clock: DeviceArray,
+        *settings: Any,
+    ) -> None:
+        if not segments:
+            return
+        table = self._table(tuple(segments))
+        self._adjust_loss_scale(gradients)
+        self.launch(
+            f"update.{optimizer}",
+            per_four(weights.size),
+            *(weights, self.mirror_of(weights), gradients, *averages),
+            *(table, len(table), clock, self._loss_scale, *settings, weights.size),
+        )
+
+    def _table(self, segments: tuple[Segment, ...]) -> DeviceArray:
+        """The segments in order, in the GPU's memory. They are put there at a run's first step."""
+        if segments not in self._tables:
+            table = self.empty((len(segments),), source.type_named("update", "Segment").dtype)
+            for index, segment in enumerate(sorted(segments)):
+                self.launch("update.set_segment", ONE_THREAD, table, index, segment)
+            self._tables[segments] = table
+        return self._tables[segments]

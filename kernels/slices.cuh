@@ -1,0 +1,96 @@
+// How the fused kernels share out a matrix (pixels, channels).
+//
+// A block takes a slice of 32 channels. Each of its threads keeps to a few neighbouring channels,
+// which it loads in one access, and walks down the rows (columns.cuh). So it works out those
+// channels' constants once, and sums over its rows in registers.
+#pragma once
+#include "columns.cuh"
+#include "packs.cuh"
+
+// Whether every row starts on a 16-byte boundary. If not, a thread takes a single channel.
+#ifndef WIDE
+#define WIDE 1
+#endif
+
+constexpr int WIDTH = WIDE ? PACK : 1;  // a thread's channels
+constexpr int SLICE = 32;               // a block's channels, as in grids.py
+constexpr int ACROSS = SLICE / WIDTH;   // blockDim.x
+constexpr int DOWN = BLOCK / ACROSS;    // blockDim.y
+
+using Values = Pack<WIDTH>;
+
+__device__ inline int my_channel() { return my_column() * WIDTH; }
+__device__ __forceinline__ Values load(const real* memory) { return load_pack<WIDTH>(memory); }
+
+// Calls visit(row) for each of this thread's rows. Four calls in a row with no branch between them
+// let the compiler start all their loads before it waits for the first.
+template <class Visit>
+__device__ __forceinline__ void for_my_rows(int rows, Visit visit) {
+    int row = first_row(), step = row_step();
+    for (; row + 3 * step < rows; row += 4 * step) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) visit(row + i * step);
+    }
+#pragma unroll 1
+    for (; row < rows; row += step) visit(row);
+}
+
+// Batch normalisation always sums two things over a channel's pixels.
+struct Sums {
+    Values first, second;
+};
+
+// Σ over the rows of term(row, which of the two sums, channel in the slice), for this thread's
+// channels. Every thread of the block must call it, and only once.
+template <class Term>
+__device__ __forceinline__ Sums sum_for_slice(int rows, Term term) {
+    constexpr int GROUPS = BLOCK / (2 * SLICE);  // of threads, which take turns at the rows
+    __shared__ float shares[GROUPS][2][SLICE];
+    int me = threadIdx.y * ACROSS + threadIdx.x;
+    int group = me / (2 * SLICE), which = me / SLICE % 2, channel = me % SLICE;
+    float share = 0.0f;
+#pragma unroll 8
+    for (int row = group; row < rows; row += GROUPS) share += term(row, which, channel);
+    shares[group][which][channel] = share;
+    __syncthreads();
+
+    Sums sums{};
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        for (int g = 0; g < GROUPS; g++) {
+            sums.first[j] += shares[g][0][threadIdx.x * WIDTH + j];
+            sums.second[j] += shares[g][1][threadIdx.x * WIDTH + j];
+        }
+    }
+    return sums;
+}
+
+// Adds up the sums of all the block's threads into its row of partial (gridDim.y, 2, channels).
+__device__ __forceinline__ void write_partial(Sums mine, float* partial, int channels) {
+    __shared__ float all[DOWN][2 * SLICE + 1];  // with the + 1, a warp writes to 32 different banks
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        all[threadIdx.y][threadIdx.x * WIDTH + j] = mine.first[j];
+        all[threadIdx.y][SLICE + threadIdx.x * WIDTH + j] = mine.second[j];
+    }
+    __syncthreads();
+    Sums sums = sum_for_slice(
+        DOWN, [](int row, int which, int channel) { return all[row][which * SLICE + channel]; });
+
+    int c = my_channel();
+    if (c >= channels || threadIdx.y > 0) return;
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        partial[2 * blockIdx.y * channels + c + j] = sums.first[j];
+        partial[(2 * blockIdx.y + 1) * channels + c + j] = sums.second[j];
+    }
+}
+
+// The totals of partial (parts, 2, channels). Each block adds up its slice for itself, in the same
+// order, which saves a launch. A slice is narrow so that this is little work.
+__device__ __forceinline__ Sums read_partial(const float* partial, int parts, int channels) {
+    return sum_for_slice(parts, [=](int part, int which, int channel) {
+        int c = min((int)blockIdx.x * SLICE + channel, channels - 1);  // a slice may be short
+        return partial[(2 * part + which) * channels + c];
+    });
+}

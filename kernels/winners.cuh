@@ -1,0 +1,80 @@
+// Max pooling for the fused kernels, whose windows do not overlap and have no padding.
+//
+// A cell then lies in at most one window. So one byte for each window, the number r·S + s of the
+// cell that won, is all that the backward pass needs.
+#pragma once
+#include "slices.cuh"
+#include "window.cuh"
+
+constexpr int NOBODY = 255;  // marks a window that passes no gradient back
+
+struct __align__(WIDTH) Winners {
+    unsigned char cell[WIDTH];
+};
+
+// A window's first largest y = f(x) in each of a thread's channels, with its x and its cell.
+struct Best {
+    Values y, x;
+    int cell[WIDTH];
+
+    __device__ __forceinline__ void offer(int j, float new_y, float new_x, int new_cell) {
+        bool wins = beats(new_y, y[j]);
+        y[j] = wins ? new_y : y[j];
+        x[j] = wins ? new_x : x[j];
+        cell[j] = wins ? new_cell : cell[j];
+    }
+};
+
+// f(j, x) is the value that channel c + j competes with.
+template <class F>
+__device__ __forceinline__ Best best_of(const real* x, int window, int c, const Window& g, F f) {
+    int line = window / g.Q, n = line / g.P, p = line % g.P, q = window % g.Q;
+    int corner = (n * g.H + p * g.stride_h) * g.W + q * g.stride_w;
+    int cells = g.R * g.S;
+    Best best{};
+    for (int j = 0; j < WIDTH; j++) best.y[j] = -__int_as_float(0x7F800000);  // −∞
+
+    // Four loads go out together. Past the end the last cell comes again, and cannot beat itself.
+#pragma unroll 1
+    for (int first = 0; first < cells; first += 4) {
+        Values v[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int cell = min(first + i, cells - 1);
+            v[i] = load(x + (corner + cell / g.S * g.W + cell % g.S) * g.C + c);
+        }
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) best.offer(j, f(j, v[i][j]), v[i][j], first + i);
+        }
+    }
+    return best;
+}
+
+__device__ __forceinline__ void store_winners(unsigned char* memory, const Best& best) {
+    Winners winners;
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) winners.cell[j] = best.cell[j];
+    *(Winners*)memory = winners;
+}
+
+// The gradient that reaches a pixel of the pool's input: its window's dy if it won, or else 0.
+// A pixel that no window covers, such as the last row of a 31×31 map, looks at the window before it
+// and finds that it is none of its cells. So there is no branch, and loads can overlap.
+__device__ __forceinline__ Values gradient_of_pixel(
+    const real* dy, const unsigned char* winners, int pixel, int c, const Window& g) {
+    int line = pixel / g.W, n = line / g.H, h = line % g.H, w = pixel % g.W;
+    int p = min(h / g.stride_h, g.P - 1), q = min(w / g.stride_w, g.Q - 1);
+    int r = h - p * g.stride_h, s = w - q * g.stride_w;
+    bool covered = (r < g.R) & (s < g.S);
+    int cell = r * g.S + s;
+
+    int i = ((n * g.P + p) * g.Q + q) * g.C + c;
+    Values gradient = load(dy + i);
+    Winners won = *(const Winners*)(winners + i);
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++)
+        gradient[j] = covered & (won.cell[j] == cell) ? gradient[j] : 0.0f;
+    return gradient;
+}

@@ -1,0 +1,75 @@
+"""What a training step asks of an H100, seen by a device that runs nothing."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from cnnlab import Model, Trainer, optim
+from cnnlab.backends import cuda
+from cnnlab.backends.base import Augmentation, Tick
+from cnnlab.backends.cuda.device import Device
+from cnnlab.batches import Samples
+from cnnlab.preprocessing import Preprocessing
+
+BATCH = 128
+
+
+class Recorder(Device):
+    name, capability, multiprocessors, shared_limit = "recorder", (9, 0), 132, 227 * 1024
+    safety_net = False
+
+    def __init__(self):
+        self.launches, self.others = [], []
+
+    def memory_limit(self):
+        return 80 << 30
+
+    def allocate(self, size):
+        return SimpleNamespace(ptr=4096)
+
+    def copy_in(self, address, values):
+        self.others.append("copy_in")
+
+    def copy_out(self, values, address):
+        self.others.append("copy_out")
+
+    def compile(self, source, names):
+        self.others.append("compile")
+        return {name: name for name in names}
+
+    def launch(self, kernel, grid, block, arguments, shared=0):
+        self.launches.append(kernel)
+
+    def synchronize(self):
+        self.others.append("synchronize")
+
+
+def second_step(monkeypatch, config, precision, optimizer="adam", **options):
+    device = Recorder()
+    monkeypatch.setattr(cuda, "open_gpu", partial(cuda.CudaBackend, device))
+    model = Model.from_config(config, {"backend": "cuda", "precision": precision})
+    step = Trainer(model, optimizer, **options)._step
+    x, y = np.zeros((BATCH, *model.input_shape), np.uint8), np.zeros(BATCH, np.int32)
+    samples = Samples(model._ops, x, y, Preprocessing(), Augmentation(1, flip=True))
+    for number in 1, 2:
+        device.launches, device.others = [], []
+        step.run(samples, Tick(step=number), BATCH, BATCH)
+    return device
+
+
+@pytest.mark.parametrize(("config", "most"), [("cnn4", 25), ("vgg16", 130)])
+def test_launches_of_a_bf16_step(monkeypatch, config, most):
+    device = second_step(monkeypatch, config, "bf16")
+    assert len(device.launches) <= most
+    assert device.others == []
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_one_update_for_all_segments_and_no_waiting(monkeypatch, precision):
+    optimizer = optim.SGD(groups=[optim.Group("*.bias", lr_factor=2)])
+    device = second_step(monkeypatch, "cnn4", precision, optimizer, clip_norm=1.0)
+    assert device.launches.count("sgd") == device.launches.count("loss") == 1
+    assert not {"set_segment", "fill_mirror", "add_to_totals"} & set(device.launches)
+    assert device.others == []
