@@ -26,7 +26,8 @@ __device__ __forceinline__ void add_runs(
 }
 
 // shares (splits, rows, columns) → y (rows, columns) through the epilogue, and statistics
-// (gridDim.y, 2, columns). A block takes 64 columns, 32 rows at a time. In float32, y may be shares.
+// (gridDim.y, 2, columns). A block takes 64 columns, 32 rows at a time.
+// In float32, y may be `shares` itself.
 extern "C" __global__ void finish(
     const float* shares, MAY_BE_NULL const float* b, real* y, MAY_BE_NULL float* statistics,
     int splits, int rows, int columns, bool relu) {

@@ -218,7 +218,8 @@ void set_in_flight(const void* chunk, bool in_flight) {
     Region* region = recent_region(address);
     if (!holds(*region, address, 16)) region = nearest(address);
     History* history = region->history + ((address - region->start) >> region->shift);
-    for (int i = 0; i < 16 >> region->shift; i++) history[i].write = in_flight ? IN_FLIGHT : now.stamp;
+    for (int i = 0; i < 16 >> region->shift; i++)
+        history[i].write = in_flight ? IN_FLIGHT : now.stamp;
 }
 
 #define CALLER __builtin_return_address(0)

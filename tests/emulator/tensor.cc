@@ -37,7 +37,8 @@ void multiply_lanes(void* const* lanes) {
 #pragma GCC unroll 4
             for (int i = 0; i < 4; i++)
                 a[line + i % 2 * 8][i / 2 * 8 + pair + half] = value(mine.a[i] >> 16 * half);
-            for (int i = 0; i < 2; i++) b[i * 8 + pair + half][line] = value(mine.b[i] >> 16 * half);
+            for (int i = 0; i < 2; i++)
+                b[i * 8 + pair + half][line] = value(mine.b[i] >> 16 * half);
         }
     }
     for (int row = 0; row < 16; row++) {
@@ -46,10 +47,11 @@ void multiply_lanes(void* const* lanes) {
         for (int d = 0; d < 16; d++) sum += a[row][d] * b[d];
         sums[row] = sum;
     }
-    for (int lane = 0; lane < WARP; lane++)
+    for (int lane = 0; lane < WARP; lane++) {
+        float* mine = static_cast<Mma*>(lanes[lane])->sums;
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; i++)
-            static_cast<Mma*>(lanes[lane])->sums[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        for (int i = 0; i < 4; i++) mine[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    }
 }
 
 // ---- ldmatrix ----
@@ -68,7 +70,8 @@ void share_out_rows(void* const* lanes) {
                 return static_cast<Load*>(lanes[8 * matrix + row])->row[column];
             };
             int row = lane / 4, column = lane % 4 * 2;
-            static_cast<Load*>(lanes[lane])->pairs[matrix] = at(row, column) | at(row, column + 1) << 16;
+            unsigned pair = at(row, column) | at(row, column + 1) << 16;
+            static_cast<Load*>(lanes[lane])->pairs[matrix] = pair;
         }
     }
 }
@@ -107,7 +110,7 @@ void load_matrices(unsigned* pairs, const void* row, bool transposed) {
     whole_warp(transposed ? share_out_rows<true> : share_out_rows<false>, &operands, CALLER);
 }
 
-// The bytes land as late as they may: at the wait. Until then their place is NaN, and out of bounds.
+// The bytes land as late as they may: at the wait. Until then their place is NaN, and off limits.
 void copy_async(void* shared, const void* global, bool exists) {
     Copy copy = {shared, {}, my_copies().groups};
     if (exists) {

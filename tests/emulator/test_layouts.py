@@ -52,8 +52,8 @@ HOST_DEFINES = """
 #define __device_builtin__
 #define __cudart_builtin__
 #define __forceinline__ inline
-#define __align__(n) alignas(n)
-#define __builtin_align__(n) alignas(n)
+#define __align__(n) __attribute__((aligned(n)))
+#define __builtin_align__(n) __attribute__((aligned(n)))
 #define CUDARTAPI
 #define CUDART_CB
 """

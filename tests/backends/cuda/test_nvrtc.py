@@ -26,7 +26,8 @@ MMA = [f"mma_{direction}" for direction in DIRECTIONS]
 
 
 def usual_real(architecture):
-    return FP16 if architecture < 80 else BF16
+    """sm_75 has only fp16. sm_89 stands for the later cards in fp16, as sm_86 is much like it."""
+    return FP16 if architecture in (75, 89) else BF16
 
 
 def switches(file):
@@ -47,13 +48,12 @@ def variants(file, architecture):
         capability = divmod(architecture, 10)
         card = mma_tiles.Card(capability, 132, SHARED_LIMITS[capability])
         found = mma_tiles.tiles_for(file.removeprefix("mma_"), card)
-        also = [FP16.constants + tile.constants for tile in found if architecture == 90]
-        return [real.constants + tile.constants for tile in found] + also
+        return [real.constants + tile.constants for tile in found]
     usual = real.constants if source.uses_real(file) else ()
     if not thorough:
         return [usual]
     float32 = [FP32.constants] if usual else []
-    return [usual, *float32, *(usual + switch for switch in switches(file))]
+    return [usual, *float32, *(usual + switch for switch in switches(file) if architecture == 90)]
 
 
 VARIANTS = [

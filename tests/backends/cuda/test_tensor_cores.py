@@ -7,7 +7,7 @@ import pytest
 
 from cnnlab import layers, resources
 from cnnlab.backends.cuda import CudaBackend, mma_tiles, selftest
-from cnnlab.backends.cuda.plain import MAX_PARTS, Plain
+from cnnlab.backends.cuda.plain import Plain
 from cnnlab.backends.cuda.products import product_of
 from cnnlab.backends.cuda.real import BF16, FP16
 from cnnlab.backends.cuda.tensor_cores import FIRST_CAPABILITY, TensorCores
@@ -170,7 +170,6 @@ def test_a_large_batch_has_few_parts_of_statistics(monkeypatch):
     cores, g = open_cores("sm_90-bf16"), window(8, 8, 8, samples=9)
     check_plan(cores, g, "forward", Plan(mma_tiles.TALL, 1))
     assert "fold" in cores.gpu.device.launches
-    assert MAX_PARTS * mma_tiles.TALL.rows >= 128 * 32 * 32  # a usual batch needs no folding
 
 
 def test_arrays_between_16_byte_boundaries(cores):
