@@ -217,7 +217,7 @@ def test_a_mean_that_dwarfs_the_spread(device, affine):
 
 
 def shipped_cases():
-    """The blocks of every shipped config at a small batch. Large maps get few channels."""
+    """The blocks of every shipped config at a small batch. A large map is cut to a strip."""
     cases = set()
     for path in resources.folder("configs").glob("*.yaml"):
         top = Network(load_config(path)[0].model).layers
@@ -241,7 +241,7 @@ def _case_of(run):
         return None
     *size, channels = run[0].output_shape
     side = max(size, default=1)
-    shape = (1 if side > 4 else 4, *size, 8 if side > 32 else channels)
+    shape = (1, 4, size[1], 8) if side > 32 else (1 if side > 2 else 4, *size, channels)
     bias, gamma = bool(affine and affine.b), bool(norm and norm.scale)
     return Case(shape, bool(affine), bool(norm), function, window, bias, gamma)
 
