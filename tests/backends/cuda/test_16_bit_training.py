@@ -11,6 +11,7 @@ from cnnlab.backends import cuda
 from cnnlab.backends.base import Segment, Tick
 from cnnlab.config import load_config
 from cnnlab.errors import OptionError, RunError
+from cnnlab.parameters import download_all
 from tests.backends.cuda.rounding import floats
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice
@@ -56,8 +57,7 @@ def set_loss_scale(trainer, factor, good_steps=0):
 
 
 def state(trainer):
-    arrays = trainer._step.state() | trainer.model._parameters.values()
-    return {name: trainer.model._ops.download(array) for name, array in arrays.items()}
+    return download_all(trainer.model._ops, trainer._step.state()) | trainer.model.state_dict()
 
 
 def weights(model):
