@@ -20,12 +20,15 @@ def data_folder() -> Path:
     return pooch.os_cache("cnnlab")
 
 
-def fetch(name: str, sha256: str, mirrors: Sequence[str]) -> Path:
-    """Download the file `name` into the data folder, from the first base URL that delivers it."""
+def fetch(name: str, sha256: str, mirrors: Sequence[str], subfolder: str = "") -> Path:
+    """Download the file `name` into the data folder, from the first base URL that delivers it.
+
+    A `subfolder`, there and on CNNLAB_MIRROR, keeps apart sets whose files have the same names.
+    """
     if mirror := os.environ.get("CNNLAB_MIRROR"):
-        mirrors = [mirror]
+        mirrors = [f"{mirror.rstrip('/')}/{subfolder}"]
     urls = [f"{base.rstrip('/')}/{name}" for base in mirrors]
-    target = data_folder() / name
+    target = data_folder() / subfolder / name
     by_hand = f"Download {urls[0]} by hand and save it as {target}"
 
     if os.environ.get("CNNLAB_OFFLINE", "") not in ("", "0"):
@@ -41,6 +44,15 @@ def fetch(name: str, sha256: str, mirrors: Sequence[str]) -> Path:
             return target
         failures.append(f"  {url}: {failure}")
     raise RunError("\n".join([f"Could not download {name}.", *failures, by_hand]))
+
+
+def damaged(title: str, path: Path, reason: str) -> InputError:
+    """The error for a bad copy of a data set that can be downloaded."""
+    return InputError(
+        f"{path} is cut short, corrupt or not {title}: {reason}.\n"
+        "Replace it with a whole copy, or delete this copy and leave data.path out "
+        f"to have {title} downloaded."
+    )
 
 
 def _make_writable_folder(folder: Path) -> None:

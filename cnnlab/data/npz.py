@@ -1,5 +1,6 @@
 """Your own arrays, saved with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."""
 
+import math
 import zipfile
 from pathlib import Path
 
@@ -14,12 +15,12 @@ HOW_TO_SAVE = "Save it with np.savez(path, x_train=..., y_train=..., x_test=...,
 NUMBERS, TEXT = "biuf", "US"  # the letters of NumPy's dtype.kind
 
 
-def load(path: Path) -> Dataset:
+def load(path: Path, largest_bytes: float = math.inf) -> Dataset:
     """Images (N, H, W, C) or vectors (N, F) with their targets, in the dtypes that the file has.
 
     Labels that are text become numbers, and the text becomes the names of the classes.
     """
-    arrays = _read_arrays(path)
+    arrays = _read_arrays(path, largest_bytes)
     train, test = _split(arrays, "train", path), _split(arrays, "test", path)
     _check_alike(train, test, path)
     if train.y.dtype.kind in TEXT:
@@ -27,10 +28,12 @@ def load(path: Path) -> Dataset:
     return Dataset(train, test)
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+def _read_arrays(path: Path, largest_bytes: float) -> dict[str, np.ndarray]:
     """An .npz file is a zip archive that holds an .npy file for each array."""
     try:
         with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > largest_bytes:
+                raise InputError(f"{path} is another data set: it unpacks to too many bytes.")
             found = [name.removesuffix(".npy") for name in archive.namelist()]
             if missing := [key for key in KEYS if key not in found]:
                 raise InputError(

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from cnnlab.backends.base import Shape
-from cnnlab.data import cifar, folder, npz, shapes
+from cnnlab.data import cifar, folder, mnist, npz, shapes
 from cnnlab.data.augment import Augment
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
@@ -18,12 +18,12 @@ from cnnlab.randomness import permutation, stream_key
 
 @dataclass
 class DataSource(Options):
-    name: Literal["shapes", "cifar10", "npz", "folder"]
+    name: Literal["shapes", "cifar10", "cifar100", "mnist", "fashion_mnist", "npz", "folder"]
     path: Text | None = None
     classes: list[Text] | None = None
     validation: Share = 0.0
     limit: Count | None = None
-    normalize: Any = True  # true, false or a Normalization
+    normalize: Any = field(default=True, metadata={"either": (Flag, Normalization)})
     augment: Augment = field(default_factory=Augment)
 
     @classmethod
@@ -65,7 +65,13 @@ class DataSource(Options):
         if self.name == "shapes":
             return shapes.load()
         if self.name == "cifar10":
-            return cifar.load(path)
+            return cifar.load(cifar.CIFAR10, path)
+        if self.name == "cifar100":
+            return cifar.load(cifar.CIFAR100, path)
+        if self.name == "mnist":
+            return mnist.load(mnist.MNIST, path)
+        if self.name == "fashion_mnist":
+            return mnist.load(mnist.FASHION_MNIST, path)
         if path is None:
             raise OptionError(f"{self.name} needs a path. Add one, or pass --set data.path=PATH.")
         if self.name == "npz":

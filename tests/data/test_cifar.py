@@ -1,4 +1,5 @@
 import errno
+import gzip
 import hashlib
 import io
 import pickle
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cnnlab.data import cifar
+from cnnlab.data import cifar, cifar_files
 from cnnlab.errors import InputError
 from tests.data.loopback import serving
 
@@ -21,7 +22,12 @@ LABELS = np.random.default_rng(1).integers(0, 10, (6, RECORDS))
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(cifar, "RECORDS_PER_BATCH", RECORDS)
+    monkeypatch.setattr(cifar.CIFAR10, "train", dict.fromkeys(NAMES[:5], RECORDS))
+    monkeypatch.setattr(cifar.CIFAR10, "test", dict.fromkeys(NAMES[5:], RECORDS))
+
+
+def load(path):
+    return cifar.load(cifar.CIFAR10, path)
 
 
 def planes(image):
@@ -104,7 +110,7 @@ def assert_is_the_small_set(data):
 
 
 def test_the_real_set_has_its_published_statistics(real_cifar10):
-    data = cifar.load(real_cifar10)
+    data = load(real_cifar10)
     assert data.train.x.shape == (50_000, 32, 32, 3)
     assert data.test.x.shape == (10_000, 32, 32, 3)
     assert data.train.y[:10].tolist() == [6, 9, 9, 4, 1, 1, 2, 7, 8, 3]
@@ -134,15 +140,15 @@ def test_the_real_set_has_its_published_statistics(real_cifar10):
 def test_every_form_gives_the_same_images(small, tmp_path, write, name, edition):
     source = write(tmp_path / "data" / name, edition)
     before = sorted(tmp_path.rglob("*"))
-    assert_is_the_small_set(cifar.load(source))
-    assert_is_the_small_set(cifar.load(source.parent))
+    assert_is_the_small_set(load(source))
+    assert_is_the_small_set(load(source.parent))
     assert sorted(tmp_path.rglob("*")) == before, "nothing is written beside the user's own copy"
-    assert_is_the_small_set(cifar.load(None))
+    assert_is_the_small_set(load(None))
 
 
 def test_the_names_in_an_archive_never_become_files(small, tmp_path):
     write_archive(tmp_path / "data" / "cifar-10-binary.tar.gz", "bin", inner="../outside")
-    assert_is_the_small_set(cifar.load(None))
+    assert_is_the_small_set(load(None))
     assert list(tmp_path.iterdir()) == [tmp_path / "data"]
 
 
@@ -168,13 +174,13 @@ def test_a_damaged_batch_is_named(small, tmp_path, edition, content, cause):
     [batch] = write_folder(tmp_path / "set", edition).glob("data_batch_3*")
     batch.write_bytes(content)
     with pytest.raises(InputError, match=f"data_batch_3.*{cause}"):
-        cifar.load(batch.parent)
+        load(batch.parent)
 
 
 def test_a_missing_batch_is_named(small, tmp_path):
     (write_folder(tmp_path / "set", "bin") / "data_batch_1.bin").unlink()
     with pytest.raises(InputError, match="lacks data_batch_1"):
-        cifar.load(tmp_path / "set")
+        load(tmp_path / "set")
 
 
 def flip_a_pixel(content):
@@ -190,8 +196,21 @@ def test_a_damaged_archive_is_named_and_not_unpacked(small, tmp_path, damage):
     archive = write_archive(tmp_path / "data" / "cifar-10-binary.tar.gz", "bin")
     archive.write_bytes(damage(archive.read_bytes()))
     with pytest.raises(InputError, match=r"cifar-10-binary\.tar\.gz.* is cut short, corrupt"):
-        cifar.load(None)
+        load(None)
     assert list(archive.parent.iterdir()) == [archive]
+
+
+def test_nothing_much_larger_than_the_set_is_read(small, tmp_path, monkeypatch):
+    folder, archive = write_folder(tmp_path / "set", "bin"), tmp_path / "set.tar.gz"
+    monkeypatch.setattr(cifar_files, "LARGEST_BYTES", 100_000)
+    assert_is_the_small_set(load(write_archive(archive, "bin")))
+    archive.write_bytes(archive.read_bytes() + gzip.compress(bytes(100_000)))
+    (folder / "test_batch.bin").write_bytes(bytes(100_001))
+    with tarfile.open(tmp_path / "large.tar.gz", "w:gz") as tar:
+        tar.add(folder / "test_batch.bin")
+    for source in (archive, folder, tmp_path / "large.tar.gz"):
+        with pytest.raises(InputError, match="more than 100,000 bytes"):
+            load(source)
 
 
 def test_a_pickle_cannot_call_a_function(small, tmp_path, capsys):
@@ -201,7 +220,7 @@ def test_a_pickle_cannot_call_a_function(small, tmp_path, capsys):
 
     (write_folder(tmp_path / "set", "py") / "test_batch").write_bytes(pickle.dumps(Greeting()))
     with pytest.raises(InputError, match=r"test_batch.*calls builtins\.print"):
-        cifar.load(tmp_path / "set")
+        load(tmp_path / "set")
     assert capsys.readouterr().out == ""
 
 
@@ -209,28 +228,28 @@ def test_pixels_pickled_column_by_column_are_the_same(small, tmp_path):
     pixels = np.asfortranarray(IMAGES[5].transpose(0, 3, 1, 2).reshape(RECORDS, -1))
     content = pickle.dumps({b"data": pixels, b"labels": LABELS[5].tolist()}, protocol=4)
     (write_folder(tmp_path / "set", "py") / "test_batch").write_bytes(content)
-    assert_is_the_small_set(cifar.load(tmp_path / "set"))
+    assert_is_the_small_set(load(tmp_path / "set"))
 
 
 def test_a_path_without_cifar_is_an_error_even_if_the_data_folder_has_it(small, tmp_path):
     write_folder(tmp_path / "data" / "cifar-10-batches-bin", "bin")
     with pytest.raises(InputError, match=r"no CIFAR-10 at .*elsewhere"):
-        cifar.load(tmp_path / "elsewhere")
+        load(tmp_path / "elsewhere")
 
 
 def test_offline_it_says_what_to_fetch_by_hand():
     with pytest.raises(InputError, match=r"https://\S+/cifar-10-python\.tar\.gz by hand"):
-        cifar.load(None)
+        load(None)
 
 
 def test_it_is_downloaded_once_and_decompressed_once(small, tmp_path, monkeypatch):
     content = write_archive(tmp_path / "served.tar.gz", "py").read_bytes()
     with serving(content, monkeypatch) as server:
         monkeypatch.setattr(cifar, "MIRRORS", [f"{server.url}/good"])
-        monkeypatch.setattr(cifar, "SHA256", hashlib.sha256(content).hexdigest())
-        assert_is_the_small_set(cifar.load(None))
+        monkeypatch.setattr(cifar.CIFAR10, "sha256", hashlib.sha256(content).hexdigest())
+        assert_is_the_small_set(load(None))
         (tmp_path / "data" / "cifar-10-python.tar.gz").write_bytes(b"not to be read again")
-        assert_is_the_small_set(cifar.load(None))
+        assert_is_the_small_set(load(None))
     assert server.requests == ["/good/cifar-10-python.tar.gz"]
     kept = (tmp_path / "data" / "cifar-10-batches-bin").iterdir()
     assert {file.name: file.read_bytes() for file in kept} == files_of("bin")
@@ -246,6 +265,6 @@ def test_a_data_folder_that_cannot_be_written_is_still_read(
         raise OSError(code, "the disk refuses")
 
     monkeypatch.setattr(Path, "write_bytes", refuse)  # permissions would not stop root
-    assert_is_the_small_set(cifar.load(None))
+    assert_is_the_small_set(load(None))
     assert list(archive.parent.iterdir()) == [archive]
     assert "the disk refuses" in capsys.readouterr().err
