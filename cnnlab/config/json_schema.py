@@ -1,0 +1,133 @@
+"""The JSON Schema of a config, from which an editor completes keys and marks mistakes.
+
+It is made from the same dataclasses that read a config, so it has every option, and every kind of
+layer that has been imported. Rules that join several options, such as shapes, are not in it.
+"""
+
+import inspect
+import json
+from dataclasses import MISSING, Field, fields
+from typing import Any, get_args, get_origin, get_type_hints
+
+import pydantic
+import pydantic_core
+from pydantic.json_schema import GenerateJsonSchema
+
+from cnnlab.config.schema import Config
+from cnnlab.data.source import DataSource
+from cnnlab.layers.base import Layer
+from cnnlab.options import Choice, Options
+
+Schema = dict[str, Any]
+
+
+def config_schema() -> Schema:
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",  # the one that editors know best
+        "title": "A cnnlab config",
+        **_mapping(Config),
+        "definitions": {"layer": _layer()},  # named, since a layer may hold layers
+    }
+
+
+def _value(hint: Any) -> Schema:
+    """What `options.convert` accepts for an annotation."""
+    if type(None) in get_args(hint):
+        return {"anyOf": [_value(choice) for choice in get_args(hint)]}
+    if get_origin(hint) is list:
+        return {"type": "array", "items": _value(get_args(hint)[0])}
+    if hint is Layer:
+        return {"allOf": [{"$ref": "#/definitions/layer"}]}  # a bare $ref hides a default beside it
+    if hint is DataSource:
+        section = _mapping(DataSource)
+        return {"anyOf": [section["properties"]["name"], section]}
+    if isinstance(hint, type) and issubclass(hint, Options):
+        return _choice(hint) if issubclass(hint, Choice) else _mapping(hint)
+    return pydantic.TypeAdapter(hint).json_schema(schema_generator=_Scalars)
+
+
+def _mapping(cls: type[Options]) -> Schema:
+    """`{key: value, ...}`, which may be left empty if every option has a default."""
+    hints, required = get_type_hints(cls, include_extras=True), _required(cls)
+    return {
+        **_description(cls),
+        "type": "object" if required else ["object", "null"],
+        "properties": {option.name: _option(option, hints[option.name]) for option in fields(cls)},
+        "required": required,
+        "additionalProperties": False,
+    }
+
+
+def _option(option: Field[Any], hint: Any) -> Schema:
+    either = option.metadata.get("either")
+    schema = {"anyOf": [_value(choice) for choice in either]} if either else _value(hint)
+    default = option.default if option.default_factory is MISSING else option.default_factory()
+    return schema if default is MISSING else {**schema, "default": _as_json(default)}
+
+
+def _choice(family: type[Choice]) -> Schema:
+    """`adam`, or `{name: adam, lr: 0.1}`."""
+    forms = _bare_names(family)
+    for kind, member in family.kinds.items():
+        form = _mapping(member)
+        form.update(type="object", required=["name", *_required(member)])
+        form["properties"] = {"name": {"const": kind}, **form["properties"]}
+        forms.append(form)
+    return {"anyOf": forms}
+
+
+def _layer() -> Schema:
+    """`kind`, or a mapping whose one key is the kind."""
+    with_options = {
+        "type": "object",
+        "properties": {kind: _layer_options(member) for kind, member in Layer.kinds.items()},
+        "additionalProperties": False,
+        "minProperties": 1,
+        "maxProperties": 1,
+    }
+    return {"anyOf": [*_bare_names(Layer), with_options]}
+
+
+def _layer_options(member: type[Layer]) -> Schema:
+    """All the options, or the first one's value alone if no other is required."""
+    options = _mapping(member)
+    first = [option.name for option in fields(member) if not option.kw_only][:1]
+    if not first or _required(member) not in ([], first):
+        return options
+    return {**_description(member), "anyOf": [options["properties"][first[0]], options]}
+
+
+def _bare_names(family: type[Choice]) -> list[Schema]:
+    """The kinds that need no option."""
+    kinds = family.kinds.items()
+    return [{"const": kind, **_description(cls)} for kind, cls in kinds if not _required(cls)]
+
+
+def _required(cls: type[Options]) -> list[str]:
+    return [f.name for f in fields(cls) if f.default is MISSING and f.default_factory is MISSING]
+
+
+def _description(cls: type) -> Schema:
+    text = inspect.cleandoc(cls.__doc__ or "")
+    # A dataclass without a docstring gets its signature as one.
+    return {} if text.startswith(f"{cls.__name__}(") else {"description": text}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_json(item) for item in value]
+    plain = value.plain() if isinstance(value, Options) else value
+    return json.loads(pydantic_core.to_json(plain, inf_nan_mode="strings"))  # JSON has no infinity
+
+
+class _Scalars(GenerateJsonSchema):
+    """pydantic's schemas for single values, with two changes."""
+
+    def str_schema(self, schema: Any) -> Schema:
+        # An editor takes `007` for a number and `true` for a flag. cnnlab keeps them as text.
+        return super().str_schema(schema) | {"type": ["string", "number", "boolean"]}
+
+    def tuple_schema(self, schema: Any) -> Schema:
+        result = super().tuple_schema(schema)
+        # Draft 7 has another word for the items of a pair.
+        return {key.replace("prefixItems", "items"): value for key, value in result.items()}
