@@ -19,7 +19,15 @@ from cnnlab.parameters import download_all, write_all
 from cnnlab.step import LOSS_SCALE, Step
 from cnnlab.trainer import Trainer
 
-MAY_CHANGE = ("name", "backend", "precision", "train.epochs", "train.tolerance", "train.patience")
+MAY_CHANGE = (
+    "name",
+    "backend",
+    "precision",
+    "tensorboard",
+    "train.epochs",
+    "train.tolerance",
+    "train.patience",
+)
 
 
 def save(path: Path, trainer: Trainer, config: Config) -> None:

@@ -38,6 +38,7 @@ def correlate2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
 
 def convolve2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
     """y[p, q] = Σ x[p − r, q − s] · w[r, s]: correlation with w turned by half a circle."""
+    mode = checked("mode", Mode, mode)
     full = correlate2d(x, _as_matrix(w, "w")[::-1, ::-1], "full" if mode == "same" else mode)
     if mode != "same":
         return full

@@ -41,7 +41,7 @@ class CrossEntropy(Loss, kind="cross_entropy"):
     final = "softmax"
 
     def finish(self, ops: Backend, z: Array) -> Array:
-        return ops.softmax(z)
+        return ops.probabilities("softmax", z)
 
 
 @dataclass
@@ -51,7 +51,7 @@ class BinaryCrossEntropy(Loss, kind="binary_cross_entropy"):
     final = "sigmoid"
 
     def finish(self, ops: Backend, z: Array) -> Array:
-        return ops.activate("sigmoid", z)
+        return ops.probabilities("sigmoid", z)
 
 
 @dataclass

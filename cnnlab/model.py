@@ -16,11 +16,12 @@ from cnnlab.batches import Samples
 from cnnlab.config import Config, Source, load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.errors import RunError, under
-from cnnlab.layers.base import Context, Layer, Trace, backward_all, forward_all
+from cnnlab.layers.base import Context, Layer, Trace
+from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.losses import Loss, Tally
 from cnnlab.model_file import Description, ModelFile
 from cnnlab.network import Architecture, Network
-from cnnlab.options import Seed, checked
+from cnnlab.options import Count, Seed, checked
 from cnnlab.parameters import Parameters, download_all, write_all
 from cnnlab.preprocessing import Preprocessing, as_inputs
 from cnnlab.summary import Summary
@@ -167,19 +168,19 @@ class Model:
                 traces[str(final.name)] = Trace(z, self._loss.finish(ops, z), dz)
             return {name: trace.download(ops) for name, trace in traces.items()}
 
-    def summary(self) -> Summary:
-        """Each layer's shape and counts. Print it for a table."""
-        return Summary(self._network)
+    def summary(self, batch_size: int = 128) -> Summary:
+        """Each layer's shape and counts, and the memory they take. Print it for a table."""
+        return Summary(self._network, checked("batch_size", Count, batch_size))
 
     # ---- Its weights ----
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of every tensor, by name."""
-        return download_all(self._ops, self._parameters.values())
+        return download_all(self._ops, self._parameters.values)
 
     def load_state_dict(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Replaces every tensor. The names and shapes must be exactly those of `state_dict`."""
-        write_all(self._ops, self._parameters.values(), tensors)
+        write_all(self._ops, self._parameters.values, tensors)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one safetensors file, which is all that `cnnlab.load` needs."""

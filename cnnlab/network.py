@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from cnnlab.errors import OptionError, under
-from cnnlab.layers.base import Layer, build_all, walk
+from cnnlab.layers.base import Layer, walk
+from cnnlab.layers.chain import build_all
 from cnnlab.options import Count, Options
 
 

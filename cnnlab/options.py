@@ -6,7 +6,8 @@ annotation converts and checks its value, so YAML and Python meet the same rules
 
 import re
 from dataclasses import MISSING, Field, dataclass, fields
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -119,7 +120,7 @@ def convert(hint: Any, value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if type(None) in get_args(hint):
-        (hint,) = (choice for choice in get_args(hint) if choice is not type(None))
+        hint = reduce(or_, (choice for choice in get_args(hint) if choice is not type(None)))
         return None if value is None else convert(hint, value)
     if isinstance(hint, type) and issubclass(hint, Options):
         return value if isinstance(value, hint) else hint.parse(value)
@@ -157,16 +158,18 @@ def _convert_list(hint: Any, values: Any) -> list[Any]:
 
 
 def _convert_scalar(hint: Any, value: Any) -> Any:
-    is_text = get_args(hint)[0] is str
+    # A user's own layer may annotate a field with a bare type, which has no rule.
+    base, *_, last = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
+    description = getattr(last, "description", f"a valid {getattr(base, '__name__', base)}")
     try:
         result = _adapter(hint).validate_python(
-            value.lower() if isinstance(value, str) and not is_text else value
+            value.lower() if isinstance(value, str) and base is not str else value
         )
         if isinstance(result, bool) or not isinstance(value, bool):  # True is not a count of 1
             return result
     except pydantic.ValidationError:
         pass
-    problem = f"{show(value)} is not {get_args(hint)[-1].description}."
+    problem = f"{show(value)} is not {description}."
     if re.fullmatch(r"-?\d+,\d+(e-?\d+)?", str(value)):
         problem += " Write decimals with a point, and thousands without a comma."
     raise OptionError(problem)

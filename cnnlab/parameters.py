@@ -28,8 +28,10 @@ class Parameter:
     shape: Shape
     init: Init | float  # a random rule, or a constant
     trainable: bool
+    statistic: bool = False  # measured from the data, not learned, as a running mean is
+    for_ops: bool = True  # if not, a user's own layer reads it through `ctx.xp`
     value: Array = None
-    grad: Array = None  # stays None unless it is trainable
+    grad: Array = None  # a built-in layer gets none unless it is trainable
 
     @property
     def size(self) -> int:
@@ -64,23 +66,22 @@ class Parameters:
             self.spans[parameter.name] = slice(start, self.size)
 
         self.weights, self.gradients = ops.zeros((self.size,)), ops.zeros((self.size,))
-        values, gradients = self.views(self.weights), self.views(self.gradients)
-        for parameter in self.all:
-            if parameter.trainable:
-                parameter.value, parameter.grad = values[parameter.name], gradients[parameter.name]
-            else:
-                parameter.value = ops.zeros(parameter.shape)
+        weights, gradients = self.views(self.weights), self.views(self.gradients)
+        self.fixed = {p.name: ops.zeros(p.shape) for p in self.all if not p.trainable}
+        self.values = {p.name: (weights if p.trainable else self.fixed)[p.name] for p in self.all}
+        for p in self.all:
+            p.value, p.grad = self.values[p.name], gradients.get(p.name)
+            if not p.for_ops:  # a frozen one's gradient goes nowhere, so its layer need not ask
+                grad = ops.zeros(p.shape) if p.grad is None else p.grad
+                p.value, p.grad = ops.to_xp(p.value), ops.to_xp(grad)
 
     def views(self, flat: Array) -> dict[str, Array]:
         """A buffer that is laid out like `weights`, by parameter name."""
         return {p.name: flat[self.spans[p.name]][: p.size].reshape(p.shape) for p in self.trainable}
 
-    def values(self) -> dict[str, Array]:
-        return {parameter.name: parameter.value for parameter in self.all}
-
     def initialize(self, seed: int) -> None:
         for parameter in self.all:
-            self.ops.write(parameter.value, parameter.initial_value(seed))
+            self.ops.write(self.values[parameter.name], parameter.initial_value(seed))
 
 
 def download_all(ops: Backend, arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:

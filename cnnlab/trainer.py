@@ -19,10 +19,27 @@ from cnnlab.options import Count, Flag, checked
 from cnnlab.randomness import permutation, stream_key
 from cnnlab.schedules import Schedule
 from cnnlab.step import Step
+from cnnlab.tables import html_table
 from cnnlab.targets import has_accuracy
 
 Row = dict[str, Any]
 """One epoch of the history."""
+
+
+class History(list[Row]):
+    """A dict for each epoch. A notebook shows it as a table."""
+
+    def _repr_html_(self) -> str:
+        columns = list(dict.fromkeys(key for row in self for key in row))
+        cells = [[_show(row.get(key)) for key in columns] for row in self]
+        if len(cells) > 40:
+            cells[20:-20] = [["…"] * len(columns)]
+        return html_table(columns, cells)
+
+
+def _show(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
 
 REPORT_SECONDS = 0.2  # reading the score makes a GPU's host wait, so it happens only this often
 
@@ -58,7 +75,7 @@ class Trainer:
         patience: int | None = None,
     ) -> None:
         self.model = model
-        self.history: list[Row] = []
+        self.history = History()
         self._optimizer: Optimizer = checked("optimizer", Optimizer, optimizer)
         self._schedule: Schedule = checked("schedule", Schedule, schedule)
         self._augment: Augment = checked("augment", Augment, augment)
@@ -74,7 +91,7 @@ class Trainer:
         y: ArrayLike,
         epochs: int = 1,
         validation: tuple[ArrayLike, ArrayLike] | None = None,
-    ) -> list[Row]:
+    ) -> History:
         """Trains for up to `epochs` more epochs, and returns the history: a dict for every epoch.
 
         The schedule spans all the epochs so far, those of earlier calls too.
@@ -103,7 +120,7 @@ class Trainer:
                     listener.epoch_ends(row)
                 if self._reason_to_stop():
                     break
-        return [dict(row) for row in self.history]
+        return History(dict(row) for row in self.history)
 
     def _epoch(self, samples: Samples, epochs: int, classifying: bool) -> Row:
         epoch, batch_size = len(self.history), self._batch_size(samples.count)
@@ -148,8 +165,7 @@ class Trainer:
     def _check_finite(self, row: Row) -> None:
         """The epoch's last update comes after its last loss, so it needs a check of its own."""
         ops, parameters = self.model._ops, self.model._parameters
-        fixed = [parameter.value for parameter in parameters.all if not parameter.trainable]
-        for array in [parameters.weights, *fixed]:
+        for array in [parameters.weights, *parameters.fixed.values()]:
             if not np.isfinite(ops.download(array)).all():
                 raise self._diverged("a weight", self._steps_done)
         if not math.isfinite(row.get("validation_loss", 0)):

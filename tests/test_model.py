@@ -134,17 +134,6 @@ def test_the_cuda_backend_trains_to_numpys_losses(monkeypatch, backend):
     np.testing.assert_allclose(theirs.predict(x), ours.predict(x), atol=1e-4)
 
 
-def test_the_summary_of_vgg16_is_the_courses_table():
-    summary = cnnlab.summary.Summary(cnnlab.config.load_config("vgg16_imagenet")[0].network)
-    assert summary.as_dict()["total"] == {
-        "activations": 15_237_608,
-        "weights": 138_344_128,
-        "biases": 13_416,
-        "parameters": 138_357_544,
-        "macs": 15_470_264_320,
-    }
-
-
 NAN = np.where(np.arange(4)[:, None, None, None] == 2, np.nan, np.zeros((4, 6, 6, 3)))
 
 

@@ -123,6 +123,20 @@ class Backend(ABC):
     def clock(self, tick: Tick) -> Clock:
         """Puts `tick` where ops can read it. It holds until the next call."""
 
+    # ---- For a user's own layer ----
+
+    xp: Any  # NumPy, or a library like it whose arrays are in this backend's memory
+
+    def to_xp(self, array: Array) -> Any:
+        """As an `xp` array of `self.dtype`. It shares the memory of one that has that type."""
+        return array
+
+    def from_xp(self, values: Any) -> Array:
+        """Any `xp` array, as activations for the ops."""
+        return self.xp.ascontiguousarray(values, self.dtype)
+
+    # ---- Fusion ----
+
     def fuse(self, block: "Block") -> "Fused | None":
         """A faster way to compute the block than op by op, if this backend has one."""
         return None

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from cnnlab import __version__
+from cnnlab.errors import InputError
 
 SHORTHANDS = {
     "epochs": "train.epochs",
@@ -94,6 +95,12 @@ def parser() -> ArgumentParser:
         for flag in [*flags.split(), "--debug"]:
             (formats if flag in ("--json", "--csv") else verb).add_argument(flag, **FLAGS[flag])
     return top
+
+
+def config_of(arguments: Namespace) -> str:
+    if arguments.config is None:
+        raise InputError("--config is missing. Try --config shapes; `cnnlab configs` lists others.")
+    return arguments.config
 
 
 def overrides(arguments: Namespace) -> dict[str, Any]:

@@ -4,10 +4,10 @@ import platform
 from argparse import Namespace
 
 import numpy as np
-from threadpoolctl import threadpool_info
 
 from cnnlab import __version__, machine, selftest
 from cnnlab.backends import cuda
+from cnnlab.backends.numpy.threads import describe_blas
 from cnnlab.data.download import data_folder
 from cnnlab.errors import RunError
 
@@ -16,7 +16,7 @@ def run(arguments: Namespace) -> None:
     _show("cnnlab", __version__)
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     _show("NumPy", np.__version__)
-    _show("BLAS", _blas())
+    _show("BLAS", describe_blas())
     _show("threads", str(machine.thread_count()))
     _show("data folder", str(data_folder()))
     checks = [selftest.numpy_checks()]
@@ -33,16 +33,6 @@ def run(arguments: Namespace) -> None:
         failed += [] if check.passed else [check.name]
     if failed:
         raise RunError(f"the self-test failed: {'; '.join(failed)}. Do not trust those results.")
-
-
-def _blas() -> str:
-    """A kernel for an older processor, as OPENBLAS_CORETYPE can force, slows everything."""
-    found = [
-        f"{blas['internal_api']} {blas['version']}, {blas.get('architecture', 'default')} kernel"
-        for blas in threadpool_info()
-        if blas["user_api"] == "blas"
-    ]
-    return "; ".join(found) or np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
 def _show(label: str, text: str) -> None:

@@ -8,6 +8,7 @@ import traceback
 from importlib import import_module
 
 from cnnlab.cli.arguments import parser
+from cnnlab.cli.imports import run_users_code
 from cnnlab.errors import Error
 
 
@@ -18,6 +19,8 @@ def main(argv: list[str] | None = None) -> int:
     if getattr(arguments, "data_dir", None):
         os.environ["CNNLAB_DATA"] = arguments.data_dir
     try:
+        for name in getattr(arguments, "imports", []):
+            run_users_code(name)
         import_module(f"cnnlab.cli.{arguments.verb}").run(arguments)
         sys.stdout.flush()
     except Error as error:

@@ -3,15 +3,13 @@
 import json
 from argparse import Namespace
 
-from cnnlab.cli.arguments import overrides
+from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
-from cnnlab.errors import InputError
 from cnnlab.summary import Summary
 
 
 def run(arguments: Namespace) -> None:
-    if arguments.config is None:
-        raise InputError("--config is missing. Try --config cnn4.")
-    config, _ = load_config(arguments.config, overrides(arguments))
-    summary = Summary(config.network)
+    config, _ = load_config(config_of(arguments), overrides(arguments))
+    batch_size = config.train.batch_size
+    summary = Summary(config.network, None if batch_size == "full" else batch_size)
     print(json.dumps(summary.as_dict(), indent=2) if arguments.json else summary)

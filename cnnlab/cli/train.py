@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cnnlab.cli.arguments import overrides
+from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
 from cnnlab.errors import InputError
 from cnnlab.experiment import fit
@@ -40,8 +40,6 @@ def _config_and_output(arguments: Namespace) -> tuple[str | Path, Path | None]:
         if output is not None and output.resolve() != folder.resolve():
             raise InputError("a resumed run stays in its own folder, so leave out --output.")
         output = folder
-    if arguments.config is not None:
-        return arguments.config, output
-    if arguments.resume and output is not None and (output / CONFIG).is_file():
+    if arguments.config is None and arguments.resume and output and (output / CONFIG).is_file():
         return output / CONFIG, output
-    raise InputError("--config is missing. Try --config shapes; `cnnlab configs` lists the others.")
+    return config_of(arguments), output

@@ -12,7 +12,7 @@ from cnnlab.errors import under
 from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.network import Architecture, Network
 from cnnlab.optim import Adam, Optimizer
-from cnnlab.options import Count, Options, Positive, Seed, rule
+from cnnlab.options import Count, Flag, Options, Positive, Seed, rule
 from cnnlab.schedules import Constant, Schedule
 
 RunName = Annotated[
@@ -38,6 +38,7 @@ class Config(Options):
     seed: Seed = 0
     backend: BackendName = "auto"
     precision: Precision = "fp32"
+    tensorboard: Flag = False
     data: DataSource | None = None
     model: Architecture
     loss: Loss = field(default_factory=CrossEntropy)

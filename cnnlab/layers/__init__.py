@@ -1,6 +1,7 @@
-"""The layers. Each takes the options of its YAML kind as arguments."""
+"""The layers. Each takes the options of its YAML kind as arguments; `Layer` is the base of your own."""
 
 from cnnlab.layers.activations import GELU, LeakyReLU, ReLU, Sigmoid, Softmax, Tanh
+from cnnlab.layers.base import Layer
 from cnnlab.layers.conv import Conv
 from cnnlab.layers.dense import Dense
 from cnnlab.layers.norm import BatchNorm
@@ -17,6 +18,7 @@ __all__ = [
     "Dropout",
     "Flatten",
     "GlobalAvgPool",
+    "Layer",
     "LeakyReLU",
     "MaxPool",
     "Product",

@@ -1,13 +1,14 @@
-"""What a layer is, and how a signal and its gradient pass through a list of them."""
+"""What a layer is, and what it works with."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Self
 
 from cnnlab.backends.base import Array, Backend, Clock, Shape
-from cnnlab.errors import OptionError, under
-from cnnlab.options import Choice, Flag, Options, rule, show
+from cnnlab.errors import InputError, OptionError, under
+from cnnlab.options import Choice, Flag, Number, Options, checked, rule, show
 from cnnlab.parameters import Init, Parameter
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
@@ -40,6 +41,11 @@ class Context:
     traces: dict[str, Trace] | None = None  # collects every layer's arrays, if given
     _saved: dict[str | None, tuple[Any, ...]] = field(default_factory=dict)
 
+    @property
+    def xp(self) -> Any:
+        """NumPy or CuPy: the array library for a user's own layer."""
+        return self.ops.xp
+
     def save(self, layer: "Layer", *values: Any) -> None:
         if self.training or self.traces is not None:
             self._saved[layer.name] = values
@@ -59,6 +65,8 @@ class Layer(Choice, family="kind of layer"):
     name: Name | None = field(default=None, kw_only=True)
 
     has_own_values: ClassVar[bool] = True  # False where the course's table counts none
+    built_in: ClassVar[bool] = True  # written against the ops; a user's own layer uses `ctx.xp`
+    capturable: ClassVar[bool] = False  # a user's own layer may promise to suit a CUDA graph
 
     def build(self, shape: Shape) -> Shape:
         """Checks the input's shape, declares parameters, and returns the output's shape."""
@@ -78,6 +86,34 @@ class Layer(Choice, family="kind of layer"):
     def branches(self) -> dict[str, list["Layer"]]:
         """The lists of layers inside this one, by option."""
         return {}
+
+    def declare(
+        self, name: str, shape: Shape, init: Init | float, statistic: bool = False
+    ) -> Parameter:
+        """A new parameter, from `build`. No gradient moves a `statistic`."""
+        trainable = getattr(self, "trainable", True) and not statistic
+        init = checked("init", Init if isinstance(init, str) else Number, init)
+        parameter = Parameter(
+            f"{self.name}.{name}", tuple(shape), init, trainable, statistic, self.built_in
+        )
+        self.parameters.append(parameter)
+        return parameter
+
+    def __init_subclass__(cls, kind: str = "") -> None:
+        cls.built_in = cls.__module__.startswith("cnnlab.")
+        if not cls.built_in:
+            if any(base is not Layer and base.__dict__.get("built_in") for base in cls.__mro__):
+                raise InputError(
+                    f"{cls.__name__} must derive from Layer, not from a built-in layer."
+                )
+            if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):
+                raise InputError(
+                    f'name the kind in lower case: class {cls.__name__}(Layer, kind="mine")'
+                )
+            taken = [other.kind.replace("_", "") for other in cls.kinds.values() if other.built_in]
+            if kind.replace("_", "") in taken:
+                raise InputError(f"'{kind}' is a built-in kind of layer. Choose another.")
+        super().__init_subclass__(kind=kind)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,7 +139,11 @@ class Layer(Choice, family="kind of layer"):
                 "further than its kind."
             )
         ((kind, options),) = data.items()
-        member = cls.lookup(kind)
+        try:
+            member = cls.lookup(kind)
+        except OptionError as error:
+            error.problem += " For a layer of your own, --import the file that defines it."
+            raise
         with under(kind):
             if not isinstance(options, dict | None):
                 own = [option.name for option in fields(member) if not option.kw_only]
@@ -122,14 +162,6 @@ class Learner(Layer):
     """A layer with parameters."""
 
     trainable: Flag = field(default=True, kw_only=True)
-
-    def declare(
-        self, name: str, shape: Shape, init: Init | float, fixed: bool = False
-    ) -> Parameter:
-        """A new parameter. No gradient moves a `fixed` one."""
-        parameter = Parameter(f"{self.name}.{name}", shape, init, self.trainable and not fixed)
-        self.parameters.append(parameter)
-        return parameter
 
 
 def value_of(parameter: Parameter | None) -> Array:
@@ -150,34 +182,3 @@ def walk(layers: Sequence[Layer]) -> Iterator[Layer]:
         yield layer
         for branch in layer.branches().values():
             yield from walk(branch)
-
-
-def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
-    for index, layer in enumerate(layers):
-        with under(index):
-            layer.input_shape = shape
-            layer.output_shape = shape = layer.build(shape)
-    return shape
-
-
-def forward_all(layers: Sequence[Layer], x: Array, ctx: Context) -> Array:
-    for layer in layers:
-        y = layer.forward(x, ctx)
-        if ctx.traces is not None:
-            ctx.traces[str(layer.name)] = Trace(x, y)
-        x = y
-    return x
-
-
-def backward_all(layers: Sequence[Layer], dy: Array, ctx: Context, need_dx: bool) -> Array:
-    """The chain rule, last layer first. Without `need_dx` it stops at the first that learns."""
-    learning = (index for index, layer in enumerate(layers) if layer.learns())
-    first = 0 if need_dx else next(learning, len(layers))
-    for index in reversed(range(first, len(layers))):
-        ctx.need_dx = need_dx or index > first
-        dx = layers[index].backward(dy, ctx)
-        if ctx.traces is not None:
-            trace = ctx.traces[str(layers[index].name)]
-            trace.delta, trace.output_gradient = dx, dy
-        dy = dx
-    return dy

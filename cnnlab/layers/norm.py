@@ -26,8 +26,8 @@ class BatchNorm(Learner, kind="batchnorm"):
         channels = shape[-1:]
         self.gamma = self.declare("weight", channels, 1.0) if self.scale else None
         self.beta = self.declare("bias", channels, 0.0)
-        self.running_mean = self.declare("running_mean", channels, 0.0, fixed=True)
-        self.running_var = self.declare("running_var", channels, 1.0, fixed=True)
+        self.running_mean = self.declare("running_mean", channels, 0.0, statistic=True)
+        self.running_var = self.declare("running_var", channels, 1.0, statistic=True)
         return shape
 
     def forward(self, x: Array, ctx: Context) -> Array:

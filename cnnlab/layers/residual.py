@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from cnnlab.backends.base import Array, Shape
 from cnnlab.errors import under
-from cnnlab.layers.base import Context, Layer, backward_all, build_all, forward_all, show_shape
+from cnnlab.layers.base import Context, Layer, show_shape
+from cnnlab.layers.chain import backward_all, build_all, forward_all
 
 
 @dataclass

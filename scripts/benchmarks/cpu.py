@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_limits
 
 import cnnlab
 from cnnlab import machine
-from cnnlab.cli.doctor import _blas
+from cnnlab.backends.numpy.threads import describe_blas
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
 from cnnlab.tables import table
@@ -199,7 +199,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     chosen = [w for w in WORKLOADS if not arguments.only or w.network in arguments.only]
-    print(f"NumPy {np.__version__} ({_blas()}), PyTorch {version('torch')}, {THREADS} threads")
+    print(
+        f"NumPy {np.__version__} ({describe_blas()}), PyTorch {version('torch')}, {THREADS} threads"
+    )
     for name in parts if "all" in arguments.parts else arguments.parts:
         header, *rows = parts[name](chosen, max(arguments.rounds, 2))
         print(f"\n{table(header, rows)}", flush=True)

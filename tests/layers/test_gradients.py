@@ -62,8 +62,8 @@ def test_layer(case):
 
 def test_the_cases_cover_every_kind():
     covered = {layer.kind for layers in CASES.values() for layer in walk(layers)}
-    assert covered == {getattr(L, name).kind for name in L.__all__}
-    built_in = {kind for kind, cls in Layer.kinds.items() if cls.__module__.startswith("cnnlab")}
+    assert covered == {getattr(L, name).kind for name in L.__all__ if name != "Layer"}
+    built_in = {kind for kind, cls in Layer.kinds.items() if cls.built_in}
     assert covered == built_in
 
 

@@ -13,6 +13,7 @@ from cnnlab.backends.numpy import batch, conv, elementwise, fused, loss, norm, p
 
 class NumpyBackend(Backend):
     name = "numpy"
+    xp = np
 
     def __init__(self, precision: Literal["fp32", "fp64"]) -> None:
         self.precision = precision

@@ -15,7 +15,7 @@ from functools import cache
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import ThreadpoolController, threadpool_info
 
 from cnnlab.backends.numpy import scratch
 
@@ -88,6 +88,16 @@ def sum_chunks(work: Callable[[slice], np.ndarray], count: int, size: int) -> np
 def per_chunk(values_each: int) -> int:
     """How many things of this many values make a chunk."""
     return max(1, CHUNK_VALUES // values_each)
+
+
+def describe_blas() -> str:
+    """A kernel for an older processor, as OPENBLAS_CORETYPE can force, slows everything."""
+    found = [
+        f"{blas['internal_api']} {blas['version']}, {blas.get('architecture', 'default')} kernel"
+        for blas in threadpool_info()
+        if blas["user_api"] == "blas"
+    ]
+    return "; ".join(found) or np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
 def _chunks(share: slice, size: int) -> Iterator[slice]:

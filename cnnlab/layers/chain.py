@@ -1,0 +1,58 @@
+"""How a shape, a signal and a gradient pass through a list of layers."""
+
+from collections.abc import Callable, Sequence
+
+from cnnlab.backends.base import Array, Shape
+from cnnlab.errors import InputError, under
+from cnnlab.layers.base import Context, Layer, Trace
+
+
+def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
+    for index, layer in enumerate(layers):
+        with under(index):
+            layer.input_shape = shape
+            layer.output_shape = shape = tuple(layer.build(shape))
+    return shape
+
+
+def forward_all(layers: Sequence[Layer], x: Array, ctx: Context) -> Array:
+    for layer in layers:
+        y = _call(layer, layer.forward, x, layer.output_shape, ctx)
+        if ctx.traces is not None:
+            ctx.traces[str(layer.name)] = Trace(x, y)
+        x = y
+    return x
+
+
+def backward_all(layers: Sequence[Layer], dy: Array, ctx: Context, need_dx: bool) -> Array:
+    """The chain rule, last layer first. Without `need_dx` it stops at the first that learns."""
+    learning = (index for index, layer in enumerate(layers) if layer.learns())
+    first = 0 if need_dx else next(learning, len(layers))
+    for index in reversed(range(first, len(layers))):
+        ctx.need_dx = need_dx or index > first
+        layer = layers[index]
+        dx = _call(layer, layer.backward, dy, layer.input_shape, ctx)
+        if ctx.traces is not None:
+            trace = ctx.traces[str(layer.name)]
+            trace.delta, trace.output_gradient = dx, dy
+        dy = dx
+    return dy
+
+
+def _call(
+    layer: Layer,
+    method: Callable[[Array, Context], Array],
+    given: Array,
+    shape: Shape,
+    ctx: Context,
+) -> Array:
+    """method(given, ctx). A user's own layer gets, and gives back, an array of `ctx.xp`."""
+    if layer.built_in:
+        return method(given, ctx)
+    result, expected = method(ctx.ops.to_xp(given), ctx), (given.shape[0], *shape)
+    if (found := getattr(result, "shape", result)) != expected:
+        raise InputError(
+            f"{layer.name}: {method.__name__} returned {found}, not an array of shape {expected}. "
+            "If the layer changes the shape, its build method must return the new one."
+        )
+    return ctx.ops.from_xp(result)
