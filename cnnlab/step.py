@@ -30,6 +30,7 @@ class Step:
         self.gradient_sum = self.ops.zeros(flat) if training.accumulate > 1 else None
         self.tally = Tally(model._loss, self.ops)
         self.loss_scale = self.ops.new_loss_scale()
+        self.replays = True  # False makes every step launch its ops one by one
 
     def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
