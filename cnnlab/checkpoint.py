@@ -17,7 +17,7 @@ from cnnlab.errors import InputError
 from cnnlab.options import show
 from cnnlab.parameters import download_all, write_all
 from cnnlab.step import LOSS_SCALE, Step
-from cnnlab.trainer import Trainer
+from cnnlab.trainer import History, Trainer
 
 MAY_CHANGE = (
     "name",
@@ -54,7 +54,7 @@ def restore(path: Path, trainer: Trainer, config: Config) -> None:
         model._preprocessing = content.description.preprocessing
         _restore_step(trainer._step, content.training_tensors or {})
         trainer._steps_done = int(content.training["steps"])
-        trainer.history = list(content.training["history"])
+        trainer.history = History(content.training["history"])
 
 
 def _restore_step(step: Step, tensors: dict[str, np.ndarray]) -> None:

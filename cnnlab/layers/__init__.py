@@ -1,4 +1,4 @@
-"""The layers. Each takes the options of its YAML kind as arguments; `Layer` is the base of your own."""
+"""The layers, each with the options of its YAML kind, and `Layer`, the base of your own."""
 
 from cnnlab.layers.activations import GELU, LeakyReLU, ReLU, Sigmoid, Softmax, Tanh
 from cnnlab.layers.base import Layer

@@ -1,0 +1,134 @@
+"""The course's ideas against outside references. docs/course.md, which test_docs.py runs, has a
+worked value for each of the fifteen; layers/test_gradients.py has the finite differences."""
+
+import numpy as np
+import pytest
+import scipy.signal
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cnnlab import Error, Model, Trainer, optim
+from cnnlab import layers as L
+from cnnlab.config import load_config
+from cnnlab.functional import convolve2d, correlate2d
+from cnnlab.summary import Summary
+from tests.devices import BACKENDS, use_backend
+
+sizes = st.tuples(st.integers(1, 7), st.integers(1, 7))
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid", "Same"])
+@given(x_size=sizes, w_size=sizes)
+def test_correlation_and_convolution_match_scipy(mode, x_size, w_size):
+    generator = np.random.default_rng(0)
+    x, w = generator.standard_normal(x_size), generator.standard_normal(w_size)
+    for ours in (correlate2d, convolve2d):
+        if mode == "valid" and (w_size[0] > x_size[0] or w_size[1] > x_size[1]):
+            with pytest.raises(Error, match="must fit"):
+                ours(x, w, mode)
+        else:
+            theirs = getattr(scipy.signal, ours.__name__)(x, w, mode.lower())
+            np.testing.assert_allclose(ours(x, w, mode), theirs, atol=1e-12, strict=True)
+
+
+def test_pixels_do_not_wrap_around():
+    assert correlate2d(np.uint8([[200, 200]]), np.uint8([[1, 1]]), "valid").item() == 400
+
+
+@pytest.mark.parametrize("bad", [[1, 2], [[1], [2, 3]], [[]], [["a"]], np.ones((2, 2, 3))])
+def test_only_matrices_are_correlated(bad):
+    with pytest.raises(Error, match=r"\bx\b"):
+        convolve2d(bad, [[1]])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_conv_layer_adds_up_scipys_correlations(monkeypatch, backend):
+    model = Model([L.Conv(2, 15, 2, "full")], (9, 8, 3), backend=use_backend(monkeypatch, backend))
+    x, w = np.random.default_rng(0).random((9, 8, 3)), model.state_dict()["conv1.weight"]
+    maps = [sum(scipy.signal.correlate2d(x[..., c], f[..., c]) for c in range(3)) for f in w]
+    np.testing.assert_allclose(model.forward([x])[0], np.dstack(maps)[::2, ::2], atol=1e-5)
+
+
+def test_more_sigmoids_fit_a_smooth_function_at_least_ten_times_better():
+    x, errors = np.linspace(-3, 3, 100), []
+    for units in (2, 64):
+        model = Model([L.Dense(units), L.Sigmoid(), L.Dense(1)], [1], "quadratic", "numpy")
+        Trainer(model, optim.Adam(0.1, (0.9, 0.9)), "full", schedule="cosine").fit(
+            x, np.sin(3 * x), 1500
+        )
+        between = (x[1:] + x[:-1]) / 2
+        errors.append(np.std(model.predict(between).ravel() - np.sin(3 * between)))
+    assert errors[0] > 10 * errors[1]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_products_gradient_where_a_factor_is_zero(monkeypatch, backend):
+    model = Model([L.Product(3)], [3], "quadratic", use_backend(monkeypatch, backend))
+    np.testing.assert_array_equal(model.trace([[0, 2, 3]], [-1.0])["product1"].delta, [[6, 0, 0]])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_delta_follows_the_recursion(monkeypatch, backend):
+    layers = [L.Dense(4), L.Tanh(), L.Dense(3), L.Sigmoid(), L.Dense(2), L.Softmax()]
+    model = Model(layers, [5], backend=use_backend(monkeypatch, backend))
+    x, w = np.random.default_rng(0).standard_normal((3, 5)), model.state_dict()
+    trace = model.trace(x, [0, 1, 1])
+    a1, a2, a3 = (trace[name].output for name in ("tanh1", "sigmoid1", "softmax1"))
+    delta3 = (a3 - np.eye(2)[[0, 1, 1]]) / 3
+    delta2 = a2 * (1 - a2) * (delta3 @ w["dense3.weight"])
+    delta1 = (1 - a1**2) * (delta2 @ w["dense2.weight"])
+    for name, delta in (("softmax1", delta3), ("sigmoid1", delta2), ("tanh1", delta1)):
+        np.testing.assert_allclose(trace[name].delta, delta, atol=1e-6)
+    np.testing.assert_allclose(trace["tanh1"].signal, x @ w["dense1.weight"].T, atol=1e-5)
+    np.testing.assert_array_equal(trace["dense1"].output_gradient, trace["tanh1"].delta)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(
+    ("middle", "loss"),
+    [
+        ([L.Tanh()], "quadratic"),
+        ([L.Sigmoid()], "binary_cross_entropy"),
+        ([L.Sigmoid(), L.Product(2)], "quadratic"),
+    ],
+    ids=["regression", "logistic", "sigma-pi"],
+)
+def test_gradient_descent_on_vectors_stops_at_the_same_epoch(monkeypatch, backend, middle, loss):
+    x = np.random.default_rng(0).standard_normal((11, 2))
+    y, losses = (x[:, 0] if loss == "quadratic" else x[:, 0] > 0), []
+    for name in ("numpy", use_backend(monkeypatch, backend)):
+        model = Model([L.Dense(6), *middle, L.Dense(1)], [2], loss, name)
+        history = Trainer(model, optim.SGD(0.3), "full", tolerance=5e-3).fit(x, y, 100)
+        losses.append([row["loss"] for row in history])
+    assert 3 < len(losses[0]) < 100
+    np.testing.assert_allclose(losses[1], losses[0], rtol=1e-4)
+
+
+def test_the_table_of_vgg16():
+    summary = Summary(load_config("vgg16_imagenet")[0].network, batch_size=32)
+    table = summary.as_dict()
+    assert [row["weights"] for row in table["layers"] if row["weights"]] == [
+        *(1_728, 36_864, 73_728, 147_456, 294_912, 589_824, 589_824, 1_179_648),
+        *(2_359_296,) * 5,
+        *(102_760_448, 16_777_216, 4_096_000),
+    ]
+    assert table["total"] == {
+        "activations": 15_237_608,
+        "weights": 138_344_128,
+        "biases": 13_416,
+        "parameters": 138_357_544,
+        "macs": 15_470_264_320,
+    }
+    assert table["layers"][5]["output_shape"] == [112, 112, 64]
+    assert "58.1 MiB for one sample, 1.8 GiB for a training batch of 32" in str(summary)
+
+
+def test_a_summary_and_a_history_are_tables_in_a_notebook():
+    model = Model([L.Dense(2), L.BatchNorm()], [3], backend="numpy")
+    assert (
+        "<td>batchnorm1</td><td>2</td><td>2</td><td>2</td><td>2</td>"
+        in model.summary()._repr_html_()
+    )
+    page = Trainer(model, "sgd").fit(np.eye(3), [0, 1, 1], epochs=50)._repr_html_()
+    assert "<th>loss</th>" in page and "<tr><td>50</td>" in page
+    assert page.count("<tr>") == 1 + 20 + 1 + 20
