@@ -1,0 +1,73 @@
+"""cnnlab import"""
+
+import math
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from cnnlab import model_file
+from cnnlab.cli.arguments import config_of, overrides
+from cnnlab.config import Config, load_config
+from cnnlab.data.normalization import Normalization
+from cnnlab.errors import InputError, OptionError
+from cnnlab.interop import destination, pytorch
+from cnnlab.preprocessing import Preprocessing
+from cnnlab.targets import check_outputs
+
+
+def run(arguments: Namespace) -> None:
+    config, places = load_config(config_of(arguments), overrides(arguments))
+    if arguments.weights is None:
+        raise InputError("--weights is missing. Give a .safetensors file, or hf:OWNER/NAME.")
+    output, network = destination.choose(arguments.output, ".safetensors"), config.network
+    with places.blame():
+        check_outputs(network, config.loss)
+        classes = _own_classes(config)
+    weights = pytorch.read(arguments.weights, network)
+    destination.protect(output, weights.file, Path(arguments.config))
+
+    normalization = _normalization(config, weights.normalization)
+    description = model_file.Description(
+        network.architecture,
+        config.loss,
+        config.precision,
+        config.seed,
+        classes or weights.classes,
+        Preprocessing(normalization, "0-1" if len(network.input_shape) == 3 else None),
+        config.data and config.data.plain(),
+    )
+    model_file.write(output, model_file.ModelFile(description, weights.tensors))
+    print(f"{output}: {len(weights.tensors)} tensors; normalisation: {_show(normalization)}")
+
+
+def _own_classes(config: Config) -> list[str] | None:
+    classes, outputs = config.data and config.data.classes, math.prod(config.network.output_shape)
+    if not classes:
+        return None
+    if len(classes) != max(outputs, 2):  # one output tells two classes apart
+        problem = f"there are {len(classes)} names for {outputs} outputs. Name each, in order."
+        raise OptionError(problem, "data", "classes")
+    return classes
+
+
+def _normalization(config: Config, from_hub: Normalization | None) -> Normalization | None:
+    """Weights are only right on inputs like those of their training, so this is never guessed."""
+    stated = True if config.data is None else config.data.normalize
+    if stated is not True:  # true means "measure it", and the training set is not here
+        own = stated or None
+        if from_hub is not None and own != from_hub:
+            print(f"note: the config overrides the hub's {_show(from_hub)}", file=sys.stderr)
+        return own
+    if from_hub is not None:
+        return from_hub
+    section = "--set data.name=folder " if config.data is None else ""
+    raise InputError(
+        "The weights do not say how their inputs were normalised. State it in the config, or with\n"
+        f"  {section}--set 'data.normalize={{mean: [0.485, 0.456, 0.406], "
+        "std: [0.229, 0.224, 0.225]}'\n"
+        "Those are ImageNet's values, for pixels from 0 to 1. data.normalize=false means none."
+    )
+
+
+def _show(normalization: Normalization | None) -> str:
+    return f"mean {normalization.mean}, std {normalization.std}" if normalization else "none"

@@ -1,0 +1,16 @@
+"""Packages that only importing and exporting need, so that cnnlab installs without them."""
+
+from importlib import import_module
+from types import ModuleType
+
+from cnnlab.errors import InputError
+
+
+def require(package: str, extra: str) -> ModuleType:
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the package {package}, which cannot be imported: {error}.\n"
+            f"Install it with: pip install 'cnnlab[{extra}]'"
+        ) from error

@@ -1,0 +1,102 @@
+"""Which PyTorch module holds each layer's tensors.
+
+A tensor `layer1.0.conv2.weight` belongs to the module `layer1.0.conv2`. Only the names can say
+where a module stands in the network: a file keeps its tensors sorted, with 10 before 2.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from itertools import pairwise
+
+from cnnlab.errors import InputError
+from cnnlab.layers import BatchNorm, Conv, Dense, Dropout, Flatten, Layer, Residual
+from cnnlab.network import Network
+
+Pairs = list[tuple[Layer, str]]
+
+# The parts of a network without branches, from input to output. "" is a bare nn.Sequential.
+PARTS = ["", "features", "pre_logits.fc1", "pre_logits.fc2", "classifier", "head.fc"]
+PART_AND_NUMBERS = re.compile(r"(.*?)((?:(?:^|\.)\d+)*)", re.DOTALL)
+
+
+def pair(network: Network, modules: Collection[str]) -> Pairs:
+    """Each layer that has tensors, with its module's name. Every one must have a name."""
+    if any(isinstance(layer, Residual) for layer in network.layers):
+        return _resnet(network)
+    return _numbered(network, modules)
+
+
+# ---- ResNet, in torchvision and in timm: the config says what the names must be ----
+
+
+def _resnet(network: Network) -> Pairs:
+    """conv1, bn1, then the blocks layer1.0, layer1.1, layer2.0 and so on, then fc."""
+    pairs = _counted([layer for layer in network.layers if not isinstance(layer, Dense)], "")
+    stage, index = 0, 0
+    for block in (layer for layer in network.layers if isinstance(layer, Residual)):
+        strides = [layer.geometry.stride for layer in block.layers if isinstance(layer, Conv)]
+        opens_stage = stage == 0 or any(stride != (1, 1) for stride in strides)
+        stage, index = (stage + 1, 0) if opens_stage else (stage, index + 1)
+        prefix = f"layer{stage}.{index}."
+        pairs += _counted(block.layers, prefix)
+        shortcut = enumerate(block.shortcut)
+        pairs += [(layer, f"{prefix}downsample.{i}") for i, layer in shortcut if layer.parameters]
+    dense = [layer for layer in network.layers if isinstance(layer, Dense)]
+    return pairs + [(layer, "fc") for layer in dense[-1:]]
+
+
+def _counted(layers: list[Layer], prefix: str) -> Pairs:
+    """conv1, bn1, conv2, bn2 and so on."""
+    pairs, counts = Pairs(), Counter[str]()
+    for layer in layers:
+        if isinstance(layer, Conv | BatchNorm):
+            word = "conv" if isinstance(layer, Conv) else "bn"
+            counts[word] += 1
+            pairs.append((layer, f"{prefix}{word}{counts[word]}"))
+    return pairs
+
+
+# ---- VGG and nn.Sequential: the numbers in the names give the order ----
+
+
+def _numbered(network: Network, modules: Collection[str]) -> Pairs:
+    layers = [layer for layer in network.layers if layer.parameters]
+    ordered = sorted(modules, key=_place)
+    if len(layers) != len(ordered):
+        raise InputError(
+            f"it has weights for {len(ordered)} layers, but the config has {len(layers)} that "
+            f"need some.\n  In the file: {', '.join(ordered)}\n"
+            f"  In the config: {', '.join(str(layer.name) for layer in layers)}"
+        )
+    pairs = list(zip(layers, ordered, strict=True))
+    _check_gaps(network, pairs)
+    return pairs
+
+
+def _place(module: str) -> tuple[int, list[int]]:
+    """features.10 is at (1, [10])."""
+    part, numbers = PART_AND_NUMBERS.fullmatch(module).groups()  # type: ignore[union-attr]
+    if part not in PARTS:
+        raise InputError(
+            f"the name '{module}' does not say where that layer stands. A config without residual "
+            "blocks takes the names of VGG (features.0, classifier.0) or of nn.Sequential (0, 1)."
+        )
+    return PARTS.index(part), [int(number) for number in numbers.split(".") if number]
+
+
+def _check_gaps(network: Network, pairs: Pairs) -> None:
+    """nn.Sequential numbers its ReLUs and pools too, so two numbers show how many fit between."""
+    # Dropout does nothing in inference, and flatten need not be a module in PyTorch.
+    names = [layer.name for layer in network.layers if not isinstance(layer, Dropout | Flatten)]
+    for (first, before), (second, after) in pairwise(pairs):
+        (parent, _, start), (other, _, end) = before.rpartition("."), after.rpartition(".")
+        if parent != other or not (start.isdecimal() and end.isdecimal()):
+            continue
+        between = names[names.index(first.name) + 1 : names.index(second.name)]
+        if len(between) > (room := int(end) - int(start) - 1):
+            raise InputError(
+                f"its modules {before} and {after} have {room} between them, but the config has "
+                f"{', '.join(map(str, between))} between {first.name} and {second.name}. "
+                "List the layers as the PyTorch model has them."
+            )
