@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.backends.base import Shape
+from cnnlab.data.dataset import Rows
 from cnnlab.data.normalization import Normalization
 from cnnlab.errors import InputError
 from cnnlab.layers.base import show_shape
@@ -55,12 +56,12 @@ class Preprocessing(Options):
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
     try:
-        array = np.asarray(values)
+        array = values.as_array() if isinstance(values, Rows) else np.asarray(values)
     except ValueError as error:
         raise InputError(f"{name} is not one array: its samples differ in shape.") from error
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} holds {array.dtype.name} values, not real numbers.")
-    if array.ndim == 0 or array.size == 0:
+    if array.ndim == 0 or 0 in array.shape:
         raise InputError(f"{name} holds no samples.")
     return array
 
@@ -78,7 +79,7 @@ def as_finite(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
 
 
 def as_inputs(values: ArrayLike, shape: Shape, dtype: np.dtype, name: str = "x") -> np.ndarray:
-    """A batch (N, *shape) of uint8, or of finite values of `dtype`."""
+    """A batch (N, *shape) of uint8, or of finite values of `dtype`. `Rows` stay on disk."""
     x = as_numbers(values, name)
     if shape[-1] == 1 and x.shape[1:] == shape[:-1]:
         x = x[..., None]

@@ -1,14 +1,61 @@
 """What every source of data returns."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+
+class Rows:
+    """Stands in for the array `base[rows]`, and reads only the samples that are asked for.
+
+    `base` is mapped from a file and may be larger than memory, so `base[rows]`, a copy, won't do.
+    """
+
+    def __init__(self, base: np.ndarray, rows: np.ndarray, files: Sequence[Path] = ()) -> None:
+        self.base, self.rows = base, rows
+        self.files = files  # where each row of `base` came from
+        self.shape = (len(rows), *base.shape[1:])
+        self.dtype, self.ndim = base.dtype, base.ndim
+        self.nbytes = math.prod(self.shape) * base.itemsize
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, some: int | slice | np.ndarray) -> np.ndarray:
+        if isinstance(some, tuple):
+            raise IndexError("Rows picks whole samples. Pick those first, then index the result.")
+        return self.base[self.rows[some]]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        """For np.asarray, which reads all the samples into memory."""
+        return np.asarray(self[:], dtype)
+
+    def as_array(self) -> np.ndarray:
+        """Itself. This tells the type checker that it goes wherever samples are only indexed."""
+        return cast(np.ndarray, self)
 
 
 class Split(NamedTuple):
     x: np.ndarray  # images (N, H, W, C), uint8 where the source has them so; or vectors (N, F)
     y: np.ndarray  # labels (N,), counted from 0; or values to regress on
+
+    def take(self, rows: np.ndarray) -> "Split":
+        """Some of the samples. Those that are on disk stay there."""
+        x = self.x
+        if isinstance(x, Rows):
+            return Split(Rows(x.base, x.rows[rows], x.files).as_array(), self.y[rows])
+        return Split(x[rows], self.y[rows])
+
+    @property
+    def files(self) -> list[Path] | None:
+        """Each sample's image file, if the samples come from a folder."""
+        x = self.x
+        return [x.files[row] for row in x.rows] if isinstance(x, Rows) and x.files else None
 
 
 @dataclass(frozen=True)
@@ -17,3 +64,5 @@ class Dataset:
     test: Split | None
     validation: Split | None = None
     classes: list[str] | None = None  # by label; None where the source names none
+    notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
+    has_splits: bool = True  # False for a folder that holds its classes directly

@@ -35,7 +35,7 @@ def fetch(name: str, sha256: str, mirrors: Sequence[str], subfolder: str = "") -
         raise InputError(
             f"{name} is not in {target.parent}, and CNNLAB_OFFLINE forbids a download.\n{by_hand}"
         )
-    _make_writable_folder(target.parent)
+    make_writable_folder(target.parent, "download into")
 
     failures = []
     for url in urls:
@@ -55,13 +55,13 @@ def damaged(title: str, path: Path, reason: str) -> InputError:
     )
 
 
-def _make_writable_folder(folder: Path) -> None:
+def make_writable_folder(folder: Path, purpose: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(
-            f"Cannot download into the data folder {folder}: {error.strerror}.\n"
+            f"Cannot {purpose} the data folder {folder}: {error.strerror}.\n"
             "Choose a folder that you can write to, with --data-dir or CNNLAB_DATA."
         ) from error
 

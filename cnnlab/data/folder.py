@@ -1,24 +1,25 @@
 """Your own pictures, in a folder per class: photos/cat/1.jpg, or photos/train/cat/1.jpg."""
 
-import math
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from cnnlab import machine
-from cnnlab.data import images
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data import image_cache, images
+from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.errors import InputError, suggest
 
 SPLITS = ("train", "val", "test")
+MOST_NAMED = 50  # unreadable files in one message
 
 FilesByClass = dict[str, list[Path]]
 
 
-def load(path: Path, shape: tuple[int, int, int]) -> Dataset:
-    """Decode every image under `path` into memory, as uint8 (N, H, W, C) with int32 labels."""
-    splits = {name: _files_by_class(folder) for name, folder in _split_folders(path).items()}
+def load(path: Path, shape: tuple[int, int, int], skip_unreadable: bool = False) -> Dataset:
+    """Every image under `path`, as uint8 (N, H, W, C) that stays on disk, with int32 labels."""
+    found = images.find_files(path)
+    pictures = [file for file in found if images.is_image(file)]
+    folders = _split_folders(path)
+    splits = {name: _files_by_class(folder, pictures) for name, folder in folders.items()}
     classes = list(splits["train"])
 
     files: list[Path] = []
@@ -29,18 +30,31 @@ def load(path: Path, shape: tuple[int, int, int]) -> Dataset:
         for name, class_files in files_by_class.items():
             files += class_files
             labels += [_label(name, classes, path / split)] * len(class_files)
-        rows[split] = slice(start, len(files))
+        rows[split] = np.arange(start, len(files))
 
     images.check_decodable(files, shape)
-    _check_memory(len(files), shape, path)
-    x, y = _decode_all(files, shape), np.array(labels, np.int32)
-    parts = {split: Split(x[where], y[where]) for split, where in rows.items()}
-    return Dataset(parts["train"], parts.get("test"), parts.get("val"), classes)
+    pixels, problems = image_cache.load(path, files, shape)
+    notes = images.notes_on_others(found) + _report(problems, len(files), skip_unreadable)
+    if beside := len(pictures) - len(files):
+        notes.append(f"ignored {beside:,} of the images, which lie beside the splits in {path}")
+
+    whole = Split(Rows(pixels, np.arange(len(files)), files).as_array(), np.array(labels, np.int32))
+    parts = {split: whole.take(np.setdiff1d(rows[split], list(problems))) for split in rows}
+    _check_some_are_left(parts, folders, classes)
+    has_splits = folders["train"] != path
+    return Dataset(parts["train"], parts.get("test"), parts.get("val"), classes, notes, has_splits)
+
+
+def for_testing(path: Path) -> Path:
+    """The folder to load when nothing is to be trained: test/ itself, if there is no train/."""
+    names = images.subfolders(path)
+    only_test = "test" in names and "train" not in names and _has_splits(path, names)
+    return path / "test" if only_test else path
 
 
 def _split_folders(path: Path) -> dict[str, Path]:
     """The folder of each split that there is. Without splits, everything is for training."""
-    names = [folder.name for folder in _subfolders(path)]
+    names = images.subfolders(path)
     if not _has_splits(path, names):
         return {"train": path}
     for name in names:
@@ -56,22 +70,22 @@ def _split_folders(path: Path) -> dict[str, Path]:
 
 def _has_splits(path: Path, names: list[str]) -> bool:
     """The name train is not enough to tell: beside bus and car, it is a class."""
-    if "train" in names and _subfolders(path / "train"):
+    if "train" in names and images.subfolders(path / "train"):
         return True
     # Near misses, such as Training and validation, must not pass for two classes.
     return bool(names) and all(name.lower().startswith(SPLITS) for name in names)
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return [entry for entry in images.visible_entries(folder) if entry.is_dir()]
-
-
-def _files_by_class(folder: Path) -> FilesByClass:
-    """The image files of each class in one split, the classes sorted by name."""
+def _files_by_class(folder: Path, pictures: list[Path]) -> FilesByClass:
+    """Those of the pictures that are in one split's folder, by class, sorted by name."""
     layout = f"Put the images in a folder per class, such as {folder / 'cat' / '1.jpg'}."
-    if loose := [entry for entry in images.visible_entries(folder) if images.is_image(entry)]:
-        raise InputError(f"{loose[0]} is in no class's folder.\n{layout}")
-    files = {entry.name: images.find_images(entry) for entry in _subfolders(folder)}
+    files: FilesByClass = {name: [] for name in images.subfolders(folder)}
+    depth = len(folder.parts)
+    for file in pictures:
+        if file.parts[:depth] == folder.parts:
+            if file.parts[depth] not in files:
+                raise InputError(f"{file} is in no class's folder.\n{layout}")
+            files[file.parts[depth]].append(file)
     if not files:
         raise InputError(f"{folder} has no classes.\n{layout}")
     if empty := [str(folder / name) for name in files if not files[name]]:
@@ -91,31 +105,28 @@ def _label(name: str, classes: list[str], split_folder: Path) -> int:
     return classes.index(name)
 
 
-def _check_memory(count: int, shape: tuple[int, int, int], path: Path) -> None:
-    needed, limit = count * math.prod(shape), machine.memory_limit()
-    if limit is not None and needed > limit:
+def _report(problems: dict[int, str], total: int, skip_unreadable: bool) -> list[str]:
+    """Names the unreadable files: in notes if they are to be skipped, and otherwise in an error."""
+    if not problems:
+        return []
+    lines = list(problems.values())
+    if len(lines) > MOST_NAMED:
+        lines[MOST_NAMED:] = [f"… and {len(lines) - MOST_NAMED:,} more."]
+    share = f"{len(problems):,} of the {total:,} images"
+    if skip_unreadable:
+        return [f"skipped {share}:", *(f"  {line}" for line in lines)]
+    advice = "To go on without them, add --set data.skip_unreadable=true."
+    raise InputError("\n".join([f"{share} cannot be read.", *lines, advice]))
+
+
+def _check_some_are_left(
+    parts: dict[str, Split], folders: dict[str, Path], classes: list[str]
+) -> None:
+    """Skipping must empty neither a class of the training set nor a whole split."""
+    trained = set(parts["train"].y.tolist())
+    empty = [folders["train"] / name for label, name in enumerate(classes) if label not in trained]
+    empty += [folders[name] for name, split in parts.items() if len(split.y) == 0]
+    if empty:
         raise InputError(
-            f"The {count:,} images in {path} would take {needed / 1e6:,.0f} MB at "
-            f"{'×'.join(map(str, shape))}, and there are {limit / 1e6:,.0f} MB of memory.\n"
-            "Use fewer images or a smaller model.input."
+            f"None of the images in {empty[0]} can be read.\nReplace them, or remove the folder."
         )
-
-
-def _decode_all(files: list[Path], shape: tuple[int, int, int]) -> np.ndarray:
-    """All the images (N, H, W, C), or one error that names every file that cannot be read."""
-    x = np.empty((len(files), *shape), np.uint8)
-
-    def decode(row: int) -> str | None:
-        try:
-            x[row] = images.read_image(files[row], shape)
-        except InputError as error:
-            return str(error)
-        return None
-
-    # Pillow lets other threads run while it decodes.
-    with ThreadPoolExecutor(machine.thread_count()) as pool:
-        problems = [problem for problem in pool.map(decode, range(len(files))) if problem]
-    if problems:
-        heading = f"{len(problems):,} of the {len(files):,} images cannot be read."
-        raise InputError("\n".join([heading, *problems]))
-    return x

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +16,7 @@ from cnnlab.errors import InputError
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
+VERSION = 1  # raise it whenever a change here gives other pixels, so that caches are rebuilt
 MAX_PIXELS = 80_000_000  # decoding takes 4 bytes a pixel or more, however small the file is
 
 HEIC_SUFFIXES = {".heic", ".heif"}
@@ -21,6 +24,7 @@ SUFFIXES = HEIC_SUFFIXES | {
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif"),
     *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
 }
+LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}  # and any ".name"
 
 
 def read_image(path: Path, shape: tuple[int, int, int]) -> np.ndarray:
@@ -36,6 +40,12 @@ def read_image(path: Path, shape: tuple[int, int, int]) -> np.ndarray:
     if picture.size != (width, height):
         picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
     return np.array(picture).reshape(shape)
+
+
+def decoder_version() -> str:
+    import PIL
+
+    return f"cnnlab {VERSION}, Pillow {PIL.__version__}"
 
 
 def check_decodable(paths: Iterable[Path], shape: tuple[int, ...]) -> None:
@@ -107,29 +117,47 @@ def _on_white(picture: Picture) -> Picture:
 
 def find_images(folder: Path) -> list[Path]:
     """The image files in a folder and in all the folders under it, in sorted order."""
-    return _find_images(folder, above=[])
+    return [file for file in find_files(folder) if is_image(file)]
 
 
-def _find_images(folder: Path, above: list[Path]) -> list[Path]:
-    if folder.resolve() in above:
+def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+    """Likewise, but images or not."""
+    real = folder.resolve()
+    if real in above:
         raise InputError(f"{folder} is a link back to a folder above it.\nRemove the link.")
     found = []
-    for entry in visible_entries(folder):
-        if entry.is_dir():
-            found += _find_images(entry, [*above, folder.resolve()])
-        elif is_image(entry):
-            found.append(entry)
+    for name, is_folder in _visible_entries(folder):
+        found += find_files(folder / name, (*above, real)) if is_folder else [folder / name]
     return found
 
 
-def visible_entries(folder: Path) -> list[Path]:
-    """What is in a folder, sorted by name, without what operating systems and tools leave there."""
+def subfolders(folder: Path) -> list[str]:
+    return [name for name, is_folder in _visible_entries(folder) if is_folder]
+
+
+def _visible_entries(folder: Path) -> list[tuple[str, bool]]:
+    """Each name and whether it is a folder's, without what operating systems and tools leave."""
     try:
-        names = sorted(entry.name for entry in folder.iterdir())
+        with os.scandir(folder) as entries:  # it tells folders from files without asking for each
+            return sorted(
+                (entry.name, entry.is_dir())
+                for entry in entries
+                if not entry.name.startswith(".") and entry.name.lower() not in LITTER
+            )
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-    return [folder / name for name in names if not name.startswith(".") and name != "__MACOSX"]
 
 
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.is_dir()
+def is_image(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES
+
+
+def notes_on_others(files: Iterable[Path]) -> list[str]:
+    """A line on those that are not taken for images, if any: they may be a camera's raw photos."""
+    others = [file for file in files if not is_image(file)]
+    if not others:
+        return []
+    kinds = Counter(file.suffix.lower() or "with none" for file in others).most_common()
+    counts = [f"{count:,} {suffix}" for suffix, count in kinds[:5]] + ["…"] * (len(kinds) > 5)
+    amount = "1 file" if len(others) == 1 else f"{len(others):,} files"
+    return [f"ignored {amount} without an image suffix ({', '.join(counts)}), such as {others[0]}"]

@@ -25,6 +25,7 @@ class DataSource(Options):
     limit: Count | None = None
     normalize: Any = field(default=True, metadata={"either": (Flag, Normalization)})
     augment: Augment = field(default_factory=Augment)
+    skip_unreadable: Flag = False
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -35,6 +36,8 @@ class DataSource(Options):
         self.normalize = checked("normalize", Normalization if given else Flag, self.normalize)
         if self.name == "shapes" and self.path is not None:
             raise OptionError("shapes is generated, so it takes no path.", "path")
+        if self.skip_unreadable and self.name != "folder":
+            raise OptionError("only a folder's images can be skipped.", "skip_unreadable")
         if self.classes is not None and len(self.classes) < 2:
             raise OptionError("a classifier needs at least two classes.", "classes")
         for index, name in enumerate(self.classes or []):
@@ -46,18 +49,36 @@ class DataSource(Options):
         dataset = self._read_source(shape)
         return dataset if self.classes is None else _choose_classes(dataset, self.classes)
 
+    def read_test(self, shape: Shape) -> Dataset:
+        """For scoring a model: the data set, with its `test` split chosen and limited.
+
+        A folder needs no train/ for this, and may lack some of the chosen classes. If it has no
+        splits, all of it is the test set.
+        """
+        if self.name != "folder" or self.path is None:
+            dataset = self.read(shape)
+        else:
+            path = folder.for_testing(Path(self.path))
+            dataset = replace(self, path=str(path))._read_source(shape)
+            if not dataset.has_splits:
+                dataset = replace(dataset, test=dataset.train, has_splits=path != Path(self.path))
+            if self.classes is not None:
+                dataset = _choose_classes(_allow_absent(dataset, self.classes), self.classes)
+        return replace(dataset, test=dataset.test and self._limited(dataset.test))
+
     def divide(self, dataset: Dataset, seed: int) -> Dataset:
         """Holds out the validation share, and cuts each split down to the limit."""
-        train, validation = dataset.train, dataset.validation
+        train, validation, notes = dataset.train, dataset.validation, dataset.notes
         if self.validation and validation is not None:
-            raise OptionError("the data has a validation split of its own.", "validation")
-        if self.validation:
-            train, validation = _hold_out(train, self.validation, stream_key(seed, "validation"))
-        return Dataset(
-            self._limited(train),
-            dataset.test and self._limited(dataset.test),
-            validation and self._limited(validation),
-            dataset.classes,
+            notes = [*notes, "val/ is the validation split, so data.validation is not used"]
+        elif self.validation:
+            train, validation = _hold_out(dataset, self.validation, stream_key(seed, "validation"))
+        return replace(
+            dataset,
+            train=self._limited(train),
+            test=dataset.test and self._limited(dataset.test),
+            validation=validation and self._limited(validation),
+            notes=notes,
         )
 
     def _read_source(self, shape: Shape) -> Dataset:
@@ -80,7 +101,7 @@ class DataSource(Options):
             raise OptionError(
                 "a folder of images needs a model.input of [height, width, channels]."
             )
-        return folder.load(path, (shape[0], shape[1], shape[2]))
+        return folder.load(path, (shape[0], shape[1], shape[2]), self.skip_unreadable)
 
     def _limited(self, split: Split) -> Split:
         if self.limit is None or len(split.x) <= self.limit:
@@ -103,7 +124,15 @@ def relabel(split: Split, new_labels: dict[int, int]) -> Split:
     labels, y = split.y.reshape(-1), np.full(len(split.y), -1, np.int32)
     for old, new in new_labels.items():
         y[labels == old] = new
-    return Split(split.x, y) if y.min() >= 0 else Split(split.x[y >= 0], y[y >= 0])
+    relabelled = Split(split.x, y)
+    return relabelled if (y >= 0).all() else relabelled.take(np.flatnonzero(y >= 0))
+
+
+def _allow_absent(dataset: Dataset, chosen: list[str]) -> Dataset:
+    """Adds the chosen classes that the data lacks, without samples, unless it lacks them all."""
+    present = dataset.classes or []
+    absent = [name for name in chosen if name not in present]
+    return dataset if absent == chosen else replace(dataset, classes=present + absent)
 
 
 def _choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
@@ -129,13 +158,18 @@ def _choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
     )
 
 
-def _hold_out(split: Split, share: float, key: int) -> tuple[Split, Split]:
-    count = round(share * len(split.x))
-    if not 0 < count < len(split.x):
+def _hold_out(dataset: Dataset, share: float, key: int) -> tuple[Split, Split]:
+    """The training split, divided into the samples to train on and those to validate on."""
+    split = dataset.train
+    order = _fair_order(split, key)
+    if dataset.classes is not None:  # each class's last sample stays, or it could not be learned
+        _, from_end = np.unique(split.y[order[::-1]], axis=0, return_index=True)
+        order = np.delete(order, len(order) - 1 - from_end)
+    held = order[: round(share * len(split.x))]
+    if not 0 < len(held) < len(split.x):
         problem = f"{share:g} of {len(split.x)} samples leaves one of the two splits empty."
         raise OptionError(problem, "validation")
-    order = _fair_order(split, key)
-    return _take(split, order[count:]), _take(split, order[:count])
+    return split.take(np.delete(np.arange(len(split.x)), held)), _take(split, held)
 
 
 def _fair_order(split: Split, key: int) -> np.ndarray:
@@ -151,5 +185,4 @@ def _fair_order(split: Split, key: int) -> np.ndarray:
 
 
 def _take(split: Split, rows: np.ndarray) -> Split:
-    rows = np.sort(rows)
-    return Split(split.x[rows], split.y[rows])
+    return split.take(np.sort(rows))

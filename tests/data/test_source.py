@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from cnnlab import Error
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data import normalization
+from cnnlab.data.class_table import class_table
+from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource
 
@@ -67,6 +69,75 @@ def test_normalization_is_each_channels_mean_and_deviation():
     assert measured.std == pytest.approx([*(x / 255).std(axis=(0, 1, 2))[:2], 1])
     far = np.random.default_rng(0).standard_normal((100, 2)) + 1e9
     assert Normalization.measure(far).std == pytest.approx(far.std(axis=0))
+
+
+def test_a_large_set_is_measured_on_evenly_spaced_samples(monkeypatch):
+    monkeypatch.setattr(normalization, "MOST_VALUES", 400)
+    monkeypatch.setattr(normalization, "SAMPLE_VALUES", 100)
+    x = np.random.default_rng(0).integers(256, size=(60, 10), dtype=np.uint8)
+    assert Normalization.measure(x[:40]).mean == pytest.approx((x[:40] / 255).mean(axis=0))
+    measured = Normalization.measure(Rows(x, np.arange(60)))
+    assert measured.mean == pytest.approx((x[::6] / 255).mean(axis=0))
+    assert measured.std == pytest.approx((x[::6] / 255).std(axis=0))
+
+
+def test_bytes_are_measured_without_rounding():
+    x = np.full((100_000, 2), 255, np.uint8)
+    x[0] = 0
+    assert Normalization.measure(x).std == pytest.approx((x / 255).std(axis=0), rel=1e-9)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.8, 0.99])
+def test_validation_leaves_each_class_a_training_sample(share):
+    split = Split(np.arange(24)[:, None], np.repeat([0, 1, 2, 3], [1, 1, 2, 20]))
+    data = DataSource("npz", validation=share).divide(Dataset(split, None, None, list("abcd")), 0)
+    assert set(data.train.y) == {0, 1, 2, 3}
+    assert len(data.validation.y) == min(round(share * 24), 20)
+    assert sorted([*data.train.x.ravel(), *data.validation.x.ravel()]) == list(range(24))
+
+
+def test_only_a_folder_can_skip_files():
+    with pytest.raises(Error, match="skip_unreadable"):
+        DataSource("cifar10", skip_unreadable=True)
+
+
+def test_rows_are_indexed_like_the_array_that_they_stand_for():
+    base = np.arange(24).reshape(6, 2, 2)
+    rows, array = Rows(base, np.array([4, 0, 3])), base[[4, 0, 3]]
+    assert (len(rows), rows.shape, rows.ndim, rows.dtype) == (3, array.shape, 3, array.dtype)
+    assert rows.nbytes == array.nbytes
+    for some in (1, slice(1, None), np.array([2, 0]), np.array([True, False, True])):
+        np.testing.assert_array_equal(rows[some], array[some], strict=True)
+    np.testing.assert_array_equal(np.asarray(rows, float), array.astype(float), strict=True)
+    with pytest.raises(IndexError, match="whole samples"):
+        rows[..., None]
+
+
+@pytest.mark.parametrize("encode", [lambda y: y, lambda y: y[:, None] / 1, lambda y: np.eye(2)[y]])
+def test_the_class_table(encode):
+    train, test = (Split(y, encode(y)) for y in (np.repeat([0, 1], [1200, 3]), np.array([0])))
+    assert class_table(Dataset(train, test, classes=["cat", "dog"])).splitlines() == [
+        "class  training  test",
+        "cat       1,200     1",
+        "dog           3     0",
+        "(all)     1,203     1",
+    ]
+    assert class_table(Dataset(train, test)) == ""
+
+
+def test_a_long_class_table_keeps_the_largest_and_the_smallest():
+    counts = np.full(1000, 2)
+    counts[[400, 500]] = 1, 9
+    y = np.repeat(np.arange(1000), counts)
+    text = class_table(Dataset(Split(y, y), None, classes=[f"c{n}" for n in range(1000)]))
+    rows = [line.split() for line in text.splitlines()]
+    assert len(rows) == 22
+    assert [rows[1], rows[11], *rows[-2:]] == [
+        ["c500", "9"],
+        ["(981", "more)", "1,962"],
+        ["c400", "1"],
+        ["(all)", "2,006"],
+    ]
 
 
 def test_the_real_cifar10s_four_classes(real_cifar10):

@@ -33,7 +33,8 @@ class NumpyBackend(Backend):
         return np.zeros(shape, self.dtype if dtype is None else dtype)
 
     def upload(self, values: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(values)
+        # A folder's images come as a stand-in for an array, and are read a batch at a time.
+        return np.ascontiguousarray(values) if isinstance(values, np.ndarray) else values
 
     def download(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
