@@ -29,6 +29,7 @@ from cnnlab.targets import as_targets, check_outputs, has_accuracy
 
 INFERENCE_BATCH = 256
 INFERENCE_VALUES = 1 << 27  # in one batch; large images go fewer at a time
+SLAB_BYTES = 1 << 26  # of samples in one upload, as each upload waits for a GPU
 
 
 class Model:
@@ -62,7 +63,7 @@ class Model:
         self._data: Any = None
         self.classes: list[str] | None = None
 
-        needed = memory.parameter_values(self._network) + memory.sample_values(self._network, False)
+        needed = memory.needed_bytes(self._ops, self._network, 1, training=False)
         memory.require(self._ops, needed, "the model", "Use smaller layers or pool more.", "model")
         self._parameters = Parameters(self._network.parameters, self._ops)
         # The loss applies a final softmax or sigmoid by itself, so the body stops short of it.
@@ -214,12 +215,16 @@ class Model:
         """Each batch's outputs, targets and clock."""
         fitting = INFERENCE_VALUES // memory.sample_values(self._network, training=False)
         size = max(min(INFERENCE_BATCH, fitting), 1)
-        for start in range(0, len(x), size):
-            some = slice(start, start + size)
-            batch = Samples(self._ops, x[some], None if y is None else y[some], preprocessing)
-            clock = self._ops.clock(Tick())
-            ctx = Context(self._ops, training=False)
-            yield forward_all(layers, batch.inputs(batch.count, clock), ctx), batch.y, clock
+        batch_bytes = x[:size].nbytes + (0 if y is None else y[:size].nbytes)
+        slab_size = size * max(SLAB_BYTES // batch_bytes, 1)
+        for first in range(0, len(x), slab_size):
+            some = slice(first, first + slab_size)
+            slab = Samples(self._ops, x[some], None if y is None else y[some], preprocessing)
+            for start in range(0, slab.count, size):
+                clock = self._ops.clock(Tick(position=start))
+                inputs = slab.inputs(min(size, slab.count - start), clock)
+                targets = None if y is None else slab.y[start : start + size]
+                yield forward_all(layers, inputs, Context(self._ops, False)), targets, clock
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -252,10 +257,9 @@ class Model:
         return x, self._targets(y, len(x), f"y_{split}" if split else "y")
 
     def _require_batch(self, count: int, *key: str, extra_copies: int = 0) -> None:
-        values = memory.parameter_values(self._network, extra_copies)
-        values += count * memory.sample_values(self._network, training=True)
+        needed = memory.needed_bytes(self._ops, self._network, count, True, extra_copies)
         with under(*key):
-            memory.require(self._ops, values, f"a batch of {count:,}", memory.SMALLER_BATCH)
+            memory.require(self._ops, needed, f"a batch of {count:,}", memory.SMALLER_BATCH)
 
 
 def load(

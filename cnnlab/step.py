@@ -1,10 +1,12 @@
 """One training step: batch → forward → loss → backward → update."""
 
-from cnnlab.backends.base import Array, Tick
+from weakref import WeakKeyDictionary
+
+from cnnlab.backends.base import Array, Clock, Replay, Tick
 from cnnlab.batches import Samples
 from cnnlab.config.schema import Training
 from cnnlab.errors import OptionError, under
-from cnnlab.layers.base import Context
+from cnnlab.layers.base import Context, walk
 from cnnlab.losses import Tally
 from cnnlab.model import Model
 from cnnlab.optim import Optimizer
@@ -30,19 +32,35 @@ class Step:
         self.gradient_sum = self.ops.zeros(flat) if training.accumulate > 1 else None
         self.tally = Tally(model._loss, self.ops)
         self.loss_scale = self.ops.new_loss_scale()
-        self.replays = True  # False makes every step launch its ops one by one
+        # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
+        self.replays = all(one.built_in or one.capturable for one in walk(model._network.layers))
+        # A recorded step reads the memory of its data set, so it must not outlive that set.
+        self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
 
     def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
-        with self.ops.scaling(self.loss_scale):
-            self._run(samples, tick, count, batch_size)
+        samples.fetch(tick.position, count)
+        clock, scored = self.ops.clock(tick), self.tally.samples
 
-    def _run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
+        def work() -> None:
+            with self.ops.scaling(self.loss_scale):
+                self._learn(samples, clock, count, batch_size)
+
+        if self.replays:
+            if samples not in self._replayers:
+                self._replayers[samples] = self.ops.replayer()
+            self._replayers[samples]((count, batch_size), work)
+        else:
+            work()
+        self.tally.samples = scored + count  # a replay runs no Python, so it counts nothing
+
+    def _learn(self, samples: Samples, clock: Clock, count: int, batch_size: int) -> None:
         ops, model, gradients = self.ops, self.model, self.parameters.gradients
         weight = model._loss.weight(count)
         for done in range(0, count, batch_size):
             size = min(batch_size, count - done)
-            clock = ops.clock(tick._replace(position=tick.position + done))
+            if done:
+                clock = ops.advance(clock, batch_size)
             ctx = Context(ops, training=True, clock=clock, seed=model._seed, learning=True)
             x, targets = samples.inputs(size, clock), samples.targets(size, clock)
             model._backpropagate(x, targets, weight, self.tally, ctx)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cnnlab import memory
 from cnnlab.backends.base import Tick
 from cnnlab.batches import Samples
 from cnnlab.config.schema import Training
@@ -108,7 +109,8 @@ class Trainer:
         augmentation = self._augment.plan(model.input_shape, model._seed)
 
         with model._working():
-            samples = Samples(model._ops, x, y, model._preprocessing, augmentation)
+            streamed = self._streamed(x, y)
+            samples = Samples(model._ops, x, y, model._preprocessing, augmentation, streamed)
             while len(self.history) < last:
                 row = self._epoch(samples, last, has_accuracy(y, model._loss))
                 if validation is not None:
@@ -165,9 +167,8 @@ class Trainer:
     def _check_finite(self, row: Row) -> None:
         """The epoch's last update comes after its last loss, so it needs a check of its own."""
         ops, parameters = self.model._ops, self.model._parameters
-        for array in [parameters.weights, *parameters.fixed.values()]:
-            if not np.isfinite(ops.download(array)).all():
-                raise self._diverged("a weight", self._steps_done)
+        if not ops.all_finite([parameters.weights, *parameters.fixed.values()]):
+            raise self._diverged("a weight", self._steps_done)
         if not math.isfinite(row.get("validation_loss", 0)):
             raise self._diverged("the validation loss", self._steps_done)
 
@@ -186,10 +187,20 @@ class Trainer:
         if self._training.patience is not None and not validating:
             problem = "it watches the validation loss, but there is no validation set."
             raise OptionError(problem, "train", "patience")
-        copies = len(self._step.slots) + (self._training.accumulate > 1)
         self.model._require_batch(
-            self._batch_size(samples), "train", "batch_size", extra_copies=copies
+            self._batch_size(samples), "train", "batch_size", extra_copies=self._extra_copies()
         )
+
+    def _extra_copies(self) -> int:
+        """The buffers as large as the weights that a step needs, beside their gradients."""
+        return len(self._step.slots) + (self._training.accumulate > 1)
+
+    def _streamed(self, x: np.ndarray, y: np.ndarray) -> int | None:
+        """The samples of one step, if the whole set does not fit in the backend's memory."""
+        ops, network, batch_size = self.model._ops, self.model._network, self._batch_size(len(x))
+        step = memory.needed_bytes(ops, network, batch_size, True, self._extra_copies())
+        fits = memory.fits_easily(ops, step + x.nbytes + y.nbytes)
+        return None if fits else batch_size * self._training.accumulate
 
     def _best_epoch(self) -> int | None:
         """The first epoch with the lowest validation loss."""

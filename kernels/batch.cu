@@ -1,4 +1,4 @@
-// Assembles a batch from a data set that stays on the GPU: one thread for each value.
+// Assembles a batch from a data set in the GPU's memory: one thread for each value.
 //
 // Picking, normalising and augmenting are one pass. A thread works backward from its output
 // cell to the pixel that the cell shows, and draws the image's random numbers for itself.
@@ -47,14 +47,20 @@ __device__ inline bool is_cut(int cell, int size, int side, unsigned bits) {
     return within(cell - ((int)(bits % size) - side / 2), side);
 }
 
+// Where the sample at that position of the order is stored. Of a streamed data set the GPU holds
+// only a ring of that many rows, which is filled in order (streaming.py). Otherwise `ring` is 0.
+__device__ inline long long place_of(int position, const int* order, int ring) {
+    return ring ? position % ring : order[position];
+}
+
 template <class Pixel>
 __device__ inline void gather_inputs(
-    const Pixel* inputs, const int* order, const Tick* clock, const float* scale,
+    const Pixel* inputs, int ring, const int* order, const Tick* clock, const float* scale,
     const float* offset, real* batch, BatchShape b, Augmentation a) {
     int i = thread_index();
     if (i >= b.N * b.H * b.W * b.C) return;
     auto [n, h, w, c] = cell_at(i, b.H, b.W, b.C);
-    int row = order[clock->position + n], epoch = clock->epoch;
+    int position = clock->position + n, row = order[position], epoch = clock->epoch;
 
     bool cut = is_cut(h, b.H, a.cutout, draw(a.key, epoch, row, 3)) &&
                is_cut(w, b.W, a.cutout, draw(a.key, epoch, row, 4));
@@ -62,41 +68,42 @@ __device__ inline void gather_inputs(
     w = shifted(w, b.W, a, draw(a.key, epoch, row, 2));
     if (is_flipped(a, epoch, row)) w = b.W - 1 - w;
 
-    const Pixel* image = inputs + (long long)row * (b.H * b.W * b.C);
+    const Pixel* image = inputs + place_of(position, order, ring) * (b.H * b.W * b.C);
     bool blank = cut || !within(h, b.H) || !within(w, b.W);
     batch[i] = to_real(blank ? 0.0f : image[(h * b.W + w) * b.C + c] * scale[c] + offset[c]);
 }
 
 extern "C" __global__ void gather_bytes(
-    MAY_BE_HUGE const unsigned char* inputs, const int* order, const Tick* clock,
+    MAY_BE_HUGE const unsigned char* inputs, int ring, const int* order, const Tick* clock,
     const float* scale, const float* offset, real* batch, BatchShape b, Augmentation a) {
-    gather_inputs(inputs, order, clock, scale, offset, batch, b, a);
+    gather_inputs(inputs, ring, order, clock, scale, offset, batch, b, a);
 }
 
 extern "C" __global__ void gather_floats(
-    MAY_BE_HUGE const float* inputs, const int* order, const Tick* clock, const float* scale,
-    const float* offset, real* batch, BatchShape b, Augmentation a) {
-    gather_inputs(inputs, order, clock, scale, offset, batch, b, a);
+    MAY_BE_HUGE const float* inputs, int ring, const int* order, const Tick* clock,
+    const float* scale, const float* offset, real* batch, BatchShape b, Augmentation a) {
+    gather_inputs(inputs, ring, order, clock, scale, offset, batch, b, a);
 }
 
 // Copies the batch's rows of `width` targets: `count` values in all.
 template <class Target>
 __device__ inline void gather_targets(
-    const Target* targets, const int* order, const Tick* clock, Target* batch, Divisor width,
-    int count) {
+    const Target* targets, int ring, const int* order, const Tick* clock, Target* batch,
+    Divisor width, int count) {
     int i = thread_index();
     if (i >= count) return;
-    long long row = order[clock->position + i / width];
+    long long row = place_of(clock->position + i / width, order, ring);
     batch[i] = targets[row * width.value + i % width];
 }
 
 extern "C" __global__ void gather_labels(
-    const int* targets, const int* order, const Tick* clock, int* batch, Divisor width, int count) {
-    gather_targets(targets, order, clock, batch, width, count);
+    const int* targets, int ring, const int* order, const Tick* clock, int* batch, Divisor width,
+    int count) {
+    gather_targets(targets, ring, order, clock, batch, width, count);
 }
 
 extern "C" __global__ void gather_values(
-    MAY_BE_HUGE const float* targets, const int* order, const Tick* clock, float* batch,
+    MAY_BE_HUGE const float* targets, int ring, const int* order, const Tick* clock, float* batch,
     Divisor width, int count) {
-    gather_targets(targets, order, clock, batch, width, count);
+    gather_targets(targets, ring, order, clock, batch, width, count);
 }

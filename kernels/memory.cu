@@ -12,9 +12,19 @@ extern "C" __global__ void set_clock(Tick* clock, int step, int epoch, int posit
     *clock = {step, epoch, position, lr};
 }
 
-// The 16-bit copy of float32 weights.
-extern "C" __global__ void fill_mirror(
-    const float* __restrict__ weights, real* __restrict__ mirror, int count) {
+// For one thread. It moves on to a step's next batch, wherever the step began.
+extern "C" __global__ void advance_clock(Tick* clock, int samples) { clock->position += samples; }
+
+// For the weights' mirror, and for what a user's own layer returns.
+extern "C" __global__ void to_reals(
+    const float* __restrict__ floats, real* __restrict__ reals, int count) {
     int i = thread_index();
-    if (i < count) mirror[i] = to_real(weights[i]);
+    if (i < count) reals[i] = to_real(floats[i]);
+}
+
+// For what a user's own layer is given.
+extern "C" __global__ void to_floats(
+    const real* __restrict__ reals, float* __restrict__ floats, int count) {
+    int i = thread_index();
+    if (i < count) floats[i] = to_float(reals[i]);
 }

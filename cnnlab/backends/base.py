@@ -13,7 +13,7 @@ Conventions:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -45,6 +45,9 @@ class Tick(NamedTuple):
 
 Clock = Any
 """A Tick in the backend's memory, where its ops can read it."""
+
+Replay = Callable[[Hashable, Callable[[], None]], None]
+"""replay(key, work) has the effect of work() on the backend's arrays."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,22 @@ class Backend(ABC):
     def clock(self, tick: Tick) -> Clock:
         """Puts `tick` where ops can read it. It holds until the next call."""
 
+    def advance(self, clock: Clock, samples: int) -> Clock:
+        """Moves the clock's position on. Only the clock that is returned holds."""
+        return clock._replace(position=clock.position + samples)
+
+    def all_finite(self, arrays: Sequence[Array]) -> bool:
+        """Whether these arrays of `self.dtype` hold no NaN and no infinity."""
+        return all(np.isfinite(self.download(array)).all() for array in arrays)
+
+    def replayer(self) -> Replay:
+        """A way to repeat work. A backend may record the ops of one call, and replay them.
+
+        So work with the same key must ask for the same ops on the same arrays, and must not
+        upload, download or write. Its Python code may run any number of times, or not at all.
+        """
+        return lambda key, work: work()
+
     # ---- For a user's own layer ----
 
     xp: Any  # NumPy, or a library like it whose arrays are in this backend's memory
@@ -142,6 +161,17 @@ class Backend(ABC):
         return None
 
     # ---- Batches ----
+
+    def stream(self, values: np.ndarray, rows: int) -> Array:
+        """Like `upload`, but only to gather from. It may hold just a few times `rows` rows."""
+        return self.upload(values)
+
+    def fetch(self, streamed: Array, rows: np.ndarray, position: int) -> None:
+        """Brings in the next rows to gather: those in the order from `position` on.
+
+        `position` is a multiple of the rows that `stream` was given.
+        """
+        return  # the default `stream` has uploaded them all
 
     @abstractmethod
     def gather_inputs(

@@ -1,6 +1,7 @@
 """Runs CUDA kernels on the CPU, and checks every load, store and barrier on the way.
 
 device.py   the Device that the CUDA backend talks to
+graphs.py   recorded launches, and the memory that they keep
 build.py    compiles with g++, and keeps the result
 shim.h      what a kernel sees of CUDA: threadIdx, __shared__, shuffles, mathematics
 ptx.h       the functions of kernels/ptx.cuh, with halves.h for 16-bit numbers

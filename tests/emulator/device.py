@@ -12,6 +12,7 @@ import numpy as np
 
 from cnnlab.backends.cuda.device import Device
 from tests.emulator import build
+from tests.emulator.graphs import Allocation, Graph, Pool
 from tests.needs import missing
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -57,9 +58,22 @@ class Kernel:
     base: int  # the address at which the library was loaded
 
 
-@dataclass(frozen=True)
-class Allocation:
-    ptr: int
+class Mark:
+    """`launches` is how many came before it. A copy's mark also watches the copy's source."""
+
+    def __init__(self, device, pinned=None):
+        self.device, self.launches = device, len(device.launches)
+        self.pinned, self.sent = pinned, None if pinned is None else pinned.tobytes()
+
+    def synchronize(self):
+        self.device.refuse_in_capture("waiting")
+        self.device.waited_for = max(self.device.waited_for, self.launches)
+        self.check()
+        self.pinned = None
+
+    def check(self):
+        if self.pinned is not None and self.pinned.tobytes() != self.sent:
+            raise KernelFault("pinned memory changed while a copy may still have been reading it")
 
 
 class EmulatedDevice(Device):
@@ -70,6 +84,7 @@ class EmulatedDevice(Device):
     """
 
     name = "emulator"
+    xp = np
 
     def __init__(
         self,
@@ -92,7 +107,14 @@ class EmulatedDevice(Device):
         self.bank_conflicts = 0
         self.multiprocessors = multiprocessors
         self.allocated = 0  # bytes
+        self.peak = 0  # the most bytes at any time
         self.launches = []  # the name of each kernel that has run
+        self.waited_for = 0  # how many of them the host has made sure of
+        self.replays = 0  # of graphs
+        self._recording = None  # the graph, during a capture
+        self._allocations = weakref.WeakSet()
+        self._pinned = weakref.WeakValueDictionary()
+        self._copies = weakref.WeakSet()  # the marks of copies from pinned memory
         self._memory = memory
         self._runtime_path = build.build_runtime(portable_fibers)
         self._runtime = _load_runtime(self._runtime_path)
@@ -101,12 +123,17 @@ class EmulatedDevice(Device):
         return self._memory
 
     def allocate(self, size):
+        return self._recording.pool.take(size) if self._recording else self._allocate(size)
+
+    def _allocate(self, size):
         fits = 0 <= size <= self._memory - self.allocated
         address = self._runtime.allocate_global(size) if fits else None
         if not address:
             raise MemoryError(f"cannot allocate {size} bytes beside {self.allocated} in use")
         self.allocated += size
-        allocation = Allocation(address)
+        self.peak = max(self.peak, self.allocated)
+        allocation = Allocation(address, size)
+        self._allocations.add(allocation)
         weakref.finalize(allocation, self._free, address, size)
         return allocation
 
@@ -116,19 +143,23 @@ class EmulatedDevice(Device):
 
     def copy_in(self, address, values):
         self._check_copy(address, values)
+        self.synchronize()
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
 
     def copy_out(self, values, address):
         self._check_copy(address, values)
+        self.synchronize()
         ctypes.memmove(values.ctypes.data, address, values.nbytes)
 
     def _check_copy(self, address, values):
+        self.refuse_in_capture("a copy to or from the host")
         if not values.flags.c_contiguous:
             raise KernelFault("copy of an array that is not contiguous")
         if values.nbytes and (problem := self._runtime.check_copy(address, values.nbytes)):
             raise KernelFault(problem.decode())
 
     def compile(self, source, names):
+        self.refuse_in_capture("compiling")
         if "ASYNCHRONOUS" in source:  # no other kernel differs from card to card
             major, minor = self.capability
             source = f"#define __CUDA_ARCH__ {major}{minor}0\n{source}"
@@ -139,6 +170,13 @@ class EmulatedDevice(Device):
             raise KernelFault(f"{kernel.name}: {shared} bytes of shared memory exceed the limit")
         if problem := _size_problem(kernel, grid, block) or _argument_problem(kernel, arguments):
             raise KernelFault(f"{kernel.name}: {problem}")
+        if self._recording:
+            launch = (kernel, grid, block, [argument.copy() for argument in arguments], shared)
+            self._recording.launches.append((launch, self._named_by(arguments)))
+        else:
+            self._run(kernel, grid, block, arguments, shared)
+
+    def _run(self, kernel, grid, block, arguments, shared):
         buffers = [np.array(argument) for argument in arguments]
         pointers = (c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
         code = c_size_t()
@@ -161,7 +199,75 @@ class EmulatedDevice(Device):
             raise KernelFault(f"{kernel.name}, {report.decode()}\n{line}".strip())
 
     def synchronize(self):
-        pass
+        Mark(self).synchronize()
+
+    def mark(self):
+        self.refuse_in_capture("a mark")
+        return Mark(self)
+
+    # ---- Graphs ----
+
+    def capture(self, work, sharing=None):
+        self.refuse_in_capture("a second capture")
+        graph = self._recording = Graph(self, sharing.pool if sharing else Pool(self._allocate))
+        try:
+            work()
+        finally:
+            self._recording = None
+        return graph
+
+    def refuse_in_capture(self, what):
+        if self._recording:
+            raise KernelFault(f"{what} is not allowed while a graph is being captured")
+
+    def _named_by(self, arguments):
+        addresses = [int(argument) for argument in arguments if type(argument) is np.uint64]
+        return [
+            weakref.ref(memory)
+            for memory in self._allocations
+            if any(0 <= address - memory.ptr < memory.size for address in addresses)
+        ]
+
+    def replay(self, launches):
+        self.refuse_in_capture("a replay")
+        self.replays += 1
+        for launch, memories in launches:
+            if any(memory() is None for memory in memories):
+                raise KernelFault(f"{launch[0].name}: its memory was freed after the capture")
+            self._run(*launch)
+
+    # ---- Streaming ----
+
+    def allocate_pinned(self, size):
+        pinned = np.full(size, 0xFF, np.uint8)
+        self._pinned[id(pinned)] = pinned
+        return pinned
+
+    def copy_in_beside(self, address, pinned, after):
+        self._check_copy(address, pinned)
+        if id(pinned.base) not in self._pinned:
+            raise KernelFault("a copy from memory that is not pinned would not overlap anything")
+        for copy in self._copies:
+            copy.check()
+        ctypes.memmove(address, pinned.ctypes.data, pinned.nbytes)
+        arrived = Mark(self, pinned)
+        arrived.launches = after.launches  # it says nothing of the work that it overlaps
+        self._copies.add(arrived)
+        return arrived
+
+    # ---- A user's own layer. NumPy works at once, so a graph cannot hold its arithmetic. ----
+
+    def lend(self, owner, address, shape):
+        floats = (ctypes.c_float * math.prod(shape)).from_address(address)
+        floats.owner = owner
+        return np.frombuffer(floats, np.float32).reshape(shape)
+
+    def borrow(self, values):
+        if not self._runtime.check_copy(values.ctypes.data, values.nbytes):  # it was lent
+            return Allocation(values.ctypes.data, values.nbytes, values)
+        memory = self.allocate(values.nbytes)
+        self.copy_in(memory.ptr, values)
+        return memory
 
 
 def _size_problem(kernel, grid, block):

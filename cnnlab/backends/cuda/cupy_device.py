@@ -1,19 +1,47 @@
 """The Device on a real GPU. This is the only module that imports CuPy.
 
-CuPy supplies a memory pool, a compiler with a disk cache, and launches. All work goes to CuPy's
-current stream, which keeps it in order.
+CuPy supplies memory pools, a compiler with a disk cache, launches and graphs. Work goes to a stream
+of our own, which is CuPy's current stream only while cnnlab is at work.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from math import prod
+from typing import Any, cast
 
 import cupy
 import numpy as np
 
-from cnnlab.backends.cuda.device import Device, Dim3, Memory
+from cnnlab.backends.base import Shape
+from cnnlab.backends.cuda.device import Device, Dim3, Graph, Mark, Memory
 from cnnlab.backends.cuda.source import OPTIONS
 
 _SHARED_WITHOUT_ASKING = 48 * 1024
+
+
+class _PrivatePool:
+    """A graph goes on using memory that Python has freed, so nothing else may be given it."""
+
+    def __init__(self, stream: Any) -> None:
+        self.blocks = cupy.cuda.MemoryPool()
+        weakref.finalize(self, _release, self.blocks, stream).atexit = False
+
+
+def _release(blocks: Any, stream: Any) -> None:
+    stream.synchronize()
+    blocks.free_all_blocks()
+
+
+@dataclass
+class _Graph:
+    graph: Any
+    stream: Any
+    pool: _PrivatePool
+
+    def launch(self) -> None:
+        self.graph.launch(self.stream)
 
 
 class CupyDevice(Device):
@@ -22,19 +50,30 @@ class CupyDevice(Device):
     If there is none, CuPy raises an error whose `status` is the CUDA runtime's error code.
     """
 
+    xp = cupy
+
     def __init__(self) -> None:
-        properties = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
+        self._number = cupy.cuda.runtime.getDevice()
+        properties = cupy.cuda.runtime.getDeviceProperties(self._number)
         self.name = properties["name"].decode()
         self.capability = (properties["major"], properties["minor"])
         self.multiprocessors = properties["multiProcessorCount"]
         self.shared_limit = properties["sharedMemPerBlockOptin"]
+        # A blocking stream takes turns with the default one, where a user's own CuPy code runs.
+        self._stream = cupy.cuda.Stream()
+        self._copy_stream = cupy.cuda.Stream(non_blocking=True)
+        # Capturing on a blocking stream would forbid every thread to use the default one.
+        self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+        self._pools: weakref.WeakSet[_PrivatePool] = weakref.WeakSet()
 
     def memory_limit(self) -> int:
         free, _ = cupy.cuda.runtime.memGetInfo()
-        return free + cupy.get_default_memory_pool().total_bytes()
+        pools = [cupy.get_default_memory_pool(), *(pool.blocks for pool in self._pools)]
+        return free + sum(pool.total_bytes() for pool in pools)
 
     def allocate(self, size: int) -> Memory:
-        return cupy.cuda.alloc(size)
+        with self._stream:  # a pool hands a freed block only to the stream that had it
+            return cupy.cuda.alloc(size)
 
     def copy_in(self, address: int, values: np.ndarray) -> None:
         self._copy(address, values.ctypes.data, values.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
@@ -43,13 +82,13 @@ class CupyDevice(Device):
         self._copy(values.ctypes.data, address, values.nbytes, cupy.cuda.runtime.memcpyDeviceToHost)
 
     def _copy(self, target: int, source: int, size: int, direction: int) -> None:
-        stream = cupy.cuda.get_current_stream()
-        cupy.cuda.runtime.memcpyAsync(target, source, size, direction, stream.ptr)
-        stream.synchronize()
+        cupy.cuda.runtime.memcpyAsync(target, source, size, direction, self._stream.ptr)
+        self._stream.synchronize()
 
     def compile(self, source: str, names: Sequence[str]) -> dict[str, Any]:
-        module = cupy.RawModule(code=source, options=OPTIONS)
-        return {name: module.get_function(name) for name in names}
+        with cupy.cuda.Device(self._number):  # a new thread starts out on GPU 0
+            module = cupy.RawModule(code=source, options=OPTIONS)
+            return {name: module.get_function(name) for name in names}
 
     def launch(
         self, kernel: Any, grid: Dim3, block: Dim3, arguments: Sequence[np.generic], shared: int = 0
@@ -58,7 +97,59 @@ class CupyDevice(Device):
             kernel.max_dynamic_shared_size_bytes = shared
         # CuPy passes a struct by value if it comes as a NumPy array of one element.
         values = [np.asarray(value) if type(value) is np.void else value for value in arguments]
-        kernel(grid, block, tuple(values), shared_mem=shared)
+        with self._stream:
+            kernel(grid, block, tuple(values), shared_mem=shared)
 
     def synchronize(self) -> None:
-        cupy.cuda.get_current_stream().synchronize()
+        self._stream.synchronize()
+
+    def mark(self) -> Mark:
+        return self._stream.record(cupy.cuda.Event(disable_timing=True))
+
+    def capture(self, work: Callable[[], None], sharing: Graph | None = None) -> Graph:
+        cupy.get_default_memory_pool().free_all_blocks(self._stream)
+        pool = cast(_Graph, sharing).pool if sharing else _PrivatePool(self._stream)
+        self._pools.add(pool)
+        usual = self._stream
+        try:
+            self._stream = self._capture_stream
+            with self._stream, cupy.cuda.using_allocator(pool.blocks.malloc):
+                return _Graph(self._record(work), usual, pool)
+        finally:
+            self._stream = usual
+
+    def _record(self, work: Callable[[], None]) -> Any:
+        try:
+            self._stream.begin_capture()
+            work()
+        except BaseException:
+            # The stream must leave capture mode. If the capture is spoilt, that too raises.
+            with suppress(RuntimeError):
+                self._stream.end_capture()
+            raise
+        return self._stream.end_capture()
+
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        # Not from CuPy's pool, which rounds up to a power of 2 and never gives memory back.
+        memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+        return np.frombuffer(memory, np.uint8, size)
+
+    def copy_in_beside(self, address: int, pinned: np.ndarray, after: Mark) -> Mark:
+        runtime, stream = cupy.cuda.runtime, self._copy_stream
+        stream.wait_event(after)
+        runtime.memcpyAsync(
+            address, pinned.ctypes.data, pinned.nbytes, runtime.memcpyHostToDevice, stream.ptr
+        )
+        arrived = stream.record(cupy.cuda.Event(disable_timing=True))
+        self._stream.wait_event(arrived)
+        return arrived
+
+    def working(self) -> AbstractContextManager[object]:
+        return self._stream
+
+    def lend(self, owner: Memory, address: int, shape: Shape) -> Any:
+        memory = cupy.cuda.UnownedMemory(address, 4 * prod(shape), owner, self._number)
+        return cupy.ndarray(shape, np.float32, cupy.cuda.MemoryPointer(memory, 0))
+
+    def borrow(self, values: Any) -> Memory:
+        return values.data

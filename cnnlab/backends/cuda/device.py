@@ -5,10 +5,13 @@ seam and every kernel runs in the tests. Work happens in the order in which it w
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
+
+from cnnlab.backends.base import Shape
 
 Dim3 = tuple[int, int, int]
 
@@ -20,11 +23,26 @@ class Memory(Protocol):
     def ptr(self) -> int: ...
 
 
+class Mark(Protocol):
+    """A point in the queue of work: a CUDA event."""
+
+    def synchronize(self) -> None:
+        """Waits for the work before it."""
+
+
+class Graph(Protocol):
+    """Recorded launches. It keeps the memory that was allocated while recording, and no other."""
+
+    def launch(self) -> None:
+        """Queues them all, with the arguments that they had then."""
+
+
 class Device(ABC):
     name: str
     capability: tuple[int, int]  # (9, 0) for sm_90
     multiprocessors: int
     shared_limit: int  # the most bytes of shared memory that a block can ask for
+    xp: Any  # the array library of a user's own layer
     safety_net = True  # whether a tuned kernel is checked before its first use (products.py)
 
     @abstractmethod
@@ -45,7 +63,10 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, source: str, names: Sequence[str]) -> dict[str, Any]:
-        """The named `extern "C" __global__` kernels of a source that has no #include left."""
+        """The named `extern "C" __global__` kernels of a source that has no #include left.
+
+        Several threads may compile at once.
+        """
 
     @abstractmethod
     def launch(
@@ -60,3 +81,41 @@ class Device(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Waits for all queued work."""
+
+    @abstractmethod
+    def mark(self) -> Mark:
+        """The point after all the work that is queued so far."""
+
+    @abstractmethod
+    def capture(self, work: Callable[[], None], sharing: Graph | None = None) -> Graph:
+        """Records the launches of `work`, and runs none. It must not copy, wait or compile.
+
+        What it allocates is scratch. Graphs run one at a time, so it may share another's.
+        """
+
+    # ---- For a streamed data set ----
+
+    @abstractmethod
+    def allocate_pinned(self, size: int) -> np.ndarray:
+        """`size` bytes on the host that are never paged out, so the device can read them itself."""
+
+    @abstractmethod
+    def copy_in_beside(self, address: int, pinned: np.ndarray, after: Mark) -> Mark:
+        """A copy that overlaps the work queued since `after`. Later work waits for it.
+
+        `pinned` must stay as it is until the mark that is returned.
+        """
+
+    # ---- For a user's own layer ----
+
+    def working(self) -> AbstractContextManager[object]:
+        """Within it, the work of `xp` joins this device's queue."""
+        return nullcontext()
+
+    @abstractmethod
+    def lend(self, owner: Memory, address: int, shape: Shape) -> Any:
+        """The float32 values at `address` as an `xp` array, which keeps `owner` alive."""
+
+    @abstractmethod
+    def borrow(self, values: Any) -> Memory:
+        """The memory of a contiguous `xp` array."""

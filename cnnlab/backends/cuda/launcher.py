@@ -1,10 +1,14 @@
 """The one way in which a kernel is started: compiled on first use, with every argument checked."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from cnnlab import machine
 from cnnlab.backends.cuda import source
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import Grid
@@ -18,6 +22,10 @@ _compiled: WeakKeyDictionary[Device, dict[tuple[str, Constants], dict[str, Any]]
 _compiled = WeakKeyDictionary()
 
 
+class CannotRehearse(Exception):
+    """Ends a rehearsal early. The files that come later are compiled on first use."""
+
+
 class Launcher:
     """All launchers on a device share its compiled kernels.
 
@@ -28,6 +36,8 @@ class Launcher:
         self.device = device
         self.real = real
         self._files = _compiled.setdefault(device, {})
+        self.rehearsing = False  # see compile_for
+        self._wanted: set[tuple[str, Constants]] = set()
 
     def __call__(
         self,
@@ -52,7 +62,9 @@ class Launcher:
                 f"{kernel} needs a grid of {grid.blocks} blocks, which is more than a GPU can "
                 "start. Use backend numpy."
             )
-        if 0 not in grid.blocks:  # CuPy would round an empty grid up to one block
+        if self.rehearsing:
+            self.want(file, constants)
+        elif 0 not in grid.blocks:  # CuPy would round an empty grid up to one block
             function = self.compile(file, constants)[name]
             self.device.launch(function, grid.blocks, grid.threads, packed, shared=shared)
 
@@ -63,6 +75,26 @@ class Launcher:
             text, names = source.text(file, constants), list(source.signatures(file))
             self._files[file, constants] = self.device.compile(text, names)
         return self._files[file, constants]
+
+    def compile_for(self, work: Callable[[], None]) -> None:
+        """Compiles the files that `work` needs side by side, instead of one after another.
+
+        A rehearsal finds them: `work` runs, but nothing is launched. Code that keeps a kernel's
+        result for later, or reads it, must therefore look at `rehearsing`.
+        """
+        self.rehearsing, self._wanted = True, set()
+        try:
+            with suppress(CannotRehearse):
+                work()
+        finally:
+            self.rehearsing = False
+        # Threads are enough, as CuPy lets go of Python's lock while NVRTC runs.
+        with ThreadPoolExecutor(machine.thread_count()) as threads:
+            list(threads.map(lambda job: self.compile(*job), self._wanted - self._files.keys()))
+
+    def want(self, file: str, constants: Constants) -> None:
+        """In a rehearsal, notes a file to compile."""
+        self._wanted.add((file, self._with_real(file, constants)))
 
     def _with_real(self, file: str, constants: Constants) -> Constants:
         if source.uses_real(file) and "REAL" not in dict(constants):

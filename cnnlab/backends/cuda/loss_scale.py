@@ -3,7 +3,7 @@
 kernels/loss_scale.cu has the rules. The host only says when they apply.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -36,6 +36,15 @@ class LossScaleOps(MemoryOps):
             yield
         finally:
             self._loss_scale = None
+
+    def all_finite(self, arrays: Sequence[DeviceArray]) -> bool:
+        """The search for an overflow serves here too, and only its few sums are downloaded."""
+        grids = [down_columns(array.size, 1) for array in arrays]
+        partial, start = self.empty((sum(grid.blocks[1] for grid in grids),), np.float64), 0
+        for array, grid in zip(arrays, grids, strict=True):
+            self.launch("loss_scale.find_overflow", grid, array, partial[start:], array.size)
+            start += grid.blocks[1]
+        return bool(np.isfinite(self.download(partial)).all())
 
     def _adjust_loss_scale(self, gradients: DeviceArray) -> None:
         """Decides whether the update that comes next is skipped."""

@@ -1,5 +1,6 @@
 """The machine and its memory: what each family of ops builds on."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import prod
 from typing import cast
@@ -49,6 +50,9 @@ class MemoryOps(Backend):
     def memory_limit(self) -> int:
         return self.device.memory_limit()
 
+    def working(self) -> AbstractContextManager[object]:
+        return self.device.working()
+
     def empty(self, shape: Shape, dtype: DTypeLike | None = None) -> DeviceArray:
         """A new array that holds anything.
 
@@ -97,6 +101,10 @@ class MemoryOps(Backend):
         self.launch("memory.set_clock", ONE_THREAD, self._clock, *tick)
         return self._clock
 
+    def advance(self, clock: DeviceArray, samples: int) -> DeviceArray:
+        self.launch("memory.advance_clock", ONE_THREAD, clock, samples)
+        return clock
+
     # ---- Mirrors ----
     #
     # An update is often too small to change a 16-bit number, so weights stay float32. Tensor cores
@@ -106,6 +114,8 @@ class MemoryOps(Backend):
         """The weights as a convolution reads them. The first use mirrors their whole allocation."""
         owner = cast(Allocation, weights.owner)
         if self.real is not FP32 and owner.mirror is None:
+            if self.launch.rehearsing:  # a mirror made now would stay empty
+                return self.empty_real(weights.shape)
             owner.mirror = self.empty_real((owner.size // self.dtype.itemsize,))
             self.refresh_mirror(DeviceArray(owner.ptr, owner.mirror.shape, self.dtype, owner))
         mirror = self.mirror_of(weights)
@@ -121,4 +131,4 @@ class MemoryOps(Backend):
 
     def refresh_mirror(self, array: DeviceArray) -> None:
         if (mirror := self.mirror_of(array)) is not None:
-            self.launch("memory.fill_mirror", per_value(array.size), array, mirror, array.size)
+            self.launch("memory.to_reals", per_value(array.size), array, mirror, array.size)

@@ -140,6 +140,10 @@ class Products(ABC):
     def _trusts(self, direction: Direction, tile: Tiling) -> bool:
         if self._on_trial or not self.gpu.device.safety_net:
             return True
+        if self.gpu.launch.rehearsing:  # the check comes in the real run, and needs these files
+            self.gpu.launch.want("conv_plain", self.real.constants)
+            self.gpu.launch.want("conv_finish", self.real.constants)
+            return True
         key = (self.real.name, direction, tile)
         if key not in self._verdicts:
             difference = self.difference(direction, tile)

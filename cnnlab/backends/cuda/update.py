@@ -78,5 +78,7 @@ class UpdateOps(LossScaleOps):
             table = self.empty((len(segments),), source.type_named("update", "Segment").dtype)
             for index, segment in enumerate(sorted(segments)):
                 self.launch("update.set_segment", ONE_THREAD, table, index, segment)
+            if self.launch.rehearsing:  # it was not filled
+                return table
             self._tables[segments] = table
         return self._tables[segments]

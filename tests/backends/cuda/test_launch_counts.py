@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -45,6 +46,12 @@ class Recorder(Device):
     def synchronize(self):
         self.others.append("synchronize")
 
+    def capture(self, work, sharing=None):
+        work()
+        return Mock()
+
+    mark = allocate_pinned = copy_in_beside = lend = borrow = Mock()
+
 
 def second_step(monkeypatch, config, precision, optimizer="adam", **options):
     device = Recorder()
@@ -71,5 +78,5 @@ def test_one_update_for_all_segments_and_no_waiting(monkeypatch, precision):
     optimizer = optim.SGD(groups=[optim.Group("*.bias", lr_factor=2)])
     device = second_step(monkeypatch, "cnn4", precision, optimizer, clip_norm=1.0)
     assert device.launches.count("sgd") == device.launches.count("loss") == 1
-    assert not {"set_segment", "fill_mirror", "add_to_totals"} & set(device.launches)
+    assert not {"set_segment", "to_reals", "add_to_totals"} & set(device.launches)
     assert device.others == []
