@@ -11,10 +11,6 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 import argparse
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -31,7 +27,7 @@ from cnnlab.layers.base import walk
 from cnnlab.tables import table
 from scripts.benchmarks import networks, workloads
 from scripts.benchmarks.turns import Contestant, Result, race
-from scripts.benchmarks.workloads import Workload
+from scripts.benchmarks.workloads import Workload, first_step_seconds
 
 WORKLOADS = [
     Workload("cnn4", 128),
@@ -152,30 +148,6 @@ def overhead(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
     yield ["the epoch takes", f"{epoch.median / bare.median - 1:+.1%}"]
     seconds = statistics.median(first_step_seconds("cnn4", "numpy") for _ in range(rounds))
     yield ["command to first step, on CIFAR-10", f"{seconds:.2f} s"]
-
-
-def first_step_seconds(config: str, backend: str) -> float:
-    """From starting `cnnlab train` until its first step has finished."""
-    program = (
-        "import os, sys; from cnnlab.cli.main import main; from cnnlab.step import Step\n"
-        "run = Step.run\n"
-        "Step.run = lambda step, *a: (run(step, *a), step.tally.read(), os._exit(0))\n"
-        "sys.exit(main() or 1)"
-    )
-    with tempfile.TemporaryDirectory() as output:
-        arguments = [
-            "train",
-            "--config",
-            config,
-            "--backend",
-            backend,
-            "--output",
-            output,
-            "--quiet",
-        ]
-        began = time.perf_counter()
-        subprocess.run([sys.executable, "-c", program, *arguments], check=True)
-        return time.perf_counter() - began
 
 
 def multiply_adds(workload: Workload) -> int:

@@ -1,5 +1,10 @@
 """One training step or one batch of inference, as a function to call again and again."""
 
+import os
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,19 +42,26 @@ class Workload(NamedTuple):
         )
 
 
-def ours(workload: Workload, model: cnnlab.Model) -> Callable[[], object]:
+def ours(workload: Workload, model: cnnlab.Model, replays: bool = True) -> Callable[[], object]:
     """What the Trainer and `predict` run, from uint8 pixels. Call it in `model._working()`."""
     x, y = workload.data(model)
     if not workload.training:
         return lambda: model.predict(x)
     step = cnnlab.Trainer(model, workload.optimizer(), workload.batch)._step
+    if not replays:
+        step.replays = False
     samples = Samples(model._ops, x, y, model._preprocessing)
     steps = iter(range(1, 2**31))
     return lambda: step.run(samples, Tick(next(steps), lr=LR), workload.batch, workload.batch)
 
 
 def pytorch(
-    workload: Workload, channels_last: bool, bf16: bool = False, device: str = "cpu", **options
+    workload: Workload,
+    channels_last: bool,
+    bf16: bool = False,
+    device: str = "cpu",
+    compiled: bool = False,
+    **options,
 ) -> Callable[[], object]:
     """The same in PyTorch, whose batch is ready as floats. `options` go to its optimizer."""
     import torch
@@ -63,6 +75,8 @@ def pytorch(
     x = (pixels.permute(0, 3, 1, 2) / 255).to(device).contiguous(memory_format=layout)
     y = labels.long().to(device)
     optimizer = twin.optimizer(workload.optimizer(), **options) if workload.training else None
+    if compiled:  # without `fullgraph`, whatever it cannot compile would quietly run eagerly
+        twin = torch.compile(twin, fullgraph=True, dynamic=False)
 
     def infer() -> object:
         with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=bf16):
@@ -77,3 +91,19 @@ def pytorch(
         return loss
 
     return train if workload.training else infer
+
+
+def first_step_seconds(config: str, backend: str, *flags: str, **environment: str) -> float:
+    """From starting `cnnlab train` until its first step has finished."""
+    program = (
+        "import os, sys; from cnnlab.cli.main import main; from cnnlab.step import Step\n"
+        "run = Step.run\n"
+        "Step.run = lambda step, *a: (run(step, *a), step.tally.read(), os._exit(0))\n"
+        "sys.exit(main() or 1)"
+    )
+    with tempfile.TemporaryDirectory() as output:
+        command = [sys.executable, "-c", program, "train", "--config", config, "--quiet"]
+        command += ["--backend", backend, "--output", output, *flags]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, env=os.environ | environment)
+        return time.perf_counter() - began

@@ -1,0 +1,1 @@
+"""Without this file, an installed package called `scripts` would be imported instead."""

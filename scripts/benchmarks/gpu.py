@@ -1,0 +1,52 @@
+"""The CUDA backend beside PyTorch, in bf16. docs/gpu-performance.md explains the tables.
+
+python -m scripts.benchmarks.gpu steps|compiled|convolutions|kernels|start [--rounds N]
+"""
+
+import argparse
+from collections.abc import Iterator
+
+from cnnlab import backends
+from cnnlab.errors import Error
+from scripts.benchmarks import gpu_kernels, gpu_start
+from scripts.benchmarks.workloads import Workload
+
+PARTS = ("steps", "compiled", "convolutions", "kernels", "start")
+WORKLOADS = [Workload("cnn4", 128), Workload("vgg16", 128)]
+LARGE = [Workload("vgg16", 1024)]
+
+
+def report(part: str, rounds: int) -> Iterator[str]:
+    """The last line sums it up."""
+    if part not in ("kernels", "start"):
+        # Before CuPy, so that PyTorch loads the CUDA libraries that it was built with.
+        from scripts.benchmarks import gpu_convolutions, gpu_steps
+    gpu, note = backends.select("cuda", "bf16")
+    yield note
+    match part:
+        case "steps":
+            yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["eager", "graphed"], rounds)
+        case "compiled":
+            yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["compiled"], rounds)
+        case "convolutions":
+            yield from gpu_convolutions.report(gpu, WORKLOADS, rounds)
+        case "kernels":
+            yield from gpu_kernels.report(WORKLOADS, rounds)
+        case "start":
+            yield from gpu_start.report([workload.network for workload in WORKLOADS])
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args(argv)
+    try:
+        for text in report(arguments.part, max(arguments.rounds, 2)):
+            print(text, flush=True)
+    except Error as error:
+        raise SystemExit(f"error: {error}") from error
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Counts a training step's launches and the bytes that they move. It needs no GPU.
+
+python -m scripts.benchmarks.launches
+
+A launch counts as moving each array that it is given once, whole.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest.mock import Mock, patch
+
+from cnnlab import Model
+from cnnlab.backends import cuda
+from cnnlab.backends.cuda.array import DeviceArray
+from cnnlab.backends.cuda.device import Device
+from cnnlab.backends.cuda.grids import Grid
+from cnnlab.backends.cuda.launcher import Launcher
+from scripts.benchmarks import workloads
+from scripts.benchmarks.workloads import Workload
+
+PRECISIONS = ("bf16", "fp16", "fp32")
+
+
+class Recorder(Device):
+    """An H100 that runs nothing, and notes what it is asked for."""
+
+    name, capability, multiprocessors, shared_limit = "recorder", (9, 0), 132, 227 * 1024
+    safety_net = False
+
+    def __init__(self) -> None:
+        self.launches: list[str] = []
+        self.others: list[str] = []
+
+    def memory_limit(self) -> int:
+        return 80 << 30
+
+    def allocate(self, size: int) -> SimpleNamespace:
+        return SimpleNamespace(ptr=4096)
+
+    def copy_in(self, address, values) -> None:
+        self.others.append("copy_in")
+
+    def copy_out(self, values, address) -> None:
+        self.others.append("copy_out")
+
+    def compile(self, source: str, names: Sequence[str]) -> dict[str, str]:
+        self.others.append("compile")
+        return {name: name for name in names}
+
+    def launch(self, kernel, grid, block, arguments, shared=0) -> None:
+        self.launches.append(kernel)
+
+    def synchronize(self) -> None:
+        self.others.append("synchronize")
+
+    def capture(self, work, sharing=None) -> Mock:
+        work()
+        return Mock()
+
+    mark = allocate_pinned = copy_in_beside = lend = borrow = Mock()
+
+
+class Launch(NamedTuple):
+    kernel: str
+    arrays: list[DeviceArray]
+    again: Callable[[], None]  # it keeps the arrays allocated
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+
+class _Spy(Launcher):
+    def __init__(self, launcher: Launcher) -> None:
+        super().__init__(launcher.device, launcher.real)
+        self.seen: list[Launch] = []
+
+    def __call__(self, kernel: str, grid: Grid, *arguments: Any, **options: Any) -> None:
+        launch = partial(super().__call__, kernel, grid, *arguments, **options)
+        launch()
+        arrays = [argument for argument in arguments if isinstance(argument, DeviceArray)]
+        self.seen.append(Launch(kernel, arrays, launch))
+
+
+def launches_of(workload: Workload, model: Model) -> list[Launch]:
+    """Those of the second step, as the first also makes what lasts."""
+    step = workloads.ours(workload, model, replays=False)
+    step()
+    with patch.object(model._ops, "launch", _Spy(model._ops.launch)) as spy:
+        step()
+    return spy.seen
+
+
+def _cell(workload: Workload, precision: str) -> str:
+    with patch.object(cuda, "open_gpu", partial(cuda.CudaBackend, Recorder())):
+        launches = launches_of(workload, workload.model("cuda", precision))
+    moved = sum(launch.bytes_moved for launch in launches)
+    return f"{len(launches)} launches, {moved / 1e6:,.0f} MB"
+
+
+def main() -> None:
+    """Prints the table of docs/gpu-performance.md."""
+    print(f"| Config | {' | '.join(f'`{precision}`' for precision in PRECISIONS)} |")
+    print("|---" * (1 + len(PRECISIONS)) + "|")
+    for network in ("cnn4", "vgg16"):
+        cells = [_cell(Workload(network, 128), precision) for precision in PRECISIONS]
+        print(f"| `{network}` | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

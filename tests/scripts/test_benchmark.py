@@ -1,0 +1,200 @@
+"""The GPU benchmark, with the emulator for our GPU and the CPU for PyTorch's."""
+
+import re
+import subprocess
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock, create_autospec
+
+import numpy as np
+import pytest
+
+from cnnlab.backends import cuda
+from cnnlab.backends.cuda.window import Window
+from scripts.benchmarks import gpu, gpu_kernels, gpu_start, gpu_timing, launches, workloads
+from scripts.benchmarks.gpu_timing import Timed, by_turns, microseconds
+from scripts.benchmarks.turns import Result
+from scripts.benchmarks.workloads import Workload
+from tests.emulator import EmulatedDevice
+
+TINY = """
+data: {{name: cifar10, classes: [cat, dog]}}
+model:
+  input: [4, 4, 3]
+  layers: [{{conv: 8}}, relu, maxpool, {{conv: {{filters: 8, bias: false}}}}, batchnorm, relu,
+           flatten, {{dense: 2}}, softmax]
+optimizer: {optimizer}
+"""
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    for name, optimizer in {"adam": "adam", "sgd": "{name: sgd, momentum: 0.9}"}.items():
+        Path(f"{name}.yaml").write_text(TINY.format(optimizer=optimizer))
+    monkeypatch.setattr(gpu, "WORKLOADS", [Workload("adam.yaml", 2)])
+    monkeypatch.setattr(gpu, "LARGE", [Workload("sgd.yaml", 3)])
+
+
+@pytest.fixture
+def device(monkeypatch, tiny):
+    device = EmulatedDevice()
+    device.xp = Mock(["get_default_memory_pool"])
+    monkeypatch.setattr(cuda, "open_gpu", partial(cuda.CudaBackend, device))
+    monkeypatch.setattr(gpu_timing, "REPEATS", 2)
+    return device
+
+
+@pytest.fixture
+def torch_cuda(monkeypatch, torch, device):
+    """Stand-ins with the real signatures, whose calls are listed in `mock_calls`."""
+    from scripts.benchmarks import gpu_peer, gpu_steps
+
+    fake = Mock(["is_available"])
+    for name in ("synchronize", "empty_cache", "mem_get_info", "stream", "graph", "CUDAGraph"):
+        fake.attach_mock(create_autospec(getattr(torch.cuda, name)), name)
+    fake.stream.return_value = fake.graph.return_value = nullcontext()
+    fake.mem_get_info.side_effect = lambda: (10**12 - 1000 * device.allocated, 10**12)
+    fake.Stream = object
+    seen = SimpleNamespace(**vars(torch) | {"cuda": fake})
+    monkeypatch.setattr(gpu_peer, "torch", seen)
+    monkeypatch.setattr(gpu_peer, "DEVICE", "cpu")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(gpu_steps, "TURN_SECONDS", 0)
+    return fake
+
+
+def printed(capsys, part):
+    gpu.main([part, "--rounds", "2"])
+    return [re.split(r"\s{2,}", line) for line in capsys.readouterr().out.splitlines()]
+
+
+def number(text):
+    return float(re.match(r"[\d.]+", text.replace(",", ""))[0])
+
+
+def test_turns_alternate_and_wait_for_the_queue(monkeypatch):
+    now, queue, order = [0.0], [], []
+    monkeypatch.setattr(gpu_timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def wait():
+        now[0] += sum(queue)
+        order.extend(queue)
+        queue.clear()
+
+    slow, fast = Timed(partial(queue.append, 4), wait), Timed(partial(queue.append, 2), wait, 10)
+    results = by_turns({"slow": slow, "fast": fast}, rounds=2, turn=4)
+    assert (results["slow"].seconds, results["fast"].seconds) == ([4, 4], [0.2, 0.2])
+    assert order[-6:] == [4, 2, 2, 4, 2, 2]
+    assert microseconds(Result([90e-6, 100e-6, 110e-6])) == "100.0 ±5%"
+
+
+def test_steps(capsys, torch, torch_cuda, device):
+    lines = printed(capsys, "steps")
+    assert [line[0] for line in lines[3:6]] == ["cnnlab", "PyTorch eager", "PyTorch graphed"]
+    ours, eager, _ = lines[3:6]
+    assert number(eager[3]) == pytest.approx(number(eager[1]) / number(ours[1]), abs=0.011)
+    assert number(ours[-1]) > 0 == number(eager[-1])  # only the emulator's memory is metered
+    assert re.fullmatch(
+        r"speed-up over eager/graphed: adam.yaml at 2 \S+×/\S+×, sgd.yaml at 3 \S+×/\S+×",
+        lines[-1][0],
+    )
+    assert device.replays > 0 and torch_cuda.CUDAGraph().replay.called
+    assert torch.backends.cudnn.benchmark
+
+
+def test_a_graph_is_warmed_up_on_its_own_stream_before_capture(torch_cuda, monkeypatch):
+    from scripts.benchmarks import gpu_peer
+
+    torch_cuda.train = Mock()
+    monkeypatch.setattr(workloads, "pytorch", made := Mock(return_value=torch_cuda.train))
+    gpu_peer.step(Workload("adam.yaml", 2), graph=True)
+    assert [name for name, _, _ in torch_cuda.mock_calls] == [
+        *("synchronize", "stream", "train", "train", "train"),
+        *("synchronize", "CUDAGraph", "graph", "train"),
+    ]
+    assert torch_cuda.graph.call_args.kwargs["stream"] is torch_cuda.stream.call_args.args[0]
+    assert made.call_args.kwargs.items() >= {"capturable": True, "fused": True}.items()
+
+
+def test_compiled(capsys, torch, torch_cuda, monkeypatch):
+    traced = []
+
+    def backend(graph, inputs):  # the real one takes minutes
+        traced.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(gpu, "LARGE", [])
+    assert printed(capsys, "compiled")[4][0] == "PyTorch compiled"
+    assert traced
+
+
+def test_convolutions(capsys, torch_cuda, device):
+    lines = printed(capsys, "convolutions")
+    assert [line[0] for line in lines[3:-1]] == [
+        *("4×4, 3→8, forward", "4×4, 3→8, dw"),
+        *("2×2, 8→8, forward", "2×2, 8→8, dx", "2×2, 8→8, dw"),
+    ]
+    assert lines[-1][0].startswith("speed-up over cuDNN") and device.replays > 0
+
+
+def test_the_figures_of_a_convolution(torch):
+    from scripts.benchmarks.gpu_convolutions import Seconds, _row, products_of
+
+    products = products_of(Workload("vgg16", 128))
+    assert (len(products), products.total()) == (9 * 3 - 1, 13 * 3 - 1)
+    direction, g = list(products)[2]
+    plan = cuda.CudaBackend(launches.Recorder(), "bf16").products.plan(direction, g)
+    row = _row(direction, g, 1, Seconds(1e-4, 5e-5, 2e-4), plan, plan)
+    assert row[:6] == ["32×32, 64→64, forward", "1", "100.0", "96.6", "48.3", "2.00×"]
+    assert row[-1] == "193.3"
+
+
+def test_pytorchs_products_have_our_shapes_and_layout(torch_cuda):
+    from scripts.benchmarks.gpu_peer import product
+
+    g = Window(N=2, H=7, W=5, C=8, R=3, S=3, P=4, Q=5, K=16, stride_h=2, stride_w=1, top=1, left=1)
+    for direction, shape in {"forward": g.y_shape, "dx": g.x_shape, "dw": g.w_shape}.items():
+        result = product(direction, g)().permute(0, 2, 3, 1)
+        assert result.shape == shape and result.is_contiguous()
+
+
+def test_kernels(capsys, device, monkeypatch):
+    monkeypatch.setattr(gpu_kernels, "TURN_SECONDS", 0)
+    rows = {row[0]: row[1:] for row in printed(capsys, "kernels")[2:-1]}
+    assert rows["mma_forward.mma_forward"][0] == "3" and rows["update.adam"][0] == "1"
+    assert sum(number(row[2]) for row in rows.values()) == pytest.approx(100, abs=len(rows) / 2)
+
+
+def test_start(capsys, device, monkeypatch):
+    caches = []
+
+    def on_numpy(config, backend, *flags, **environment):
+        caches.append(environment["CUPY_CACHE_DIR"])
+        return 2 if caches[1:] else workloads.first_step_seconds(config, "numpy", *flags)
+
+    monkeypatch.setattr(gpu_start, "first_step_seconds", on_numpy)
+    assert re.search(r"adam.yaml [\d.]+ s cold, 2.0 s warm$", printed(capsys, "start")[-1][0])
+    assert caches[0] == caches[1] and not Path(caches[0]).exists()
+
+
+def test_a_command_that_fails_is_not_timed(tiny):
+    with pytest.raises(subprocess.CalledProcessError):
+        workloads.first_step_seconds("shapes", "numpy", CNNLAB_THREADS="none")
+
+
+def test_bytes_are_counted_by_the_rule(device):
+    workload = Workload("adam.yaml", 2)
+    found = launches.launches_of(workload, workload.model("cuda", "bf16"))
+    assert [launch.kernel.split(".")[1] for launch in found] == device.launches[-len(found) :]
+    first = next(launch for launch in found if launch.kernel.startswith("mma_forward"))
+    x, w, y = (np.prod(shape) for shape in [(2, 4, 4, 3), (8, 3, 3, 3), (2, 4, 4, 8)])
+    assert first.bytes_moved == 2 * (x + w + y) + 4 * 8
+
+
+def test_the_docs_show_the_counts(capsys):
+    launches.main()
+    page = Path(__file__).parents[2] / "docs/gpu-performance.md"
+    assert f"\n\n{capsys.readouterr().out}\n" in page.read_text(encoding="utf-8")
