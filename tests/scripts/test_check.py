@@ -1,0 +1,157 @@
+"""scripts/gpu-check, with small programs for its stages."""
+
+import os
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from cnnlab.cli.arguments import overrides, parser
+from cnnlab.config import load_config
+from scripts.benchmarks import check, gpu, wheels
+from scripts.benchmarks.stages import ROOT, Stage, run, run_all
+
+
+def python(code):
+    return [sys.executable, "-S", "-c", code]
+
+
+@pytest.fixture
+def with_a_card(monkeypatch):
+    monkeypatch.setattr(check, "PROBE", "print('Test Card')")
+
+
+def test_every_stage_runs_and_is_reported(with_a_card, monkeypatch, capsys):
+    commands = {
+        "doctor": python("print('first'); raise SystemExit('it broke')"),
+        "shapes": python("import os; print('flag', os.environ['CNNLAB_TEST_GPU'])"),
+        "kernels": python("import os; os.kill(os.getpid(), 15)"),
+        "memcheck": ["./no-such-program"],
+    }
+    monkeypatch.setattr(check, "_command", lambda name, scratch: commands.get(name, python("")))
+    assert check.main(["doctor", "kernels", "sanitizer", "train", "--output", "out"]) == 1
+    summary = Path("out/summary.txt").read_text()
+    assert capsys.readouterr().out.startswith(summary)
+    assert [
+        (line[:14].strip(), line[14:24].strip(), line[32:]) for line in summary.split("\n")[:8]
+    ] == [
+        ("GPU", "ok", "Test Card"),
+        ("doctor", "FAILED", "it broke"),
+        ("kernels", "FAILED", "killed: Terminated"),
+        ("memcheck", "FAILED", "cannot start ./no-such-program: No such file or directory"),
+        ("racecheck", "ok", ""),
+        ("shapes", "ok", "flag 1"),
+        ("cnn4", "left out", "CNNLAB_DATA does not name a folder that holds CIFAR-10"),
+        ("vgg16", "left out", "CNNLAB_DATA does not name a folder that holds CIFAR-10"),
+    ]
+    assert "doctor:\nfirst\nit broke" in summary
+    assert "== doctor ========\nfirst\nit broke" in Path("out/details.txt").read_text()
+    assert check.main(["train", "--output", "out"]) == 0
+
+
+def test_a_stage_that_hangs_is_ended_with_its_children():
+    beating = "(while :; do echo beat; sleep 0.02; done) & wait"
+    outcome = run(Stage("hang", 0.3, ["bash", "-c", beating]), Path("log"), os.environ)
+    assert outcome.verdict == "TIMED OUT" and outcome.failed
+    size = Path("log").stat().st_size
+    time.sleep(0.2)
+    assert Path("log").stat().st_size == size
+
+
+def test_time_left_over_goes_to_later_stages():
+    stages = [Stage("quick", 60, ["true"]), Stage("slow", 0.01, ["sleep", "0.1"])]
+    assert [outcome.verdict for outcome in run_all(stages, Path("log"), os.environ)] == ["ok"] * 2
+
+
+def test_the_usual_stages_fit_eight_minutes():
+    seconds = sum(seconds for part in check.USUAL.values() for seconds in part.values())
+    assert seconds + check.PROBE_SECONDS < 480
+
+
+def test_without_a_card_it_says_why_and_stops():
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    command = [ROOT / "scripts/gpu-check", "--output", "out"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.startswith("error: no GPU because ")
+
+
+@pytest.mark.parametrize("arguments", [["stepz"], ["--patience", "0"], ["--patience", "nan"]])
+def test_bad_arguments(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        check.main(arguments)
+
+
+def test_the_commands_are_understood(tmp_path):
+    (tmp_path / "data/cifar-10-batches-bin").mkdir(parents=True)
+    stages = {stage.name: stage for stage in check.chosen_stages(list(check.PARTS), tmp_path)}
+    assert [stages[part].command[-1] for part in gpu.PARTS] == list(gpu.PARTS)
+    for name in ("shapes", "cnn4", "vgg16", "memcheck", "racecheck"):
+        command = stages[name].command
+        arguments = parser().parse_args(["train", *command[command.index("cnnlab.train") + 1 :]])
+        assert load_config(arguments.config, overrides(arguments))[0].backend == "cuda"
+        assert not stages[name].left_out
+
+
+def test_which_tests_run(with_a_card, monkeypatch, tmp_path, capsys):
+    files = {
+        "backends/test_ops.py": "",
+        "test_model.py": "from tests.devices import BACKENDS",
+        "backends/test_more.py": "import absent.part",
+        "test_other.py": "raise ImportError",
+        "devices.py": "BACKENDS = []",
+    }
+    test = """
+import pytest
+@pytest.mark.parametrize("where", ["numpy", "gpu", "gpu-bf16", "bf16-gpu", "emulator"])
+def test_on_gpu_or_not(where):
+    assert "gpu" in where
+"""
+    (tmp_path / "tests/backends").mkdir(parents=True)
+    for name, head in files.items():
+        (tmp_path / "tests" / name).write_text(head + test)
+    monkeypatch.setattr(check, "ROOT", tmp_path)
+    monkeypatch.setattr("scripts.benchmarks.stages.ROOT", tmp_path)
+    monkeypatch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "1")
+    assert check.main(["tests", "--output", "out"]) == 0
+    printed = capsys.readouterr().out
+    assert "tests/backends/test_more.py is left out: it needs absent" in printed
+    assert " 6 passed" in printed
+
+
+def make_wheel(folder, name, *needs):
+    with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as wheel:
+        lines = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 1"]
+        lines += [f"Requires-Dist: {need}" for need in needs]
+        wheel.writestr(f"{name}.py", "")
+        wheel.writestr(f"{name}-1.dist-info/METADATA", "\n".join(lines))
+        wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+
+
+def test_missing_packages_come_from_the_wheels(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(wheels, "FOLDER", tmp_path / "my wheels")
+    monkeypatch.setattr(wheels, "FOR_TESTS", ["lacking>=1"])
+    assert check.main(["--output", "out"]) == 2
+    error = capsys.readouterr().err
+    assert "lacks lacking>=1." in error and "scripts/gpu-check --fetch-wheels 3." in error
+
+    wheels.FOLDER.mkdir()
+    make_wheel(wheels.FOLDER, "lacking", "numpy", "its_helper")
+    make_wheel(wheels.FOLDER, "its_helper")
+    assert wheels.lend(tmp_path / "lent") == ["lacking>=1"]
+    assert {file.name for file in tmp_path.glob("lent/*.py")} == {"lacking.py", "its_helper.py"}
+
+
+def test_fetching_wheels(monkeypatch, tmp_path):
+    for name in ("numpy", "wanted"):
+        make_wheel(tmp_path, name, *["numpy"] * (name == "wanted"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setattr(wheels, "FOLDER", tmp_path / "wheels")
+    monkeypatch.setattr(wheels, "requirements", lambda: ["wanted"])
+    assert check.main(["--fetch-wheels", "3.12"]) == 0
+    assert [file.name for file in wheels.FOLDER.iterdir()] == ["wanted-1-py3-none-any.whl"]
