@@ -223,7 +223,7 @@ class Model:
             for start in range(0, slab.count, size):
                 clock = self._ops.clock(Tick(position=start))
                 inputs = slab.inputs(min(size, slab.count - start), clock)
-                targets = None if y is None else slab.y[start : start + size]
+                targets = None if slab.y is None else slab.y[start : start + size]
                 yield forward_all(layers, inputs, Context(self._ops, False)), targets, clock
 
     @contextmanager

@@ -5,8 +5,8 @@ of our own, which is CuPy's current stream only while cnnlab is at work.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any, cast
@@ -72,7 +72,7 @@ class CupyDevice(Device):
         return free + sum(pool.total_bytes() for pool in pools)
 
     def allocate(self, size: int) -> Memory:
-        with self._stream:  # a pool hands a freed block only to the stream that had it
+        with self.working():  # a pool hands a freed block only to the stream that had it
             return cupy.cuda.alloc(size)
 
     def copy_in(self, address: int, values: np.ndarray) -> None:
@@ -97,7 +97,7 @@ class CupyDevice(Device):
             kernel.max_dynamic_shared_size_bytes = shared
         # CuPy passes a struct by value if it comes as a NumPy array of one element.
         values = [np.asarray(value) if type(value) is np.void else value for value in arguments]
-        with self._stream:
+        with self.working():
             kernel(grid, block, tuple(values), shared_mem=shared)
 
     def synchronize(self) -> None:
@@ -113,7 +113,7 @@ class CupyDevice(Device):
         usual = self._stream
         try:
             self._stream = self._capture_stream
-            with self._stream, cupy.cuda.using_allocator(pool.blocks.malloc):
+            with self.working(), cupy.cuda.using_allocator(pool.blocks.malloc):
                 return _Graph(self._record(work), usual, pool)
         finally:
             self._stream = usual
@@ -144,8 +144,17 @@ class CupyDevice(Device):
         self._stream.wait_event(arrived)
         return arrived
 
-    def working(self) -> AbstractContextManager[object]:
-        return self._stream
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        previous = cupy.cuda.get_current_stream()
+        if previous is self._stream:
+            yield
+            return
+        try:
+            with self._stream:
+                yield
+        finally:
+            previous.use()  # leaving a `with` forgets a stream that the user chose in this way
 
     def lend(self, owner: Memory, address: int, shape: Shape) -> Any:
         memory = cupy.cuda.UnownedMemory(address, 4 * prod(shape), owner, self._number)

@@ -1,83 +1,24 @@
 """open_gpu and CupyDevice, over a stand-in for CuPy that runs kernels on the emulator."""
 
-import ctypes
 import functools
 import importlib
-import re
 import sys
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from cnnlab import memory
 from cnnlab.backends import cuda
-from cnnlab.backends.cuda import NoGpu, open_gpu, probe, source
+from cnnlab.backends.cuda import NoGpu, open_gpu, probe
 from cnnlab.backends.geometry import Geometry
 from cnnlab.errors import Error
+from tests.backends.cuda.cupy_stand_in import CudaError, StandIn
+from tests.backends.cuda.small_run import images, outcome, trainer
 from tests.emulator import EmulatedDevice
 from tests.needs import missing
 
 CUPY_DEVICE = "cnnlab.backends.cuda.cupy_device"
-
-
-class CudaError(RuntimeError):
-    def __init__(self, status, message="cudaErrorSomething: it went wrong\nat length"):
-        super().__init__(message)
-        self.status = status
-
-
-def stand_in(emulator):
-    """The parts of CuPy that cupy_device.py uses. A copy happens only once it is waited for."""
-    queued = []
-
-    def copy(target, source, size, direction, stream):
-        assert stream == 7
-        on_device = {1: target, 2: source}[direction]
-        emulator.copy_out(np.empty(size, np.uint8), on_device)  # fails if it is the host's
-        queued.append((target, source, size))
-
-    def synchronize():
-        while queued:
-            ctypes.memmove(*queued.pop(0))
-
-    def function(kernel):
-        def call(grid, block, arguments, *, shared_mem):
-            assert shared_mem <= call.max_dynamic_shared_size_bytes
-            launch(kernel, grid, block, arguments, shared_mem)
-
-        call.max_dynamic_shared_size_bytes = 48 * 1024
-        return call
-
-    def launch(kernel, grid, block, arguments, shared):
-        assert type(arguments) is tuple
-        assert all(isinstance(value, np.ndarray) == bool(value.dtype.names) for value in arguments)
-        emulator.launch(kernel, grid, block, [value[()] for value in arguments], shared)
-
-    def module(*, code, options):
-        assert options == source.OPTIONS
-        names = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", code)
-        kernels = emulator.compile(code, names)
-        return SimpleNamespace(get_function=lambda name: function(kernels[name]))
-
-    card = {"name": b"Test Card", "major": 6, "minor": 1, "multiProcessorCount": 20}
-    card["sharedMemPerBlockOptin"] = emulator.shared_limit
-    runtime = SimpleNamespace(
-        getDevice=lambda: 0,
-        getDeviceProperties=lambda number: card,
-        memGetInfo=lambda: (1000, 8000),
-        memcpyAsync=copy,
-        memcpyHostToDevice=1,
-        memcpyDeviceToHost=2,
-    )
-    stream = SimpleNamespace(ptr=7, synchronize=synchronize)
-    return SimpleNamespace(
-        RawModule=module,
-        get_default_memory_pool=lambda: SimpleNamespace(total_bytes=lambda: 24),
-        cuda=SimpleNamespace(
-            runtime=runtime, alloc=emulator.allocate, get_current_stream=lambda: stream
-        ),
-    )
 
 
 @pytest.fixture
@@ -94,7 +35,7 @@ def fresh(monkeypatch):
 
 @pytest.fixture
 def cupy(fresh, monkeypatch):
-    module = stand_in(EmulatedDevice(memory=1 << 20))
+    module = StandIn(EmulatedDevice(memory=1 << 20))
     monkeypatch.setitem(sys.modules, "cupy", module)
     return module
 
@@ -109,7 +50,12 @@ def refusal():
 
 def test_a_working_gpu(cupy):
     gpu = open_gpu()
-    assert (gpu.name, gpu.describe(), gpu.memory_limit()) == ("cuda", "Test Card", 1024)
+    assert (gpu.name, gpu.describe()) == ("cuda", "Test Card")
+    limit = gpu.memory_limit()
+    gpu.zeros((1000,))  # the pools keep these blocks, which are still ours to use
+    graph = gpu.device.capture(lambda: gpu.zeros((2000,)))
+    assert gpu.memory_limit() >= limit > (1 << 20) - 1024
+    graph.launch()
     assert (gpu.device.capability, gpu.device.multiprocessors) == ((6, 1), 20)
     x = gpu.upload(np.arange(4, dtype=np.float32).reshape(1, 2, 2, 1))
     assert gpu.download(gpu.avg_pool(x, Geometry.of((2, 2), (2, 2), (2, 2), "valid"))) == 1.5
@@ -121,6 +67,55 @@ def test_a_kernel_is_allowed_the_shared_memory_that_it_asks_for(cupy):
     kernel = device.compile('extern "C" __global__ void idle() {}', ["idle"])["idle"]
     device.launch(kernel, (1, 1, 1), (1, 1, 1), [], shared=96 * 1024)
     assert kernel.max_dynamic_shared_size_bytes == 96 * 1024
+
+
+def test_a_streamed_and_replayed_run_equals_an_eager_one(cupy, monkeypatch):
+    eager, replayed = trainer("cuda", replays=False), trainer("cuda")
+    eager.fit(*images(14), epochs=2)
+    monkeypatch.setattr(memory, "SAFE_SHARE", 0)
+    replayed.fit(*images(14), epochs=2)
+    assert outcome(replayed) == outcome(eager)
+    assert cupy._emulator.replays == 6
+    assert cupy.cuda.get_current_stream().ptr == 0
+
+
+def test_graphs_share_a_pool_that_replaces_the_cached_blocks_and_ends_with_them(cupy):
+    gpu, emulator = open_gpu(), cupy._emulator
+    work = functools.partial(gpu.zeros, (10_000,))
+    work()
+    first = gpu.device.capture(work)
+    second = gpu.device.capture(work, sharing=first)
+    del first
+    assert 40_000 < emulator.allocated < 41_000
+    second.launch()
+    del second
+    assert emulator.allocated < 1000
+
+
+def test_a_spoilt_capture_gives_its_own_error_and_leaves_the_device_usable(cupy):
+    gpu = open_gpu()
+    x = gpu.zeros((4,))
+    with pytest.raises(CudaError, match="CaptureUnsupported"):
+        gpu.device.capture(lambda: gpu.download(x))
+    gpu.device.capture(lambda: gpu.zeros((4,))).launch()
+    assert not gpu.download(x).any()
+
+
+def test_a_users_layer_shares_our_memory_and_our_stream(cupy):
+    gpu = open_gpu()
+    x = gpu.zeros((2, 3))
+    with gpu.working():
+        assert gpu.xp is cupy and cupy.cuda.get_current_stream().ptr != 0
+        gpu.to_xp(x[1:])[...] = 1, 2, 3
+        y = gpu.from_xp(gpu.to_xp(x).T)
+    assert gpu.download(y).tolist() == [[0, 1], [0, 2], [0, 3]]
+
+
+def test_the_users_current_stream_is_left_alone(cupy):
+    theirs = cupy.cuda.Stream()
+    theirs.use()
+    open_gpu().zeros((4,))
+    assert cupy.cuda.get_current_stream() is theirs
 
 
 def test_backends_share_the_device(cupy):
@@ -193,15 +188,16 @@ def test_the_real_cupy_has_all_that_the_stand_in_has():
         real = importlib.import_module("cupy")
     except ImportError:
         missing('CuPy is not installed (pip install ".[cuda13]")')
-    fake = stand_in(Mock())
+    fake = StandIn(Mock())
     for ours, theirs in [
         (fake, real),
         (fake.cuda, real.cuda),
         (fake.cuda.runtime, real.cuda.runtime),
         (fake.cuda.get_current_stream(), real.cuda.Stream.null),
+        (fake.cuda.Event(disable_timing=True), real.cuda.Event),
         (fake.get_default_memory_pool(), real.get_default_memory_pool()),
     ]:
-        assert set(vars(ours)) <= set(dir(theirs))
+        assert {name for name in dir(ours) if name[0] != "_"} <= set(dir(theirs))
     assert hasattr(real.RawKernel, "max_dynamic_shared_size_bytes")
     assert "shared_mem" in real.RawKernel.__call__.__doc__
     runtime = real.cuda.runtime
