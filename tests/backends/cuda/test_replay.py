@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+from cnnlab import Model, Trainer
+from cnnlab import layers as L
 from cnnlab import model as model_module
 from cnnlab.backends import cuda
 from cnnlab.backends.base import Tick
@@ -62,6 +64,16 @@ def test_a_replay_sees_loaded_weights_and_other_data(monkeypatch, device):
         training.fit(*images(12, seed=1))
         outcomes.append(outcome(training))
     assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_replayed_accumulation_equals_a_larger_batch(monkeypatch, device):
+    backend, weights = use_backend(monkeypatch, device), []
+    for batch_size, accumulate in (6, 1), (2, 3):
+        model = Model([L.Flatten(), L.Dense(8)], (3, 3, 8), backend=backend)
+        Trainer(model, "sgd", batch_size, accumulate=accumulate).fit(*images(18))
+        weights.append(model.state_dict()["dense1.weight"])
+    np.testing.assert_allclose(*weights, atol=1e-6)
 
 
 def test_a_step_is_the_clock_and_one_graph_and_the_host_stays_near(monkeypatch):
