@@ -8,6 +8,7 @@ import argparse
 import os
 import platform
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from scripts.benchmarks.stages import ROOT, Outcome, Stage, run, run_all
 
 # Each part's stages, with their seconds.
 USUAL = {
-    "doctor": {"doctor": 90},
+    "doctor": {"doctor": 60},
     "tests": {"tests": 110},
     "train": {"shapes": 20, "cnn4": 15, "vgg16": 25},
     "steps": {"steps": 80},
@@ -28,7 +29,7 @@ USUAL = {
     "start": {"start": 50},
 }
 PARTS = USUAL | {"compiled": {"compiled": 420}, "sanitizer": {"memcheck": 120, "racecheck": 300}}
-PROBE_SECONDS = 25
+PROBE_SECONDS = 60  # a new machine may be slow to read CUDA's libraries from its disk
 
 PROBE = """
 import sys
@@ -148,7 +149,7 @@ def report(parts: list[str], patience: float, log: Path, scratch: Path) -> Itera
 
     stages = [s._replace(seconds=s.seconds * patience) for s in chosen_stages(parts, scratch)]
     outcomes = []
-    for outcome in run_all(stages, log, environment(scratch)):
+    for outcome in run_all(stages, log, environment(scratch), probe.seconds - found.seconds):
         outcomes.append(outcome)
         yield outcome
     for outcome in outcomes:
@@ -207,8 +208,12 @@ def main(argv: list[str] | None = None) -> int:
     except (wheels.Unavailable, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks "×"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stage is ended too
     sys.exit(main())

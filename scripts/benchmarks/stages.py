@@ -36,10 +36,10 @@ class Outcome(NamedTuple):
 
 
 def run_all(
-    stages: Sequence[Stage], log: Path, environment: Mapping[str, str]
+    stages: Sequence[Stage], log: Path, environment: Mapping[str, str], spare: float = 0
 ) -> Iterator[Outcome]:
-    """A stage may also use the time that earlier ones have left over."""
-    deadline = time.monotonic()
+    """A stage may also use the time that earlier ones have left over, and `spare` seconds."""
+    deadline = time.monotonic() + spare
     for stage in stages:
         deadline += stage.seconds
         yield run(stage._replace(seconds=deadline - time.monotonic()), log, environment)
