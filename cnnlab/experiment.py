@@ -1,6 +1,7 @@
 """A whole run: config → data, model and trainer → a run's folder."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -12,11 +13,13 @@ from cnnlab.config import Config, Source, load_config
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource, labels_of
-from cnnlab.errors import InputError, OptionError, RunError, under
+from cnnlab.errors import Error, InputError, OptionError, RunError, under
+from cnnlab.evaluation import Answers, examine
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import Quadratic
 from cnnlab.model import Model
 from cnnlab.progress import Progress
+from cnnlab.report.record import Record
 from cnnlab.targets import check_outputs
 from cnnlab.trainer import Row, Trainer
 
@@ -74,9 +77,27 @@ def fit(
         progress.note(f"using the model of epoch {best}, which had the lowest validation loss")
         trainer.model.load_state_dict(model_file.read(folder / model_file.BEST).tensors)
 
-    result = _result(trainer, dataset)
+    answers = dataset.test and examine(trainer.model, dataset.test)
+    result = _result(trainer, dataset, answers)
     recorder.finish(result)
+    record = Record(folder, settings, trainer.history, result, trainer.model, dataset, answers)
+    _write_report(record)
     return Run(trainer.model, trainer.history, result, folder)
+
+
+def _write_report(record: Record) -> None:
+    """The model and its result are on disk by now, and no failure to draw may undo the run."""
+    try:
+        from cnnlab.report.page import write_report  # and with it matplotlib
+
+        write_report(record)
+    except Exception as error:
+        cause = str(error) if isinstance(error, Error) else f"{error!r}."
+        print(
+            f"warning: the model is saved, but its report could not be written: {cause}\n"
+            f"To try again: cnnlab report {record.folder}",
+            file=sys.stderr,
+        )
 
 
 def _prepare(config: Config) -> tuple[Trainer, Dataset]:
@@ -91,7 +112,7 @@ def _prepare(config: Config) -> tuple[Trainer, Dataset]:
         model, config.optimizer, schedule=config.schedule, augment=config.data.augment, **settings
     )
     dataset = _load_data(config, config.data, model)
-    trainer._check(len(dataset.train.x), dataset.validation is not None)
+    trainer._prepare_for(dataset.train.y, dataset.validation is not None)
     if config.data.normalize is True:
         model._preprocessing.normalization = Normalization.measure(dataset.train.x)
     model.classes, model._data = dataset.classes, config.data.plain()
@@ -153,18 +174,17 @@ def _introduction(trainer: Trainer, dataset: Dataset, folder: Path) -> str:
     )
 
 
-def _result(trainer: Trainer, dataset: Dataset) -> dict[str, Any]:
+def _result(trainer: Trainer, dataset: Dataset, test: Answers | None) -> dict[str, Any]:
     model, epochs = trainer.model, len(trainer.history)
-    scores = model.evaluate(*dataset.test) if dataset.test else {}
-    if not math.isfinite(scores.get("loss", 0)):
+    if test is not None and not math.isfinite(test.loss):
         raise RunError(
             f"the test loss is NaN or infinite after step {trainer._steps_done}. "
             "Lower the learning rate."
         )
     seconds = sum(row["seconds"] for row in trainer.history)
     return {
-        "test_accuracy": scores.get("accuracy"),
-        "test_loss": scores.get("loss"),
+        "test_accuracy": test and test.accuracy,
+        "test_loss": test and test.loss,
         "epochs": epochs,
         "train_seconds": seconds,
         "images_per_second": epochs * len(dataset.train.x) / seconds,

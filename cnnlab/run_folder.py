@@ -4,6 +4,8 @@ import csv
 import io
 import itertools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from cnnlab.model_file import BEST, LAST, reading
 from cnnlab.trainer import Listener, Row, Trainer
 
 CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
+REPORT, FIGURES = "report.html", "figures"
 
 
 def claim(output: Path | None, name: str) -> Path:
@@ -60,6 +63,37 @@ def reopen(folder: Path, trainer: Trainer, config: Config) -> None:
         claim(folder, config.name)
 
 
+def read_history(folder: Path) -> list[Row]:
+    """The rows of metrics.csv. A run that has not finished an epoch has none."""
+    if not (folder / METRICS).exists():
+        return []
+    with _parsing(folder / METRICS) as text:
+        return [_as_numbers(row) for row in csv.DictReader(io.StringIO(text))]
+
+
+def _as_numbers(row: dict[str, str]) -> Row:
+    numbers = {key: float(value) if value else None for key, value in row.items()}
+    return numbers | {"epoch": int(row["epoch"]), "loss": float(row["loss"])}
+
+
+def read_result(folder: Path) -> dict[str, Any] | None:
+    """What result.json holds, or None if the run has not finished."""
+    if not (folder / RESULT).exists():
+        return None
+    with _parsing(folder / RESULT) as text:
+        return dict(json.loads(text))
+
+
+@contextmanager
+def _parsing(file: Path) -> Iterator[str]:
+    try:
+        yield file.read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, csv.Error) as error:
+        raise InputError(f"{file}: is damaged, or was not written by cnnlab ({error}).") from error
+
+
 class Recorder(Listener):
     """Keeps the folder up to date."""
 
@@ -72,7 +106,9 @@ class Recorder(Listener):
         if self.trainer._best_epoch() == row["epoch"]:
             self.trainer.model.save(self.folder / BEST)
         checkpoint.save(self.folder / LAST, self.trainer, self.config)
-        (self.folder / RESULT).unlink(missing_ok=True)  # an extended run's is out of date now
+        for file in (self.folder / RESULT, self.folder / REPORT):
+            if file.is_file():
+                file.unlink()  # an extended run's are out of date now
         self._write_metrics()
 
     def finish(self, result: dict[str, Any]) -> None:

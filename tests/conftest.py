@@ -41,3 +41,15 @@ def real_cifar10():
     if not REAL_DATA or not any(Path(REAL_DATA).glob("cifar-10-*")):
         missing("CNNLAB_DATA does not name a folder that holds the real CIFAR-10")
     return Path(REAL_DATA)
+
+
+@pytest.fixture
+def reports():
+    """Ask for this, and runs write their report.html as they do for a user."""
+
+
+@pytest.fixture(autouse=True)
+def _without_reports(request, monkeypatch):
+    """Drawing takes far longer than training a tiny model, so other tests' runs skip it."""
+    if "reports" not in request.fixturenames:
+        monkeypatch.setattr("cnnlab.experiment._write_report", lambda record: None)

@@ -1,1 +1,9 @@
-"""Pictures of a run and of a model."""
+"""Pictures of a run and of a model.
+
+record.py       what a report is made from
+page.py         report.html; scores.py and gallery.py give it their sections
+visualize.py    one image's feature maps, and gradcam.py's overlay
+charts.py       plots, with matplotlib
+pictures.py     arrays as images
+markup.py       HTML, in which users' text stays text; style.py is its CSS
+"""

@@ -1,0 +1,177 @@
+"""Plots, as PNG. They never go through pyplot, so a notebook's own figures are not disturbed."""
+
+import io
+import math
+import unicodedata
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import matplotlib.style
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from cnnlab.report.style import BLUE, GREEN, GREY, INK, ORANGE, RULE
+from cnnlab.trainer import Row
+
+SETTINGS = {
+    "figure.dpi": 180,
+    "font.size": 11,
+    "text.color": INK,
+    "text.parse_math": False,  # "$x$" is a fine name for a class
+    "axes.edgecolor": GREY,
+    "axes.labelcolor": INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "grid.color": RULE,
+    "legend.frameon": False,
+}
+MOST_MARKERS = 30  # a longer curve is a plain line
+MOST_POINTS = 3000
+LONGEST_NAME = 14
+
+
+def drawing() -> AbstractContextManager[None]:
+    """Our settings in place of the user's own, which are back as soon as the block ends."""
+    return matplotlib.style.context(["default", SETTINGS])
+
+
+def learning_curve(history: list[Row], key: str, test: tuple[int, float] | None) -> bytes:
+    """The "loss" or the "accuracy" by epoch. `test` is the final model's epoch and score."""
+    with drawing():
+        figure, axes = _plot("epoch", key)
+        epochs, shown = [row["epoch"] for row in history], []
+        marker = "o" if len(epochs) <= MOST_MARKERS else ""
+        curves = [("training", key, BLUE), ("validation", f"validation_{key}", ORANGE)]
+        for label, column, colour in curves:
+            if column in history[0]:
+                values = [row[column] for row in history]
+                axes.plot(epochs, values, color=colour, marker=marker, markersize=4, label=label)
+                shown += values
+        if test is not None:
+            axes.plot(*test, "D", color=GREEN, label="test")
+        if len(epochs) == 1:
+            axes.set(xlim=(epochs[0] - 0.9, epochs[0] + 0.9))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
+        if key == "accuracy":
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+        elif 0 < 50 * min(shown) < max(shown):  # a linear axis would hide all but the first fall
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.tick_params(which="minor", labelleft=False)
+        _legend(axes)
+        return _as_png(figure)
+
+
+def predictions_against_targets(targets: np.ndarray, predictions: np.ndarray) -> bytes:
+    with drawing():
+        figure, axes = _plot("target", "prediction")
+        _dots(axes, targets.ravel(), predictions.ravel(), BLUE, "samples")
+        ends = [targets.min(), targets.max()]
+        axes.plot(ends, ends, "--", color=GREY, linewidth=1, label="perfect")
+        _legend(axes)
+        return _as_png(figure)
+
+
+def fitted_curve(x: np.ndarray, y: np.ndarray, grid: np.ndarray, curve: np.ndarray) -> bytes:
+    """The samples (x, y) and the model's `curve` over `grid`. Both have a column an output."""
+    with drawing():
+        figure, axes = _plot("input", "output")
+        _dots(axes, x.repeat(y.shape[1]), y.ravel(), BLUE, "samples")
+        axes.plot(grid, curve, color=ORANGE, linewidth=2)[0].set_label("model")
+        _legend(axes)
+        return _as_png(figure)
+
+
+def confusion_matrix(counts: np.ndarray, shares: np.ndarray, names: Sequence[str]) -> bytes:
+    """For a few classes: every count is written out, on the colour of its share."""
+    with drawing():
+        side = 3.6 + 0.3 * len(names)
+        figure, axes = _plot("predicted class", "true class", (side, side), grid=False)
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        size = 11 if len(names) <= 6 else 9
+        for (row, column), count in np.ndenumerate(counts):
+            ink = "white" if shares[row, column] > 0.55 else INK
+            if count:
+                axes.text(column, row, str(count), color=ink, size=size, ha="center", va="center")
+        labels = [drawable(name, label) for label, name in enumerate(names)]
+        axes.set_xticks(range(len(names)), labels, rotation=40, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), labels)
+        axes.tick_params(length=0, labelcolor=INK)
+        axes.spines[:].set_visible(False)
+        return _as_png(figure)
+
+
+def confusion_dots(cells: np.ndarray, shares: np.ndarray, classes: int) -> bytes:
+    """For many classes: a square at each (true, predicted) of `cells`, never too small to see."""
+    with drawing():
+        figure, axes = _plot("predicted label", "true label", (6, 5.2), grid=False)
+        order = np.argsort(shares)  # where squares overlap, the darker is on top
+        true, predicted = cells[order].T
+        area = max(300 / classes, 1.2) ** 2
+        dots = axes.scatter(
+            predicted, true, area, shares[order], marker="s", cmap="viridis_r", linewidths=0
+        )
+        dots.set_clim(0, 1)
+        axes.set(xlim=(-0.5, classes - 0.5), ylim=(classes - 0.5, -0.5), aspect="equal")
+        axes.locator_params(integer=True)
+        axes.spines[:].set_visible(True)
+        label = "share of the true class"
+        figure.colorbar(dots, label=label, format=PercentFormatter(xmax=1), shrink=0.8)
+        return _as_png(figure)
+
+
+def captioned(pictures: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
+    with drawing():
+        columns = min(len(pictures), 4)
+        rows = math.ceil(len(pictures) / columns)
+        figure = Figure(figsize=(1.8 * columns, 1.8 * rows), dpi=120)
+        for index, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
+            left, bottom = index % columns / columns, 1 - (index // columns + 0.76) / rows
+            axes = figure.add_axes((left, bottom, 1 / columns, 0.72 / rows))
+            axes.imshow(picture)
+            axes.set_axis_off()
+            axes.text(0.5, -0.04, caption, size=8, ha="center", va="top", transform=axes.transAxes)
+        return _as_png(figure)
+
+
+def drawable(name: str, label: int) -> str:
+    """A class's name, cut to fit. If the font would garble it, its label stands in for it."""
+    font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
+    for letter in name:
+        right_to_left = unicodedata.bidirectional(letter) in ("R", "AL")
+        if right_to_left or not letter.isprintable() or not font.get_char_index(ord(letter)):
+            return f"class {label}"
+    # Two long names may start alike, so the label goes with what is left of one.
+    return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 4]}… ({label})"
+
+
+def _plot(
+    x_label: str, y_label: str, inches: tuple[float, float] = (5, 3.5), grid: bool = True
+) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=inches, layout="constrained")
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
+    axes.grid(grid)
+    return figure, axes
+
+
+def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str, label: str) -> None:
+    some = np.random.default_rng(0).choice(len(x), min(len(x), MOST_POINTS), replace=False)
+    axes.scatter(x[some], y[some], 12, colour, alpha=0.5, linewidths=0, label=label)
+
+
+def _legend(axes: Axes) -> None:
+    """Above the plot, where it can hide nothing."""
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2, handlelength=1)
+
+
+def _as_png(figure: Figure) -> bytes:
+    file = io.BytesIO()
+    FigureCanvasAgg(figure).print_png(file)
+    return file.getvalue()

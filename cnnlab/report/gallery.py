@@ -1,0 +1,114 @@
+"""The report's sections on what the network sees: training images, filters and feature maps."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from cnnlab.backends.base import Augmentation, Tick
+from cnnlab.batches import Samples
+from cnnlab.layers import Conv, Dense
+from cnnlab.layers.base import show_shape, walk
+from cnnlab.model import Model
+from cnnlab.report import pictures
+from cnnlab.report.markup import Html, image, name, section, tag
+
+COLUMNS = 8
+EPOCHS_SHOWN = 3
+MOST_FILTERS = 64
+MOST_LAYERS, MOST_MAPS = 6, 16
+
+
+def evenly(count: int, most: int) -> np.ndarray:
+    """At most that many indices below `count`, spread from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+
+
+def training_images(
+    model: Model, x: np.ndarray, augmentation: Augmentation | None, figures: Path
+) -> Html:
+    if augmentation is None:
+        title, explanation = "Training images", "This run does not augment them."
+        shown = pictures.of_images(x[evenly(len(x), 2 * COLUMNS)])
+        sheet = pictures.sheet(shown, COLUMNS)
+    else:
+        title = "An augmented batch"
+        explanation = (
+            "The top row holds training images as they are stored. Each row below is the same "
+            "batch after augmentation, which is drawn afresh in every epoch."
+        )
+        x = x[evenly(len(x), COLUMNS)]
+        rows = [x, *(augmented(model, x, augmentation, epoch) for epoch in range(EPOCHS_SHOWN))]
+        sheet = pictures.sheet(pictures.of_images(np.concatenate(rows), like=x), len(x))
+    png = pictures.save(figures, "batch", pictures.as_png(sheet))
+    return section(title, explanation, image(png, title))
+
+
+def augmented(model: Model, x: np.ndarray, augmentation: Augmentation, epoch: int) -> np.ndarray:
+    """The batch as training draws it, with the normalisation undone so that it can be seen."""
+    ops = model._ops
+    with model._working():
+        samples = Samples(ops, x, None, model._preprocessing, augmentation)
+        batch = ops.download(samples.inputs(len(x), ops.clock(Tick(epoch=epoch))))
+    scale, offset = model._preprocessing.scale_and_offset(x)
+    return (batch - offset) / scale
+
+
+def filters(model: Model, figures: Path) -> Html:
+    """The first layer's weights, if they can be laid over the image. Otherwise nothing."""
+    layers = (layer for layer in walk(model._network.layers) if isinstance(layer, Conv | Dense))
+    first = next(layers, None)
+    if first is None:
+        return Html()
+    weights = model._ops.download(first.w.value)
+    if isinstance(first, Dense):
+        if first.input_shape != (math.prod(model.input_shape),):
+            return Html()
+        weights = weights.reshape(-1, *model.input_shape)  # a unit is a filter as big as the image
+    shown = pictures.of_filters(weights[:MOST_FILTERS])
+    png = pictures.as_png(pictures.sheet(shown, COLUMNS if len(shown) <= 32 else 16, side=84))
+    explanation = (
+        f"The weights of {first.name}: {_some(len(shown), len(weights))} of shape "
+        f"{show_shape(weights.shape[1:])}. Grey is zero, lighter is positive and darker is "
+        "negative. Each responds most to a patch that looks like itself."
+    )
+    body = image(pictures.save(figures, "filters", png), "the first layer's filters")
+    return section("First-layer filters", explanation, body)
+
+
+def feature_maps(model: Model, x: np.ndarray, figures: Path) -> Html:
+    """Some of the maps for the batch of one image `x`. A network of dense layers has none."""
+    layers = [(key, maps) for key, maps in all_maps(model, x).items() if maps[..., 0].size > 1]
+    if not layers:
+        return Html()
+    cards = []
+    for layer, maps in (layers[index] for index in evenly(len(layers), MOST_LAYERS)):
+        shown = pictures.of_maps(maps[..., :MOST_MAPS])
+        png = pictures.as_png(pictures.sheet(shown, COLUMNS, side=96))
+        pictures.save(figures, f"maps_{file_name(layer)}", png)
+        size = f": {_some(len(shown), maps.shape[-1])} maps of {show_shape(maps.shape[:2])}"
+        caption = tag("figcaption", tag("b", name(layer)), size)
+        cards.append(tag("figure", image(png, f"feature maps of {layer}"), caption))
+    png = pictures.as_png(pictures.resized(pictures.of_images(x)[0], 224))
+    sample = tag("div.sample", image(pictures.save(figures, "input", png), "the input image"))
+    explanation = (
+        "What the layers make of this training image. Each map runs from its lowest value "
+        "(purple) to its highest (yellow). For all the maps of any image, use cnnlab visualize."
+    )
+    return section("Feature maps", explanation, sample, tag("div.pair", *cards))
+
+
+def all_maps(model: Model, x: np.ndarray) -> dict[str, np.ndarray]:
+    """The output (H, W, C) of each layer that gives maps, for the batch of one image `x`."""
+    scale, offset = model._preprocessing.scale_and_offset(x)
+    outputs = model.activations(x * scale + offset)
+    return {layer: output[0] for layer, output in outputs.items() if output.ndim == 4}
+
+
+def file_name(layer: str) -> str:
+    """A layer's name has no slash, but it may be longer than a file's can be."""
+    return layer[:50]
+
+
+def _some(shown: int, total: int) -> str:
+    return f"{total:,}" if shown == total else f"the first {shown} of {total:,}"

@@ -1,0 +1,147 @@
+"""A run's report.html: one page that needs no other file, with its figures beside it as PNG."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.evaluation import examine
+from cnnlab.files import write_atomically
+from cnnlab.model import Model
+from cnnlab.report import charts, gallery, pictures, scores
+from cnnlab.report.markup import Html, document, image, name, section, table, tag, tiles
+from cnnlab.report.record import Record
+from cnnlab.run_folder import FIGURES, REPORT
+from cnnlab.summary import COUNTS, HEADER, Summary
+
+MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
+
+
+def write_report(record: Record) -> Path:
+    page = document(f"{record.config.name}: cnnlab report", _parts(record, record.folder / FIGURES))
+    # A class named after a folder may hold bytes that are no letters at all.
+    write_atomically(record.folder / REPORT, page.encode(errors="replace"))
+    return record.folder / REPORT
+
+
+def _parts(record: Record, figures: Path) -> Iterator[Html]:
+    model, dataset = record.model, record.dataset
+    yield _heading(record)
+    if record.history:
+        yield _learning_curves(record, figures)
+    if model is not None and dataset is not None:
+        yield from _scores(record, model, dataset, figures)
+    yield _architecture(Summary(record.config.network))
+    if model is not None and len(model.input_shape) == 3:
+        yield from _gallery(record, model, figures)
+    config = tag("details", tag("summary", "config.yaml"), tag("pre", record.config.as_yaml()))
+    yield section("Settings", "Training with this config repeats the run.", config)
+
+
+def _heading(record: Record) -> Html:
+    notices = [record.left_out] if record.left_out else []
+    if record.result is None:
+        done = f"{len(record.history):,} of its {record.config.train.epochs:,} epochs"
+        notices.insert(0, f"This run has not finished: it has done {done}. --resume continues it.")
+    return tag(
+        "header",
+        tag("h1", record.config.name),
+        tag("p.explanation", _description(record)),
+        *(tag("p.notice", notice) for notice in notices),
+        tiles(_headlines(record)),
+    )
+
+
+def _description(record: Record) -> str:
+    sentences = []
+    if (data := record.dataset) is not None and record.config.data is not None:
+        splits = {"training": data.train, "validation": data.validation, "test": data.test}
+        sizes = ", ".join(f"{len(split.x):,} {kind}" for kind, split in splits.items() if split)
+        sentences.append(f"Data: {record.config.data.name}, with {sizes} samples.")
+    if (result := record.result) is not None:
+        speed = f"{result['images_per_second']:,.0f} samples a second"
+        sentences.append(f"Trained on {result['backend']} in {result['precision']}, at {speed}.")
+    if record.history and "validation_loss" in record.history[-1]:
+        epoch = record.model_epoch
+        sentences.append(f"The model is that of epoch {epoch:,}, whose validation loss was lowest.")
+    return " ".join(sentences)
+
+
+def _headlines(record: Record) -> dict[str, str]:
+    split, loss, accuracy = "test", _test_score(record, "loss"), _test_score(record, "accuracy")
+    if loss is None and record.history:
+        row = next(row for row in record.history if row["epoch"] == record.model_epoch)
+        split, key = ("validation", "validation_") if "validation_loss" in row else ("training", "")
+        loss, accuracy = row[f"{key}loss"], row[f"{key}accuracy"]
+    values = {}
+    if accuracy is not None:
+        values[f"{split} accuracy"] = f"{accuracy:.2%}"
+    if loss is not None:
+        values[f"{split} loss"] = f"{loss:#.4g}"
+    values["parameters"] = f"{Summary(record.config.network).total['parameters']:,}"
+    values["epochs"] = f"{len(record.history):,}"
+    values["training time"] = _duration(sum(row["seconds"] for row in record.history))
+    return values
+
+
+def _test_score(record: Record, key: str) -> float | None:
+    if record.result is not None:
+        return record.result[f"test_{key}"]
+    return None if record.test_answers is None else getattr(record.test_answers, key)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _learning_curves(record: Record, figures: Path) -> Html:
+    plots = []
+    for key in ("loss", "accuracy"):
+        if record.history[0][key] is not None:  # regression has no accuracy
+            score = _test_score(record, key)
+            test = None if score is None else (record.model_epoch, score)
+            png = charts.learning_curve(record.history, key, test)
+            plots.append(image(pictures.save(figures, key, png), f"the {key} in each epoch"))
+    explanation = (
+        "A training score is the mean over an epoch, while the weights are still changing. If it "
+        "keeps improving while the score on unseen samples does not, the model is overfitting."
+    )
+    return section("Learning curves", explanation, tag("div.pair", *plots))
+
+
+def _scores(record: Record, model: Model, dataset: Dataset, figures: Path) -> list[Html]:
+    if record.test_answers is not None:
+        answers, split = record.test_answers, "the test set"
+    elif dataset.validation is not None:
+        answers = examine(model, dataset.validation, "validation")
+        split = "the validation set (there is no test set)"
+    else:
+        rows = gallery.evenly(len(dataset.train.x), MOST_TRAINING_SAMPLES)
+        answers = examine(model, Split(dataset.train.x[rows], dataset.train.y[rows]), "train")
+        split = "training samples (there is no test set, so this flatters the model)"
+    return scores.sections(model, answers, split, figures)
+
+
+def _architecture(summary: Summary) -> Html:
+    rows = [
+        [name(row.name), "×".join(map(str, row.output_shape))]
+        + [f"{count:,}" if (count := getattr(row, key)) else "" for key in COUNTS]
+        for row in summary.rows
+    ]
+    total = ["total", "", *(f"{summary.total[key]:,}" for key in COUNTS)]
+    explanation = (
+        "Shapes and counts for one sample. A layer that only reshapes values or applies a "
+        "function to each is counted as holding none of its own."
+    )
+    return section("Architecture", explanation, table(HEADER, rows, total))
+
+
+def _gallery(record: Record, model: Model, figures: Path) -> list[Html]:
+    filters = gallery.filters(model, figures)
+    if record.dataset is None or record.config.data is None:
+        return [filters]
+    x = record.dataset.train.x
+    augmentation = record.config.data.augment.plan(model.input_shape, record.config.seed)
+    batch = gallery.training_images(model, x, augmentation, figures)
+    return [batch, filters, gallery.feature_maps(model, x[:1], figures)]

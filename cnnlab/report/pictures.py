@@ -1,0 +1,94 @@
+"""Arrays as pictures: images, filters and feature maps, alone or side by side on a sheet.
+
+A picture is uint8 of shape (H, W, 3).
+"""
+
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image
+
+from cnnlab.errors import RunError
+from cnnlab.files import write_atomically
+
+TILE = 128  # pixels along a picture's longer side, give or take
+GAP = 6
+
+
+def of_images(x: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
+    """Pictures of a batch (N, H, W, C). The images `like` say which values are black and white."""
+    black, white = _pixel_range(x if like is None else like)
+    shades = (x.astype(np.float64) - black) / (white - black)
+    return _as_rgb(shades)
+
+
+def _pixel_range(x: np.ndarray) -> tuple[float, float]:
+    if x.dtype == np.uint8:
+        return 0, 255
+    return min(float(x.min()), 0), max(float(x.max()), 1)
+
+
+def of_filters(weights: np.ndarray) -> np.ndarray:
+    """Pictures of filters (K, H, W, C). Zero is mid-grey, and each one's largest weight is ±½."""
+    largest = np.abs(weights).max(axis=(1, 2, 3), keepdims=True)
+    return _as_rgb(0.5 + 0.5 * weights / np.where(largest > 0, largest, 1))
+
+
+def _as_rgb(shades: np.ndarray) -> np.ndarray:
+    """From 0-1. Channels that are not red, green and blue are averaged into grey."""
+    if shades.shape[-1] != 3:
+        shades = shades.mean(axis=-1, keepdims=True).repeat(3, axis=-1)
+    return np.rint(255 * shades.clip(0, 1)).astype(np.uint8)
+
+
+def of_maps(maps: np.ndarray) -> np.ndarray:
+    """A picture of each channel of (H, W, C), from its lowest value (dark) to its highest."""
+    maps = np.moveaxis(maps, -1, 0).astype(np.float64)
+    over = (1, 2) if maps[0].size > 1 else None  # single values can only be compared to each other
+    low, spread = maps.min(axis=over, keepdims=True), np.ptp(maps, axis=over, keepdims=True)
+    return colour((maps - low) / np.where(spread > 0, spread, 1), "viridis")
+
+
+def colour(shares: np.ndarray, palette: str) -> np.ndarray:
+    return colormaps[palette](shares, bytes=True)[..., :3]
+
+
+def resized(picture: np.ndarray, side: int = TILE) -> np.ndarray:
+    """About `side` pixels long. A small picture's pixels become sharp, equal squares."""
+    height, width = picture.shape[:2]
+    if (times := side // max(height, width)) >= 1:
+        return picture.repeat(times, axis=0).repeat(times, axis=1)
+    smaller = Image.fromarray(picture)
+    smaller.thumbnail((side, side))
+    return np.asarray(smaller)
+
+
+def sheet(pictures: np.ndarray, columns: int = 8, side: int = TILE) -> np.ndarray:
+    """The pictures in rows on white."""
+    tiles = [resized(picture, side) for picture in pictures]
+    height, width = tiles[0].shape[:2]
+    rows = math.ceil(len(tiles) / columns)
+    page = np.full((rows * (height + GAP) - GAP, columns * (width + GAP) - GAP, 3), 255, np.uint8)
+    for index, tile in enumerate(tiles):
+        top, left = index // columns * (height + GAP), index % columns * (width + GAP)
+        page[top : top + height, left : left + width] = tile
+    return page
+
+
+def as_png(picture: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "PNG")
+    return file.getvalue()
+
+
+def save(folder: Path, name: str, png: bytes) -> bytes:
+    """Writes NAME.png, and hands the PNG back for a page to show."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RunError(f"{folder}: cannot be a folder for pictures: {error.strerror}.") from error
+    write_atomically(folder / f"{name}.png", png)
+    return png

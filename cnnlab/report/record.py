@@ -1,0 +1,72 @@
+"""What a report is made from. A run hands it over as it ends, or it is read from the folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cnnlab import run_folder
+from cnnlab.config import Config, load_config
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.errors import Error, InputError
+from cnnlab.evaluation import Answers, examine
+from cnnlab.model import Model, load
+from cnnlab.model_file import BEST, LAST
+from cnnlab.trainer import Row
+
+
+@dataclass
+class Record:
+    folder: Path
+    config: Config
+    history: list[Row]
+    result: dict[str, Any] | None  # None if the run has not finished
+    model: Model | None = None
+    dataset: Dataset | None = None
+    test_answers: Answers | None = None
+    left_out: str = ""  # without the model or the data: what the report lacks, and why
+
+    @property
+    def model_epoch(self) -> int:
+        """The epoch that gave the model: the best on the validation set, or else the last."""
+        if "validation_loss" in self.history[-1]:
+            return min(self.history, key=lambda row: row["validation_loss"])["epoch"]
+        return self.history[-1]["epoch"]
+
+
+def read_record(folder: Path) -> Record:
+    if not (folder / run_folder.CONFIG).is_file():
+        raise InputError(f"{folder}: is not a run's folder, as it has no {run_folder.CONFIG}.")
+    config, _ = load_config(folder / run_folder.CONFIG)
+    record = Record(folder, config, run_folder.read_history(folder), run_folder.read_result(folder))
+    if not any((folder / file).exists() for file in (BEST, LAST)):
+        record.left_out = "All that needs the model is left out, because none has been saved."
+        return record
+
+    record.model = model = _load_model(folder, config)
+    try:
+        dataset = _read_data(config, model)
+        record.test_answers = dataset.test and examine(model, dataset.test)
+        record.dataset = dataset
+    except Error as error:
+        record.left_out = (
+            "The predictions, the sample images and the feature maps are left out, because the "
+            f"run's data cannot be used: {error}"
+        )
+    return record
+
+
+def _load_model(folder: Path, config: Config) -> Model:
+    """A run from a GPU may be looked at on a laptop, so this asks for nothing that one lacks."""
+    precision = config.precision if config.precision in ("fp32", "fp64") else "mixed"
+    return load(folder, "numpy" if config.backend == "numpy" else "auto", precision)
+
+
+def _read_data(config: Config, model: Model) -> Dataset:
+    if config.data is None:
+        raise InputError(f"{run_folder.CONFIG} names none.")
+    dataset = config.data.read(model.input_shape)
+    if dataset.classes != model.classes:
+        raise InputError("its classes are no longer those that the model learned.")
+    train = Split(*model._samples(*dataset.train, "train"))
+    dataset = Dataset(train, dataset.test, dataset.validation, dataset.classes)
+    return config.data.divide(dataset, config.seed)

@@ -1,0 +1,200 @@
+"""The report's sections on the model's answers: which are wrong, and how."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cnnlab.evaluation import Answers, by_class, class_names, class_scores
+from cnnlab.losses import Quadratic
+from cnnlab.model import Model
+from cnnlab.report import charts, pictures
+from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
+
+FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
+SHORT_LIST = 10
+MISTAKES = 16
+SHARES = ("precision", "recall", "f1")
+
+
+def sections(model: Model, answers: Answers, split: str, figures: Path) -> list[Html]:
+    """`split` says in words which samples were answered."""
+    if answers.accuracy is None:
+        return [_regression(model, answers, split, figures)]
+    names = class_names(model)
+    each_class = _each_class(class_scores(answers, names), split)
+    if answers.labels is None:  # a sample may be in several classes, so none is "confused"
+        return [each_class]
+    return [
+        _confusion(answers.labels, answers.guesses, names, split, figures),
+        each_class,
+        _mistakes(model, answers, answers.labels, split, figures),
+    ]
+
+
+def _class(label: int, text: str) -> Html:
+    """A class's label and name. The label is what identifies it in a crowded figure."""
+    return name(text) if text == str(label) else join([tag("span.label", str(label)), name(text)])
+
+
+# ---- The confusion matrix ----
+
+
+def _confusion(
+    labels: np.ndarray, guesses: np.ndarray, names: Sequence[str], split: str, figures: Path
+) -> Html:
+    # Only the cells that are not empty: with 1,000 classes, nearly all of the million are.
+    cells, counts = np.unique(np.column_stack([labels, guesses]), axis=0, return_counts=True)
+    shares = counts / np.bincount(labels)[cells[:, 0]]
+    if len(names) <= FEW_CLASSES:
+        all_counts, all_shares = (_filled(cells, values, len(names)) for values in (counts, shares))
+        pictures.save(figures, "confusion", charts.confusion_matrix(all_counts, all_shares, names))
+        body = _confusion_table(all_counts, all_shares, names)
+    else:
+        png = pictures.save(figures, "confusion", charts.confusion_dots(cells, shares, len(names)))
+        body = tag("div.pair", image(png, "confusion matrix"), _commonest(cells, counts, names))
+    explanation = (
+        f"On {split}. Each row is a true class, and each column is what the model took it for, "
+        "so the right answers lie on the diagonal. Darker is a larger share of the row."
+    )
+    return section("Confusion matrix", explanation, body)
+
+
+def _filled(cells: np.ndarray, values: np.ndarray, classes: int) -> np.ndarray:
+    matrix = np.zeros((classes, classes), values.dtype)
+    matrix[cells[:, 0], cells[:, 1]] = values
+    return matrix
+
+
+def _confusion_table(counts: np.ndarray, shares: np.ndarray, names: Sequence[str]) -> Html:
+    names_fit = sum(map(len, names)) <= 32  # across a phone
+    heads = [tag("th", text if names_fit else str(k), title=text) for k, text in enumerate(names)]
+    rows = [
+        tag("tr", tag("th", _class(k, text)), *map(_confusion_cell, counts[k], shares[k]))
+        for k, text in enumerate(names)
+    ]
+    header = tag("thead", tag("tr", tag("th", "true\N{NBSP}↓ predicted\N{NBSP}→"), *heads))
+    return tag("div.scroll", tag("table.confusion", header, tag("tbody", *rows)))
+
+
+def _confusion_cell(count: int, share: float) -> Html:
+    background = bytes(pictures.colour(np.array([share]), "Blues")[0]).hex()
+    style = f"background:#{background}" + (";color:white" if share > 0.6 else "")
+    return tag("td", f"{count:,}", style=style, title=f"{share:.1%} of the row")
+
+
+def _commonest(cells: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Html:
+    wrong = np.flatnonzero(cells[:, 0] != cells[:, 1])
+    worst = wrong[np.argsort(-counts[wrong], kind="stable")[:SHORT_LIST]]
+    rows = [[*(_class(k, names[k]) for k in cells[i]), f"{counts[i]:,}"] for i in worst]
+    if not rows:
+        return Html()
+    listed = table(["true class", "predicted", "samples"], rows)
+    return tag("div", tag("h3", "The commonest confusions"), listed)
+
+
+# ---- Precision, recall and F1 ----
+
+
+def _each_class(scores: list[dict[str, Any]], split: str) -> Html:
+    rows = [
+        [_class(label, row["class"]), *(_share(row[key]) for key in SHARES), f"{row['samples']:,}"]
+        for label, row in enumerate(scores)
+    ]
+    present = [label for label, row in enumerate(scores) if row["samples"]]
+    means = [sum(scores[k][key] for k in present) / max(len(present), 1) for key in SHARES]
+    header = ["class", "precision", "recall", "F1", "samples"]
+    body = table(header, rows, ["mean", *map(_share, means), ""])
+    if len(rows) > FEW_CLASSES:
+        hardest = sorted(present, key=lambda label: scores[label]["f1"])[:SHORT_LIST]
+        short = table(header, [rows[label] for label in hardest])
+        everything = tag("details", tag("summary", f"All {len(rows):,} classes"), body)
+        body = join([tag("h3", "The hardest classes"), short, everything])
+    explanation = (
+        f"On {split}. Precision: of the samples taken for a class, the share that belong to it. "
+        "Recall: of those that belong to it, the share taken for it. F1 is their harmonic mean."
+    )
+    return section("Each class", explanation, body)
+
+
+def _share(share: float) -> Html:
+    return join([f"{share:.1%}", tag("span.bar", style=f"--share:{share:.0%}")])
+
+
+# ---- The most confident mistakes ----
+
+
+class Mistake(NamedTuple):
+    row: int  # in its split
+    true: int
+    guess: int
+    confidence: str
+
+
+def _mistakes(
+    model: Model, answers: Answers, labels: np.ndarray, split: str, figures: Path
+) -> Html:
+    title, names, guesses = "The most confident mistakes", class_names(model), answers.guesses
+    confidence, wrong = by_class(answers.predictions).max(axis=1), np.flatnonzero(guesses != labels)
+    if not len(wrong):
+        return section(title, f"The model makes no mistake on {split}.")
+    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
+    # Under the quadratic loss an output is no probability: it may well pass 1.
+    form = ".2f" if isinstance(model._loss, Quadratic) else ".0%"
+    mistakes = [Mistake(i, labels[i], guesses[i], format(confidence[i], form)) for i in worst]
+    if answers.x.ndim == 4:
+        body = _mistake_pictures(mistakes, pictures.of_images(answers.x[worst]), names, figures)
+    else:
+        rows = [
+            [str(row), _class(true, names[true]), _class(guess, names[guess]), sure]
+            for row, true, guess, sure in mistakes
+        ]
+        body = table(["sample", "true class", "predicted", "confidence"], rows)
+    explanation = (
+        f"On {split}, {len(wrong):,} of {len(labels):,} answers are wrong. The model was surest "
+        "of these. Each gives the true class, then the answer and the confidence in it."
+    )
+    return section(title, explanation, body)
+
+
+def _mistake_pictures(
+    mistakes: list[Mistake], images: np.ndarray, names: Sequence[str], figures: Path
+) -> Html:
+    shown, cards, captions = [pictures.resized(picture, 192) for picture in images], [], []
+    for picture, (row, true, guess, sure) in zip(shown, mistakes, strict=True):
+        lines = tag("div", "is ", name(names[true])), tag("div", f"{sure} ", name(names[guess]))
+        photo = image(pictures.as_png(picture), f"sample {row}")
+        cards.append(tag("figure", photo, tag("figcaption", *lines), title=f"sample {row}"))
+        truth, answer = (charts.drawable(names[label], label) for label in (true, guess))
+        captions.append(f"is {truth}\n{sure} {answer}")
+    pictures.save(figures, "mistakes", charts.captioned(shown, captions))
+    return tag("div.gallery", *cards)
+
+
+# ---- Regression ----
+
+
+def _regression(model: Model, answers: Answers, split: str, figures: Path) -> Html:
+    targets = answers.y.astype(np.float64)
+    errors = answers.predictions - targets
+    numbers = {
+        "root mean square error": f"{np.sqrt(np.mean(errors**2)):.4g}",
+        "mean absolute error": f"{np.abs(errors).mean():.4g}",
+    }
+    if variance := targets.var(axis=0).mean():  # equal targets leave nothing to explain
+        numbers["variance explained, R²"] = f"{1 - np.mean(errors**2) / variance:.4f}"
+    png = charts.predictions_against_targets(targets, answers.predictions)
+    plots = [image(pictures.save(figures, "predictions", png), "predictions against targets")]
+    if model.input_shape == (1,):
+        png = _fitted_curve(model, answers)
+        plots.append(image(pictures.save(figures, "fit", png), "the fitted curve"))
+    explanation = f"On {split}. A perfect model would put every point on the dashed line."
+    return section("Predictions", explanation, tiles(numbers), tag("div.pair", *plots))
+
+
+def _fitted_curve(model: Model, answers: Answers) -> bytes:
+    grid = np.linspace(float(answers.x.min()), float(answers.x.max()), 400)
+    unit = 255 if answers.x.dtype == np.uint8 else 1  # the model divides only uint8 by itself
+    curve = model.predict(grid[:, None] / unit)
+    return charts.fitted_curve(answers.x.ravel(), answers.y, grid, curve)

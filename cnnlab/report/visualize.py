@@ -1,0 +1,78 @@
+"""One image's way through a model, as PNG files."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cnnlab.errors import InputError
+from cnnlab.evaluation import by_class, class_names, predicts_values, read_inputs
+from cnnlab.layers.base import show_shape
+from cnnlab.losses import Quadratic
+from cnnlab.model import Model
+from cnnlab.report import gallery, gradcam, pictures
+
+PICTURE_SIDE = 512
+SHEET_WIDTH = 1600  # roughly: a layer with more maps gets smaller ones
+
+
+@dataclass(frozen=True)
+class Visualization:
+    answer: str  # the model's, in words
+    layer: str  # whose maps Grad-CAM weighs
+    heat: np.ndarray
+    files: list[Path]
+
+
+def visualize(model: Model, file: Path, folder: Path) -> Visualization:
+    _require_maps(model)
+    x = read_inputs(model, [file])
+    answer, direction = _answer(model, model.predict(x).ravel())
+    layer = gradcam.choose_layer(model)
+    heat = gradcam.grad_cam(model, x, layer, direction)
+    picture = pictures.resized(pictures.of_images(x)[0], PICTURE_SIDE)
+
+    # The files are numbered so that a folder lists them in the order of the layers.
+    layers = gallery.all_maps(model, x)
+    digits = max(len(str(len(layers))), 2)
+    drawn = {f"{0:0{digits}}_input": picture}
+    for number, (name, maps) in enumerate(layers.items(), start=1):
+        drawn[f"{number:0{digits}}_{gallery.file_name(name)}"] = _sheet(maps)
+    drawn["gradcam"] = gradcam.overlay(picture, heat)
+    for name, content in drawn.items():
+        pictures.save(folder, name, pictures.as_png(content))
+    return Visualization(answer, str(layer.name), heat, [folder / f"{name}.png" for name in drawn])
+
+
+def _require_maps(model: Model) -> None:
+    if len(model.input_shape) != 3:
+        raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
+    if len(model._network.layers[0].output_shape) != 3:
+        raise InputError(
+            "the model turns its image into a vector at once, so it has no feature maps. "
+            "Only a model with conv or pooling layers can be visualized."
+        )
+
+
+def _answer(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
+    """The prediction in words, and the direction in which the scores speak for it."""
+    direction = np.zeros(len(outputs))
+    if predicts_values(model):
+        largest = outputs.argmax()
+        direction[largest] = 1
+        return f"output {largest} is {outputs[largest]:.4g}", direction
+    confidence = by_class(outputs[None])[0]
+    label = confidence.argmax()
+    if len(outputs) == 1:  # the evidence for the first of two classes is what lowers the one score
+        direction[0] = 1 if label else -1
+    else:
+        direction[label] = 1
+    form = ".4g" if isinstance(model._loss, Quadratic) else ".2%"
+    return f"{class_names(model)[label]} ({confidence[label]:{form}})", direction
+
+
+def _sheet(maps: np.ndarray) -> np.ndarray:
+    channels = maps.shape[-1]
+    columns = min(channels, 8 * math.ceil(math.sqrt(channels) / 8))
+    return pictures.sheet(pictures.of_maps(maps), columns, min(SHEET_WIDTH // columns, 224))
