@@ -72,6 +72,7 @@ tfoot { font-weight: 600; }
 .confusion td { width: 4.6rem; height: 2.7rem; border: 2px solid white; text-align: center; }
 
 @media (max-width: 40rem) {
+  body { padding-inline: .6rem; }
   table { font-size: .72rem; }
   th, td { padding: .3rem .15rem; }
   thead th, .confusion thead th:first-child { font-size: .65rem; white-space: normal; }
