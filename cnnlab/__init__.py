@@ -11,14 +11,33 @@ from cnnlab.errors import Error
 
 if TYPE_CHECKING:
     from cnnlab import functional, layers, optim
+    from cnnlab.evaluation import evaluate_folder, predict_files
     from cnnlab.experiment import fit
     from cnnlab.model import Model, load
     from cnnlab.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Model", "Trainer", "fit", "functional", "layers", "load", "optim"]
+__all__ = [
+    "Error",
+    "Model",
+    "Trainer",
+    "evaluate_folder",
+    "fit",
+    "functional",
+    "layers",
+    "load",
+    "optim",
+    "predict_files",
+]
 
-_HOMES = {"Model": "model", "load": "model", "Trainer": "trainer", "fit": "experiment"}
+_HOMES = {
+    "Model": "model",
+    "load": "model",
+    "Trainer": "trainer",
+    "fit": "experiment",
+    "evaluate_folder": "evaluation",
+    "predict_files": "evaluation",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,8 @@ MAY_CHANGE = (
     "backend",
     "precision",
     "tensorboard",
+    "data.path",
+    "model.weights",
     "train.epochs",
     "train.tolerance",
     "train.patience",
@@ -34,6 +36,7 @@ def save(path: Path, trainer: Trainer, config: Config) -> None:
     content = trainer.model._as_file()
     content.training = {
         "config": config.plain(),
+        "data": trainer._fingerprint,
         "steps": trainer._steps_done,
         "history": trainer.history,
     }
@@ -50,6 +53,8 @@ def restore(path: Path, trainer: Trainer, config: Config) -> None:
         require_same_run(Config.parse(content.training["config"]), config)
         if content.description.classes != model.classes:
             raise InputError(f"its classes were {show(content.description.classes)}.")
+        if (was := content.training["data"]) != trainer._fingerprint:
+            raise InputError(f"the data has changed, from {was} to {trainer._fingerprint}.")
         model.load_state_dict(content.tensors)
         model._preprocessing = content.description.preprocessing
         _restore_step(trainer._step, content.training_tensors or {})

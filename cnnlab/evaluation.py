@@ -1,7 +1,8 @@
 """Using a saved model: scoring it on a test set, and classifying image files."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -13,14 +14,17 @@ from cnnlab import model_file
 from cnnlab.config import load_config
 from cnnlab.data import images
 from cnnlab.data.dataset import Split
-from cnnlab.data.source import relabel
-from cnnlab.errors import InputError, OptionError, under
+from cnnlab.data.source import DataSource, relabel
+from cnnlab.errors import InputError, OptionError, suggest, under
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic, Tally
 from cnnlab.model import Model, from_file
+from cnnlab.options import Count, checked
 from cnnlab.targets import has_accuracy
 
 FILES_AT_ONCE = 64
+
+PathName = str | PathLike[str]
 
 
 def load_with_test_set(
@@ -32,25 +36,45 @@ def load_with_test_set(
             raise InputError(f"{key} is fixed by the model. Set data, backend or precision.")
     file = model_file.find(Path(path))
     content = model_file.read(file)
-    saved = {key: content.description.plain()[key] for key in ("model", "data", "precision")}
+    saved = {key: content.description.plain()[key] for key in ("model", "data")}
     if saved["data"] and overrides.get("data.name", saved["data"]["name"]) != saved["data"]["name"]:
         saved["data"] = None  # its path and classes belong to the other source
     config, places = load_config(saved, overrides)
     places[()] = str(file)
-    model = from_file(file, content, config.backend, config.precision)
+    model = from_file(
+        file, content, config.backend, config.precision if "precision" in overrides else None
+    )
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
-        dataset = config.data.divide(config.data.read(model.input_shape), config.seed)
-        if dataset.test is None:
-            raise OptionError("there is no test split. Put test images under test/, beside train/.")
-        if dataset.classes is None or model.classes is None:
-            return model, dataset.test
-        if unknown := [name for name in dataset.classes if name not in model.classes]:
-            problem = f"the model knows {', '.join(model.classes)}, but not {', '.join(unknown)}."
-            raise OptionError(f"{problem} Choose with data.classes.", "classes")
+        return model, _test_split(model, config.data, asked_for="data.path" in overrides)
+
+
+def _test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
+    """With the model's labels. A folder without splits is a test set only if it was asked for."""
+    dataset = source.read_test(model.input_shape)
+    if dataset.test is None or not (dataset.has_splits or asked_for):
+        raise OptionError("there is no test split. Name a folder with --set data.path=FOLDER.")
+    _tell(dataset.notes)
+    if dataset.classes is None:
+        return dataset.test
+    if model.classes is None:
+        if dataset.test.files is None or len(dataset.classes) == len(class_names(model)):
+            return dataset.test
+        raise OptionError("the model has no class names, so it needs a folder for each output.")
+    if unknown := [name for name in dataset.classes if name not in model.classes]:
+        raise OptionError(
+            f"the model has no class '{unknown[0]}'. {suggest(unknown[0], model.classes)} "
+            "To leave classes out, list the others in data.classes."
+        )
     by_name = {label: model.classes.index(name) for label, name in enumerate(dataset.classes)}
-    return model, relabel(dataset.test, by_name)
+    return relabel(dataset.test, by_name)
+
+
+def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]:
+    """What `cnnlab evaluate --json` prints, for a folder of classes or for its test/."""
+    source = DataSource("folder", str(Path(folder).expanduser().resolve()))
+    return score(model, _test_split(model, source, asked_for=True))
 
 
 @dataclass(frozen=True)
@@ -93,14 +117,18 @@ def _labels(y: np.ndarray, loss: Loss) -> np.ndarray | None:
 
 
 def score(model: Model, test: Split) -> dict[str, Any]:
-    """The loss, the accuracy and each class's scores."""
-    answers = examine(model, test)
-    return {
-        "loss": answers.loss,
-        "accuracy": answers.accuracy,
-        "samples": len(answers.x),
-        "classes": class_scores(answers, class_names(model)),
-    }
+    """The loss, the accuracy, each class's scores, and the files that were taken for another."""
+    answers, names = examine(model, test), class_names(model)
+    scores = {"loss": answers.loss, "accuracy": answers.accuracy, "samples": len(answers.x)}
+    mistakes = []
+    if (files := test.files) and answers.labels is not None:
+        for file, label, p in zip(
+            files, answers.labels, by_class(answers.predictions), strict=True
+        ):
+            if (guess := p.argmax()) != label:
+                taken = {"predicted": names[guess], "probability": float(p[guess])}
+                mistakes.append({"file": str(file), "class": names[label], **taken})
+    return {**scores, "classes": class_scores(answers, names), "misclassified": mistakes}
 
 
 def class_scores(answers: Answers, names: Sequence[str]) -> list[dict[str, Any]]:
@@ -130,15 +158,23 @@ def class_scores(answers: Answers, names: Sequence[str]) -> list[dict[str, Any]]
     ]
 
 
-def classify_files(model: Model, paths: Sequence[Path], top: int) -> Iterator[dict[str, Any]]:
-    """The `top` likeliest classes of each image in those files and folders."""
+def predict_files(
+    model: Model, paths: PathName | Iterable[PathName], top: int = 1
+) -> Iterator[dict[str, Any]]:
+    """The `top` likeliest classes of each image in those files and folders, one image at a time."""
+    top = checked("top", Count, top)
     if len(model.input_shape) != 3:
         raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
     if predicts_values(model):
         raise InputError("the model predicts values, not classes. Call model.predict from Python.")
-    names = class_names(model)
-    files = [file for path in paths for file in _image_files(path)]
+    listed = [paths] if isinstance(paths, str | PathLike) else paths
+    files = [file for path in listed for file in _image_files(Path(path))]
     images.check_decodable(files, model.input_shape)
+    return _predictions(model, files, top)
+
+
+def _predictions(model: Model, files: list[Path], top: int) -> Iterator[dict[str, Any]]:
+    names = class_names(model)
     for start in range(0, len(files), FILES_AT_ONCE):
         some = files[start : start + FILES_AT_ONCE]
         for file, p in zip(some, by_class(model.predict(read_inputs(model, some))), strict=True):
@@ -157,10 +193,18 @@ def read_inputs(model: Model, files: Sequence[Path]) -> np.ndarray:
 def _image_files(path: Path) -> list[Path]:
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder.")
-    files = images.find_images(path) if path.is_dir() else [path]
-    if not files:
+    if not path.is_dir():
+        return [path]
+    files = images.find_files(path)
+    _tell(images.notes_on_others(files))
+    if not (files := [file for file in files if images.is_image(file)]):
         raise InputError(f"{path}: holds no images.")
     return files
+
+
+def _tell(notes: list[str]) -> None:
+    for note in notes:
+        print(f"note: {note}", file=sys.stderr)
 
 
 def predicts_values(model: Model) -> bool:

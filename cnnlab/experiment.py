@@ -8,19 +8,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from cnnlab import model_file, run_folder
-from cnnlab.config import Config, Source, load_config
-from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.source import DataSource, labels_of
-from cnnlab.errors import Error, InputError, OptionError, RunError, under
+from cnnlab import model_file, run_folder, tensorboard
+from cnnlab.config import Source, load_config
+from cnnlab.data.class_table import class_table
+from cnnlab.data.dataset import Dataset
+from cnnlab.errors import Error, InputError, RunError
 from cnnlab.evaluation import Answers, examine
-from cnnlab.layers.base import show_shape
-from cnnlab.losses import Quadratic
 from cnnlab.model import Model
+from cnnlab.preparation import prepare
 from cnnlab.progress import Progress
 from cnnlab.report.record import Record
-from cnnlab.targets import check_outputs
 from cnnlab.trainer import Row, Trainer
 
 
@@ -50,7 +47,10 @@ def fit(
     if resume and folder is None:
         raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
     with places.blame():
-        trainer, dataset = _prepare(settings)
+        if settings.tensorboard:
+            tensorboard.require()
+        from_checkpoint = resume and folder is not None and (folder / model_file.LAST).exists()
+        trainer, dataset = prepare(settings, from_checkpoint)
 
     # Only now that the input is known to be good is anything written.
     if resume and folder is not None:
@@ -64,13 +64,17 @@ def fit(
 
     progress = Progress(settings.train.epochs, quiet)
     progress.note(_introduction(trainer, dataset, folder))
-    trainer._listeners = [recorder, progress]
+    for note in dataset.notes:  # even when quiet: they say what was left out
+        print(f"note: {note}", file=sys.stderr)
+    logs = [tensorboard.EventLog(folder)] if settings.tensorboard else []
+    trainer._listeners = [recorder, *logs, progress]
     remaining = settings.train.epochs - len(trainer.history)
     try:
         if remaining and not trainer._reason_to_stop():
             trainer.fit(*dataset.train, remaining, dataset.validation)
     finally:
-        progress.close()
+        for listener in trainer._listeners:
+            listener.close()
     if reason := trainer._reason_to_stop():
         progress.note(f"stopped: {reason}")
     if (best := trainer._best_epoch()) is not None:
@@ -100,76 +104,15 @@ def _write_report(record: Record) -> None:
         )
 
 
-def _prepare(config: Config) -> tuple[Trainer, Dataset]:
-    """Builds and checks everything, the quickest first."""
-    if config.data is None:
-        raise OptionError("'data' is missing, and training needs it. Try data: {name: shapes}.")
-    check_outputs(config.network, config.loss)
-    model = Model._from_settings(config)
-    settings = config.train.plain()
-    del settings["epochs"]
-    trainer = Trainer(
-        model, config.optimizer, schedule=config.schedule, augment=config.data.augment, **settings
-    )
-    dataset = _load_data(config, config.data, model)
-    trainer._prepare_for(dataset.train.y, dataset.validation is not None)
-    if config.data.normalize is True:
-        model._preprocessing.normalization = Normalization.measure(dataset.train.x)
-    model.classes, model._data = dataset.classes, config.data.plain()
-    return trainer, dataset
-
-
-def _load_data(config: Config, source: DataSource, model: Model) -> Dataset:
-    with under("data"):
-        dataset = source.read(model.input_shape)
-    if (shape := dataset.train.x.shape[1:]) != model.input_shape:
-        problem = f"the model takes {show_shape(model.input_shape)}, but each sample of the data is"
-        raise OptionError(f"{problem} {show_shape(shape)}.", "model", "input")
-    _check_class_count(config, dataset)
-
-    def check(split: Split, name: str) -> Split:
-        try:
-            return Split(*model._samples(*split, name))
-        except InputError as error:
-            raise InputError(f"{source.path or source.name}: {error}") from error
-
-    train = check(dataset.train, "train")
-    model._preprocessing.learn_range(train.x)
-    test = dataset.test and check(dataset.test, "test")
-    validation = dataset.validation and check(dataset.validation, "validation")
-    with under("data"):
-        return source.divide(Dataset(train, test, validation, dataset.classes), config.seed)
-
-
-def _check_class_count(config: Config, dataset: Dataset) -> None:
-    outputs = math.prod(config.network.output_shape)
-    if dataset.classes is not None:
-        classes = len(dataset.classes)
-    else:
-        labels = [labels_of(split) for split in (dataset.train, dataset.test) if split is not None]
-        regression = isinstance(config.loss, Quadratic) and outputs == 1
-        if regression or any(some is None for some in labels):
-            return
-        if min(some.min() for some in labels if some is not None) != 0:
-            return  # if they count from 1, the check of the targets says so
-        classes = max(int(some.max()) for some in labels if some is not None) + 1
-    if classes != outputs and (classes, outputs) != (2, 1):
-        layers = config.network.layers
-        index = max((i for i, layer in enumerate(layers) if layer.has_own_values), default=0)
-        problem = (
-            f"{layers[index].name} gives {outputs} outputs, but the data has {classes} classes."
-        )
-        raise OptionError(f"{problem} Make them equal.", "model", "layers", index)
-
-
 def _introduction(trainer: Trainer, dataset: Dataset, folder: Path) -> str:
     splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
     sizes = ", ".join(f"{len(split.x):,} {name}" for name, split in splits.items() if split)
+    classes = f"{class_table(dataset)}\n" if dataset.train.files else ""
     resumed = f", resumed after epoch {len(trainer.history)}" if trainer.history else ""
     return (
         f"backend: {trainer.model._backend_note}\n"
         f"model: {trainer.model.summary().total['parameters']:,} parameters\n"
-        f"data: {sizes} samples\n"
+        f"data: {sizes} samples\n{classes}"
         f"run: {folder}{resumed}"
     )
 

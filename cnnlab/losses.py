@@ -4,13 +4,17 @@ The two cross-entropies take the scores z *before* the final softmax or sigmoid.
 with that function their gradient is simply ŷ − t, and no logarithm of a rounded 0 appears.
 """
 
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
 from cnnlab.backends.base import Array, Backend, Clock, LossKind
-from cnnlab.options import Choice, NonNegative, Share
+from cnnlab.options import Choice, NonNegative, Share, rule
+
+ClassWeights = Annotated[
+    list[NonNegative] | Literal["balanced"], rule("a list of numbers, 0 or more, or balanced")
+]
 
 
 @dataclass
@@ -28,6 +32,10 @@ class Loss(Choice, family="loss"):
         """The prediction ŷ."""
         return z
 
+    def fitted(self, targets: np.ndarray, outputs: int) -> "Loss":
+        """With any option that depends on the training set worked out."""
+        return self
+
 
 @dataclass
 class CrossEntropy(Loss, kind="cross_entropy"):
@@ -37,11 +45,20 @@ class CrossEntropy(Loss, kind="cross_entropy"):
     """
 
     label_smoothing: Share = 0.0
-    class_weights: list[NonNegative] | None = None
+    class_weights: ClassWeights | None = None
     final = "softmax"
 
     def finish(self, ops: Backend, z: Array) -> Array:
         return ops.probabilities("softmax", z)
+
+    def fitted(self, targets: np.ndarray, outputs: int) -> "Loss":
+        """Balanced weights give each class the same total, and an average sample a weight of 1."""
+        if self.class_weights != "balanced":
+            return self
+        counts = np.bincount(targets, minlength=outputs) if targets.ndim == 1 else targets.sum(0)
+        fair_share = counts.sum() / np.count_nonzero(counts)
+        weights = fair_share / np.where(counts > 0, counts, fair_share)
+        return replace(self, class_weights=weights.tolist())
 
 
 @dataclass
@@ -72,7 +89,7 @@ class Tally:
         self.smoothing, self.class_weights = 0.0, None
         if isinstance(loss, CrossEntropy):
             self.smoothing = loss.label_smoothing
-            if loss.class_weights is not None:
+            if isinstance(loss.class_weights, list):
                 self.class_weights = ops.upload(np.array(loss.class_weights, ops.dtype))
 
     def add(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:

@@ -29,7 +29,6 @@ from cnnlab.targets import as_targets, check_outputs, has_accuracy
 
 INFERENCE_BATCH = 256
 INFERENCE_VALUES = 1 << 27  # in one batch; large images go fewer at a time
-SLAB_BYTES = 1 << 26  # of samples in one upload, as each upload waits for a GPU
 
 
 class Model:
@@ -81,7 +80,7 @@ class Model:
 
     @classmethod
     def _from_settings(cls, config: Config) -> "Model":
-        layers, shape = config.model.layers, config.model.input
+        layers, shape = config.network.layers, config.model.input
         model = cls(layers, shape, config.loss, config.backend, config.precision, config.seed)
         if config.data is not None and isinstance(config.data.normalize, Normalization):
             model._preprocessing.normalization = config.data.normalize
@@ -214,9 +213,9 @@ class Model:
     ) -> Iterator[tuple[Array, Array, Clock]]:
         """Each batch's outputs, targets and clock."""
         fitting = INFERENCE_VALUES // memory.sample_values(self._network, training=False)
-        size = max(min(INFERENCE_BATCH, fitting), 1)
-        batch_bytes = x[:size].nbytes + (0 if y is None else y[:size].nbytes)
-        slab_size = size * max(SLAB_BYTES // batch_bytes, 1)
+        in_slab = self._ops.slab_values // (x[0].size + (0 if y is None else y[0].size))
+        size = max(min(INFERENCE_BATCH, fitting, in_slab), 1)
+        slab_size = size * max(in_slab // size, 1)
         for first in range(0, len(x), slab_size):
             some = slice(first, first + slab_size)
             slab = Samples(self._ops, x[some], None if y is None else y[some], preprocessing)
@@ -272,8 +271,11 @@ def load(
 
 def from_file(file: Path, content: ModelFile, backend: str, precision: str | None) -> Model:
     saved = content.description
+    if precision is None:  # a model from a GPU must open on a laptop, which has no 16-bit types
+        precision = "mixed" if saved.precision in ("bf16", "fp16") else saved.precision
+        precision = "fp32" if (precision, backend) == ("fp64", "cuda") else precision
     model = Model.__new__(Model)  # not __init__, whose random weights would only be replaced
-    model._assemble(saved.model, saved.loss, backend, precision or saved.precision, saved.seed)
+    model._assemble(saved.model, saved.loss, backend, precision, saved.seed)
     model.classes, model._data = saved.classes, saved.data
     model._preprocessing = saved.preprocessing
     with model_file.reading(file):

@@ -91,12 +91,12 @@ def download_all(ops: Backend, arrays: Mapping[str, Array]) -> dict[str, np.ndar
 def write_all(ops: Backend, arrays: Mapping[str, Array], tensors: Mapping[str, np.ndarray]) -> None:
     """Fills each array from the tensor of its name. If one does not fit, nothing changes."""
     tensors = {name: np.asarray(tensor) for name, tensor in tensors.items()}
-    problems = [f"{name} is missing" for name in arrays if name not in tensors]
-    for name, tensor in tensors.items():
-        if name not in arrays:
-            problems.append(f"{name} is not in the model")
-        elif tensor.shape != arrays[name].shape:
-            problems.append(f"{name} has shape {tensor.shape}, not {arrays[name].shape}")
+    problems = [f"{name} is not in the model" for name in tensors if name not in arrays]
+    for name, array in arrays.items():
+        if (tensor := tensors.get(name)) is None:
+            problems.append(f"{name} is missing")
+        elif tensor.shape != array.shape:
+            problems.append(f"{name} has shape {tensor.shape}, not {array.shape}")
         elif tensor.dtype.kind not in "fiu" or not np.isfinite(tensor).all():
             problems.append(f"{name} holds values that are not finite numbers")
     if problems:

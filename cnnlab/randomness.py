@@ -33,4 +33,6 @@ def stream_key(seed: int, purpose: str) -> int:
 
 def permutation(key: int, count: int) -> np.ndarray:
     """0 … count − 1 in a random order, as int32."""
-    return np.argsort(random_bits(key, np.arange(count)), kind="stable").astype(np.int32)
+    numbers = np.arange(count, dtype=np.uint64)
+    # Each number rides in the low half of its random key, since sorting is quicker than argsort.
+    return np.sort(random_bits(key, numbers).astype(np.uint64) << 32 | numbers).astype(np.int32)

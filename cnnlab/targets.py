@@ -29,7 +29,7 @@ def check_outputs(network: Network, loss: Loss) -> None:
     if problem:
         raise OptionError(f"{last.name} {problem}", "model", "layers", len(network.layers) - 1)
     weights = loss.class_weights if isinstance(loss, CrossEntropy) else None
-    if weights is not None and len(weights) != shape[0]:
+    if isinstance(weights, list) and len(weights) != shape[0]:
         problem = f"there are {len(weights)} weights for {shape[0]} outputs."
         raise OptionError(problem, "loss", "class_weights")
 

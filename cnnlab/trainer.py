@@ -14,6 +14,7 @@ from cnnlab.batches import Samples
 from cnnlab.config.schema import Training
 from cnnlab.data.augment import Augment
 from cnnlab.errors import InputError, OptionError, RunError
+from cnnlab.losses import Tally
 from cnnlab.model import Model
 from cnnlab.optim import Optimizer
 from cnnlab.options import Count, Flag, checked
@@ -57,6 +58,9 @@ class Listener:
     def epoch_ends(self, row: Row) -> None:
         """The row is in the history already."""
 
+    def close(self) -> None:
+        """The run is over, finished or not."""
+
 
 class Trainer:
     """Trains a model in place. The keyword arguments are the config keys of the same names."""
@@ -84,6 +88,7 @@ class Trainer:
         self._training = Training(1, batch_size, accumulate, clip_norm, tolerance, patience)
         self._step = Step(model, self._optimizer, self._training)
         self._steps_done = 0
+        self._fingerprint = ""  # of a run's data, for its checkpoints
         self._listeners: list[Listener] = []
 
     def fit(
@@ -100,7 +105,7 @@ class Trainer:
         last = len(self.history) + checked("epochs", Count, epochs)
         model = self.model
         x, y = model._samples(x, y)
-        self._check(len(x), validation is not None)
+        self._prepare_for(y, validation is not None)
         model._preprocessing.learn_range(x)
         if validation is not None:
             if not isinstance(validation, tuple | list) or len(validation) != 2:
@@ -182,8 +187,12 @@ class Trainer:
         size = self._training.batch_size
         return samples if size == "full" else min(size, samples)
 
-    def _check(self, samples: int, validating: bool) -> None:
-        """Refuses settings that cannot work with that many training samples."""
+    def _prepare_for(self, y: np.ndarray, validating: bool) -> None:
+        """Fits the loss to the training targets, and refuses settings that cannot work."""
+        model, samples = self.model, len(y)
+        loss = model._loss.fitted(y, math.prod(model._network.output_shape))
+        if loss is not model._loss:
+            model._loss, self._step.tally = loss, Tally(loss, model._ops)
         if self._training.patience is not None and not validating:
             problem = "it watches the validation loss, but there is no validation set."
             raise OptionError(problem, "train", "patience")

@@ -15,6 +15,7 @@ struct Augmentation {
     int shift;
     bool reflect;
     int cutout;
+    float crop;
 };
 
 // A batch of vectors has H = W = 1.
@@ -47,6 +48,44 @@ __device__ inline bool is_cut(int cell, int size, int side, unsigned bits) {
     return within(cell - ((int)(bits % size) - side / 2), side);
 }
 
+// The same draw as a number from 0 to 1.
+__device__ inline float uniform(const Augmentation& a, int epoch, int row, int i) {
+    return draw(a.key, epoch, row, i) / 4294967296.0f;
+}
+
+// Along one axis, the two cells that `cell` lies between once a box is stretched over the image.
+struct Between {
+    int low, high;
+    float weight;  // of the high one
+
+    __device__ Between(int cell, int size, float share, float place) {
+        share = fminf(share, 1.0f);
+        float centre = place * (1.0f - share) * size + (cell + 0.5f) * share - 0.5f;
+        centre = fminf(fmaxf(centre, 0.0f), size - 1.0f);
+        low = (int)centre, high = min(low + 1, size - 1), weight = centre - low;
+    }
+
+    __device__ float mix(float at_low, float at_high) const {
+        return at_low + weight * (at_high - at_low);
+    }
+};
+
+// Cell (h, w) of one channel of the image, after its random crop.
+template <class Pixel>
+__device__ inline float cropped(
+    const Pixel* channel, int h, int w, const BatchShape& b, const Augmentation& a, int epoch,
+    int row) {
+    auto at = [&](int down, int across) -> float { return channel[(down * b.W + across) * b.C]; };
+    if (a.crop == 0.0f) return at(h, w);
+    float area = a.crop + (1.0f - a.crop) * uniform(a, epoch, row, 5);
+    float ratio = expf((2.0f * uniform(a, epoch, row, 6) - 1.0f) * logf(4.0f / 3.0f));
+    Between down(h, b.H, sqrtf(area / ratio), uniform(a, epoch, row, 7));
+    Between across(w, b.W, sqrtf(area * ratio), uniform(a, epoch, row, 8));
+    return down.mix(
+        across.mix(at(down.low, across.low), at(down.low, across.high)),
+        across.mix(at(down.high, across.low), at(down.high, across.high)));
+}
+
 // Where the sample at that position of the order is stored. Of a streamed data set the GPU holds
 // only a ring of that many rows, which is filled in order (streaming.py). Otherwise `ring` is 0.
 __device__ inline long long place_of(int position, const int* order, int ring) {
@@ -70,7 +109,8 @@ __device__ inline void gather_inputs(
 
     const Pixel* image = inputs + place_of(position, order, ring) * (b.H * b.W * b.C);
     bool blank = cut || !within(h, b.H) || !within(w, b.W);
-    batch[i] = to_real(blank ? 0.0f : image[(h * b.W + w) * b.C + c] * scale[c] + offset[c]);
+    batch[i] = to_real(
+        blank ? 0.0f : cropped(image + c, h, w, b, a, epoch, row) * scale[c] + offset[c]);
 }
 
 extern "C" __global__ void gather_bytes(

@@ -81,6 +81,15 @@ def test_a_resumed_run_equals_an_unbroken_one(
     assert scores(resumed.history) == scores(unbroken.history)
 
 
+def test_a_run_resumes_on_data_that_has_moved_but_not_on_data_that_has_changed(config, tmp_path):
+    cnnlab.fit(config, output="out")
+    Path("tiny.npz").rename("moved.npz")
+    cnnlab.fit(config, {"data.path": "moved.npz", "train.epochs": 4}, "out", resume=True)
+    write_tiny(tmp_path, x_train=tinted(90, seed=9)[0])
+    with pytest.raises(Error, match="the data has changed"):
+        cnnlab.fit(config, {"train.epochs": 5}, "out", resume=True)
+
+
 def test_a_finished_run_can_be_resumed_or_extended(config):
     first = cnnlab.fit(config, output="out")
     assert cnnlab.fit(config, output="out", resume=True).result == first.result
@@ -181,3 +190,18 @@ def test_cnn4_learns_the_real_cifar10(real_cifar10, monkeypatch):
     run = cnnlab.fit("cnn4", {"data.limit": 1500, "train.epochs": 3, "train.batch_size": 32})
     assert run.model.classes == ["bird", "cat", "dog", "ship"]
     assert run.result["test_accuracy"] > 0.5
+
+
+def test_tensorboard_gets_each_epochs_figures(config):
+    from tensorboardX.proto.event_pb2 import Event
+
+    run = cnnlab.fit(config, {"tensorboard": True})
+    (log,) = (run.folder / "tensorboard").iterdir()
+    content, losses = log.read_bytes(), {}
+    while content:  # a record is its length, a checksum, an event and another checksum
+        end = 12 + int.from_bytes(content[:8], "little")
+        event, content = Event.FromString(content[12:end]), content[end + 4 :]
+        for value in event.summary.value:
+            if value.tag == "loss":
+                losses[event.step] = value.simple_value
+    assert losses == pytest.approx({row["epoch"]: row["loss"] for row in run.history})

@@ -52,11 +52,15 @@ Replay = Callable[[Hashable, Callable[[], None]], None]
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Random changes to an H×W image, applied after normalising, in the order of the fields.
+    """Random changes to an H×W image, applied after normalising, in this order.
 
     With image_key = random_bits(random_bits(key, epoch), the image's row in the data set), and
     draw(i) = random_bits(image_key, i):
 
+    crop    stretches a box over the whole image, bilinearly. With u(i) = draw(i) / 2³², the box has
+            the share a = crop + (1 − crop) u(5) of the area, and r = (4/3)^(2 u(6) − 1) times the
+            image's proportions: its height is H min(√(a/r), 1) and its width W min(√(a r), 1). It
+            starts u(7) of the way down the room that is left, and u(8) across. 0 means no crop.
     flip    mirrors left and right if draw(0) is odd. "alternate" mirrors if epoch + the first
             epoch's draw(0) is odd.
     shift   output (h, w) shows (h + draw(1) % (2·shift + 1) − shift, w + the same of draw(2)).
@@ -70,6 +74,7 @@ class Augmentation:
     shift: int = 0
     reflect: bool = False
     cutout: int = 0
+    crop: float = 0.0
 
 
 class Segment(NamedTuple):
@@ -91,6 +96,9 @@ class Backend(ABC):
     # What to multiply a loss by so that its gradients fit the precision: the first that does not
     # make them overflow. Only fp16 has too little range to do without.
     loss_factors: Sequence[float] = (1.0,)
+
+    # How many values of a large set to upload at once for inference. Each upload makes a GPU wait.
+    slab_values = 1 << 25
 
     # ---- The machine and its memory ----
 

@@ -25,3 +25,8 @@ def run(arguments: Namespace) -> None:
             for row in scores["classes"]
         ]
         print(table(["class", "precision", "recall", "F1", "samples"], rows))
+    if mistakes := scores["misclassified"]:
+        rows = [
+            [m["file"], m["class"], m["predicted"], f"{m['probability']:.2%}"] for m in mistakes
+        ]
+        print(f"\n{table(['misclassified', 'class', 'taken for', 'probability'], rows, left=3)}")

@@ -1,36 +1,41 @@
-"""cnnlab predict"""
+"""cnnlab predict. JSON and CSV are printed as they come, so memory does not grow with the files."""
 
 import csv
 import json
 import sys
 from argparse import Namespace
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
-from cnnlab.evaluation import classify_files
+from cnnlab.evaluation import predict_files
 from cnnlab.model import load
-from cnnlab.options import Count, checked
 from cnnlab.tables import table
+
+HEADER = ["file", "class", "probability"]
 
 
 def run(arguments: Namespace) -> None:
-    top = checked("--top", Count, arguments.top)
     model = load(arguments.model, arguments.backend or "auto", arguments.precision)
     print(f"backend: {model._backend_note}", file=sys.stderr)
-    results = list(classify_files(model, [Path(name) for name in arguments.images], top))
+    results = predict_files(model, arguments.images, arguments.top)
     if arguments.json:
-        print(json.dumps(results, indent=2))
-        return
-    header = ["file", "class", "probability"]
-    rows = [
-        (result["file"], guess["class"], guess["probability"])
-        for result in results
-        for guess in result["predictions"]
-    ]
-    if arguments.csv:
+        for index, result in enumerate(results):
+            print(",\n " if index else "[", json.dumps(result), sep="", end="")
+        print("]")
+    elif arguments.csv:
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerows([header, *((_as_text(file), _as_text(name), p) for file, name, p in rows)])
+        for index, (file, name, p) in enumerate(_rows(results)):
+            if index == 0:  # not before, so that an unreadable first file leaves no output
+                writer.writerow(HEADER)
+            writer.writerow([_as_text(file), _as_text(name), p])
     else:
-        print(table(header, [[file, name, f"{p:.2%}"] for file, name, p in rows], left=2))
+        print(table(HEADER, [[file, name, f"{p:.2%}"] for file, name, p in _rows(results)], left=2))
+
+
+def _rows(results: Iterator[dict[str, Any]]) -> Iterator[tuple[str, str, float]]:
+    for result in results:
+        for guess in result["predictions"]:
+            yield result["file"], guess["class"], guess["probability"]
 
 
 def _as_text(cell: str) -> str:

@@ -35,12 +35,18 @@ def load_config(
     data = {"loss": "cross_entropy", "optimizer": "adam", "schedule": "constant", **data}
     for key, value in (overrides or {}).items():
         override.apply(data, key, os.fspath(value) if isinstance(value, Path) else value, places)
-        if key in ("data", "data.path"):
-            folder = Path()  # a path that is typed is relative to where it is typed
     with places.blame():
         config = Config.parse(data)
+
+    def absolute(path: str, key: str) -> str:
+        """A path is relative to where it was written: in the file, or on the command line."""
+        typed = {key, key.partition(".")[0]} & set(overrides or {})
+        return str(((Path() if typed else folder) / Path(path).expanduser()).resolve())
+
     if config.data is not None and config.data.path is not None:
-        config.data.path = str((folder / Path(config.data.path).expanduser()).resolve())
+        config.data.path = absolute(config.data.path, "data.path")
+    if config.model.weights is not None and not config.model.weights.startswith("hf:"):
+        config.model.weights = absolute(config.model.weights, "model.weights")
     return config, places
 
 

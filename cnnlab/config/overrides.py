@@ -18,7 +18,7 @@ def parse(assignments: list[str]) -> dict[str, Any]:
         if not equals or not key:
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in train.epochs=3.")
         overrides.pop(key, None)  # they apply in order
-        as_typed = key == "data.path" and text
+        as_typed = key in ("data.path", "model.weights") and text
         overrides[key] = text if as_typed else read_value(text, f"--set {key}")
     return overrides
 

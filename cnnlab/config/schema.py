@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 import yaml
 
 from cnnlab.backends import BackendName, Precision
+from cnnlab.config.model_section import ModelSection
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource
 from cnnlab.errors import under
 from cnnlab.losses import CrossEntropy, Loss
-from cnnlab.network import Architecture, Network
 from cnnlab.optim import Adam, Optimizer
 from cnnlab.options import Count, Flag, Options, Positive, Seed, rule
 from cnnlab.schedules import Constant, Schedule
@@ -40,7 +40,7 @@ class Config(Options):
     precision: Precision = "fp32"
     tensorboard: Flag = False
     data: DataSource | None = None
-    model: Architecture
+    model: ModelSection
     loss: Loss = field(default_factory=CrossEntropy)
     optimizer: Optimizer = field(default_factory=Adam)
     schedule: Schedule = field(default_factory=Constant)
@@ -48,7 +48,7 @@ class Config(Options):
 
     def check(self) -> None:
         with under("model"):
-            self.network = Network(self.model)
+            self.network = self.model.network()
         if self.data is not None:
             with under("data"):
                 self.data.augment.plan(self.network.input_shape, self.seed)

@@ -15,10 +15,11 @@ class Augment(Options):
     shift: Whole = 0
     fill: Literal["zero", "reflect"] = "zero"
     cutout: Whole = 0
+    crop: Annotated[float, rule("a number above 0, up to 1", gt=0, le=1)] | None = None
 
     def plan(self, shape: Shape, seed: int) -> Augmentation | None:
         """What to do to samples of that shape, if anything."""
-        if not (self.flip or self.shift or self.cutout):
+        if not (self.flip or self.shift or self.cutout or self.crop):
             return None
         if len(shape) != 3:
             raise OptionError("only images can be augmented; the input is a vector.", "augment")
@@ -27,4 +28,5 @@ class Augment(Options):
                 problem = f"{pixels} pixels is too much for {shape[0]}×{shape[1]} images."
                 raise OptionError(problem, "augment", option)
         key = stream_key(seed, "augment")
-        return Augmentation(key, self.flip, self.shift, self.fill == "reflect", self.cutout)
+        reflect = self.fill == "reflect"
+        return Augmentation(key, self.flip, self.shift, reflect, self.cutout, self.crop or 0.0)

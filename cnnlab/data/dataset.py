@@ -1,6 +1,7 @@
 """What every source of data returns."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,3 +67,11 @@ class Dataset:
     classes: list[str] | None = None  # by label; None where the source names none
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
     has_splits: bool = True  # False for a folder that holds its classes directly
+
+    def fingerprint(self) -> str:
+        """Of what a run learns from: every target, and a hundred or so evenly spaced samples."""
+        splits, checksum = [split for split in (self.train, self.validation) if split], 0
+        for x, y in splits:
+            for values in (x[:: len(x) // 100 + 1], y):
+                checksum = zlib.crc32(np.ascontiguousarray(values, "<f4").data, checksum)
+        return f"{sum(len(split.y) for split in splits):,} samples with checksum {checksum:08x}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.dataset import Dataset
 from cnnlab.evaluation import examine
 from cnnlab.files import write_atomically
 from cnnlab.model import Model
@@ -118,7 +118,7 @@ def _scores(record: Record, model: Model, dataset: Dataset, figures: Path) -> li
         split = "the validation set (there is no test set)"
     else:
         rows = gallery.evenly(len(dataset.train.x), MOST_TRAINING_SAMPLES)
-        answers = examine(model, Split(dataset.train.x[rows], dataset.train.y[rows]), "train")
+        answers = examine(model, dataset.train.take(rows), "train")
         split = "training samples (there is no test set, so this flatters the model)"
     return scores.sections(model, answers, split, figures)
 

@@ -1,6 +1,6 @@
 """What a report is made from. A run hands it over as it ends, or it is read from the folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ def read_record(folder: Path) -> Record:
         record.left_out = "All that needs the model is left out, because none has been saved."
         return record
 
-    record.model = model = _load_model(folder, config)
+    record.model = model = load(folder, "numpy" if config.backend == "numpy" else "auto")
     try:
         dataset = _read_data(config, model)
         record.test_answers = dataset.test and examine(model, dataset.test)
@@ -55,18 +55,11 @@ def read_record(folder: Path) -> Record:
     return record
 
 
-def _load_model(folder: Path, config: Config) -> Model:
-    """A run from a GPU may be looked at on a laptop, so this asks for nothing that one lacks."""
-    precision = config.precision if config.precision in ("fp32", "fp64") else "mixed"
-    return load(folder, "numpy" if config.backend == "numpy" else "auto", precision)
-
-
 def _read_data(config: Config, model: Model) -> Dataset:
     if config.data is None:
         raise InputError(f"{run_folder.CONFIG} names none.")
     dataset = config.data.read(model.input_shape)
     if dataset.classes != model.classes:
-        raise InputError("its classes are no longer those that the model learned.")
+        raise InputError("its classes are not those that the model learned.")
     train = Split(*model._samples(*dataset.train, "train"))
-    dataset = Dataset(train, dataset.test, dataset.validation, dataset.classes)
-    return config.data.divide(dataset, config.seed)
+    return config.data.divide(replace(dataset, train=train), config.seed)

@@ -97,6 +97,29 @@ def test_gather_inputs_of_vectors(bench, features, dtype):
     check_gather(bench, random_inputs(bench, dtype, 20, features), 6, Tick(position=14), None)
 
 
+@pytest.mark.parametrize("least", [0.1, 1.0])
+def test_a_crop_is_pytorchs_bilinear_sample_of_its_box(torch, backend, bench, least):
+    images, change = random_inputs(bench, "uint8", 6, 9, 7, 3), Augmentation(KEY, True, crop=least)
+    boxes = []
+    for row in range(6):
+        u = [bits(KEY, 2, row, i) / 2**32 for i in range(9)]
+        area, ratio = least + (1 - least) * u[5], (4 / 3) ** (2 * u[6] - 1)
+        high, wide = min((area / ratio) ** 0.5, 1), min((area * ratio) ** 0.5, 1)
+        sign = -1 if bits(KEY, 2, row, 0) % 2 else 1
+        # From −1 to 1 across the image: the box's half-sizes and its centre.
+        boxes.append(
+            [[sign * wide, 0, (2 * u[8] - 1) * (1 - wide)], [0, high, (2 * u[7] - 1) * (1 - high)]]
+        )
+    x, sample = torch.from_numpy(images / 255).permute(0, 3, 1, 2), torch.nn.functional
+    grid = sample.affine_grid(torch.tensor(boxes, dtype=x.dtype), x.shape, align_corners=False)
+    expected = sample.grid_sample(x, grid, padding_mode="border", align_corners=False)
+    arrays = images, np.arange(6, dtype=np.int32), np.full(3, 1 / 255), np.zeros(3)
+    images, order, scale, offset = map(bench.input, arrays)
+    clock = backend.clock(Tick(epoch=2))
+    batch = backend.gather_inputs(images, order, 6, clock, scale, offset, change)
+    bench.check(batch, expected.permute(0, 2, 3, 1).numpy())
+
+
 # The emulator would need a history for each of the two billion bytes.
 @pytest.mark.parametrize("backend", ["numpy", "gpu"], indirect=True)
 def test_gather_inputs_reaches_past_two_billion_values(backend, bench):

@@ -27,6 +27,7 @@ class Changes(NamedTuple):
     shift: int
     reflect: bool
     cutout: int
+    crop: float
 
 
 class BatchOps(MemoryOps):
@@ -54,7 +55,7 @@ class BatchOps(MemoryOps):
         shape = BatchShape(count, height, width, inputs.shape[-1])
         a = augmentation or Augmentation(key=0)
         flip = {False: "never", True: "random", "alternate": "alternate"}[a.flip]
-        changes = Changes(a.key, flip, a.shift, a.reflect, a.cutout)
+        changes = Changes(a.key, flip, a.shift, a.reflect, a.cutout, a.crop)
         kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
         grid = per_value(batch.size)
         self.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, changes)

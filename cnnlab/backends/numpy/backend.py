@@ -14,6 +14,7 @@ from cnnlab.backends.numpy import batch, conv, elementwise, fused, loss, norm, p
 class NumpyBackend(Backend):
     name = "numpy"
     xp = np
+    slab_values = 1 << 21  # nothing waits for an upload here, so a small slab just saves memory
 
     def __init__(self, precision: Literal["fp32", "fp64"]) -> None:
         self.precision = precision

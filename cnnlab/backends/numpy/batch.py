@@ -25,6 +25,8 @@ def gather_inputs(
 
     def work(some: slice) -> None:
         samples, blank = inputs[rows[some]], None
+        if augmentation is not None and augmentation.crop:
+            samples = _crop(samples.astype(batch.dtype), rows[some], clock.epoch, augmentation)
         if augmentation is not None:
             samples, blank = _augment(samples, rows[some], clock.epoch, augmentation)
         batch[some] = samples
@@ -63,9 +65,26 @@ def _augment(
 
 
 def _draws(key: int, epoch: int, rows: np.ndarray) -> np.ndarray:
-    """(N, 5): each image's random numbers."""
+    """(N, 9): each image's random numbers."""
     image_keys = random_bits(random_bits(key, epoch), rows)
-    return random_bits(image_keys[:, None], np.arange(5)).astype(np.int64)
+    return random_bits(image_keys[:, None], np.arange(9)).astype(np.int64)
+
+
+def _crop(images: np.ndarray, rows: np.ndarray, epoch: int, how: Augmentation) -> np.ndarray:
+    """A random box of each image, stretched over all of it."""
+    count, height, width, _ = images.shape
+    u, dtype = _draws(how.key, epoch, rows)[:, 5:] / 2**32, images.dtype
+    area, ratio = how.crop + (1 - how.crop) * u[:, 0], (4 / 3) ** (2 * u[:, 1] - 1)
+    down = _stretch(height, np.sqrt(area / ratio), u[:, 2]).astype(dtype)
+    across = _stretch(width, np.sqrt(area * ratio), u[:, 3]).astype(dtype)
+    return across[:, None] @ (down @ images.reshape(count, height, -1)).reshape(images.shape)
+
+
+def _stretch(size: int, share: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """Along one axis, (N, size, size): the weight of each old cell in each new one."""
+    cells, share = np.arange(size), np.minimum(share, 1)[:, None]
+    centres = place[:, None] * (1 - share) * size + (cells + 0.5) * share - 0.5
+    return np.maximum(1 - np.abs(centres.clip(0, size - 1)[:, :, None] - cells), 0)
 
 
 def _sources(size: int, draw: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray]:

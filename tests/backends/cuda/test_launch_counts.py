@@ -1,8 +1,6 @@
 """What a training step asks of an H100, seen by a device that runs nothing."""
 
 from functools import partial
-from types import SimpleNamespace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,47 +8,11 @@ import pytest
 from cnnlab import Model, Trainer, optim
 from cnnlab.backends import cuda
 from cnnlab.backends.base import Augmentation, Tick
-from cnnlab.backends.cuda.device import Device
 from cnnlab.batches import Samples
 from cnnlab.preprocessing import Preprocessing
+from scripts.benchmarks.launches import Recorder
 
 BATCH = 128
-
-
-class Recorder(Device):
-    name, capability, multiprocessors, shared_limit = "recorder", (9, 0), 132, 227 * 1024
-    safety_net = False
-
-    def __init__(self):
-        self.launches, self.others = [], []
-
-    def memory_limit(self):
-        return 80 << 30
-
-    def allocate(self, size):
-        return SimpleNamespace(ptr=4096)
-
-    def copy_in(self, address, values):
-        self.others.append("copy_in")
-
-    def copy_out(self, values, address):
-        self.others.append("copy_out")
-
-    def compile(self, source, names):
-        self.others.append("compile")
-        return {name: name for name in names}
-
-    def launch(self, kernel, grid, block, arguments, shared=0):
-        self.launches.append(kernel)
-
-    def synchronize(self):
-        self.others.append("synchronize")
-
-    def capture(self, work, sharing=None):
-        work()
-        return Mock()
-
-    mark = allocate_pinned = copy_in_beside = lend = borrow = Mock()
 
 
 def second_step(monkeypatch, config, precision, optimizer="adam", **options):

@@ -175,7 +175,7 @@ def test_evaluation_waits_for_each_slab_and_not_for_each_batch(monkeypatch):
     scores = model.evaluate(x, y)
     assert len(waits) == 2 * for_one_batch
 
-    monkeypatch.setattr(model_module, "SLAB_BYTES", x[:5].nbytes)
+    monkeypatch.setattr(model._ops, "slab_values", x[:5].size)
     assert model.evaluate(x, y) == scores
     assert len(waits) > 4 * for_one_batch
 

@@ -1,0 +1,56 @@
+"""A config's `model` section: an architecture, and how to start it from another model."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from cnnlab.errors import OptionError, suggest, under
+from cnnlab.layers import Dense
+from cnnlab.layers.base import Layer, walk
+from cnnlab.network import Architecture, Network
+from cnnlab.options import Flag, Text
+
+
+@dataclass
+class ModelSection(Architecture):
+    weights: Text | None = None  # a model to start from
+    new_head: Flag = False  # fit the last dense layer to the data's classes, and train it anew
+    freeze: list[Text] = field(default_factory=list)
+
+    def check(self) -> None:
+        super().check()
+        if self.new_head and head_of(self.layers) is None:
+            raise OptionError("the last layer with weights must be a dense one.", "new_head")
+
+    def network(self) -> Network:
+        """With the layers that `freeze` names, and all those inside them, not trainable."""
+        network = Network(Architecture(self.input, self.layers))
+        for index, pattern in enumerate(self.freeze):
+            with under("freeze", index):
+                for layer in _matching(network, pattern):
+                    if not hasattr(layer, "trainable"):
+                        raise OptionError(
+                            f"{layer.name} has no option 'trainable' to freeze it by."
+                        )
+                    layer.trainable = False
+        return Network(network.architecture) if self.freeze else network
+
+
+def head_of(layers: list[Layer]) -> Dense | None:
+    """The dense layer that gives the outputs, if only activations and the like follow it."""
+    last = next((layer for layer in reversed(layers) if layer.has_own_values), None)
+    return last if isinstance(last, Dense) else None
+
+
+def _matching(network: Network, pattern: str) -> list[Layer]:
+    """Layers with parameters. `conv1.*` is taken too, as it covers all of a layer's parameters."""
+
+    def matches(layer: Layer) -> bool:
+        names = [parameter.name for parameter in layer.parameters]
+        whole = bool(names) and all(fnmatchcase(name, pattern) for name in names)
+        return whole or fnmatchcase(str(layer.name), pattern.removesuffix(".*"))
+
+    named = [layer for layer in walk(network.layers) if matches(layer)]
+    if found := [layer for layer in walk(named) if layer.parameters]:
+        return found
+    names = [str(layer.name) for layer in network.layers if layer.parameters or layer.branches()]
+    raise OptionError(f"'{pattern}' names no layer with parameters. {suggest(pattern, names)}")
