@@ -1,0 +1,79 @@
+"""Runs an exported model in ONNX Runtime, and compares it with the model that it came from."""
+
+import numpy as np
+
+from cnnlab.errors import RunError
+from cnnlab.interop import onnx_model
+from cnnlab.interop.extras import require
+from cnnlab.interop.onnx_graph import Graph
+from cnnlab.layers.base import walk
+from cnnlab.model import Model
+
+SAMPLES = 3
+TOLERANCE = 1e-4  # as a share of the largest value compared
+ROUNDING = 1e-5  # how far two float32 programs drift apart, likewise
+
+
+def check(content: bytes, graph: Graph, model: Model) -> float:
+    """Returns the largest difference from `predict`, or raises a RunError if they disagree."""
+    x = _random_inputs(model)
+    scale, offset = model._preprocessing.scale_and_offset(x)
+    expected = model.activations(x * scale + offset)
+    _check_layers(graph, model, x, expected)
+
+    # The file itself. Rounding in large scores carries over into their probabilities.
+    (found,), predictions = _run(content, x), model.predict(x)
+    scores = expected[str(model._plain_body[-1].name)] if model._plain_body else predictions
+    return _compare("the output", found, predictions, ROUNDING * np.abs(scores).max())
+
+
+def _check_layers(
+    graph: Graph, model: Model, x: np.ndarray, expected: dict[str, np.ndarray]
+) -> None:
+    """A softmax that gives 0 and 1 looks right after almost any mistake. The layers do not."""
+    content = onnx_model.serialize(graph, model, also=tuple(graph.layer_outputs.values()))
+    kinds = {layer.name: layer.kind for layer in walk(model._network.layers)}
+    largest, drift = 0.0, 0.0
+    for name, found in zip(graph.layer_outputs, _run(content, x)[1:], strict=True):
+        # These squeeze their input into a small range, but not the rounding that came with it.
+        if kinds[name] in ("softmax", "sigmoid", "tanh"):
+            drift = max(drift, ROUNDING * largest)
+        found = found.transpose(0, 2, 3, 1) if found.ndim == 4 else found
+        largest = float(np.abs(expected[name]).max())
+        _compare(name, found, expected[name], drift * largest)
+
+
+def _compare(what: str, found: np.ndarray, expected: np.ndarray, slack: float) -> float:
+    if not np.isfinite(expected).all():
+        raise RunError(f"{what} overflows float32 on random inputs, so nothing was written.")
+    difference = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
+    # ONNX Runtime's sigmoid is only exact to about 1e-7, however small its value.
+    if not difference <= TOLERANCE * np.abs(expected).max() + slack + 1e-6:  # NaN fails too
+        raise RunError(
+            f"ONNX Runtime and cnnlab differ by {difference:.3g} at {what}, so nothing was "
+            "written. Upgrade onnxruntime; if that does not help, it is a bug in cnnlab."
+        )
+    return float(difference)
+
+
+def _random_inputs(model: Model) -> np.ndarray:
+    """On the scale of the model's own data."""
+    generator, shape = np.random.default_rng(0), (SAMPLES, *model.input_shape)
+    if onnx_model.input_type(model) == np.uint8 or model._preprocessing.pixels == "0-255":
+        return generator.integers(0, 256, shape).astype(onnx_model.input_type(model))
+    x = generator.standard_normal(shape)
+    scale, offset = model._preprocessing.scale_and_offset(x)
+    return ((x - offset) / scale).astype(np.float32)
+
+
+def _run(content: bytes, x: np.ndarray) -> list[np.ndarray]:
+    runtime = require("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1  # enough for a few samples, and within any CPU quota
+    try:
+        session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        return session.run(None, {onnx_model.INPUT: x})
+    except Exception as error:  # its errors have no base class of their own
+        problem = f"ONNX Runtime cannot run the model, so nothing was written: {error}"
+        raise RunError(problem) from error

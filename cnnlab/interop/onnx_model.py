@@ -1,0 +1,106 @@
+"""A whole model in ONNX: preprocessing, layers, the final softmax or sigmoid, and metadata."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from cnnlab.errors import InputError
+from cnnlab.interop.extras import require
+from cnnlab.interop.onnx_graph import Graph
+from cnnlab.interop.onnx_layers import TRANSLATORS, translate_all
+from cnnlab.layers.base import walk
+from cnnlab.model import Model
+from cnnlab.network import Network
+
+INPUT, OUTPUT = "input", "output"
+OPSET, IR_VERSION = 13, 7  # what ONNX Runtime has read since its version 1.6
+MAX_WEIGHT_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB, and the graph needs some
+FLOAT32 = 1  # in ONNX's list of types
+
+
+def check_exportable(network: Network) -> None:
+    for layer in walk(network.layers):
+        if not layer.built_in:
+            raise InputError(
+                f"{layer.name} is a layer of your own ({layer.kind}), and only the built-in kinds "
+                "can be written as ONNX."
+            )
+    if (size := 4 * sum(parameter.size for parameter in network.parameters)) > MAX_WEIGHT_BYTES:
+        raise InputError(
+            f"its weights take {size / 2**30:.2f} GiB, and an ONNX file must stay under 2 GiB. "
+            "Use smaller layers."
+        )
+
+
+def input_type(model: Model) -> np.dtype:
+    """uint8 for images, unless the model learned from floats that no uint8 stands for."""
+    pixels = model._preprocessing.pixels
+    # A run always notes a range of 0-1, so a model from a run with no range had other values.
+    takes_pixels = pixels == "0-1" or (pixels is None and model._data is None)
+    return np.dtype(np.uint8 if len(model.input_shape) == 3 and takes_pixels else np.float32)
+
+
+def translate(model: Model) -> Graph:
+    """What `model.predict` does, step by step."""
+    graph, network, final = Graph(model.state_dict()), model._network, model._loss.final
+    x = _preprocess(graph, model)
+    if len(network.input_shape) == 3:
+        x = graph.channels_first(x)
+    x = translate_all(graph, network.layers, x)
+    if final is not None and network.layers[-1].kind != final:
+        x = TRANSLATORS[final](graph, None, x)
+    if len(network.output_shape) == 3:
+        x = graph.channels_last(x)
+    graph.add("Identity", x, output=OUTPUT)
+    return graph
+
+
+def _preprocess(graph: Graph, model: Model) -> str:
+    example = np.zeros(model.input_shape[-1], input_type(model))
+    scale, offset = model._preprocessing.scale_and_offset(example)
+    x = graph.add("Cast", INPUT, to=FLOAT32)
+    return graph.add("Add", graph.add("Mul", x, graph.constant(scale)), graph.constant(offset))
+
+
+def serialize(graph: Graph, model: Model, also: tuple[str, ...] = ()) -> bytes:
+    """The bytes of the file. `also` names inner values to give out, after the output."""
+    onnx = require("onnx", "onnx")
+    helper, describe = onnx.helper, onnx.helper.make_tensor_value_info
+    taken = helper.np_dtype_to_tensor_dtype(input_type(model))
+    outputs = [describe(OUTPUT, FLOAT32, ["batch", *model._network.output_shape])]
+    body = helper.make_graph(
+        [
+            helper.make_node(n.operator, n.inputs, [n.output], name=n.output, **n.attributes)
+            for n in graph.nodes
+        ],
+        "cnnlab",
+        [describe(INPUT, taken, ["batch", *model.input_shape])],
+        outputs + [describe(name, FLOAT32, None) for name in also],
+        [onnx.numpy_helper.from_array(values, name) for name, values in graph.constants.items()],
+    )
+    whole = helper.make_model(
+        body,
+        ir_version=IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        producer_name="cnnlab",
+    )
+    helper.set_model_props(whole, {key: json.dumps(v) for key, v in _metadata(model).items()})
+    return whole.SerializeToString()
+
+
+def _metadata(model: Model) -> dict[str, Any]:
+    """What a program needs around the graph: how to fit a photo to it, and what comes out."""
+    metadata: dict[str, Any] = {}
+    if model.classes is not None:
+        metadata["classes"] = model.classes
+    if len(model.input_shape) == 3 and model.input_shape[2] in (1, 3):
+        height, width, channels = model.input_shape
+        metadata["resize"] = {
+            "height": height,
+            "width": width,
+            "channels": "RGB" if channels == 3 else "grey",
+            "interpolation": "bicubic",
+            "rule": "scale until the image just covers height x width, then crop the centre",
+        }
+    return metadata
