@@ -1,0 +1,129 @@
+"""hf:OWNER/NAME, with the hub's real client on a cache of our making, or else with a stand-in."""
+
+import json
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, errors
+
+import cnnlab
+from cnnlab.config import load_config
+from cnnlab.data.normalization import Normalization
+from cnnlab.interop import pytorch
+from tests.interop.test_import import SMALL, refusal, run, write_config, write_small
+
+SOURCE = "hf:someone/small"
+TIMM = {"pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}}
+THEIRS = Normalization([0.1, 0.2, 0.3], [0.4, 0.5, 0.6])
+
+
+@pytest.fixture(autouse=True)
+def snapshot(monkeypatch, tmp_path):
+    """The folder of the one model in the cache. Like every test, these run with CNNLAB_OFFLINE."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model, commit = tmp_path / "cache" / "models--someone--small", "a" * 40
+    for folder in (model / "refs", model / "snapshots" / commit):
+        folder.mkdir(parents=True)
+    (model / "refs" / "main").write_text(commit)
+    write_config(SMALL, normalize=True)
+    write_small()
+    Path("theirs.safetensors").rename(folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(TIMM))
+    return folder
+
+
+def imported(capsys, *more):
+    outcome = run(capsys, *more, weights=SOURCE)
+    assert outcome.status == 0, outcome.err
+    return cnnlab.load("ours.safetensors", "numpy"), outcome.err
+
+
+@pytest.mark.parametrize(
+    ("config", "classes"),
+    [
+        (TIMM, None),
+        (TIMM["pretrained_cfg"] | {"label_names": ["x", "y", "z"]}, ["x", "y", "z"]),
+        (TIMM | {"id2label": {"2": "z", "0": "x", "1": "y"}}, ["x", "y", "z"]),
+    ],
+)
+def test_the_hubs_config_gives_normalisation_and_classes(capsys, snapshot, config, classes):
+    (snapshot / "config.json").write_text(json.dumps(config))
+    model, _ = imported(capsys)
+    assert (model._preprocessing.normalization, model.classes) == (THEIRS, classes)
+
+
+def test_the_users_config_wins_with_a_note(capsys, snapshot):
+    (snapshot / "config.json").write_text(json.dumps(TIMM | {"label_names": ["x", "y", "z"]}))
+    write_config(SMALL, normalize=False, classes=["a", "b", "c"])
+    model, notes = imported(capsys)
+    assert (model._preprocessing.normalization, model.classes) == (None, ["a", "b", "c"])
+    assert "overrides the hub's mean [0.1, 0.2, 0.3]" in notes
+
+
+def test_class_names_go_with_the_head(snapshot):
+    (snapshot / "config.json").write_text(json.dumps(TIMM | {"label_names": ["x", "y", "z"]}))
+    write_config([*SMALL[:3], {"dense": 2}])
+    network = load_config("net.yaml")[0].network
+    found = pytorch.read(SOURCE, network, without=network.layers[-1])
+    assert (found.normalization, found.classes) == (THEIRS, None)
+
+
+def test_without_a_config_the_normalisation_must_be_stated(capsys, snapshot):
+    (snapshot / "config.json").unlink()
+    assert "data.normalize=false means none" in refusal(capsys, weights=SOURCE)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{", "[]", '{"mean": [0.5]}', '{"mean": [0, 0], "std": [1]}', '{"label_names": ["x", "y"]}'],
+)
+def test_a_bad_config_is_named(capsys, snapshot, text):
+    (snapshot / "config.json").write_text(text)
+    assert "config.json: cannot be used" in refusal(capsys, weights=SOURCE)
+
+
+def test_wrong_names(capsys):
+    assert "CNNLAB_OFFLINE forbids a download" in refusal(capsys, weights="hf:someone/other")
+    assert "not of the form hf:OWNER/NAME" in refusal(capsys, weights="hf:a/b/c")
+
+
+@pytest.mark.parametrize(("offline", "only_local"), [("1", True), ("0", False)])
+def test_offline_asks_only_the_cache(capsys, monkeypatch, snapshot, offline, only_local):
+    calls = []
+
+    def download(repository, name, local_files_only):
+        calls.append((repository, local_files_only))
+        return snapshot / name
+
+    monkeypatch.setenv("CNNLAB_OFFLINE", offline)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    imported(capsys)
+    assert calls == [("someone/small", only_local)] * 2
+
+
+@pytest.mark.parametrize(
+    ("failure", "status", "words"),
+    [
+        (errors.RepositoryNotFoundError, 2, "is not on the hub"),
+        (errors.EntryNotFoundError, 2, "has no model.safetensors"),
+        (errors.LocalEntryNotFoundError, 1, "cannot be reached"),
+        (ConnectionResetError, 1, "the download of model.safetensors failed"),
+    ],
+)
+def test_a_download_that_fails(capsys, monkeypatch, failure, status, words):
+    def download(*arguments, **options):
+        raise failure.__new__(failure)  # some could only be made from an HTTP response
+
+    monkeypatch.delenv("CNNLAB_OFFLINE")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    outcome = run(capsys, weights=SOURCE)
+    assert outcome.status == status
+    assert words in outcome.err
+
+
+def test_the_missing_extra_is_named(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "pip install 'cnnlab[hub]'" in refusal(capsys, weights=SOURCE)
