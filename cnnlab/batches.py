@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from cnnlab.backends.base import Array, Augmentation, Backend, Clock
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Array, Backend, Clock
 from cnnlab.preprocessing import Preprocessing
 
 

@@ -22,7 +22,9 @@ class Preprocessing(Options):
     """uint8 is divided by 255 and floats are taken as they are; then (x − mean) / std."""
 
     normalization: Normalization | None = None
-    pixels: Literal["0-1", "0-255"] | None = None  # the range of the training images, if known
+    pixels: Literal["0-1", "0-255", "other"] | None = (
+        None  # the range of the training images, if known
+    )
 
     def scale_and_offset(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Both steps as x · scale + offset, for each index of the last axis."""
@@ -39,6 +41,8 @@ class Preprocessing(Options):
             self.pixels = "0-1"
         elif x.min() >= 0 and 127 < x.max() <= 255:
             self.pixels = "0-255"
+        else:
+            self.pixels = "other"
 
     def check_range(self, x: np.ndarray, name: str) -> None:
         """Pixels on the wrong scale would give confident nonsense."""

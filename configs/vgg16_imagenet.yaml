@@ -7,6 +7,7 @@ precision: mixed
 
 data:
   name: folder
+  normalize: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}  # ImageNet's
   augment: {flip: true}
 
 model:

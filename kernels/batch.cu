@@ -8,7 +8,7 @@
 
 enum Flip { NEVER, RANDOM, ALTERNATE };
 
-// See Augmentation in cnnlab/backends/base.py.
+// See Augmentation in cnnlab/backends/augmentation.py.
 struct Augmentation {
     unsigned key;
     Flip flip;

@@ -35,7 +35,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--backend": {"metavar": "auto|numpy|cuda", "help": "where to compute"},
     "--precision": {"metavar": "P", "help": "fp32, mixed, bf16, fp16 or fp64"},
     "--data-dir": {"metavar": "DIR", "help": "where data sets are kept (default: $CNNLAB_DATA)"},
-    "--output": {"metavar": "DIR", "help": "where to write (for train, runs/NAME by default)"},
+    "--output": {"metavar": "PATH", "help": "where to write (for train, runs/NAME by default)"},
     "--resume": {
         "metavar": "RUN",
         "nargs": "?",

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from cnnlab.backends.base import Augmentation, Shape
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Shape
 from cnnlab.errors import OptionError
 from cnnlab.options import Options, Whole, rule
 from cnnlab.randomness import stream_key

@@ -12,5 +12,5 @@ def require(package: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise InputError(
             f"This needs the package {package}, which cannot be imported: {error}.\n"
-            f"Install it with: pip install 'cnnlab[{extra}]'"
+            f'In a clone of cnnlab, run pip install ".[{extra}]"'
         ) from error

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.backends.base import Augmentation, Tick
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Tick
 from cnnlab.batches import Samples
 from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk

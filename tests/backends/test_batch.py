@@ -1,9 +1,10 @@
-"""Batches, augmentation and dropout, against a slow reading of base.py, one pixel at a time."""
+"""Batches, augmentation and dropout, against a slow reading of their docstrings."""
 
 import numpy as np
 import pytest
 
-from cnnlab.backends.base import Augmentation, Tick
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Tick
 from cnnlab.randomness import random_bits
 from tests.backends.bench import shape_name
 

@@ -245,7 +245,7 @@ def test_a_model_past_protobufs_limit(capsys, monkeypatch):
 @pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
 def test_the_missing_extra_is_named(capsys, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    assert "pip install 'cnnlab[onnx]'" in refusal(capsys, build([L.ReLU()]))
+    assert 'pip install ".[onnx]"' in refusal(capsys, build([L.ReLU()]))
 
 
 def test_the_model_is_not_overwritten(capsys):

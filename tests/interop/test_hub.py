@@ -126,4 +126,4 @@ def test_a_download_that_fails(capsys, monkeypatch, failure, status, words):
 
 def test_the_missing_extra_is_named(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "pip install 'cnnlab[hub]'" in refusal(capsys, weights=SOURCE)
+    assert 'pip install ".[hub]"' in refusal(capsys, weights=SOURCE)

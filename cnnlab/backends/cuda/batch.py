@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.base import Augmentation
+from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.cuda.array import DeviceArray
 from cnnlab.backends.cuda.grids import per_value
 from cnnlab.backends.cuda.memory import MemoryOps

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from cnnlab.backends.base import Augmentation, Tick
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.channels import along
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk

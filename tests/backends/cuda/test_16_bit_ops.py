@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.base import Augmentation, Segment, Tick
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
 from tests.backends.cuda.rounding import (

@@ -7,7 +7,8 @@ import pytest
 
 from cnnlab import Model, Trainer, optim
 from cnnlab.backends import cuda
-from cnnlab.backends.base import Augmentation, Tick
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Tick
 from cnnlab.batches import Samples
 from cnnlab.preprocessing import Preprocessing
 from scripts.benchmarks.launches import Recorder

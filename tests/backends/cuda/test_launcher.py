@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from cnnlab import resources
-from cnnlab.backends.base import Augmentation, Segment, Tick
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.cuda import CudaBackend, source
 from cnnlab.backends.cuda.cuda_cores import CudaCores
 from cnnlab.backends.cuda.device import Device
