@@ -75,8 +75,8 @@ def require_same_run(saved: Config, config: Config) -> None:
     for key, was, now in _differences(saved.plain(), config.plain(), ""):
         if key not in MAY_CHANGE:
             raise InputError(
-                f"this run has {key} = {show(was)}, not {show(now)}. Give --resume RUN without "
-                "--config to continue it as it was, or start a new run."
+                f"this run has {key} = {show(was)}, not {show(now)}. To continue it as it is, "
+                "give --resume RUN alone. To change that, start a new run in another folder."
             )
 
 

@@ -14,8 +14,9 @@ from cnnlab import model_file
 from cnnlab.config import load_config
 from cnnlab.data import images
 from cnnlab.data.dataset import Split
-from cnnlab.data.source import DataSource, relabel
+from cnnlab.data.source import DataSource, labels_of, relabel
 from cnnlab.errors import InputError, OptionError, suggest, under
+from cnnlab.files import as_path
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic, Tally
 from cnnlab.model import Model, from_file
@@ -34,11 +35,13 @@ def load_with_test_set(
     for key in overrides:
         if key.split(".")[0] not in ("data", "backend", "precision"):
             raise InputError(f"{key} is fixed by the model. Set data, backend or precision.")
-    file = model_file.find(Path(path))
+    file = model_file.find(as_path(path))
     content = model_file.read(file)
     saved = {key: content.description.plain()[key] for key in ("model", "data")}
     if saved["data"] and overrides.get("data.name", saved["data"]["name"]) != saved["data"]["name"]:
         saved["data"] = None  # its path and classes belong to the other source
+    if saved["data"] and "data.path" in overrides:
+        saved["data"] = saved["data"] | {"limit": None}
     config, places = load_config(saved, overrides)
     places[()] = str(file)
     model = from_file(
@@ -47,33 +50,47 @@ def load_with_test_set(
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
-        return model, _test_split(model, config.data, asked_for="data.path" in overrides)
+        return model, _test_split(
+            model, config.data, asked_for=bool({"data", "data.path"} & set(overrides))
+        )
 
 
 def _test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
     """With the model's labels. A folder without splits is a test set only if it was asked for."""
     dataset = source.read_test(model.input_shape)
     if dataset.test is None or not (dataset.has_splits or asked_for):
-        raise OptionError("there is no test split. Name a folder with --set data.path=FOLDER.")
-    _tell(dataset.notes)
-    if dataset.classes is None:
-        return dataset.test
-    if model.classes is None:
-        if dataset.test.files is None or len(dataset.classes) == len(class_names(model)):
-            return dataset.test
-        raise OptionError("the model has no class names, so it needs a folder for each output.")
-    if unknown := [name for name in dataset.classes if name not in model.classes]:
         raise OptionError(
-            f"the model has no class '{unknown[0]}'. {suggest(unknown[0], model.classes)} "
+            "there is no test split. Name a folder that holds the classes' folders directly, "
+            "with --set data.path=FOLDER."
+        )
+    limited = [f"data.limit is {source.limit:,}"] if source.limit == len(dataset.test.x) else []
+    _tell(dataset.notes + limited)
+    return _with_models_labels(dataset.test, dataset.classes, model)
+
+
+def _with_models_labels(test: Split, names: list[str] | None, model: Model) -> Split:
+    """Matches classes by name. A class without one goes by its number."""
+    known = class_names(model)
+    if names is None:
+        labels = labels_of(test)
+        if model.classes is None or labels is None or not all(map(str.isdecimal, known)):
+            return test
+        found = {int(label): str(label) for label in np.unique(labels)}
+    elif model.classes is None and len(names) == len(known) and not set(names) & set(known):
+        return test  # only their order can tell
+    else:
+        found = dict(enumerate(names))
+    if unknown := [name for name in found.values() if name not in known]:
+        raise OptionError(
+            f"the model has no class '{unknown[0]}'. {suggest(unknown[0], known)} "
             "To leave classes out, list the others in data.classes."
         )
-    by_name = {label: model.classes.index(name) for label, name in enumerate(dataset.classes)}
-    return relabel(dataset.test, by_name)
+    return relabel(test, {label: known.index(name) for label, name in found.items()})
 
 
 def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]:
     """What `cnnlab evaluate --json` prints, for a folder of classes or for its test/."""
-    source = DataSource("folder", str(Path(folder).expanduser().resolve()))
+    source = DataSource("folder", str(as_path(folder).resolve()))
     return score(model, _test_split(model, source, asked_for=True))
 
 
@@ -168,7 +185,7 @@ def predict_files(
     if predicts_values(model):
         raise InputError("the model predicts values, not classes. Call model.predict from Python.")
     listed = [paths] if isinstance(paths, str | PathLike) else paths
-    files = [file for path in listed for file in _image_files(Path(path))]
+    files = [file for path in listed for file in _image_files(as_path(path))]
     images.check_decodable(files, model.input_shape)
     return _predictions(model, files, top)
 

@@ -9,22 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab import model_file, run_folder, tensorboard
-from cnnlab.config import Source, load_config
+from cnnlab.config import Config, Source, load_config
 from cnnlab.data.class_table import class_table
 from cnnlab.data.dataset import Dataset
 from cnnlab.errors import Error, InputError, RunError
 from cnnlab.evaluation import Answers, examine
+from cnnlab.files import as_path
 from cnnlab.model import Model
 from cnnlab.preparation import prepare
 from cnnlab.progress import Progress
 from cnnlab.report.record import Record
-from cnnlab.trainer import Row, Trainer
+from cnnlab.trainer import History, Trainer
 
 
 @dataclass(frozen=True)
 class Run:
     model: Model  # the best on the validation set if there is one, else the last
-    history: list[Row]  # metrics.csv
+    history: History  # metrics.csv
     result: dict[str, Any]  # result.json
     folder: Path
 
@@ -43,7 +44,7 @@ def fit(
     continues if there is one.
     """
     settings, places = load_config(config, overrides)
-    folder = None if output is None else Path(output)
+    folder = None if output is None else as_path(output)
     if resume and folder is None:
         raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
     with places.blame():
@@ -53,25 +54,29 @@ def fit(
         trainer, dataset = prepare(settings, from_checkpoint)
 
     # Only now that the input is known to be good is anything written.
-    if resume and folder is not None:
-        run_folder.reopen(folder, trainer, settings)
-    else:
-        folder = run_folder.claim(folder, settings.name)
-    if len(trainer.history) > settings.train.epochs:
-        done = len(trainer.history)
-        raise InputError(f"{folder}: has trained for {done} epochs already. Ask for at least that.")
-    recorder = run_folder.Recorder(folder, trainer, settings)
+    if folder is None or not (resume and folder.is_dir()):
+        folder, resume = run_folder.claim(folder, settings.name), False
+    with run_folder.locked(folder):
+        if resume:
+            run_folder.reopen(folder, trainer, settings)
+        return _run(settings, trainer, dataset, folder, Progress(settings.train.epochs, quiet))
 
-    progress = Progress(settings.train.epochs, quiet)
+
+def _run(
+    config: Config, trainer: Trainer, dataset: Dataset, folder: Path, progress: Progress
+) -> Run:
+    if (done := len(trainer.history)) > config.train.epochs:
+        raise InputError(f"{folder}: has trained for {done} epochs already. Ask for at least that.")
+    recorder = run_folder.Recorder(folder, trainer, config)
     progress.note(_introduction(trainer, dataset, folder))
     for note in dataset.notes:  # even when quiet: they say what was left out
         print(f"note: {note}", file=sys.stderr)
-    logs = [tensorboard.EventLog(folder)] if settings.tensorboard else []
+
+    logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
     trainer._listeners = [recorder, *logs, progress]
-    remaining = settings.train.epochs - len(trainer.history)
     try:
-        if remaining and not trainer._reason_to_stop():
-            trainer.fit(*dataset.train, remaining, dataset.validation)
+        if done < config.train.epochs and not trainer._reason_to_stop():
+            trainer.fit(*dataset.train, config.train.epochs - done, dataset.validation)
     finally:
         for listener in trainer._listeners:
             listener.close()
@@ -84,8 +89,7 @@ def fit(
     answers = dataset.test and examine(trainer.model, dataset.test)
     result = _result(trainer, dataset, answers)
     recorder.finish(result)
-    record = Record(folder, settings, trainer.history, result, trainer.model, dataset, answers)
-    _write_report(record)
+    _write_report(Record(folder, config, trainer.history, result, trainer.model, dataset, answers))
     return Run(trainer.model, trainer.history, result, folder)
 
 

@@ -30,7 +30,7 @@ def start_from(source: str, model: Model, new_head: bool) -> Normalization | Non
             return _load_own(Path(source), model, head)
         pretrained = pytorch.read(source, model._network, without=head)
         model.load_state_dict(model.state_dict() | pretrained.tensors)
-        return pretrained.normalization
+        return pretrained.normalization and _rescaled(pretrained.normalization, "0-1", model)
     except InputError as error:
         raise OptionError(str(error), "model", "weights") from error
 
@@ -46,4 +46,17 @@ def _load_own(path: Path, model: Model, head: Layer | None) -> Normalization:
     except InputError as error:
         hint = "" if head else " For other classes, set model.new_head to true."
         raise InputError(f"{path}: {error}{hint}") from error
-    return content.description.preprocessing.normalization or Normalization([0], [1])
+    theirs, was = content.description.classes, content.description.preprocessing
+    if not head and theirs != model.classes and sorted(theirs or []) == sorted(model.classes or []):
+        raise InputError(
+            f"{path}: has the same classes in another order. Set data.classes to {theirs}."
+        )
+    return _rescaled(was.normalization or Normalization([0], [1]), was.pixels, model)
+
+
+def _rescaled(normalization: Normalization, pixels: str | None, model: Model) -> Normalization:
+    """A normalisation for those pixels, made to suit the range of the model's own."""
+    ranges = pixels, model._preprocessing.pixels
+    factor = 255 if ranges == ("0-1", "0-255") else 1 / 255 if ranges == ("0-255", "0-1") else 1
+    mean, std = normalization.mean, normalization.std
+    return Normalization([factor * value for value in mean], [factor * value for value in std])

@@ -1,5 +1,6 @@
 """A network with its weights, its loss and its preprocessing, on a backend."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -15,7 +16,8 @@ from cnnlab.backends.base import Array, Backend, Clock, Tick
 from cnnlab.batches import Samples
 from cnnlab.config import Config, Source, load_config
 from cnnlab.data.normalization import Normalization
-from cnnlab.errors import RunError, under
+from cnnlab.errors import InputError, RunError, under
+from cnnlab.files import as_path
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.losses import Loss, Tally
@@ -43,7 +45,8 @@ class Model:
         precision: Precision = "fp32",
         seed: int = 0,
     ) -> None:
-        architecture = Architecture.parse({"input": input_shape, "layers": layers})
+        shape = [input_shape] if isinstance(input_shape, int) else input_shape
+        architecture = Architecture.parse({"input": shape, "layers": layers})
         self._assemble(architecture, checked("loss", Loss, loss), backend, precision, seed)
         self._parameters.initialize(self._seed)
 
@@ -180,13 +183,24 @@ class Model:
 
     def load_state_dict(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Replaces every tensor. The names and shapes must be exactly those of `state_dict`."""
+        if not isinstance(tensors, Mapping):
+            raise InputError("load_state_dict takes a dict of arrays. cnnlab.load opens a file.")
         write_all(self._ops, self._parameters.values, tensors)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one safetensors file, which is all that `cnnlab.load` needs."""
-        model_file.write(Path(path), self._as_file())
+        model_file.write(as_path(path), self._as_file())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is built anew: copied one by one, views would leave their buffer."""
+        content = self._as_file()
+        arguments = content.description.plain(), content.tensors, self.backend
+        return _rebuild, arguments
 
     def _as_file(self) -> ModelFile:
+        outputs = max(math.prod(self._network.output_shape), 2)
+        if self.classes is not None and len(self.classes) != outputs:
+            raise InputError(f"classes has {len(self.classes)} names for {outputs} classes.")
         description = Description(
             self._network.architecture,
             self._loss,
@@ -265,8 +279,13 @@ def load(
     path: str | PathLike[str], backend: BackendName = "auto", precision: Precision | None = None
 ) -> Model:
     """A saved model: a file, or a run's folder (its best model if it has one, else its last)."""
-    file = model_file.find(Path(path))
+    file = model_file.find(as_path(path))
     return from_file(file, model_file.read(file), backend, precision)
+
+
+def _rebuild(description: Any, tensors: dict[str, np.ndarray], backend: str) -> Model:
+    content = ModelFile(Description.parse(description), tensors)
+    return from_file(Path("the copy"), content, backend, content.description.precision)
 
 
 def from_file(file: Path, content: ModelFile, backend: str, precision: str | None) -> Model:

@@ -51,9 +51,10 @@ class ModelFile:
 
 def find(path: Path) -> Path:
     """The file itself, or a run folder's best model if it has one, else its last."""
-    for file in [path / BEST, path / LAST] if path.is_dir() else [path]:
-        if file.is_file():
-            return file
+    with reading(path):
+        for file in [path / BEST, path / LAST] if path.is_dir() else [path]:
+            if file.is_file():
+                return file
     raise InputError(f"{path}: no model is there. Give a .safetensors file or a run's folder.")
 
 

@@ -8,6 +8,7 @@ import re
 from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache, reduce
 from operator import or_
+from os import PathLike
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
 
 import numpy as np
@@ -54,10 +55,16 @@ class Options:
         return {name: _plain(getattr(self, name)) for name in _hints(type(self))}
 
     @classmethod
+    def advice(cls, unknown: str, names: list[str]) -> str:
+        return suggest(unknown, names)
+
+    @classmethod
     def from_mapping(cls, data: Any) -> Self:
         names = list(_hints(cls))
         if not isinstance(data, dict | None):
-            raise OptionError(f"{show(data)} is not a set of 'key: value' options.")
+            raise OptionError(
+                f"{show(data)} is not a set of 'key: value' options, or {{}} for none."
+            )
         data = data or {}
         for key in data:
             if str(key)[:1].isdecimal():  # {lr: 0,001} is two entries to YAML
@@ -65,7 +72,7 @@ class Options:
             if ":" in str(key) or "=" in str(key):
                 raise OptionError("write an option as 'key: value', with the space.", key)
             if key not in names:
-                raise OptionError(f"unknown option. {suggest(str(key), names)}", key)
+                raise OptionError(f"unknown option. {cls.advice(str(key), names)}", key)
         for field in fields(cls):
             if _required(field) and field.name not in data:
                 raise OptionError(f"'{field.name}' is missing.")
@@ -119,6 +126,8 @@ def convert(hint: Any, value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, type) and issubclass(value, Options):
+        raise OptionError(f"{value.__name__} is a class. Call it: {value.__name__}(...).")
     if type(None) in get_args(hint):
         hint = reduce(or_, (choice for choice in get_args(hint) if choice is not type(None)))
         return None if value is None else convert(hint, value)
@@ -161,6 +170,8 @@ def _convert_scalar(hint: Any, value: Any) -> Any:
     # A user's own layer may annotate a field with a bare type, which has no rule.
     base, *_, last = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
     description = getattr(last, "description", f"a valid {getattr(base, '__name__', base)}")
+    if base is str and type(value) is not bool and isinstance(value, PathLike | int):
+        value = str(value)  # as it would be in YAML
     try:
         result = _adapter(hint).validate_python(
             value.lower() if isinstance(value, str) and base is not str else value

@@ -97,7 +97,7 @@ def write_all(ops: Backend, arrays: Mapping[str, Array], tensors: Mapping[str, n
             problems.append(f"{name} is missing")
         elif tensor.shape != array.shape:
             problems.append(f"{name} has shape {tensor.shape}, not {array.shape}")
-        elif tensor.dtype.kind not in "fiu" or not np.isfinite(tensor).all():
+        elif tensor.dtype.kind not in "fiu" or not (abs(tensor) <= np.finfo(ops.dtype).max).all():
             problems.append(f"{name} holds values that are not finite numbers")
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""

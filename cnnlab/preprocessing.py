@@ -56,6 +56,11 @@ class Preprocessing(Options):
                 f"{name} is uint8, which is divided by 255, but the model was trained on floats "
                 "from 0 to 255. Pass floats, or train on uint8."
             )
+        if self.pixels == "0-255" and 0 < x.max() <= 1:
+            raise InputError(
+                f"{name} has values up to {x.max():g}, but the model was trained on floats from "
+                "0 to 255. Multiply by 255."
+            )
 
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:

@@ -4,6 +4,8 @@ import csv
 import io
 import itertools
 import json
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,7 @@ from cnnlab.trainer import Listener, Row, Trainer
 
 CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
 REPORT, FIGURES = "report.html", "figures"
+HEADER = b"# Written by cnnlab. Running this config repeats the run.\n"
 
 
 def claim(output: Path | None, name: str) -> Path:
@@ -26,7 +29,8 @@ def claim(output: Path | None, name: str) -> Path:
         if not _try_to_claim(output):
             raise InputError(
                 f"{output}: holds a run or a {CONFIG} already, which is never overwritten. "
-                "Choose another --output, or continue that run with --resume."
+                "Choose another --output"
+                + (", or continue that run with --resume." if (output / LAST).exists() else ".")
             )
         return output
     names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
@@ -55,12 +59,35 @@ def reopen(folder: Path, trainer: Trainer, config: Config) -> None:
     """Continues the run in `folder` from its checkpoint, or from the start if it has none yet."""
     if (folder / LAST).exists():
         checkpoint.restore(folder / LAST, trainer, config)
-    elif (folder / CONFIG).exists() and not (folder / RESULT).exists():
+    elif not (folder / CONFIG).exists() or (folder / RESULT).exists():
+        claim(folder, config.name)
+    elif (text := (folder / CONFIG).read_bytes()).startswith(HEADER):
         saved, _ = load_config(folder / CONFIG)
         with reading(folder / CONFIG):
             checkpoint.require_same_run(saved, config)
-    else:
+    elif text:  # the user's own; an empty one is left by a run that was killed as it began
         claim(folder, config.name)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second live run out. The system lifts the lock however this process ends."""
+    if sys.platform == "win32":  # which cannot lock a folder
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"{folder}: another run is writing to it right now.") from error
+        except OSError as error:
+            print(f"warning: {folder} cannot be locked: {error.strerror}.", file=sys.stderr)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def read_history(folder: Path) -> list[Row]:
@@ -99,7 +126,7 @@ class Recorder(Listener):
 
     def __init__(self, folder: Path, trainer: Trainer, config: Config) -> None:
         self.folder, self.trainer, self.config = folder, trainer, config
-        write_atomically(folder / CONFIG, config.as_yaml().encode())
+        write_atomically(folder / CONFIG, HEADER + config.as_yaml().encode())
 
     def epoch_ends(self, row: Row) -> None:
         # The best model goes first: after a crash between the two, the epoch is simply run again.

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from cnnlab.options import Choice, Count, Positive, Share
 
@@ -11,6 +12,10 @@ class Schedule(Choice, family="schedule"):
     """Rises in a straight line over the first `warmup` share of the steps, then follows a curve."""
 
     warmup: Share = field(default=0.0, kw_only=True)
+
+    @classmethod
+    def lookup(cls, name: Any) -> type["Schedule"]:
+        return super().lookup("constant" if str(name).lower() == "none" else name)
 
     def at(self, done: int, steps_per_epoch: int, epochs: int) -> float:
         """The factor for the step that follows `done` others."""

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -128,6 +128,9 @@ class Trainer:
                 if self._reason_to_stop():
                     break
         return History(dict(row) for row in self.history)
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a Trainer cannot be copied. Copy its model, or resume a run's folder.")
 
     def _epoch(self, samples: Samples, epochs: int, classifying: bool) -> Row:
         epoch, batch_size = len(self.history), self._batch_size(samples.count)

@@ -90,6 +90,36 @@ def test_a_run_resumes_on_data_that_has_moved_but_not_on_data_that_has_changed(c
         cnnlab.fit(config, {"train.epochs": 5}, "out", resume=True)
 
 
+def test_resuming_spares_a_users_own_config_but_not_an_empty_one(config):
+    Path("config.yaml").write_text(TINY)
+    with pytest.raises(Error, match="never overwritten"):
+        cnnlab.fit("config.yaml", output=".", resume=True)
+    assert Path("config.yaml").read_text() == TINY
+    Path("config.yaml").write_text("")
+    assert cnnlab.fit(config, output=".", resume=True).result["epochs"] == 3
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only there can a folder be locked")
+def test_a_second_run_cannot_resume_into_a_live_one(config, monkeypatch):
+    save, refusals = checkpoint.save, []
+
+    def save_and_intrude(*arguments):
+        save(*arguments)
+        with pytest.raises(Error, match="another run is writing") as refusal:
+            cnnlab.fit(config, output="out", resume=True)
+        refusals.append(refusal)
+
+    monkeypatch.setattr(checkpoint, "save", save_and_intrude)
+    cnnlab.fit(config, output="out")
+    assert len(refusals) == 3
+
+
+def test_naming_the_labels_drops_no_test_sample(tmp_path):
+    config = write_tiny(tmp_path, y_test=np.arange(31) % 4)
+    with pytest.raises(Error, match="test labels include 3"):
+        cnnlab.fit(config, {"data.classes": ["a", "b", "c"]})
+
+
 def test_a_finished_run_can_be_resumed_or_extended(config):
     first = cnnlab.fit(config, output="out")
     assert cnnlab.fit(config, output="out", resume=True).result == first.result

@@ -58,6 +58,19 @@ def test_a_new_head_learns_on_a_frozen_base(base, capsys):
     assert longer.history[:3] == run.history
 
 
+def test_the_inherited_normalisation_follows_the_range_of_the_pixels(base, tmp_path):
+    x, _ = tinted(31, seed=1)
+    write_tiny(tmp_path, x_train=tinted(90)[0].astype(float), x_test=x.astype(float))
+    unchanged = {"data.classes": COLOURS, "optimizer.lr": 0, "model.freeze": ["batchnorm1"]}
+    floats = cnnlab.fit("tiny.yaml", unchanged | {"model.weights": "base"}, "floats").model
+    np.testing.assert_allclose(floats.predict(x.astype(float)), base.predict(x), atol=1e-5)
+    write_tiny(tmp_path)
+    back = cnnlab.fit("tiny.yaml", unchanged | {"model.weights": "floats"}).model
+    np.testing.assert_allclose(back.predict(x), base.predict(x), atol=1e-5)
+    with pytest.raises(Error, match="same classes in another order"):
+        cnnlab.fit("tiny.yaml", {"model.weights": "base", "data.classes": COLOURS[::-1]})
+
+
 def test_weights_from_the_hub_bring_their_normalisation(base, monkeypatch):
     w = np.random.default_rng(0).standard_normal((4, 3, 3, 3)).astype(np.float32)
     head = {"3.weight": np.ones((9, 4), np.float32), "3.bias": np.ones(9, np.float32)}

@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -181,6 +183,19 @@ def test_uint8_is_refused_by_a_model_trained_on_floats_up_to_255():
     Trainer(model, "sgd").fit(x.astype(float), y)
     with pytest.raises(Error, match="trained on floats"):
         model.predict(x)
+    with pytest.raises(Error, match="Multiply by 255"):
+        model.predict(x / 255)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_trains_as_the_model_does_and_apart_from_it(duplicate):
+    model = small(seed=2)
+    twin, before = duplicate(model), model.state_dict()
+    Trainer(twin, "adam").fit(*tinted(8))
+    assert_same_bits(model.state_dict(), before)
+    Trainer(model, "adam").fit(*tinted(8))
+    assert_same_bits(model.state_dict(), twin.state_dict())
+    np.testing.assert_array_equal(model.predict(tinted(2)[0]), twin.predict(tinted(2)[0]))
 
 
 @pytest.mark.parametrize(
@@ -196,7 +211,15 @@ def test_uint8_is_refused_by_a_model_trained_on_floats_up_to_255():
         (lambda: small([L.Residual([L.Conv(4)])]), "6×6×4.*6×6×3"),
         (lambda: small([L.Product(2)]), "groups of 2"),
         (lambda: small([L.ReLU(name="relu2"), L.ReLU()]), "'relu2' is taken"),
-        (lambda: small([L.ReLU]), "not one layer"),
+        (lambda: small([L.ReLU]), r"Call it: ReLU\("),
+        (lambda: small([3]), "not one layer"),
+        (lambda: small([*LAYERS, L.Softmax(), L.Dropout()]).predict(tinted(1)[0]), "twice"),
+        (lambda: small().save("."), "is a folder"),
+        (lambda: small().save("x" * 250), "cannot be written"),
+        (lambda: cnnlab.load("x" * 300), "cannot be read"),
+        (lambda: small().load_state_dict("m.safetensors"), "takes a dict"),
+        (lambda: cnnlab.fit("cnn4", "runs/x"), "overrides is a dict"),
+        (lambda: copy.deepcopy(Trainer(small(), "sgd")), "cannot be copied"),
         (lambda: small([]), "at least one layer"),
         (lambda: small(shape=(6, 6)), "height, width, channels"),
         (lambda: small(loss="mse"), "not a loss"),
@@ -233,7 +256,7 @@ def test_too_large_a_model_or_batch_is_refused_with_the_estimate(monkeypatch):
     [
         ({"conv1.bias": np.zeros(5)}, r"conv1.bias has shape \(5,\), not \(4,\)"),
         ({"conv9.bias": np.zeros(4)}, "conv9.bias is not in the model"),
-        ({"dense1.bias": np.full(3, np.inf)}, "not finite"),
+        ({"dense1.bias": np.full(3, 1e300)}, "not finite"),
     ],
 )
 def test_a_state_dict_that_does_not_fit_changes_nothing(change, message):

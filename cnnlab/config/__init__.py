@@ -11,6 +11,8 @@ from cnnlab.config.places import Places
 from cnnlab.config.reader import read_file
 from cnnlab.config.schema import Config
 from cnnlab.errors import InputError, suggest
+from cnnlab.files import as_path
+from cnnlab.options import show
 
 __all__ = ["Config", "Places", "Source", "load_config"]
 
@@ -21,6 +23,10 @@ def load_config(
     source: Source, overrides: Mapping[str, Any] | None = None
 ) -> tuple[Config, Places]:
     """The config, and where each of its keys came from."""
+    if not isinstance(overrides, Mapping | None):
+        raise InputError(
+            f'overrides is a dict such as {{"train.epochs": 3}}, not {show(overrides)}.'
+        )
     if isinstance(source, Mapping):
         data, places, folder = dict(source), Places({(): "config"}), Path()
     else:
@@ -34,14 +40,14 @@ def load_config(
     # So that an override can change one option of a section that the config leaves out.
     data = {"loss": "cross_entropy", "optimizer": "adam", "schedule": "constant", **data}
     for key, value in (overrides or {}).items():
-        override.apply(data, key, os.fspath(value) if isinstance(value, Path) else value, places)
+        override.apply(data, key, value, places)
     with places.blame():
         config = Config.parse(data)
 
     def absolute(path: str, key: str) -> str:
         """A path is relative to where it was written: in the file, or on the command line."""
         typed = {key, key.partition(".")[0]} & set(overrides or {})
-        return str(((Path() if typed else folder) / Path(path).expanduser()).resolve())
+        return str(((Path() if typed else folder) / as_path(path)).resolve())
 
     if config.data is not None and config.data.path is not None:
         config.data.path = absolute(config.data.path, "data.path")
@@ -51,7 +57,7 @@ def load_config(
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
-    path, shipped = Path(source), resources.shipped_configs()
+    path, shipped = as_path(source), resources.shipped_configs()
     if str(source) in shipped and not path.is_file():
         return shipped[str(source)]
     if not path.exists():

@@ -6,6 +6,7 @@ from typing import Any
 from cnnlab.config.places import Places
 from cnnlab.config.reader import read_value
 from cnnlab.errors import InputError, Key
+from cnnlab.layers import Layer
 
 NAMED_SECTIONS = ("data", "loss", "optimizer", "schedule")  # where `x` is short for {name: x}
 
@@ -33,11 +34,9 @@ def apply(config: dict[str, Any], dotted: str, value: Any, places: Places) -> No
         slot = _slot(node, name, key, place)
         key = (*key, slot)
         child = node[slot] if isinstance(node, list) else node.get(slot)
-        if isinstance(child, str) and key in [(section,) for section in NAMED_SECTIONS]:
-            child = {"name": child}
-        elif child is None or (key == ("data", "normalize") and not isinstance(child, dict)):
-            child = {}
+        if child is None:
             places.replace(key, place)
+        child = _spelled_out(child, key)
         # A copy, since the caller's dict must not change.
         node[slot] = list(child) if isinstance(child, tuple) else copy(child)
         node = node[slot]
@@ -46,10 +45,30 @@ def apply(config: dict[str, Any], dotted: str, value: Any, places: Places) -> No
     places.replace((*key, slot), place)
 
 
+def _spelled_out(value: Any, key: Key) -> Any:
+    """A short form as the set of options that it stands for, so that one of them can change."""
+    in_layers = [part in ("layers", "shortcut") for part in key]
+    if isinstance(value, dict) or (isinstance(value, list | tuple) and in_layers[-1]):
+        return value
+    if value is None or key == ("data", "normalize"):
+        return {}
+    if isinstance(value, str) and key in [(section,) for section in NAMED_SECTIONS]:
+        return {"name": value}
+    if isinstance(value, str) and in_layers[-2:-1] == [True]:
+        return {value: None}
+    if in_layers[-3:-2] == [True]:
+        return Layer.lookup(key[-1]).spell_out(value)
+    return value
+
+
 def _slot(node: Any, name: str, key: Key, place: str) -> Any:
-    if isinstance(node, dict):
-        return name
     where = ".".join(map(str, key))
+    if isinstance(node, dict):
+        if key[-2:-1] in (("layers",), ("shortcut",)) and len(node) == 1 and name not in node:
+            raise InputError(
+                f"{place}: name the layer's kind too, as in {where}.{next(iter(node))}.{name}."
+            )
+        return name
     if not isinstance(node, list):
         raise InputError(f"{place}: {where} is a single value. Set it as a whole.")
     if not name.isdecimal() or int(name) >= len(node):

@@ -4,6 +4,7 @@ Every scalar stays text, and the option that receives it converts it. So `1e-3` 
 and `no` can be a class's name, neither of which YAML's own guesses allow.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,10 @@ class _Reader:
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
         problem = " ".join(filter(None, [error.context, error.problem]))
+        text = getattr(error.problem_mark, "buffer", None) or ""
+        if pasted := re.search("^[^#\n]*\u00a0", text, re.MULTILINE):  # as web pages have them
+            line = text.count("\n", 0, pasted.end()) + 1
+            return InputError(f"{self.origin}:{line}: there is a no-break space. Type a plain one.")
         if "'\\t'" in problem:
             problem, fix = "there is a tab", "Use spaces."
         else:

@@ -1,6 +1,6 @@
 """The keys of a config. Layers, losses, optimizers, schedules and data bring their own."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 import yaml
@@ -11,7 +11,7 @@ from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource
 from cnnlab.errors import under
 from cnnlab.losses import CrossEntropy, Loss
-from cnnlab.optim import Adam, Optimizer
+from cnnlab.optim import SGD, Adam, Optimizer
 from cnnlab.options import Count, Flag, Options, Positive, Seed, rule
 from cnnlab.schedules import Constant, Schedule
 
@@ -45,6 +45,15 @@ class Config(Options):
     optimizer: Optimizer = field(default_factory=Adam)
     schedule: Schedule = field(default_factory=Constant)
     train: Training = field(default_factory=Training)
+
+    @classmethod
+    def advice(cls, unknown: str, names: list[str]) -> str:
+        """`epochs` is a good word in the wrong place."""
+        sections = {"train": Training, "optimizer": SGD, "model": ModelSection, "data": DataSource}
+        for section, options in sections.items():
+            if unknown in {option.name for option in fields(options)}:
+                return f"It belongs under {section}, as {section}.{unknown}."
+        return super().advice(unknown, names)
 
     def check(self) -> None:
         with under("model"):

@@ -1,5 +1,6 @@
 """Your own pictures, in a folder per class: photos/cat/1.jpg, or photos/train/cat/1.jpg."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.errors import InputError, suggest
 
 SPLITS = ("train", "val", "test")
+LIKE_A_SPLIT = re.compile(r"(train|val(id(ation)?)?|test)(ing)?[ _-]?(set|data|images|\d*)", re.I)
 MOST_NAMED = 50  # unreadable files in one message
 
 FilesByClass = dict[str, list[Path]]
@@ -73,13 +75,16 @@ def _has_splits(path: Path, names: list[str]) -> bool:
     if "train" in names and images.subfolders(path / "train"):
         return True
     # Near misses, such as Training and validation, must not pass for two classes.
-    return bool(names) and all(name.lower().startswith(SPLITS) for name in names)
+    return bool(names) and all(LIKE_A_SPLIT.fullmatch(name) for name in names)
 
 
 def _files_by_class(folder: Path, pictures: list[Path]) -> FilesByClass:
     """Those of the pictures that are in one split's folder, by class, sorted by name."""
     layout = f"Put the images in a folder per class, such as {folder / 'cat' / '1.jpg'}."
     files: FilesByClass = {name: [] for name in images.subfolders(folder)}
+    for name in files:
+        if re.search("[\ud800-\udfff]", name):  # how Python holds bytes that are not text
+            raise InputError(f"The name of {str(folder / name)!r} is not valid UTF-8.\nRename it.")
     depth = len(folder.parts)
     for file in pictures:
         if file.parts[:depth] == folder.parts:

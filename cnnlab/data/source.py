@@ -142,6 +142,9 @@ def _choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
         known = {str(label): int(label) for label in np.unique(labels)}
         if not any(name in known for name in chosen) and len(chosen) == len(known):
             known = dict(zip(chosen, known.values(), strict=True))  # names for unnamed labels
+            if dataset.test and len(stray := np.setdiff1d(dataset.test.y, labels)):
+                problem = f"the test labels include {stray[0]:g}, which no training sample has."
+                raise OptionError(problem, "classes")
     else:
         raise OptionError("the data's targets are not class labels.", "classes")
     for index, name in enumerate(chosen):

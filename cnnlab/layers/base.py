@@ -146,11 +146,16 @@ class Layer(Choice, family="kind of layer"):
             raise
         with under(kind):
             if not isinstance(options, dict | None):
-                own = [option.name for option in fields(member) if not option.kw_only]
-                if not own:
-                    raise OptionError(f"{member.kind} takes no value, but got {show(options)}.")
-                options = {own[0]: options}
+                options = member.spell_out(options)
             return member.from_mapping(options)
+
+    @classmethod
+    def spell_out(cls, value: Any) -> dict[str, Any]:
+        """The options that `kind: value` is short for."""
+        own = [option.name for option in fields(cls) if not option.kw_only]
+        if not own:
+            raise OptionError(f"{cls.kind} takes no value, but got {show(value)}.")
+        return {own[0]: value}
 
     def plain(self) -> Any:
         options = {key: value for key, value in Options.plain(self).items() if value is not None}

@@ -143,6 +143,14 @@ def test_evaluate_matches_classes_by_name(capsys, run):
     assert scores["accuracy"] == run.result["test_accuracy"]
 
 
+def test_evaluate_matches_numbered_classes_and_forgets_the_limit_for_other_data(capsys, tmp_path):
+    cnnlab.fit(write_tiny(tmp_path), {"data.classes": [2, 1, 0], "data.limit": 30}, "run")
+    assert "data.limit is 30" in command(capsys, "evaluate", "run").err
+    sets = ["--set", "data.path=tiny.npz", "--set", "data.classes=", "--json"]
+    scores = json.loads(command(capsys, "evaluate", "run", *sets).out)
+    assert scores["samples"] == 31 and scores["accuracy"] > 0.8
+
+
 def test_predict(capsys, run):
     x = tinted(3, seed=2)[0]
     Path("photos").mkdir()

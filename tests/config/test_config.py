@@ -118,6 +118,7 @@ MERGE_BOMB = "a0: &a0 {}\n" + "".join(
         (edited("name: tiny", "name: ../tiny"), r":1: name"),
         (edited("[6, 6, 3]", "[6, 6, 3"), r":9: .*began on line 8"),
         (edited("tiny\n", "!!python/object/apply:os.getcwd []\n"), r":1: the tag .* not allowed"),
+        (edited("backend: ", "backend:\u00a0"), ":2: .*no-break"),
         ("", r"c\.yaml: is empty"),
         ("# nothing\n", r"c\.yaml: is empty"),
         ("- relu\n", "is not a set of"),
@@ -168,13 +169,30 @@ def test_overrides():
         ("optimizer.lr=0,001", "override optimizer.lr: .*with a point"),
         ("epochs", "write KEY=VALUE"),
         ("model.layers.9=relu", "pick from 0 to 6"),
-        ("model.layers.0.conv.kernel=5", "single value"),
+        ("model.layers.0.kernel=5", r"as in model\.layers\.0\.conv\.kernel"),
+        ("train.epochs.x=5", "single value"),
+        ("lr=0.1", r"as optimizer\.lr"),
         ("data.classes=[a", "--set data.classes"),
     ],
 )
 def test_a_bad_override_is_named(assignment, message):
     with pytest.raises(Error, match=message):
         read(TINY, assignment)
+
+
+def test_an_override_reaches_into_a_layers_short_form():
+    layers = read(
+        TINY, "model.layers.0.conv.kernel=5", "model.layers.1.batchnorm.eps=1"
+    ).model.layers
+    assert (layers[0].filters, layers[0].kernel, layers[1].eps) == (4, 5, 1)
+    assert read(TINY, "schedule=none").schedule.kind == "constant"
+
+
+def test_python_values_mean_what_their_text_would(tmp_path):
+    data = load_config("cnn4", {"data": {"name": "npz", "path": Path("d.npz"), "classes": [0, 1]}})[
+        0
+    ].data
+    assert (data.path, data.classes) == (str(tmp_path / "d.npz"), ["0", "1"])
 
 
 def test_overrides_leave_the_callers_dict_alone():

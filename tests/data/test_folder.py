@@ -185,3 +185,14 @@ def test_a_run_reads_batches_only_and_learns_as_from_arrays(photos, monkeypatch)
         return run.model.state_dict()["dense1.weight"]
 
     np.testing.assert_array_equal(weights("folder", str(path)), weights("npz", "same.npz"))
+
+
+def test_classes_may_begin_like_splits(photos):
+    path = photos("test_tube/1.png", "valve/1.png")
+    assert folder.load(path, SHAPE).classes == ["test_tube", "valve"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name themselves")
+def test_a_class_whose_name_is_not_text_is_named(photos):
+    with pytest.raises(InputError, match=r"caf.*not valid UTF-8"):
+        folder.load(photos("caf\udce9/1.png", "tea/1.png"), SHAPE)
