@@ -28,7 +28,10 @@ USUAL = {
     "kernels": {"kernels": 15},
     "start": {"start": 50},
 }
-PARTS = USUAL | {"compiled": {"compiled": 420}, "sanitizer": {"memcheck": 120, "racecheck": 300}}
+PARTS = USUAL | {
+    "compiled": {"compiled": 420},
+    "sanitizer": {"memcheck": 90, "variants": 120, "racecheck": 210},
+}
 PROBE_SECONDS = 60  # a new machine may be slow to read CUDA's libraries from its disk
 
 PROBE = """
@@ -40,8 +43,20 @@ except cuda.NoGpu as error:
     sys.exit(f"no GPU because {error}. {error.fix}")
 """
 
-# Every kind of layer in cnn4 and vgg16. 40 samples make two whole batches, of which the second is
-# replayed, and a short one.
+# memcheck knows only the bounds of each cudaMalloc, and a pool puts many arrays in one. A graph
+# needs a pool, so steps are launched op by op.
+CNNLAB_WITHOUT_POOLS = """
+import sys
+import cupy
+from cnnlab.backends.base import Backend
+from cnnlab.backends.cuda import CudaBackend
+from cnnlab.cli.main import main
+cupy.cuda.set_allocator(None)
+CudaBackend.replayer = Backend.replayer
+sys.exit(main())
+"""
+
+# Every kind of layer in cnn4 and vgg16. 40 samples make two whole batches and a short one.
 SANITIZED = [
     "model.layers=[{conv: 32}, relu, maxpool, {conv: {filters: 64, bias: false}}, batchnorm, relu,"
     " {conv: {filters: 128, bias: false}}, batchnorm, relu, maxpool, flatten, {dense: 128}, relu,"
@@ -60,7 +75,8 @@ def chosen_stages(parts: list[str], scratch: Path) -> Iterator[Stage]:
 
 def _command(name: str, scratch: Path) -> list[str]:
     python = [sys.executable, "-m"]
-    train = [*python, "cnnlab.train", "--backend", "cuda", "--output", str(scratch / name)]
+    on_the_gpu = ["--backend", "cuda", "--output", str(scratch / name)]
+    train = [*python, "cnnlab.train", *on_the_gpu]
     match name:
         case "doctor":
             return [*python, "cnnlab", "doctor"]
@@ -72,11 +88,17 @@ def _command(name: str, scratch: Path) -> list[str]:
         case "vgg16":
             return [*train, "--config", name, "--epochs", "5"]
         case "memcheck" | "racecheck":
-            # Libraries try CUDA calls to see whether they fail. A real failure raises anyway.
-            tool = ["--tool", name, "--error-exitcode", "1", "--report-api-errors", "no"]
             settings = [f"--set={setting}" for setting in SANITIZED]
-            return ["compute-sanitizer", *tool, *train, "--config", "shapes", *settings]
+            return _sanitized(name, "train", *on_the_gpu, "--config", "shapes", *settings)
+        case "variants":
+            return _sanitized("memcheck", "doctor")
     return [*python, "scripts.benchmarks.gpu", name]
+
+
+def _sanitized(tool: str, *arguments: str) -> list[str]:
+    # Libraries try CUDA calls to see whether they fail. A real failure raises anyway.
+    options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    return ["compute-sanitizer", *options, sys.executable, "-c", CNNLAB_WITHOUT_POOLS, *arguments]
 
 
 def _obstacle(name: str) -> str:

@@ -6,9 +6,11 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from cnnlab.backends.cuda import CudaBackend
 from cnnlab.cli.arguments import overrides, parser
 from cnnlab.config import load_config
 from scripts.benchmarks import check, gpu, wheels
@@ -24,6 +26,28 @@ def with_a_card(monkeypatch):
     monkeypatch.setattr(check, "PROBE", "print('Test Card')")
 
 
+@pytest.mark.parametrize(
+    ("name", "verb"), [("memcheck", "train"), ("variants", "doctor"), ("racecheck", "train")]
+)
+def test_the_sanitizer_sees_no_pool_and_no_graph(monkeypatch, tmp_path, name, verb):
+    command = check._command(name, tmp_path)
+    program, first_argument = command[command.index("-c") + 1 :][:2]
+    assert (command[0], first_argument) == ("compute-sanitizer", verb)
+    cupy, step = Mock(), Mock()
+
+    def main():
+        cupy.cuda.set_allocator.assert_called_once_with(None)
+        CudaBackend.replayer(None)("key", step)  # with no device, only an eager step can run
+        return 7
+
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr("cnnlab.cli.main.main", main)
+    monkeypatch.setattr(CudaBackend, "replayer", CudaBackend.replayer)  # to be put back
+    with pytest.raises(SystemExit, match="7"):
+        exec(program, {})
+    step.assert_called_once()
+
+
 def test_every_stage_runs_and_is_reported(with_a_card, monkeypatch, capsys):
     commands = {
         "doctor": python("print('first'); raise SystemExit('it broke')"),
@@ -36,12 +60,13 @@ def test_every_stage_runs_and_is_reported(with_a_card, monkeypatch, capsys):
     summary = Path("out/summary.txt").read_text()
     assert capsys.readouterr().out.startswith(summary)
     assert [
-        (line[:14].strip(), line[14:24].strip(), line[32:]) for line in summary.split("\n")[:8]
+        (line[:14].strip(), line[14:24].strip(), line[32:]) for line in summary.split("\n")[:9]
     ] == [
         ("GPU", "ok", "Test Card"),
         ("doctor", "FAILED", "it broke"),
         ("kernels", "FAILED", "killed: Terminated"),
         ("memcheck", "FAILED", "cannot start ./no-such-program: No such file or directory"),
+        ("variants", "ok", ""),
         ("racecheck", "ok", ""),
         ("shapes", "ok", "flag 1"),
         ("cnn4", "left out", "CNNLAB_DATA does not name a folder that holds CIFAR-10"),
@@ -91,7 +116,8 @@ def test_the_commands_are_understood(tmp_path):
     assert [stages[part].command[-1] for part in gpu.PARTS] == list(gpu.PARTS)
     for name in ("shapes", "cnn4", "vgg16", "memcheck", "racecheck"):
         command = stages[name].command
-        arguments = parser().parse_args(["train", *command[command.index("cnnlab.train") + 1 :]])
+        verb = command.index("train" if name in check.PARTS["sanitizer"] else "cnnlab.train")
+        arguments = parser().parse_args(["train", *command[verb + 1 :]])
         assert load_config(arguments.config, overrides(arguments))[0].backend == "cuda"
         assert not stages[name].left_out
 

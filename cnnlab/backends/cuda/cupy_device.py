@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any, cast
 
@@ -19,19 +20,34 @@ from cnnlab.backends.cuda.device import Device, Dim3, Graph, Mark, Memory
 from cnnlab.backends.cuda.source import OPTIONS
 
 _SHARED_WITHOUT_ASKING = 48 * 1024
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class _PrivatePool:
     """A graph goes on using memory that Python has freed, so nothing else may be given it."""
 
     def __init__(self, stream: Any) -> None:
-        self.blocks = cupy.cuda.MemoryPool()
-        weakref.finalize(self, _release, self.blocks, stream).atexit = False
+        kept: list[Any] = []
+        self.blocks = cupy.cuda.MemoryPool(partial(_allocate_and_keep, kept))
+        weakref.finalize(self, _release, self.blocks, kept, stream).atexit = False
 
 
-def _release(blocks: Any, stream: Any) -> None:
+def _allocate_and_keep(kept: list[Any], size: int) -> Any:
+    """A pool that runs short lets go of its free blocks, but recorded kernels still use them."""
+    try:
+        kept.append(cupy.cuda.Memory(size))
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status != _OUT_OF_MEMORY:
+            raise
+        # On CUDA's own error the pool would collect garbage and try again, in mid-capture.
+        raise MemoryError(f"cannot allocate {size:,} more bytes for a step's graph") from error
+    return cupy.cuda.MemoryPointer(kept[-1], 0)
+
+
+def _release(blocks: Any, kept: list[Any], stream: Any) -> None:
     stream.synchronize()
     blocks.free_all_blocks()
+    kept.clear()
 
 
 @dataclass

@@ -16,6 +16,7 @@ from cnnlab.backends.cuda.grids import ONE_THREAD, ceil_div, per_value
 from cnnlab.backends.cuda.launcher import Launcher
 from cnnlab.backends.cuda.precision import choose_real
 from cnnlab.backends.cuda.real import FP32
+from cnnlab.backends.cuda.replay import drop_idle_graphs
 
 
 @dataclass(slots=True, eq=False)
@@ -61,8 +62,17 @@ class MemoryOps(Backend):
         """
         dtype = self.dtype if dtype is None else np.dtype(dtype)
         size = prod(shape) * dtype.itemsize
-        owner = Allocation(self.device.allocate(max(size, 1)), size)
+        owner = Allocation(self._allocate(max(size, 1)), size)
         return DeviceArray(owner.ptr, tuple(shape), dtype, owner)
+
+    def _allocate(self, size: int) -> Memory:
+        try:
+            return self.device.allocate(size)
+        except MemoryError:
+            # Between steps, as in validation, the graphs hold a step's memory and use none of it.
+            if not drop_idle_graphs(self.device):
+                raise
+        return self.device.allocate(size)
 
     def empty_real(self, shape: Shape) -> DeviceArray:
         """A new array for activations or their gradients."""

@@ -4,6 +4,7 @@ It holds the device to CuPy's rules for streams, and does copies only once they 
 """
 
 import ctypes
+import gc
 import re
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -12,6 +13,8 @@ import numpy as np
 
 from cnnlab.backends.cuda import source
 from tests.emulator.graphs import Allocation, Pool
+
+OUT_OF_MEMORY = 2
 
 
 class CudaError(RuntimeError):
@@ -74,14 +77,27 @@ class Stream:
 
         def launch(stream):
             assert stream.ptr and not stream.is_non_blocking
-            self._cupy._emulator.replay([(one, []) for one in launches])
+            self._cupy._emulator.replay(launches)
 
         return SimpleNamespace(launch=launch)
 
 
 class MemoryPool:
-    def __init__(self, emulator):
-        self._pool = Pool(emulator.allocate)
+    def __init__(self, allocator):
+        self._allocator, self._pool = allocator, Pool(self._new_block)
+
+    def _new_block(self, size):
+        """As in CuPy: if cudaMalloc fails, give up the free blocks, and then garbage too."""
+        for collects in False, True, False:
+            try:
+                return self._allocator(size)
+            except CudaError as error:
+                if error.status != OUT_OF_MEMORY:
+                    raise
+            if collects:
+                gc.collect()
+            self.free_all_blocks()
+        raise MemoryError(f"Out of memory allocating {size:,} bytes")
 
     def malloc(self, size):
         return self._pool.take(size)
@@ -106,11 +122,12 @@ class StandIn:
         self._emulator, self._streams = emulator, []
         self._current = Stream(self, False)
         self._entered = [self._current]
-        self._default_pool = MemoryPool(emulator)
+        self._default_pool = MemoryPool(self._malloc)
         self._allocators = [self._default_pool.malloc]
         card = {"name": b"Test Card", "major": 6, "minor": 1, "multiProcessorCount": 20}
         card["sharedMemPerBlockOptin"] = emulator.shared_limit
         runtime = SimpleNamespace(
+            CUDARuntimeError=CudaError,
             getDevice=lambda: 0,
             getDeviceProperties=lambda number: card,
             memGetInfo=lambda: (emulator.memory_limit() - emulator.allocated, 1 << 30),
@@ -124,7 +141,8 @@ class StandIn:
             Event=Event,
             Stream=lambda non_blocking=False: Stream(self, non_blocking),
             get_current_stream=lambda: self._current,
-            MemoryPool=lambda: MemoryPool(emulator),
+            Memory=self._malloc,
+            MemoryPool=lambda allocator=self._malloc: MemoryPool(allocator),
             alloc=self._allocate,
             using_allocator=self._using_allocator,
             PinnedMemory=bytearray,
@@ -145,6 +163,12 @@ class StandIn:
     def ascontiguousarray(self, a, dtype):
         memory = self._emulator.borrow(np.ascontiguousarray(a, dtype))
         return self.ndarray(a.shape, dtype, memory)
+
+    def _malloc(self, size):
+        try:
+            return self._emulator.allocate(size)
+        except MemoryError:
+            raise CudaError(OUT_OF_MEMORY, "cudaErrorMemoryAllocation: out of memory") from None
 
     def _allocate(self, size):
         assert self._current.ptr, "the block would be another stream's"
@@ -179,7 +203,7 @@ class StandIn:
             assert all(isinstance(one, np.ndarray) == bool(one.dtype.names) for one in arguments)
             launch = (kernel, grid, block, [value[()] for value in arguments], shared_mem)
             if stream.is_capturing():
-                stream._launches.append(launch)
+                stream._launches.append((launch, self._emulator._named_by(launch[3])))
             else:
                 self._emulator.launch(*launch)
 

@@ -82,6 +82,27 @@ def test_mixed_takes_the_cards_best_type(monkeypatch, capability, best):
     assert note.startswith(f"cuda in {best}")
 
 
+@pytest.mark.parametrize(
+    ("name", "best"),
+    [
+        ("NVIDIA GeForce GTX 1650 Ti with Max-Q Design", "fp32"),
+        ("NVIDIA GeForce GTX 1660 SUPER", "fp32"),
+        ("NVIDIA GeForce MX450", "fp32"),
+        ("NVIDIA T400 4GB", "fp32"),
+        ("Quadro T2000", "fp32"),
+        ("Tesla T4", "fp16"),
+        ("Tesla T10", "fp16"),
+        ("Quadro RTX 4000", "fp16"),
+        ("NVIDIA GeForce RTX 2060", "fp16"),
+    ],
+)
+def test_mixed_is_fp32_on_a_turing_card_without_tensor_cores(name, best):
+    device = EmulatedDevice(capability=(7, 5))
+    device.name = name
+    assert cuda.CudaBackend(device, "mixed").precision == best
+    assert cuda.CudaBackend(device, "fp16").precision == "fp16"
+
+
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "bf16"), ((6, 1), "fp16")])
 def test_a_type_that_the_card_lacks_is_refused(monkeypatch, capability, precision):
     use_card(monkeypatch, capability)

@@ -12,9 +12,9 @@ from cnnlab import memory
 from cnnlab.backends import cuda
 from cnnlab.backends.cuda import NoGpu, open_gpu, probe
 from cnnlab.backends.geometry import Geometry
-from cnnlab.errors import Error
-from tests.backends.cuda.cupy_stand_in import CudaError, StandIn
-from tests.backends.cuda.small_run import images, outcome, trainer
+from cnnlab.errors import Error, RunError
+from tests.backends.cuda.cupy_stand_in import OUT_OF_MEMORY, CudaError, StandIn
+from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.emulator import EmulatedDevice
 from tests.needs import missing
 
@@ -129,6 +129,68 @@ def test_out_of_memory_stays_a_memory_error(cupy):
         open_gpu().zeros((1 << 20,))
 
 
+def test_a_capture_does_not_make_room_by_freeing_what_its_kernels_use(cupy, monkeypatch):
+    gpu = open_gpu()
+    first = gpu.device.capture(lambda: gpu.zeros((100_000,)))
+    tries = calls_of(monkeypatch, cupy._emulator, "allocate")
+    with pytest.raises(MemoryError, match="800,000 more bytes"):
+        gpu.device.capture(lambda: gpu.zeros((200_000,)), sharing=first)
+    assert len(tries) == 1
+    first.launch()
+
+
+def test_a_graph_keeps_the_blocks_that_its_pool_lets_go_of(cupy):
+    gpu = open_gpu()
+    graph = gpu.device.capture(lambda: gpu.zeros((1000,)))
+    graph.pool.blocks.free_all_blocks()  # as CuPy does on reaching CUPY_GPU_MEMORY_LIMIT
+    graph.launch()
+
+
+def test_other_errors_in_a_capture_are_not_called_out_of_memory(cupy):
+    gpu = open_gpu()
+    cupy.cuda.Memory = Mock(side_effect=CudaError(700))
+    with pytest.raises(CudaError):
+        gpu.device.capture(lambda: gpu.zeros((4,)))
+
+
+def test_a_fit_whose_capture_runs_out_of_memory_says_so(cupy):
+    training = trainer("cuda")
+    cupy.cuda.Memory = Mock(side_effect=CudaError(OUT_OF_MEMORY))
+    with pytest.raises(RunError, match=r"out of memory: .* graph") as caught:
+        training.fit(*images(8))
+    assert memory.SMALLER_BATCH in str(caught.value)
+
+
+def test_idle_graphs_make_room_and_are_recorded_again(cupy, monkeypatch):
+    gpu = open_gpu()
+    total, one, replay = gpu.zeros((1,)), gpu.upload(np.ones(1, np.float32)), gpu.replayer()
+    captures = calls_of(monkeypatch, gpu.device, "capture")
+
+    def step():
+        gpu.empty((150_000,))  # more than half of the card
+        gpu.blend(total, 1, one, 1)
+
+    replay("key", step), replay("key", step)
+    gpu.empty((100,))
+    replay("key", step)
+    assert len(captures) == 1
+    gpu.empty((150_000,))
+    replay("key", step)
+    assert len(captures) == 2 and gpu.download(total) == 4
+    with pytest.raises(MemoryError):
+        gpu.empty((300_000,))
+
+
+def test_a_capture_that_runs_out_of_memory_drops_no_graph(cupy):
+    gpu = open_gpu()
+    replay, small = gpu.replayer(), functools.partial(gpu.zeros, (4,))
+    for key in "first", "second", "first":
+        replay(key, small)
+    with pytest.raises(MemoryError):
+        replay("second", lambda: gpu.empty((300_000,)))
+    assert list(replay.graphs) == ["first"]
+
+
 def test_no_cupy(fresh, monkeypatch):
     monkeypatch.setattr(probe, "find_spec", lambda name: None)
     reason, fix = refusal()
@@ -203,5 +265,6 @@ def test_the_real_cupy_has_all_that_the_stand_in_has():
     runtime = real.cuda.runtime
     assert (runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost) == (1, 2)
     assert "InsufficientDriver" in str(runtime.CUDARuntimeError(probe._OLD_DRIVER))
+    assert "MemoryAllocation" in str(runtime.CUDARuntimeError(OUT_OF_MEMORY))
     assert "NoDevice" in str(runtime.CUDARuntimeError(probe._NO_DEVICE))
     assert "StubLibrary" in str(runtime.CUDARuntimeError(probe._STUB_DRIVER))
