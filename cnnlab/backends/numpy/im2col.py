@@ -5,6 +5,7 @@ rows of another (K × R·S·C), the convolution is one product. That matrix is R
 the input, so it is built a cache-sized piece at a time.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,10 @@ from cnnlab.backends.numpy.windows import copy_runs, padded, windows
 
 LEAST_PIXELS = 512  # in a piece; with fewer, the product does too little for each weight it reads
 SMALL_MATRIX = 1 << 17
+# OpenBLAS does a product of up to this many multiply-adds without first rearranging its operands,
+# which with a first layer's few weights would take as long as multiplying them.
+SMALL_PRODUCT = 10**6
+LEAST_BLOCK = 128
 
 
 class Im2col:
@@ -42,7 +47,7 @@ class Im2col:
 
         def work(rows: slice) -> None:
             matrix = self._window_matrix(x, rows)
-            np.matmul(matrix, self.matrix, out=y[:, rows].reshape(len(matrix), -1))
+            np.matmul(matrix, self.matrix, out=y[:, rows].reshape(*matrix.shape[:2], -1))
 
         each_chunk(work, y.shape[1], self._rows_at_once(x))
 
@@ -52,9 +57,11 @@ class Im2col:
         """dw = dyᵀ · windows"""
 
         def work(rows: slice) -> np.ndarray:
-            term = scratch.empty((len(self.w), self.w[0].size), dy.dtype)
-            deltas = dy[:, rows].reshape(-1, len(self.w))
-            return np.matmul(deltas.T, self._window_matrix(x, rows), out=term)
+            matrix = self._window_matrix(x, rows)
+            deltas = dy[:, rows].reshape(*matrix.shape[:2], -1).transpose(0, 2, 1)
+            terms = scratch.empty((len(matrix), len(self.w), self.w[0].size), dy.dtype)
+            np.matmul(deltas, matrix, out=terms)
+            return terms[0] if len(terms) == 1 else terms.sum(axis=0)
 
         if dx is not None:
             self._input_gradient(dy, dx)
@@ -103,7 +110,7 @@ class Im2col:
         return self.rows_at_once if len(x) == 1 else 2 * self.geometry.output[0]
 
     def _window_matrix(self, x: np.ndarray, rows: slice) -> np.ndarray:
-        """(pixels, R·S·C): the windows of those output rows."""
+        """(blocks, pixels, R·S·C): the windows of those output rows."""
         band = self.geometry
         if (height := rows.stop - rows.start) < band.output[0]:
             padding = band.padding[0] - rows.start * band.stride[0], band.padding[1]
@@ -112,4 +119,8 @@ class Im2col:
         view = view.reshape(*view.shape[:4], -1)  # in NHWC a window's row, S·C values, is one run
         matrix = scratch.empty_like(view)
         copy_runs(matrix, view)
-        return matrix.reshape(-1, view.shape[3] * view.shape[4])
+        pixels = math.prod(view.shape[:3])
+        if (fitting := SMALL_PRODUCT // self.w.size) >= LEAST_BLOCK:
+            block = math.gcd(pixels, 1 << (fitting.bit_length() - 1))
+            pixels = block if block >= LEAST_BLOCK else pixels
+        return matrix.reshape(-1, pixels, self.w[0].size)

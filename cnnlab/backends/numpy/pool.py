@@ -5,6 +5,7 @@ cell (r, s) of every window. Pooling is then elementwise work on contiguous arra
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -30,10 +31,11 @@ def max_pool_into(
     y: np.ndarray, winners: np.ndarray | None, x: np.ndarray, geometry: Geometry
 ) -> None:
     def work(images: slice) -> None:
-        planes = _planes(x[images], geometry, -np.inf)
-        np.maximum.reduce(planes, out=y[images])
         if winners is None:
+            _max_without_winners(y[images], x[images], geometry)
             return
+        planes = _planes(x[images], geometry, -np.inf)
+        _largest(planes, out=y[images])
         won = np.equal(planes, y[images], out=winners[:, images])
         if geometry.padding != (0, 0):  # padding must not win, even against −∞
             won &= _is_input(geometry)
@@ -43,6 +45,20 @@ def max_pool_into(
             taken |= plane
 
     each_chunk(work, len(x), 2 * per_chunk(x[0].size))
+
+
+def _max_without_winners(y: np.ndarray, x: np.ndarray, geometry: Geometry) -> None:
+    """Inference needs no planes: the largest of each window's rows, then of its columns."""
+    frame, (p, q), (down, across) = padded(x, geometry, -np.inf), geometry.output, geometry.stride
+    rows = scratch.empty((len(x), p, *frame.shape[2:]), x.dtype)
+    _largest([frame[:, r::down][:, :p] for r in range(geometry.kernel[0])], out=rows)
+    _largest([rows[:, :, s::across][:, :, :q] for s in range(geometry.kernel[1])], out=y)
+
+
+def _largest(arrays: Sequence[np.ndarray] | np.ndarray, out: np.ndarray) -> None:
+    np.maximum(arrays[0], arrays[-1], out=out)
+    for array in arrays[1:-1]:
+        np.maximum(out, array, out=out)
 
 
 def max_pool_backward(dy: np.ndarray, winners: np.ndarray, geometry: Geometry) -> np.ndarray:

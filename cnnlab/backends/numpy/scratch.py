@@ -5,11 +5,12 @@ the system must fault in and clear; a recycled block is ready, and often still i
 """
 
 import math
+import sys
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,26 +18,32 @@ from numpy.typing import DTypeLike
 SMALL = 1 << 16  # bytes; malloc recycles these well by itself
 CACHE_LINE = 64
 
-# Free blocks by (thread, size). A thread takes back its own, which its core has cached.
-_free: defaultdict[tuple[int, int], list[memoryview]] = defaultdict(list)
+
+class Block(NamedTuple):
+    memory: np.ndarray  # every array in it, and every view of those, holds a reference to this
+    start: int  # of its first whole cache line
+
+
+# By (thread, size). A thread takes only its own, which its core has cached, so none needs a lock.
+_blocks: defaultdict[tuple[int, int], list[Block]] = defaultdict(list)
 _users: list[None] = []
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Like np.empty."""
-    count = math.prod(shape)
-    size = count * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= SMALL or not _users:
         return np.empty(shape, dtype)
     # Four sizes to each doubling: few enough to be reused, and at most a fifth is wasted.
     step = 1 << (size.bit_length() - 3)
     size = -(-size // step) * step
-    blocks = _free[threading.get_ident(), size]
-    block = blocks.pop() if blocks else _allocate(size)
-    array = np.frombuffer(block, dtype, count)
-    # Every view of the array keeps it alive, so this fires only after the last of them has gone.
-    weakref.finalize(array, blocks.append, block)
-    return array.reshape(shape)
+    blocks = _blocks[threading.get_ident(), size]
+    for block in blocks:
+        if _references(block) == _UNUSED:
+            break
+    else:
+        blocks.append(block := _allocate(size))
+    return np.ndarray(shape, dtype, block.memory, block.start)
 
 
 def empty_like(array: np.ndarray) -> np.ndarray:
@@ -45,17 +52,23 @@ def empty_like(array: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def recycling() -> Iterator[None]:
-    """Keeps free blocks for reuse, and gives them back to the system when the work is over."""
+    """Keeps blocks for reuse, and gives them back to the system when the work is over."""
     _users.append(None)
     try:
         yield
     finally:
         _users.pop()
         if not _users:
-            _free.clear()
+            _blocks.clear()
 
 
-def _allocate(size: int) -> memoryview:
+def _allocate(size: int) -> Block:
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    start = -memory.ctypes.data % CACHE_LINE
-    return memory[start : start + size].data
+    return Block(memory, -memory.ctypes.data % CACHE_LINE)
+
+
+def _references(block: Block) -> int:
+    return sys.getrefcount(block.memory)
+
+
+_UNUSED = _references(_allocate(0))  # the count differs between versions of Python

@@ -2,28 +2,26 @@
 
 NumPy threads only its matrix products, which leaves copies and elementwise work on one core. So
 BLAS is held to one thread, and each of our threads does all the work for its own chunks; NumPy
-lets go of the GIL meanwhile. The chunks are dealt out the same way every time, so sums repeat
-bit for bit.
+lets go of the GIL meanwhile. Whichever thread takes a chunk, the chunks' results are added in the
+same order, so a run repeats bit for bit.
 """
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController, threadpool_info
 
 from cnnlab.backends.numpy import scratch
 
-CHUNK_VALUES = 1 << 18
+CHUNK_VALUES = 1 << 19
 """A few arrays of this many values fit in the cache together. With smaller chunks, NumPy's calls
 are so short that the threads spend their time handing the GIL to each other."""
-
-T = TypeVar("T")
 
 
 class _ThisThread(threading.local):
@@ -45,44 +43,44 @@ def working(threads: int) -> Iterator[None]:
         _this_thread.threads = before
 
 
-def each_share(work: Callable[[slice], T], count: int, least: int = 1) -> list[T]:
-    """Calls `work` once a thread, on equal parts of range(count) no shorter than `least`.
+def each_chunk(work: Callable[[slice], object], count: int, size: int) -> None:
+    """Calls `work` on slices no longer than `size` that together cover range(count).
 
     Inside `work`, this function and the next two stay on the thread that calls them.
     """
+    if 0 < count < size:  # the usual case inside another chunk
+        work(slice(0, count))
+    else:
+        _run(lambda _, chunk: work(chunk), _chunks(count, size))
+
+
+def each_share(work: Callable[[slice], object], count: int, least: int, each: int = 1) -> None:
+    """The same for work that needs no chunks: `each` parts a thread, no shorter than `least`."""
     threads = _this_thread.threads
-    parts = min(threads, count // max(least, 1))
-    if parts <= 1:
-        return [work(slice(0, count))]
-    first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
-    pool = _pool(threads - 1, os.getpid())
-    futures = [pool.submit(_help, work, share) for share in others]
-    _this_thread.threads = 1
-    try:
-        result = work(first)
-    finally:
-        _this_thread.threads = threads
-        wait(futures)
-    return [result, *(future.result() for future in futures)]
-
-
-def each_chunk(work: Callable[[slice], object], count: int, size: int) -> None:
-    """Calls `work` on slices of about `size` that together cover range(count)."""
-
-    def work_through(share: slice) -> None:
-        for chunk in _chunks(share, size):
-            work(chunk)
-
-    each_share(work_through, count, least=size // 2)
+    parts = 1 if threads == 1 else min(threads * each, count // max(least, 1))
+    _run(lambda _, share: work(share), _cut(count, max(parts, 1)))
 
 
 def sum_chunks(work: Callable[[slice], np.ndarray], count: int, size: int) -> np.ndarray:
-    """The sum of work(chunk) over those slices. It adds into the arrays that `work` returns."""
+    """The sum of work(chunk), first chunk to last. It adds into the first one's array."""
+    if count < size:
+        return work(slice(0, count))
+    waiting: dict[int, np.ndarray] = {}
+    lock, added = threading.Lock(), 0
+    total: np.ndarray
 
-    def add_up(share: slice) -> np.ndarray:
-        return _total(map(work, _chunks(share, size)))
+    def add(index: int, chunk: slice) -> None:
+        nonlocal total, added
+        term = work(chunk)
+        with lock:
+            waiting[index] = term
+            while added in waiting:
+                term = waiting.pop(added)
+                total = np.add(total, term, out=total) if added else term
+                added += 1
 
-    return _total(iter(each_share(add_up, count, least=size // 2)))
+    _run(add, _chunks(count, size))
+    return total
 
 
 def per_chunk(values_each: int) -> int:
@@ -100,21 +98,50 @@ def describe_blas() -> str:
     return "; ".join(found) or np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
-def _chunks(share: slice, size: int) -> Iterator[slice]:
-    for start in range(share.start, share.stop, size):
-        yield slice(start, min(start + size, share.stop))
+def _chunks(count: int, size: int) -> list[slice]:
+    """Even slices, and if that costs little, as many as will keep every thread busy to the end."""
+    needed, threads = -(-count // size), _this_thread.threads
+    return _cut(count, min(needed + -needed % threads, 2 * needed, count))
 
 
-def _total(terms: Iterator[np.ndarray]) -> np.ndarray:
-    total = next(terms)
-    for term in terms:
-        total += term
-    return total
+def _cut(count: int, parts: int) -> list[slice]:
+    return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
-def _help(work: Callable[[slice], T], share: slice) -> T:
+def _run(work: Callable[[int, slice], object], chunks: list[slice]) -> None:
+    """Each thread takes the next chunk when it is free, so a slow core holds nobody up."""
+    threads, queue = _this_thread.threads, deque(enumerate(chunks))
+
+    def work_through() -> None:
+        try:
+            while True:
+                try:
+                    job = queue.popleft()
+                except IndexError:
+                    return
+                work(*job)
+        finally:
+            queue.clear()  # after an error or Ctrl-C, the others stop too
+
+    if threads == 1 or len(chunks) <= 1:
+        return work_through()
+    pool = _pool(threads - 1, os.getpid())
+    helpers = [pool.submit(_quietly, work_through) for _ in range(min(threads, len(chunks)) - 1)]
+    _this_thread.threads = 1
+    try:
+        work_through()
+    finally:
+        _this_thread.threads = threads
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()  # raises what it raised
+    return None
+
+
+def _quietly(work: Callable[[], None]) -> None:
     with np.errstate(all="ignore"):
-        return work(share)
+        work()
 
 
 @cache

@@ -234,11 +234,13 @@ def _transforms(
 def _products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a[point] · b[point] for each point: most of the arithmetic."""
     out = scratch.empty((len(a), a.shape[1], b.shape[2]), a.dtype)
-    each_share(lambda points: np.matmul(a[points], b[points], out=out[points]), len(a))
+    each_share(lambda points: np.matmul(a[points], b[points], out=out[points]), len(a), 1, each=6)
     return out
 
 
 def _each_filter(matrix: np.ndarray, filters: np.ndarray, out: np.ndarray) -> None:
     """out[k] = matrix · filters[k]"""
     least = per_chunk(4 * filters[0].size)
-    each_share(lambda some: np.matmul(matrix, filters[some], out=out[some]), len(filters), least)
+    each_share(
+        lambda some: np.matmul(matrix, filters[some], out=out[some]), len(filters), least, each=4
+    )

@@ -31,21 +31,41 @@ def test_chunks_cover_everything_once(count, size, workers):
 
 
 def test_all_threads_work_at_once_and_inner_loops_stay_on_their_own():
-    everyone = threading.Barrier(4, timeout=60)
+    everyone, found = threading.Barrier(4, timeout=60), []
 
     def work(_):
         everyone.wait()
-        return threads.each_share(lambda _: threading.get_ident(), 100)
+        threads.each_share(lambda _: found.append(threading.get_ident()), 100, least=1)
 
     with threads.working(4):
-        found = threads.each_share(work, 4)
-    assert [len(inner) for inner in found] == [1] * 4
-    assert len({inner[0] for inner in found}) == 4
+        threads.each_chunk(work, 4, 1)
+    assert len(found) == len(set(found)) == 4
+
+
+def test_a_sum_keeps_its_order_whichever_chunk_finishes_first():
+    last_is_done = threading.Event()
+
+    def work(chunk):
+        if chunk.start == 0:
+            assert last_is_done.wait(60)
+        if chunk.start == 3:
+            last_is_done.set()
+        return np.float32([[1e8, 1, -1e8, 1][chunk.start]])
+
+    with threads.working(2):
+        assert threads.sum_chunks(work, 4, 1) == 1  # in float32, 1e8 + 1 is 1e8
 
 
 def test_an_error_on_another_thread_reaches_the_caller():
+    both = threading.Barrier(2, timeout=60)
+
+    def work(_):
+        both.wait()
+        return 1 / (threading.current_thread() is caller)
+
+    caller = threading.current_thread()
     with threads.working(2), pytest.raises(ZeroDivisionError):
-        threads.each_share(lambda share: 1 / (1 - share.start), 2)
+        threads.each_chunk(work, 2, 1)
 
 
 def test_a_run_repeats_bit_for_bit_even_beside_another_and_restores_blas(monkeypatch):
@@ -67,4 +87,4 @@ def test_scratch_memory_is_reused_only_once_every_view_has_gone():
         assert second.ctypes.data != address
         del view
         assert scratch.empty((100, 1000), np.float32).ctypes.data == address
-    assert not scratch._free
+    assert not scratch._blocks
