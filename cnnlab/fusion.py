@@ -5,16 +5,21 @@ The plan is a list of layers of its own. Names, summaries and model files never 
 
 from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from cnnlab.backends.base import Array, Backend
 from cnnlab.backends.block import Affine, Block, Fused, Norm
-from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool
+from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import Context, Layer, grad_of, value_of
+from cnnlab.layers.chain import backward_all, forward_all
 
 STAGES = ((Conv, Dense), BatchNorm, Activation, MaxPool)
 """A block takes at most one layer of each, in this order."""
+
+POOL_FIRST = (Conv, MaxPool, BatchNorm, Activation)
+"""Or in this order, if it has the first three."""
 
 
 class FusedLayer(Layer):
@@ -35,28 +40,83 @@ class FusedLayer(Layer):
         return self.fused.backward(dy, saved, ctx.need_dx)
 
 
+class FusedResidual(Layer):
+    """Stands for a residual layer and the activation after it: y = φ(layers(x) + shortcut(x)).
+
+    `end` is one block of the main branch's last layers, the sum and φ. `start` is what precedes it.
+    """
+
+    def __init__(
+        self, name: str | None, start: list[Layer], end: FusedLayer, shortcut: list[Layer]
+    ) -> None:
+        super().__init__(name=name)
+        self.start, self.end, self.shortcut = start, end, shortcut
+
+    def branches(self) -> dict[str, list[Layer]]:
+        return {"layers": [*self.start, self.end], "shortcut": self.shortcut}
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        both = forward_all(self.start, x, ctx), forward_all(self.shortcut, x, ctx)
+        return self.end.forward(both, ctx)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        need_dx = ctx.need_dx
+        ctx.need_dx = need_dx or any(layer.learns() for layer in self.start)
+        main, side = self.end.backward(dy, ctx)
+        main = backward_all(self.start, main, ctx, need_dx)
+        side = backward_all(self.shortcut, side, ctx, need_dx)
+        return ctx.ops.add(main, side) if need_dx else None
+
+
 def plan(layers: Sequence[Layer], ops: Backend, training: bool) -> list[Layer]:
     """From left to right, takes the longest block that the backend can fuse, or else one layer."""
     planned: list[Layer] = []
     while layers:
-        for count in range(_block_length(layers), 1, -1):
-            if fused := ops.fuse(_block(layers[:count], training)):
-                planned.append(FusedLayer(layers[:count], fused))
-                break
-        else:
-            count = 1
-            planned.append(_with_planned_branches(layers[0], ops, training))
+        first, count = _plan_first(layers, ops, training)
+        planned.append(first)
         layers = layers[count:]
     return planned
+
+
+def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[Layer, int]:
+    """The plan's next layer, and how many of the `layers` it stands for."""
+    for count in range(_block_length(layers), 1, -1):
+        if fused := ops.fuse(_block(layers[:count], training)):
+            return FusedLayer(layers[:count], fused), count
+    match layers:
+        case [Residual() as residual, Activation() as activation, *_]:
+            if both := _plan_residual(residual, activation, ops, training):
+                return both, 2
+    return _with_planned_branches(layers[0], ops, training), 1
+
+
+def _plan_residual(
+    residual: Residual, activation: Activation, ops: Backend, training: bool
+) -> Layer | None:
+    match residual.layers:
+        case [*start, Conv() | Dense() as affine, BatchNorm() as norm]:
+            end: list[Layer] = [affine, norm, activation]
+        case [*start, BatchNorm() as norm]:
+            end = [norm, activation]
+        case _:
+            return None
+    if not (fused := ops.fuse(replace(_block(end, training), residual=True))):
+        return None
+    start, shortcut = plan(start, ops, training), plan(residual.shortcut, ops, training)
+    return FusedResidual(residual.name, start, FusedLayer(end, fused), shortcut)
 
 
 def _block_length(layers: Sequence[Layer]) -> int:
     if not isinstance(layers[0], Conv | Dense | BatchNorm):
         return 0
     count = 0
-    for stage in STAGES:
+    for stage in POOL_FIRST if _pools_first(layers) else STAGES:
         count += count < len(layers) and isinstance(layers[count], stage)
     return count
+
+
+def _pools_first(layers: Sequence[Layer]) -> bool:
+    return len(layers) >= 3 and all(map(isinstance, layers, POOL_FIRST[:3]))
 
 
 def _block(layers: Sequence[Layer], training: bool) -> Block:
@@ -81,7 +141,7 @@ def _block(layers: Sequence[Layer], training: bool) -> Block:
             parts |= {"function": layer.kind, "slope": layer.negative_slope()}
         elif isinstance(layer, MaxPool):
             parts["pool"] = layer.geometry
-    return Block(**parts, training=training)
+    return Block(**parts, training=training, pool_first=_pools_first(layers))
 
 
 def _with_planned_branches(layer: Layer, ops: Backend, training: bool) -> Layer:

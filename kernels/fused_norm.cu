@@ -6,8 +6,8 @@
 // arithmetic. These kernels are faster because z and φ(z) never go to memory: the forward pass
 // reads x once, and the backward pass works z out again from x.
 //
-// x is a matrix (pixels, channels), shared out as in slices.cuh.
-#include "functions.cuh"
+// x is a matrix (pixels, channels), shared out as in slices.cuh. normalizer.cuh has the formulas.
+#include "normalizer.cuh"
 #include "winners.cuh"
 
 // φ, as its number in functions.cuh. Fixing it when compiling leaves the loops without branches.
@@ -19,7 +19,7 @@ constexpr Function PHI = (Function)FUNCTION;
 // ---- The statistics ----
 
 // partial (gridDim.y, 2, channels) gets Σ d and Σ d², for where no convolution has summed them.
-// d = x − the channel's first value, which stays small even if the mean dwarfs the spread.
+// d = x − the channel's first value.
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) distance_sums(
     const real* __restrict__ x, float* __restrict__ partial, int pixels, int channels) {
     int c = my_channel();
@@ -27,13 +27,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) distance_sums(
     if (c < channels) {
         Values origin = load(x + c);
         for_my_rows(pixels, [&](int pixel) {
-            Values v = load(x + pixel * channels + c);
-#pragma unroll
-            for (int j = 0; j < WIDTH; j++) {
-                float d = v[j] - origin[j];
-                sums.first[j] += d;
-                sums.second[j] += d * d;
-            }
+            add_distances(sums, load(x + pixel * channels + c), origin);
         });
     }
     write_partial(sums, partial, channels);
@@ -66,26 +60,6 @@ extern "C" __global__ void statistics(
     running_mean[c] = blended(running_mean + c, keep, mean[c], momentum);
     running_variance[c] = blended(running_variance + c, keep, variance[c] * unbiased, momentum);
 }
-
-// The constants of a thread's channels.
-struct Normalizer {
-    Values centre, inverse_sigma, gain, shift;
-
-    __device__ __forceinline__ Normalizer(
-        const float* mean, const float* variance, const float* gamma, const float* beta,
-        float eps) {
-#pragma unroll
-        for (int j = 0; j < WIDTH; j++) {
-            int c = my_channel() + j;
-            centre[j] = mean[c], shift[j] = beta[c];
-            inverse_sigma[j] = rsqrtf(variance[c] + eps);
-            gain[j] = (gamma ? gamma[c] : 1.0f) * inverse_sigma[j];
-        }
-    }
-
-    // Both passes must round alike, or they could disagree on which side of 0 a value lies.
-    __device__ float z(int j, float x) const { return fmaf(x - centre[j], gain[j], shift[j]); }
-};
 
 // ---- Forward ----
 
@@ -138,69 +112,13 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_gradient_sums(
     Sums sums{};
     if (c < channels) {
         Normalizer norm(mean, variance, gamma, beta, eps);
-        for_my_rows(rows, [&](int row) {
-            Values gradient = load(dy + row * channels + c), v = load(x + row * channels + c);
-#pragma unroll
-            for (int j = 0; j < WIDTH; j++) {
-                float dz = gradient[j] * derivative_at(PHI, norm.z(j, v[j]), slope);
-                sums.first[j] += dz;
-                sums.second[j] += dz * (v[j] - norm.centre[j]);
-            }
-        });
-#pragma unroll
-        for (int j = 0; j < WIDTH; j++) sums.second[j] *= norm.inverse_sigma[j];
+        auto dy_of = [&](int row) { return load(dy + row * channels + c); };
+        sums = gradient_sums<PHI>(dy_of, x, norm, slope, rows, channels);
     }
     write_partial(sums, partial, channels);
 }
 
-// Second pass: dx = γ/σ · (dz − (∂L/∂β + x̂ ∂L/∂γ) / pixels). The last two terms are the paths
-// through the mean and the variance, so they are there only if those came from this batch.
-// dy_of(pixel) is the gradient that reaches φ(z).
-template <class Gradient>
-__device__ __forceinline__ void write_dx(
-    Gradient dy_of, const real* x, real* dx, const Normalizer& norm, Sums sums, float slope,
-    bool from_batch, int pixels, int channels) {
-    int c = my_channel();
-    // `indirect(j, x)` is what those two paths take from dz. Choosing it outside the loop leaves no
-    // branch between the loads.
-    auto write = [&](auto indirect) {
-        for_my_rows(pixels, [&](int pixel) {
-            Values gradient = dy_of(pixel), v = load(x + pixel * channels + c);
-#pragma unroll
-            for (int j = 0; j < WIDTH; j++) {
-                float dz = gradient[j] * derivative_at(PHI, norm.z(j, v[j]), slope);
-                gradient[j] = norm.gain[j] * (dz - indirect(j, v[j]));
-            }
-            store_pack(dx + pixel * channels + c, gradient);
-        });
-    };
-    if (!from_batch) return write([](int, float) { return 0.0f; });
-
-    float share = 1.0f / pixels;
-    Values level, tilt;
-#pragma unroll
-    for (int j = 0; j < WIDTH; j++) {
-        level[j] = share * sums.first[j];
-        tilt[j] = share * sums.second[j] * norm.inverse_sigma[j];
-    }
-    write([&](int j, float value) { return level[j] + (value - norm.centre[j]) * tilt[j]; });
-}
-
-// Finishes the first pass's sums; one thread for each channel also writes them out. A frozen layer
-// has no first pass, and so no parts.
-__device__ __forceinline__ Sums finish_sums(
-    const float* partial, float* dgamma, float* dbeta, int parts, int channels) {
-    Sums sums = read_partial(partial, parts, channels);
-    int c = my_channel();
-    if (c >= channels || first_row() > 0) return sums;
-#pragma unroll
-    for (int j = 0; j < WIDTH; j++) {
-        if (dbeta) dbeta[c + j] = sums.first[j];
-        if (dgamma) dgamma[c + j] = sums.second[j];
-    }
-    return sums;
-}
-
+// Second pass: dx, with no pool and with one. It also writes dgamma and dbeta.
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_backward(
     const real* __restrict__ dy, const real* __restrict__ x, real* __restrict__ dx,
     MAY_BE_NULL const float* __restrict__ partial, int parts, bool from_batch,
@@ -213,7 +131,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_backward(
     if (c >= channels) return;
     Normalizer norm(mean, variance, gamma, beta, eps);
     auto dy_of = [&](int pixel) { return load(dy + pixel * channels + c); };
-    write_dx(dy_of, x, dx, norm, sums, slope, from_batch, pixels, channels);
+    auto store = [&](int pixel, const Values& v) { store_pack(dx + pixel * channels + c, v); };
+    write_dx<PHI>(dy_of, store, x, norm, sums, slope, from_batch, pixels, channels);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_pool_backward(
@@ -229,5 +148,6 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_pool_backward(
     if (c >= g.C) return;
     Normalizer norm(mean, variance, gamma, beta, eps);
     auto dy_of = [&](int pixel) { return gradient_of_pixel(dy, winners, pixel, c, g); };
-    write_dx(dy_of, x, dx, norm, sums, slope, from_batch, g.N * g.H * g.W, g.C);
+    auto store = [&](int pixel, const Values& v) { store_pack(dx + pixel * g.C + c, v); };
+    write_dx<PHI>(dy_of, store, x, norm, sums, slope, from_batch, g.N * g.H * g.W, g.C);
 }

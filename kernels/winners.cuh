@@ -78,3 +78,25 @@ __device__ __forceinline__ Values gradient_of_pixel(
         gradient[j] = covered & (won.cell[j] == cell) ? gradient[j] : 0.0f;
     return gradient;
 }
+
+// The same from the window's side, for a dy that costs too much to work out again at each pixel.
+// A window writes every pixel up to the next window or the map's edge, so all are written once.
+__device__ __forceinline__ void spread_over_window(
+    const Values& dy, const unsigned char* winners, real* dx, int window, int c, const Window& g) {
+    int line = window / g.Q, n = line / g.P, p = line % g.P, q = window % g.Q;
+    int top = p * g.stride_h, left = q * g.stride_w, corner = (n * g.H + top) * g.W + left;
+    int rows = p + 1 < g.P ? g.stride_h.value : g.H - top;
+    int columns = q + 1 < g.Q ? g.stride_w.value : g.W - left;
+    Winners won = *(const Winners*)(winners + window * g.C + c);
+#pragma unroll 1
+    for (int r = 0; r < rows; r++) {
+#pragma unroll 1
+        for (int s = 0; s < columns; s++) {
+            int cell = (r < g.R) & (s < g.S) ? r * g.S + s : -1;
+            Values gradient;
+#pragma unroll
+            for (int j = 0; j < WIDTH; j++) gradient[j] = won.cell[j] == cell ? dy[j] : 0.0f;
+            store_pack(dx + (corner + r * g.W + s) * g.C + c, gradient);
+        }
+    }
+}

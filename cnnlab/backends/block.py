@@ -45,6 +45,12 @@ class Norm:
 class Block:
     """affine → norm → activation → max pool. It has two or more of them, and an affine or a norm.
 
+    Two variants have a norm. A backend that does not know them must decline them.
+
+    pool_first   affine → max pool → norm → activation
+    residual     affine → norm → + shortcut → activation. Its x is the pair (x, shortcut), and its
+                 dx the pair of their gradients, of which `need_dx` concerns only the first.
+
     The arrays are views of the model's parameters, so they stay where they are as values change.
     """
 
@@ -54,6 +60,8 @@ class Block:
     slope: float = 0.0
     pool: Geometry | None = None
     training: bool = True  # False promises that it will run only for inference
+    pool_first: bool = False
+    residual: bool = False
 
 
 class Fused(ABC):

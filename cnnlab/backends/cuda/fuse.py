@@ -6,6 +6,8 @@ from cnnlab.backends.block import Block, Fused
 from cnnlab.backends.cuda.conv import ConvOps
 from cnnlab.backends.cuda.fused_affine import FusedPool, FusedReLU
 from cnnlab.backends.cuda.fused_norm import FusedNorm
+from cnnlab.backends.cuda.fused_pool_norm import FusedPoolNorm
+from cnnlab.backends.cuda.fused_residual import FusedNormAdd
 from cnnlab.backends.geometry import Geometry
 
 _MOST_CELLS = 255  # of a window: winners.cuh numbers them in a byte, and needs one number more
@@ -15,6 +17,10 @@ class FuseOps(ConvOps):
     def fuse(self, block: Block) -> Fused | None:
         if block.pool and not _is_simple(block.pool):
             return None
+        if block.norm and block.residual:
+            return FusedNormAdd(self, block, block.norm) if block.function == "relu" else None
+        if block.norm and block.pool and block.pool_first:
+            return FusedPoolNorm(self, block, block.norm, block.pool)
         if block.norm:
             return FusedNorm(self, block, block.norm)
         if block.affine is None or block.function not in ("relu", None):

@@ -29,8 +29,8 @@ class Saved(NamedTuple):
     x: DeviceArray  # the norm's input
     moments: Moments
     from_batch: bool
-    winners: DeviceArray | None
-    winning_x: DeviceArray | None
+    winners: DeviceArray | None = None
+    winning_x: DeviceArray | None = None
 
 
 class FusedNorm(Fused):
@@ -41,21 +41,35 @@ class FusedNorm(Fused):
         self.constants = (("FUNCTION", function.item()),)
 
     def forward(self, x: DeviceArray, training: bool, learning: bool) -> tuple[DeviceArray, Saved]:
-        block_input, partial = x, None
+        saved = self.up_to_the_norm(x, training, learning)
+        y, winners, winning_x = self._apply(saved.x, saved.moments, training)
+        return y, saved._replace(winners=winners, winning_x=winning_x)
+
+    def backward(self, dy: DeviceArray, saved: Saved, need_dx: bool) -> DeviceArray | None:
+        return self.back_from_the_sums(dy, saved, self._gradient_sums(dy, saved), need_dx)
+
+    def up_to_the_norm(self, block_input: DeviceArray, training: bool, learning: bool) -> Saved:
+        """The norm's input, and the moments to normalise it with."""
+        x, partial = block_input, None
         from_batch = self.norm.from_batch(training, self._pixels(x))
         if a := self.affine:
             # mean(x²) − mean(x)² loses digits as the mean outgrows the spread. 16-bit values have
             # fewer to lose, so the epilogue's sums are good enough, unless a bias moves the mean.
             summed = from_batch and a.b is None and self.gpu.real is not FP32
             x, partial = self.gpu.affine(x, a.w, a.b, a.geometry, statistics=summed)
-        moments = self.norm.running_mean, self.norm.running_var
-        if from_batch:
-            moments = self._moments(x, partial, learning)
-        y, winners, winning_x = self._apply(x, moments, training)
-        return y, Saved(block_input, x, moments, from_batch, winners, winning_x)
+        if not from_batch:
+            moments = self.norm.running_mean, self.norm.running_var
+        elif partial is None:
+            moments = self._moments(x, self._distance_sums(x), learning, origin=x)
+        else:
+            moments = self._moments(x, partial, learning, origin=None)
+        return Saved(block_input, x, moments, from_batch)
 
-    def backward(self, dy: DeviceArray, saved: Saved, need_dx: bool) -> DeviceArray | None:
-        dx = self._input_gradient(dy, saved, self._gradient_sums(dy, saved))
+    def back_from_the_sums(
+        self, dy: DeviceArray, saved: Saved, partial: DeviceArray | None, need_dx: bool
+    ) -> DeviceArray | None:
+        """The backward pass, once `partial` has the sums for ∂L/∂β and ∂L/∂γ."""
+        dx = self._input_gradient(dy, saved, partial)
         if a := self.affine:
             return self.gpu.affine_backward(dx, saved.input, a.w, a.geometry, a.dw, a.db, need_dx)
         return dx if need_dx else None
@@ -66,13 +80,18 @@ class FusedNorm(Fused):
             return len(block_input) * prod(self.affine.geometry.output)
         return prod(block_input.shape[:-1])
 
-    def _moments(self, x: DeviceArray, partial: DeviceArray | None, learning: bool) -> Moments:
-        gpu, norm, slices = self.gpu, self.norm, Slices(self.gpu, x)
-        size, origin = (slices.rows, slices.channels), None
-        if partial is None:
-            partial, origin = slices.partial_sums(), x
-            self._launch(slices, "distance_sums", x, partial, *size)
+    def _distance_sums(self, x: DeviceArray) -> DeviceArray:
+        slices = Slices(self.gpu, x)
+        partial = slices.partial_sums()
+        self._launch(slices, "distance_sums", x, partial, slices.rows, slices.channels)
+        return partial
 
+    def _moments(
+        self, x: DeviceArray, partial: DeviceArray, learning: bool, origin: DeviceArray | None
+    ) -> Moments:
+        """`partial` has the sums of distances from the origin's first pixel, or else from 0."""
+        gpu, norm, slices = self.gpu, self.norm, Slices(self.gpu, x)
+        size = (slices.rows, slices.channels)
         mean, variance = gpu.empty(x.shape[-1:]), gpu.empty(x.shape[-1:])
         running = (norm.running_mean, norm.running_var) if learning else (None, None)
         gpu.launch(
@@ -113,17 +132,21 @@ class FusedNorm(Fused):
         self, dy: DeviceArray, saved: Saved, partial: DeviceArray | None
     ) -> DeviceArray:
         """It also writes dgamma and dbeta."""
-        x, norm = saved.x, self.norm
+        x = saved.x
         dx, slices = self.gpu.empty_real(x.shape), Slices(self.gpu, x, dy)
-        parts = 0 if partial is None else len(partial)
-        sums = (partial, parts, saved.from_batch, norm.dgamma, norm.dbeta)
-        shared = (x, dx, *sums, *self._settings(saved.moments))
+        shared = (x, dx, *self._second_pass(saved, partial))
         if self.pool is None:
             self._launch(slices, "norm_backward", dy, *shared, slices.rows, slices.channels)
         else:
             g = pool_window(x, self.pool)
             self._launch(slices, "norm_pool_backward", dy, saved.winners, *shared, g)
         return dx
+
+    def _second_pass(self, saved: Saved, partial: DeviceArray | None) -> tuple[Any, ...]:
+        """What every kernel needs to get from dy to dx, dgamma and dbeta."""
+        parts, norm = 0 if partial is None else len(partial), self.norm
+        sums = (partial, parts, saved.from_batch, norm.dgamma, norm.dbeta)
+        return *sums, *self._settings(saved.moments)
 
     def _settings(self, moments: Moments) -> tuple[Any, ...]:
         """What every kernel needs to get from x to φ(z)."""

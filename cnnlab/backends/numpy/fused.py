@@ -20,6 +20,8 @@ from cnnlab.backends.numpy.update import blend
 
 
 def fuse(block: Block) -> Fused | None:
+    if block.pool_first or block.residual:
+        return None
     if block.function not in (None, "relu") and (block.training or block.pool):
         return None
     if block.affine is None:

@@ -15,10 +15,9 @@ from cnnlab.backends.block import Affine, Block, Norm
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.config import load_config
-from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool
+from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import walk
-from cnnlab.network import Network
 from tests.backends.cuda.rounding import (
     FLOAT32,
     activations,
@@ -51,6 +50,8 @@ class Case(NamedTuple):
     learning: bool = True
     nan: bool = False
     mean: float = 0.0  # of the bias, or with no affine of the input
+    pool_first: bool = False
+    residual: bool = False
 
 
 def eighths(rng, *shape):
@@ -79,7 +80,8 @@ def build(case, rng):
         pool = Geometry.of(tuple(outer[1:]), *case.pool, "valid")
     if case.nan:
         x.flat[0] = np.nan
-    return x, Block(affine, norm, case.function, 0.1, pool)
+    variant = {"pool_first": case.pool_first, "residual": case.residual}
+    return x, Block(affine, norm, case.function, 0.1, pool, **variant)
 
 
 def on_gpu(gpu, block):
@@ -91,13 +93,19 @@ def on_gpu(gpu, block):
     return replace(block, affine=affine, norm=norm)
 
 
-def plain(cpu, gpu, block, x, dy, case):
-    """(y, dx). What passes between the affine and the rest is rounded, as the GPU stores it."""
+def plain(cpu, gpu, block, x, shortcut, dy, case):
+    """(y, dx, the shortcut's gradient).
+
+    What passes between the affine and the rest is rounded, as the GPU stores it.
+    """
     a, n, function, pool = block.affine, block.norm, block.function, block.pool
     v = x
     if a:
         v = cpu.conv(x, a.w, a.b, a.geometry) if a.geometry else cpu.dense(x, a.w, a.b)
     z = v = rounded(gpu, v)
+    if block.pool_first:
+        _, winners = cpu.max_pool(np.nan_to_num(v, nan=np.inf), pool)  # on a GPU, a NaN wins
+        v, _ = cpu.max_pool(v, pool)
     if n:
         count = v.size // v.shape[-1]
         from_batch = n.from_batch(case.training, count)
@@ -107,19 +115,27 @@ def plain(cpu, gpu, block, x, dy, case):
         if from_batch and case.learning:
             cpu.blend(n.running_mean, 1 - n.momentum, mean, n.momentum)
             cpu.blend(n.running_var, 1 - n.momentum, variance, n.momentum * count / (count - 1))
+    if block.residual:
+        z = cpu.add(z, shortcut)
     y = activated = cpu.activate(function, z, block.slope) if function else z
-    if pool:
+    if pool and not block.pool_first:
         y, winners = cpu.max_pool(activated, pool)
         dy = cpu.max_pool_backward(dy, winners, pool)
     if function:
         kept = z if function in ("leaky_relu", "gelu") else activated
         dy = cpu.activate_backward(function, dy, kept, block.slope)
+    dz = dy
     if n:
         settings = (n.gamma, n.eps, from_batch, n.dgamma, n.dbeta)
         dy = cpu.normalize_backward(dy, v, mean, variance, *settings)
+    if block.pool_first:  # NumPy multiplies by a mask, which would hand a NaN to the losers too
+        won = cpu.max_pool_backward(np.ones_like(dy), winners, pool)
+        dy = np.where(won, cpu.max_pool_backward(dy, winners, pool), 0)
     if a and a.geometry:
-        return y, cpu.conv_backward(rounded(gpu, dy), x, a.w, a.geometry, a.dw, a.db, True)
-    return y, cpu.dense_backward(rounded(gpu, dy), x, a.w, a.dw, a.db, True) if a else dy
+        dy = cpu.conv_backward(rounded(gpu, dy), x, a.w, a.geometry, a.dw, a.db, True)
+    elif a:
+        dy = cpu.dense_backward(rounded(gpu, dy), x, a.w, a.dw, a.db, True)
+    return y, dy, dz
 
 
 def compare(gpu, case, seed=0):
@@ -127,10 +143,14 @@ def compare(gpu, case, seed=0):
     x, block = build(case, rng)
     ours = on_gpu(gpu, block)
     fused = gpu.fuse(ours)
-    y, saved = fused.forward(activations(gpu, x), case.training, case.learning)
+    given, shortcut = activations(gpu, x), None
+    if case.residual:
+        shortcut = eighths(rng, *case.shape)
+        given = given, activations(gpu, shortcut)
+    y, saved = fused.forward(given, case.training, case.learning)
     dy = rounded(gpu, rng.normal(0.5, 1, y.shape))
     with cpu.working():
-        expected_y, expected_dx = plain(cpu, gpu, block, x, dy, case)
+        expected_y, expected_dx, expected_dz = plain(cpu, gpu, block, x, shortcut, dy, case)
     check_activations(gpu, y, expected_y)
     if block.norm:
         check_floats(gpu, ours.norm.running_mean, block.norm.running_mean)
@@ -139,6 +159,9 @@ def compare(gpu, case, seed=0):
         return
 
     dx = fused.backward(activations(gpu, dy), saved, need_dx=True)
+    if case.residual:
+        dx, dz = dx
+        np.testing.assert_array_equal(gpu.download(dz), expected_dz)
     # Between a norm and an affine, a gradient may round the other way than the reference's.
     ulp = gpu.real.epsilon if block.norm and block.affine else 0.0
     check(gpu, dx, expected_dx, gpu.real.dtype, gpu.real.epsilon / 2, FLOAT32 + ulp)
@@ -181,6 +204,24 @@ def test_norm_blocks_of_random_shapes(device, precision, wide, function):
         compare(gpu, random_case(np.random.default_rng(seed), wide, function=function), seed)
 
 
+@pytest.mark.parametrize(
+    ("precision", "wide", "function"),
+    [("fp32", False, "tanh"), ("bf16", True, "gelu"), ("fp16", True, "leaky_relu")],
+)
+def test_pool_first_blocks_of_random_shapes(device, precision, wide, function):
+    gpu, rng = open_backend(device, precision), np.random.default_rng(0)
+    cases = (random_case(rng, wide, function=function, pool_first=True) for _ in range(20))
+    for seed, case in enumerate(case for case in cases if case.pool):
+        compare(gpu, case, seed)
+
+
+@pytest.mark.parametrize(("precision", "wide"), [("fp32", True), ("bf16", True), ("fp16", False)])
+def test_residual_blocks_of_random_shapes(device, precision, wide):
+    gpu, rng = open_backend(device, precision), np.random.default_rng(0)
+    for seed in range(16):
+        compare(gpu, random_case(rng, wide, pool=None, residual=True), seed)
+
+
 @pytest.mark.parametrize("wide", [True, False], ids=["wide", "odd_channels"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_affine_blocks_of_random_shapes(device, precision, wide):
@@ -211,6 +252,33 @@ def test_special_blocks(device, precision, name):
     compare(open_backend(device, precision), SPECIAL[name])
 
 
+POOLED = Case((2, 4, 4, 8), function="gelu", pool=HALVE, pool_first=True)
+ADDED = Case((2, 4, 4, 8), residual=True)
+SPECIAL_VARIANTS = {
+    "pool_first_one_window": POOLED._replace(shape=(1, 3, 3, 8)),
+    "pool_first_largest_window": POOLED._replace(shape=(8, 16, 18, 8), pool=((15, 17), (15, 17))),
+    "pool_first_many_windows_a_thread": POOLED._replace(shape=(3, 63, 61, 8), affine=False),
+    "pool_first_nan": POOLED._replace(affine=False, nan=True),
+    "pool_first_nan_frozen": POOLED._replace(affine=False, nan=True, frozen=True),
+    "residual_dense": ADDED._replace(shape=(9, 40), bias=True),
+    "residual_one_value_a_channel": ADDED._replace(shape=(1, 16)),
+    "residual_many_pixels_a_thread": ADDED._replace(shape=(3, 31, 30, 8), affine=False),
+    "residual_nan": ADDED._replace(affine=False, nan=True),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_VARIANTS)
+def test_special_pool_first_and_residual_blocks(device, name):
+    compare(open_backend(device, "bf16"), SPECIAL_VARIANTS[name])
+
+
+def test_a_mean_that_dwarfs_the_spread_after_a_pool(device):
+    compare(
+        open_backend(device),
+        POOLED._replace(shape=(3, 9, 9, 7), function="tanh", mean=1e4, affine=False),
+    )
+
+
 @pytest.mark.parametrize("affine", [True, False], ids=["from_a_bias", "in_the_input"])
 def test_a_mean_that_dwarfs_the_spread(device, affine):
     compare(open_backend(device), Case((3, 9, 9, 8), affine, bias=True, mean=1e4))
@@ -220,12 +288,14 @@ def shipped_cases():
     """The blocks of every shipped config at a small batch. A large map is cut to a strip."""
     cases = set()
     for path in resources.folder("configs").glob("*.yaml"):
-        top = Network(load_config(path)[0].model).layers
+        top = load_config(path)[0].network.layers
         for layers in [top, *(b for layer in walk(top) for b in layer.branches().values())]:
             while layers:
                 count = max(fusion._block_length(layers), 1)
                 run, layers = layers[:count], layers[count:]
                 cases.add(_case_of(run))
+        for residual in (layer for layer in walk(top) if isinstance(layer, Residual)):
+            cases.add(_case_of(residual.layers[-2:])._replace(function="relu", residual=True))
     return sorted(cases - {None}, key=repr)
 
 
@@ -243,12 +313,15 @@ def _case_of(run):
     side = max(size, default=1)
     shape = (1, 4, size[1], 8) if side > 32 else (1 if side > 2 else 4, *size, channels)
     bias, gamma = bool(affine and affine.b), bool(norm and norm.scale)
-    return Case(shape, bool(affine), bool(norm), function, window, bias, gamma)
+    case = Case(shape, bool(affine), bool(norm), function, window, bias, gamma)
+    return case._replace(pool_first=fusion._pools_first(run))
 
 
 def test_the_blocks_of_the_shipped_configs(device):
     gpu, cases = open_backend(device, "bf16"), shipped_cases()
     assert Case((1, 32, 32, 64), pool=HALVE) in cases  # vgg16's second
+    assert POOLED._replace(shape=(1, 31, 31, 64), gamma=False) in cases  # cifar10_fast's first
+    assert ADDED._replace(shape=(1, 4, 4, 512)) in cases  # resnet18's last
     for case in cases:
         compare(gpu, case)
 
@@ -268,6 +341,7 @@ def test_other_pools_are_declined(pool):
     _, block = build(Case((1, *pool.input, 8)), np.random.default_rng(0))
     assert gpu.fuse(block) is not None
     assert gpu.fuse(replace(block, pool=pool)) is None
+    assert gpu.fuse(replace(block, pool=pool, pool_first=True)) is None
 
 
 @pytest.mark.parametrize(

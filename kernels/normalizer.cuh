@@ -1,0 +1,107 @@
+// The formulas of batch normalisation, for the fused kernels:  z = γ x̂ + β,  x̂ = (x − mean) / σ
+//
+// x is a matrix (pixels, channels), shared out as in slices.cuh.
+#pragma once
+#include "functions.cuh"
+#include "slices.cuh"
+
+// Adds a pixel to Σ d and Σ d², from which the mean and the variance follow. d = x − origin, and
+// with the channel's first value as the origin it stays small even if the mean dwarfs the spread.
+__device__ __forceinline__ void add_distances(Sums& sums, const Values& x, const Values& origin) {
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        float d = x[j] - origin[j];
+        sums.first[j] += d;
+        sums.second[j] += d * d;
+    }
+}
+
+// The constants of a thread's channels.
+struct Normalizer {
+    Values centre, inverse_sigma, gain, shift;
+
+    __device__ __forceinline__ Normalizer(
+        const float* mean, const float* variance, const float* gamma, const float* beta,
+        float eps) {
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+            int c = my_channel() + j;
+            centre[j] = mean[c], shift[j] = beta[c];
+            inverse_sigma[j] = rsqrtf(variance[c] + eps);
+            gain[j] = (gamma ? gamma[c] : 1.0f) * inverse_sigma[j];
+        }
+    }
+
+    // Both passes must round alike, or they could disagree on which side of 0 a value lies.
+    __device__ float z(int j, float x) const { return fmaf(x - centre[j], gain[j], shift[j]); }
+};
+
+// ---- Backward. dy_of(pixel) is the gradient that reaches φ(z), and dz = dy · φ′(z). ----
+
+// First pass: this thread's share of ∂L/∂β = Σ dz and ∂L/∂γ = Σ dz x̂.
+template <Function phi, class Gradient>
+__device__ __forceinline__ Sums gradient_sums(
+    Gradient dy_of, const real* x, const Normalizer& norm, float slope, int pixels, int channels) {
+    int c = my_channel();
+    Sums sums{};
+    for_my_rows(pixels, [&](int pixel) {
+        Values gradient = dy_of(pixel), v = load(x + pixel * channels + c);
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+            float dz = gradient[j] * derivative_at(phi, norm.z(j, v[j]), slope);
+            sums.first[j] += dz;
+            sums.second[j] += dz * (v[j] - norm.centre[j]);
+        }
+    });
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) sums.second[j] *= norm.inverse_sigma[j];
+    return sums;
+}
+
+// Finishes the first pass's sums; one thread for each channel also writes them out. A frozen layer
+// has no first pass, and so no parts.
+__device__ __forceinline__ Sums finish_sums(
+    const float* partial, float* dgamma, float* dbeta, int parts, int channels) {
+    Sums sums = read_partial(partial, parts, channels);
+    int c = my_channel();
+    if (c >= channels || first_row() > 0) return sums;
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        if (dbeta) dbeta[c + j] = sums.first[j];
+        if (dgamma) dgamma[c + j] = sums.second[j];
+    }
+    return sums;
+}
+
+// Second pass: dx = γ/σ · (dz − (∂L/∂β + x̂ ∂L/∂γ) / pixels). The last two terms are the paths
+// through the mean and the variance, so they are there only if those came from this batch.
+// store(pixel, dx) takes each result.
+template <Function phi, class Gradient, class Store>
+__device__ __forceinline__ void write_dx(
+    Gradient dy_of, Store store, const real* x, const Normalizer& norm, Sums sums, float slope,
+    bool from_batch, int pixels, int channels) {
+    int c = my_channel();
+    // `indirect(j, x)` is what those two paths take from dz. Choosing it outside the loop leaves no
+    // branch between the loads.
+    auto write = [&](auto indirect) {
+        for_my_rows(pixels, [&](int pixel) {
+            Values gradient = dy_of(pixel), v = load(x + pixel * channels + c);
+#pragma unroll
+            for (int j = 0; j < WIDTH; j++) {
+                float dz = gradient[j] * derivative_at(phi, norm.z(j, v[j]), slope);
+                gradient[j] = norm.gain[j] * (dz - indirect(j, v[j]));
+            }
+            store(pixel, gradient);
+        });
+    };
+    if (!from_batch) return write([](int, float) { return 0.0f; });
+
+    float share = 1.0f / pixels;
+    Values level, tilt;
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        level[j] = share * sums.first[j];
+        tilt[j] = share * sums.second[j] * norm.inverse_sigma[j];
+    }
+    write([&](int j, float value) { return level[j] + (value - norm.centre[j]) * tilt[j]; });
+}
