@@ -20,18 +20,20 @@ from scripts.benchmarks.stages import ROOT, Outcome, Stage, run, run_all
 
 # Each part's stages, with their seconds.
 USUAL = {
-    "doctor": {"doctor": 60},
-    "tests": {"tests": 110},
-    "train": {"shapes": 20, "cnn4": 15, "vgg16": 25},
-    "steps": {"steps": 80},
-    "convolutions": {"convolutions": 40},
+    "doctor": {"doctor": 50},
+    "tests": {"tests": 105},
+    "train": {"shapes": 20, "cnn4": 15, "vgg16": 20},
+    "steps": {"steps": 70},
+    "accuracy": {"accuracy": 45},
+    "convolutions": {"convolutions": 35},
     "kernels": {"kernels": 15},
-    "start": {"start": 50},
+    "start": {"start": 40},
 }
 PARTS = USUAL | {
     "compiled": {"compiled": 420},
     "sanitizer": {"memcheck": 90, "variants": 120, "racecheck": 210},
 }
+RACES = ("steps", "compiled", "accuracy")  # against PyTorch; the summary shows their tables
 PROBE_SECONDS = 60  # a new machine may be slow to read CUDA's libraries from its disk
 
 PROBE = """
@@ -56,9 +58,11 @@ CudaBackend.replayer = Backend.replayer
 sys.exit(main())
 """
 
-# Every kind of layer in cnn4 and vgg16. 40 samples make two whole batches and a short one.
+# Every kind of fused block. 40 samples make two whole batches and a short one.
 SANITIZED = [
     "model.layers=[{conv: 32}, relu, maxpool, {conv: {filters: 64, bias: false}}, batchnorm, relu,"
+    " {residual: [{conv: {filters: 64, bias: false}}, batchnorm]}, relu,"
+    " {conv: {filters: 64, bias: false}}, maxpool, batchnorm, gelu,"
     " {conv: {filters: 128, bias: false}}, batchnorm, relu, maxpool, flatten, {dense: 128}, relu,"
     " {dense: 4}, softmax]",
     "data.limit=40",
@@ -103,9 +107,10 @@ def _sanitized(tool: str, *arguments: str) -> list[str]:
 
 def _obstacle(name: str) -> str:
     data = os.environ.get("CNNLAB_DATA")
-    if name in ("cnn4", "vgg16") and not (data and any(Path(data).expanduser().glob("cifar-10-*"))):
+    has_cifar = data and any(Path(data).expanduser().glob("cifar-10-*"))
+    if name in ("cnn4", "vgg16", "accuracy") and not has_cifar:
         return "CNNLAB_DATA does not name a folder that holds CIFAR-10"
-    if name in ("steps", "convolutions", "compiled") and not PathFinder.find_spec("torch"):
+    if name in (*RACES, "convolutions") and not PathFinder.find_spec("torch"):
         return "PyTorch is not installed"
     return ""
 
@@ -175,7 +180,7 @@ def report(parts: list[str], patience: float, log: Path, scratch: Path) -> Itera
         outcomes.append(outcome)
         yield outcome
     for outcome in outcomes:
-        if outcome.failed or (outcome.verdict == "ok" and outcome.name in ("steps", "compiled")):
+        if outcome.failed or (outcome.verdict == "ok" and outcome.name in RACES):
             yield "\n".join(["", f"{outcome.name}:", *(line[:160] for line in outcome.lines[-15:])])
 
 

@@ -1,6 +1,6 @@
 """The CUDA backend beside PyTorch, in bf16. docs/gpu-performance.md explains the tables.
 
-python -m scripts.benchmarks.gpu steps|compiled|convolutions|kernels|start [--rounds N]
+python -m scripts.benchmarks.gpu steps|compiled|accuracy|convolutions|kernels|start [--rounds N]
 """
 
 import argparse
@@ -11,16 +11,17 @@ from cnnlab.errors import Error
 from scripts.benchmarks import gpu_kernels, gpu_start
 from scripts.benchmarks.workloads import Workload
 
-PARTS = ("steps", "compiled", "convolutions", "kernels", "start")
+PARTS = ("steps", "compiled", "accuracy", "convolutions", "kernels", "start")
 WORKLOADS = [Workload("cnn4", 128), Workload("vgg16", 128)]
 LARGE = [Workload("vgg16", 1024)]
+RECIPE = "cifar10_fast"
 
 
 def report(part: str, rounds: int) -> Iterator[str]:
     """The last line sums it up."""
     if part not in ("kernels", "start"):
         # Before CuPy, so that PyTorch loads the CUDA libraries that it was built with.
-        from scripts.benchmarks import gpu_convolutions, gpu_steps
+        from scripts.benchmarks import gpu_accuracy, gpu_convolutions, gpu_steps
     gpu, note = backends.select("cuda", "bf16")
     yield note
     match part:
@@ -28,6 +29,8 @@ def report(part: str, rounds: int) -> Iterator[str]:
             yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["eager", "graphed"], rounds)
         case "compiled":
             yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["compiled"], rounds)
+        case "accuracy":
+            yield from gpu_accuracy.report(RECIPE)
         case "convolutions":
             yield from gpu_convolutions.report(gpu, WORKLOADS, rounds)
         case "kernels":

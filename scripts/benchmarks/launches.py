@@ -21,6 +21,7 @@ from scripts.benchmarks import workloads
 from scripts.benchmarks.workloads import Workload
 
 PRECISIONS = ("bf16", "fp16", "fp32")
+BATCHES = {"cnn4": 128, "vgg16": 128, "resnet18": 128, "cifar10_fast": 1024}
 
 
 class Recorder(Device):
@@ -59,7 +60,7 @@ class Recorder(Device):
         work()
         return Mock()
 
-    mark = allocate_pinned = copy_in_beside = lend = borrow = Mock()
+    mark = allocate_pinned = copy_in_beside = lend = borrow = connect = Mock()
 
 
 class Launch(NamedTuple):
@@ -102,11 +103,11 @@ def _cell(workload: Workload, precision: str) -> str:
 
 def main() -> None:
     """Prints the table of docs/gpu-performance.md."""
-    print(f"| Config | {' | '.join(f'`{precision}`' for precision in PRECISIONS)} |")
-    print("|---" * (1 + len(PRECISIONS)) + "|")
-    for network in ("cnn4", "vgg16"):
-        cells = [_cell(Workload(network, 128), precision) for precision in PRECISIONS]
-        print(f"| `{network}` | {' | '.join(cells)} |")
+    print(f"| Config | Batch | {' | '.join(f'`{precision}`' for precision in PRECISIONS)} |")
+    print("|---" * (2 + len(PRECISIONS)) + "|")
+    for network, batch in BATCHES.items():
+        cells = [_cell(Workload(network, batch), precision) for precision in PRECISIONS]
+        print(f"| `{network}` | {batch} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

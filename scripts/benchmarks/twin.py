@@ -1,5 +1,7 @@
 """The same network in PyTorch, with the same weights: the benchmarks' peer, the tests' oracle."""
 
+from fnmatch import fnmatchcase
+
 import torch
 from torch import nn
 
@@ -31,6 +33,7 @@ class Twin(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.named: dict[str, nn.Module] = {}
+        self.learning = [one.name for one in model._network.parameters if one.trainable]
         layers = model._network.layers
         self.body = self._sequence(layers[:-1] if layers[-1].kind == model._loss.final else layers)
         tensors = {name: torch.from_numpy(value) for name, value in model.state_dict().items()}
@@ -52,8 +55,18 @@ class Twin(nn.Module):
         options = {
             key: value for key, value in ours.plain().items() if key not in ("name", "groups")
         }
-        learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return getattr(torch.optim, type(ours).__name__)(learning, **options, **more)
+        return getattr(torch.optim, type(ours).__name__)(self._groups(ours), **options, **more)
+
+    def _groups(self, ours: optim.Optimizer) -> list[dict]:
+        """A parameter belongs to the first group that matches its name."""
+        groups, left = [], self.learning
+        for group in [*ours.groups, optim.Group("*")]:
+            names = [name for name in left if fnmatchcase(name, group.match)]
+            left = [name for name in left if name not in names]
+            lr, decay = ours.lr * group.lr_factor, ours.weight_decay * group.decay_factor
+            if tensors := [self._own(name) for name in names]:
+                groups.append({"params": tensors, "lr": lr, "weight_decay": decay})
+        return groups
 
     def _own(self, name: str) -> torch.Tensor:
         layer, _, tensor = name.rpartition(".")

@@ -131,6 +131,38 @@ def test_compiled(capsys, torch, torch_cuda, monkeypatch):
     assert traced
 
 
+def test_accuracy(capsys, torch_cuda, device, monkeypatch):
+    from scripts.benchmarks.twin_run import Accuracy, TwinRun
+
+    # Class 1 is the brighter, which two epochs are enough to learn.
+    y = np.arange(12) % 2
+    x = np.random.default_rng(0).integers(64, size=(12, 4, 4, 3)) + 128 * y[:, None, None, None]
+    x = x.astype(np.uint8)
+    np.savez("data.npz", x_train=x[:8], y_train=y[:8], x_test=x[8:], y_test=[0, 1, 0, 0])
+    recipe = TINY.format(optimizer="{name: sgd, lr: 0.1}").replace(
+        "cifar10, classes: [cat, dog]", "npz, path: data.npz, augment: {flip: alternate}"
+    )
+    more = "train: {epochs: 2, batch_size: 4}\ntest_augment: {flip: true}"
+    Path("fast.yaml").write_text(recipe + more)
+    monkeypatch.setattr(gpu, "RECIPE", "fast.yaml")
+    epochs, train, accuracy = [], TwinRun.train, TwinRun.accuracy
+
+    def slow_train(run, split):
+        epochs.append(run.config.train.epochs)
+        return 0 * train(run, split) + 1000
+
+    monkeypatch.setattr(TwinRun, "train", slow_train)
+    monkeypatch.setattr(TwinRun, "accuracy", lambda *a: Accuracy(accuracy(*a).augmented, 0.125))
+    header, ours, theirs, [verdict] = printed(capsys, "accuracy")[2:]
+    assert epochs == [1, 2] and device.replays > 0
+    assert header == ["fast.yaml", "training, s", "accuracy", "without test_augment"]
+    assert (ours[0], ours[2:]) == ("cnnlab", ["75.00%", "75.00%"])
+    assert theirs == ["PyTorch eager", "1000.00", "75.00%", "12.50%"]
+    start = f"fast.yaml: 75.00% in {ours[1]} s; PyTorch eager 75.00% in 1000.00 s; speed-up "
+    assert verdict.startswith(start)
+    assert 1000 / number(verdict.removeprefix(start)) == pytest.approx(number(ours[1]), abs=0.01)
+
+
 def test_convolutions(capsys, torch_cuda, device):
     lines = printed(capsys, "convolutions")
     assert [line[0] for line in lines[3:-1]] == [

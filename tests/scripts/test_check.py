@@ -122,6 +122,14 @@ def test_the_commands_are_understood(tmp_path):
         assert not stages[name].left_out
 
 
+def test_the_race_to_accuracy_needs_cifar(tmp_path):
+    [stage] = check.chosen_stages(["accuracy"], tmp_path)
+    assert "CIFAR-10" in stage.left_out
+    (tmp_path / "data/cifar-10-batches-bin").mkdir(parents=True)
+    [stage] = check.chosen_stages(["accuracy"], tmp_path)
+    assert "CIFAR-10" not in stage.left_out
+
+
 def test_which_tests_run(with_a_card, monkeypatch, tmp_path, capsys):
     files = {
         "backends/test_ops.py": "",

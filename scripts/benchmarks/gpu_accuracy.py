@@ -1,0 +1,49 @@
+"""A config's whole run on the real data: its seconds and its accuracy, ours beside PyTorch's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from cnnlab.cluster import Cluster
+from cnnlab.config import load_config
+from cnnlab.preparation import prepare
+from cnnlab.tables import table
+from scripts.benchmarks import gpu_peer
+from scripts.benchmarks.twin_run import Accuracy, TwinRun
+from scripts.benchmarks.workloads import LR
+
+WARM_UP = {"train.epochs": 1, "optimizer.lr": LR}
+"""A run that is thrown away, in which our kernels compile and cuDNN tries its algorithms."""
+
+
+class Finish(NamedTuple):
+    seconds: float  # of training
+    accuracy: Accuracy
+
+    def cells(self) -> list[str]:
+        return [f"{self.seconds:.2f}", *(f"{share:.2%}" for share in self.accuracy)]
+
+
+def report(config: str) -> Iterator[str]:
+    yield gpu_peer.start()
+    _race(config, WARM_UP)
+    ours, theirs = _race(config, {})
+    header = [config, "training, s", "accuracy", "without test_augment"]
+    yield table(header, [["cnnlab", *ours.cells()], ["PyTorch eager", *theirs.cells()]])
+    yield (
+        f"{config}: {ours.accuracy.augmented:.2%} in {ours.seconds:.2f} s; "
+        f"PyTorch eager {theirs.accuracy.augmented:.2%} in {theirs.seconds:.2f} s; "
+        f"speed-up {theirs.seconds / ours.seconds:.2f}×"
+    )
+
+
+def _race(name: str, overrides: Mapping[str, Any]) -> tuple[Finish, Finish]:
+    """(ours, PyTorch's), from the same first weights."""
+    config, _ = load_config(name, {"backend": "cuda", "precision": "bf16", **overrides})
+    trainer, data = prepare(config, from_checkpoint=False, cluster=Cluster())
+    peer = TwinRun(config, trainer.model, gpu_peer.DEVICE, bf16=True)
+
+    history = trainer.fit(*data.train, config.train.epochs)
+    scores = trainer.model.evaluate(*data.test)
+    accuracy = Accuracy(scores["accuracy"], scores["plain_accuracy"])
+    ours = Finish(sum(row["seconds"] for row in history), accuracy)
+    return ours, Finish(peer.train(data.train), peer.accuracy(data.test))

@@ -1,0 +1,140 @@
+"""A config's whole run in PyTorch eager, with the data and its augmentation on the device.
+
+It starts from cnnlab's weights and draws cnnlab's batches, so only rounding sets the two apart.
+"""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.functional import cross_entropy
+
+from cnnlab import Model
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.config import Config
+from cnnlab.data.dataset import Split
+from cnnlab.errors import InputError
+from cnnlab.losses import CrossEntropy
+from cnnlab.randomness import permutation, random_bits, stream_key
+from scripts.benchmarks.twin import Twin
+
+
+class Accuracy(NamedTuple):
+    augmented: float  # with the config's test_augment
+    plain: float
+
+
+class TwinRun:
+    """`model` is the config's, untrained. Images are (N, H, W, C) until they reach the twin."""
+
+    def __init__(self, config: Config, model: Model, device: str, bf16: bool) -> None:
+        _require_supported(config)
+        self.config, self.device, self.bf16 = config, device, bf16
+        self.preprocessing = model._preprocessing
+        self.augmentation = config.data.augment.plan(model.input_shape, config.seed)
+        self.twin = Twin(model).to(device, memory_format=torch.channels_last)
+
+    def train(self, split: Split) -> float:
+        """Returns the seconds of the epochs, as cnnlab's train_seconds counts them."""
+        config, (images, labels) = self.config, self._upload(split)
+        size, epochs = config.train.batch_size, config.train.epochs
+        starts = range(0, len(images) - (size - 1 if config.train.drop_last else 0), size)
+        optimizer = self.twin.optimizer(config.optimizer, fused=True)
+        rates = [group["lr"] for group in optimizer.param_groups]
+        self.twin.train()
+        began = self._time_when_idle()
+        for epoch in range(epochs):
+            order = permutation(stream_key(config.seed, f"shuffle {epoch}"), len(images))
+            x, y = self._shuffled(images, order, epoch), labels[self._tensor(order)]
+            for done, start in enumerate(starts, epoch * len(starts)):
+                factor = config.schedule.at(done, len(starts), epochs)
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = rate * factor
+                self._step(optimizer, x[start : start + size], y[start : start + size])
+        return self._time_when_idle() - began
+
+    def accuracy(self, split: Split) -> Accuracy:
+        scores, labels = self.scores(split), self._tensor(split.y)
+        return Accuracy(*((z.argmax(1) == labels).double().mean().item() for z in scores))
+
+    @torch.inference_mode()
+    def scores(self, split: Split) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits with test-time augmentation, and without."""
+        self.twin.eval()
+        images, _ = self._upload(split)
+        views, found = self.config.test_augment.plan(images.shape[1:]), []
+        for view in views:
+            seen = images[:, self._tensor(view.rows)][:, :, self._tensor(view.columns)]
+            batches = seen.split(self.config.train.batch_size)
+            found.append(torch.cat([self._logits(batch) for batch in batches]))
+        return sum(view.weight * z for view, z in zip(views, found, strict=True)), found[0]
+
+    def _step(self, optimizer: torch.optim.Optimizer, x: torch.Tensor, y: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        smoothing = self.config.loss.label_smoothing
+        cross_entropy(self._logits(x), y, label_smoothing=smoothing).backward()
+        optimizer.step()
+
+    def _logits(self, images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
+            z = self.twin(images.permute(0, 3, 1, 2))  # which is channels_last
+        return z.float() if self.bf16 else z
+
+    def _shuffled(self, images: torch.Tensor, order: np.ndarray, epoch: int) -> torch.Tensor:
+        """The whole epoch in one gather, which costs PyTorch less than one for each batch."""
+        _, height, width, channels = images.shape
+        flipped, down, across = map(self._tensor, _draws(self.augmentation, order, epoch))
+        rows, columns = self._reflected(height, down), self._reflected(width, across)
+        columns = torch.where(flipped[:, None] == 1, width - 1 - columns, columns)
+        lines = self._tensor(order)[:, None] * height + rows
+        return images.view(-1, channels)[lines[:, :, None] * width + columns[:, None, :]]
+
+    def _reflected(self, size: int, moves: torch.Tensor) -> torch.Tensor:
+        """(images, size): where each place looks after its image's move. −1 shows 1."""
+        places = (torch.arange(size, device=self.device) + moves[:, None]).abs()
+        return torch.minimum(places, 2 * (size - 1) - places)
+
+    def _upload(self, split: Split) -> tuple[torch.Tensor, torch.Tensor]:
+        """The normalised images, and the labels."""
+        dtype, settings = next(self.twin.parameters()).dtype, self.preprocessing
+        scale, offset = (
+            torch.tensor(values, dtype=dtype, device=self.device)
+            for values in settings.scale_and_offset(split.x)
+        )
+        images = (torch.tensor(split.x, device=self.device) * scale + offset).contiguous()
+        return images.bfloat16() if self.bf16 else images, self._tensor(split.y)
+
+    def _tensor(self, integers: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(integers.astype(np.int64)).to(self.device)
+
+    def _time_when_idle(self) -> float:
+        torch.zeros(1, device=self.device).item()  # it comes after all that is queued
+        return time.perf_counter()
+
+
+def _draws(a: Augmentation | None, order: np.ndarray, epoch: int) -> np.ndarray:
+    """(3, images): whether each is mirrored, and its move down and across. See Augmentation."""
+
+    def draw(i: int, epoch: int) -> np.ndarray:
+        return random_bits(random_bits(random_bits(a.key, epoch), order), i).astype(np.int64)
+
+    if a is None:
+        return np.zeros((3, len(order)), np.int64)
+    coin = draw(0, 0) + epoch if a.flip == "alternate" else draw(0, epoch)
+    moves = [draw(i, epoch) % (2 * a.shift + 1) - a.shift for i in (1, 2)]
+    return np.stack([coin % 2 * bool(a.flip), *moves])
+
+
+def _require_supported(config: Config) -> None:
+    """Leaving an option out would race another recipe."""
+    augment, train, loss = config.data.augment, config.train, config.loss
+    used = {
+        "this loss": not isinstance(loss, CrossEntropy) or loss.class_weights is not None,
+        "cutout or crop": augment.cutout or augment.crop,
+        "fill: zero": augment.shift and augment.fill != "reflect",
+        "accumulate or clip_norm": train.accumulate > 1 or train.clip_norm is not None,
+        "stopping early": train.tolerance is not None or train.patience is not None,
+    }
+    if lacking := [name for name, is_used in used.items() if is_used]:
+        raise InputError(f"the PyTorch run cannot do {', '.join(lacking)}.")

@@ -1,0 +1,58 @@
+"""The PyTorch run that scripts/gpu-check races is the config's own recipe."""
+
+import numpy as np
+import pytest
+
+from cnnlab.cluster import Cluster
+from cnnlab.config import load_config
+from cnnlab.errors import InputError
+from cnnlab.preparation import prepare
+
+
+def small_cifar10_fast(**overrides):
+    """Its recipe, on random images and a thinner network. Two samples make a short batch."""
+    generator = np.random.default_rng(0)
+    x, y = generator.integers(256, size=(30, 8, 10, 3), dtype=np.uint8), np.arange(30) % 10
+    np.savez("data.npz", x_train=x[:18], y_train=y[:18], x_test=x[18:], y_test=y[18:])
+    norm, conv = {"batchnorm": {"scale": False}}, {"conv": {"filters": 6, "bias": False}}
+    stem = {"filters": 12, "kernel": 2, "padding": "valid", "init": "whitening", "trainable": False}
+    layers = [{"conv": stem}, "gelu", conv, "maxpool", norm, "gelu", "flatten", {"dense": 10}]
+    small = {
+        **{"backend": "numpy", "precision": "fp64", "data.name": "npz", "data.path": "data.npz"},
+        **{"model.input": [8, 10, 3], "model.layers": [*layers, {"scale": 1 / 9}]},
+        **{"train.epochs": 3, "train.batch_size": 4},
+    }
+    return load_config("cifar10_fast", small | overrides)[0]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"data.augment.flip": True, "train.drop_last": False}, {"data.augment": {}}],
+    ids=["as_shipped", "random_flips_and_a_short_batch", "no_augmentation"],
+)
+def test_it_ends_with_our_weights_and_predictions(torch, changes):
+    from scripts.benchmarks.twin_run import TwinRun
+
+    config = small_cifar10_fast(**changes)
+    assert config.optimizer.groups and config.loss.label_smoothing and config.schedule.start
+    trainer, data = prepare(config, from_checkpoint=False, cluster=Cluster())
+    model = trainer.model
+    peer = TwinRun(config, model, "cpu", bf16=False)
+
+    trainer.fit(*data.train, config.train.epochs)
+    peer.train(data.train)
+    for name, expected in model.state_dict().items():
+        np.testing.assert_allclose(peer.twin.tensor(name), expected, atol=1e-9, err_msg=name)
+    augmented, plain = (z.softmax(1) for z in peer.scores(data.test))
+    scores = model.evaluate(*data.test)
+    assert peer.accuracy(data.test) == pytest.approx((scores["accuracy"], scores["plain_accuracy"]))
+    np.testing.assert_allclose(augmented, model.predict(data.test.x), atol=1e-9)
+    model.test_augment = None
+    np.testing.assert_allclose(plain, model.predict(data.test.x), atol=1e-9)
+
+
+def test_it_refuses_what_it_cannot_do(torch):
+    from scripts.benchmarks.twin_run import TwinRun
+
+    with pytest.raises(InputError, match="cannot do cutout or crop, fill: zero"):
+        TwinRun(load_config("resnet18")[0], None, "cpu", bf16=False)
