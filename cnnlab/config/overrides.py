@@ -4,7 +4,7 @@ from copy import copy
 from typing import Any
 
 from cnnlab.config.places import Places
-from cnnlab.config.reader import read_value
+from cnnlab.config.reader import MAX_DEPTH, read_value
 from cnnlab.errors import InputError, Key
 from cnnlab.layers import Layer
 
@@ -28,6 +28,8 @@ def apply(config: dict[str, Any], dotted: str, value: Any, places: Places) -> No
     """Sets the key that `dotted` names. A number picks from a list, counting from 0."""
     place = f"override {dotted}"
     *parents, last = dotted.split(".")
+    if len(parents) >= MAX_DEPTH:
+        raise InputError(f"{place}: this nests deeper than {MAX_DEPTH} levels.")
     node: Any = config
     key: Key = ()
     for name in parents:

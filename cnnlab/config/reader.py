@@ -15,6 +15,7 @@ from cnnlab.errors import InputError, Key
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # with every alias written out
+MAX_CHARACTERS = 2_000_000  # likewise
 MAX_DEPTH = 50
 
 TAG = "tag:yaml.org,2002:"
@@ -42,7 +43,7 @@ class _Reader:
     def __init__(self, origin: str, numbered: bool) -> None:
         self.origin, self.numbered = origin, numbered
         self.places = Places({(): origin})
-        self.values = 0
+        self.values = self.characters = 0
 
     def read(self, content: bytes | str) -> Any:
         try:
@@ -54,6 +55,11 @@ class _Reader:
             reason = str(error).splitlines()[0]
             raise InputError(
                 f"{self.origin}: is not plain text ({reason}). Save it as UTF-8."
+            ) from error
+        except (ValueError, OverflowError) as error:  # PyYAML's own checks miss "\U99999999"
+            raise InputError(
+                f"{self.origin}: a number or an escape is out of range. "
+                "Put text that has a backslash in single quotes."
             ) from error
         except RecursionError as error:
             raise InputError(f"{self.origin}: nests deeper than {MAX_DEPTH} levels.") from error
@@ -102,6 +108,9 @@ class _Reader:
         self.values += 1
         if self.values > MAX_VALUES:
             raise self._error(node, f"the aliases expand to more than {MAX_VALUES:,} values.")
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self.characters > MAX_CHARACTERS:
+            raise self._error(node, f"the text expands to more than {MAX_CHARACTERS:,} characters.")
         if depth > MAX_DEPTH:
             raise self._error(node, f"this nests deeper than {MAX_DEPTH} levels, or holds itself.")
 

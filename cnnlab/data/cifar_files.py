@@ -9,15 +9,20 @@ import tarfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
-from cnnlab.data import download, pickles
+from cnnlab.data import archives, download, pickles
 from cnnlab.errors import InputError
 
 PIXEL_BYTES = 3 * 32 * 32
 NAMES_FILE = "fine_label_names.txt"  # a line for each class of CIFAR-100
 LARGEST_BYTES = 250_000_000  # a set takes under 190 MB; a bad archive could unpack to any size
+SPARE_BYTES = 5_000_000  # beside a file's records, since a pickle also names each image
+
+# tarfile passes on what bad numbers in a header, or a long chain of headers, make go wrong.
+DAMAGE = (OSError, EOFError, tarfile.TarError, zlib.error, ValueError, IndexError, RecursionError)
 
 Contents = dict[str, bytes]
 """The files of the binary edition, by name."""
@@ -53,7 +58,7 @@ class Cifar:
             contents = self._read_folder(source) if source.is_dir() else self._read_archive(source)
         except PermissionError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-        except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        except DAMAGE as error:
             raise self._damaged(source, str(error).partition("\n")[0].rstrip(":")) from error
         for pickled, binary in self._binary_names().items():
             if binary not in contents:
@@ -82,28 +87,39 @@ class Cifar:
     def _read_folder(self, folder: Path) -> Contents:
         contents: Contents = {}
         for file in self._files_in(folder):
-            self._check_size(file, file.stat().st_size)
+            self._check_file_size(file, file.stat().st_size)
             contents |= self._checked(file, file.read_bytes())
         return contents
 
     def _read_archive(self, archive: Path) -> Contents:
         """Read in memory: the folder may be read-only, and a member's name is not to be trusted."""
         contents: Contents = {}
-        with tarfile.open(archive) as tar:
-            for member in tar:
-                self._check_size(archive, member.offset_data + member.size)
-                name = PurePosixPath(member.name).name
-                wanted = member.isfile() and name in self._file_names()
-                if wanted and (file := tar.extractfile(member)):
-                    contents |= self._checked(archive / name, file.read())
+        with archives.unpacked(archive) as stream:
+            rationed: Any = archives.Rationed(stream, archive)
+            with tarfile.open(fileobj=rationed, mode="r:") as tar:
+                for member in tar:
+                    self._check_size(archive, tar.offset, LARGEST_BYTES)  # where the member ends
+                    name = PurePosixPath(member.name).name
+                    wanted = member.isfile() and name in self._file_names()
+                    if wanted and (file := tar.extractfile(member)):
+                        self._check_file_size(archive / name, member.size)
+                        rationed.left += member.size
+                        contents |= self._checked(archive / name, file.read())
             # gzip compares its checksum only at the very end, and tarfile stops short of that.
-            while tar.fileobj.read(2**20):
-                self._check_size(archive, tar.fileobj.tell())
+            while stream.read(2**20):
+                self._check_size(archive, stream.tell(), LARGEST_BYTES)
         return contents
 
-    def _check_size(self, path: Path, size: int) -> None:
-        if size > LARGEST_BYTES:
-            raise self._damaged(path, f"it holds more than {LARGEST_BYTES:,} bytes")
+    def _check_file_size(self, file: Path, size: int) -> None:
+        self._check_size(file, size, min(self._record_bytes(file) + SPARE_BYTES, LARGEST_BYTES))
+
+    def _check_size(self, path: Path, size: int, largest: int) -> None:
+        if size > largest:
+            raise self._damaged(path, f"it holds more than {largest:,} bytes")
+
+    def _record_bytes(self, file: Path) -> int:
+        """What the file's records take together. The file of names has none."""
+        return (self.train | self.test).get(file.stem, 0) * (len(self.labels) + PIXEL_BYTES)
 
     def _checked(self, file: Path, content: bytes) -> Contents:
         """One file of either edition, as the binary edition has it."""
@@ -120,9 +136,9 @@ class Cifar:
         try:
             entries = pickles.load(content)
             if file.name == "meta":
-                return b"\n".join(entries[b"fine_label_names"])
+                return pickles.lines(entries[b"fine_label_names"], SPARE_BYTES)
             pixels = pickles.byte_array(entries[b"data"])
-            labels = [np.array(entries[key], np.uint8) for key in self.labels]
+            labels = [np.fromiter(entries[key], np.uint8) for key in self.labels]
             return np.column_stack([*labels, pixels]).tobytes()
         except Exception as error:  # a damaged pickle can raise almost anything
             raise self._damaged(file, f"{type(error).__name__}: {error}") from error
@@ -135,7 +151,7 @@ class Cifar:
 
     def _check_records(self, file: Path, content: bytes) -> None:
         record_bytes = len(self.labels) + PIXEL_BYTES
-        expected = (self.train | self.test)[file.stem] * record_bytes
+        expected = self._record_bytes(file)
         if len(content) != expected:
             problem = f"its records take {len(content):,} bytes instead of {expected:,}"
             raise self._damaged(file, problem)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-GZIP_START = b"\x1f\x8b"
+from cnnlab.data import archives
+
 UNSIGNED_BYTES = 8  # the header's code for the type of the values
 
 
@@ -29,11 +30,8 @@ def read(file: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 def _first_bytes(file: Path, count: int) -> bytes:
     """No more than `count`, since a small gzip file can unpack to any size."""
-    with file.open("rb") as stream:
-        # Not by its name: some browsers unpack a download and leave the ".gz".
-        if not stream.peek().startswith(GZIP_START):
+    try:
+        with archives.unpacked(file) as stream:
             return stream.read(count)
-        try:
-            return gzip.GzipFile(fileobj=stream).read(count)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ValueError(str(error)) from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(str(error)) from error

@@ -36,7 +36,7 @@ def read_image(path: Path, shape: tuple[int, int, int]) -> np.ndarray:
 
     check_decodable([path], shape)
     height, width, channels = shape
-    picture = _decode(path, side=max(height, width)).convert("RGB" if channels == 3 else "L")
+    picture = _decode(path, "RGB" if channels == 3 else "L", side=max(height, width))
     if picture.size != (width, height):
         picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
     return np.array(picture).reshape(shape)
@@ -65,7 +65,7 @@ def check_decodable(paths: Iterable[Path], shape: tuple[int, ...]) -> None:
             ) from error
 
 
-def _decode(path: Path, side: int) -> Picture:
+def _decode(path: Path, mode: str, side: int) -> Picture:
     """The upright, opaque, 8-bit picture, for scaling to at most `side` pixels each way."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -77,7 +77,9 @@ def _decode(path: Path, side: int) -> Picture:
             file.draft(None, (4 * side, 4 * side))
             # Cameras store the pixels as the sensor lay, with a note of which way is up.
             upright = ImageOps.exif_transpose(file)
-        return _on_white(_to_8_bits(upright))
+        if upright.mode == "LAB":  # Pillow cannot go straight from this to grey
+            upright = upright.convert("RGB")
+        return _on_white(_to_8_bits(upright)).convert(mode)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         problem = f"it has more than {MAX_PIXELS:,} pixels. Scale it down"
     except UnidentifiedImageError:

@@ -1,11 +1,17 @@
 """Your own arrays, saved with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."""
 
+import io
 import math
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
+from cnnlab import machine
+from cnnlab.data import archives
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.errors import InputError
 
@@ -13,6 +19,7 @@ KEYS = ["x_train", "y_train", "x_test", "y_test"]
 HOW_TO_SAVE = "Save it with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
 
 NUMBERS, TEXT = "biuf", "US"  # the letters of NumPy's dtype.kind
+HEADER_BYTES = 10_000  # of an array; NumPy writes 128
 
 
 def load(path: Path, largest_bytes: float = math.inf) -> Dataset:
@@ -31,29 +38,72 @@ def load(path: Path, largest_bytes: float = math.inf) -> Dataset:
 def _read_arrays(path: Path, largest_bytes: float) -> dict[str, np.ndarray]:
     """An .npz file is a zip archive that holds an .npy file for each array."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > largest_bytes:
-                raise InputError(f"{path} is another data set: it unpacks to too many bytes.")
-            found = [name.removesuffix(".npy") for name in archive.namelist()]
-            if missing := [key for key in KEYS if key not in found]:
-                raise InputError(
-                    f"{path} lacks {', '.join(missing)}. "
-                    f"It has: {', '.join(found) or 'nothing'}.\n{HOW_TO_SAVE}"
-                )
+        with path.open("rb") as stream:
+            rationed: Any = archives.Rationed(stream, path)
+            archive = zipfile.ZipFile(rationed)
+            rationed.left = math.inf  # the list of members has been read
+            _check_members(archive, path, largest_bytes)
             return {key: _read_array(archive, key, path) for key in KEYS}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.\nCheck data.path.") from error
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
         problem = "holds a single array" if path.suffix == ".npy" else "is cut short or corrupt"
         raise InputError(
             f"{path} {problem}: it is not a whole .npz file.\n{HOW_TO_SAVE}"
         ) from error
 
 
+def _check_members(archive: zipfile.ZipFile, path: Path, largest_bytes: float) -> None:
+    """By the sizes that the archive declares. zipfile unpacks no more than those."""
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    if missing := [key for key in KEYS if key not in members]:
+        raise InputError(
+            f"{path} lacks {', '.join(missing)}. "
+            f"It has: {', '.join(members) or 'nothing'}.\n{HOW_TO_SAVE}"
+        )
+    size, memory = sum(members[key].file_size for key in KEYS), machine.memory_limit()
+    if size > largest_bytes:
+        raise InputError(
+            f"{path} is another data set: it unpacks to too many bytes, over {largest_bytes:,}."
+        )
+    if memory is not None and size > memory:
+        raise InputError(
+            f"{path} unpacks to {size:,} bytes, and there are {memory:,} bytes of memory.\n"
+            "Save fewer samples, or save images as uint8 or in a folder."
+        )
+
+
 def _read_array(archive: zipfile.ZipFile, key: str, path: Path) -> np.ndarray:
-    try:
-        with archive.open(f"{key}.npy") as file:
+    with _explaining(key, path):
+        member = archive.getinfo(f"{key}.npy")
+        # zipfile unpacks a piece of bzip2 or LZMA whole, however large it turns out.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("it is compressed in a way that NumPy does not write")
+        with archive.open(member) as file:
+            _check_header(file, member.file_size)
+            file.seek(0)
             return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _check_header(file: IO[bytes], size: int) -> None:
+    """NumPy takes the memory that a header asks for, and reads only as far as that says.
+
+    An array that stopped short of the member's end would escape the zip's checksum.
+    """
+    start, npy = io.BytesIO(file.read(HEADER_BYTES)), np.lib.format
+    is_first_version = npy.read_magic(start) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, _, dtype = read_header(start)
+    # Values of no bytes would let a header claim any number of them.
+    claimed, held = math.prod(shape) * max(dtype.itemsize, 1), size - start.tell()
+    if claimed != held and not dtype.hasobject:
+        raise ValueError(f"its header announces {claimed:,} bytes, but it holds {held:,}")
+
+
+@contextmanager
+def _explaining(key: str, path: Path) -> Iterator[None]:
+    try:
+        yield
     except MemoryError as error:
         raise InputError(f"{path}: {key} does not fit in memory.\nSave fewer samples.") from error
     except Exception as error:  # zipfile, zlib and NumPy's header parser each have their own
@@ -109,7 +159,7 @@ def _check_alike(train: Split, test: Split, path: Path) -> None:
 
 def _number_the_classes(train: Split, test: Split, path: Path) -> Dataset:
     """A class's label is the place of its name in sorted order."""
-    train_names, test_names = _as_text(train.y), _as_text(test.y)
+    train_names, test_names = _as_text(train.y, path), _as_text(test.y, path)
     classes = np.unique(train_names)
     if unknown := np.setdiff1d(test_names, classes).tolist():
         raise InputError(
@@ -123,6 +173,13 @@ def _number_the_classes(train: Split, test: Split, path: Path) -> Dataset:
     )
 
 
-def _as_text(names: np.ndarray) -> np.ndarray:
-    is_bytes = names.dtype.kind == "S"
-    return np.strings.decode(names, "utf-8", "backslashreplace") if is_bytes else names
+def _as_text(names: np.ndarray, path: Path) -> np.ndarray:
+    if (np.strings.str_len(names) == 0).any():
+        raise InputError(f"{path}: some labels are empty.\nName them, or remove those samples.")
+    if names.dtype.kind == "S":
+        return np.strings.decode(names, "utf-8", "backslashreplace")
+    try:  # NumPy takes any four bytes for a character
+        names.astype(names.dtype.newbyteorder("<")).tobytes().decode("utf-32-le")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: some labels are not valid text.\n{HOW_TO_SAVE}") from error
+    return names

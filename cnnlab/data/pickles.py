@@ -2,13 +2,17 @@
 
 import io
 import pickle
+import pickletools
 from typing import Any
 
 import numpy as np
 
+MAX_STEPS = 1_000_000  # CIFAR-100's training batch takes 4 or so for each of its 50,000 images
+
 
 def load(content: bytes) -> Any:
     """The pickled value. Text comes as bytes, and each array as a description for `byte_array`."""
+    _check_steps(content)
     return _ArrayUnpickler(io.BytesIO(content), encoding="bytes").load()
 
 
@@ -17,6 +21,26 @@ def byte_array(description: Any) -> np.ndarray:
     if dtype.arguments[0] not in (b"u1", "u1"):
         raise ValueError("its values are not bytes")
     return np.frombuffer(values, np.uint8).reshape(shape, order="F" if by_column else "C")
+
+
+def lines(texts: list[bytes], largest: int) -> bytes:
+    """A line for each text. A small pickle can repeat a long text any number of times."""
+    if sum(map(len, texts)) > largest:
+        raise ValueError(f"its text takes more than {largest:,} bytes")
+    return b"\n".join(texts)
+
+
+def _check_steps(content: bytes) -> None:
+    """Each step may build an object, and PUT n makes the unpickler take room for n of them."""
+    stream = io.BytesIO(content)
+    try:
+        for count, (step, argument, _) in enumerate(pickletools.genops(stream), start=1):
+            if count > MAX_STEPS or (step.name.endswith("PUT") and (argument or 0) > MAX_STEPS):
+                raise pickle.UnpicklingError(f"it takes more than {MAX_STEPS:,} steps or objects")
+    except ValueError as error:
+        if stream.tell() < len(content):
+            raise
+        raise EOFError("the pickle is truncated") from error
 
 
 class _ArrayUnpickler(pickle.Unpickler):

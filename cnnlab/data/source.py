@@ -40,8 +40,9 @@ class DataSource(Options):
             raise OptionError("only a folder's images can be skipped.", "skip_unreadable")
         if self.classes is not None and len(self.classes) < 2:
             raise OptionError("a classifier needs at least two classes.", "classes")
+        first: dict[str, int] = {}
         for index, name in enumerate(self.classes or []):
-            if name in (self.classes or [])[:index]:
+            if first.setdefault(name, index) != index:
                 raise OptionError(f"'{name}' is listed twice.", "classes", index)
 
     def read(self, shape: Shape) -> Dataset:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from cnnlab import model_file
 from cnnlab.errors import InputError
 
 FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
@@ -37,14 +38,18 @@ def read(path: Path) -> dict[str, np.ndarray]:
 def _entries(path: Path) -> list[tuple[str, Any]]:
     """Each tensor as raw bytes, since NumPy has no bfloat16 to read them as."""
     try:
-        content = path.read_bytes()
+        with path.open("rb") as stream:
+            start = stream.read(9)
         # A safetensors file starts with 8 bytes of length, then JSON. torch.save writes a zip.
-        if content[8:9] != b"{" and content.startswith((b"PK", b"\x80")):
+        if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
             raise InputError(HOW_TO_CONVERT.format(path=str(path)))
+        model_file.check_size(path)
         with safetensors.safe_open(path, framework="numpy") as file:
             if "cnnlab_format" in (file.metadata() or {}):
                 raise InputError("it is a cnnlab model already, not PyTorch weights.")
-        return safetensors.deserialize(content)
+        return safetensors.deserialize(path.read_bytes())
+    except MemoryError as error:
+        raise InputError("does not fit in the memory that is free.") from error
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}.") from error
     except safetensors.SafetensorError as error:
@@ -62,6 +67,8 @@ def _as_floats(name: str, entry: dict[str, Any]) -> np.ndarray:
         )
     if not np.isfinite(values).all():
         raise InputError(f"{name} holds NaN or infinite values.")
-    return values.astype(np.promote_types(values.dtype, np.float32), copy=False).reshape(
-        entry["shape"]
-    )
+    try:
+        values = values.reshape(entry["shape"])
+    except ValueError as error:  # safetensors allows any number of axes, and any size beside a 0
+        raise InputError(f"{name} has a shape that no array can have.") from error
+    return values.astype(np.promote_types(values.dtype, np.float32), copy=False)

@@ -36,6 +36,12 @@ def test_greyscale_fills_every_channel(save, channels):
     assert_array_equal(read, NOISE[..., :1].repeat(channels, axis=2), strict=True)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_lab_colours_are_converted(save, channels):
+    path = save(Image.new("RGB", (8, 6), (90, 90, 90)).convert("LAB"), "a.tif")
+    assert_allclose(images.read_image(path, (6, 8, channels)), 90, atol=2)
+
+
 def test_colour_becomes_its_brightness(save):
     read = images.read_image(save(NOISE), (6, 8, 1))
     assert_allclose(read[..., 0], NOISE @ [0.299, 0.587, 0.114], atol=0.51)

@@ -67,6 +67,9 @@ def test_names_become_labels_in_sorted_order(save, kind):
         ({"y_train": np.array([0, 1, 2], object)}, "y_train holds Python objects"),
         ({"y_train": ["a", "b", "c"]}, "both as names"),
         ({"y_train": ["a", "b", "c"], "y_test": ["a", "bb"]}, "y_train lacks: 'bb'"),
+        ({"y_train": ["a", "", "c"], "y_test": ["a", "c"]}, "some labels are empty"),
+        ({"y_train": ["a", "\ud800", "c"], "y_test": ["a", "c"]}, "not valid text"),
+        ({"y_train": np.uint32([97, 98, 2**30]).view("U1"), "y_test": ["a", "b"]}, "not valid"),
     ],
 )
 def test_wrong_arrays_are_explained(save, changes, message):
