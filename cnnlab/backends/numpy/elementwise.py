@@ -19,14 +19,31 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
+# GELU takes many steps, so each works in place: a fresh array costs more than the arithmetic.
+
+
 def _gelu_gate(x: np.ndarray) -> np.ndarray:
-    """The share of x that GELU lets through."""
-    return 0.5 + 0.5 * np.tanh(x * (GELU_SCALE + GELU_SCALE * GELU_CUBIC * x * x))
+    """g = ½ + ½ tanh(u) with u = √(2/π) (x + 0.044715 x³): the share of x that passes."""
+    gate = np.square(x, out=scratch.empty_like(x))
+    gate *= GELU_SCALE * GELU_CUBIC
+    gate += GELU_SCALE
+    gate *= x
+    np.tanh(gate, out=gate)
+    gate *= 0.5
+    gate += 0.5
+    return gate
 
 
 def _gelu_slope(x: np.ndarray) -> np.ndarray:
-    gate = _gelu_gate(x)
-    return gate + x * gate * (1 - gate) * (2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * x * x)
+    """(x g)′ = g + x g′ = g (1 + 2 u′ x (1 − g))"""
+    gate, slope = _gelu_gate(x), np.square(x, out=scratch.empty_like(x))
+    slope *= 6 * GELU_SCALE * GELU_CUBIC
+    slope += 2 * GELU_SCALE
+    slope *= x
+    slope *= np.subtract(1, gate, out=scratch.empty_like(x))
+    slope += 1
+    slope *= gate
+    return slope
 
 
 def activate(

@@ -136,6 +136,7 @@ class NormBlock(Fused):
     def backward(self, dy: np.ndarray, saved: Any, need_dx: bool) -> np.ndarray:
         (x, mean, variance, from_batch, tail), n, all_images = saved, self.norm, slice(None)
         dz = tail.back_through_pool(tail.back_through_activation(dy, all_images), all_images)
+        is_ours = bool(self.block.function or self.block.pool)  # and not the caller's dy
         return norm.normalize_backward(
-            dz, x, mean, variance, n.gamma, n.eps, from_batch, n.dgamma, n.dbeta
+            dz, x, mean, variance, n.gamma, n.eps, from_batch, n.dgamma, n.dbeta, is_ours
         )

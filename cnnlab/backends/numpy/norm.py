@@ -63,8 +63,12 @@ def normalize_backward(
     from_batch: bool,
     dgamma: np.ndarray | None,
     dbeta: np.ndarray | None,
+    over_dy: bool = False,
 ) -> np.ndarray:
-    """dx = a (dy − Σdy/m − x̂ Σ(dy·x̂)/m) over m values, rearranged as a·dy + b·x + c."""
+    """dx = a (dy − Σdy/m − x̂ Σ(dy·x̂)/m) over m values, rearranged as a·dy + b·x + c.
+
+    With `over_dy` it is written over dy.
+    """
     dy_rows, rows, channels = long_rows(dy), long_rows(x), x.shape[-1]
     size, m = rows_per_sum(rows), x.size // channels
     sigma = np.sqrt(variance.astype(np.float64) + eps)
@@ -83,7 +87,7 @@ def normalize_backward(
     a = (1 if gamma is None else gamma) / sigma
     b = -a * sum_dy_centred / (m * sigma**2)
     a, b, c = (along(rows, values) for values in (a, b, -a * sum_dy / m - b * mean))
-    dx = scratch.empty_like(rows)
+    dx = dy_rows if over_dy else scratch.empty_like(rows)
 
     def apply(some: slice) -> None:
         np.multiply(dy_rows[some], a, out=dx[some])

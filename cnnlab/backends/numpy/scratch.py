@@ -16,6 +16,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 SMALL = 1 << 16  # bytes; malloc recycles these well by itself
+LARGE = 1 << 22
+MOST_WASTE = 2
 CACHE_LINE = 64
 
 
@@ -34,15 +36,7 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= SMALL or not _users:
         return np.empty(shape, dtype)
-    # Four sizes to each doubling: few enough to be reused, and at most a fifth is wasted.
-    step = 1 << (size.bit_length() - 3)
-    size = -(-size // step) * step
-    blocks = _blocks[threading.get_ident(), size]
-    for block in blocks:
-        if _references(block) == _UNUSED:
-            break
-    else:
-        blocks.append(block := _allocate(size))
+    block = _free_block(_rounded_up(size))
     return np.ndarray(shape, dtype, block.memory, block.start)
 
 
@@ -60,6 +54,24 @@ def recycling() -> Iterator[None]:
         _users.pop()
         if not _users:
             _blocks.clear()
+
+
+def _rounded_up(size: int) -> int:
+    """Four sizes to each doubling: few enough to be reused, and at most a fifth is wasted."""
+    step = 1 << (size.bit_length() - 3)
+    return -(-size // step) * step
+
+
+def _free_block(size: int) -> Block:
+    """A large array takes a larger idle block before a new one, which lowers the peak."""
+    thread, trying = threading.get_ident(), size
+    while trying <= (size if size < LARGE else MOST_WASTE * size):
+        for block in _blocks[thread, trying]:
+            if _references(block) == _UNUSED:
+                return block
+        trying = _rounded_up(trying + 1)
+    _blocks[thread, size].append(block := _allocate(size))
+    return block
 
 
 def _allocate(size: int) -> Block:

@@ -83,6 +83,11 @@ def sum_chunks(work: Callable[[slice], np.ndarray], count: int, size: int) -> np
     return total
 
 
+def thread_count() -> int:
+    """How many threads the next piece of work may use."""
+    return _this_thread.threads
+
+
 def per_chunk(values_each: int) -> int:
     """How many things of this many values make a chunk."""
     return max(1, CHUNK_VALUES // values_each)

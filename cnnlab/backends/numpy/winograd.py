@@ -24,7 +24,7 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.threads import each_chunk, each_share, per_chunk
+from cnnlab.backends.numpy.threads import each_chunk, each_share, per_chunk, thread_count
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -67,6 +67,7 @@ TWO_CELLS = Algorithm(
 LEAST_CHANNELS = 24  # with fewer, the transforms cost more than they save
 LEAST_TILES = 16  # with fewer, so does transforming the filters
 CHUNK_TILES = 128
+WIDE_TILES = 512
 NARROW = 128 * 64  # filters × channels, up to which U stays in the cache
 PIECE_TILES = (4, 3, 5, 2, 7, 1)  # the first that divides an axis's tiles
 
@@ -88,8 +89,8 @@ class Winograd:
     """A Convolution (conv.py).
 
     A narrow layer takes a few images through every step while they are in the cache, each thread
-    its own. A wide layer's U is too large to read again for every few images, so the whole batch
-    goes through one step at a time and the threads share each step.
+    its own. A wide layer's U is too large to read again for every few images, so its chunks are
+    larger. If the batch has too few of those, it goes whole through one step at a time.
     """
 
     def __init__(self, w: np.ndarray, geometry: Geometry, count: int) -> None:
@@ -97,8 +98,10 @@ class Winograd:
         self.w, algorithm = w, TWO_CELLS if tiny else FOUR_OUTPUTS
         self.GG, self.BT, self.A = _transforms(algorithm, geometry, w.dtype)
         self.narrow = w.shape[0] * w.shape[3] <= NARROW
-        # Twice the batch is too large a chunk to split, which leaves the threads to the steps.
-        self.images_at_once = max(CHUNK_TILES // self.A.tiles, 1) if self.narrow else 2 * count
+        self.images_at_once = max((CHUNK_TILES if self.narrow else WIDE_TILES) // self.A.tiles, 1)
+        self.whole = not self.narrow and count < 2 * thread_count() * self.images_at_once
+        if self.whole:
+            self.images_at_once = 2 * count  # too large to split: the threads share each step
 
     def prepare(self, backward: bool) -> None:
         filters, _, _, channels = self.w.shape
@@ -117,6 +120,8 @@ class Winograd:
         dM = self.A.to_points(dy)
         if dx is not None:
             self.BT.from_points(_products(dM, self.U), dx)
+            if self.whole:
+                del self.U  # no other chunk needs it, so dU can have its memory
         return _products(dM.transpose(0, 2, 1), self.BT.to_points(x)) if need_dw else np.zeros(0)
 
     def finish(self, total: np.ndarray, dw: np.ndarray) -> None:

@@ -40,6 +40,7 @@ def test_convolution_in_small_chunks_on_several_threads(algorithm, size, padding
     with pytest.MonkeyPatch.context() as patch, threads.working(workers):
         patch.setattr(winograd, "wins", lambda *_: algorithm != "im2col")
         patch.setattr(winograd, "NARROW", 0 if "wide" in algorithm else 100)
+        patch.setattr(winograd, "WIDE_TILES", 40)
         patch.setattr(im2col, "LEAST_PIXELS", 1)
         patch.setattr(threads, "CHUNK_VALUES", 2000)
         dw = np.empty_like(w)
