@@ -17,8 +17,9 @@ from cnnlab.data.dataset import Split
 from cnnlab.data.source import DataSource, labels_of, relabel
 from cnnlab.errors import InputError, OptionError, suggest, under
 from cnnlab.files import as_path
+from cnnlab.inference import Batch
 from cnnlab.layers.base import show_shape
-from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic, Tally
+from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic
 from cnnlab.model import Model, from_file
 from cnnlab.options import Count, checked
 from cnnlab.targets import has_accuracy
@@ -104,6 +105,7 @@ class Answers:
     loss: float
     accuracy: float | None  # None for regression
     labels: np.ndarray | None  # each sample's true class, if each has exactly one
+    plain_accuracy: float | None = None  # without test-time augmentation, where that is on
 
     @property
     def guesses(self) -> np.ndarray:
@@ -112,17 +114,17 @@ class Answers:
 
 def examine(model: Model, split: Split, name: str = "test") -> Answers:
     """`model.evaluate` and `model.predict` in a single pass through the samples."""
-    (x, y), ops, batches = model._samples(*split, name), model._ops, []
+    (x, y), found = model._samples(*split, name), []
+
+    def noting_predictions() -> Iterator[Batch]:
+        for batch in model._infer(x, y):
+            found.append(model._ops.download(model._loss.finish(model._ops, batch.outputs)))
+            yield batch
+
     with model._working():
-        tally = Tally(model._loss, ops)
-        for z, targets, clock in model._infer(model._inference, x, y, model._preprocessing):
-            batches.append(ops.download(model._loss.finish(ops, z)))
-            tally.add(z, targets, 1.0, clock)
-        loss, accuracy, _ = tally.read()
-    predictions = np.concatenate(batches).reshape(len(x), -1)
-    if not has_accuracy(y, model._loss):
-        return Answers(x, y, predictions, loss, None, None)
-    return Answers(x, y, predictions, loss, accuracy, _labels(y, model._loss))
+        scores = model._scores(noting_predictions(), has_accuracy(y, model._loss))
+    labels = None if scores["accuracy"] is None else _labels(y, model._loss)
+    return Answers(x, y, np.concatenate(found).reshape(len(x), -1), labels=labels, **scores)
 
 
 def _labels(y: np.ndarray, loss: Loss) -> np.ndarray | None:
@@ -137,6 +139,8 @@ def score(model: Model, test: Split) -> dict[str, Any]:
     """The loss, the accuracy, each class's scores, and the files that were taken for another."""
     answers, names = examine(model, test), class_names(model)
     scores = {"loss": answers.loss, "accuracy": answers.accuracy, "samples": len(answers.x)}
+    if answers.plain_accuracy is not None:
+        scores["plain_accuracy"] = answers.plain_accuracy
     mistakes = []
     if (files := test.files) and answers.labels is not None:
         for file, label, p in zip(

@@ -1,8 +1,9 @@
 """A network with its weights, its loss and its preprocessing, on a backend."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,13 @@ from numpy.typing import ArrayLike
 
 from cnnlab import backends, fusion, memory, model_file
 from cnnlab.backends import BackendName, Precision
-from cnnlab.backends.base import Array, Backend, Clock, Tick
+from cnnlab.backends.base import Array, Backend, Tick
 from cnnlab.batches import Samples
 from cnnlab.config import Config, Source, load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.errors import InputError, RunError, under
 from cnnlab.files import as_path
+from cnnlab.inference import Batch, infer
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.losses import Loss, Tally
@@ -28,9 +30,7 @@ from cnnlab.parameters import Parameters, download_all, write_all
 from cnnlab.preprocessing import Preprocessing, as_inputs
 from cnnlab.summary import Summary
 from cnnlab.targets import as_targets, check_outputs, has_accuracy
-
-INFERENCE_BATCH = 256
-INFERENCE_VALUES = 1 << 27  # in one batch; large images go fewer at a time
+from cnnlab.views import Views
 
 
 class Model:
@@ -87,6 +87,7 @@ class Model:
         model = cls(layers, shape, config.loss, config.backend, config.precision, config.seed)
         if config.data is not None and isinstance(config.data.normalize, Normalization):
             model._preprocessing.normalization = config.data.normalize
+        model._preprocessing.test_augment = config.test_augment
         return model
 
     @property
@@ -98,31 +99,54 @@ class Model:
     def input_shape(self) -> tuple[int, ...]:
         return self._network.input_shape
 
+    @property
+    def test_augment(self) -> dict[str, Any]:
+        """The views that `predict` and `evaluate` average over. Assign options, or None."""
+        return self._preprocessing.test_augment.plain()
+
+    @test_augment.setter
+    def test_augment(self, options: Mapping[str, Any] | None) -> None:
+        with under("test_augment"):
+            views = Views.parse(options)
+            views.check_shapes(self.input_shape, self._network.output_shape)
+        self._preprocessing.test_augment = views
+
     # ---- Using the model ----
 
     def predict(self, x: ArrayLike) -> np.ndarray:
         """Probabilities (N, classes), or the outputs themselves for a quadratic loss."""
         x, ops = self._inputs(x), self._ops
         with self._working():
-            outputs = (z for z, _, _ in self._infer(self._inference, x, None, self._preprocessing))
-            return np.concatenate([ops.download(self._loss.finish(ops, z)) for z in outputs])
+            outputs = (self._loss.finish(ops, batch.outputs) for batch in self._infer(x))
+            return np.concatenate([ops.download(y) for y in outputs])
 
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
-        """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None."""
+        """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None.
+
+        With test-time augmentation there is also "plain_accuracy", the accuracy without it.
+        """
         x, y = self._samples(x, y)
         with self._working():
-            tally = Tally(self._loss, self._ops)
-            for z, targets, clock in self._infer(self._inference, x, y, self._preprocessing):
-                tally.add(z, targets, 1.0, clock)
-            loss, accuracy, _ = tally.read()
-        return {"loss": loss, "accuracy": accuracy if has_accuracy(y, self._loss) else None}
+            return self._scores(self._infer(x, y), has_accuracy(y, self._loss))
+
+    def _scores(self, batches: Iterable[Batch], classifying: bool) -> dict[str, Any]:
+        tally, plain = Tally(self._loss, self._ops), Tally(self._loss, self._ops)
+        for batch in batches:
+            tally.add(batch.outputs, batch.targets, 1.0, batch.clock)
+            if self._preprocessing.test_augment:
+                plain.add(batch.plain_outputs, batch.targets, 1.0, batch.clock)
+        loss, accuracy, _ = tally.read()
+        scores = {"loss": loss, "accuracy": accuracy if classifying else None}
+        if self._preprocessing.test_augment:
+            scores["plain_accuracy"] = plain.read()[1] if classifying else None
+        return scores
 
     def forward(self, x: ArrayLike) -> np.ndarray:
         """The last layer's output, in inference mode and without preprocessing."""
         x, layers = self._raw(x), fusion.plan(self._network.layers, self._ops, training=False)
         with self._working():
-            batches = self._infer(layers, x, None, Preprocessing())
-            return np.concatenate([self._ops.download(y) for y, _, _ in batches])
+            batches = infer(self._ops, self._network, layers, Preprocessing(), x, None)
+            return np.concatenate([self._ops.download(batch.outputs) for batch in batches])
 
     def activations(self, x: ArrayLike) -> dict[str, np.ndarray]:
         """Every layer's output by its name, in inference mode and without preprocessing."""
@@ -223,21 +247,13 @@ class Model:
         backward_all(self._body, dz, ctx, need_dx=False)
 
     def _infer(
-        self, layers: list[Layer], x: np.ndarray, y: np.ndarray | None, preprocessing: Preprocessing
-    ) -> Iterator[tuple[Array, Array, Clock]]:
-        """Each batch's outputs, targets and clock."""
-        fitting = INFERENCE_VALUES // memory.sample_values(self._network, training=False)
-        in_slab = self._ops.slab_values // (x[0].size + (0 if y is None else y[0].size))
-        size = max(min(INFERENCE_BATCH, fitting, in_slab), 1)
-        slab_size = size * max(in_slab // size, 1)
-        for first in range(0, len(x), slab_size):
-            some = slice(first, first + slab_size)
-            slab = Samples(self._ops, x[some], None if y is None else y[some], preprocessing)
-            for start in range(0, slab.count, size):
-                clock = self._ops.clock(Tick(position=start))
-                inputs = slab.inputs(min(size, slab.count - start), clock)
-                targets = None if slab.y is None else slab.y[start : start + size]
-                yield forward_all(layers, inputs, Context(self._ops, False)), targets, clock
+        self, x: np.ndarray, y: np.ndarray | None = None, augmented: bool = True
+    ) -> Iterator[Batch]:
+        """The outputs that the loss takes, batch by batch."""
+        how = self._preprocessing
+        if not augmented:
+            how = replace(how, test_augment=Views())
+        return infer(self._ops, self._network, self._inference, how, x, y)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -298,5 +314,6 @@ def from_file(file: Path, content: ModelFile, backend: str, precision: str | Non
     model.classes, model._data = saved.classes, saved.data
     model._preprocessing = saved.preprocessing
     with model_file.reading(file):
+        model.test_augment = saved.preprocessing.test_augment.plain()  # which checks it
         model.load_state_dict(content.tensors)
     return model

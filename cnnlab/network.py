@@ -35,8 +35,17 @@ class Network:
         self.input_shape = tuple(self.architecture.input)
         with under("layers"):
             _give_names(self.layers, Counter(), {"input"})
+            _check_whitening(self.layers)
             self.output_shape = build_all(self.layers, self.input_shape)
         self.parameters = [p for layer in walk(self.layers) for p in layer.parameters]
+
+
+def _check_whitening(layers: list[Layer]) -> None:
+    for index, layer in enumerate(layers):
+        for one in walk([layer]):
+            if getattr(one, "init", None) == "whitening" and one is not layers[0]:
+                problem = "whitening is fitted to the images, so only the first layer can have it."
+                raise OptionError(f"{one.name}: {problem}", index)
 
 
 def _give_names(layers: list[Layer], counts: Counter[str], taken: set[str]) -> None:

@@ -7,17 +7,15 @@ one pass over two arrays, however many layers there are.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from cnnlab.backends.base import Array, Backend, Shape
 from cnnlab.errors import InputError
+from cnnlab.initialization import Init, draw
 from cnnlab.randomness import stream_key
 
 ALIGNMENT = 64  # values; each view starts on a boundary that suits any vector load
-
-Init = Literal["he", "glorot"]
 
 
 @dataclass(eq=False)
@@ -38,18 +36,9 @@ class Parameter:
         return math.prod(self.shape)
 
     def initial_value(self, seed: int) -> np.ndarray:
-        """Normal, with the variance that keeps a signal's size from layer to layer.
-
-        he: 2 / fan-in, as a ReLU drops half of the signal. glorot: 2 / (fan-in + fan-out).
-        """
-        if not isinstance(self.init, str):
-            return np.full(self.shape, self.init)
-        fan_in, fan_out = self.size // self.shape[0], self.size // self.shape[-1]
-        variance = 2 / fan_in if self.init == "he" else 2 / (fan_in + fan_out)
-        generator = np.random.default_rng(stream_key(seed, self.name))
-        values = generator.standard_normal(self.shape, np.float32)
-        values *= math.sqrt(variance)
-        return values
+        if isinstance(self.init, str):
+            return draw(self.init, self.shape, stream_key(seed, self.name))
+        return np.full(self.shape, self.init)
 
 
 class Parameters:
@@ -59,6 +48,7 @@ class Parameters:
         self.ops = ops
         self.all = list(parameters)
         self.trainable = [parameter for parameter in parameters if parameter.trainable]
+        self.statistics = [parameter for parameter in parameters if parameter.statistic]
         self.spans: dict[str, slice] = {}
         self.size = 0
         for parameter in self.trainable:

@@ -1,6 +1,6 @@
 """From a user's inputs to what the first layer sees. A model carries this with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from cnnlab.data.normalization import Normalization
 from cnnlab.errors import InputError
 from cnnlab.layers.base import show_shape
 from cnnlab.options import Options
+from cnnlab.views import Views
 
 # Resampling and noise push 0-1 pixels a little past 1, but not this far.
 BEYOND_UNIT_RANGE = 2
@@ -22,9 +23,8 @@ class Preprocessing(Options):
     """uint8 is divided by 255 and floats are taken as they are; then (x − mean) / std."""
 
     normalization: Normalization | None = None
-    pixels: Literal["0-1", "0-255", "other"] | None = (
-        None  # the range of the training images, if known
-    )
+    pixels: Literal["0-1", "0-255", "other"] | None = None  # the training images' range, if known
+    test_augment: Views = field(default_factory=Views)
 
     def scale_and_offset(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Both steps as x · scale + offset, for each index of the last axis."""

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from cnnlab.options import Choice, Count, Positive, Share
+from cnnlab.errors import OptionError
+from cnnlab.options import Choice, Count, NonNegative, Positive, Share
 
 
 @dataclass
@@ -22,8 +23,12 @@ class Schedule(Choice, family="schedule"):
         total = steps_per_epoch * epochs
         warm = round(self.warmup * total)
         if done < warm:
-            return (done + 1) / warm
+            return self.rise((done + 1) / warm)
         return self.curve((done - warm) / (total - warm), done // steps_per_epoch)
+
+    def rise(self, progress: float) -> float:
+        """`progress` reaches 1 at the warm-up's last step."""
+        return progress
 
     def curve(self, progress: float, epoch: int) -> float:
         """`progress` runs from 0 to 1 after the warm-up; `epoch` counts from 0."""
@@ -55,5 +60,17 @@ class Cosine(Schedule, kind="cosine"):
 
 @dataclass
 class Linear(Schedule, kind="linear"):
+    """From `start` up to 1 during the warm-up, then down to `end`."""
+
+    start: NonNegative = 0.0
+    end: NonNegative = 0.0
+
+    def check(self) -> None:
+        if self.start and not self.warmup:
+            raise OptionError("it is where the warm-up begins, so set warmup too.", "start")
+
+    def rise(self, progress: float) -> float:
+        return self.start + (1 - self.start) * progress
+
     def curve(self, progress: float, epoch: int) -> float:
-        return 1 - progress
+        return 1 - (1 - self.end) * progress

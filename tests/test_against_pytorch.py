@@ -91,9 +91,8 @@ def test_schedule_groups_clipping_smoothing_and_accumulation_follow_pytorch(torc
 
 @pytest.mark.parametrize("network", ["cnn4", "vgg16", "resnet18", "cifar10_fast"])
 def test_a_real_network_has_pytorchs_outputs_and_gradients(torch, Twin, network):
-    from scripts.benchmarks.networks import config
-
-    model = Model.from_config(config(network), {"backend": "numpy", "precision": "fp64"})
+    overrides = {"backend": "numpy", "precision": "fp64", "loss": "cross_entropy"}
+    model = Model.from_config(network, overrides | {"test_augment": False})
     twin, (x, y) = Twin(model), samples(17 if network in ("cnn4", "vgg16") else 4, (32, 32, 3), 4)
     theirs = twin.eval()(torch.from_numpy(x).permute(0, 3, 1, 2)).softmax(1).detach()
     np.testing.assert_allclose(model.predict(x), theirs, atol=1e-10)

@@ -1,10 +1,13 @@
 """Every verb's flags."""
 
 from argparse import ArgumentParser, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cnnlab import __version__
 from cnnlab.errors import InputError
+
+if TYPE_CHECKING:
+    from cnnlab.model import Model
 
 SHORTHANDS = {
     "epochs": "train.epochs",
@@ -53,6 +56,10 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--print-config": {"action": "store_true", "help": "print the resolved config and stop"},
     "--quiet": {"action": "store_true", "help": "show no progress"},
     "--top": {"metavar": "K", "default": "1", "help": "show the K likeliest classes"},
+    "--test-augment": {
+        "metavar": "OPTIONS",
+        "help": "replace the model's test-time augmentation: '{flip: true, shift: 1}', or false",
+    },
     "--json": {"action": "store_true", "help": "print JSON"},
     "--csv": {"action": "store_true", "help": "print CSV"},
     "--debug": {"action": "store_true", "help": "show the traceback of an error"},
@@ -67,11 +74,11 @@ VERBS = {
     "summary": ("show each layer's shape and counts", "--config --set --import --json"),
     "evaluate": (
         "score a model on the test split",
-        "model --set --backend --precision --data-dir --import --json",
+        "model --set --backend --precision --data-dir --test-augment --import --json",
     ),
     "predict": (
         "classify images",
-        "model images --top --backend --precision --import --json --csv",
+        "model images --top --backend --precision --test-augment --import --json --csv",
     ),
     "gradcheck": ("compare backpropagation with finite differences", "--config --set --import"),
     "report": ("write a run's report.html again", "run --data-dir --import"),
@@ -80,7 +87,10 @@ VERBS = {
         "model image --output --import",
     ),
     "import": ("turn PyTorch weights into a model", "--config --set --weights --output"),
-    "export": ("write a model as ONNX, with its preprocessing", "model --output --import"),
+    "export": (
+        "write a model as ONNX, with its preprocessing",
+        "model --output --test-augment --import",
+    ),
     "schema": ("print the JSON Schema of a config, for an editor", "--import"),
     "configs": ("list the shipped configs, or print one", "name"),
     "doctor": ("show versions, threads and the GPU, and test the backends", ""),
@@ -104,6 +114,13 @@ def config_of(arguments: Namespace) -> str:
     if arguments.config is None:
         raise InputError("--config is missing. Try --config shapes; `cnnlab configs` lists others.")
     return arguments.config
+
+
+def set_test_augment(model: "Model", arguments: Namespace) -> None:
+    from cnnlab.config.reader import read_value
+
+    if arguments.test_augment is not None:
+        model.test_augment = read_value(arguments.test_augment, "--test-augment")
 
 
 def overrides(arguments: Namespace) -> dict[str, Any]:

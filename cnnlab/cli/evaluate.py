@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 
-from cnnlab.cli.arguments import overrides
+from cnnlab.cli.arguments import overrides, set_test_augment
 from cnnlab.evaluation import load_with_test_set, score
 from cnnlab.progress import show_scores
 from cnnlab.tables import table
@@ -12,12 +12,14 @@ from cnnlab.tables import table
 
 def run(arguments: Namespace) -> None:
     model, test = load_with_test_set(arguments.model, overrides(arguments))
+    set_test_augment(model, arguments)
     print(f"backend: {model._backend_note}", file=sys.stderr)
     scores = score(model, test)
     if arguments.json:
         print(json.dumps(scores, indent=2))
         return
-    print(f"{show_scores(scores['loss'], scores['accuracy'])} on {scores['samples']:,} samples")
+    headline = show_scores(scores["loss"], scores["accuracy"], scores.get("plain_accuracy"))
+    print(f"{headline} on {scores['samples']:,} samples")
     if scores["classes"]:
         shares = ("precision", "recall", "f1")
         rows = [

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from cnnlab import model_file
+from cnnlab.cli.arguments import set_test_augment
 from cnnlab.files import write_atomically
 from cnnlab.interop import destination, onnx_check, onnx_model
 from cnnlab.interop.extras import require
@@ -20,6 +21,7 @@ def run(arguments: Namespace) -> None:
         require(package, "onnx")
 
     model = _load(file)
+    set_test_augment(model, arguments)
     graph = onnx_model.translate(model)
     content = onnx_model.serialize(graph, model)
     difference = onnx_check.check(content, graph, model)

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from cnnlab.cli.arguments import set_test_augment
 from cnnlab.evaluation import predict_files
 from cnnlab.model import load
 from cnnlab.tables import table
@@ -16,6 +17,7 @@ HEADER = ["file", "class", "probability"]
 
 def run(arguments: Namespace) -> None:
     model = load(arguments.model, arguments.backend or "auto", arguments.precision)
+    set_test_augment(model, arguments)
     print(f"backend: {model._backend_note}", file=sys.stderr)
     results = predict_files(model, arguments.images, arguments.top)
     if arguments.json:

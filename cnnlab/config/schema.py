@@ -14,6 +14,7 @@ from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.optim import SGD, Adam, Optimizer
 from cnnlab.options import Count, Flag, Options, Positive, Seed, rule
 from cnnlab.schedules import Constant, Schedule
+from cnnlab.views import Views
 
 RunName = Annotated[
     str, rule("a name that a folder can have", pattern=r"^[^./\\\x00][^/\\\x00]*$", max_length=100)
@@ -30,6 +31,7 @@ class Training(Options):
     clip_norm: Positive | None = None
     tolerance: Positive | None = None
     patience: Count | None = None
+    drop_last: Flag = False
 
 
 @dataclass(kw_only=True)
@@ -45,6 +47,7 @@ class Config(Options):
     optimizer: Optimizer = field(default_factory=Adam)
     schedule: Schedule = field(default_factory=Constant)
     train: Training = field(default_factory=Training)
+    test_augment: Views = field(default_factory=Views)
 
     @classmethod
     def advice(cls, unknown: str, names: list[str]) -> str:
@@ -58,6 +61,8 @@ class Config(Options):
     def check(self) -> None:
         with under("model"):
             self.network = self.model.network()
+        with under("test_augment"):
+            self.test_augment.check_shapes(self.network.input_shape, self.network.output_shape)
         if self.data is not None:
             with under("data"):
                 self.data.augment.plan(self.network.input_shape, self.seed)

@@ -38,6 +38,7 @@ def _check_layers(
         # These squeeze their input into a small range, but not the rounding that came with it.
         if kinds[name] in ("softmax", "sigmoid", "tanh"):
             drift = max(drift, ROUNDING * largest)
+        found = found[: len(x)]  # any further views of the images follow them
         found = found.transpose(0, 2, 3, 1) if found.ndim == 4 else found
         largest = float(np.abs(expected[name]).max())
         _compare(name, found, expected[name], drift * largest)

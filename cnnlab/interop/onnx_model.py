@@ -12,6 +12,7 @@ from cnnlab.interop.onnx_layers import TRANSLATORS, translate_all
 from cnnlab.layers.base import walk
 from cnnlab.model import Model
 from cnnlab.network import Network
+from cnnlab.views import View
 
 INPUT, OUTPUT = "input", "output"
 OPSET, IR_VERSION = 13, 7  # what ONNX Runtime has read since its version 1.6
@@ -44,11 +45,17 @@ def input_type(model: Model) -> np.dtype:
 def translate(model: Model) -> Graph:
     """What `model.predict` does, step by step."""
     graph, network, final = Graph(model.state_dict()), model._network, model._loss.final
+    augment = model._preprocessing.test_augment
+    views = augment.plan(network.input_shape) if augment else []
     x = _preprocess(graph, model)
+    if views:
+        x = _side_by_side(graph, x, views)
     if len(network.input_shape) == 3:
         x = graph.channels_first(x)
-    x = translate_all(graph, network.layers, x)
-    if final is not None and network.layers[-1].kind != final:
+    x = translate_all(graph, model._plain_body, x)
+    if views:
+        x = _mean_of_views(graph, x, views, network.output_shape[0])
+    if final is not None:
         x = TRANSLATORS[final](graph, None, x)
     if len(network.output_shape) == 3:
         x = graph.channels_last(x)
@@ -61,6 +68,21 @@ def _preprocess(graph: Graph, model: Model) -> str:
     scale, offset = model._preprocessing.scale_and_offset(example)
     x = graph.add("Cast", INPUT, to=FLOAT32)
     return graph.add("Add", graph.add("Mul", x, graph.constant(scale)), graph.constant(offset))
+
+
+def _side_by_side(graph: Graph, x: str, views: list[View]) -> str:
+    """One batch that holds all the images in the first view, then all in the second, and so on."""
+    batches = []
+    for view in views:
+        moved = graph.add("Gather", x, graph.constant(view.rows, np.int64), axis=1)
+        batches.append(graph.add("Gather", moved, graph.constant(view.columns, np.int64), axis=2))
+    return graph.add("Concat", *batches, axis=0)
+
+
+def _mean_of_views(graph: Graph, z: str, views: list[View], outputs: int) -> str:
+    z = graph.add("Reshape", z, graph.constant([len(views), -1, outputs], np.int64))
+    z = graph.add("Mul", z, graph.constant([[[view.weight]] for view in views]))
+    return graph.add("ReduceSum", z, graph.constant([0], np.int64), keepdims=0)
 
 
 def serialize(graph: Graph, model: Model, also: tuple[str, ...] = ()) -> bytes:

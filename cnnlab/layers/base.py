@@ -8,8 +8,9 @@ from typing import Annotated, Any, ClassVar, Self
 
 from cnnlab.backends.base import Array, Backend, Clock, Shape
 from cnnlab.errors import InputError, OptionError, under
+from cnnlab.initialization import Init
 from cnnlab.options import Choice, Flag, Number, Options, checked, rule, show
-from cnnlab.parameters import Init, Parameter
+from cnnlab.parameters import Parameter
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
 
@@ -93,6 +94,8 @@ class Layer(Choice, family="kind of layer"):
         """A new parameter, from `build`. No gradient moves a `statistic`."""
         trainable = getattr(self, "trainable", True) and not statistic
         init = checked("init", Init if isinstance(init, str) else Number, init)
+        if init == "identity" and len(shape) < 2:
+            raise OptionError(f"{name} is a vector, which has no identity.", "init")
         parameter = Parameter(
             f"{self.name}.{name}", tuple(shape), init, trainable, statistic, self.built_in
         )

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from cnnlab.backends.base import Array, Shape
+from cnnlab.initialization import Init
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
 from cnnlab.layers.window import Padding, Size, slide
 from cnnlab.options import Count, Flag
-from cnnlab.parameters import Init
 
 
 @dataclass
@@ -23,13 +24,27 @@ class Conv(Learner, kind="conv"):
     stride: Size = 1
     padding: Padding = "same"
     bias: Flag = True
-    init: Init = "he"
+    init: Literal[Init, "whitening"] = "he"
 
     def build(self, shape: Shape) -> Shape:
         self.geometry = slide(self, shape, self.kernel, self.stride, self.padding)
-        self.w = self.declare("weight", (self.filters, *self.geometry.kernel, shape[2]), self.init)
+        patch = (*self.geometry.kernel, shape[2])
+        if self.init == "whitening":
+            self._check_whitening(patch)
+        # Whitening needs the training data (whitening.py). Until then random weights stand in.
+        init = "uniform" if self.init == "whitening" else self.init
+        self.w = self.declare("weight", (self.filters, *patch), init)
         self.b = self.declare("bias", (self.filters,), 0.0) if self.bias else None
         return (*self.geometry.output, self.filters)
+
+    def _check_whitening(self, patch: Shape) -> None:
+        if self.filters not in (values := math.prod(patch), 2 * values):
+            raise self.misfit(
+                f"whitening gives a filter for each of a patch's {values} values. Set filters to "
+                f"{values}, or to {2 * values} to have their negatives too."
+            )
+        if patch[0] > self.input_shape[0] or patch[1] > self.input_shape[1]:
+            raise self.misfit("whitening needs a kernel that fits inside it.")
 
     def forward(self, x: Array, ctx: Context) -> Array:
         """y[p, q, k] = b[k] + Σ x[h, w, c] · W[k, r, s, c] over r, s and c,

@@ -75,6 +75,8 @@ def _headlines(record: Record) -> dict[str, str]:
     values = {}
     if accuracy is not None:
         values[f"{split} accuracy"] = f"{accuracy:.2%}"
+    if record.result and (plain := record.result.get("plain_test_accuracy")) is not None:
+        values["without test-time augmentation"] = f"{plain:.2%}"
     if loss is not None:
         values[f"{split} loss"] = f"{loss:#.4g}"
     values["parameters"] = f"{Summary(record.config.network).total['parameters']:,}"

@@ -16,7 +16,7 @@ from cnnlab.config import load_config
 from cnnlab.layers import Conv
 from cnnlab.layers.base import walk
 from cnnlab.tables import table
-from scripts.benchmarks import gpu_peer, networks
+from scripts.benchmarks import gpu_peer
 from scripts.benchmarks.gpu_timing import by_turns, in_a_graph
 from scripts.benchmarks.workloads import Workload
 
@@ -47,7 +47,7 @@ def report(gpu: CudaBackend, chosen: Sequence[Workload], rounds: int) -> Iterato
 
 def products_of(workload: Workload) -> Counter[tuple[Direction, Window]]:
     """Those of a training step, which needs no dx of the first layer."""
-    layers = walk(load_config(networks.config(workload.network))[0].network.layers)
+    layers = walk(load_config(workload.network)[0].network.layers)
     products: Counter[tuple[Direction, Window]] = Counter()
     for index, conv in enumerate(layer for layer in layers if isinstance(layer, Conv)):
         g = Window.of(conv.geometry, workload.batch, conv.input_shape[-1], conv.filters)

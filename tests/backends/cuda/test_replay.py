@@ -8,7 +8,6 @@ import pytest
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
-from cnnlab import model as model_module
 from cnnlab.backends import cuda
 from cnnlab.backends.base import Tick
 from cnnlab.backends.cuda.replay import STEPS_AHEAD
@@ -168,7 +167,7 @@ def test_a_graph_that_outlives_its_memory_is_caught():
 def test_evaluation_waits_for_each_slab_and_not_for_each_batch(monkeypatch):
     device, (x, y) = use(monkeypatch, EmulatedDevice()), images(11)
     model = trainer("cuda").model
-    monkeypatch.setattr(model_module, "INFERENCE_BATCH", 2)
+    monkeypatch.setattr("cnnlab.inference.BATCH", 2)
     waits = calls_of(monkeypatch, device, "synchronize")
     model.evaluate(x[:2], y[:2])
     for_one_batch = len(waits)

@@ -1,0 +1,40 @@
+"""The weights that a layer starts with.
+
+A weight tensor is (outputs, inputs), or for a convolution (filters, height, width, channels).
+Its fan-in is the number of values that each output adds up.
+"""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from cnnlab.backends.base import Shape
+
+Init = Literal["he", "glorot", "uniform", "identity"]
+
+
+def draw(rule: Init, shape: Shape, key: int) -> np.ndarray:
+    """he        normal with variance 2 / fan-in, as a ReLU drops half of the signal
+    glorot    normal with variance 2 / (fan-in + fan-out)
+    uniform   within ±1 / √fan-in, as in PyTorch
+    identity  the same, except that output c copies input c
+    """
+    generator, size = np.random.default_rng(key), math.prod(shape)
+    fan_in, fan_out = size // shape[0], size // shape[-1]
+    if rule in ("he", "glorot"):
+        values = generator.standard_normal(shape, np.float32)
+        values *= math.sqrt(2 / fan_in if rule == "he" else 2 / (fan_in + fan_out))
+        return values
+    values = (2 * generator.random(shape, np.float32) - 1) / math.sqrt(fan_in)
+    if rule == "identity":
+        _copy_inputs(values)
+    return values
+
+
+def _copy_inputs(weights: np.ndarray) -> None:
+    """Each filter that has a channel of its own number becomes a single 1, at its centre."""
+    both = np.arange(min(weights.shape[0], weights.shape[-1]))
+    centre = [(side - 1) // 2 for side in weights.shape[1:-1]]
+    weights[both] = 0
+    weights[(both, *centre, both)] = 1
