@@ -1,8 +1,8 @@
 """A model file that also holds all that is needed to go on training.
 
 Shuffling, augmentation and dropout are functions of the seed and the epoch, so there is no random
-state to keep: the weights, the optimizer's averages, fp16's loss scale and the history are
-everything.
+state to keep: the weights, the optimizer's averages, fp16's loss scale, the history and the place
+in the epoch are everything.
 """
 
 from collections.abc import Iterator
@@ -14,10 +14,12 @@ import numpy as np
 from cnnlab import model_file
 from cnnlab.config import Config
 from cnnlab.errors import InputError
-from cnnlab.options import show
+from cnnlab.history import History, Unfinished
+from cnnlab.model_file import Description, ModelFile
+from cnnlab.options import Whole, checked, show
 from cnnlab.parameters import download_all, write_all
 from cnnlab.step import LOSS_SCALE, Step
-from cnnlab.trainer import History, Trainer
+from cnnlab.trainer import Trainer
 
 MAY_CHANGE = (
     "name",
@@ -33,33 +35,62 @@ MAY_CHANGE = (
 
 
 def save(path: Path, trainer: Trainer, config: Config) -> None:
+    model_file.write(path, _capture(trainer, config))
+
+
+def restore(path: Path, trainer: Trainer, config: Config) -> None:
+    """Puts a new trainer where the one that saved the checkpoint stood."""
+    content = model_file.read(path)
+    with model_file.reading(path):
+        _apply(content, trainer, config)
+
+
+def hand_out(trainer: Trainer, config: Config) -> None:
+    """Puts every rank's trainer where rank 0's stands, and has them learn together."""
+    cluster, content = trainer._cluster, None
+    if cluster.rank == 0:
+        content = _capture(trainer, config)
+        content.description = content.description.plain()  # its layers hold the backend's arrays
+    content = cluster.broadcast(content)
+    if cluster.rank and content:
+        content.description = Description.parse(content.description)
+        try:
+            _apply(content, trainer, config)
+        except InputError as error:
+            raise InputError(f"rank {cluster.rank} differs from rank 0: {error}") from error
+    trainer._step.join(cluster)
+
+
+def _capture(trainer: Trainer, config: Config) -> ModelFile:
     content = trainer.model._as_file()
     content.training = {
         "config": config.plain(),
         "data": trainer._fingerprint,
         "steps": trainer._steps_done,
         "history": trainer.history,
+        "unfinished": trainer._unfinished and trainer._unfinished.plain(),
     }
     content.training_tensors = download_all(trainer.model._ops, trainer._step.state())
-    model_file.write(path, content)
+    return content
 
 
-def restore(path: Path, trainer: Trainer, config: Config) -> None:
-    """Puts a new trainer where the one that saved the checkpoint stood."""
-    content, model = model_file.read(path), trainer.model
-    with model_file.reading(path):
-        if content.training is None:
-            raise InputError("it holds a model, but nothing to resume its training from.")
-        require_same_run(Config.parse(content.training["config"]), config)
-        if content.description.classes != model.classes:
-            raise InputError(f"its classes were {show(content.description.classes)}.")
-        if (was := content.training["data"]) != trainer._fingerprint:
-            raise InputError(f"the data has changed, from {was} to {trainer._fingerprint}.")
-        model.load_state_dict(content.tensors)
-        model._preprocessing = content.description.preprocessing
-        _restore_step(trainer._step, content.training_tensors or {})
-        trainer._steps_done = int(content.training["steps"])
-        trainer.history = History(content.training["history"])
+def _apply(content: ModelFile, trainer: Trainer, config: Config) -> None:
+    model, training = trainer.model, content.training
+    if training is None:
+        raise InputError("it holds a model, but nothing to resume its training from.")
+    require_same_run(Config.parse(training["config"]), config)
+    if content.description.classes != model.classes:
+        raise InputError(f"its classes were {show(content.description.classes)}.")
+    if (was := training["data"]) != trainer._fingerprint:
+        raise InputError(f"the data has changed, from {was} to {trainer._fingerprint}.")
+    model.load_state_dict(content.tensors)
+    model._preprocessing = content.description.preprocessing
+    _restore_step(trainer._step, content.training_tensors or {})
+    trainer._steps_done = checked("steps", Whole, training["steps"])
+    trainer.history = History(training["history"])
+    trainer._unfinished = checked("unfinished", Unfinished | None, training.get("unfinished"))
+    if (begun := len(trainer.history) + bool(trainer._unfinished)) > config.train.epochs:
+        raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")
 
 
 def _restore_step(step: Step, tensors: dict[str, np.ndarray]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 
 Key = tuple[str | int, ...]
 """A place in a config, such as ("model", "layers", 3, "filters")."""
@@ -34,6 +35,15 @@ class OptionError(InputError):
 
     def __str__(self) -> str:
         return f"{'.'.join(map(str, self.key))}: {self.problem}" if self.key else self.problem
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped a run. It is no Error, so that a loop which catches those stops too."""
+
+    def __init__(self, signal: int, how: str, folder: Path, together: bool = False) -> None:
+        super().__init__(f"interrupted {how}. The run in {folder} can be resumed")
+        self.exit_status, self.folder = 128 + signal, folder
+        self.together = together  # all ranks stop at the same step
 
 
 @contextmanager

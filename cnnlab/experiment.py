@@ -1,4 +1,7 @@
-"""A whole run: config → data, model and trainer → a run's folder."""
+"""A whole run: config → data, model and trainer → a run's folder.
+
+Under MPI rank 0 leads: it alone downloads, prints and writes. The others follow.
+"""
 
 import math
 import sys
@@ -8,18 +11,21 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from cnnlab import model_file, run_folder, tensorboard
+from cnnlab import checkpoint, model_file, run_folder, tensorboard
+from cnnlab.cluster import Cluster, joined
 from cnnlab.config import Config, Source, load_config
 from cnnlab.data.class_table import class_table
 from cnnlab.data.dataset import Dataset
 from cnnlab.errors import Error, InputError, RunError
 from cnnlab.evaluation import Answers, examine
 from cnnlab.files import as_path
+from cnnlab.history import History, best_epoch
+from cnnlab.interruption import Interruption
 from cnnlab.model import Model
 from cnnlab.preparation import prepare
 from cnnlab.progress import Progress
 from cnnlab.report.record import Record
-from cnnlab.trainer import History, Trainer
+from cnnlab.trainer import Listener, Trainer
 
 
 @dataclass(frozen=True)
@@ -43,54 +49,77 @@ def fit(
     `overrides` maps dotted keys to values: {"train.epochs": 3}. With `resume`, the run in `output`
     continues if there is one.
     """
-    settings, places = load_config(config, overrides)
-    folder = None if output is None else as_path(output)
-    if resume and folder is None:
-        raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
-    with places.blame():
-        if settings.tensorboard:
-            tensorboard.require()
-        from_checkpoint = resume and folder is not None and (folder / model_file.LAST).exists()
-        trainer, dataset = prepare(settings, from_checkpoint)
+    with joined() as cluster:
+        settings, places = load_config(config, overrides)
+        folder = None if output is None else as_path(output)
+        if resume and folder is None:
+            raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
+        with places.blame():
+            if cluster.rank:
+                return _follow(settings, cluster)
+            if settings.tensorboard:
+                tensorboard.require()
+            from_checkpoint = resume and folder is not None and (folder / model_file.LAST).exists()
+            trainer, dataset = prepare(settings, from_checkpoint, cluster)
 
-    # Only now that the input is known to be good is anything written.
-    if folder is None or not (resume and folder.is_dir()):
-        folder, resume = run_folder.claim(folder, settings.name), False
-    with run_folder.locked(folder):
-        if resume:
-            run_folder.reopen(folder, trainer, settings)
-        return _run(settings, trainer, dataset, folder, Progress(settings.train.epochs, quiet))
+        # Only now that the input is known to be good is anything written.
+        if folder is None or not (resume and folder.is_dir()):
+            folder, resume = run_folder.claim(folder, settings.name), False
+        with run_folder.locked(folder):
+            if resume:
+                run_folder.reopen(folder, trainer, settings)
+            return _lead(settings, trainer, dataset, folder, Progress(settings.train.epochs, quiet))
 
 
-def _run(
+def _lead(
     config: Config, trainer: Trainer, dataset: Dataset, folder: Path, progress: Progress
 ) -> Run:
-    if (done := len(trainer.history)) > config.train.epochs:
-        raise InputError(f"{folder}: has trained for {done} epochs already. Ask for at least that.")
-    recorder = run_folder.Recorder(folder, trainer, config)
-    progress.note(_introduction(trainer, dataset, folder))
-    for note in dataset.notes:  # even when quiet: they say what was left out
-        print(f"note: {note}", file=sys.stderr)
+    cluster, model = trainer._cluster, trainer.model
+    if cluster.size > 1:
+        cluster.broadcast(folder)
+        checkpoint.hand_out(trainer, config)
+    with (interruption := Interruption(folder, cluster)).listening():
+        recorder = run_folder.Recorder(folder, trainer, config)
+        progress.note(_introduction(trainer, dataset, folder))
+        for note in dataset.notes:  # even when quiet: they say what was left out
+            print(f"note: {note}", file=sys.stderr)
+        logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
+        _train(config, trainer, dataset, [recorder, *logs, progress, interruption])
 
-    logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
-    trainer._listeners = [recorder, *logs, progress]
+        if reason := trainer._reason_to_stop():
+            progress.note(f"stopped: {reason}")
+        if (best := best_epoch(trainer.history)) is not None:
+            progress.note(f"using the model of epoch {best}, which had the lowest validation loss")
+            model.load_state_dict(model_file.read(folder / model_file.BEST).tensors)
+        answers = dataset.test and examine(model, dataset.test)
+        result = _result(trainer, answers)
+        recorder.finish(result)
+        _write_report(Record(folder, config, trainer.history, result, model, dataset, answers))
+    if cluster.size > 1:
+        cluster.broadcast((model.state_dict(), trainer.history, result))
+    return Run(model, trainer.history, result, folder)
+
+
+def _follow(config: Config, cluster: Cluster) -> Run:
+    nothing: Any = None
+    folder = cluster.broadcast(nothing)  # by now rank 0 has fetched and cached the data
+    trainer, dataset = prepare(config, True, cluster)
+    checkpoint.hand_out(trainer, config)
+    with (interruption := Interruption(folder, cluster)).listening():
+        _train(config, trainer, dataset, [interruption])
+    weights, history, result = cluster.broadcast(nothing)
+    trainer.model.load_state_dict(weights)
+    return Run(trainer.model, history, result, folder)
+
+
+def _train(config: Config, trainer: Trainer, dataset: Dataset, listeners: list[Listener]) -> None:
+    trainer._listeners, epochs_left = listeners, config.train.epochs - len(trainer.history)
     try:
-        if done < config.train.epochs and not trainer._reason_to_stop():
-            trainer.fit(*dataset.train, config.train.epochs - done, dataset.validation)
+        if epochs_left and (trainer._unfinished or not trainer._reason_to_stop()):
+            trainer.fit(*dataset.train, epochs_left, dataset.validation)
     finally:
-        for listener in trainer._listeners:
+        for listener in listeners:
             listener.close()
-    if reason := trainer._reason_to_stop():
-        progress.note(f"stopped: {reason}")
-    if (best := trainer._best_epoch()) is not None:
-        progress.note(f"using the model of epoch {best}, which had the lowest validation loss")
-        trainer.model.load_state_dict(model_file.read(folder / model_file.BEST).tensors)
-
-    answers = dataset.test and examine(trainer.model, dataset.test)
-    result = _result(trainer, dataset, answers)
-    recorder.finish(result)
-    _write_report(Record(folder, config, trainer.history, result, trainer.model, dataset, answers))
-    return Run(trainer.model, trainer.history, result, folder)
 
 
 def _write_report(record: Record) -> None:
@@ -112,29 +141,35 @@ def _introduction(trainer: Trainer, dataset: Dataset, folder: Path) -> str:
     splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
     sizes = ", ".join(f"{len(split.x):,} {name}" for name, split in splits.items() if split)
     classes = f"{class_table(dataset)}\n" if dataset.train.files else ""
-    resumed = f", resumed after epoch {len(trainer.history)}" if trainer.history else ""
+    ranks = f", on each of {trainer._cluster.size} ranks" if trainer._cluster.size > 1 else ""
+    epoch = len(trainer.history)
+    resumed = f", resumed after epoch {epoch}" if epoch else ""
+    if trainer._unfinished:
+        resumed = f", resumed after step {trainer._unfinished.steps} of epoch {epoch + 1}"
     return (
-        f"backend: {trainer.model._backend_note}\n"
+        f"backend: {trainer.model._backend_note}{ranks}\n"
         f"model: {trainer.model.summary().total['parameters']:,} parameters\n"
         f"data: {sizes} samples\n{classes}"
         f"run: {folder}{resumed}"
     )
 
 
-def _result(trainer: Trainer, dataset: Dataset, test: Answers | None) -> dict[str, Any]:
-    model, epochs = trainer.model, len(trainer.history)
+def _result(trainer: Trainer, test: Answers | None) -> dict[str, Any]:
     if test is not None and not math.isfinite(test.loss):
         raise RunError(
             f"the test loss is NaN or infinite after step {trainer._steps_done}. "
             "Lower the learning rate."
         )
     seconds = sum(row["seconds"] for row in trainer.history)
+    images = sum(row["seconds"] * row["images_per_second"] for row in trainer.history)
+    plain = test and test.plain_accuracy
     return {
         "test_accuracy": test and test.accuracy,
+        **({} if plain is None else {"plain_test_accuracy": plain}),
         "test_loss": test and test.loss,
-        "epochs": epochs,
+        "epochs": len(trainer.history),
         "train_seconds": seconds,
-        "images_per_second": epochs * len(dataset.train.x) / seconds,
-        "backend": model.backend,
-        "precision": model._ops.precision,
+        "images_per_second": images / seconds,
+        "backend": trainer.model.backend,
+        "precision": trainer.model._ops.precision,
     }

@@ -4,6 +4,7 @@ The two cross-entropies take the scores z *before* the final softmax or sigmoid.
 with that function their gradient is simply ŷ − t, and no logarithm of a rounded 0 appears.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, Literal
 
@@ -108,11 +109,17 @@ class Tally:
         )
         return gradient.reshape(z.shape)
 
-    def read(self) -> tuple[float, float, int]:
-        """The loss and the accuracy so far, and the first step whose loss was not finite or 0."""
-        loss, right, bad_step = self.ops.download(self.totals).tolist()
-        return loss * self.loss.weight(self.samples), right / self.samples, int(bad_step)
+    def download(self) -> list[float]:
+        """The sum of the losses, the right answers, and the first step with no finite loss or 0."""
+        return self.ops.download(self.totals).tolist()
 
-    def reset(self) -> None:
-        self.ops.write(self.totals, np.zeros(3))
-        self.samples = 0
+    def read(self, parts: Sequence[list[float]] = ()) -> tuple[float, float, int]:
+        """The loss, the accuracy and that step: of this tally, or of several ranks' `parts`."""
+        losses, right, bad_steps = zip(*parts or [self.download()], strict=True)
+        bad_step = int(min(filter(None, bad_steps), default=0))
+        return sum(losses) * self.loss.weight(self.samples), sum(right) / self.samples, bad_step
+
+    def reset(self, samples: int = 0, parts: Sequence[list[float]] = ()) -> None:
+        """Starts again: from nothing, or from the sum of what was downloaded earlier."""
+        self.ops.write(self.totals, np.reshape(parts, (-1, 3)).sum(axis=0))
+        self.samples = samples

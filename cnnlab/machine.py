@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from cnnlab.errors import InputError
 
@@ -12,8 +13,20 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
+class Place(NamedTuple):
+    """Where this process stands among the ranks of an MPI job."""
+
+    rank: int = 0
+    on_host: int = 0  # its number among the ranks on this host
+    host_ranks: int = 1
+    rivals: int = 1  # those that may run on its cores, itself included
+
+
+place = Place()  # cluster.py sets it
+
+
 def thread_count() -> int:
-    """The user's own setting, or else the cores that this process may run on, within its quota."""
+    """The user's own setting, or else this process's share of the cores and of the quota."""
     if setting := os.environ.get("CNNLAB_THREADS", "").strip():
         if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
             raise InputError(f"CNNLAB_THREADS is '{setting}'. Set it to a number from 1 to 1024.")
@@ -21,17 +34,25 @@ def thread_count() -> int:
     for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"):
         if (setting := os.environ.get(name, "").strip()).isdecimal() and int(setting) > 0:
             return int(setting)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([cores or 1, *_cpu_quotas()])
+    quotas = [quota // place.host_ranks for quota in _cpu_quotas()]
+    return max(min([len(own_cores()) // place.rivals, *quotas]), 1)
+
+
+def own_cores() -> set[int]:
+    """Those that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def memory_limit() -> int | None:
-    """Bytes of physical memory, within the quota. None on Windows, which raises MemoryError."""
+    """Its share of the memory or the quota, in bytes. None on Windows, which raises MemoryError."""
     if not hasattr(os, "sysconf"):
         return None
     settings = [*_cgroup_settings("memory.max"), *_cgroup_settings("memory.limit_in_bytes")]
     quotas = [int(size) for (size,) in settings if size != "max"]
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *quotas])
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *quotas]) // place.host_ranks
 
 
 def _cpu_quotas() -> list[int]:

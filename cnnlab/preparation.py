@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from cnnlab import finetuning
+from cnnlab.cluster import Cluster
 from cnnlab.config import Config
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
@@ -14,9 +15,10 @@ from cnnlab.losses import Quadratic
 from cnnlab.model import Model
 from cnnlab.targets import check_outputs
 from cnnlab.trainer import Trainer
+from cnnlab.whitening import whiten
 
 
-def prepare(config: Config, from_checkpoint: bool) -> tuple[Trainer, Dataset]:
+def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Trainer, Dataset]:
     """A checkpoint brings its own weights and normalisation, so those are then left alone."""
     source = config.data
     if source is None:
@@ -31,7 +33,7 @@ def prepare(config: Config, from_checkpoint: bool) -> tuple[Trainer, Dataset]:
         trainer = _trainer(config, source)
     _check_class_count(config, classes)
 
-    model = trainer.model
+    model, trainer._cluster = trainer.model, cluster
     dataset = _checked(dataset, model, source)
     with under("data"):
         dataset = source.divide(dataset, config.seed)
@@ -43,6 +45,7 @@ def prepare(config: Config, from_checkpoint: bool) -> tuple[Trainer, Dataset]:
         inherited = finetuning.start_from(weights, model, new_head) if weights else None
         if source.normalize is True:
             model._preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
+        whiten(model, dataset.train.x)
     return trainer, dataset
 
 

@@ -4,7 +4,8 @@ import sys
 
 from tqdm import tqdm
 
-from cnnlab.trainer import Listener, Row
+from cnnlab.history import Row
+from cnnlab.trainer import Listener
 
 
 class Progress(Listener):
@@ -48,5 +49,8 @@ class Progress(Listener):
             self.bar.close()
 
 
-def show_scores(loss: float, accuracy: float | None) -> str:
-    return f"loss {loss:#.4g}" + ("" if accuracy is None else f", accuracy {accuracy:.2%}")
+def show_scores(loss: float, accuracy: float | None, plain_accuracy: float | None = None) -> str:
+    text = f"loss {loss:#.4g}" + ("" if accuracy is None else f", accuracy {accuracy:.2%}")
+    if plain_accuracy is not None:
+        text += f" ({plain_accuracy:.2%} without test-time augmentation)"
+    return text

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +16,14 @@ from cnnlab import checkpoint
 from cnnlab.config import Config, load_config
 from cnnlab.errors import InputError
 from cnnlab.files import write_atomically
+from cnnlab.history import Row, best_epoch
 from cnnlab.model_file import BEST, LAST, reading
-from cnnlab.trainer import Listener, Row, Trainer
+from cnnlab.trainer import Listener, Trainer
 
 CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
 REPORT, FIGURES = "report.html", "figures"
 HEADER = b"# Written by cnnlab. Running this config repeats the run.\n"
+SAVE_SECONDS = 180  # the most work that a crash in a long epoch can cost
 
 
 def claim(output: Path | None, name: str) -> Path:
@@ -127,16 +130,27 @@ class Recorder(Listener):
     def __init__(self, folder: Path, trainer: Trainer, config: Config) -> None:
         self.folder, self.trainer, self.config = folder, trainer, config
         write_atomically(folder / CONFIG, HEADER + config.as_yaml().encode())
+        self.saved = time.monotonic()
+
+    def wants_pause(self) -> bool:
+        return time.monotonic() - self.saved > SAVE_SECONDS
+
+    def paused(self) -> None:
+        self._save()
 
     def epoch_ends(self, row: Row) -> None:
         # The best model goes first: after a crash between the two, the epoch is simply run again.
-        if self.trainer._best_epoch() == row["epoch"]:
+        if best_epoch(self.trainer.history) == row["epoch"]:
             self.trainer.model.save(self.folder / BEST)
+        self._save()
+        self._write_metrics()
+
+    def _save(self) -> None:
         checkpoint.save(self.folder / LAST, self.trainer, self.config)
         for file in (self.folder / RESULT, self.folder / REPORT):
             if file.is_file():
                 file.unlink()  # an extended run's are out of date now
-        self._write_metrics()
+        self.saved = time.monotonic()
 
     def finish(self, result: dict[str, Any]) -> None:
         self._write_metrics()

@@ -1,15 +1,21 @@
-"""One training step: batch → forward → loss → backward → update."""
+"""One training step: batch → forward → loss → backward → (sum over the ranks) → update."""
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from cnnlab.backends.base import Array, Clock, Replay, Tick
 from cnnlab.batches import Samples
+from cnnlab.cluster import Cluster
 from cnnlab.config.schema import Training
-from cnnlab.errors import OptionError, under
+from cnnlab.errors import InputError, OptionError, under
 from cnnlab.layers.base import Context, walk
 from cnnlab.losses import Tally
 from cnnlab.model import Model
 from cnnlab.optim import Optimizer
+from cnnlab.parameters import download_all
 
 LOSS_SCALE = "loss_scale"
 
@@ -29,7 +35,11 @@ class Step:
             self.segments = optimizer.segments(self.parameters.spans)
         flat = (self.parameters.size,)
         self.slots = {name: self.ops.zeros(flat) for name in optimizer.slots()}
-        self.gradient_sum = self.ops.zeros(flat) if training.accumulate > 1 else None
+        # The step's gradient: that of its only batch, or the sum of several.
+        self.gradient = (
+            self.ops.zeros(flat) if training.accumulate > 1 else self.parameters.gradients
+        )
+        self.cluster = Cluster()
         self.tally = Tally(model._loss, self.ops)
         self.loss_scale = self.ops.new_loss_scale()
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
@@ -37,41 +47,86 @@ class Step:
         # A recorded step reads the memory of its data set, so it must not outlive that set.
         self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
 
+    def join(self, cluster: Cluster) -> None:
+        """From now on each rank learns from its share of a step's samples."""
+        kinds = cluster.gather(f"{self.ops.name} in {self.ops.precision}")
+        if len(set(kinds)) > 1:
+            raise InputError(
+                f"some ranks run on {' and some on '.join(sorted(set(kinds)))}. "
+                "Give --backend and --precision values that suit them all."
+            )
+        self.cluster, self._add_up = cluster, self.ops.connect(cluster)
+
     def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
         samples.fetch(tick.position, count)
-        clock, scored = self.ops.clock(tick), self.tally.samples
-
-        def work() -> None:
-            with self.ops.scaling(self.loss_scale):
-                self._learn(samples, clock, count, batch_size)
-
-        if self.replays:
-            if samples not in self._replayers:
-                self._replayers[samples] = self.ops.replayer()
-            self._replayers[samples]((count, batch_size), work)
+        scored = self.tally.samples
+        if self.cluster.size > 1:
+            self._run_together(samples, tick, count, batch_size)
         else:
-            work()
+            clock = self.ops.clock(tick)
+
+            def learn() -> None:
+                self._find_gradient(samples, clock, count, batch_size, count)
+                self._update(clock)
+
+            self._replay(samples, (count, batch_size), learn)
         self.tally.samples = scored + count  # a replay runs no Python, so it counts nothing
 
-    def _learn(self, samples: Samples, clock: Clock, count: int, batch_size: int) -> None:
-        ops, model, gradients = self.ops, self.model, self.parameters.gradients
-        weight = model._loss.weight(count)
+    def _run_together(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
+        """The gradient is a sum over samples, so each rank can add up a part of it.
+
+        All then make the same update, and their weights stay equal.
+        """
+        cluster = self.cluster
+        mine, own_size = cluster.share(count), len(cluster.share(batch_size, rank=0))
+        shares = (len(cluster.share(count, rank)) for rank in range(cluster.size))
+        if any(share % own_size == 1 for share in shares) or own_size == 1:
+            self.adopt_statistics()  # batch norm reads them if it has only one sample
+        clock = self.ops.clock(tick._replace(position=tick.position + mine.start))
+        if mine:
+            work = partial(self._find_gradient, samples, clock, len(mine), own_size, count)
+            self._replay(samples, (count, batch_size), work)
+        else:
+            self.ops.write(self.gradient, np.zeros(self.gradient.shape))
+        self._add_up(self.gradient)
+        self._replay(samples, "update", partial(self._update, clock))
+
+    def _find_gradient(
+        self, samples: Samples, clock: Clock, count: int, batch_size: int, out_of: int
+    ) -> None:
+        """What the `count` samples at the clock add to the gradient of a step of `out_of`."""
+        ops, model = self.ops, self.model
         for done in range(0, count, batch_size):
             size = min(batch_size, count - done)
             if done:
                 clock = ops.advance(clock, batch_size)
             ctx = Context(ops, training=True, clock=clock, seed=model._seed, learning=True)
             x, targets = samples.inputs(size, clock), samples.targets(size, clock)
-            model._backpropagate(x, targets, weight, self.tally, ctx)
-            if self.gradient_sum is not None:
-                ops.blend(self.gradient_sum, 1 if done else 0, self.parameters.gradients, 1)
-                gradients = self.gradient_sum
+            model._backpropagate(x, targets, model._loss.weight(out_of), self.tally, ctx)
+            if self.training.accumulate > 1:
+                ops.blend(self.gradient, 1 if done else 0, self.parameters.gradients, 1)
 
+    def _update(self, clock: Clock) -> None:
         if self.training.clip_norm is not None:
-            ops.clip(gradients, self.training.clip_norm)
+            self.ops.clip(self.gradient, self.training.clip_norm)
         weights = self.parameters.weights
-        self.optimizer.update(ops, weights, gradients, self.slots, self.segments, clock)
+        self.optimizer.update(self.ops, weights, self.gradient, self.slots, self.segments, clock)
+
+    def _replay(self, samples: Samples, key: Hashable, work: Callable[[], None]) -> None:
+        with self.ops.scaling(self.loss_scale):
+            if not self.replays:
+                return work()
+            if samples not in self._replayers:
+                self._replayers[samples] = self.ops.replayer()
+            return self._replayers[samples](key, work)
+
+    def adopt_statistics(self) -> None:
+        """Each rank's batch norms see only its own samples. Rank 0's running averages count."""
+        if self.cluster.size > 1:
+            arrays = {p.name: self.parameters.values[p.name] for p in self.parameters.statistics}
+            for name, values in self.cluster.broadcast(download_all(self.ops, arrays)).items():
+                self.ops.write(arrays[name], values)
 
     def state(self) -> dict[str, Array]:
         """The running averages, by names such as "velocity/conv1.weight", and any loss scale."""

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.errors import OptionError
-from cnnlab.trainer import Listener, Row
+from cnnlab.history import Row
+from cnnlab.trainer import Listener
 
 
 def require() -> None:

@@ -11,9 +11,12 @@ from numpy.typing import ArrayLike
 from cnnlab import memory
 from cnnlab.backends.base import Tick
 from cnnlab.batches import Samples
+from cnnlab.cluster import Cluster
 from cnnlab.config.schema import Training
 from cnnlab.data.augment import Augment
+from cnnlab.data.dataset import Split
 from cnnlab.errors import InputError, OptionError, RunError
+from cnnlab.history import History, Row, Unfinished, reason_to_stop
 from cnnlab.losses import Tally
 from cnnlab.model import Model
 from cnnlab.optim import Optimizer
@@ -21,27 +24,9 @@ from cnnlab.options import Count, Flag, checked
 from cnnlab.randomness import permutation, stream_key
 from cnnlab.schedules import Schedule
 from cnnlab.step import Step
-from cnnlab.tables import html_table
 from cnnlab.targets import has_accuracy
-
-Row = dict[str, Any]
-"""One epoch of the history."""
-
-
-class History(list[Row]):
-    """A dict for each epoch. A notebook shows it as a table."""
-
-    def _repr_html_(self) -> str:
-        columns = list(dict.fromkeys(key for row in self for key in row))
-        cells = [[_show(row.get(key)) for key in columns] for row in self]
-        if len(cells) > 40:
-            cells[20:-20] = [["…"] * len(columns)]
-        return html_table(columns, cells)
-
-
-def _show(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-
+from cnnlab.validation import validate
+from cnnlab.whitening import whiten
 
 REPORT_SECONDS = 0.2  # reading the score makes a GPU's host wait, so it happens only this often
 
@@ -54,6 +39,13 @@ class Listener:
 
     def progressed(self, samples: int, loss: float, accuracy: float | None) -> None:
         """The epoch's figures so far."""
+
+    def wants_pause(self) -> bool:
+        """Asked after each step. If any listener on any rank says yes, all hear `paused`."""
+        return False
+
+    def paused(self) -> None:
+        """The trainer stands between two steps, and can be saved."""
 
     def epoch_ends(self, row: Row) -> None:
         """The row is in the history already."""
@@ -78,6 +70,7 @@ class Trainer:
         clip_norm: float | None = None,
         tolerance: float | None = None,
         patience: int | None = None,
+        drop_last: bool = False,
     ) -> None:
         self.model = model
         self.history = History()
@@ -85,9 +78,14 @@ class Trainer:
         self._schedule: Schedule = checked("schedule", Schedule, schedule)
         self._augment: Augment = checked("augment", Augment, augment)
         self._shuffle = checked("shuffle", Flag, shuffle)
-        self._training = Training(1, batch_size, accumulate, clip_norm, tolerance, patience)
+        self._training = Training(
+            1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last
+        )
         self._step = Step(model, self._optimizer, self._training)
         self._steps_done = 0
+        self._unfinished: Unfinished | None = None  # during a pause, or after resuming from one
+        self._cluster = Cluster()
+        self._reported = time.perf_counter()
         self._fingerprint = ""  # of a run's data, for its checkpoints
         self._listeners: list[Listener] = []
 
@@ -107,20 +105,22 @@ class Trainer:
         x, y = model._samples(x, y)
         self._prepare_for(y, validation is not None)
         model._preprocessing.learn_range(x)
+        held_out = None
         if validation is not None:
             if not isinstance(validation, tuple | list) or len(validation) != 2:
                 raise InputError("validation must be a pair of arrays: (x, y).")
-            validation = model._samples(*validation, "validation")
+            held_out = Split(*model._samples(*validation, "validation"))
         augmentation = self._augment.plan(model.input_shape, model._seed)
+        whiten(model, x)
 
         with model._working():
             streamed = self._streamed(x, y)
             samples = Samples(model._ops, x, y, model._preprocessing, augmentation, streamed)
             while len(self.history) < last:
                 row = self._epoch(samples, last, has_accuracy(y, model._loss))
-                if validation is not None:
-                    scores = model.evaluate(*validation)
-                    row |= {f"validation_{key}": value for key, value in scores.items()}
+                self._step.adopt_statistics()
+                if held_out is not None:
+                    row |= validate(model, held_out, self._cluster)
                 self._check_finite(row)
                 self.history.append(row)
                 for listener in self._listeners:
@@ -133,47 +133,71 @@ class Trainer:
         raise InputError("a Trainer cannot be copied. Copy its model, or resume a run's folder.")
 
     def _epoch(self, samples: Samples, epochs: int, classifying: bool) -> Row:
+        """Runs an epoch, or what is left of one."""
         epoch, batch_size = len(self.history), self._batch_size(samples.count)
+        used = samples.count - (samples.count % batch_size if self._training.drop_last else 0)
+        positions = range(0, used, batch_size * self._training.accumulate)
+        before, self._unfinished = self._unfinished or Unfinished(), None
+
+        def rate(step: int) -> float:
+            done = epoch * len(positions) + step
+            return self._optimizer.lr * self._schedule.at(done, len(positions), epochs)
+
         for listener in self._listeners:
-            listener.epoch_begins(epoch + 1, samples.count)
-        began = reported = time.perf_counter()
+            listener.epoch_begins(epoch + 1, used)
+        began = time.perf_counter() - before.seconds
         if self._shuffle:
             key = stream_key(self.model._seed, f"shuffle {epoch}")
             samples.reorder(permutation(key, samples.count))
-        self._step.tally.reset()
+        own_totals = before.totals[self._cluster.rank :: self._cluster.size]
+        self._step.tally.reset(min(before.steps * positions.step, used), own_totals)
 
-        positions = range(0, samples.count, batch_size * self._training.accumulate)
-        for done, position in enumerate(positions, start=epoch * len(positions)):
+        for step, position in enumerate(positions[before.steps :], start=before.steps):
             self._steps_done += 1
-            lr = self._optimizer.lr * self._schedule.at(done, len(positions), epochs)
-            count = min(positions.step, samples.count - position)
-            self._step.run(samples, Tick(self._steps_done, epoch, position, lr), count, batch_size)
-            if time.perf_counter() - reported > REPORT_SECONDS:
-                self._report(classifying)
-                reported = time.perf_counter()
+            tick = Tick(self._steps_done, epoch, position, rate(step))
+            self._step.run(samples, tick, min(positions.step, used - position), batch_size)
+            self._between_steps(step + 1, began, classifying)
 
-        loss, accuracy = self._report(classifying)
+        loss, accuracy, _ = self._report(classifying)
         seconds = time.perf_counter() - began
         return {
             "epoch": epoch + 1,
             "loss": loss,
             "accuracy": accuracy,
-            "lr": lr,
+            "lr": rate(len(positions) - 1),
             "seconds": seconds,
-            "images_per_second": samples.count / seconds,
+            "images_per_second": used / seconds,
         }
 
-    def _report(self, classifying: bool) -> tuple[float, float | None]:
-        loss, right, bad_step = self._step.tally.read()
+    def _between_steps(self, steps: int, began: float, classifying: bool) -> None:
+        """Reports and pauses when it is time. Ranks have different clocks, so they take a vote."""
+        report = time.perf_counter() - self._reported > REPORT_SECONDS
+        pause = any(listener.wants_pause() for listener in self._listeners)
+        report, pause = map(any, zip(*self._cluster.gather((report, pause)), strict=True))
+        if report or pause:
+            _, _, totals = self._report(classifying)
+        if pause:
+            self._check_finite({})
+            self._unfinished = Unfinished(steps, time.perf_counter() - began, totals)
+            for listener in self._listeners:
+                listener.paused()
+            self._unfinished = None
+
+    def _report(self, classifying: bool) -> tuple[float, float | None, list[list[float]]]:
+        """The epoch's loss and accuracy so far, and each rank's totals."""
+        tally = self._step.tally
+        totals = self._cluster.gather(tally.download())
+        loss, right, bad_step = tally.read(totals)
         if bad_step:
             raise self._diverged("the loss", bad_step)
         accuracy = right if classifying else None
         for listener in self._listeners:
-            listener.progressed(self._step.tally.samples, loss, accuracy)
-        return loss, accuracy
+            listener.progressed(tally.samples, loss, accuracy)
+        self._reported = time.perf_counter()
+        return loss, accuracy, totals
 
     def _check_finite(self, row: Row) -> None:
-        """The epoch's last update comes after its last loss, so it needs a check of its own."""
+        """The last update comes after the last loss, so it needs a check of its own."""
         ops, parameters = self.model._ops, self.model._parameters
         if not ops.all_finite([parameters.weights, *parameters.fixed.values()]):
             raise self._diverged("a weight", self._steps_done)
@@ -190,6 +214,9 @@ class Trainer:
         size = self._training.batch_size
         return samples if size == "full" else min(size, samples)
 
+    def _own_batch_size(self, samples: int) -> int:
+        return len(self._cluster.share(self._batch_size(samples), rank=0))
+
     def _prepare_for(self, y: np.ndarray, validating: bool) -> None:
         """Fits the loss to the training targets, and refuses settings that cannot work."""
         model, samples = self.model, len(y)
@@ -199,9 +226,8 @@ class Trainer:
         if self._training.patience is not None and not validating:
             problem = "it watches the validation loss, but there is no validation set."
             raise OptionError(problem, "train", "patience")
-        self.model._require_batch(
-            self._batch_size(samples), "train", "batch_size", extra_copies=self._extra_copies()
-        )
+        own = self._own_batch_size(samples)
+        self.model._require_batch(own, "train", "batch_size", extra_copies=self._extra_copies())
 
     def _extra_copies(self) -> int:
         """The buffers as large as the weights that a step needs, beside their gradients."""
@@ -209,30 +235,10 @@ class Trainer:
 
     def _streamed(self, x: np.ndarray, y: np.ndarray) -> int | None:
         """The samples of one step, if the whole set does not fit in the backend's memory."""
-        ops, network, batch_size = self.model._ops, self.model._network, self._batch_size(len(x))
-        step = memory.needed_bytes(ops, network, batch_size, True, self._extra_copies())
+        ops, network, own = self.model._ops, self.model._network, self._own_batch_size(len(x))
+        step = memory.needed_bytes(ops, network, own, True, self._extra_copies())
         fits = memory.fits_easily(ops, step + x.nbytes + y.nbytes)
-        return None if fits else batch_size * self._training.accumulate
-
-    def _best_epoch(self) -> int | None:
-        """The first epoch with the lowest validation loss."""
-        rows = [row for row in self.history if "validation_loss" in row]
-        return min(rows, key=lambda row: row["validation_loss"])["epoch"] if rows else None
+        return None if fits else self._batch_size(len(x)) * self._training.accumulate
 
     def _reason_to_stop(self) -> str | None:
-        history, tolerance, patience = (
-            self.history,
-            self._training.tolerance,
-            self._training.patience,
-        )
-        if tolerance is not None and len(history) > 1:
-            change = abs(history[-1]["loss"] - history[-2]["loss"])
-            if change < tolerance:
-                return f"the loss changed by less than {tolerance:g}"
-        if (
-            patience is not None
-            and (best := self._best_epoch())
-            and len(history) - best >= patience
-        ):
-            return f"the validation loss has not fallen since epoch {best}"
-        return None
+        return reason_to_stop(self.history, self._training.tolerance, self._training.patience)

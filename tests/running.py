@@ -61,3 +61,8 @@ def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     for name in first:
         np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+def scores(rows):
+    """The rows of a history, or results, without their timings."""
+    return [{key: value for key, value in row.items() if "second" not in key} for row in rows]

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import stat
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +9,12 @@ import pytest
 
 import cnnlab
 from cnnlab import Error, checkpoint
-from tests.running import TINY, assert_same_bits, tinted, write_tiny
+from tests.running import TINY, assert_same_bits, scores, tinted, write_tiny
 
 
 @pytest.fixture
 def config(tmp_path):
     return write_tiny(tmp_path)
-
-
-def scores(history):
-    return [{k: v for k, v in row.items() if "second" not in k} for row in history]
 
 
 def test_a_runs_folder(config):
@@ -189,7 +186,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(config, monkeypatch):
     run = cnnlab.fit(config, output="out")
 
     def full(descriptor):
-        if os.fstat(descriptor).st_size > 3000:  # the config still fits
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode) and status.st_size > 3000:  # the config still fits
             raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)

@@ -22,6 +22,7 @@ from numpy.typing import DTypeLike
 
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.geometry import Geometry
+from cnnlab.cluster import Cluster
 
 if TYPE_CHECKING:
     from cnnlab.backends.block import Block, Fused
@@ -122,6 +123,10 @@ class Backend(ABC):
         upload, download or write. Its Python code may run any number of times, or not at all.
         """
         return lambda key, work: work()
+
+    def connect(self, cluster: Cluster) -> Callable[[Array], None]:
+        """A function that replaces a flat array by its sum over the ranks. All must ask at once."""
+        return cluster.add_up
 
     # ---- For a user's own layer ----
 

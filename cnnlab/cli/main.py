@@ -9,7 +9,7 @@ from importlib import import_module
 
 from cnnlab.cli.arguments import parser
 from cnnlab.cli.imports import run_users_code
-from cnnlab.errors import Error
+from cnnlab.errors import Error, Interrupted
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,6 +27,8 @@ def main(argv: list[str] | None = None) -> int:
         return _fail(f"error: {error}", error.exit_status, arguments.debug)
     except MemoryError as error:
         return _fail(f"error: out of memory. {error}", 1, arguments.debug)
+    except Interrupted as stop:
+        return _fail(str(stop), stop.exit_status, arguments.debug)
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT, arguments.debug)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -38,5 +40,6 @@ def main(argv: list[str] | None = None) -> int:
 def _fail(message: str, status: int, debug: bool) -> int:
     if debug:
         traceback.print_exc()
-    print(message, file=sys.stderr)
+    if message:
+        print(message, file=sys.stderr, flush=True)
     return status

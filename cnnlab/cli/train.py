@@ -1,12 +1,14 @@
 """cnnlab train"""
 
+import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
 
+from cnnlab import machine
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
-from cnnlab.errors import InputError
+from cnnlab.errors import InputError, Interrupted
 from cnnlab.experiment import fit
 from cnnlab.model_file import LAST
 from cnnlab.progress import show_scores
@@ -20,13 +22,28 @@ def run(arguments: Namespace) -> None:
         sys.stdout.buffer.write(load_config(config, overrides(arguments))[0].as_yaml().encode())
         return
     resume = bool(arguments.resume)
-    done = fit(config, overrides(arguments), output, resume=resume, quiet=arguments.quiet)
+    try:
+        done = fit(config, overrides(arguments), output, resume=resume, quiet=arguments.quiet)
+    except Interrupted as stop:
+        message = f"{stop} with:\n{_resume_command(stop.folder, arguments)}"
+        stop.args = () if machine.place.rank and stop.together else (message,)
+        raise
+    if machine.place.rank:
+        return
     result = done.result
     if result["test_loss"] is None:
         scores = "no test split"
     else:
-        scores = f"test {show_scores(result['test_loss'], result['test_accuracy'])}"
+        plain = result.get("plain_test_accuracy")
+        scores = f"test {show_scores(result['test_loss'], result['test_accuracy'], plain)}"
     print(f"{scores}; trained for {result['train_seconds']:.1f} s; saved in {done.folder}")
+
+
+def _resume_command(folder: Path, arguments: Namespace) -> str:
+    """The run's config.yaml has the rest."""
+    words = ["python", "-m", "cnnlab.train", "--resume", str(folder)]
+    words += ["--data-dir", arguments.data_dir] if arguments.data_dir else []
+    return shlex.join(words + [word for name in arguments.imports for word in ("--import", name)])
 
 
 def _config_and_output(arguments: Namespace) -> tuple[str | Path, Path | None]:

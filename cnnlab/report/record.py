@@ -9,9 +9,9 @@ from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.errors import Error, InputError
 from cnnlab.evaluation import Answers, examine
+from cnnlab.history import Row
 from cnnlab.model import Model, load
 from cnnlab.model_file import BEST, LAST
-from cnnlab.trainer import Row
 
 
 @dataclass

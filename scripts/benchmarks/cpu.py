@@ -1,6 +1,6 @@
 """The NumPy backend beside PyTorch on the CPU. docs/performance.md explains the tables.
 
-python -m scripts.benchmarks.cpu [peers] [threads] [growth] [overhead] [--only NETWORK]...
+python -m scripts.benchmarks.cpu [peers] [threads] [ranks] [growth] [overhead] [--only NETWORK]...
 """
 
 import os
@@ -25,15 +25,16 @@ from cnnlab.backends.numpy.threads import describe_blas
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
 from cnnlab.tables import table
-from scripts.benchmarks import networks, workloads
+from scripts.benchmarks import workloads
 from scripts.benchmarks.turns import Contestant, Result, race
-from scripts.benchmarks.workloads import Workload, first_step_seconds
+from scripts.benchmarks.workloads import Workload, first_step_seconds, step_seconds_on_ranks
 
 WORKLOADS = [
     Workload("cnn4", 128),
     Workload("vgg16", 128),
     Workload("resnet18", 128),
     Workload("cifar10_fast", 128),
+    Workload("cifar10_fast", 1024),
     Workload("vgg16_imagenet", 8),
     Workload("cnn4", 256, training=False),
     Workload("vgg16", 256, training=False),
@@ -124,6 +125,15 @@ def threads(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
         yield [*map(str, (workload, one, many)), *(f"{ratio:.2f}×" for ratio in ratios)]
 
 
+def ranks(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
+    yield ["ms, on one thread each", "1 rank", "2 ranks", "speed-up"]
+    one, two = Result(), Result()
+    for _ in range(rounds):
+        one.seconds += step_seconds_on_ranks("vgg16", 1)
+        two.seconds += step_seconds_on_ranks("vgg16", 2)
+    yield ["vgg16, training at 128", str(one), str(two), f"{one.median / two.median:.2f}×"]
+
+
 def growth(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
     yield ["tenfold", "ms", "then ms", "time", "MB", "then MB", "first turn's MB"]
     cases = {
@@ -153,7 +163,7 @@ def overhead(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
 def multiply_adds(workload: Workload) -> int:
     """Those of direct convolution: forward, and the gradients that something needs."""
     total, needs_dx = 0, False
-    for layer in walk(load_config(networks.config(workload.network))[0].network.layers):
+    for layer in walk(load_config(workload.network)[0].network.layers):
         total += layer.macs() * (1 + workload.training * (needs_dx + layer.learns()))
         needs_dx = needs_dx or layer.learns()
     return total * workload.batch
@@ -164,7 +174,7 @@ def megabytes(result: Result, turn: int = -1) -> str:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (peers, threads, growth, overhead)}
+    parts = {part.__name__: part for part in (peers, threads, ranks, growth, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
     parser.add_argument("--only", action="append", choices=sorted({w.network for w in WORKLOADS}))

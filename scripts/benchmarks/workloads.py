@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import cnnlab
 from cnnlab.backends.base import Tick
 from cnnlab.batches import Samples
 from cnnlab.config import load_config
-from scripts.benchmarks import networks
+from cnnlab.run_folder import read_history
 
 LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated
 
@@ -29,10 +30,10 @@ class Workload(NamedTuple):
 
     def model(self, backend: str = "numpy", precision: str = "fp32") -> cnnlab.Model:
         overrides = {"backend": backend, "precision": precision}
-        return cnnlab.Model.from_config(networks.config(self.network), overrides)
+        return cnnlab.Model.from_config(self.network, overrides)
 
     def optimizer(self):
-        return load_config(networks.config(self.network), {"optimizer.lr": LR})[0].optimizer
+        return load_config(self.network, {"optimizer.lr": LR})[0].optimizer
 
     def data(self, model: cnnlab.Model) -> tuple[np.ndarray, np.ndarray]:
         generator = np.random.default_rng(0)
@@ -107,3 +108,18 @@ def first_step_seconds(config: str, backend: str, *flags: str, **environment: st
         began = time.perf_counter()
         subprocess.run(command, check=True, env=os.environ | environment)
         return time.perf_counter() - began
+
+
+def step_seconds_on_ranks(config: str, ranks: int, steps: int = 4) -> list[float]:
+    """A step's time in each epoch but the first of a short run under mpiexec, on CIFAR-10."""
+    program = (
+        "import sys, cnnlab.experiment as e; e._write_report = lambda record: None\n"
+        "from cnnlab.cli.main import main; sys.exit(main())"
+    )
+    with tempfile.TemporaryDirectory() as output:
+        command = ["mpiexec", "-n", str(ranks), sys.executable, "-c", program, "train", "--quiet"]
+        command += ["--config", config, "--backend", "numpy", "--output", output, "--epochs", "3"]
+        command += ["--lr", str(LR), "--set", f"data.limit={128 * steps}"]
+        environment = os.environ | {"CNNLAB_THREADS": "1"}
+        subprocess.run(command, check=True, env=environment, stdout=subprocess.DEVNULL)
+        return [row["seconds"] / steps for row in read_history(Path(output))[1:]]

@@ -238,6 +238,14 @@ class EmulatedDevice(Device):
 
     # ---- Streaming ----
 
+    def connect(self, cluster):
+        def add_up(address, count):
+            self.copy_out(values := np.empty(count, np.float32), address)
+            cluster.add_up(values)
+            self.copy_in(address, values)
+
+        return add_up
+
     def allocate_pinned(self, size):
         pinned = np.full(size, 0xFF, np.uint8)
         self._pinned[id(pinned)] = pinned

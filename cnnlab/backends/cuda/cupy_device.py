@@ -10,14 +10,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from socket import gethostname
 from typing import Any, cast
 
 import cupy
 import numpy as np
 
+from cnnlab import machine
 from cnnlab.backends.base import Shape
 from cnnlab.backends.cuda.device import Device, Dim3, Graph, Mark, Memory
 from cnnlab.backends.cuda.source import OPTIONS
+from cnnlab.cluster import Cluster
+from cnnlab.errors import InputError
 
 _SHARED_WITHOUT_ASKING = 48 * 1024
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -61,7 +65,7 @@ class _Graph:
 
 
 class CupyDevice(Device):
-    """CuPy's current GPU: the first that CUDA_VISIBLE_DEVICES allows.
+    """CuPy's current GPU: the first that CUDA_VISIBLE_DEVICES allows, or under MPI the rank's.
 
     If there is none, CuPy raises an error whose `status` is the CUDA runtime's error code.
     """
@@ -69,6 +73,8 @@ class CupyDevice(Device):
     xp = cupy
 
     def __init__(self) -> None:
+        if machine.place.host_ranks > 1:
+            cupy.cuda.runtime.setDevice(machine.place.on_host % cupy.cuda.runtime.getDeviceCount())
         self._number = cupy.cuda.runtime.getDevice()
         properties = cupy.cuda.runtime.getDeviceProperties(self._number)
         self.name = properties["name"].decode()
@@ -144,6 +150,27 @@ class CupyDevice(Device):
                 self._stream.end_capture()
             raise
         return self._stream.end_capture()
+
+    def connect(self, cluster: Cluster) -> Callable[[int, int], None]:
+        """Through NCCL, which goes from GPU to GPU. MPI only introduces them to each other."""
+        from cupy.cuda import nccl
+
+        if not nccl.available:
+            raise InputError(
+                'several GPUs need NCCL. In a clone of cnnlab, run pip install ".[nccl13]", or '
+                '".[nccl12]" beside cuda12.'
+            )
+        gpus = cluster.gather((gethostname(), cupy.cuda.Device(self._number).pci_bus_id))
+        if len(set(gpus)) < len(gpus):
+            raise InputError(
+                f"there are {len(gpus)} ranks for {len(set(gpus))} GPUs. Start one rank for each "
+                "GPU, or use --backend numpy."
+            )
+        meeting = cluster.broadcast(None if cluster.rank else nccl.get_unique_id())
+        ring = nccl.NcclCommunicator(cluster.size, meeting, cluster.rank)
+        return lambda address, count: ring.allReduce(
+            address, address, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr
+        )
 
     def allocate_pinned(self, size: int) -> np.ndarray:
         # Not from CuPy's pool, which rounds up to a power of 2 and never gives memory back.

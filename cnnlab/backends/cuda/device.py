@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from cnnlab.backends.base import Shape
+from cnnlab.cluster import Cluster
 
 Dim3 = tuple[int, int, int]
 
@@ -92,6 +93,10 @@ class Device(ABC):
 
         What it allocates is scratch. Graphs run one at a time, so it may share another's.
         """
+
+    @abstractmethod
+    def connect(self, cluster: Cluster) -> Callable[[int, int], None]:
+        """add_up(address, count), which queues replacing float32 values by their sum over ranks."""
 
     # ---- For a streamed data set ----
 

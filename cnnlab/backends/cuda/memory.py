@@ -1,5 +1,6 @@
 """The machine and its memory: what each family of ops builds on."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from math import prod
@@ -17,6 +18,7 @@ from cnnlab.backends.cuda.launcher import Launcher
 from cnnlab.backends.cuda.precision import choose_real
 from cnnlab.backends.cuda.real import FP32
 from cnnlab.backends.cuda.replay import drop_idle_graphs
+from cnnlab.cluster import Cluster
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +55,10 @@ class MemoryOps(Backend):
 
     def working(self) -> AbstractContextManager[object]:
         return self.device.working()
+
+    def connect(self, cluster: Cluster) -> Callable[[DeviceArray], None]:
+        add_up = self.device.connect(cluster)
+        return lambda array: add_up(array.address, array.size)
 
     def empty(self, shape: Shape, dtype: DTypeLike | None = None) -> DeviceArray:
         """A new array that holds anything.

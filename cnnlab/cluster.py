@@ -1,0 +1,109 @@
+"""The processes that train one model together. MPI starts them and calls each one a rank.
+
+Every rank runs the same program. Each method that talks must be called by all of them in the same
+order, or they wait for each other for ever.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cnnlab import machine
+from cnnlab.errors import InputError, Interrupted
+
+T = TypeVar("T")
+
+SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+"""Where Open MPI, the MPICH family and srun say how many copies they started."""
+
+HEAD_START_SECONDS = 3
+_ALONE = "To train separate copies instead, set CNNLAB_MPI=0."
+
+
+class Cluster:
+    """A cluster of one, which is what an ordinary run has."""
+
+    rank, size = 0, 1
+
+    def share(self, count: int, rank: int | None = None) -> range:
+        """A rank's part of `count` things. They differ by at most 1, and rank 0's is largest."""
+        rank = self.rank if rank is None else rank
+        return range(-(-count * rank // self.size), -(-count * (rank + 1) // self.size))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
+        return [value]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        return value
+
+    def add_up(self, array: np.ndarray) -> None:
+        """Replaces each rank's array by the sum of them all."""
+
+
+class MpiCluster(Cluster):
+    def __init__(self, mpi: Any) -> None:
+        from mpi4py.util import pkl5  # which, unlike the plain communicator, can send over 2 GiB
+
+        self._mpi, self._world = mpi, pkl5.Intracomm(mpi.COMM_WORLD)
+        self.rank, self.size = self._world.rank, self._world.size
+
+    def gather(self, value: T) -> list[T]:
+        return self._mpi.COMM_WORLD.allgather(value)
+
+    def broadcast(self, value: T) -> T:
+        return self._world.bcast(value)
+
+    def add_up(self, array: np.ndarray) -> None:
+        self._world.Allreduce(self._mpi.IN_PLACE, array, self._mpi.SUM)
+
+
+@contextmanager
+def joined() -> Iterator[Cluster]:
+    """This process's cluster. If it fails inside the block, its exit ends the whole job."""
+    cluster = _connect(_launched())
+    try:
+        yield cluster
+    except BaseException as error:
+        if cluster.size > 1 and not (isinstance(error, Interrupted) and error.together):
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(getattr(error, "exit_status", error))
+            if cluster.rank:  # most errors strike every rank, and rank 0's message is enough
+                time.sleep(HEAD_START_SECONDS)
+        raise
+
+
+def _launched() -> int:
+    if os.environ.get("CNNLAB_MPI") == "0":
+        return 1
+    return next((int(os.environ[name]) for name in SIZE_VARIABLES if os.environ.get(name)), 1)
+
+
+@cache
+def _connect(launched: int) -> Cluster:
+    if launched == 1:
+        return Cluster()
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
+        raise InputError(
+            f"this is one of {launched} processes, and they need mpi4py to train together: {error}"
+            f'\nIn a clone of cnnlab, run pip install ".[mpi]". {_ALONE}'
+        ) from error
+    cluster = MpiCluster(MPI)
+    if cluster.size != launched:
+        raise InputError(
+            f"{launched} processes were started, but mpi4py sees {cluster.size}. Use the mpiexec "
+            f"of the MPI library that it loads, or srun with a fitting --mpi option. {_ALONE}"
+        )
+    host, cores = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED), machine.own_cores()
+    rivals = sum(bool(cores & theirs) for theirs in host.allgather(cores))
+    machine.place = machine.Place(cluster.rank, host.rank, host.size, rivals)
+    return cluster

@@ -1,0 +1,39 @@
+"""What the MPI tests start: `cnnlab train` once for each list of arguments in a JSON file.
+
+Starting ranks is slow, so one job makes several runs. Besides cnnlab's flags, a run can have
+"emulator", and {"step": n, "rank": r, "signal": s} to send a rank a signal in that step.
+"""
+
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+from cnnlab import experiment, machine
+from cnnlab.backends import cuda
+from cnnlab.cli.main import main
+from cnnlab.step import Step
+
+RUN = Step.run
+
+
+def signalling(when, step, samples, tick, *others):
+    if when and (tick.step, machine.place.rank) == (when["step"], when["rank"]):
+        os.kill(os.getpid(), when["signal"])
+    RUN(step, samples, tick, *others)
+
+
+def train(words):
+    if "emulator" in words:
+        from tests.emulator import EmulatedDevice
+
+        cuda.open_gpu = partial(cuda.CudaBackend, EmulatedDevice())
+    when = next((word for word in words if isinstance(word, dict)), None)
+    Step.run = lambda *arguments: signalling(when, *arguments)
+    return main(["train", *(word for word in words if word not in ("emulator", when))])
+
+
+if __name__ == "__main__":
+    experiment._write_report = lambda record: None
+    sys.exit(max(train(words) for words in json.loads(Path(sys.argv[1]).read_text())))
