@@ -87,7 +87,7 @@ def _apply(content: ModelFile, trainer: Trainer, config: Config) -> None:
     model._preprocessing = content.description.preprocessing
     _restore_step(trainer._step, content.training_tensors or {})
     trainer._steps_done = checked("steps", Whole, training["steps"])
-    trainer.history = History(training["history"])
+    trainer.history = History.parse(training["history"])
     trainer._unfinished = checked("unfinished", Unfinished | None, training.get("unfinished"))
     if (begun := len(trainer.history) + bool(trainer._unfinished)) > config.train.epochs:
         raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")

@@ -3,15 +3,26 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from cnnlab.errors import InputError
 from cnnlab.options import NonNegative, Number, Options, Whole
 from cnnlab.tables import html_table
 
 Row = dict[str, Any]
 """One epoch of the history."""
 
+COLUMNS = {"epoch", "loss", "accuracy", "lr", "seconds", "images_per_second"}
+
 
 class History(list[Row]):
     """A dict for each epoch. A notebook shows it as a table."""
+
+    @classmethod
+    def parse(cls, rows: Any) -> "History":
+        """From a checkpoint's JSON."""
+        for epoch, row in enumerate(rows, start=1):
+            if not (_is_row(row, epoch) and row.keys() == rows[0].keys()):
+                raise InputError(f"it is damaged: its record of epoch {epoch} makes no sense.")
+        return cls(rows)
 
     def _repr_html_(self) -> str:
         columns = list(dict.fromkeys(key for row in self for key in row))
@@ -19,6 +30,15 @@ class History(list[Row]):
         if len(cells) > 40:
             cells[20:-20] = [["…"] * len(columns)]
         return html_table(columns, cells)
+
+
+def _is_row(row: Any, epoch: int) -> bool:
+    if not isinstance(row, dict) or not row.keys() >= COLUMNS or row["epoch"] != epoch:
+        return False
+    return all(
+        isinstance(value, float) or key == "epoch" or (value is None and "accuracy" in key)
+        for key, value in row.items()
+    )
 
 
 def _show(value: float | None) -> str:

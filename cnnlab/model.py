@@ -17,7 +17,7 @@ from cnnlab.backends.base import Array, Backend, Tick
 from cnnlab.batches import Samples
 from cnnlab.config import Config, Source, load_config
 from cnnlab.data.normalization import Normalization
-from cnnlab.errors import InputError, RunError, under
+from cnnlab.errors import InputError, OptionError, RunError, under
 from cnnlab.files import as_path
 from cnnlab.inference import Batch, infer
 from cnnlab.layers.base import Context, Layer, Trace
@@ -310,7 +310,12 @@ def from_file(file: Path, content: ModelFile, backend: str, precision: str | Non
         precision = "mixed" if saved.precision in ("bf16", "fp16") else saved.precision
         precision = "fp32" if (precision, backend) == ("fp64", "cuda") else precision
     model = Model.__new__(Model)  # not __init__, whose random weights would only be replaced
-    model._assemble(saved.model, saved.loss, backend, precision, saved.seed)
+    try:
+        model._assemble(saved.model, saved.loss, backend, precision, saved.seed)
+    except OptionError as error:
+        if error.key != ("model",):  # the backend and the precision are the caller's
+            raise
+        raise InputError(f"{file}: {error}") from error
     model.classes, model._data = saved.classes, saved.data
     model._preprocessing = saved.preprocessing
     with model_file.reading(file):

@@ -44,6 +44,14 @@ def model(layers=None, text=None):
     return sealed(metadata | {"description": text or json.dumps(description)}, tensors)
 
 
+def without_weights(shape, layers):
+    metadata, _ = parts_of(FORMATS / "1/best.safetensors")
+    description = json.loads(metadata["description"]) | {
+        "model": {"input": shape, "layers": layers}
+    }
+    return sealed(metadata | {"description": json.dumps(description)}, {})
+
+
 def nested(depth):
     return ["relu"] if depth == 0 else [{"residual": {"layers": nested(depth - 1)}}]
 
@@ -120,6 +128,8 @@ ROW = np.zeros((1, 3072), np.uint8)
 CASES = {
     "huge.model": (lambda: model([HUGE]), r"\(4, 3, 2, 3\), not \(100000, 100, 100, 3\)"),
     "large.model": (lambda: model([LARGE]), r"\(4, 3, 2, 3\), not \(2500, 100, 100, 3\)"),
+    "maps.model": (lambda: without_weights([10**5, 10**5, 3], ["global_avgpool"]), "needs about"),
+    "padding.model": (lambda: model([{"maxpool": {"size": 10**9, "padding": "same"}}]), "4,096"),
     "deep.model": (lambda: model(nested(40)), "deeper than 100 levels"),
     "deeper.model": (lambda: model(text="[" * 100_000), "deeper than 100 levels"),
     "long.model": (lambda: model(["relu"] * 100_000), "more than 100,000 values"),

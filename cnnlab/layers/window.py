@@ -12,6 +12,7 @@ Padding = Annotated[
     Literal["same", "valid", "full"] | Whole | tuple[Whole, Whole],
     rule("same, valid, full, a whole number, or [height, width]"),
 ]
+MAX_PADDING = 4096  # the padded map takes memory, which no layer's shape shows
 
 
 def map_size(layer: Layer, shape: Shape) -> Pair:
@@ -34,6 +35,8 @@ def slide(layer: Layer, shape: Shape, kernel: Size, stride: Size, padding: Paddi
             f"its {height}×{width} window does not fit, so the map shrinks to nothing. "
             "Remove a pool or a stride before it, add padding, or use a larger input."
         )
+    if max(geometry.padding) > MAX_PADDING:
+        raise layer.misfit(f"its padding is more than {MAX_PADDING:,}. Use less.")
     return geometry
 
 
