@@ -65,7 +65,7 @@ def _capture(trainer: Trainer, config: Config) -> ModelFile:
     content = trainer.model._as_file()
     content.training = {
         "config": config.plain(),
-        "data": trainer._fingerprint,
+        **trainer._fingerprints,
         "steps": trainer._steps_done,
         "history": trainer.history,
         "unfinished": trainer._unfinished and trainer._unfinished.plain(),
@@ -81,8 +81,9 @@ def _apply(content: ModelFile, trainer: Trainer, config: Config) -> None:
     require_same_run(Config.parse(training["config"]), config)
     if content.description.classes != model.classes:
         raise InputError(f"its classes were {show(content.description.classes)}.")
-    if (was := training["data"]) != trainer._fingerprint:
-        raise InputError(f"the data has changed, from {was} to {trainer._fingerprint}.")
+    for key, now in trainer._fingerprints.items():
+        if (was := training.get(key, now)) != now:  # format 1 has only the first
+            raise InputError(f"the data has changed, from {was} to {now}.")
     model.load_state_dict(content.tensors)
     model._preprocessing = content.description.preprocessing
     _restore_step(trainer._step, content.training_tensors or {})

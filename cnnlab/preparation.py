@@ -38,7 +38,7 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Tr
     with under("data"):
         dataset = source.divide(dataset, config.seed)
     trainer._prepare_for(dataset.train.y, dataset.validation is not None)
-    trainer._fingerprint = dataset.fingerprint()
+    trainer._fingerprints = dataset.fingerprints()
     model.classes, model._data = dataset.classes, source.plain()
     if not from_checkpoint:
         weights, new_head = config.model.weights, config.model.new_head

@@ -86,7 +86,7 @@ class Trainer:
         self._unfinished: Unfinished | None = None  # during a pause, or after resuming from one
         self._cluster = Cluster()
         self._reported = time.perf_counter()
-        self._fingerprint = ""  # of a run's data, for its checkpoints
+        self._fingerprints: dict[str, str] = {}  # of a run's data, for its checkpoints
         self._listeners: list[Listener] = []
 
     def fit(

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import cnnlab
 from cnnlab import cluster, machine, model_file
+from cnnlab.data import download
 from cnnlab.run_folder import read_history, read_result
 from tests.devices import use_backend
 from tests.needs import missing
@@ -169,3 +170,11 @@ def test_ranks_on_a_host_share_its_cores(monkeypatch, cores, rivals, quota, thre
     monkeypatch.setattr(machine, "own_cores", lambda: set(range(cores)))
     monkeypatch.setattr(machine, "_cpu_quotas", lambda: quota)
     assert machine.thread_count() == threads
+
+
+def test_only_rank_0_downloads(monkeypatch):
+    monkeypatch.delenv("CNNLAB_OFFLINE")
+    monkeypatch.setattr(download, "_try_download", lambda *_: pytest.fail("it downloads"))
+    monkeypatch.setattr(machine, "place", machine.Place(rank=1))
+    with pytest.raises(cnnlab.Error, match="rank 1 finds no set"):
+        download.fetch("set.gz", "0" * 64, ["http://127.0.0.1"])

@@ -17,7 +17,7 @@ from cnnlab import model_file, run_folder
 from cnnlab.step import Step
 from scripts import kill_and_resume
 from tests.devices import use_backend
-from tests.running import assert_same_bits, command, scores, write_tiny
+from tests.running import assert_same_bits, command, scores, tinted, write_tiny
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
 
@@ -172,3 +172,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(config):
     assert failed.stderr.startswith(f"error: out{os.sep}last.safetensors: cannot be written")
     assert Path("out/last.safetensors").read_bytes() == before
     assert len(cnnlab.fit(config, {"train.epochs": 2}, "out", resume=True).history) == 2
+
+
+def test_one_changed_pixel_is_a_changed_data_set(tmp_path):
+    x, y = tinted(300)
+    config = write_tiny(tmp_path, x_train=x, y_train=y)
+    cnnlab.fit(config, {"train.epochs": 1}, "out")
+    x[297, 5, 5, 2] ^= 1
+    write_tiny(tmp_path, x_train=x, y_train=y)
+    with pytest.raises(cnnlab.Error, match="the data has changed"):
+        cnnlab.fit(config, output="out", resume=True)

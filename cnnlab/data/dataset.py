@@ -10,6 +10,8 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
+CHECKED_VALUES = 1 << 28  # a run must start quickly however large its set is
+
 
 class Rows:
     """Stands in for the array `base[rows]`, and reads only the samples that are asked for.
@@ -68,10 +70,20 @@ class Dataset:
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
     has_splits: bool = True  # False for a folder that holds its classes directly
 
-    def fingerprint(self) -> str:
-        """Of what a run learns from: every target, and a hundred or so evenly spaced samples."""
-        splits, checksum = [split for split in (self.train, self.validation) if split], 0
+    def fingerprints(self) -> dict[str, str]:
+        """Of what a run learns from. Checkpoints keep them, so neither may ever change.
+
+        data     every target, and a hundred or so evenly spaced samples
+        inputs   every sample, or evenly spaced ones of a large set
+        """
+        splits, data, inputs = [split for split in (self.train, self.validation) if split], 0, 0
         for x, y in splits:
             for values in (x[:: len(x) // 100 + 1], y):
-                checksum = zlib.crc32(np.ascontiguousarray(values, "<f4").data, checksum)
-        return f"{sum(len(split.y) for split in splits):,} samples with checksum {checksum:08x}"
+                data = zlib.crc32(np.ascontiguousarray(values, "<f4").data, data)
+            stored = "u1" if x.dtype == np.uint8 else "<f4"  # whatever the run's precision
+            for row in range(0, len(x), math.prod(x.shape) // CHECKED_VALUES + 1):
+                inputs = zlib.crc32(np.ascontiguousarray(x[row], stored).data, inputs)
+        return {
+            "data": f"{sum(len(split.y) for split in splits):,} samples with checksum {data:08x}",
+            "inputs": f"inputs with checksum {inputs:08x}",
+        }

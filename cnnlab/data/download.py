@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from cnnlab import machine
 from cnnlab.errors import InputError, RunError
 
 TIMEOUT_SECONDS = 30.0  # of silence from a server; a slow download may take as long as it needs
@@ -34,6 +35,11 @@ def fetch(name: str, sha256: str, mirrors: Sequence[str], subfolder: str = "") -
     if os.environ.get("CNNLAB_OFFLINE", "") not in ("", "0"):
         raise InputError(
             f"{name} is not in {target.parent}, and CNNLAB_OFFLINE forbids a download.\n{by_hand}"
+        )
+    if machine.place.rank:
+        raise InputError(
+            f"rank {machine.place.rank} finds no {name} in {target.parent}, and only rank 0 "
+            "downloads. Give --data-dir a folder that all hosts share, or copy it to each."
         )
     make_writable_folder(target.parent, "download into")
 
