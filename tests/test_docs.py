@@ -1,0 +1,93 @@
+"""The docs' examples run, their links lead somewhere, and the reference is complete."""
+
+import doctest
+import re
+import shlex
+import sys
+import types
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cnnlab.cli.arguments import VERBS, parser
+from cnnlab.cli.main import main
+from cnnlab.config import Config, load_config
+from cnnlab.config.schema import Training
+from cnnlab.data.augment import Augment
+from cnnlab.data.source import DataSource
+from cnnlab.layers import Layer
+from cnnlab.losses import Loss
+from cnnlab.optim import Group, Optimizer
+from cnnlab.schedules import Schedule
+from cnnlab.views import Views
+
+ROOT = Path(__file__).parent.parent
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+
+def text(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def run_command(line):
+    """Runs a cnnlab command if it is a quick one. The long ones have their arguments checked."""
+    line = line.replace("python -m cnnlab.", "cnnlab ").replace("python -m cnnlab", "cnnlab")
+    words = shlex.split(line.partition(" > ")[0], comments=True)
+    if words[:1] != ["cnnlab"]:
+        return
+    arguments = parser().parse_args(words[1:])
+    if "runs/try" in line or arguments.verb in ("summary", "configs", "schema", "gradcheck"):
+        assert main(words[1:]) == 0, line
+    elif arguments.verb == "train" and arguments.config:
+        assert main([*words[1:], "--print-config"]) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples(page, monkeypatch):
+    monkeypatch.setattr(Layer, "kinds", dict(Layer.kinds))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype="u1")).save(
+        "photo.png"
+    )
+    names = types.ModuleType("example").__dict__
+    for language, title, code in BLOCK.findall(text(page)):
+        if title:
+            Path(title).write_text(code, encoding="utf-8")
+        elif language == "python":
+            exec(code, names)
+        elif language == "pycon":
+            test = doctest.DocTestParser().get_doctest(code, names, page, page, 0)
+            assert not doctest.DocTestRunner().run(test, clear_globs=False).failed
+            names = test.globs
+        elif language == "sh":
+            for line in code.replace("\\\n", " ").splitlines():
+                run_command(line)
+        elif language == "yaml":
+            model = "" if "model:" in code else "model: {input: [32, 32, 3], layers: [flatten]}"
+            Path("example.yaml").write_text(code + model, encoding="utf-8")
+            load_config("example.yaml")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", BLOCK.sub("", text(page))):
+        name, _, anchor = target.partition("#")
+        file = PAGES[page].parent / name if name else PAGES[page]
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_names_every_option_kind_verb_and_page():
+    families = [family.kinds for family in (Layer, Loss, Optimizer, Schedule)]
+    kinds = {kind: cls for family in families for kind, cls in family.items()}
+    sections = [Config, DataSource, Augment, Training, Group, Views, *kinds.values()]
+    for name in {*kinds, *(field.name for section in sections for field in fields(section))}:
+        assert re.search(rf"([`.]|## ){name}\b", text("config.md")), name
+    assert [verb for verb in VERBS if f"`{verb}" not in text("runs.md")] == []
+    assert {"README.md", *re.findall(r"\(docs/([\w-]+\.md)", text("README.md"))} == set(PAGES)
