@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnlab import __version__, machine, selftest
 from cnnlab.backends import cuda
-from cnnlab.backends.numpy.threads import describe_blas
+from cnnlab.backends.numpy.blas import describe_blas
 from cnnlab.data.download import data_folder
 from cnnlab.errors import RunError
 

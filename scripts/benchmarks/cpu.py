@@ -10,6 +10,7 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(_name, None)
 
 import argparse
+import multiprocessing
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from threadpoolctl import threadpool_limits
 
 import cnnlab
 from cnnlab import machine
-from cnnlab.backends.numpy.threads import describe_blas
+from cnnlab.backends.numpy.blas import describe_blas
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
 from cnnlab.tables import table
@@ -62,6 +63,17 @@ def pytorch(workload: Workload, **options):
     yield workloads.pytorch(workload, **options)
 
 
+def pytorch_bf16(workload: Workload):
+    return pytorch(workload, channels_last=True, bf16=True)
+
+
+def has_bf16() -> bool:
+    """Without the instructions PyTorch emulates bf16, at several times the cost of float32."""
+    import torch
+
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 @contextmanager
 def matrix_product(threads: int = THREADS):
     a = np.random.default_rng(0).random((MATRIX, MATRIX), np.float32)
@@ -92,19 +104,22 @@ def peers(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
         *("ms", "cnnlab", "PyTorch", "channels_last", "bf16", "speed-up", "of matmul"),
         *("cnnlab MB", "PyTorch MB"),
     ]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with_bf16 = pool.apply(has_bf16)  # a child's peak memory starts at ours, so no torch here
     for workload in chosen:
         theirs, imports = partial(pytorch, workload), ("cnnlab.trainer", "torch", "torch._dynamo")
         contestants = {
             "cnnlab": Contestant(partial(ours, workload)),
             "default": Contestant(partial(theirs, channels_last=False), imports),
             "channels_last": Contestant(partial(theirs, channels_last=True), imports),
-            "bf16": Contestant(partial(theirs, channels_last=True, bf16=True), imports),
             "matmul": Contestant(matrix_product),
         }
-        mine, default, channels_last, bf16, matmul = race(contestants, rounds).values()
+        if with_bf16:
+            contestants["bf16"] = Contestant(partial(pytorch_bf16, workload), imports)
+        mine, default, channels_last, matmul, *bf16 = race(contestants, rounds).values()
         share = (multiply_adds(workload) / mine.median) / (MATRIX**3 / matmul.median)
         yield [
-            *map(str, (workload, mine, default, channels_last, bf16)),
+            *map(str, (workload, mine, default, channels_last, *(bf16 or ["none"]))),
             f"{min(default.median, channels_last.median) / mine.median:.2f}×",
             f"{share:.0%}",
             megabytes(mine),

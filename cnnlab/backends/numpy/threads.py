@@ -15,9 +15,8 @@ from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
-from threadpoolctl import ThreadpoolController, threadpool_info
 
-from cnnlab.backends.numpy import scratch
+from cnnlab.backends.numpy import blas, scratch
 
 CHUNK_VALUES = 1 << 19
 """A few arrays of this many values fit in the cache together. With smaller chunks, NumPy's calls
@@ -37,7 +36,8 @@ def working(threads: int) -> Iterator[None]:
     before, _this_thread.threads = _this_thread.threads, threads
     try:
         # Overflow is reported once, as a loss that is not finite, not by a warning from each op.
-        with _one_blas_thread(), scratch.recycling(), np.errstate(all="ignore"):
+        with blas.one_thread(), scratch.recycling(), np.errstate(all="ignore"):
+            _warm_up(threads, os.getpid())
             yield
     finally:
         _this_thread.threads = before
@@ -93,16 +93,6 @@ def per_chunk(values_each: int) -> int:
     return max(1, CHUNK_VALUES // values_each)
 
 
-def describe_blas() -> str:
-    """A kernel for an older processor, as OPENBLAS_CORETYPE can force, slows everything."""
-    found = [
-        f"{blas['internal_api']} {blas['version']}, {blas.get('architecture', 'default')} kernel"
-        for blas in threadpool_info()
-        if blas["user_api"] == "blas"
-    ]
-    return "; ".join(found) or np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
-
-
 def _chunks(count: int, size: int) -> list[slice]:
     """Even slices, and if that costs little, as many as will keep every thread busy to the end."""
     needed, threads = -(-count // size), _this_thread.threads
@@ -155,24 +145,7 @@ def _pool(size: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(size, thread_name_prefix="cnnlab")
 
 
-_blas_lock = threading.Lock()
-_blas_holders = 0
-_restore_blas: Callable[[], None]
-_libraries = cache(ThreadpoolController)
-
-
-@contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """BLAS has one setting for the whole process, so the last caller to leave restores it."""
-    global _blas_holders, _restore_blas
-    with _blas_lock:
-        if _blas_holders == 0:
-            _restore_blas = _libraries().limit(limits=1, user_api="blas").restore_original_limits
-        _blas_holders += 1
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            _blas_holders -= 1
-            if _blas_holders == 0:
-                _restore_blas()
+@cache
+def _warm_up(threads: int, process: int) -> None:
+    """Threads that are in BLAS at once have a work area each, so they warm up side by side."""
+    each_share(lambda _: blas.warm_up(), 4 * threads, 1, each=4)
