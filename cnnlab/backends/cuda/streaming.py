@@ -12,7 +12,8 @@ class Streamed:
     """
 
     def __init__(self, gpu: MemoryOps, values: np.ndarray, rows: int) -> None:
-        self.device, self.values, self.rows = gpu.device, np.ascontiguousarray(values), rows
+        self.device, self.rows = gpu.device, rows
+        self.values = values  # never copied whole: it may be a file that is larger than memory
         self.ring = gpu.empty((2 * rows, *values.shape[1:]), values.dtype)
         pinned = self.device.allocate_pinned(self.ring.nbytes)
         self._pinned = pinned.view(values.dtype).reshape(self.ring.shape)
@@ -30,8 +31,7 @@ class Streamed:
         place = slice(half * self.rows, half * self.rows + len(rows))
 
         self._arrived[half].synchronize()  # until then the last copy may still read `_pinned`
-        # In its default mode, `take` would go through a buffer of its own.
-        np.take(self.values, rows, axis=0, out=self._pinned[place], mode="clip")
+        self._pinned[place] = self.values[rows]
         self._arrived[half] = self.device.copy_in_beside(
             self.ring[place].address, self._pinned[place], after=self._used[half]
         )

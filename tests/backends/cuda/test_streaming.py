@@ -8,6 +8,7 @@ import pytest
 from cnnlab import Model, Trainer, memory
 from cnnlab import layers as L
 from cnnlab.backends import cuda
+from cnnlab.data.dataset import Rows
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice, KernelFault
@@ -76,3 +77,11 @@ def test_the_estimate_counts_16_bit_activations_as_such():
         needed = partial(memory.needed_bytes, open_backend("emulator", precision), network)
         per_sample[precision] = needed(2, True) - needed(1, True)
     assert per_sample["fp32"] == 2 * per_sample["bf16"] == 4 * memory.sample_values(network, True)
+
+
+def test_a_set_on_disk_is_read_one_step_at_a_time(monkeypatch):
+    monkeypatch.setattr(Rows, "__array__", lambda *_, **__: pytest.fail("it is read whole"))
+    gpu, base = open_backend("emulator"), np.arange(0, 100, 10, dtype=np.int32)
+    streamed = gpu.stream(Rows(base, np.array([9, 7, 5, 3, 1])), 2)
+    gpu.fetch(streamed, np.array([3, 0]), 2)
+    assert gpu.download(streamed.ring[2:4]).tolist() == [30, 90]
