@@ -34,6 +34,8 @@ def load_with_test_set(
 ) -> tuple[Model, Split]:
     """A model, and the test split of the data that it was trained on or that `overrides` name."""
     for key in overrides:
+        if key.split(".")[0] == "test_augment":
+            raise InputError(f"{key} has a flag of its own: --test-augment '{{flip: true}}'.")
         if key.split(".")[0] not in ("data", "backend", "precision"):
             raise InputError(f"{key} is fixed by the model. Set data, backend or precision.")
     file = model_file.find(as_path(path))

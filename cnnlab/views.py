@@ -30,7 +30,10 @@ class Views(Options):
 
     @classmethod
     def parse(cls, data: Any) -> Self:
-        return cls() if str(data).lower() in ("false", "none", "off", "no") else super().parse(data)
+        word = str(data).lower()
+        if word in ("true", "on", "yes"):
+            raise OptionError("say which views to use, as in {flip: true, shift: 1}.")
+        return cls() if word in ("false", "none", "off", "no") else super().parse(data)
 
     def __bool__(self) -> bool:
         return bool(self.flip or self.shift)

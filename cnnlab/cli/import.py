@@ -4,6 +4,7 @@ import math
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Literal
 
 from cnnlab import model_file
 from cnnlab.cli.arguments import config_of, overrides
@@ -27,13 +28,14 @@ def run(arguments: Namespace) -> None:
     destination.protect(output, weights.file, Path(arguments.config))
 
     normalization = _normalization(config, weights.normalization)
+    pixels: Literal["0-1"] | None = "0-1" if len(network.input_shape) == 3 else None
     description = model_file.Description(
         network.architecture,
         config.loss,
         config.precision,
         config.seed,
         classes or weights.classes,
-        Preprocessing(normalization, "0-1" if len(network.input_shape) == 3 else None),
+        Preprocessing(normalization, pixels, config.test_augment),
         config.data and config.data.plain(),
     )
     model_file.write(output, model_file.ModelFile(description, weights.tensors))

@@ -17,6 +17,7 @@ from cnnlab.config.schema import Config
 from cnnlab.data.source import DataSource
 from cnnlab.layers.base import Layer
 from cnnlab.options import Choice, Options
+from cnnlab.views import Views
 
 Schema = dict[str, Any]
 
@@ -41,6 +42,8 @@ def _value(hint: Any) -> Schema:
     if hint is DataSource:
         section = _mapping(DataSource)
         return {"anyOf": [section["properties"]["name"], section]}
+    if hint is Views:
+        return {"anyOf": [_mapping(Views), {"const": False}]}
     if isinstance(hint, type) and issubclass(hint, Options):
         return _choice(hint) if issubclass(hint, Choice) else _mapping(hint)
     return pydantic.TypeAdapter(hint).json_schema(schema_generator=_Scalars)

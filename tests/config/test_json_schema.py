@@ -67,6 +67,7 @@ def test_shipped_configs_pass_as_written_and_as_resolved(validator, name):
         "- relu:",
         "- relu: {name: first}",
         "- conv: 64",
+        "test_augment: false",
         "- conv: {filters: 4, kernel: [3, 1], padding: valid, trainable: false}",
         "- maxpool: [2, 1]",
         "- maxpool: {stride: null}",

@@ -277,3 +277,12 @@ def test_missing_flags_are_named(capsys):
     flags = ["import", "--config", "net.yaml"]
     assert "--weights is missing" in command(capsys, *flags).err
     assert "--output is missing" in command(capsys, *flags, "--weights", "w").err
+
+
+def test_the_configs_test_time_augmentation_is_kept(capsys):
+    write_config(SMALL)
+    write_small()
+    assert run(capsys, "--set", "test_augment.flip=true").status == 0
+    model = cnnlab.load("ours.safetensors", "numpy")
+    x = np.random.default_rng(0).random((2, *model.input_shape))
+    np.testing.assert_allclose(model.predict(x), model.predict(x[:, :, ::-1]), atol=1e-6)
