@@ -52,12 +52,13 @@ def hand_out(trainer: Trainer, config: Config) -> None:
         content = _capture(trainer, config)
         content.description = content.description.plain()  # its layers hold the backend's arrays
     content = cluster.broadcast(content)
-    if cluster.rank and content:
-        content.description = Description.parse(content.description)
-        try:
-            _apply(content, trainer, config)
-        except InputError as error:
-            raise InputError(f"rank {cluster.rank} differs from rank 0: {error}") from error
+    with cluster.all_or_none():
+        if cluster.rank and content:
+            content.description = Description.parse(content.description)
+            try:
+                _apply(content, trainer, config)
+            except InputError as error:
+                raise InputError(f"it differs from rank 0: {error}") from error
     trainer._step.join(cluster)
 
 

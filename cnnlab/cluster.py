@@ -5,6 +5,7 @@ order, or they wait for each other for ever.
 """
 
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cnnlab import machine
-from cnnlab.errors import InputError, Interrupted
+from cnnlab.errors import Error, InputError, RunError
 
 T = TypeVar("T")
 
@@ -46,6 +47,11 @@ class Cluster:
     def add_up(self, array: np.ndarray) -> None:
         """Replaces each rank's array by the sum of them all."""
 
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """For work in which the ranks do not talk. One rank's Error is raised on them all."""
+        yield
+
 
 class MpiCluster(Cluster):
     def __init__(self, mpi: Any) -> None:
@@ -53,6 +59,7 @@ class MpiCluster(Cluster):
 
         self._mpi, self._world = mpi, pkl5.Intracomm(mpi.COMM_WORLD)
         self.rank, self.size = self._world.rank, self._world.size
+        self.out_of_step = False  # this rank failed alone, and the others still wait for it
 
     def gather(self, value: T) -> list[T]:
         return self._mpi.COMM_WORLD.allgather(value)
@@ -63,44 +70,69 @@ class MpiCluster(Cluster):
     def add_up(self, array: np.ndarray) -> None:
         self._world.Allreduce(self._mpi.IN_PLACE, array, self._mpi.SUM)
 
+    @contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            kind = InputError if isinstance(error, InputError) else RunError
+            self._raise_first(kind(f"rank {self.rank}: {error}" if self.rank else str(error)))
+        self._raise_first(None)
+
+    def _raise_first(self, own: Error | None) -> None:
+        if error := next(filter(None, self.gather(own)), None):
+            error.together = True
+            raise error
+
+    def require_in_step(self) -> None:
+        if self.out_of_step:
+            print(f"error: rank {self.rank} failed alone, so the job must end.", file=sys.stderr)
+            self._world.Abort(1)
+
 
 @contextmanager
 def joined() -> Iterator[Cluster]:
-    """This process's cluster. If it fails inside the block, its exit ends the whole job."""
-    cluster = _connect(_launched())
+    """This process's cluster. If it alone fails inside the block, its exit ends the whole job."""
+    cluster = _connect(launched())
+    if not isinstance(cluster, MpiCluster):
+        yield cluster
+        return
+    cluster.require_in_step()
     try:
         yield cluster
     except BaseException as error:
-        if cluster.size > 1 and not (isinstance(error, Interrupted) and error.together):
+        if not getattr(error, "together", False):
             from mpi4py.run import set_abort_status
 
+            cluster.out_of_step = True
             set_abort_status(getattr(error, "exit_status", error))
             if cluster.rank:  # most errors strike every rank, and rank 0's message is enough
                 time.sleep(HEAD_START_SECONDS)
         raise
 
 
-def _launched() -> int:
+def launched() -> int:
+    """How many processes were started to train together."""
     if os.environ.get("CNNLAB_MPI") == "0":
         return 1
     return next((int(os.environ[name]) for name in SIZE_VARIABLES if os.environ.get(name)), 1)
 
 
 @cache
-def _connect(launched: int) -> Cluster:
-    if launched == 1:
+def _connect(started: int) -> Cluster:
+    if started == 1:
         return Cluster()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
         raise InputError(
-            f"this is one of {launched} processes, and they need mpi4py to train together: {error}"
+            f"this is one of {started} processes, and they need mpi4py to train together: {error}"
             f'\nIn a clone of cnnlab, run pip install ".[mpi]". {_ALONE}'
         ) from error
     cluster = MpiCluster(MPI)
-    if cluster.size != launched:
+    if cluster.size != started:
         raise InputError(
-            f"{launched} processes were started, but mpi4py sees {cluster.size}. Use the mpiexec "
+            f"{started} processes were started, but mpi4py sees {cluster.size}. Use the mpiexec "
             f"of the MPI library that it loads, or srun with a fitting --mpi option. {_ALONE}"
         )
     host, cores = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED), machine.own_cores()

@@ -13,6 +13,7 @@ class Error(Exception):
     """The base of every deliberate error."""
 
     exit_status = 1
+    together = False  # whether every MPI rank raises it at the same point
 
 
 class RunError(Error):

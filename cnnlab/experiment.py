@@ -6,6 +6,7 @@ Under MPI rank 0 leads: it alone downloads, prints and writes. The others follow
 import math
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -49,67 +50,84 @@ def fit(
     `overrides` maps dotted keys to values: {"train.epochs": 3}. With `resume`, the run in `output`
     continues if there is one.
     """
-    with joined() as cluster:
-        settings, places = load_config(config, overrides)
-        folder = None if output is None else as_path(output)
-        if resume and folder is None:
-            raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
-        with places.blame():
-            if cluster.rank:
-                return _follow(settings, cluster)
-            if settings.tensorboard:
-                tensorboard.require()
-            from_checkpoint = resume and folder is not None and (folder / model_file.LAST).exists()
-            trainer, dataset = prepare(settings, from_checkpoint, cluster)
+    with joined() as cluster, ExitStack() as locks:
+        with cluster.all_or_none():
+            settings, places = load_config(config, overrides)
+            folder = None if output is None else as_path(output)
+            if resume and folder is None:
+                raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
+            resumed = folder if resume and folder is not None and folder.is_dir() else None
+            if cluster.rank == 0:
+                with places.blame():
+                    trainer, dataset = _prepare_to_lead(settings, resumed, cluster)
+                if resumed:
+                    locks.enter_context(run_folder.locked(resumed))
+                    run_folder.reopen(resumed, trainer, settings)
 
-        # Only now that the input is known to be good is anything written.
-        if folder is None or not (resume and folder.is_dir()):
-            folder, resume = run_folder.claim(folder, settings.name), False
-        with run_folder.locked(folder):
-            if resume:
-                run_folder.reopen(folder, trainer, settings)
-            return _lead(settings, trainer, dataset, folder, Progress(settings.train.epochs, quiet))
+        with cluster.all_or_none(), places.blame():
+            if cluster.rank:  # by now rank 0 has fetched and cached the data
+                trainer, dataset = prepare(settings, True, cluster)
+        if cluster.size > 1:
+            checkpoint.hand_out(trainer, settings)
+
+        with cluster.all_or_none():  # only now that the input is known to be good is it written
+            if cluster.rank == 0 and not resumed:
+                folder = run_folder.claim(folder, settings.name)
+                locks.enter_context(run_folder.locked(folder))
+        return _run(settings, trainer, dataset, Path(cluster.broadcast(str(folder))), quiet)
 
 
-def _lead(
-    config: Config, trainer: Trainer, dataset: Dataset, folder: Path, progress: Progress
-) -> Run:
+def _prepare_to_lead(
+    config: Config, resumed: Path | None, cluster: Cluster
+) -> tuple[Trainer, Dataset]:
+    if config.tensorboard:
+        tensorboard.require()
+    return prepare(config, resumed is not None and (resumed / model_file.LAST).exists(), cluster)
+
+
+def _run(config: Config, trainer: Trainer, dataset: Dataset, folder: Path, quiet: bool) -> Run:
     cluster, model = trainer._cluster, trainer.model
-    if cluster.size > 1:
-        cluster.broadcast(folder)
-        checkpoint.hand_out(trainer, config)
+    result: dict[str, Any] = {}
     with (interruption := Interruption(folder, cluster)).listening():
-        recorder = run_folder.Recorder(folder, trainer, config)
-        progress.note(_introduction(trainer, dataset, folder))
-        for note in dataset.notes:  # even when quiet: they say what was left out
-            print(f"note: {note}", file=sys.stderr)
-        logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
-        _train(config, trainer, dataset, [recorder, *logs, progress, interruption])
-
-        if reason := trainer._reason_to_stop():
-            progress.note(f"stopped: {reason}")
-        if (best := best_epoch(trainer.history)) is not None:
-            progress.note(f"using the model of epoch {best}, which had the lowest validation loss")
-            model.load_state_dict(model_file.read(folder / model_file.BEST).tensors)
-        answers = dataset.test and examine(model, dataset.test)
-        result = _result(trainer, answers)
-        recorder.finish(result)
-        _write_report(Record(folder, config, trainer.history, result, model, dataset, answers))
-    if cluster.size > 1:
-        cluster.broadcast((model.state_dict(), trainer.history, result))
+        if cluster.rank:
+            _train(config, trainer, dataset, [interruption])
+        else:
+            recorder = run_folder.Recorder(folder, trainer, config)
+            progress = Progress(config.train.epochs, quiet)
+            progress.note(_introduction(trainer, dataset, folder))
+            for note in dataset.notes:  # even when quiet: they say what was left out
+                print(f"note: {note}", file=sys.stderr)
+            logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
+            _train(config, trainer, dataset, [recorder, *logs, progress, interruption])
+        with cluster.all_or_none():
+            if cluster.rank == 0:
+                result = _conclude(config, trainer, dataset, recorder, progress)
+        if cluster.size > 1:
+            outcome = (model.state_dict(), trainer.history, result)
+            weights, trainer.history, result = cluster.broadcast(outcome)
+            model.load_state_dict(weights)
     return Run(model, trainer.history, result, folder)
 
 
-def _follow(config: Config, cluster: Cluster) -> Run:
-    nothing: Any = None
-    folder = cluster.broadcast(nothing)  # by now rank 0 has fetched and cached the data
-    trainer, dataset = prepare(config, True, cluster)
-    checkpoint.hand_out(trainer, config)
-    with (interruption := Interruption(folder, cluster)).listening():
-        _train(config, trainer, dataset, [interruption])
-    weights, history, result = cluster.broadcast(nothing)
-    trainer.model.load_state_dict(weights)
-    return Run(trainer.model, history, result, folder)
+def _conclude(
+    config: Config,
+    trainer: Trainer,
+    dataset: Dataset,
+    recorder: run_folder.Recorder,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Goes back to the best model, tests it, and writes the result and the report."""
+    model, folder = trainer.model, recorder.folder
+    if reason := trainer._reason_to_stop():
+        progress.note(f"stopped: {reason}")
+    if (best := best_epoch(trainer.history)) is not None:
+        progress.note(f"using the model of epoch {best}, which had the lowest validation loss")
+        model.load_state_dict(model_file.read(folder / model_file.BEST).tensors)
+    answers = dataset.test and examine(model, dataset.test)
+    result = _result(trainer, answers)
+    recorder.finish(result)
+    _write_report(Record(folder, config, trainer.history, result, model, dataset, answers))
+    return result
 
 
 def _train(config: Config, trainer: Trainer, dataset: Dataset, listeners: list[Listener]) -> None:

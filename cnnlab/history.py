@@ -54,7 +54,7 @@ class Unfinished(Options):
     totals: list[list[Number]] = field(default_factory=list)  # each rank's, as in a Tally
 
 
-def best_epoch(history: History) -> int | None:
+def best_epoch(history: list[Row]) -> int | None:
     """The first epoch with the lowest validation loss."""
     rows = [row for row in history if "validation_loss" in row]
     return min(rows, key=lambda row: row["validation_loss"])["epoch"] if rows else None

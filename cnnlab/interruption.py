@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: finish the step, let the checkpoint be written, and only then stop."""
+"""Ctrl-C, SIGTERM or a closed terminal: finish the step, save, and only then stop."""
 
 import signal
 import threading
@@ -13,6 +13,14 @@ from cnnlab.history import Row
 from cnnlab.trainer import Listener
 
 ECHO_SECONDS = 0.02  # a wrapper such as `timeout` delivers one signal twice within this time
+HANG_UP = getattr(signal, "SIGHUP", None)  # a closed terminal may send several; Windows sends none
+
+
+def _stopping_signals() -> list[int]:
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if HANG_UP and signal.getsignal(HANG_UP) == signal.SIG_DFL:  # which it is not under nohup
+        numbers.append(HANG_UP)
+    return numbers
 
 
 class Interruption(Listener):
@@ -27,7 +35,7 @@ class Interruption(Listener):
     def listening(self) -> Iterator[None]:
         """Only the main thread can have signals. The caller's own handlers come back afterwards."""
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        numbers = _stopping_signals() if on_main_thread else []
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
@@ -40,7 +48,7 @@ class Interruption(Listener):
             raise Interrupted(number, "after training, which is saved", self.folder)
         if not self.received:
             self.received, self.when = number, time.monotonic()
-        elif time.monotonic() - self.when > ECHO_SECONDS:
+        elif number != HANG_UP and time.monotonic() - self.when > ECHO_SECONDS:
             raise Interrupted(number, "again, so the work since the last save is lost", self.folder)
 
     def wants_pause(self) -> bool:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cnnlab import checkpoint
+from cnnlab import checkpoint, model_file
 from cnnlab.config import Config, load_config
 from cnnlab.errors import InputError
 from cnnlab.files import write_atomically
@@ -62,6 +62,12 @@ def reopen(folder: Path, trainer: Trainer, config: Config) -> None:
     """Continues the run in `folder` from its checkpoint, or from the start if it has none yet."""
     if (folder / LAST).exists():
         checkpoint.restore(folder / LAST, trainer, config)
+        _require_best(folder, trainer)
+    elif (folder / METRICS).exists():
+        raise InputError(
+            f"{folder}: has finished epochs, but its {LAST} is missing. Put that back, or start a "
+            "new run in another folder."
+        )
     elif not (folder / CONFIG).exists() or (folder / RESULT).exists():
         claim(folder, config.name)
     elif (text := (folder / CONFIG).read_bytes()).startswith(HEADER):
@@ -70,6 +76,28 @@ def reopen(folder: Path, trainer: Trainer, config: Config) -> None:
             checkpoint.require_same_run(saved, config)
     elif text:  # the user's own; an empty one is left by a run that was killed as it began
         claim(folder, config.name)
+
+
+def _require_best(folder: Path, trainer: Trainer) -> None:
+    """The run may end with an earlier epoch's model. If that is lost, the time to say so is now."""
+    best = best_epoch(trainer.history)
+    if best is None or _stands_at_best(trainer):
+        return
+    if not (folder / BEST).exists():
+        raise InputError(
+            f"{folder}: its {BEST}, the model of epoch {best}, is missing. Put that back, or to do "
+            f"without it, copy {LAST} to that name."
+        )
+    model_file.read(folder / BEST)
+
+
+def _stands_at_best(trainer: Trainer) -> bool:
+    return not trainer._unfinished and best_epoch(trainer.history) == len(trainer.history)
+
+
+def require_run(folder: Path) -> None:
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{folder}: is not a run's folder, as it has no {CONFIG}.")
 
 
 @contextmanager
@@ -131,6 +159,8 @@ class Recorder(Listener):
         self.folder, self.trainer, self.config = folder, trainer, config
         write_atomically(folder / CONFIG, HEADER + config.as_yaml().encode())
         self.saved = time.monotonic()
+        if trainer.history:  # a crash may have come between the checkpoint and these
+            self._write_best_and_metrics()
 
     def wants_pause(self) -> bool:
         return time.monotonic() - self.saved > SAVE_SECONDS
@@ -139,11 +169,8 @@ class Recorder(Listener):
         self._save()
 
     def epoch_ends(self, row: Row) -> None:
-        # The best model goes first: after a crash between the two, the epoch is simply run again.
-        if best_epoch(self.trainer.history) == row["epoch"]:
-            self.trainer.model.save(self.folder / BEST)
-        self._save()
-        self._write_metrics()
+        self._save()  # first, so that no other file is ever ahead of the checkpoint
+        self._write_best_and_metrics()
 
     def _save(self) -> None:
         checkpoint.save(self.folder / LAST, self.trainer, self.config)
@@ -153,10 +180,11 @@ class Recorder(Listener):
         self.saved = time.monotonic()
 
     def finish(self, result: dict[str, Any]) -> None:
-        self._write_metrics()
         write_atomically(self.folder / RESULT, f"{json.dumps(result, indent=2)}\n".encode())
 
-    def _write_metrics(self) -> None:
+    def _write_best_and_metrics(self) -> None:
+        if _stands_at_best(self.trainer):
+            self.trainer.model.save(self.folder / BEST)
         text = io.StringIO()
         writer = csv.DictWriter(text, list(self.trainer.history[-1]), lineterminator="\n")
         writer.writeheader()

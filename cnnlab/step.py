@@ -50,11 +50,12 @@ class Step:
     def join(self, cluster: Cluster) -> None:
         """From now on each rank learns from its share of a step's samples."""
         kinds = cluster.gather(f"{self.ops.name} in {self.ops.precision}")
-        if len(set(kinds)) > 1:
-            raise InputError(
-                f"some ranks run on {' and some on '.join(sorted(set(kinds)))}. "
-                "Give --backend and --precision values that suit them all."
-            )
+        with cluster.all_or_none():
+            if len(set(kinds)) > 1:
+                raise InputError(
+                    f"some ranks run on {' and some on '.join(sorted(set(kinds)))}. "
+                    "Give --backend and --precision values that suit them all."
+                )
         self.cluster, self._add_up = cluster, self.ops.connect(cluster)
 
     def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:

@@ -189,7 +189,8 @@ class Trainer:
         totals = self._cluster.gather(tally.download())
         loss, right, bad_step = tally.read(totals)
         if bad_step:
-            raise self._diverged("the loss", bad_step)
+            with self._cluster.all_or_none():
+                raise self._diverged("the loss", bad_step)
         accuracy = right if classifying else None
         for listener in self._listeners:
             listener.progressed(tally.samples, loss, accuracy)
@@ -199,10 +200,11 @@ class Trainer:
     def _check_finite(self, row: Row) -> None:
         """The last update comes after the last loss, so it needs a check of its own."""
         ops, parameters = self.model._ops, self.model._parameters
-        if not ops.all_finite([parameters.weights, *parameters.fixed.values()]):
-            raise self._diverged("a weight", self._steps_done)
-        if not math.isfinite(row.get("validation_loss", 0)):
-            raise self._diverged("the validation loss", self._steps_done)
+        with self._cluster.all_or_none():
+            if not ops.all_finite([parameters.weights, *parameters.fixed.values()]):
+                raise self._diverged("a weight", self._steps_done)
+            if not math.isfinite(row.get("validation_loss", 0)):
+                raise self._diverged("the validation loss", self._steps_done)
 
     def _diverged(self, what: str, step: int) -> RunError:
         return RunError(

@@ -22,7 +22,7 @@ def whiten(model: Model, x: np.ndarray) -> None:
     if not (isinstance(first, Conv) and first.init == "whitening"):
         return
     if not np.array_equal(ops.download(first.w.value), first.w.initial_value(model._seed)):
-        return
+        return  # it has been fitted, trained or loaded
     count = min(IMAGES, len(x), PATCH_VALUES // (first.macs() // first.filters) + 1)
     images = (x[row] for row in np.arange(count) * len(x) // count)
     scale, offset = model._preprocessing.scale_and_offset(x)

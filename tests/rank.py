@@ -2,6 +2,7 @@
 
 Starting ranks is slow, so one job makes several runs. Besides cnnlab's flags, a run can have
 "emulator", and {"step": n, "rank": r, "signal": s} to send a rank a signal in that step.
+A word such as "seed=RANK" gets the rank's number.
 """
 
 import json
@@ -25,6 +26,8 @@ def signalling(when, step, samples, tick, *others):
 
 
 def train(words):
+    rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
+    words = [word.replace("RANK", rank) if isinstance(word, str) else word for word in words]
     if "emulator" in words:
         from tests.emulator import EmulatedDevice
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -135,11 +136,32 @@ def test_a_killed_rank_ends_the_job_and_it_resumes_on_fewer(launch, tmp_path):
     assert_alike("out", cnnlab.fit(config, {"precision": "fp64"}).folder, 1e-9)
 
 
-def test_an_error_that_only_rank_0_meets_ends_the_job(launch, tmp_path):
-    cnnlab.fit(write_tiny(tmp_path), output="out")
-    job = launch(2, flags("tiny.yaml", "out"))
+def test_one_ranks_error_reaches_all_and_the_next_run_goes_on(launch, tmp_path):
+    cnnlab.fit(write_tiny(tmp_path), output="taken")
+    shutil.copy("tiny.npz", "0.npz")
+    job = launch(
+        2,
+        flags("tiny.yaml", "taken"),
+        flags("tiny.yaml", "out", "data.path=RANK.npz"),
+        flags("tiny.yaml", "out", "seed=RANK"),
+        flags("tiny.yaml", "diverged", "optimizer={name: sgd, lr: 1e30}"),
+        flags("tiny.yaml", "out"),
+    )
     assert job.returncode == 2
-    assert job.stderr.count("never overwritten") == 1
+    errors = [line for line in job.stderr.splitlines() if line.startswith("error: ")]
+    causes = "never overwritten", "rank 1: .*1.npz", "rank 1: .*seed = 0, not 1", "NaN"
+    for error, cause in zip(errors, causes, strict=True):
+        assert re.search(cause, error)
+    assert len(read_history(Path("out"))) == 3
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+def test_a_rank_that_fails_alone_in_training_ends_the_job(launch, tmp_path, runs):
+    write_tiny(tmp_path)
+    Path("out/.last.safetensors.partial").mkdir(parents=True)
+    job = launch(2, *[flags("tiny.yaml", "out"), flags("tiny.yaml", "next")][:runs])
+    assert (job.returncode, "cannot be written" in job.stderr) == (1, True)
+    assert not Path("next").exists()
 
 
 @pytest.mark.parametrize("variable", cluster.SIZE_VARIABLES)

@@ -98,7 +98,7 @@ def test_gradient_descent_on_vectors_stops_at_the_same_epoch(monkeypatch, backen
     y, losses = (x[:, 0] if loss == "quadratic" else x[:, 0] > 0), []
     for name in ("numpy", use_backend(monkeypatch, backend)):
         model = Model([L.Dense(6), *middle, L.Dense(1)], [2], loss, name)
-        history = Trainer(model, optim.SGD(0.3), "full", tolerance=5e-3).fit(x, y, 100)
+        history = Trainer(model, optim.SGD(0.3), "full", tolerance=2e-3).fit(x, y, 100)
         losses.append([row["loss"] for row in history])
     assert 3 < len(losses[0]) < 100
     np.testing.assert_allclose(losses[1], losses[0], rtol=1e-4)

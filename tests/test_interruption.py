@@ -182,3 +182,58 @@ def test_one_changed_pixel_is_a_changed_data_set(tmp_path):
     write_tiny(tmp_path, x_train=x, y_train=y)
     with pytest.raises(cnnlab.Error, match="the data has changed"):
         cnnlab.fit(config, output="out", resume=True)
+
+
+def test_a_closed_terminal_saves_but_not_under_nohup(config, monkeypatch):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        monkeypatch.setattr("cnnlab.interruption.ECHO_SECONDS", -1)
+        during_step(monkeypatch, 3, lambda: [signal.raise_signal(signal.SIGHUP) for _ in "ab"])
+        with pytest.raises(KeyboardInterrupt, match="and saved"):
+            cnnlab.fit(config, output="out")
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        during_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGHUP))
+        assert len(cnnlab.fit(config, output="out", resume=True).history) == 3
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_ctrl_c_that_also_ends_the_reader_of_a_pipe(config):
+    words = [sys.executable, "-m", "cnnlab.train", "--config", config, "--output", "out"]
+    words += ["--epochs", "9999", "--quiet"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE) as process:
+        while process.poll() is None and not Path("out/metrics.csv").exists():
+            time.sleep(0.02)
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+
+
+@pytest.mark.parametrize("file", ["last.safetensors", "best.safetensors", "metrics.csv"])
+def test_a_crash_between_the_files_of_an_epoch(config, monkeypatch, file):
+    """The second epoch is the best, and the run is then finished with the epochs that it has."""
+    options, replace, written = OPTIONS | {"schedule": "constant"}, Path.replace, []
+
+    def crash_at_the_second(partial, path):
+        written.append(path.name)
+        return sys.exit("the power fails") if written.count(file) == 2 else replace(partial, path)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Path, "replace", crash_at_the_second)
+        cnnlab.fit(config, options, "out")
+    options["train.epochs"] = len(checkpoint_of("out").training["history"])
+    resumed, unbroken = cnnlab.fit(config, options, "out", resume=True), cnnlab.fit(config, options)
+    assert_same_run(resumed, unbroken)
+    assert scores(run_folder.read_history(resumed.folder)) == scores(unbroken.history)
+
+
+@pytest.mark.parametrize("file", ["last.safetensors", "best.safetensors"])
+def test_a_lost_file_is_named_before_any_training(config, monkeypatch, file):
+    during_step(monkeypatch, 8, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        cnnlab.fit(config, OPTIONS, "out")
+    Path("out", file).unlink()
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    with pytest.raises(cnnlab.Error, match=f"its {file}.* is missing"):
+        cnnlab.fit(config, OPTIONS, "out", resume=True)
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before

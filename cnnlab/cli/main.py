@@ -6,7 +6,9 @@ import signal
 import sys
 import traceback
 from importlib import import_module
+from typing import TextIO
 
+from cnnlab import machine
 from cnnlab.cli.arguments import parser
 from cnnlab.cli.imports import run_users_code
 from cnnlab.errors import Error, Interrupted
@@ -23,23 +25,31 @@ def main(argv: list[str] | None = None) -> int:
             run_users_code(name)
         import_module(f"cnnlab.cli.{arguments.verb}").run(arguments)
         sys.stdout.flush()
-    except Error as error:
-        return _fail(f"error: {error}", error.exit_status, arguments.debug)
+    except (Error, Interrupted) as error:
+        if error.together and machine.place.rank:  # rank 0 says it
+            return error.exit_status
+        label = "error: " if isinstance(error, Error) else ""
+        return _fail(f"{label}{error}", error.exit_status, arguments.debug)
     except MemoryError as error:
         return _fail(f"error: out of memory. {error}", 1, arguments.debug)
-    except Interrupted as stop:
-        return _fail(str(stop), stop.exit_status, arguments.debug)
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT, arguments.debug)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
         return 141
     return 0
 
 
 def _fail(message: str, status: int, debug: bool) -> int:
-    if debug:
-        traceback.print_exc()
-    if message:
+    try:
+        if debug:
+            traceback.print_exc()
         print(message, file=sys.stderr, flush=True)
+    except OSError:  # the Ctrl-C has also ended `tee`, or the terminal is closed
+        _discard(sys.stderr)
     return status
+
+
+def _discard(stream: TextIO) -> None:
+    """Or else Python would try to flush it on the way out, fail, and change the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

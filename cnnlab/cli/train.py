@@ -7,12 +7,13 @@ from pathlib import Path
 
 from cnnlab import machine
 from cnnlab.cli.arguments import config_of, overrides
+from cnnlab.cluster import launched
 from cnnlab.config import load_config
 from cnnlab.errors import InputError, Interrupted
 from cnnlab.experiment import fit
 from cnnlab.model_file import LAST
 from cnnlab.progress import show_scores
-from cnnlab.run_folder import CONFIG
+from cnnlab.run_folder import CONFIG, require_run
 
 
 def run(arguments: Namespace) -> None:
@@ -25,8 +26,8 @@ def run(arguments: Namespace) -> None:
     try:
         done = fit(config, overrides(arguments), output, resume=resume, quiet=arguments.quiet)
     except Interrupted as stop:
-        message = f"{stop} with:\n{_resume_command(stop.folder, arguments)}"
-        stop.args = () if machine.place.rank and stop.together else (message,)
+        how = "under the same launcher with" if launched() > 1 else "with"
+        stop.args = (f"{stop} {how}:\n{_resume_command(stop.folder, arguments)}",)
         raise
     if machine.place.rank:
         return
@@ -52,8 +53,7 @@ def _config_and_output(arguments: Namespace) -> tuple[str | Path, Path | None]:
         folder = Path(arguments.resume)
         if folder.name == LAST:
             folder = folder.parent
-        if not (folder / CONFIG).is_file():
-            raise InputError(f"{folder}: is not a run's folder, as it has no {CONFIG}.")
+        require_run(folder)
         if output is not None and output.resolve() != folder.resolve():
             raise InputError("a resumed run stays in its own folder, so leave out --output.")
         output = folder

@@ -9,7 +9,7 @@ from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.errors import Error, InputError
 from cnnlab.evaluation import Answers, examine
-from cnnlab.history import Row
+from cnnlab.history import Row, best_epoch
 from cnnlab.model import Model, load
 from cnnlab.model_file import BEST, LAST
 
@@ -28,14 +28,11 @@ class Record:
     @property
     def model_epoch(self) -> int:
         """The epoch that gave the model: the best on the validation set, or else the last."""
-        if "validation_loss" in self.history[-1]:
-            return min(self.history, key=lambda row: row["validation_loss"])["epoch"]
-        return self.history[-1]["epoch"]
+        return best_epoch(self.history) or self.history[-1]["epoch"]
 
 
 def read_record(folder: Path) -> Record:
-    if not (folder / run_folder.CONFIG).is_file():
-        raise InputError(f"{folder}: is not a run's folder, as it has no {run_folder.CONFIG}.")
+    run_folder.require_run(folder)
     config, _ = load_config(folder / run_folder.CONFIG)
     record = Record(folder, config, run_folder.read_history(folder), run_folder.read_result(folder))
     if not any((folder / file).exists() for file in (BEST, LAST)):

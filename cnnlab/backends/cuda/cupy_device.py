@@ -155,17 +155,18 @@ class CupyDevice(Device):
         """Through NCCL, which goes from GPU to GPU. MPI only introduces them to each other."""
         from cupy.cuda import nccl
 
-        if not nccl.available:
-            raise InputError(
-                'several GPUs need NCCL. In a clone of cnnlab, run pip install ".[nccl13]", or '
-                '".[nccl12]" beside cuda12.'
-            )
         gpus = cluster.gather((gethostname(), cupy.cuda.Device(self._number).pci_bus_id))
-        if len(set(gpus)) < len(gpus):
-            raise InputError(
-                f"there are {len(gpus)} ranks for {len(set(gpus))} GPUs. Start one rank for each "
-                "GPU, or use --backend numpy."
-            )
+        with cluster.all_or_none():
+            if not nccl.available:
+                raise InputError(
+                    'several GPUs need NCCL. In a clone of cnnlab, run pip install ".[nccl13]", or '
+                    '".[nccl12]" beside cuda12.'
+                )
+            if len(set(gpus)) < len(gpus):
+                raise InputError(
+                    f"there are {len(gpus)} ranks for {len(set(gpus))} GPUs. Start one rank for "
+                    "each GPU, or use --backend numpy."
+                )
         meeting = cluster.broadcast(None if cluster.rank else nccl.get_unique_id())
         ring = nccl.NcclCommunicator(cluster.size, meeting, cluster.rank)
         return lambda address, count: ring.allReduce(

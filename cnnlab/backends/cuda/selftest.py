@@ -1,7 +1,5 @@
 """Checks every tuned convolution kernel against the plain one, on the device at hand."""
 
-import numpy as np
-
 from cnnlab.backends.cuda.cuda_cores import CudaCores
 from cnnlab.backends.cuda.memory import MemoryOps
 from cnnlab.backends.cuda.real import FP32, Real
@@ -20,8 +18,3 @@ def differences(gpu: MemoryOps, real: Real) -> dict[str, float]:
         for direction in DIRECTIONS
         for tile in cores.tiles(direction)
     }
-
-
-def tiled_against_plain(gpu: MemoryOps, real: Real = FP32) -> float:
-    """The largest of the differences, or NaN."""
-    return float(np.max(list(differences(gpu, real).values())))

@@ -45,7 +45,7 @@ def test_in_bf16_it_learns_as_on_numpy_with_python_at_every_step(monkeypatch, ga
     backend, changes = use_backend(monkeypatch, device, "bf16"), []
     for training in trainer(gain(), "numpy", "fp32"), trainer(gain(), backend, "bf16"):
         before = training.model.state_dict()
-        in_python = calls_of(monkeypatch, training._step, "_learn")
+        in_python = calls_of(monkeypatch, training._step, "_find_gradient")
         training.fit(*images(20))
         assert len(in_python) == 5
         changes.append({k: v - before[k] for k, v in training.model.state_dict().items()})

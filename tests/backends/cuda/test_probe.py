@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from cnnlab import memory
 from cnnlab.backends import cuda
 from cnnlab.backends.cuda import NoGpu, open_gpu, probe
 from cnnlab.backends.geometry import Geometry
+from cnnlab.cluster import Cluster
 from cnnlab.errors import Error, RunError
 from tests.backends.cuda.cupy_stand_in import OUT_OF_MEMORY, CudaError, StandIn
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
@@ -268,3 +270,40 @@ def test_the_real_cupy_has_all_that_the_stand_in_has():
     assert "MemoryAllocation" in str(runtime.CUDARuntimeError(OUT_OF_MEMORY))
     assert "NoDevice" in str(runtime.CUDARuntimeError(probe._NO_DEVICE))
     assert "StubLibrary" in str(runtime.CUDARuntimeError(probe._STUB_DRIVER))
+
+
+@pytest.fixture
+def nccl(cupy, monkeypatch):
+    module = Mock(["available", "get_unique_id", "NcclCommunicator", "NCCL_FLOAT32", "NCCL_SUM"])
+    monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=module))
+    return module
+
+
+def connect(cupy, rank, others_gpu):
+    """As one of two ranks on a host. This rank's GPU is "a"."""
+    device = open_gpu().device
+    cupy.cuda.Device = lambda number: SimpleNamespace(pci_bus_id="a")
+    cluster = Cluster()
+    cluster.rank, cluster.size = rank, 2
+    cluster.gather = lambda own: [own, (own[0], others_gpu)]
+    cluster.broadcast = lambda value: "rank 0's id" if rank else value
+    return device, device.connect(cluster)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_nccl_sums_in_place_on_the_steps_stream(cupy, nccl, rank):
+    nccl.get_unique_id.return_value = "rank 0's id"
+    device, add_up = connect(cupy, rank, "b")
+    nccl.NcclCommunicator.assert_called_once_with(2, "rank 0's id", rank)
+    assert nccl.get_unique_id.called == (rank == 0)
+    add_up(4096, 7)
+    nccl.NcclCommunicator().allReduce.assert_called_once_with(
+        4096, 4096, 7, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, device._stream.ptr
+    )
+
+
+@pytest.mark.parametrize(("available", "cause"), [(True, "2 ranks for 1 GPU"), (False, "nccl13")])
+def test_ranks_that_cannot_use_nccl(cupy, nccl, available, cause):
+    nccl.available = available
+    with pytest.raises(Error, match=cause):
+        connect(cupy, 0, "a")

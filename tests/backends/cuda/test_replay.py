@@ -44,7 +44,7 @@ def test_a_replayed_run_equals_an_eager_one(monkeypatch, device, precision, accu
     backend, outcomes = use_backend(monkeypatch, device, precision), []
     for replays in False, True:
         training = trainer(backend, precision, replays, accumulate=accumulate, clip_norm=0.5)
-        in_python = calls_of(monkeypatch, training._step, "_learn")
+        in_python = calls_of(monkeypatch, training._step, "_find_gradient")
         training.fit(*images(count), epochs=4, validation=images(3, seed=1))
         outcomes.append(outcome(training))
         # Each of two shapes is rehearsed, run and recorded, and the first is recorded once more.

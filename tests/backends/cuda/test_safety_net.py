@@ -72,4 +72,4 @@ def test_the_selftest_notices_one_wrong_variant(monkeypatch, error):
     gpu = CudaBackend(EmulatedDevice())
     found = selftest.differences(gpu, BF16)
     assert [name for name in found if not found[name] <= TOLERANCE] == ["bf16 dx 128x64"]
-    assert selftest.tiled_against_plain(gpu, BF16) == pytest.approx(error, nan_ok=True)
+    assert np.max(list(found.values())) == pytest.approx(error, nan_ok=True)

@@ -76,7 +76,7 @@ def test_several_tiles_with_threads_in_reverse_and_no_bank_conflicts(name, direc
 @pytest.mark.parametrize("name", ["sm_75-fp16", "gpu-bf16", "gpu-fp16"])
 def test_the_selftest_passes(name):
     cores = open_cores(name)
-    assert selftest.tiled_against_plain(cores.gpu, cores.real) <= TOLERANCE
+    assert np.max(list(selftest.differences(cores.gpu, cores.real).values())) <= TOLERANCE
 
 
 def test_the_plain_kernels(cores):

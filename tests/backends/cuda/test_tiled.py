@@ -58,7 +58,7 @@ def test_an_array_between_16_byte_boundaries(gpu):
 
 
 def test_the_selftest_passes(gpu):
-    assert 0 < selftest.tiled_against_plain(gpu) < 1e-5
+    assert 0 < np.max(list(selftest.differences(gpu, FP32).values())) < 1e-5
 
 
 @pytest.mark.parametrize(
