@@ -10,16 +10,18 @@ few forward passes. It runs on NumPy in float64, where rounding is far below a r
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from cnnlab.backends.base import Tick
-from cnnlab.layers.base import Context
+from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import forward_all
 from cnnlab.losses import Quadratic, Tally
 from cnnlab.model import Model
+from cnnlab.parameters import Parameter
 
 SAMPLES = 4
 DIRECTIONS = 2
@@ -50,42 +52,51 @@ def check(model: Model) -> Iterator[Row]:
             parameter.value += 0.1 * generator.standard_normal(parameter.shape)
     x, y = _random_batch(model, generator)
     _, gradients = model.gradients(x, y)
-    for parameter in model._parameters.trainable:
-        gradient, rows = gradients[parameter.name], []
-        for _ in range(DIRECTIONS):
-            d = generator.standard_normal(parameter.shape) / math.sqrt(parameter.size)
-            rows.append(_along(model, x, y, parameter.name, gradient, d))
-        yield max(rows, key=lambda row: (not row.passed, row.error))
+    for index, layer in enumerate(model._body):
+        # A layer's weights cannot change what comes before it, so the loss starts from its input.
+        loss = partial(_loss, model, model._body[index:], x, y)
+        for parameter in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
+            rows = []
+            for _ in range(DIRECTIONS):
+                d = generator.standard_normal(parameter.shape) / math.sqrt(parameter.size)
+                rows.append(_along(loss, parameter, gradients[parameter.name], d))
+            yield max(rows, key=lambda row: (not row.passed, row.error))
+        x = _forward(model, [layer], x)
 
 
 def _along(
-    model: Model, x: np.ndarray, y: np.ndarray, name: str, gradient: np.ndarray, d: np.ndarray
+    loss: Callable[[], float], parameter: Parameter, gradient: np.ndarray, d: np.ndarray
 ) -> Row:
-    w, claimed = model._parameters.values[name], float(np.vdot(gradient, d))
+    w, claimed = parameter.value, float(np.vdot(gradient, d))
     start, rows = w.copy(), []
     for step in STEPS:
         w[...] = start + step * d
-        above = _loss(model, x, y)
+        above = loss()
         w[...] = start - step * d
-        below = _loss(model, x, y)
+        below = loss()
         w[...] = start
         measured = (above - below) / (2 * step)
         # ∇L · d may be small by chance, so the error is relative to its typical size. The floor is
         # for gradients that are truly 0, where the difference is nothing but the loss's rounding.
         typical = float(np.linalg.norm(gradient)) / math.sqrt(w.size)
         scale = max(typical, abs(measured), 1e-5 * abs(above), 1e-300)
-        rows.append(Row(name, claimed, measured, abs(measured - claimed) / scale))
+        rows.append(Row(parameter.name, claimed, measured, abs(measured - claimed) / scale))
         if rows[-1].passed:
             break
     return min(rows, key=lambda row: row.error)
 
 
-def _loss(model: Model, x: np.ndarray, y: np.ndarray) -> float:
-    """The forward half of `Model.gradients`, with the same dropout masks."""
+def _forward(model: Model, layers: Sequence[Layer], x: np.ndarray) -> np.ndarray:
+    """As in `Model.gradients`, with the same dropout masks."""
     with model._working():
         ctx = Context(model._ops, training=True, clock=Tick(), seed=model._seed)
+        return forward_all(layers, x.copy(), ctx)  # a user's own layer may overwrite its input
+
+
+def _loss(model: Model, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray) -> float:
+    with model._working():
         tally = Tally(model._loss, model._ops)
-        tally.add(forward_all(model._body, x, ctx), y, 1.0, ctx.clock)
+        tally.add(_forward(model, layers, x), y, 1.0, Tick())
         return tally.read()[0]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 import cnnlab
 from cnnlab import Error, Model, Trainer
@@ -88,6 +89,16 @@ def test_gradcheck_passes_a_gradient_that_is_truly_zero(capsys):
     # Batch norm takes away whatever conv1's bias adds.
     sets = "--set model.layers.1=batchnorm --set model.layers.8=dropout"
     assert command(capsys, "gradcheck", "--config", "shapes", *sets.split()).status == 0
+
+
+def test_gradcheck_reaches_every_parameter_inside_fused_and_nested_residuals(capsys):
+    block = "residual: {layers: [conv: 3, batchnorm], shortcut: [conv: 3]}"
+    layers = f"[{block}, relu, dropout, residual: [{block}], flatten, dense: 4, softmax]"
+    done = command(capsys, "gradcheck", "--config", "shapes", "--set", f"model.layers={layers}")
+    model = Model.from_config("shapes", {"model.layers": yaml.safe_load(layers)})
+    learned = [name for name in model.state_dict() if "running" not in name]
+    assert [line.split()[0] for line in done.out.splitlines()[1:]] == learned
+    assert done.status == 0
 
 
 @pytest.mark.parametrize(
