@@ -80,6 +80,7 @@ def fit(
 def _prepare_to_lead(
     config: Config, resumed: Path | None, cluster: Cluster
 ) -> tuple[Trainer, Dataset]:
+    run_folder.require_savable(config)
     if config.tensorboard:
         tensorboard.require()
     return prepare(config, resumed is not None and (resumed / model_file.LAST).exists(), cluster)

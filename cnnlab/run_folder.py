@@ -14,6 +14,7 @@ from typing import Any
 
 from cnnlab import checkpoint, model_file
 from cnnlab.config import Config, load_config
+from cnnlab.config.reader import read_content
 from cnnlab.errors import InputError
 from cnnlab.files import write_atomically
 from cnnlab.history import Row, best_epoch
@@ -24,6 +25,15 @@ CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
 REPORT, FIGURES = "report.html", "figures"
 HEADER = b"# Written by cnnlab. Running this config repeats the run.\n"
 SAVE_SECONDS = 180  # the most work that a crash in a long epoch can cost
+
+
+def _saved(config: Config) -> bytes:
+    return HEADER + config.as_yaml().encode()
+
+
+def require_savable(config: Config) -> None:
+    """Written out in full, a config is longer and deeper. It must still open, or no run resumes."""
+    read_content(_saved(config), f"with every default written out, the run's {CONFIG}")
 
 
 def claim(output: Path | None, name: str) -> Path:
@@ -157,7 +167,7 @@ class Recorder(Listener):
 
     def __init__(self, folder: Path, trainer: Trainer, config: Config) -> None:
         self.folder, self.trainer, self.config = folder, trainer, config
-        write_atomically(folder / CONFIG, HEADER + config.as_yaml().encode())
+        write_atomically(folder / CONFIG, _saved(config))
         self.saved = time.monotonic()
         if trainer.history:  # a crash may have come between the checkpoint and these
             self._write_best_and_metrics()

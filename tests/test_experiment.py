@@ -233,3 +233,28 @@ def test_tensorboard_gets_each_epochs_figures(config):
             if value.tag == "loss":
                 losses[event.step] = value.simple_value
     assert losses == pytest.approx({row["epoch"]: row["loss"] for row in run.history})
+
+
+def nested_residuals(depth):
+    return ["relu"] if depth == 0 else [{"residual": nested_residuals(depth - 1)}]
+
+
+@pytest.mark.parametrize(
+    ("layers", "problem"),
+    [
+        (nested_residuals(16), "nests deeper than 50"),
+        ([{"relu": {"name": "x" * 300_000}}], "256 KiB"),
+    ],
+)
+def test_a_run_whose_saved_config_would_not_open_does_not_start(layers, problem):
+    overrides = {"model.layers": [*layers, "flatten", {"dense": 4}], "data.limit": 8}
+    with pytest.raises(cnnlab.Error, match=f"the run's config.yaml.*{problem}"):
+        cnnlab.fit("shapes", overrides, "run")
+    assert not Path("run").exists()
+
+
+def test_a_dict_that_holds_itself_is_refused():
+    layers = []
+    layers.append({"residual": layers})
+    with pytest.raises(cnnlab.Error, match="holds itself"):
+        cnnlab.fit({"model": {"input": [8, 8, 3], "layers": layers}})

@@ -41,8 +41,11 @@ def load_config(
     data = {"loss": "cross_entropy", "optimizer": "adam", "schedule": "constant", **data}
     for key, value in (overrides or {}).items():
         override.apply(data, key, value, places)
-    with places.blame():
-        config = Config.parse(data)
+    try:
+        with places.blame():
+            config = Config.parse(data)
+    except RecursionError as error:  # a file's depth was checked as it was read, but not a dict's
+        raise InputError("config: nests too deeply, or holds itself.") from error
 
     def absolute(path: str, key: str) -> str:
         """A path is relative to where it was written: in the file, or on the command line."""

@@ -28,9 +28,13 @@ def read_file(path: Path) -> tuple[Any, Places]:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
+    return read_content(content, str(path))
+
+
+def read_content(content: bytes, name: str) -> tuple[Any, Places]:
     if len(content) > MAX_BYTES:
-        raise InputError(f"{path}: a config may hold {MAX_BYTES // 1024} KiB, and this is larger.")
-    reader = _Reader(str(path), numbered=True)
+        raise InputError(f"{name}: a config may hold {MAX_BYTES // 1024} KiB, and this is larger.")
+    reader = _Reader(name, numbered=True)
     return reader.read(content), reader.places
 
 
