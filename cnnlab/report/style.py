@@ -30,8 +30,8 @@ section { margin-top: 2.2rem; padding-top: 1.2rem; border-top: 1px solid var(--r
 summary { margin: .8rem 0; color: var(--blue); cursor: pointer; }
 pre { margin: 0; padding: 1rem; overflow-x: auto; background: #f4f6f9; font-size: .82rem; }
 
-.tiles { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0; }
-.tiles div { flex: 1 1 9rem; padding: .7rem 1rem; border-radius: 8px; background: #f4f6f9; }
+.tiles { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0; white-space: nowrap; }
+.tiles div { flex: 1 1 auto; padding: .7rem; border-radius: 8px; background: #f4f6f9; }
 .tiles dt { color: var(--grey); font-size: .85rem; }
 .tiles dd { margin: 0; font-size: 1.55rem; font-weight: 600; }
 .tiles div:first-child dd { color: var(--blue); }
