@@ -68,7 +68,7 @@ def pytorch_bf16(workload: Workload):
 
 
 def has_bf16() -> bool:
-    """Without the instructions PyTorch emulates bf16, at several times the cost of float32."""
+    """Whether oneDNN takes bf16. PyTorch's own fallback is too slow to be worth timing."""
     import torch
 
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
