@@ -25,10 +25,14 @@ def along(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 def in_each_channel(op: np.ufunc, x: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     """out = op(x, values) for x (…, C) and values (C,)."""
-    rows, out = long_rows(x), long_rows(out)
-    repeated = along(rows, values)
-    size = 2 * per_chunk(len(repeated))
-    each_chunk(lambda some: op(rows[some], repeated, out=out[some]), len(rows), size)
+    in_each_row(op, x, along(long_rows(x), values), out)
+
+
+def in_each_row(op: np.ufunc, x: np.ndarray, row: np.ndarray, out: np.ndarray) -> None:
+    """The same for values that are already repeated along a row."""
+    rows, out = x.reshape(-1, len(row)), out.reshape(-1, len(row))
+    size = 2 * per_chunk(len(row))
+    each_chunk(lambda some: op(rows[some], row, out=out[some]), len(rows), size)
 
 
 def rows_per_sum(rows: np.ndarray) -> int:

@@ -64,20 +64,19 @@ def conv_backward(
 ) -> np.ndarray | None:
     if db is not None:
         db[...] = channel_sums(dy)
-    return backward_in_chunks(lambda images: dy[images], x, w, geometry, dw, need_dx)
+    convolution = choose(w, geometry, len(x))
+    return backward_in_chunks(convolution, lambda images: dy[images], x, dw, need_dx)
 
 
 def backward_in_chunks(
+    convolution: Convolution,
     dy_of: Callable[[slice], np.ndarray],
     x: np.ndarray,
-    w: np.ndarray,
-    geometry: Geometry,
     dw: np.ndarray | None,
     need_dx: bool,
 ) -> np.ndarray | None:
     """Asks for dy a few images at a time, so that a fused block can make it in the cache."""
     dx = scratch.empty_like(x) if need_dx else None
-    convolution = choose(w, geometry, len(x))
     if need_dx:
         convolution.prepare(backward=True)
 

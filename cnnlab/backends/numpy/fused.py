@@ -1,8 +1,8 @@
 """Blocks of layers computed a few images at a time, so that what passes between them stays in the
-cache. Each is the plain ops composed, with two savings:
+cache. Each is the plain ops composed, with these savings:
 
-- Adding a bias and ReLU both keep the order of a window's values. So the pool goes first, which
-  gives the same values and gradients, and leaves them a quarter of the work.
+- The pool goes before the bias and ReLU (tail.py), and a convolution may write straight into its
+  planes (pooled.py).
 - In inference, batch norm is a·z + c with fixed a and c, which fold into the filters and the bias.
 """
 
@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
 from cnnlab.backends.block import Affine, Block, Fused, Norm
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import conv, elementwise, norm, pool, scratch
+from cnnlab.backends.numpy import conv, norm, pooled
 from cnnlab.backends.numpy.channels import channel_sums, in_each_channel
+from cnnlab.backends.numpy.tail import Tail, TailOfPlanes
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk
 from cnnlab.backends.numpy.update import blend
 
@@ -31,43 +31,6 @@ def fuse(block: Block) -> Fused | None:
     return ConvBlock(block, block.affine, block.affine.geometry)
 
 
-class Tail:
-    """One pass through a block's end, z → pool → + bias → activation, a chunk at a time."""
-
-    def __init__(self, block: Block, shape: Shape, dtype: np.dtype, training: bool) -> None:
-        self.block, self.shape = block, shape
-        if block.pool:
-            shape = (shape[0], *block.pool.output, shape[3])
-        self.y = scratch.empty(shape, dtype)
-        self.winners = (
-            pool.room_for_winners(self.y, block.pool) if block.pool and training else None
-        )
-
-    def room_for_z(self, images: slice) -> np.ndarray:
-        y = self.y[images]
-        return scratch.empty((len(y), *self.shape[1:]), y.dtype) if self.block.pool else y
-
-    def forward(self, z: np.ndarray, bias: np.ndarray | None, images: slice) -> None:
-        y = self.y[images]
-        if self.block.pool:
-            winners = None if self.winners is None else self.winners[:, images]
-            pool.max_pool_into(y, winners, z, self.block.pool)
-        if bias is not None:
-            in_each_channel(np.add, y, bias, out=y)
-        if self.block.function:
-            elementwise.activate(self.block.function, y, self.block.slope, out=y)
-
-    def back_through_activation(self, dy: np.ndarray, images: slice) -> np.ndarray:
-        if not self.block.function:
-            return dy[images]
-        return elementwise.activate_backward(self.block.function, dy[images], self.y[images])
-
-    def back_through_pool(self, dy: np.ndarray, images: slice) -> np.ndarray:
-        if self.winners is None or not self.block.pool:
-            return dy
-        return pool.max_pool_backward(dy, self.winners[:, images], self.block.pool)
-
-
 class ConvBlock(Fused):
     """convolution → (in inference, batch norm) → activation → pool"""
 
@@ -76,20 +39,24 @@ class ConvBlock(Fused):
 
     def forward(self, x: np.ndarray, training: bool, learning: bool) -> tuple[np.ndarray, Any]:
         w, b, scale = self.affine.w, self.affine.b, None
-        tail = Tail(self.block, (len(x), *self.geometry.output, len(w)), x.dtype, training)
+        shape = (len(x), *self.geometry.output, len(w))
         if n := self.block.norm:
             mean = n.running_mean if b is None else n.running_mean - b
             scale, b = norm.scale_and_shift(mean, n.running_var, n.gamma, n.beta, n.eps)
-            if w.size < np.prod(tail.shape):  # scale the filters or their outputs: the fewer
+            if w.size < np.prod(shape):  # scale the filters or their outputs: the fewer
                 w, scale = w * scale.astype(w.dtype)[:, None, None, None], None
-        convolution = conv.choose(w, self.geometry, len(x))
+        convolution = self._convolution(w, len(x))
         convolution.prepare(backward=False)
+        if isinstance(convolution, pooled.Pooled):
+            tail: Tail = TailOfPlanes(self.block, shape, x.dtype, b, training, convolution.arrange)
+        else:
+            tail = Tail(self.block, shape, x.dtype, b, training)
 
         def work(images: slice) -> None:
             convolution.forward(x[images], z := tail.room_for_z(images))
             if scale is not None:
                 in_each_channel(np.multiply, z, scale, out=z)
-            tail.forward(z, b, images)
+            tail.forward(z, images)
 
         each_chunk(work, len(x), convolution.images_at_once)
         return tail.y, (x, tail)
@@ -104,10 +71,16 @@ class ConvBlock(Fused):
                 bias_terms[images.start] = channel_sums(gradient)
             return tail.back_through_pool(gradient, images)
 
-        dx = conv.backward_in_chunks(dz_of, x, affine.w, self.geometry, affine.dw, need_dx)
+        convolution = self._convolution(affine.w, len(x))
+        dx = conv.backward_in_chunks(convolution, dz_of, x, affine.dw, need_dx)
         if affine.db is not None:
             affine.db[...] = sum(bias_terms[first] for first in sorted(bias_terms))
         return dx
+
+    def _convolution(self, w: np.ndarray, count: int) -> conv.Convolution:
+        if self.block.pool and (both := pooled.choose(w, self.geometry, self.block.pool, count)):
+            return both
+        return conv.choose(w, self.geometry, count)
 
 
 class NormBlock(Fused):
@@ -124,11 +97,11 @@ class NormBlock(Fused):
             blend(n.running_mean, 1 - n.momentum, mean, n.momentum)
             blend(n.running_var, 1 - n.momentum, variance, n.momentum * (m / (m - 1)))
         scale, shift = norm.scale_and_shift(mean, variance, n.gamma, n.beta, n.eps)
-        tail = Tail(self.block, x.shape, x.dtype, training)
+        tail = Tail(self.block, x.shape, x.dtype, shift, training)
 
         def work(images: slice) -> None:
             in_each_channel(np.multiply, x[images], scale, out=(z := tail.room_for_z(images)))
-            tail.forward(z, shift, images)
+            tail.forward(z, images)
 
         each_chunk(work, len(x), 2 * per_chunk(x[0].size))
         return tail.y, (x, mean, variance, from_batch, tail)

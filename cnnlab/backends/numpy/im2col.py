@@ -115,12 +115,17 @@ class Im2col:
         if (height := rows.stop - rows.start) < band.output[0]:
             padding = band.padding[0] - rows.start * band.stride[0], band.padding[1]
             band = replace(band, padding=padding, output=(height, band.output[1]))
-        view = windows(padded(x, band), band)
-        view = view.reshape(*view.shape[:4], -1)  # in NHWC a window's row, S·C values, is one run
-        matrix = scratch.empty_like(view)
-        copy_runs(matrix, view)
-        pixels = math.prod(view.shape[:3])
-        if (fitting := SMALL_PRODUCT // self.w.size) >= LEAST_BLOCK:
-            block = math.gcd(pixels, 1 << (fitting.bit_length() - 1))
-            pixels = block if block >= LEAST_BLOCK else pixels
-        return matrix.reshape(-1, pixels, self.w[0].size)
+        return window_matrix(x, band, self.w.size)
+
+
+def window_matrix(x: np.ndarray, geometry: Geometry, weights: int) -> np.ndarray:
+    """(blocks, pixels, R·S·C), in blocks that suit a product with so many `weights`."""
+    view = windows(padded(x, geometry), geometry)
+    view = view.reshape(*view.shape[:4], -1)  # in NHWC a window's row, S·C values, is one run
+    matrix = scratch.empty_like(view)
+    copy_runs(matrix, view)
+    pixels = math.prod(view.shape[:3])
+    if (fitting := SMALL_PRODUCT // weights) >= LEAST_BLOCK:
+        block = math.gcd(pixels, 1 << (fitting.bit_length() - 1))
+        pixels = block if block >= LEAST_BLOCK else pixels
+    return matrix.reshape(-1, pixels, math.prod(view.shape[3:]))

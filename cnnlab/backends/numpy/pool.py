@@ -23,8 +23,11 @@ def max_pool(x: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]
 
 
 def room_for_winners(y: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """Planes of booleans, (R·S, N, P, Q, C), that will be true once for each window."""
-    return scratch.empty((math.prod(geometry.kernel), *y.shape), bool)
+    """(R·S − 1, N, P, Q, C): for each cell but the first, whether it beats all those before it.
+
+    A window's winner is the last cell that does, or else its first.
+    """
+    return scratch.empty((math.prod(geometry.kernel) - 1, *y.shape), bool)
 
 
 def max_pool_into(
@@ -34,17 +37,32 @@ def max_pool_into(
         if winners is None:
             _max_without_winners(y[images], x[images], geometry)
             return
-        planes = _planes(x[images], geometry, -np.inf)
-        _largest(planes, out=y[images])
-        won = np.equal(planes, y[images], out=winners[:, images])
-        if geometry.padding != (0, 0):  # padding must not win, even against −∞
-            won &= _is_input(geometry)
-        taken = won[0].copy()
-        for plane in won[1:]:
-            np.greater(plane, taken, out=plane)  # equal to the maximum, and no earlier cell was
-            taken |= plane
+        max_of_planes(y[images], winners[:, images], _planes(x[images], geometry, -np.inf))
+        if geometry.padding != (0, 0):  # even at −∞, the first cell of the input beats padding
+            is_input = _is_input(geometry)
+            winners[:, images] |= (is_input & (is_input.cumsum(axis=0) == 1))[1:]
 
     each_chunk(work, len(x), 2 * per_chunk(x[0].size))
+
+
+def max_of_planes(y: np.ndarray, winners: np.ndarray | None, planes: np.ndarray) -> None:
+    if winners is None or len(planes) == 1:
+        np.maximum.reduce(planes, out=y)
+        return
+    best = planes[0]
+    for plane, beats in zip(planes[1:], winners, strict=True):
+        np.greater(plane, best, out=beats)
+        best = np.maximum(best, plane, out=y)
+
+
+def max_of_planes_backward(dy: np.ndarray, winners: np.ndarray) -> np.ndarray:
+    """From the last plane to the first, each takes what is left of dy where it took the lead."""
+    planes = scratch.empty((len(winners) + 1, *dy.shape), dy.dtype)
+    if not len(winners):
+        planes[0] = dy
+    for plane, beats in zip(planes[:0:-1], winners[::-1], strict=True):
+        dy = np.subtract(dy, np.multiply(dy, beats, out=plane), out=planes[0])
+    return planes
 
 
 def _max_without_winners(y: np.ndarray, x: np.ndarray, geometry: Geometry) -> None:
@@ -65,10 +83,7 @@ def max_pool_backward(dy: np.ndarray, winners: np.ndarray, geometry: Geometry) -
     dx = scratch.empty((len(dy), *geometry.input, dy.shape[3]), dy.dtype)
 
     def work(images: slice) -> None:
-        planes = scratch.empty(winners[:, images].shape, dy.dtype)
-        planes[...] = winners[:, images]
-        planes *= dy[images]
-        _add_planes(planes, geometry, dx[images])
+        add_planes(max_of_planes_backward(dy[images], winners[:, images]), geometry, dx[images])
 
     each_chunk(work, len(dy), 2 * per_chunk(dx[0].size))
     return dx
@@ -93,7 +108,7 @@ def avg_pool_backward(dy: np.ndarray, geometry: Geometry) -> np.ndarray:
     def work(images: slice) -> None:
         planes = scratch.empty((math.prod(geometry.kernel), *dy[images].shape), dy.dtype)
         planes[...] = dy[images] / cells
-        _add_planes(planes, geometry, dx[images])
+        add_planes(planes, geometry, dx[images])
 
     each_chunk(work, len(dy), per_chunk(dx[0].size))
     return dx
@@ -112,7 +127,7 @@ def _planes(x: np.ndarray, geometry: Geometry, padding_value: float) -> np.ndarr
     return planes.reshape(-1, *view.shape[2:])
 
 
-def _add_planes(planes: np.ndarray, geometry: Geometry, dx: np.ndarray) -> None:
+def add_planes(planes: np.ndarray, geometry: Geometry, dx: np.ndarray) -> None:
     """The transpose of `_planes`: each cell of dx becomes the sum of its places in the planes."""
     planes = planes.reshape(*geometry.kernel, *planes.shape[1:])
     covered = extent(geometry)

@@ -10,6 +10,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +34,10 @@ _users: list[None] = []
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Like np.empty."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = _block_size(shape, np.dtype(dtype))
     if size <= SMALL or not _users:
         return np.empty(shape, dtype)
-    block = _free_block(_rounded_up(size))
-    return np.ndarray(shape, dtype, block.memory, block.start)
+    return np.ndarray(shape, dtype, *_free_block(size))
 
 
 def empty_like(array: np.ndarray) -> np.ndarray:
@@ -54,6 +54,11 @@ def recycling() -> Iterator[None]:
         _users.pop()
         if not _users:
             _blocks.clear()
+
+
+@lru_cache(maxsize=4096)
+def _block_size(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    return _rounded_up(max(math.prod(shape) * dtype.itemsize, SMALL))
 
 
 def _rounded_up(size: int) -> int:

@@ -57,8 +57,10 @@ def each_chunk(work: Callable[[slice], object], count: int, size: int) -> None:
 def each_share(work: Callable[[slice], object], count: int, least: int, each: int = 1) -> None:
     """The same for work that needs no chunks: `each` parts a thread, no shorter than `least`."""
     threads = _this_thread.threads
-    parts = 1 if threads == 1 else min(threads * each, count // max(least, 1))
-    _run(lambda _, share: work(share), _cut(count, max(parts, 1)))
+    if threads == 1 or count < 2 * least:
+        work(slice(0, count))
+    else:
+        _run(lambda _, share: work(share), _cut(count, min(threads * each, count // max(least, 1))))
 
 
 def sum_chunks(work: Callable[[slice], np.ndarray], count: int, size: int) -> np.ndarray:

@@ -9,6 +9,8 @@ from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, sum_chunks
 
+SLICE_VALUES = 1 << 17  # a step passes over five arrays, a dozen times
+
 
 def blend(target: np.ndarray, keep: float, source: np.ndarray, take: float) -> None:
     def work(some: slice) -> None:
@@ -100,8 +102,8 @@ def _each_slice(
 ) -> None:
     """Calls work(slice, lr, weight decay) over all the segments."""
     jobs = [
-        (slice(at, min(at + CHUNK_VALUES, stop)), clock.lr * lr_factor, decay)
+        (slice(at, min(at + SLICE_VALUES, stop)), clock.lr * lr_factor, decay)
         for start, stop, lr_factor, decay in segments
-        for at in range(start, stop, CHUNK_VALUES)
+        for at in range(start, stop, SLICE_VALUES)
     ]
     each_chunk(lambda job: work(*jobs[job.start]), len(jobs), 1)

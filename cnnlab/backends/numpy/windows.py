@@ -53,5 +53,5 @@ def copy_runs(target: np.ndarray, source: np.ndarray) -> None:
     NumPy restarts its inner loop for every run along the last axis. Viewing each run as one opaque
     item moves that loop up an axis, where it is longer.
     """
-    run = np.dtype((np.void, source.shape[-1] * source.itemsize))
-    np.copyto(target.view(run), source.view(run))
+    run = f"V{source.shape[-1] * source.itemsize}"
+    target.view(run)[...] = source.view(run)

@@ -66,7 +66,6 @@ TWO_CELLS = Algorithm(
 
 LEAST_CHANNELS = 24  # with fewer, the transforms cost more than they save
 LEAST_TILES = 16  # with fewer, so does transforming the filters
-CHUNK_TILES = 128
 WIDE_TILES = 512
 NARROW = 128 * 64  # filters × channels, up to which U stays in the cache
 PIECE_TILES = (4, 3, 5, 2, 7, 1)  # the first that divides an axis's tiles
@@ -85,6 +84,10 @@ def wins(count: int, w: np.ndarray, geometry: Geometry) -> bool:
     )
 
 
+def is_narrow(w: np.ndarray) -> bool:
+    return w.shape[0] * w.shape[3] <= NARROW
+
+
 class Winograd:
     """A Convolution (conv.py).
 
@@ -97,8 +100,10 @@ class Winograd:
         tiny = geometry.input == geometry.output == (2, 2) and geometry.padding == (1, 1)
         self.w, algorithm = w, TWO_CELLS if tiny else FOUR_OUTPUTS
         self.GG, self.BT, self.A = _transforms(algorithm, geometry, w.dtype)
-        self.narrow = w.shape[0] * w.shape[3] <= NARROW
-        self.images_at_once = max((CHUNK_TILES if self.narrow else WIDE_TILES) // self.A.tiles, 1)
+        self.narrow = is_narrow(w)
+        values = len(self.GG) * (w.shape[0] + w.shape[3])  # of a tile, in M and V
+        tiles = 2 * per_chunk(values) if self.narrow else WIDE_TILES
+        self.images_at_once = max(tiles // self.A.tiles, 1)
         self.whole = not self.narrow and count < 2 * thread_count() * self.images_at_once
         if self.whole:
             self.images_at_once = 2 * count  # too large to split: the threads share each step
@@ -112,12 +117,12 @@ class Winograd:
             self.U = self.U.copy()  # BLAS is quicker on small matrices that are not transposed
 
     def forward(self, x: np.ndarray, y: np.ndarray) -> None:
-        self.A.from_points(_products(self.BT.to_points(x), self.U), y)
+        self.from_points(_products(self.BT.to_points(x), self.U), y)
 
     def backward(
         self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray | None, need_dw: bool
     ) -> np.ndarray:
-        dM = self.A.to_points(dy)
+        dM = self.to_points(dy)
         if dx is not None:
             self.BT.from_points(_products(dM, self.U), dx)
             if self.whole:
@@ -126,6 +131,14 @@ class Winograd:
 
     def finish(self, total: np.ndarray, dw: np.ndarray) -> None:
         _each_filter(self.GG.T, total.transpose(1, 0, 2), dw.reshape(len(dw), 9, -1))
+
+    def from_points(self, M: np.ndarray, y: np.ndarray) -> None:
+        """y = Aᵀ M A"""
+        self.A.from_points(M, y)
+
+    def to_points(self, dy: np.ndarray) -> np.ndarray:
+        """dM = A dy Aᵀ"""
+        return self.A.to_points(dy)
 
 
 class Axis:

@@ -7,9 +7,13 @@ from hypothesis import strategies as st
 
 from cnnlab import Model, fusion
 from cnnlab import layers as L
+from cnnlab.backends.block import Affine, Block
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import NumpyBackend, conv, im2col, threads, winograd
+from cnnlab.backends.numpy import NumpyBackend, conv, im2col, pooled, threads, winograd
+from cnnlab.backends.numpy.fused import fuse
 from cnnlab.layers.base import walk
+from tests.backends.bench import differentiate
+from tests.backends.sliding import Case, from_torch
 
 
 def by_taps(x, w, dy, geometry):
@@ -61,12 +65,17 @@ BLOCKS = {
     "conv norm gelu pool": [L.Conv(24), L.BatchNorm(scale=False), L.GELU(), L.MaxPool(2)],
     "more weights than outputs": [L.MaxPool(4), L.Conv(24, 5), L.BatchNorm(), L.LeakyReLU(0.3)],
     "frozen": [L.Conv(24, trainable=False), L.ReLU(), L.BatchNorm(trainable=False), L.ReLU()],
+    "a first layer's pool": [L.Conv(3, 1), L.Conv(8), L.ReLU(), L.MaxPool(2)],
+    "the same with a norm": [L.Conv(3, 1), L.Conv(8), L.BatchNorm(), L.ReLU(), L.MaxPool(2)],
+    "whole tiles": [L.MaxPool((2, 4), 1), L.Conv(24), L.ReLU(), L.MaxPool(2)],
+    "whole tiles, norm": [L.MaxPool((2, 4), 1), L.Conv(24), L.BatchNorm(), L.MaxPool(2)],
+    "few outputs to pool": [L.MaxPool(3), L.Conv(4, 1), L.Conv(8, 7), L.BatchNorm(), L.MaxPool(2)],
     "vectors": [L.Flatten(), L.Dense(6), L.BatchNorm(), L.ReLU()],
 }
 
 
 @pytest.mark.parametrize("block", BLOCKS)
-@pytest.mark.parametrize("count", [1, 37])
+@pytest.mark.parametrize("count", [1, 2, 37])
 def test_a_fused_block_equals_its_layers(monkeypatch, block, count):
     monkeypatch.setattr(threads, "CHUNK_VALUES", 5000)
     generator = np.random.default_rng(0)
@@ -87,3 +96,52 @@ def test_a_fused_block_equals_its_layers(monkeypatch, block, count):
         results.append(model.gradients(x, y)[1] | {"predictions": model.predict(x)})
     for name, expected in results[1].items():
         np.testing.assert_allclose(results[0][name], expected, atol=1e-10, err_msg=name)
+
+
+def pairs(numbers):
+    return st.tuples(numbers, numbers)
+
+
+def pooled_cases(channels, kernels, outputs):
+    def case(count, channels, kernel, padding, output):
+        size = tuple(o + k - 1 - 2 * p for o, k, p in zip(output, kernel, padding, strict=True))
+        return Case(count, size, channels, kernel, padding=padding, filters=3)
+
+    paddings = pairs(st.integers(0, 2))
+    return st.builds(case, st.integers(2, 9), channels, pairs(kernels), paddings, pairs(outputs))
+
+
+POOLED_CASES = {
+    pooled.Patches: pooled_cases(st.integers(1, 4), st.integers(3, 7), st.integers(3, 19)),
+    pooled.Tiles: pooled_cases(st.just(5), st.just(3), st.sampled_from(range(4, 52, 4))),
+}
+
+
+@pytest.mark.parametrize("kind", POOLED_CASES)
+@given(data=st.data(), workers=st.integers(1, 3), frozen=st.booleans())
+def test_a_convolution_into_the_pools_planes(torch, kind, data, workers, frozen):
+    case = data.draw(POOLED_CASES[kind])
+    pool = Geometry.of(case.geometry.output, (2, 2), (2, 2), "valid")
+    generator = np.random.default_rng(0)
+    shapes = case.x_shape, case.w_shape, (3,), (case.count, *pool.output, 3)
+    x, w, b, dy = (generator.standard_normal(shape) for shape in shapes)
+    if kind is pooled.Patches:  # whole numbers make ties, which Winograd's rounding would break
+        x, w = x.round(), w.round()
+    dw, db = (None, None) if frozen else (np.empty_like(w), np.empty_like(b))
+
+    def layers(x, w, b):
+        z = torch.nn.functional.conv2d(case.to_torch(torch, x), w.permute(0, 3, 1, 2), b)
+        return from_torch(torch.nn.functional.max_pool2d(z.relu(), 2))
+
+    with pytest.MonkeyPatch.context() as patch, threads.working(workers):
+        patch.setattr(winograd, "wins", lambda *_: True)
+        patch.setattr(threads, "CHUNK_VALUES", 3000)
+        block = fuse(Block(Affine(w, b, dw, db, case.geometry), function="relu", pool=pool))
+        y, saved = block.forward(x, training=True, learning=True)
+        dx = block.backward(dy, saved, need_dx=True)
+        np.testing.assert_array_equal(block.forward(x, training=False, learning=False)[0], y)
+        assert isinstance(block._convolution(w, case.count), kind)
+    expected = differentiate(torch, layers, [x, w, b], dy)
+    for found, wanted in zip((y, dx, dw, db), expected, strict=True):
+        if found is not None:
+            np.testing.assert_allclose(found, wanted, atol=1e-9)
