@@ -46,12 +46,18 @@ def gather_targets(targets: np.ndarray, order: np.ndarray, count: int, clock: Ti
 
 def _augment(
     images: np.ndarray, rows: np.ndarray, epoch: int, how: Augmentation
-) -> tuple[np.ndarray, np.ndarray]:
-    """The images flipped and shifted, and which of their pixels (N, H, W) must become 0."""
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The images flipped and shifted, and which of their pixels (N, H, W) must become 0.
+
+    It may write to `images`.
+    """
     count, height, width, channels = images.shape
     draws = _draws(how.key, epoch, rows)
     flips = _draws(how.key, 0, rows)[:, 0] + epoch if how.flip == "alternate" else draws[:, 0]
     mirrored = (flips % 2 == 1) & bool(how.flip)
+    if not how.shift and not how.cutout:  # then no pixel needs an index of its own
+        images[mirrored] = images[mirrored].take(np.arange(width)[::-1], axis=2)
+        return images, None
 
     h, h_outside = _sources(height, draws[:, 1], how.shift)
     w, w_outside = _sources(width, draws[:, 2], how.shift)
