@@ -10,6 +10,7 @@ from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, sum_chunks
 
 SLICE_VALUES = 1 << 17  # a step passes over five arrays, a dozen times
+FLUSH_STEPS = 32
 
 
 def blend(target: np.ndarray, keep: float, source: np.ndarray, take: float) -> None:
@@ -53,6 +54,7 @@ def sgd(
         w -= np.multiply(direction, lr, out=step)
 
     _each_slice(work, segments, clock)
+    _flush_now_and_then([weights] if velocity is None else [weights, velocity], segments, clock)
 
 
 def adam(
@@ -86,6 +88,23 @@ def adam(
         w -= step
 
     _each_slice(work, segments, clock)
+    _flush_now_and_then([weights, mean, square], segments, clock)
+
+
+def _flush_now_and_then(arrays: list[np.ndarray], segments: Sequence[Segment], clock: Tick) -> None:
+    """Sets subnormal numbers to 0, since many processors are far slower with them.
+
+    A dead ReLU's gradient is 0, so its running averages shrink until they are subnormal. There they
+    would stay, because 0.9 times the smallest number rounds back to that number.
+    """
+
+    def work(some: slice, lr: float, decay: float) -> None:
+        for array in arrays:
+            values = array[some]
+            values[np.abs(values) < np.finfo(values.dtype).smallest_normal] = 0
+
+    if clock.step % FLUSH_STEPS == 0:
+        _each_slice(work, segments, clock)
 
 
 def _with_decay(g: np.ndarray, w: np.ndarray, decay: float) -> np.ndarray:
