@@ -124,14 +124,11 @@ def _in_chunks(
     formula: Callable[..., object], *arrays: np.ndarray, out: np.ndarray | None = None
 ) -> np.ndarray:
     """`out` or a new array, filled by formula(*arrays, out=…) a chunk at a time."""
-    out = scratch.empty_like(arrays[0]) if out is None else out
-    if out.size < CHUNK_VALUES:
-        formula(*arrays, out=out)
-        return out
-    flat, flat_out = [array.reshape(-1) for array in arrays], out.reshape(-1)
+    flat = [array.reshape(-1) for array in arrays]
+    out = scratch.empty_like(flat[0]) if out is None else out.reshape(-1)
     each_chunk(
-        lambda some: formula(*(array[some] for array in flat), out=flat_out[some]),
+        lambda some: formula(*(array[some] for array in flat), out=out[some]),
         out.size,
         CHUNK_VALUES,
     )
-    return out
+    return out.reshape(arrays[0].shape)

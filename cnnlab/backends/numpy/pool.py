@@ -25,7 +25,7 @@ def max_pool(x: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]
 def room_for_winners(y: np.ndarray, geometry: Geometry) -> np.ndarray:
     """(R·S − 1, N, P, Q, C): for each cell but the first, whether it beats all those before it.
 
-    A window's winner is the last cell that does, or else its first.
+    A window's winner is the last cell that does, or else its first: 1 5 2 5 gives true false false.
     """
     return scratch.empty((math.prod(geometry.kernel) - 1, *y.shape), bool)
 
@@ -46,6 +46,7 @@ def max_pool_into(
 
 
 def max_of_planes(y: np.ndarray, winners: np.ndarray | None, planes: np.ndarray) -> None:
+    """y = the largest of the planes. It fills in `winners` too, if they are given."""
     if winners is None or len(planes) == 1:
         np.maximum.reduce(planes, out=y)
         return
@@ -56,7 +57,10 @@ def max_of_planes(y: np.ndarray, winners: np.ndarray | None, planes: np.ndarray)
 
 
 def max_of_planes_backward(dy: np.ndarray, winners: np.ndarray) -> np.ndarray:
-    """From the last plane to the first, each takes what is left of dy where it took the lead."""
+    """The planes' gradient. From the last, each takes dy where it beat those before it.
+
+    What it takes is then gone from dy, and the first plane gets what is left.
+    """
     planes = scratch.empty((len(winners) + 1, *dy.shape), dy.dtype)
     if not len(winners):
         planes[0] = dy

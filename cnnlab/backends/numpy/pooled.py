@@ -12,28 +12,28 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import scratch, winograd
 from cnnlab.backends.numpy.im2col import Im2col, window_matrix
 from cnnlab.backends.numpy.pool import add_planes
-from cnnlab.backends.numpy.threads import per_chunk
+from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, per_chunk
 
 MOST_CHANNELS = 4  # for Patches; with more, its zeros cost about as much as they save
-KERNEL_SIZES = range(3, 8)  # likewise with smaller ones; larger ones need im2col's bands
 BLOCK_COLUMNS = 1024  # keeps a product below im2col's SMALL_PRODUCT
 
 
 def choose(w: np.ndarray, geometry: Geometry, pool: Geometry, count: int) -> "Pooled | None":
-    """The one that is faster than a convolution and then a pool, if either is."""
+    """Patches or Tiles, or None where a convolution and then a pool are as fast."""
     height, width = geometry.output
     if pool != Geometry.of((height, width), (2, 2), (2, 2), "valid"):
         return None
-    small = w.shape[3] <= MOST_CHANNELS and all(size in KERNEL_SIZES for size in geometry.kernel)
-    if small and geometry.stride == (1, 1) and count > 1:  # only im2col shares out a single image
-        return Patches(w, geometry, pool)
+    if w.shape[3] <= MOST_CHANNELS and min(geometry.kernel) >= 3 and geometry.stride == (1, 1):
+        patches = Patches(w, geometry, pool)
+        # Only Im2col cuts an image into bands: to share a single one out, or to save memory.
+        return patches if count > 1 and patches.are_small else None
     if winograd.wins(count, w, geometry) and winograd.is_narrow(w) and height % 4 == width % 4 == 0:
         return Tiles(w, geometry, count)
     return None
 
 
 class Patches:
-    """im2col for a first layer, whose few channels make arithmetic cheap and copying dear.
+    """im2col for few channels, as in a first layer, where arithmetic is cheap and copying dear.
 
     The four outputs under a window of the pool come from one patch, a cell larger than the kernel:
 
@@ -47,16 +47,19 @@ class Patches:
     """
 
     def __init__(self, w: np.ndarray, geometry: Geometry, pool: Geometry) -> None:
-        filters, r, s, _ = w.shape
+        filters, r, s, channels = w.shape
         self.w, self.geometry, self.pool = w, geometry, pool
         self.patch = Geometry(geometry.input, (r + 1, s + 1), (2, 2), geometry.padding, pool.output)
-        self.images_at_once = per_chunk(math.prod(geometry.output) * filters)
+        copied = math.prod(pool.output) * (r + 1) * (s + 1) * channels  # for each image
+        outputs = math.prod(geometry.output) * filters
+        self.images_at_once = per_chunk(max(copied, outputs))
+        self.are_small = copied <= max(outputs, 2 * CHUNK_VALUES)
 
     def arrange(self, pooled: np.ndarray) -> np.ndarray:
         return pooled
 
     def prepare(self, backward: bool) -> None:
-        if backward:  # a first layer seldom needs dx, so that goes the usual way
+        if backward:
             self.usual = Im2col(self.w, self.geometry)
             self.usual.prepare(backward=True)
             return
@@ -73,9 +76,7 @@ class Patches:
         self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray | None, need_dw: bool
     ) -> np.ndarray:
         if dx is not None:
-            maps = scratch.empty((len(x), *self.geometry.output, len(self.w)), dy.dtype)
-            add_planes(dy, self.pool, maps)
-            self.usual.backward(maps, x, dx, need_dw=False)
+            self._input_gradient(dy, x, dx)
         if not need_dw:
             return np.zeros(0)
         seen = self._seen(x)
@@ -88,6 +89,17 @@ class Patches:
         filters, r, s, channels = dw.shape
         left, right = total.reshape(2, r, s + 1, channels, filters)
         dw[...] = (left[:, :-1] + right[:, 1:]).transpose(3, 0, 1, 2)
+
+    def _input_gradient(self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray) -> None:
+        """This has no short cut: the planes become maps again, and go through Im2col."""
+        maps = scratch.empty((len(x), *self.geometry.output, len(self.w)), dy.dtype)
+        add_planes(dy, self.pool, maps)
+        windows = maps[0].size * math.prod(self.geometry.kernel)  # their values, for each image
+        each_chunk(
+            lambda some: self.usual.backward(maps[some], x[some], dx[some], need_dw=False),
+            len(x),
+            2 * per_chunk(windows),
+        )
 
     def _seen(self, x: np.ndarray) -> np.ndarray:
         """A view (2, 1, blocks, pixels, values): the patches' upper R rows, and their lower R."""
@@ -109,7 +121,11 @@ class Tiles(winograd.Winograd):
         self.AAT = self.AA.T.copy()
 
     def arrange(self, pooled: np.ndarray) -> np.ndarray:
-        """A view of (N, P, Q, K): window down and across in its tile; tiles as in M; N; K."""
+        """A view of pooled maps (N, P, Q, K) in the order that M has its tiles in.
+
+        A tile gives 2×2 pooled cells. The axes are: the cell's row in its tile, and its column;
+        the tile's place in its piece across (winograd.Axis), and that piece; the tile's row; N; K.
+        """
         count, _, _, filters = pooled.shape
         down, across = self.A.down, self.A.across
         cells = pooled.reshape(count, down.tiles, 2, -1, across.per_piece, 2, filters)

@@ -58,6 +58,7 @@ def recycling() -> Iterator[None]:
 
 @lru_cache(maxsize=4096)
 def _block_size(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """In bytes, and at least SMALL. It is cached because every chunk asks, holding the GIL."""
     return _rounded_up(max(math.prod(shape) * dtype.itemsize, SMALL))
 
 

@@ -1,7 +1,7 @@
 """The end of a fused block, z → pool → + bias → activation, a chunk of images at a time.
 
-Adding a bias and ReLU both keep the order of a window's values. So the pool can go first, which
-gives the same values and gradients, and leaves them a quarter of the work.
+Adding a bias and ReLU both keep the order of a window's values. So the pool can go first with the
+same result, and after a 2×2 pool the bias and ReLU have only a quarter of the values to work on.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from cnnlab.backends.numpy.windows import copy_runs
 
 
 class Tail:
-    """One pass forward, for a z of `shape`, and what the pass back needs of it."""
+    """Turns a z of `shape` into y, and keeps what backward needs: y and the pool's winners."""
 
     def __init__(
         self, block: Block, shape: Shape, dtype: np.dtype, bias: np.ndarray | None, training: bool
@@ -75,8 +75,10 @@ class TailOfPlanes(Tail):
     ) -> None:
         super().__init__(block, shape, dtype, bias, training)
         self.arrange = arrange
+        self.chunks: set[tuple[int, int]] = set()
 
     def room_for_z(self, images: slice) -> np.ndarray:
+        self.chunks.add((images.start, images.stop))
         return scratch.empty((4, *self.y[images].shape), self.y.dtype)
 
     def through_pool(self, z: np.ndarray, y: np.ndarray, winners: np.ndarray | None) -> None:
@@ -87,7 +89,7 @@ class TailOfPlanes(Tail):
             copy_runs(cells, largest.reshape(cells.shape))
 
     def back_through_pool(self, dy: np.ndarray, images: slice) -> np.ndarray:
-        assert self.winners is not None
+        assert self.winners is not None and (images.start, images.stop) in self.chunks
         if (cells := self.arrange(dy)) is not dy:
             dy = scratch.empty_like(dy)
             copy_runs(dy.reshape(cells.shape), cells)

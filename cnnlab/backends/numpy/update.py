@@ -9,7 +9,7 @@ from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, sum_chunks
 
-SLICE_VALUES = 1 << 17  # a step passes over five arrays, a dozen times
+SLICE_VALUES = 1 << 17  # Adam passes over five slices again and again, so they must stay cached
 FLUSH_STEPS = 32
 
 

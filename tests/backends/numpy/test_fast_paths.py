@@ -1,5 +1,7 @@
 """Each fast path of the NumPy backend against the plain way."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -145,3 +147,29 @@ def test_a_convolution_into_the_pools_planes(torch, kind, data, workers, frozen)
     for found, wanted in zip((y, dx, dw, db), expected, strict=True):
         if found is not None:
             np.testing.assert_allclose(found, wanted, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        ([L.Conv(1, 7)], (128, 64, 64, 4)),
+        ([L.Conv(4, 1), L.Conv(16, 7)], (32, 32, 32, 3)),
+        ([L.Conv(2, 7)], (2, 512, 512, 3)),
+    ],
+    ids=["few filters", "with dx", "large images"],
+)
+def test_a_convolution_into_planes_takes_no_more_memory(monkeypatch, layers, shape):
+    def peak():
+        network = [*layers, L.ReLU(), L.MaxPool(2), L.Flatten(), L.Dense(2)]
+        model = Model(network, shape[1:], backend="numpy")
+        tracemalloc.start()
+        try:
+            model.gradients(np.ones(shape, np.float32), np.zeros(shape[0], int))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setenv("CNNLAB_THREADS", "1")
+    into_planes = peak()
+    monkeypatch.setattr(pooled, "choose", lambda *_: None)
+    assert into_planes <= 1.1 * peak()
