@@ -48,7 +48,7 @@ def max_pool_into(
 def max_of_planes(y: np.ndarray, winners: np.ndarray | None, planes: np.ndarray) -> None:
     """y = the largest of the planes. It fills in `winners` too, if they are given."""
     if winners is None or len(planes) == 1:
-        np.maximum.reduce(planes, out=y)
+        _largest(planes, out=y)
         return
     best = planes[0]
     for plane, beats in zip(planes[1:], winners, strict=True):
