@@ -9,8 +9,13 @@ calls.h     what compiled kernels and the runtime know of each other
 threads.cc  runs a block's threads in turn, from one barrier to the next
 fibers.h    lets a thread stop in mid-function and go on later
 memory.cc   checks each access: bounds, alignment, races, values never written
-tensor.cc   mma, ldmatrix and asynchronous copies
+mma.cc      tensor cores, which round toward zero
+loads.cc    ldmatrix and asynchronous copies
 banks.cc    counts bank conflicts in shared memory
+
+It rounds as a GPU does: a · b + c is fused, denormal floats are flushed to zero, and tensor cores
+truncate. g++ may fuse other pairs than NVRTC would, and `exp` and its like are the C library's, so
+the last bits can still differ.
 
 It is stricter than a GPU: all threads of a block must reach each barrier, and two threads may not
 write even the same value to one place. It cannot see a stray access that jumps the 16 KB beside

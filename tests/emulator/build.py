@@ -17,6 +17,8 @@ COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", 
 KERNEL = [
     *COMMON,
     *["-O1", "-fno-exceptions", "-fno-math-errno", "-fno-plt", "-fno-gnu-unique"],
+    # Like NVRTC, turn a · b + c into one instruction that rounds once. -O1 alone would not.
+    *["-ffp-contract=fast", "-fexpensive-optimizations"],
     # For the line of a fault. With DWARF 5, some versions of addr2line name the wrong file.
     *["-gdwarf-4", "-g1"],
     # memory.cc explains these two.
@@ -42,17 +44,19 @@ def obstacle():
         return "the emulator needs g++ and binutils"
     if int(run("g++", "-dumpversion").split(".")[0]) < 11:
         return "the emulator needs g++ 11 or later"
+    if _processor_flags() and not {"avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        return "the emulator needs a processor with AVX2 and FMA"
     return None
 
 
 def build_runtime(portable_fibers):
-    flags = [*COMMON, "-O2"] + ["-DPORTABLE_FIBERS"] * portable_fibers
+    flags = [*COMMON, "-O2", *_processor_flags()] + ["-DPORTABLE_FIBERS"] * portable_fibers
 
     def make(folder):
         sources = sorted(HERE.glob("*.cc"))
         run("g++", *flags, "-shared", *sources, "-o", "library.so", cwd=folder)
 
-    return _cached(make, "runtime", str(portable_fibers))
+    return cached(make, "runtime", str(portable_fibers))
 
 
 def build_kernels(source, names, runtime):
@@ -71,7 +75,7 @@ def build_kernels(source, names, runtime):
         # Linking is a step of its own, so that g++ does not add the sanitizers' libraries.
         run("g++", "-shared", "-Wl,-z,defs", "main.o", runtime, "-o", "library.so", cwd=folder)
 
-    return _cached(make, source, *names, str(runtime), *_processor_flags())
+    return cached(make, source, *names, str(runtime), *_processor_flags())
 
 
 def variables(library):
@@ -115,14 +119,12 @@ def _max_threads(expanded, name):
     return f"emulator::first({found[1]})" if found else "1024"
 
 
-@functools.cache
 def _processor_flags():
-    """Without the instruction, each fmaf would be a call into the C library."""
-    has_fma = platform.machine() == "x86_64" and "fma" in Path("/proc/cpuinfo").read_text().split()
-    return ["-mfma"] * has_fma
+    """Every aarch64 processor has fused multiply-add and vectors. On x86-64 they are options."""
+    return ["-mfma", "-mavx2"] * (platform.machine() == "x86_64")
 
 
-def _cached(make, *inputs):
+def cached(make, *inputs):
     """The library.so that `make` builds in a folder. It is built once for the same inputs."""
     key = hashlib.sha256("\0".join([_own_version(), *inputs]).encode()).hexdigest()[:24]
     library = _cache() / f"{key}.so"

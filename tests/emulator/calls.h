@@ -30,7 +30,8 @@ int lane();
 
 // What ptx.h is made of.
 char* dynamic_shared();
-void mma(bool bf16, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
+enum Shape { BF16_DEPTH_16, FP16_DEPTH_16, FP16_DEPTH_8 };
+void mma(Shape shape, float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0,
          unsigned b1);
 void load_matrices(unsigned* pairs, const void* row, bool transposed);
 void copy_async(void* shared, const void* global, bool exists);

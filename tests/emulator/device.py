@@ -57,6 +57,13 @@ class Kernel:
     library: Path
     base: int  # the address at which the library was loaded
 
+    def line(self, code):
+        """The line of its source at a return address, or "" if that is not known."""
+        if not code.value:
+            return ""
+        # The call itself lies just before the address.
+        return build.source_line(self.library, max(code.value - 1 - self.base, 0), self.source)
+
 
 class Mark:
     """`launches` is how many came before it. A copy's mark also watches the copy's source."""
@@ -174,16 +181,23 @@ class EmulatedDevice(Device):
             launch = (kernel, grid, block, [argument.copy() for argument in arguments], shared)
             self._recording.launches.append((launch, self._named_by(arguments)))
         else:
-            self._run(kernel, grid, block, arguments, shared)
+            self.run(kernel, grid, block, arguments, shared)
 
-    def _run(self, kernel, grid, block, arguments, shared):
+    def run(self, kernel, grid, block, arguments, shared=0, rivals=()):
+        """Runs a launch at once, and returns the span of emulated time that it took.
+
+        `rivals` are the spans of earlier launches that a GPU might have run at the same time.
+        """
         buffers = [np.array(argument) for argument in arguments]
         pointers = (c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
-        code = c_size_t()
+        code, spans, runtime = c_size_t(), np.array(rivals, np.uint64), self._runtime
         self.launches.append(kernel.name)
-        self._runtime.set_dynamic_shared(shared)
-        self._runtime.take_conflicts(self.count_conflicts)
-        report = self._runtime.run_launch(
+        runtime.set_architecture(10 * self.capability[0] + self.capability[1])
+        runtime.set_dynamic_shared(shared)
+        runtime.set_rivals(spans.ctypes.data, len(spans))
+        runtime.take_conflicts(self.count_conflicts)
+        start = runtime.time_now()
+        report = runtime.run_launch(
             ctypes.byref(kernel.entry),
             (c_uint * 3)(*grid),
             (c_uint * 3)(*block),
@@ -191,12 +205,15 @@ class EmulatedDevice(Device):
             self.reverse,
             ctypes.byref(code),
         )
-        self.bank_conflicts += self._runtime.take_conflicts(False)
+        self.bank_conflicts += runtime.take_conflicts(False)
         if report:
-            # `code` is a return address, so the call itself lies just before it.
-            offset = max(code.value - 1 - kernel.base, 0)
-            line = build.source_line(kernel.library, offset, kernel.source)
-            raise KernelFault(f"{kernel.name}, {report.decode()}\n{line}".strip())
+            raise KernelFault(f"{kernel.name}, {report.decode()}\n{kernel.line(code)}".strip())
+        return start, runtime.time_now()
+
+    def touch(self, address, size, writing, rivals):
+        """Holds one end of a copy against its rivals, as `run` does a launch."""
+        copy = Kernel("a copy", Entry.in_dll(self._runtime, "kernel_touch"), "", Path(), 0)
+        return self.run(copy, (1, 1, 1), (1, 1, 1), np.uint64([address, size, writing]), 0, rivals)
 
     def synchronize(self):
         Mark(self).synchronize()
@@ -234,7 +251,7 @@ class EmulatedDevice(Device):
         for launch, memories in launches:
             if any(memory() is None for memory in memories):
                 raise KernelFault(f"{launch[0].name}: its memory was freed after the capture")
-            self._run(*launch)
+            self.run(*launch)
 
     # ---- Streaming ----
 
@@ -314,7 +331,10 @@ def _load_runtime(path):
         ("allocate_global", c_void_p, [c_size_t]),
         ("free_global", None, [c_void_p]),
         ("declare_variable", None, [c_void_p, c_size_t, c_bool, c_char_p]),
+        ("set_architecture", None, [c_int]),
         ("set_dynamic_shared", None, [c_size_t]),
+        ("set_rivals", None, [c_void_p, c_size_t]),
+        ("time_now", c_size_t, []),
         ("take_conflicts", c_size_t, [c_bool]),
         ("check_copy", c_char_p, [c_void_p, c_size_t]),
         ("run_launch", c_char_p, [c_void_p, c_void_p, c_void_p, c_void_p, c_bool, c_void_p]),

@@ -14,10 +14,6 @@ EMULATOR_PURE unsigned to_bf16(float x) {
     return x != x ? 0x7FFF : shift_and_round(__builtin_bit_cast(unsigned, x), 16);
 }
 
-EMULATOR_PURE float from_bf16(unsigned short bits) {
-    return __builtin_bit_cast(float, unsigned(bits) << 16);
-}
-
 EMULATOR_PURE unsigned to_fp16(float x) {
     if (x != x) return 0x7FFF;
     unsigned sign = __builtin_bit_cast(unsigned, x) >> 31 << 15;

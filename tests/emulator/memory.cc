@@ -6,10 +6,14 @@
 // Two accesses to one place race if one is a write, they come from different threads, and no
 // barrier lies between them. So each place remembers who wrote and read it last. That finds a race
 // even when the order in which we ran the threads happened to give the right answer.
+//
+// An earlier launch comes before the running one, unless it is named as a rival. The stand-in card
+// names those that went to another stream, if no wait puts the two in order.
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
+#include <vector>
 
 #include "runtime.h"
 
@@ -56,6 +60,17 @@ Region nowhere;
 Region* recent[PAGES];
 Stamp recent_launch;
 size_t shared_bytes;  // that this launch has touched
+
+struct Span {
+    Stamp start, end;
+};
+std::vector<Span> rivals;  // of this launch
+
+__attribute__((noinline)) bool is_a_rivals(Stamp stamp) {
+    for (Span span : rivals)
+        if (span.start <= stamp && stamp < span.end) return true;
+    return false;
+}
 
 Region*& recent_region(uintptr_t address) { return recent[unsigned(address >> 12) % PAGES]; }
 
@@ -131,7 +146,8 @@ __attribute__((noinline)) void split_words(Region& region, const void* code) {
 
 // Whether an earlier access comes before the running thread's in every order a GPU may choose.
 inline bool ordered(Stamp earlier, Kind kind) {
-    if (earlier < (kind == SHARED ? now.barrier : now.launch)) return true;
+    if (earlier < (kind == SHARED ? now.barrier : now.settled)) return true;
+    if (earlier < now.launch) return !is_a_rivals(earlier);
     if (earlier == IN_FLIGHT) return false;
     if (earlier < now.block) return false;  // Nothing orders the blocks of a launch.
     unsigned other = thread_of(earlier), me = thread_of(now.stamp);
@@ -145,6 +161,10 @@ inline bool ordered(Stamp earlier, Kind kind) {
     if (other == IN_FLIGHT)
         fault(text("it %s %s, where an asynchronous copy has not been waited for", mine,
                    place(region, address).c_str()),
+              code);
+    if (other < now.launch)
+        fault(text("race between streams: it %s %s, which work on another stream %s with no wait "
+                   "between", mine, place(region, address).c_str(), theirs),
               code);
     fault(text("race in %s memory: it %s %s, which %s %s with no barrier between",
                region.kind == SHARED ? "shared" : "global", mine, place(region, address).c_str(),
@@ -199,7 +219,18 @@ INLINE void check(const void* pointer, size_t size, bool writing, const void* co
     }
 }
 
+// A copy that has rivals runs as a kernel of one thread, so that it joins the histories.
+void touch(void* const* arguments) {
+    auto word = [&](int i) { return *static_cast<size_t*>(arguments[i]); };
+    check(reinterpret_cast<void*>(word(0)), word(1), word(2), nullptr);
+}
+
 }  // namespace
+
+Stamp earliest_rival(Stamp otherwise) {
+    for (Span span : rivals) otherwise = std::min(otherwise, span.start);
+    return otherwise;
+}
 
 char* dynamic_shared() { return dynamic_bytes + RED_ZONE; }
 
@@ -292,6 +323,12 @@ void set_dynamic_shared(size_t size) {
     free(regions[DYNAMIC_START].history);
     regions[DYNAMIC_START] = {DYNAMIC_START, size, SHARED, "dynamic shared memory"};
 }
+
+// For the next launch.
+void set_rivals(const Span* spans, size_t count) { rivals.assign(spans, spans + count); }
+
+// touch(address, size, writing)
+extern const Kernel kernel_touch = {touch, 1, 3, {8, 8, 8}, {'p', 'i', 'i'}};
 
 // Null if the host may copy these bytes, or else the reason why not.
 const char* check_copy(uintptr_t address, size_t size) {

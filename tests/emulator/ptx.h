@@ -38,14 +38,14 @@ __forceinline__ void wait_for_copies() { emulator::wait_for_copies(PENDING); }
 
 __forceinline__ void mma_bf16(float (&sums)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3,
                               unsigned b0, unsigned b1) {
-    emulator::mma(true, sums, a0, a1, a2, a3, b0, b1);
+    emulator::mma(emulator::BF16_DEPTH_16, sums, a0, a1, a2, a3, b0, b1);
 }
 
 __forceinline__ void mma_fp16(float (&sums)[4], unsigned a0, unsigned a1, unsigned a2, unsigned a3,
                               unsigned b0, unsigned b1) {
-    emulator::mma(false, sums, a0, a1, a2, a3, b0, b1);
+    emulator::mma(emulator::FP16_DEPTH_16, sums, a0, a1, a2, a3, b0, b1);
 }
 
 __forceinline__ void mma_fp16_depth_8(float (&sums)[4], unsigned a0, unsigned a1, unsigned b0) {
-    emulator::mma(false, sums, a0, a1, 0, 0, b0, 0);
+    emulator::mma(emulator::FP16_DEPTH_8, sums, a0, a1, 0, 0, b0, 0);
 }

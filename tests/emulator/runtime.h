@@ -22,6 +22,7 @@ using Stamp = uint64_t;
 
 struct Moment {
     Stamp stamp;       // of the running thread
+    Stamp settled;     // every access before this is sure to have come before the launch
     Stamp launch;      // when the launch began
     Stamp block;       // when the block began
     Stamp barrier;     // when the block last passed __syncthreads, or began
@@ -46,8 +47,9 @@ void whole_warp(WarpInstruction instruction, void* operands, const void* code);
 // memory.cc. A chunk is 16 aligned bytes, which must be in shared memory, or else in global.
 void check_chunk(const void* chunk, bool shared, bool writing, const void* code);
 void set_in_flight(const void* chunk, bool in_flight);
+Stamp earliest_rival(Stamp otherwise);
 
-// tensor.cc. Drops the running thread's asynchronous copies, and says whether there were any.
+// loads.cc. Drops the running thread's asynchronous copies, and says whether there were any.
 bool forget_copies();
 
 // banks.cc

@@ -144,8 +144,6 @@ __forceinline__ float rsqrtf(float x) { return 1 / sqrtf(x); }
 __forceinline__ float __expf(float x) { return expf(x); }
 __forceinline__ float __logf(float x) { return logf(x); }
 __forceinline__ float __fdividef(float x, float y) { return x / y; }
-__forceinline__ float __fadd_rn(float x, float y) { return x + y; }
-__forceinline__ float __fmul_rn(float x, float y) { return x * y; }
 __forceinline__ bool isfinite(double x) { return __builtin_isfinite(x); }
 __forceinline__ bool isinf(double x) { return __builtin_isinf(x); }
 __forceinline__ bool isnan(double x) { return __builtin_isnan(x); }

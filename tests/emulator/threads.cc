@@ -2,6 +2,7 @@
 // has to wait for others. That is one of the orders a GPU may choose. memory.cc makes sure that
 // no other order could have given another result.
 #include <algorithm>
+#include <cfenv>
 #include <cstdarg>
 #include <cstdio>
 #include <vector>
@@ -119,6 +120,25 @@ void shuffle_lanes(void* const* lanes) {
 }
 
 // ---- The scheduler's side ----
+
+// CuPy compiles with -ftz=true, under which a float below 2⁻¹²⁶ counts as zero, going into an
+// instruction and coming out. A processor has a switch for that, which this holds for a launch.
+class FlushedDenormals {
+    std::fenv_t usual;
+
+  public:
+    FlushedDenormals() {
+        std::fegetenv(&usual);
+        std::fenv_t flushing = usual;
+#if defined(__x86_64__)
+        flushing.__mxcsr |= 0x8040;
+#else
+        flushing.__fpcr |= 1 << 24;
+#endif
+        std::fesetenv(&flushing);
+    }
+    ~FlushedDenormals() { std::fesetenv(&usual); }
+};
 
 void resume(int number) {
     threadIdx = threads[number].index;
@@ -259,6 +279,9 @@ void fault(const std::string& cause, const void* code) {
 
 // ---- What device.py calls ----
 
+// Later than all that has run, and earlier than all that will.
+extern "C" EXPORT Stamp time_now() { return tick(); }
+
 // Returns null if all went well. Otherwise it returns a report, and sets `code` to the place.
 extern "C" EXPORT const char* run_launch(const Kernel* function, const uint3* grid,
                                          const uint3* block, void* const* values, bool reverse,
@@ -273,7 +296,9 @@ extern "C" EXPORT const char* run_launch(const Kernel* function, const uint3* gr
     report.clear();
     block_starts.clear();
     now.launch = tick();
+    now.settled = earliest_rival(now.launch);
 
+    FlushedDenormals flushed;
     size_t blocks = volume(gridDim);
     for (size_t turn = 0; turn < blocks && report.empty(); turn++) {
         blockIdx = unflatten(in_turn(turn, blocks), gridDim);

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cnnlab.backends.cuda.products import product_of
 from cnnlab.backends.cuda.real import FP32
 from cnnlab.backends.cuda.trial import DIRECTIONS, Trial
 from cnnlab.backends.cuda.window import Window
@@ -46,9 +47,20 @@ def by_numpy(trial):
     return y, dx[:, g.top : g.top + g.H, g.left : g.left + g.W], dw, dy.sum(axis=(0, 1, 2))
 
 
-def close(found, expected, real=FP32):
-    """Float32 sums, rounded once to the nearest `real`."""
-    atol = 1e-5 * np.abs(expected).max()
+def truncation(real, depth):
+    """How far tensor cores can pull sums of `depth` products to zero, as a share of the largest.
+
+    They add 8 or 16 products at a time, and cut the running sum to float32 without rounding
+    (tests/emulator/mma.cc). Each cut loses less than a unit in the last place, at most 2⁻²³ of the
+    sum. These losses all point the same way, so they grow with the depth and not with its root.
+    The bits that the products lose have both signs, and largely cancel.
+    """
+    return 0.0 if real == FP32 else depth / 8 * 2.0**-23
+
+
+def close(found, expected, real=FP32, drift=0.0):
+    """Float32 sums, rounded once to the nearest `real`. `drift` is their `truncation`."""
+    atol = max(1e-5, drift) * np.abs(expected).max()
     assert found.shape == expected.shape
     np.testing.assert_allclose(found, expected, real.epsilon / 2, atol, equal_nan=False)
 
@@ -56,16 +68,15 @@ def close(found, expected, real=FP32):
 def check(trial, kernels, *plan, directions=DIRECTIONS):
     """Forward runs twice: with the whole epilogue, and bare."""
     y, dx, dw, db = by_numpy(trial)
+    drift = {one: truncation(trial.real, product_of(one, trial.g).depth) for one in directions}
     if "forward" in directions:
-        stored, sums, squares = trial.run(kernels, "forward", *plan)
-        close(stored, np.maximum(y, 0), trial.real)
+        stored, bare, sums, squares = trial.run(kernels, "forward", *plan)
+        close(stored, np.maximum(y, 0), trial.real, drift["forward"])
         close(sums, stored.sum(axis=(0, 1, 2), dtype=float))
         close(squares, np.square(stored, dtype=float).sum(axis=(0, 1, 2)))
-        bare, partial = kernels.forward(trial.x, trial.w, None, trial.g, False, False, *plan)
-        close(trial.floats(bare), y - trial.floats(trial.b), trial.real)
-        assert partial is None
+        close(bare, y - trial.floats(trial.b), trial.real, drift["forward"])
     if "dx" in directions:
-        close(*trial.run(kernels, "dx", *plan), dx, trial.real)
+        close(*trial.run(kernels, "dx", *plan), dx, trial.real, drift["dx"])
     if "dw" in directions:
         for found, expected in zip(trial.run(kernels, "dw", *plan), (dw, db), strict=True):
-            close(found, expected)
+            close(found, expected, drift=drift["dw"])
