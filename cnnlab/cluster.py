@@ -127,7 +127,7 @@ def _connect(started: int) -> Cluster:
     except (ImportError, RuntimeError) as error:  # the second if it finds no MPI library
         raise InputError(
             f"this is one of {started} processes, and they need mpi4py to train together: {error}"
-            f'\nIn a clone of cnnlab, run pip install ".[mpi]". {_ALONE}'
+            f"\n{_advice(error)}\n{_ALONE}"
         ) from error
     cluster = MpiCluster(MPI)
     if cluster.size != started:
@@ -139,3 +139,9 @@ def _connect(started: int) -> Cluster:
     rivals = sum(bool(cores & theirs) for theirs in host.allgather(cores))
     machine.place = machine.Place(cluster.rank, host.rank, host.size, rivals)
     return cluster
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return 'In a clone of cnnlab, run pip install ".[mpi]"'
+    return "Load your cluster's MPI. Or, for one that comes with its mpiexec, run pip install mpich"

@@ -7,11 +7,13 @@ import numpy as np
 
 from cnnlab import layers as L
 from cnnlab.backends import BackendName, Precision, cuda
-from cnnlab.backends.cuda import trial
+from cnnlab.backends.cuda import safety_net
 from cnnlab.backends.cuda.precision import reals_of
-from cnnlab.backends.cuda.selftest import differences
+from cnnlab.backends.cuda.real import Real
+from cnnlab.backends.cuda.selftest import block_differences, differences
 from cnnlab.layers.base import Layer
 from cnnlab.model import Model
+from cnnlab.trainer import Trainer
 
 FLOAT32_TOLERANCE = 1e-3
 
@@ -33,14 +35,12 @@ def numpy_checks() -> Iterator[Check]:
 
 
 def cuda_checks() -> Iterator[Check]:
-    """Three for each precision that the card has."""
+    """Four for each precision that the card has, and one of training."""
     for real in reversed(reals_of(cuda.open_gpu().device)):
         precision = cast(Precision, real.name)
-        found = differences(cuda.open_gpu(precision), real)
-        wrong = [variant for variant, value in found.items() if not value <= trial.TOLERANCE]
-        which = ", ".join(wrong) or f"{len(found)} in {precision}"
-        name = f"the tuned convolutions against the plain one: {which}"
-        yield Check(name, float(np.max(list(found.values()))), trial.TOLERANCE)
+        gpu = cuda.open_gpu(precision)
+        yield _trials("the tuned convolutions against the plain one", differences(gpu, real), real)
+        yield _trials("the fused blocks against the plain ops", block_differences(gpu), real)
 
         # Rounding moves each value by about ε. It also flips about a share ε of the ReLUs and pool
         # winners, and each of those gradients is then wholly different: about √ε of the norm.
@@ -51,6 +51,14 @@ def cuda_checks() -> Iterator[Check]:
             difference = _gradient_difference(layers, "cuda", precision)
             tolerance = FLOAT32_TOLERANCE if precision == "fp32" else tolerance
             yield Check(f"the GPU's gradients in {precision} for {name}", difference, tolerance)
+    found = [_training_difference(optimizer) for optimizer in ("sgd", "adam")]
+    yield Check("the GPU's replayed steps in fp32, with SGD and Adam", float(np.max(found)))
+
+
+def _trials(what: str, found: dict[str, float], real: Real) -> Check:
+    wrong = [variant for variant, value in found.items() if not value <= safety_net.TOLERANCE]
+    which = ", ".join(wrong) or f"{len(found)} in {real.name}"
+    return Check(f"{what}: {which}", float(np.max(list(found.values()))), safety_net.TOLERANCE)
 
 
 def _smooth_layers() -> list[Layer]:
@@ -77,3 +85,16 @@ def _gradient_difference(layers: list[Layer], backend: BackendName, precision: P
     _, wanted = Model(layers, x.shape[1:], backend="numpy", precision="fp64").gradients(x, y)
     norm = np.linalg.norm
     return float(np.max([norm(got[name] - wanted[name]) / norm(wanted[name]) for name in wanted]))
+
+
+def _training_difference(optimizer: str) -> float:
+    """The same for how far four steps move the weights: batches, the update and the graph."""
+    generator, moves = np.random.default_rng(0), []
+    x, y = generator.integers(256, size=(16, 4, 4, 3), dtype=np.uint8), np.arange(16) % 5
+    settings: list[tuple[BackendName, Precision]] = [("cuda", "fp32"), ("numpy", "fp64")]
+    for backend, precision in settings:
+        model = Model([L.Flatten(), L.Dense(5)], x.shape[1:], backend=backend, precision=precision)
+        before = model.state_dict()["dense1.weight"]
+        Trainer(model, optimizer, 4, augment={"flip": True, "shift": 1}, clip_norm=1).fit(x, y)
+        moves.append(model.state_dict()["dense1.weight"] - before)
+    return float(np.linalg.norm(moves[0] - moves[1]) / np.linalg.norm(moves[1]))

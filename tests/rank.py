@@ -2,7 +2,8 @@
 
 Starting ranks is slow, so one job makes several runs. Besides cnnlab's flags, a run can have
 "emulator", and {"step": n, "rank": r, "signal": s} to send a rank a signal in that step.
-A word such as "seed=RANK" gets the rank's number.
+A word such as "seed=RANK" gets the rank's number. On a stand-in card, each rank leaves a file
+cards-RANK.json that says what it used.
 """
 
 import json
@@ -15,6 +16,7 @@ from cnnlab import experiment, machine
 from cnnlab.backends import cuda
 from cnnlab.cli.main import main
 from cnnlab.step import Step
+from tests import stand_in
 
 RUN = Step.run
 
@@ -37,6 +39,17 @@ def train(words):
     return main(["train", *(word for word in words if word not in ("emulator", when))])
 
 
+def note_the_cards():
+    from tests.stand_in import cards, graphs, nccl
+
+    opened = [card.slot for card in cards.visible() if card.is_open]
+    used = {"open": opened, "sums": nccl.sums, "replays": graphs.replays}
+    Path(f"cards-{machine.place.rank}.json").write_text(json.dumps(used))
+
+
 if __name__ == "__main__":
     experiment._write_report = lambda record: None
-    sys.exit(max(train(words) for words in json.loads(Path(sys.argv[1]).read_text())))
+    status = max(train(words) for words in json.loads(Path(sys.argv[1]).read_text()))
+    if stand_in.is_active():
+        note_the_cards()
+    sys.exit(status)

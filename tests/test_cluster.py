@@ -22,6 +22,7 @@ from cnnlab.run_folder import read_history, read_result
 from tests.devices import use_backend
 from tests.needs import missing
 from tests.running import TINY, assert_same_bits, command, scores, write_tiny
+from tests.stand_in import child
 
 NO_NORM = TINY.replace("    - batchnorm\n", "")
 
@@ -32,10 +33,10 @@ def launch():
     if not (mpiexec and find_spec("mpi4py")):
         missing("mpi4py or mpiexec is not installed (pip install mpi4py mpich)")
 
-    def launch(ranks, *runs):
+    def launch(ranks, *runs, environment=None):
         Path("runs.json").write_text(json.dumps(runs))
         words = [mpiexec, "-n", str(ranks), sys.executable, "-m", "tests.rank", "runs.json"]
-        return subprocess.run(words, capture_output=True, text=True, timeout=240)
+        return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=240)
 
     return launch
 
@@ -107,6 +108,31 @@ def test_the_cuda_step_in_the_emulator(launch, tmp_path, capsys, monkeypatch, ra
     job = launch(ranks, [*flags("tiny.yaml", "together", *settings), "emulator"])
     assert job.returncode == 0, job.stderr
     assert_alike("together", "alone", 1e-5)
+
+
+def test_two_ranks_on_two_stand_in_cards(launch, tmp_path, capsys, monkeypatch):
+    write_tiny(tmp_path, NO_NORM)
+    settings = "optimizer={name: sgd, lr: 0.05, momentum: 0.9}", "data.limit=23", "precision=fp32"
+    settings += ("train.batch_size=11",)
+    assert command(capsys, "train", *flags("tiny.yaml", "alone", *settings)).status == 0
+    monkeypatch.setenv("CNNLAB_THREADS", "2")  # so that other threads compile
+    run = flags("tiny.yaml", "together", *settings, "backend=cuda")
+    job = launch(2, run, environment=child.environment("t4", cards=2))
+    assert job.returncode == 0, job.stderr
+    assert_alike("together", "alone", 1e-5)
+    for rank in 0, 1:
+        used = json.loads(Path(f"cards-{rank}.json").read_text())
+        assert used["open"] == [rank] and used["sums"] >= 9 and used["replays"] > 0
+
+
+@pytest.mark.parametrize(
+    ("host", "cause"),
+    [({"cards": 1}, "2 ranks for 1 GPU"), ({"cards": 2, "nccl": 0}, 'pip install ".[nccl1')],
+)
+def test_ranks_that_cannot_use_nccl(launch, tmp_path, host, cause):
+    run = flags(str(write_tiny(tmp_path)), "out", "backend=cuda")
+    job = launch(2, run, environment=child.environment("t4", **host))
+    assert (job.returncode, job.stderr.count(cause)) == (2, 1), job.stderr
 
 
 def test_one_ranks_signal_stops_all_and_they_resume_exactly(launch, tmp_path):

@@ -140,6 +140,10 @@ class Backend(ABC):
         """Any `xp` array, as activations for the ops."""
         return self.xp.ascontiguousarray(values, self.dtype)
 
+    def running_layer(self, name: str) -> AbstractContextManager[object]:
+        """Surrounds the layer's own code, so that a backend can explain the errors it causes."""
+        return nullcontext()
+
     # ---- Fusion ----
 
     def fuse(self, block: "Block") -> "Fused | None":

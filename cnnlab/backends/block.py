@@ -6,7 +6,7 @@ nothing better.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from cnnlab.backends.base import Array, Function
 from cnnlab.backends.geometry import Geometry
@@ -62,6 +62,11 @@ class Block:
     training: bool = True  # False promises that it will run only for inference
     pool_first: bool = False
     residual: bool = False
+
+    @property
+    def channels(self) -> int:
+        """Those of its output."""
+        return len(self.affine.w if self.affine else cast(Norm, self.norm).beta)
 
 
 class Fused(ABC):

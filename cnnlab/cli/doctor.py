@@ -21,7 +21,9 @@ def run(arguments: Namespace) -> None:
     _show("data folder", str(data_folder()))
     checks = [selftest.numpy_checks()]
     try:
-        _show("GPU", cuda.open_gpu().describe())
+        gpu = cuda.open_gpu()
+        _show("GPU", "{} (sm_{}{})".format(gpu.describe(), *gpu.device.capability))
+        _show("CUDA", gpu.device.versions())
         checks.append(selftest.cuda_checks())
     except cuda.NoGpu as error:
         _show("GPU", f"none, because {error}. {error.fix}")

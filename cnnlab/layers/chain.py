@@ -49,10 +49,13 @@ def _call(
     """method(given, ctx). A user's own layer gets, and gives back, an array of `ctx.xp`."""
     if layer.built_in:
         return method(given, ctx)
-    result, expected = method(ctx.ops.to_xp(given), ctx), (given.shape[0], *shape)
+    array, expected = ctx.ops.to_xp(given), (given.shape[0], *shape)
+    with ctx.ops.running_layer(str(layer.name)):
+        result = method(array, ctx)
     if (found := getattr(result, "shape", result)) != expected:
         raise InputError(
             f"{layer.name}: {method.__name__} returned {found}, not an array of shape {expected}. "
             "If the layer changes the shape, its build method must return the new one."
         )
-    return ctx.ops.from_xp(result)
+    with ctx.ops.running_layer(str(layer.name)):
+        return ctx.ops.from_xp(result)

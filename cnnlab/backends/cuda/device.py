@@ -44,7 +44,12 @@ class Device(ABC):
     multiprocessors: int
     shared_limit: int  # the most bytes of shared memory that a block can ask for
     xp: Any  # the array library of a user's own layer
-    safety_net = True  # whether a tuned kernel is checked before its first use (products.py)
+    safety_net = True  # whether a tuned kernel is checked before its first use (safety_net.py)
+    cuda_version: int  # the major one that `xp` was built for
+
+    def versions(self) -> str:
+        """Those of the software beneath it, for a report."""
+        return ""
 
     @abstractmethod
     def memory_limit(self) -> int:
@@ -114,7 +119,7 @@ class Device(ABC):
     # ---- For a user's own layer ----
 
     def working(self) -> AbstractContextManager[object]:
-        """Within it, the work of `xp` joins this device's queue."""
+        """Within it, the work of `xp` goes to this device, and joins its queue."""
         return nullcontext()
 
     @abstractmethod

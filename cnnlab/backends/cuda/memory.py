@@ -44,6 +44,7 @@ class MemoryOps(Backend):
         self.real = choose_real(device, precision)  # the type of activations
         self.precision = self.real.name
         self.pack = 16 // self.real.dtype.itemsize  # activations in one access, as in packs.cuh
+        self.multiprocessors = device.multiprocessors  # that the fused kernels' grids should fill
         self.launch = Launcher(device, self.real)
         self._clock = self.empty((1,), source.type_named("memory", "Tick").dtype)
 

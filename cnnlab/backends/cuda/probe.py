@@ -4,22 +4,17 @@ CuPy imports happily with no driver, or with a compiler that does not know the c
 proof is to compile a kernel, run it and read its answer.
 """
 
-import ctypes
-import sys
 from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
 
+from cnnlab.backends.cuda import driver, installation
 from cnnlab.backends.cuda.backend import CudaBackend
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import per_value
 from cnnlab.errors import Error
 
-_INSTALL = (
-    'In a clone of cnnlab, run pip install ".[cuda13]", or pip install ".[cuda12]" if the driver '
-    "is older than 580 or the card is older than Turing. Keep only one of the two CuPy packages."
-)
 _CHECK_CARD = "Check that nvidia-smi lists the card, and that CUDA_VISIBLE_DEVICES allows it."
 _CHECK_USE = "See with nvidia-smi whether the card is healthy and has free memory."
 
@@ -32,7 +27,22 @@ class NoGpu(Error):
 
     def __init__(self, reason: str, fix: str) -> None:
         super().__init__(reason)
-        self.fix = fix
+        self._fix = fix
+
+    @property
+    def fix(self) -> str:
+        return self._fix
+
+
+class _BadInstallation(NoGpu):
+    """The fix is to install something. Working out what wakes the card, so it waits until asked."""
+
+    def __init__(self, reason: str, details: object = "") -> None:
+        super().__init__(reason, str(details).strip())
+
+    @property
+    def fix(self) -> str:
+        return f"{installation.advice()}\n{super().fix}".strip()
 
 
 def open_gpu(precision: str = "fp32") -> CudaBackend:
@@ -48,48 +58,35 @@ def _working_device() -> Device:
 
 
 def _open_device() -> Device:
-    # These two checks come first because importing CuPy is slow.
-    if find_spec("cupy") is None:
-        raise NoGpu("CuPy is not installed", _INSTALL)
-    if not _has_driver():
+    # These checks come first because importing CuPy is slow.
+    spec = find_spec("cupy")
+    if spec is None or spec.origin is None:  # the second is a folder that pip has emptied
+        if listed := installation.cupy_packages():
+            raise _BadInstallation(f"CuPy's files are gone, though pip lists {', '.join(listed)}")
+        raise _BadInstallation("CuPy is not installed")
+    if not driver.is_installed():
         raise _no_driver()
 
     try:
         from cnnlab.backends.cuda.cupy_device import CupyDevice
-    except Exception as error:  # a broken installation can raise anything
-        raise NoGpu("CuPy cannot be imported", f"{_INSTALL}\n{str(error).strip()}") from error
-    try:
+
         return CupyDevice()
-    except RuntimeError as error:
-        raise _explain(error) from error
-
-
-def _has_driver() -> bool:
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
+    except Exception as error:  # a broken installation can raise anything
+        if hasattr(error, "status"):
+            raise _explain(error) from error
+        raise _BadInstallation("CuPy cannot be imported", error) from error
 
 
 def _no_driver() -> NoGpu:
-    return NoGpu(
-        "no NVIDIA driver is installed",
-        "Install NVIDIA's driver, so that nvidia-smi lists the card. "
-        "A container must be started with access to the GPU.",
-    )
+    return NoGpu("no NVIDIA driver is installed", installation.GET_A_DRIVER)
 
 
-def _explain(error: RuntimeError) -> NoGpu:
+def _explain(error: Exception) -> NoGpu:
     status = getattr(error, "status", None)
     if status == _STUB_DRIVER:
         return _no_driver()
     if status == _OLD_DRIVER:
-        return NoGpu(
-            "the NVIDIA driver is too old for this CuPy",
-            "Update the driver, or uninstall cupy-cuda13x and, in a clone of cnnlab, run "
-            'pip install ".[cuda12]".',
-        )
+        return _BadInstallation("the NVIDIA driver is too old for this CuPy")
     if status == _NO_DEVICE:
         return NoGpu("the NVIDIA driver finds no device", _CHECK_CARD)
     return NoGpu(f"CUDA does not start ({_first_line(error)})", _CHECK_CARD)
@@ -114,9 +111,13 @@ def _compile(gpu: CudaBackend) -> None:
     try:
         gpu.launch.compile("probe")
     except Exception as error:  # CuPy's errors for a missing or unsuitable NVRTC share no base
+        from cnnlab.backends.cuda.cupy_device import nvrtc_of_another_cuda
+
         major, minor = gpu.device.capability
         reason = f"CuPy cannot compile for the {gpu.device.name} (sm_{major}{minor})"
-        raise NoGpu(reason, f"{_INSTALL}\n{str(error).strip()}") from error
+        if versions := nvrtc_of_another_cuda():
+            reason += ": it is built for CUDA {}, but finds the NVRTC of CUDA {}".format(*versions)
+        raise _BadInstallation(reason, error) from error
 
 
 def _first_line(error: Exception) -> str:

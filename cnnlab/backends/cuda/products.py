@@ -5,33 +5,27 @@ forward   N·P·Q     K         R·S·C
 dx        N·H·W     C         R·S·K
 dw        K         R·S·C     N·P·Q
 
-cuda_cores.py computes them in float32, and tensor_cores.py in 16 bits. A tuned kernel leans on
-fine points of the card and the compiler, so each variant must match the plain kernel on a small
-problem before its first use on a device. That check waits for the GPU.
+cuda_cores.py computes them in float32, and tensor_cores.py in 16 bits. Each variant must match
+the plain kernel before its first use on a device (safety_net.py).
 """
 
-import warnings
 from abc import ABC, abstractmethod
 from math import prod
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cnnlab.backends.base import Shape
+from cnnlab.backends.cuda import safety_net
 from cnnlab.backends.cuda.array import DeviceArray
-from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import BLOCK, Grid, ceil_div
 from cnnlab.backends.cuda.memory import MemoryOps
 from cnnlab.backends.cuda.plain import MAX_PARTS, Forward, Plain
 from cnnlab.backends.cuda.real import Real
+from cnnlab.backends.cuda.safety_net import KernelMismatch as KernelMismatch  # its released name
 from cnnlab.backends.cuda.tiles import Plan, Product, Tiling
-from cnnlab.backends.cuda.trial import TOLERANCE, Direction, Trial, window_for
+from cnnlab.backends.cuda.trial import Direction, Trial, window_for
 from cnnlab.backends.cuda.window import Window
-
-
-class KernelMismatch(UserWarning):
-    """A tuned kernel gives wrong answers on this device."""
 
 
 class PhaseSize(NamedTuple):
@@ -57,10 +51,6 @@ def product_of(direction: Direction, g: Window) -> Product:
     return Product(g.N * down * across, g.C, depth, phases=g.stride_h * g.stride_w)
 
 
-_verdicts: WeakKeyDictionary[Device, dict[tuple[str, Direction, Tiling], bool]]
-_verdicts = WeakKeyDictionary()
-
-
 class Products(ABC):
     """x, w, y and their like are `real`; b, dw and db are float32.
 
@@ -70,7 +60,6 @@ class Products(ABC):
     def __init__(self, gpu: MemoryOps, real: Real) -> None:
         self.gpu, self.real = gpu, real
         self.plain = Plain(gpu, real)
-        self._verdicts = _verdicts.setdefault(gpu.device, {})
         self._on_trial = False
 
     def forward(
@@ -144,20 +133,8 @@ class Products(ABC):
             self.gpu.launch.want("conv_plain", self.real.constants)
             self.gpu.launch.want("conv_finish", self.real.constants)
             return True
-        key = (self.real.name, direction, tile)
-        if key not in self._verdicts:
-            difference = self.difference(direction, tile)
-            self._verdicts[key] = difference <= TOLERANCE  # NaN does not pass
-            if not self._verdicts[key]:
-                warnings.warn(
-                    f"the tuned convolution kernel ({self.real.name} {direction} {tile.name}) "
-                    f"gives WRONG ANSWERS on the {self.gpu.device.name}: it differs from the plain "
-                    f"kernel by {difference:.2g}. The plain kernel takes over its work, which is "
-                    "much slower. Please report this, with the output of `cnnlab doctor`.",
-                    KernelMismatch,
-                    stacklevel=3,
-                )
-        return self._verdicts[key]
+        variant = f"tuned convolution kernel ({self.real.name} {direction} {tile.name})"
+        return safety_net.passes(self.gpu.device, variant, lambda: self.difference(direction, tile))
 
     # ---- What each kind of core supplies ----
 

@@ -62,13 +62,17 @@ class Replayer:
             self.is_capturing = False
 
 
+def is_capturing(device: Device) -> bool:
+    return any(one.is_capturing for one in _replayers if one.device is device)
+
+
 def drop_idle_graphs(device: Device) -> bool:
     """Frees the memory of a device's graphs, and says whether there were any.
 
     They are recorded again when needed. None is idle during a capture, which shares their memory.
     """
     replayers = [one for one in _replayers if one.device is device]
-    if any(one.is_capturing for one in replayers) or not any(one.graphs for one in replayers):
+    if is_capturing(device) or not any(one.graphs for one in replayers):
         return False
     for one in replayers:
         one.graphs.clear()

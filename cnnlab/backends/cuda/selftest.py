@@ -1,20 +1,43 @@
-"""Checks every tuned convolution kernel against the plain one, on the device at hand."""
+"""Runs the safety net's trials for every kind of tuned or fused kernel, on the device at hand.
 
+Each function gives the largest relative difference from the plain ops for each variant, by name. A
+right kernel stays within safety_net.TOLERANCE. If one gives NaN, so is its difference.
+"""
+
+from cnnlab.backends.cuda import block_trial
+from cnnlab.backends.cuda.block_trial import Variant
+from cnnlab.backends.cuda.conv import ConvOps
 from cnnlab.backends.cuda.cuda_cores import CudaCores
+from cnnlab.backends.cuda.fuse import fused_kernels
 from cnnlab.backends.cuda.memory import MemoryOps
 from cnnlab.backends.cuda.real import FP32, Real
 from cnnlab.backends.cuda.tensor_cores import TensorCores
 from cnnlab.backends.cuda.trial import DIRECTIONS
 
+KINDS_OF_BLOCK = (
+    Variant(norm=False, function="relu", pool=True),
+    Variant(norm=True, function="relu"),
+    Variant(norm=True, function="relu", pool=True),
+    Variant(norm=True, function="relu", pool=True, pool_first=True),
+    Variant(norm=True, function="relu", residual=True),
+)
+"""Each other activation is compiled apart. The safety net checks those that a network uses."""
+
 
 def differences(gpu: MemoryOps, real: Real) -> dict[str, float]:
-    """The largest relative difference of each variant, by a name such as "bf16 dx 128x64".
-
-    A right kernel stays within trial.TOLERANCE. If one gives NaN, so is its difference.
-    """
+    """The convolutions, by names such as "bf16 dx 128x64"."""
     cores = CudaCores(gpu) if real == FP32 else TensorCores(gpu, real)
     return {
         f"{real.name} {direction} {tile.name}": cores.difference(direction, tile)
         for direction in DIRECTIONS
         for tile in cores.tiles(direction)
+    }
+
+
+def block_differences(gpu: ConvOps) -> dict[str, float]:
+    """The fused blocks, by names such as "bf16 batch norm + relu narrow"."""
+    variants = (kind._replace(wide=wide) for kind in KINDS_OF_BLOCK for wide in (True, False))
+    return {
+        f"{gpu.precision} {variant.name}": block_trial.difference(gpu, variant, fused_kernels)
+        for variant in variants
     }

@@ -22,7 +22,7 @@ class Slices:
         *others, self.channels = arrays[0].shape
         self.rows = prod(others)
         wide = self.channels % gpu.pack == 0 and all(a.address % 16 == 0 for a in arrays)
-        blocks = gpu.device.multiprocessors * resident
+        blocks = gpu.multiprocessors * resident
         self.grid = down_slices(self.rows, self.channels, gpu.pack if wide else 1, blocks)
         self.constants: Constants = (("WIDE", int(wide)),)
 

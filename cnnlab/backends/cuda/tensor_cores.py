@@ -57,7 +57,9 @@ class TensorCores(Products):
         parts = ceil_div(g.N * g.P * g.Q, plan.tile.rows)
         partial = self._floats(parts, 2, g.K) if statistics else None
         self._multiply("forward", plan, g, x, w, b, y, partial, None, g, relu)
-        return y, partial if partial is None or parts <= MAX_PARTS else self._fold(partial)
+        if partial is not None and (parts > MAX_PARTS or self._on_trial):
+            partial = self._fold(partial)
+        return y, partial
 
     def _dx(self, dy: DeviceArray, w: DeviceArray, g: Window, plan: Plan) -> DeviceArray:
         dx = self.gpu.empty(g.x_shape, self.real.dtype)
@@ -116,7 +118,7 @@ class TensorCores(Products):
 
     def _fold(self, partial: DeviceArray) -> DeviceArray:
         """Fewer parts. Only a convolution so large that it dwarfs this launch needs it."""
-        folded = self._floats(MAX_PARTS // 2, *partial.shape[1:])
+        folded = self._floats(min(MAX_PARTS, len(partial)) // 2, *partial.shape[1:])
         self.gpu.launch(
             "conv_finish.fold",
             per_value(folded.size),

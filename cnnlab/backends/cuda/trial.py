@@ -14,9 +14,6 @@ from cnnlab.backends.geometry import Geometry
 Direction = Literal["forward", "dx", "dw"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "dx", "dw")
 
-TOLERANCE = 1e-4
-"""Only the statistics of a trial round differently from kernel to kernel, by about 1e-7."""
-
 _GEOMETRY = Geometry.of((7, 9), (3, 3), (1, 2), "same")  # padded and strided, with 35 windows
 
 
@@ -59,7 +56,8 @@ class Trial(NamedTuple):
         gpu, _, g, x, w, b, dy = self
         if direction == "forward":
             y, partial = kernels.forward(x, w, b, g, True, True, *plan)
-            return [self.floats(y), *gpu.download(partial).sum(axis=0)]
+            bare, _ = kernels.forward(x, w, None, g, False, False, *plan)
+            return [self.floats(y), self.floats(bare), *gpu.download(partial).sum(axis=0)]
         if direction == "dx":
             return [self.floats(kernels.dx(dy, w, g, *plan))]
         dw, db = (gpu.upload(np.full(shape, np.nan, np.float32)) for shape in (g.w_shape, g.K))

@@ -1,32 +1,17 @@
-"""Each fused block against NumPy's plain ops, one after another in float64.
-
-Inputs and weights are eighths, so a convolution's sums are exact in float32 and round to 16 bits
-just as the reference's do. That also makes ties between a window's cells common.
-"""
+"""Each fused block against NumPy's plain ops (block_reference.py)."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 from cnnlab import fusion, resources
-from cnnlab.backends.block import Affine, Block, Norm
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.config import load_config
 from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import walk
-from tests.backends.cuda.rounding import (
-    FLOAT32,
-    activations,
-    check,
-    check_activations,
-    check_floats,
-    floats,
-    rounded,
-)
+from tests.backends.cuda.block_reference import Case, build, compare
 from tests.devices import open_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # from planted NaN
@@ -35,143 +20,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  
 @pytest.fixture(params=["emulator", "gpu"])
 def device(request):
     return request.param
-
-
-class Case(NamedTuple):
-    shape: tuple  # of the norm's or the pool's input
-    affine: bool = True
-    norm: bool = True
-    function: str | None = "relu"
-    pool: tuple | None = None  # (kernel, stride)
-    bias: bool = False
-    gamma: bool = True
-    frozen: bool = False
-    training: bool = True
-    learning: bool = True
-    nan: bool = False
-    mean: float = 0.0  # of the bias, or with no affine of the input
-    pool_first: bool = False
-    residual: bool = False
-
-
-def eighths(rng, *shape):
-    return rng.integers(-8, 9, shape) / 8
-
-
-def build(case, rng):
-    """(x, a Block of NumPy arrays). An affine is 1×1 on 8 channels: convolution has other tests."""
-    *outer, channels = case.shape
-
-    def place(*shape):
-        return None if case.frozen else np.full(shape, 12345.0)
-
-    affine = norm = pool = None
-    x = eighths(rng, *outer, 8) if case.affine else eighths(rng, *case.shape) + case.mean
-    if case.affine:
-        geometry = Geometry.of(tuple(outer[1:]), (1, 1), (1, 1), "valid") if outer[1:] else None
-        w = eighths(rng, channels, *[1] * len(outer[1:]), 8)
-        b, db = (eighths(rng, channels) + case.mean, place(channels)) if case.bias else (None, None)
-        affine = Affine(w, b, place(*w.shape), db, geometry)
-    if case.norm:
-        gamma, beta, mean, spread = rng.standard_normal((4, channels), np.float32).astype(float)
-        gamma, dgamma = (gamma, place(channels)) if case.gamma else (None, None)
-        norm = Norm(gamma, beta, dgamma, place(channels), mean, 0.5 + np.abs(spread), 0.25, 1e-3)
-    if case.pool:
-        pool = Geometry.of(tuple(outer[1:]), *case.pool, "valid")
-    if case.nan:
-        x.flat[0] = np.nan
-    variant = {"pool_first": case.pool_first, "residual": case.residual}
-    return x, Block(affine, norm, case.function, 0.1, pool, **variant)
-
-
-def on_gpu(gpu, block):
-    def moved(part):
-        arrays = {name: v for name, v in vars(part).items() if isinstance(v, np.ndarray)}
-        return replace(part, **{name: floats(gpu, values) for name, values in arrays.items()})
-
-    affine, norm = (part and moved(part) for part in (block.affine, block.norm))
-    return replace(block, affine=affine, norm=norm)
-
-
-def plain(cpu, gpu, block, x, shortcut, dy, case):
-    """(y, dx, the shortcut's gradient).
-
-    What passes between the affine and the rest is rounded, as the GPU stores it.
-    """
-    a, n, function, pool = block.affine, block.norm, block.function, block.pool
-    v = x
-    if a:
-        v = cpu.conv(x, a.w, a.b, a.geometry) if a.geometry else cpu.dense(x, a.w, a.b)
-    z = v = rounded(gpu, v)
-    if block.pool_first:
-        _, winners = cpu.max_pool(np.nan_to_num(v, nan=np.inf), pool)  # on a GPU, a NaN wins
-        v, _ = cpu.max_pool(v, pool)
-    if n:
-        count = v.size // v.shape[-1]
-        from_batch = n.from_batch(case.training, count)
-        mean, variance = cpu.moments(v) if from_batch else (n.running_mean, n.running_var)
-        mean = mean.astype(np.float32).astype(np.float64)  # as every backend in float32 keeps it
-        z = cpu.normalize(v, mean, variance, n.gamma, n.beta, n.eps)
-        if from_batch and case.learning:
-            cpu.blend(n.running_mean, 1 - n.momentum, mean, n.momentum)
-            cpu.blend(n.running_var, 1 - n.momentum, variance, n.momentum * count / (count - 1))
-    if block.residual:
-        z = cpu.add(z, shortcut)
-    y = activated = cpu.activate(function, z, block.slope) if function else z
-    if pool and not block.pool_first:
-        y, winners = cpu.max_pool(activated, pool)
-        dy = cpu.max_pool_backward(dy, winners, pool)
-    if function:
-        kept = z if function in ("leaky_relu", "gelu") else activated
-        dy = cpu.activate_backward(function, dy, kept, block.slope)
-    dz = dy
-    if n:
-        settings = (n.gamma, n.eps, from_batch, n.dgamma, n.dbeta)
-        dy = cpu.normalize_backward(dy, v, mean, variance, *settings)
-    if block.pool_first:  # NumPy multiplies by a mask, which would hand a NaN to the losers too
-        won = cpu.max_pool_backward(np.ones_like(dy), winners, pool)
-        dy = np.where(won, cpu.max_pool_backward(dy, winners, pool), 0)
-    if a and a.geometry:
-        dy = cpu.conv_backward(rounded(gpu, dy), x, a.w, a.geometry, a.dw, a.db, True)
-    elif a:
-        dy = cpu.dense_backward(rounded(gpu, dy), x, a.w, a.dw, a.db, True)
-    return y, dy, dz
-
-
-def compare(gpu, case, seed=0):
-    rng, cpu = np.random.default_rng(seed), NumpyBackend("fp64")
-    x, block = build(case, rng)
-    ours = on_gpu(gpu, block)
-    fused = gpu.fuse(ours)
-    given, shortcut = activations(gpu, x), None
-    if case.residual:
-        shortcut = eighths(rng, *case.shape)
-        given = given, activations(gpu, shortcut)
-    y, saved = fused.forward(given, case.training, case.learning)
-    dy = rounded(gpu, rng.normal(0.5, 1, y.shape))
-    with cpu.working():
-        expected_y, expected_dx, expected_dz = plain(cpu, gpu, block, x, shortcut, dy, case)
-    check_activations(gpu, y, expected_y)
-    if block.norm:
-        check_floats(gpu, ours.norm.running_mean, block.norm.running_mean)
-        check_floats(gpu, ours.norm.running_var, block.norm.running_var)
-    if not case.training:
-        return
-
-    dx = fused.backward(activations(gpu, dy), saved, need_dx=True)
-    if case.residual:
-        dx, dz = dx
-        np.testing.assert_array_equal(gpu.download(dz), expected_dz)
-    # Between a norm and an affine, a gradient may round the other way than the reference's.
-    ulp = gpu.real.epsilon if block.norm and block.affine else 0.0
-    check(gpu, dx, expected_dx, gpu.real.dtype, gpu.real.epsilon / 2, FLOAT32 + ulp)
-    for part, names, slack in [("affine", ("dw", "db"), ulp), ("norm", ("dgamma", "dbeta"), 0)]:
-        for name in names:
-            if (expected := getattr(getattr(block, part), name, None)) is not None:
-                # Before a norm db is 0, from terms of the size of dw's that cancel.
-                size = np.abs(block.affine.dw).max() if name == "db" and block.norm else None
-                found = getattr(getattr(ours, part), name)
-                check_floats(gpu, found, expected, share=FLOAT32 + slack, size=size)
 
 
 def random_case(rng, wide, **fixed):

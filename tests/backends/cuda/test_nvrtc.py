@@ -1,8 +1,8 @@
 """NVRTC compiles every kernel for real. That takes no GPU and no driver."""
 
+import ctypes
 import re
 import shutil
-import struct
 import subprocess
 import sys
 from collections import Counter
@@ -17,6 +17,7 @@ from cnnlab.backends.cuda.real import BF16, FP16, FP32
 from cnnlab.backends.cuda.trial import DIRECTIONS
 from tests.emulator.device import SHARED_LIMITS
 from tests.needs import missing
+from tests.stand_in.cubin import Cubin
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 CUPY_ADDS = ["-ftz=true", "--device-as-default-execution-space"]
@@ -97,26 +98,16 @@ def build(nvrtc, text, architecture):
         nvrtc.destroyProgram(program)
 
 
-def parameter_sizes(cubin, kernel):
-    """The bytes of each parameter, as the driver will read them from the cubin, an ELF file."""
-    cubin += b"\0"  # CuPy's wrapper drops the last byte
-    (table,) = struct.unpack_from("<Q", cubin, 0x28)
-    stride, count, names = struct.unpack_from("<HHH", cubin, 0x3A)
-    sections = [struct.unpack_from("<I20xQQ", cubin, table + i * stride) for i in range(count)]
-    wanted = f".nv.info.{kernel}\0".encode()
-    [(position, size)] = [
-        (offset, size)
-        for name, offset, size in sections
-        if cubin.startswith(wanted, sections[names][1] + name)
-    ]
-    sizes, end = {}, position + size
-    while position < end:
-        form, attribute, length = struct.unpack_from("<BBH", cubin, position)
-        if attribute == 0x17:  # EIATTR_KPARAM_INFO
-            ordinal, flags = struct.unpack_from("<4xH2xI", cubin, position + 4)
-            sizes[ordinal] = flags >> 18
-        position += 4 + (length if form == 4 else 0)
-    return [sizes[ordinal] for ordinal in sorted(sizes)]
+def limits_of(cubin):
+    """Of each kernel, as the driver will read them."""
+    buffer = ctypes.create_string_buffer(cubin)  # with the last byte, which CuPy's wrapper drops
+    return Cubin(ctypes.addressof(buffer)).kernels()
+
+
+def tool(name):
+    wheels = (file for folder in sys.path for file in Path(folder).glob(f"nvidia/*/bin/{name}"))
+    found = next(wheels, None) or shutil.which(name)
+    return found or missing(f"{name} is not installed (pip install nvidia-cuda-{name})")
 
 
 def agreements(file):
@@ -146,13 +137,9 @@ def local_bytes(log):
 
 def main_loop(cubin):
     """How often each instruction stands in the loop that multiplies."""
-    wheels = (tool for folder in sys.path for tool in Path(folder).glob("nvidia/*/bin/nvdisasm"))
-    tool = next(wheels, None) or shutil.which("nvdisasm")
-    if not tool:
-        missing("nvdisasm is not installed (pip install nvidia-cuda-nvdisasm)")
     Path("kernel.cubin").write_bytes(cubin + b"\0")
     code = subprocess.check_output(
-        [tool, "--print-code", "--no-dataflow", "kernel.cubin"], text=True
+        [tool("nvdisasm"), "--print-code", "--no-dataflow", "kernel.cubin"], text=True
     )
     # A loop reaches from a label to the last jump back to it.
     labels = re.finditer(r"^(\.L_x_\d+):", code, re.MULTILINE)
@@ -181,11 +168,11 @@ def test_compiles_without_spills_to_the_launchers_signatures(nvrtc, file, consta
     cubin, log = build(nvrtc, source.text(file, constants) + agreements(file), architecture)
     assert "warning" not in log
     assert set(local_bytes(log)) == {0}, log
-    signatures = source.signatures(file)
+    signatures, limits = source.signatures(file), limits_of(cubin)
     assert set(re.findall(r"Compiling entry function '(\w+)'", log)) == set(signatures)
     for kernel, signature in signatures.items():
         expected = [kind.dtype.itemsize for kind in signature.values()]
-        assert parameter_sizes(cubin, kernel) == expected
+        assert limits[kernel].parameters == expected
     if file in MMA:
         check_main_loop(cubin, constants, architecture)
 
@@ -194,3 +181,16 @@ def test_a_spill_would_be_noticed(nvrtc):
     cramped = tiles.SMALL._replace(resident=12)
     _, log = build(nvrtc, source.text("conv_dw", cramped.constants), 90)
     assert max(local_bytes(log)) > 0
+
+
+@pytest.mark.parametrize("architecture", [75, 89, 90])
+def test_the_stand_in_reads_a_cubin_as_cuobjdump_does(nvrtc, architecture):
+    cubin, _ = build(nvrtc, source.text("fused_norm", FP16.constants), architecture)
+    Path("kernel.cubin").write_bytes(cubin + b"\0")
+    usage = subprocess.check_output([tool("cuobjdump"), "-res-usage", "kernel.cubin"], text=True)
+    rows = re.findall(r"Function (\w+):\s+REG:(\d+) STACK:\d+ SHARED:(\d+)", usage)
+    reserved, limits = 1024 * (architecture >= 90), limits_of(cubin)
+    expected = {name: (int(count), max(int(size) - reserved, 0)) for name, count, size in rows}
+    assert {name: (one.registers, one.shared) for name, one in limits.items()} == expected
+    assert (limits["norm_forward"].threads, limits["statistics"].threads) == (grids.BLOCK, 1024)
+    assert limits["statistics"].shared > 0

@@ -1,14 +1,18 @@
 """A user's own layer among the GPU's ops."""
 
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
+from cnnlab.errors import InputError
 from tests.backends.cuda.small_run import calls_of, images, outcome
 from tests.devices import use_backend
+from tests.stand_in import child
 
 
 @pytest.fixture
@@ -41,9 +45,9 @@ def trainer(layer, backend, precision):
 
 
 @pytest.mark.parametrize("device", ["emulator", "gpu"])
-def test_in_bf16_it_learns_as_on_numpy_with_python_at_every_step(monkeypatch, gain, device):
-    backend, changes = use_backend(monkeypatch, device, "bf16"), []
-    for training in trainer(gain(), "numpy", "fp32"), trainer(gain(), backend, "bf16"):
+def test_in_16_bits_it_learns_as_on_numpy_with_python_at_every_step(monkeypatch, gain, device):
+    backend, changes = use_backend(monkeypatch, device), []
+    for training in trainer(gain(), "numpy", "fp32"), trainer(gain(), backend, "mixed"):
         before = training.model.state_dict()
         in_python = calls_of(monkeypatch, training._step, "_find_gradient")
         training.fit(*images(20))
@@ -55,13 +59,69 @@ def test_in_bf16_it_learns_as_on_numpy_with_python_at_every_step(monkeypatch, ga
 
 @pytest.mark.parametrize("device", ["emulator", "gpu"])
 def test_a_capturable_layer_is_replayed(monkeypatch, gain, device):
-    backend, outcomes = use_backend(monkeypatch, device, "bf16"), []
+    backend, outcomes = use_backend(monkeypatch, device), []
     if device == "emulator":  # its graphs cannot hold NumPy's arithmetic
         gain.forward = gain.backward = lambda self, x, ctx: x
     forwards = calls_of(monkeypatch, gain, "forward")
     for gain.capturable in False, True:
-        training = trainer(gain(), backend, "bf16")
+        training = trainer(gain(), backend, "mixed")
         training.fit(*images(20))
         outcomes.append(outcome(training))
     assert len(forwards) == 5 + 2  # it is run and recorded, but never rehearsed
     assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("device", ["gpu"])
+@pytest.mark.parametrize(
+    ("capturable", "forward", "problem"),
+    [
+        (True, lambda x, xp: x * xp.asarray(np.ones(8, np.float32)), "Remove `capturable = True`"),
+        (True, lambda x, xp: x / float(abs(x).max()), "Remove `capturable = True`"),
+        (False, lambda x, xp: x * np.ones(8, np.float32), "Use `ctx.xp` in place of NumPy"),
+        (False, lambda x, xp: np.asarray(x), "Use `ctx.xp` in place of NumPy"),
+    ],
+    ids=["uploads", "reads", "mixes", "converts"],
+)
+def test_what_works_only_on_numpy_is_explained(
+    monkeypatch, gain, device, capturable, forward, problem
+):
+    backend = use_backend(monkeypatch, device)
+    gain.capturable, gain.backward = capturable, lambda self, dy, ctx: dy
+    gain.forward = lambda self, x, ctx: forward(x, ctx.xp)
+    trainer(gain(), "numpy", "fp32").fit(*images(12))
+    with pytest.raises(InputError, match=f"^gain1: .*{problem}"):
+        trainer(gain(), backend, "mixed").fit(*images(12))
+
+
+@pytest.mark.parametrize("device", ["emulator", "gpu"])
+def test_a_layers_own_mistake_keeps_its_traceback(monkeypatch, gain, device):
+    gain.forward = lambda self, x, ctx: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        trainer(gain(), use_backend(monkeypatch, device), "mixed").fit(*images(4))
+
+
+NEEDING_LIBRARIES = """
+from dataclasses import dataclass
+import numpy as np
+from cnnlab import Error, Model, layers
+
+@dataclass
+class Mine(layers.Layer, kind="mine"):
+    def forward(self, x, ctx):
+        return eval(formula, {"x": x, "xp": ctx.xp})
+
+for formula in "x @ x", "xp.einsum('ij,jk', x, x)", "xp.random.rand(2, 2)", "xp.fft.fft(x).real":
+    try:
+        Model([Mine()], (2,), "quadratic", "cuda").predict(np.eye(2, dtype=np.float32))
+    except Error as error:
+        print(" ".join(str(error).split()))
+"""
+
+
+def test_a_library_that_the_extras_lack_is_named_with_its_command():
+    if any(folder for path in sys.path for folder in Path(path).glob("nvidia/*/lib/libcublas*")):
+        pytest.skip("cuBLAS is installed")
+    lines = child.printed("t4", NEEDING_LIBRARIES).splitlines()
+    for line, library in zip(lines, ["cuBLAS", "cuBLAS", "cuRAND", "cuFFT"], strict=True):
+        assert line.startswith(f"mine1: on a GPU it needs {library}")
+        assert f'Run: pip install "cuda-toolkit[{library.lower()}]==1' in line

@@ -54,9 +54,9 @@ def test_a_replayed_run_equals_an_eager_one(monkeypatch, device, precision, accu
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_replay_sees_loaded_weights_and_other_data(monkeypatch, device):
-    backend, outcomes = use_backend(monkeypatch, device, "bf16"), []
+    backend, outcomes = use_backend(monkeypatch, device), []
     for replays in False, True:
-        training = trainer(backend, "bf16", replays)
+        training = trainer(backend, "mixed", replays)
         training._listeners.append(Rewind(training.model))
         training.fit(*images(8), epochs=2)
         training._listeners.clear()

@@ -7,8 +7,8 @@ from cnnlab.backends.cuda import CudaBackend, selftest
 from cnnlab.backends.cuda.cuda_cores import CudaCores
 from cnnlab.backends.cuda.products import KernelMismatch
 from cnnlab.backends.cuda.real import BF16, FP32
+from cnnlab.backends.cuda.safety_net import TOLERANCE
 from cnnlab.backends.cuda.tensor_cores import TensorCores
-from cnnlab.backends.cuda.trial import TOLERANCE
 from cnnlab.backends.cuda.window import Window
 from cnnlab.backends.geometry import Geometry
 from tests.backends.cuda.reference import check, random_trial
@@ -40,7 +40,7 @@ def test_a_right_kernel_is_checked_once_on_a_device(real):
     for _ in range(2):
         check_all(device, real)
         plain = [device.launches.count(f"plain_{name}") for name in ("forward", "dx", "dw")]
-        assert plain == [1, 1, 1]
+        assert plain == [2, 1, 1]  # forward is tried with its epilogue and without
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -55,6 +55,15 @@ def test_a_wrong_kernel_warns_once_and_is_never_used_again(fault):
     tuned = {name for name in device.launches if name.startswith(("mma_", "conv_"))}
     assert len(tuned) == 2
     assert kernel not in tuned
+
+
+def test_a_fault_in_a_second_pass_is_found_too():
+    for kernel, right, wrong in [
+        ("fold", "folded[i] = sum", "folded[i] = values[i]"),
+        ("finish", "splits, 0, 1)", "splits, 0, 2)"),
+    ]:
+        cores = cores_on(Saboteur(kernel, right, wrong), BF16)
+        assert not cores.difference("forward", cores.tiles("forward")[0]) <= TOLERANCE, kernel
 
 
 def test_under_the_tests_a_mismatch_is_an_error():

@@ -17,8 +17,8 @@ from tests.emulator import EmulatedDevice, KernelFault
 @pytest.mark.parametrize("device", ["emulator", "gpu"])
 @pytest.mark.parametrize(("accumulate", "count"), [(1, 14), (2, 22)])  # 4 and 3 steps an epoch
 def test_streamed_equals_resident(monkeypatch, device, accumulate, count):
-    backend = use_backend(monkeypatch, device, "bf16")
-    resident, streamed = (trainer(backend, "bf16", accumulate=accumulate) for _ in range(2))
+    backend = use_backend(monkeypatch, device)
+    resident, streamed = (trainer(backend, "mixed", accumulate=accumulate) for _ in range(2))
     copies = calls_of(monkeypatch, streamed.model._ops.device, "copy_in_beside")
     resident.fit(*images(count), epochs=2)
     assert not copies

@@ -10,9 +10,10 @@ from cnnlab.backends.cuda import CudaBackend, mma_tiles, selftest
 from cnnlab.backends.cuda.plain import Plain
 from cnnlab.backends.cuda.products import product_of
 from cnnlab.backends.cuda.real import BF16, FP16
+from cnnlab.backends.cuda.safety_net import TOLERANCE
 from cnnlab.backends.cuda.tensor_cores import FIRST_CAPABILITY, TensorCores
 from cnnlab.backends.cuda.tiles import Plan
-from cnnlab.backends.cuda.trial import DIRECTIONS, TOLERANCE, window_for
+from cnnlab.backends.cuda.trial import DIRECTIONS, window_for
 from cnnlab.backends.cuda.window import Window
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config

@@ -1,0 +1,33 @@
+"""cnn4 on the real CIFAR-10, through the real CuPy, as a user starts it."""
+
+from pathlib import Path
+
+import pytest
+
+from cnnlab.run_folder import read_result
+from tests.running import command
+from tests.stand_in import child
+
+ARGUMENTS = ["train", "--config", "cnn4", "--epochs", "1", "--set", "data.limit=64"]
+ARGUMENTS += ["--set", "train.batch_size=16"]
+PROGRAM = """
+import sys
+from cnnlab.cli.main import main
+from tests.stand_in import cards, graphs
+status = main(sys.argv[1:])
+print(graphs.replays, cards.visible()[0].emulator.launches.count("mma_dw"))
+sys.exit(status)
+"""
+
+
+@pytest.mark.parametrize(("profile", "precision"), [("t4", "fp16"), ("h100", "bf16")])
+def test_it_learns_what_numpy_does(real_cifar10, monkeypatch, capsys, profile, precision):
+    monkeypatch.setenv("CNNLAB_DATA", str(real_cifar10))
+    assert command(capsys, *ARGUMENTS, "--backend", "numpy", "--output", "cpu").status == 0
+    done = child.python(profile, "-c", PROGRAM, *ARGUMENTS, "--backend", "cuda", "--output", "gpu")
+    assert done.returncode == 0, done.stderr
+    assert f"cuda in {precision} (Stand-in for a" in done.stdout + done.stderr
+    replays, on_tensor_cores = map(int, done.stdout.split()[-2:])
+    assert replays == 3 and on_tensor_cores >= 4 * 4
+    ours, right = (read_result(Path(folder))["test_loss"] for folder in ("gpu", "cpu"))
+    assert ours == pytest.approx(right, rel=0.02)
