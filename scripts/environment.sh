@@ -13,7 +13,7 @@ cuda_extra() {
 
 # prepare FOLDER EXTRAS: installs cnnlab there, unless that is done already, and sets $python.
 prepare() {
-    local folder="$root/$1" extras=${2%,} base=${PYTHON:-python3} wanted
+    local folder="$root/$1" extras=${2%,} base=${PYTHON:-python3} wanted had
     python="$folder/bin/python"
     wanted="$root $extras $(cksum <"$root/setup.cfg")"
     [ "$(cat "$folder/installed" 2>/dev/null)" = "$wanted" ] && return
@@ -22,6 +22,11 @@ prepare() {
         exit 2
     fi
     echo "Installing cnnlab${extras:+[$extras]} in $folder" >&2
+    # Two CuPys spoil each other, and pip removes neither. So a change of CUDA starts afresh.
+    had=$(grep -sEo '[ ,]cuda1[0-9] ' "$folder/installed" || true)
+    if [ -n "$had" ] && [[ $wanted != *"$had"* ]]; then
+        "$base" -m venv --clear "$folder"
+    fi
     "$base" -m venv "$folder"
     "$python" -m pip install --quiet --editable "$root${extras:+[$extras]}" >&2
     echo "$wanted" >"$folder/installed"

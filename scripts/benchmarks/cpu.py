@@ -64,7 +64,7 @@ def pytorch(workload: Workload, **options):
 
 
 def pytorch_bf16(workload: Workload):
-    return pytorch(workload, channels_last=True, bf16=True)
+    return pytorch(workload, channels_last=True, precision="bf16")
 
 
 def has_bf16() -> bool:

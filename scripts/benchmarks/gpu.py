@@ -1,4 +1,6 @@
-"""The CUDA backend beside PyTorch, in bf16. docs/gpu-performance.md explains the tables.
+"""The CUDA backend beside PyTorch, both in the precision that `mixed` takes on this card.
+
+docs/gpu-performance.md explains the tables.
 
 python -m scripts.benchmarks.gpu steps|compiled|accuracy|convolutions|kernels|start [--rounds N]
 """
@@ -7,22 +9,31 @@ import argparse
 from collections.abc import Iterator
 
 from cnnlab import backends
-from cnnlab.errors import Error
+from cnnlab.backends.base import Backend
+from cnnlab.errors import Error, InputError
 from scripts.benchmarks import gpu_kernels, gpu_start
+from scripts.benchmarks.stages import STAND_IN
 from scripts.benchmarks.workloads import Workload
 
 PARTS = ("steps", "compiled", "accuracy", "convolutions", "kernels", "start")
+ALONE = ("kernels", "start")  # without PyTorch
 WORKLOADS = [Workload("cnn4", 128), Workload("vgg16", 128)]
 LARGE = [Workload("vgg16", 1024)]
 RECIPE = "cifar10_fast"
 
 
+def require_hardware(gpu: Backend) -> None:
+    if STAND_IN in gpu.describe():
+        raise InputError(f"the {gpu.describe()} is not hardware, so its times would mean nothing.")
+
+
 def report(part: str, rounds: int) -> Iterator[str]:
     """The last line sums it up."""
-    if part not in ("kernels", "start"):
+    if part not in ALONE:
         # Before CuPy, so that PyTorch loads the CUDA libraries that it was built with.
         from scripts.benchmarks import gpu_accuracy, gpu_convolutions, gpu_steps
-    gpu, note = backends.select("cuda", "bf16")
+    gpu, note = backends.select("cuda", "mixed")
+    require_hardware(gpu)
     yield note
     match part:
         case "steps":
@@ -30,7 +41,7 @@ def report(part: str, rounds: int) -> Iterator[str]:
         case "compiled":
             yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["compiled"], rounds)
         case "accuracy":
-            yield from gpu_accuracy.report(RECIPE)
+            yield from gpu_accuracy.report(RECIPE, gpu.precision)
         case "convolutions":
             yield from gpu_convolutions.report(gpu, WORKLOADS, rounds)
         case "kernels":

@@ -23,10 +23,10 @@ class Finish(NamedTuple):
         return [f"{self.seconds:.2f}", *(f"{share:.2%}" for share in self.accuracy)]
 
 
-def report(config: str) -> Iterator[str]:
-    yield gpu_peer.start()
-    _race(config, WARM_UP)
-    ours, theirs = _race(config, {})
+def report(config: str, precision: str) -> Iterator[str]:
+    yield gpu_peer.start(precision)
+    _race(config, precision, WARM_UP)
+    ours, theirs = _race(config, precision, {})
     header = [config, "training, s", "accuracy", "without test_augment"]
     yield table(header, [["cnnlab", *ours.cells()], ["PyTorch eager", *theirs.cells()]])
     yield (
@@ -36,11 +36,11 @@ def report(config: str) -> Iterator[str]:
     )
 
 
-def _race(name: str, overrides: Mapping[str, Any]) -> tuple[Finish, Finish]:
+def _race(name: str, precision: str, overrides: Mapping[str, Any]) -> tuple[Finish, Finish]:
     """(ours, PyTorch's), from the same first weights."""
-    config, _ = load_config(name, {"backend": "cuda", "precision": "bf16", **overrides})
+    config, _ = load_config(name, {"backend": "cuda", "precision": precision, **overrides})
     trainer, data = prepare(config, from_checkpoint=False, cluster=Cluster())
-    peer = TwinRun(config, trainer.model, gpu_peer.DEVICE, bf16=True)
+    peer = TwinRun(config, trainer.model, gpu_peer.DEVICE, precision)
 
     history = trainer.fit(*data.train, config.train.epochs)
     scores = trainer.model.evaluate(*data.test)

@@ -31,7 +31,7 @@ class Seconds(NamedTuple):
 
 
 def report(gpu: CudaBackend, chosen: Sequence[Workload], rounds: int) -> Iterator[str]:
-    yield gpu_peer.start()
+    yield gpu_peer.start(gpu.precision)
     verdicts = []
     for workload in chosen:
         rows, total = [], np.zeros(len(Seconds._fields))
@@ -59,9 +59,8 @@ def products_of(workload: Workload) -> Counter[tuple[Direction, Window]]:
 def _race(gpu: CudaBackend, direction: Direction, g: Window, rounds: int) -> tuple[Seconds, Plan]:
     product, plans = _product(gpu, direction, g), gpu.products.plans(direction, g)
     contestants = {plan: in_a_graph(gpu.device, partial(product, plan=plan)) for plan in plans}
-    results = by_turns(
-        contestants | {"cuDNN": gpu_peer.convolution(direction, g)}, rounds, TURN_SECONDS
-    )
+    cudnn = gpu_peer.convolution(direction, g, gpu.precision)
+    results = by_turns(contestants | {"cuDNN": cudnn}, rounds, TURN_SECONDS)
     best = min(plans, key=lambda plan: results[plan].median)
     names = gpu.products.plan(direction, g), best, "cuDNN"
     return Seconds(*(results[name].median for name in names)), best

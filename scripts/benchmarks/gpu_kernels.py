@@ -26,7 +26,7 @@ def report(chosen: Sequence[Workload], rounds: int) -> Iterator[str]:
 
 def _measure(workload: Workload, rounds: int) -> dict[str, list[tuple[Launch, float]]]:
     """Each kernel's launches in their order, with their seconds."""
-    model = workload.model("cuda", "bf16")
+    model = workload.model("cuda", "mixed")
     launches, kernels = launches_of(workload, model), defaultdict(list)
     graphs = dict(enumerate(in_a_graph(model._ops.device, launch.again) for launch in launches))
     for index, result in by_turns(graphs, rounds, TURN_SECONDS).items():

@@ -1,4 +1,4 @@
-"""PyTorch on the GPU, at its fastest settings: bf16, channels_last, cuDNN autotuned, fused."""
+"""PyTorch on the GPU, at its fastest settings: autocast, channels_last, cuDNN autotuned, fused."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,18 +9,19 @@ from cnnlab.backends.cuda.trial import Direction
 from cnnlab.backends.cuda.window import Window
 from cnnlab.optim import SGD
 from scripts.benchmarks import workloads
+from scripts.benchmarks.autocast import DTYPES
 from scripts.benchmarks.gpu_timing import REPEATS, WARM_UP, Timed, repeated
 from scripts.benchmarks.workloads import Workload
 
 DEVICE = "cuda"
 
 
-def start() -> str:
+def start(precision: str) -> str:
     """Turns the autotuner on, and returns the versions."""
     if not torch.cuda.is_available():
         raise SystemExit(f"PyTorch {torch.__version__} cannot use the GPU. Install its CUDA build.")
     torch.backends.cudnn.benchmark = True
-    return f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    return f"PyTorch {torch.__version__} in {precision}, cuDNN {torch.backends.cudnn.version()}"
 
 
 def free_bytes() -> int:
@@ -33,24 +34,25 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def step(workload: Workload, graph: bool = False, compiled: bool = False) -> Timed:
+def step(workload: Workload, precision: str, graph: bool = False, compiled: bool = False) -> Timed:
     options = {"fused": True}
     if graph and not isinstance(workload.optimizer(), SGD):
         options["capturable"] = True  # SGD counts no steps, so it has no such option
-    train = workloads.pytorch(
-        workload, channels_last=True, bf16=True, device=DEVICE, compiled=compiled, **options
-    )
+    options |= {"precision": precision, "device": DEVICE, "compiled": compiled}
+    train = workloads.pytorch(workload, channels_last=True, **options)
     return Timed(_Graph(train) if graph else train, torch.cuda.synchronize)
 
 
-def convolution(direction: Direction, g: Window) -> Timed:
-    return Timed(_Graph(repeated(product(direction, g))), torch.cuda.synchronize, REPEATS)
+def convolution(direction: Direction, g: Window, precision: str) -> Timed:
+    return Timed(
+        _Graph(repeated(product(direction, g, precision))), torch.cuda.synchronize, REPEATS
+    )
 
 
-def product(direction: Direction, g: Window) -> Callable[[], torch.Tensor]:
+def product(direction: Direction, g: Window, precision: str) -> Callable[[], torch.Tensor]:
     """One direction of a convolution, on random values."""
     x, w, dy = (
-        torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).permute(0, 3, 1, 2)
+        torch.randn(shape, dtype=DTYPES[precision], device=DEVICE).permute(0, 3, 1, 2)
         for shape in (g.x_shape, g.w_shape, g.y_shape)
     )
     stride, padding = [g.stride_h, g.stride_w], [g.top, g.left]

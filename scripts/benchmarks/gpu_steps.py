@@ -22,7 +22,7 @@ def report(
     gpu: CudaBackend, chosen: Sequence[Workload], rivals: Sequence[str], rounds: int
 ) -> Iterator[str]:
     """A table for each workload as soon as it is done, so that a time limit loses only the rest."""
-    yield gpu_peer.start()
+    yield gpu_peer.start(gpu.precision)
     verdicts = []
     for workload in chosen:
         rows = _race(gpu, workload, rivals, rounds)
@@ -36,7 +36,9 @@ def _race(
     gpu: CudaBackend, workload: Workload, rivals: Sequence[str], rounds: int
 ) -> list[list[str]]:
     makers = {"cnnlab": partial(_ours, workload)}
-    makers |= {f"PyTorch {rival}": partial(RIVALS[rival], workload) for rival in rivals}
+    makers |= {
+        f"PyTorch {rival}": partial(RIVALS[rival], workload, gpu.precision) for rival in rivals
+    }
     contestants, peaks = {}, {}
     for name, make in makers.items():
         contestants[name], peaks[name] = _with_peak(gpu, make)
@@ -52,7 +54,7 @@ def _race(
 
 
 def _ours(workload: Workload) -> Timed:
-    model = workload.model("cuda", "bf16")
+    model = workload.model("cuda", "mixed")
     return Timed(workloads.ours(workload, model), model._ops.device.synchronize)
 
 

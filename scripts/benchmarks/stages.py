@@ -1,6 +1,7 @@
 """Runs commands one after another, each within its time, whatever became of the one before."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TextIO
 
 ROOT = Path(__file__).resolve().parents[2]
+STAND_IN = "Stand-in"  # in the name of a card that is emulated (docs/stand-in.md)
+_DURATION = re.compile(r"(; trained for| in) [\d.]+ ?s\b.*")  # of `cnnlab train`, or of pytest
 
 
 class Stage(NamedTuple):
@@ -29,9 +32,11 @@ class Outcome(NamedTuple):
     def failed(self) -> bool:
         return self.verdict not in ("ok", "left out")
 
-    def __str__(self) -> str:
-        """A row of the table. Every stage sums itself up in its last line."""
+    def row(self, timed: bool = True) -> str:
+        """For the table. Every stage sums itself up in its last line."""
         last = self.lines[-1].partition("; saved in ")[0].strip("= ") if self.lines else ""
+        if not timed:
+            return f"{self.name:<14}{self.verdict:<10}{_DURATION.sub('', last)}".rstrip()
         return f"{self.name:<14}{self.verdict:<10}{self.seconds:4.0f} s  {last}".rstrip()
 
 

@@ -17,6 +17,7 @@ from cnnlab.data.dataset import Split
 from cnnlab.errors import InputError
 from cnnlab.losses import CrossEntropy
 from cnnlab.randomness import permutation, random_bits, stream_key
+from scripts.benchmarks.autocast import Autocast
 from scripts.benchmarks.twin import Twin
 
 
@@ -28,9 +29,9 @@ class Accuracy(NamedTuple):
 class TwinRun:
     """`model` is the config's, untrained. Images are (N, H, W, C) until they reach the twin."""
 
-    def __init__(self, config: Config, model: Model, device: str, bf16: bool) -> None:
+    def __init__(self, config: Config, model: Model, device: str, precision: str) -> None:
         _require_supported(config)
-        self.config, self.device, self.bf16 = config, device, bf16
+        self.config, self.device, self.autocast = config, device, Autocast(device, precision)
         self.preprocessing = model._preprocessing
         self.augmentation = config.data.augment.plan(model.input_shape, config.seed)
         self.twin = Twin(model).to(device, memory_format=torch.channels_last)
@@ -41,6 +42,7 @@ class TwinRun:
         size, epochs = config.train.batch_size, config.train.epochs
         starts = range(0, len(images) - (size - 1 if config.train.drop_last else 0), size)
         optimizer = self.twin.optimizer(config.optimizer, fused=True)
+        self.autocast.prepare(optimizer)
         rates = [group["lr"] for group in optimizer.param_groups]
         self.twin.train()
         began = self._time_when_idle()
@@ -73,13 +75,12 @@ class TwinRun:
     def _step(self, optimizer: torch.optim.Optimizer, x: torch.Tensor, y: torch.Tensor) -> None:
         optimizer.zero_grad()
         smoothing = self.config.loss.label_smoothing
-        cross_entropy(self._logits(x), y, label_smoothing=smoothing).backward()
-        optimizer.step()
+        self.autocast.learn(cross_entropy(self._logits(x), y, label_smoothing=smoothing), optimizer)
 
     def _logits(self, images: torch.Tensor) -> torch.Tensor:
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.bf16):
+        with self.autocast():
             z = self.twin(images.permute(0, 3, 1, 2))  # which is channels_last
-        return z.float() if self.bf16 else z
+        return z.float() if self.autocast.is_on else z
 
     def _shuffled(self, images: torch.Tensor, order: np.ndarray, epoch: int) -> torch.Tensor:
         """The whole epoch in one gather, which costs PyTorch less than one for each batch."""
@@ -103,7 +104,8 @@ class TwinRun:
             for values in settings.scale_and_offset(split.x)
         )
         images = (torch.tensor(split.x, device=self.device) * scale + offset).contiguous()
-        return images.bfloat16() if self.bf16 else images, self._tensor(split.y)
+        stored = self.autocast.dtype if self.autocast.is_on else dtype
+        return images.to(stored), self._tensor(split.y)
 
     def _tensor(self, integers: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(integers.astype(np.int64)).to(self.device)

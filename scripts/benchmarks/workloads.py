@@ -59,7 +59,7 @@ def ours(workload: Workload, model: cnnlab.Model, replays: bool = True) -> Calla
 def pytorch(
     workload: Workload,
     channels_last: bool,
-    bf16: bool = False,
+    precision: str = "fp32",
     device: str = "cpu",
     compiled: bool = False,
     **options,
@@ -67,6 +67,7 @@ def pytorch(
     """The same in PyTorch, whose batch is ready as floats. `options` go to its optimizer."""
     import torch
 
+    from scripts.benchmarks.autocast import Autocast
     from scripts.benchmarks.twin import Twin
 
     model = workload.model()
@@ -75,20 +76,22 @@ def pytorch(
     pixels, labels = map(torch.from_numpy, workload.data(model))
     x = (pixels.permute(0, 3, 1, 2) / 255).to(device).contiguous(memory_format=layout)
     y = labels.long().to(device)
-    optimizer = twin.optimizer(workload.optimizer(), **options) if workload.training else None
+    autocast, optimizer = Autocast(device, precision), None
+    if workload.training:
+        optimizer = twin.optimizer(workload.optimizer(), **options)
+        autocast.prepare(optimizer)
     if compiled:  # without `fullgraph`, whatever it cannot compile would quietly run eagerly
         twin = torch.compile(twin, fullgraph=True, dynamic=False)
 
     def infer() -> object:
-        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled=bf16):
+        with torch.inference_mode(), autocast():
             return twin(x).softmax(1)
 
     def train() -> object:
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=bf16):
+        with autocast():
             loss = torch.nn.functional.cross_entropy(twin(x), y)
-        loss.backward()
-        optimizer.step()
+        autocast.learn(loss, optimizer)
         return loss
 
     return train if workload.training else infer

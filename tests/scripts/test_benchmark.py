@@ -2,11 +2,10 @@
 
 import re
 import subprocess
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock, create_autospec
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,23 +17,13 @@ from scripts.benchmarks.gpu_timing import Timed, by_turns, microseconds
 from scripts.benchmarks.turns import Result
 from scripts.benchmarks.workloads import Workload
 from tests.emulator import EmulatedDevice
-
-TINY = """
-data: {{name: cifar10, classes: [cat, dog]}}
-model:
-  input: [4, 4, 3]
-  layers: [{{conv: 8}}, relu, maxpool, {{conv: {{filters: 8, bias: false}}}}, batchnorm, relu,
-           flatten, {{dense: 2}}, softmax]
-optimizer: {optimizer}
-"""
+from tests.scripts.tiny_benchmark import TINY, move_pytorch_to_the_cpu, shrink
+from tests.stand_in import child
 
 
 @pytest.fixture
 def tiny(monkeypatch):
-    for name, optimizer in {"adam": "adam", "sgd": "{name: sgd, momentum: 0.9}"}.items():
-        Path(f"{name}.yaml").write_text(TINY.format(optimizer=optimizer))
-    monkeypatch.setattr(gpu, "WORKLOADS", [Workload("adam.yaml", 2)])
-    monkeypatch.setattr(gpu, "LARGE", [Workload("sgd.yaml", 3)])
+    shrink(monkeypatch)
 
 
 @pytest.fixture
@@ -42,26 +31,14 @@ def device(monkeypatch, tiny):
     device = EmulatedDevice()
     device.xp = Mock(["get_default_memory_pool"])
     monkeypatch.setattr(cuda, "open_gpu", partial(cuda.CudaBackend, device))
-    monkeypatch.setattr(gpu_timing, "REPEATS", 2)
     return device
 
 
 @pytest.fixture
 def torch_cuda(monkeypatch, torch, device):
-    """Stand-ins with the real signatures, whose calls are listed in `mock_calls`."""
-    from scripts.benchmarks import gpu_peer, gpu_steps
-
-    fake = Mock(["is_available"])
-    for name in ("synchronize", "empty_cache", "mem_get_info", "stream", "graph", "CUDAGraph"):
-        fake.attach_mock(create_autospec(getattr(torch.cuda, name)), name)
-    fake.stream.return_value = fake.graph.return_value = nullcontext()
+    """Its calls are listed in `mock_calls`."""
+    fake = move_pytorch_to_the_cpu(monkeypatch)
     fake.mem_get_info.side_effect = lambda: (10**12 - 1000 * device.allocated, 10**12)
-    fake.Stream = object
-    seen = SimpleNamespace(**vars(torch) | {"cuda": fake})
-    monkeypatch.setattr(gpu_peer, "torch", seen)
-    monkeypatch.setattr(gpu_peer, "DEVICE", "cpu")
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
-    monkeypatch.setattr(gpu_steps, "TURN_SECONDS", 0)
     return fake
 
 
@@ -109,7 +86,7 @@ def test_a_graph_is_warmed_up_on_its_own_stream_before_capture(torch_cuda, monke
 
     torch_cuda.train = Mock()
     monkeypatch.setattr(workloads, "pytorch", made := Mock(return_value=torch_cuda.train))
-    gpu_peer.step(Workload("adam.yaml", 2), graph=True)
+    gpu_peer.step(Workload("adam.yaml", 2), "bf16", graph=True)
     assert [name for name, _, _ in torch_cuda.mock_calls] == [
         *("synchronize", "stream", "train", "train", "train"),
         *("synchronize", "CUDAGraph", "graph", "train"),
@@ -189,7 +166,7 @@ def test_pytorchs_products_have_our_shapes_and_layout(torch_cuda):
 
     g = Window(N=2, H=7, W=5, C=8, R=3, S=3, P=4, Q=5, K=16, stride_h=2, stride_w=1, top=1, left=1)
     for direction, shape in {"forward": g.y_shape, "dx": g.x_shape, "dw": g.w_shape}.items():
-        result = product(direction, g)().permute(0, 2, 3, 1)
+        result = product(direction, g, "bf16")().permute(0, 2, 3, 1)
         assert result.shape == shape and result.is_contiguous()
 
 
@@ -210,6 +187,26 @@ def test_start(capsys, device, monkeypatch):
     monkeypatch.setattr(gpu_start, "first_step_seconds", on_numpy)
     assert re.search(r"adam.yaml [\d.]+ s cold, 2.0 s warm$", printed(capsys, "start")[-1][0])
     assert caches[0] == caches[1] and not Path(caches[0]).exists()
+
+
+def test_a_stand_in_is_not_timed():
+    done = child.python("t4", "-m", "scripts.benchmarks.gpu", "kernels")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "the Stand-in for a T4 is not hardware" in done.stderr
+
+
+def test_in_fp16_pytorch_scales_its_loss_and_survives_an_overflow_at_once(torch):
+    from scripts.benchmarks.autocast import Autocast
+
+    autocast, w = Autocast("cpu", "fp16"), torch.zeros(1, 1, requires_grad=True)
+    optimizer = torch.optim.SGD([w], lr=1, momentum=0.9, fused=True)
+    autocast.prepare(optimizer)
+    for gradient in 4, 2.0**-30:  # once scaled, the first overflows; unscaled, the second is 0
+        optimizer.zero_grad()
+        with autocast():
+            loss = (torch.ones(1, 1) @ w).float().sum() * gradient
+        autocast.learn(loss, optimizer)
+    assert w.item() == -(2.0**-30)
 
 
 def test_a_command_that_fails_is_not_timed(tiny):

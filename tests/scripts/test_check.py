@@ -1,6 +1,7 @@
 """scripts/gpu-check, with small programs for its stages."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -13,8 +14,9 @@ import pytest
 from cnnlab.backends.cuda import CudaBackend
 from cnnlab.cli.arguments import overrides, parser
 from cnnlab.config import load_config
-from scripts.benchmarks import check, gpu, wheels
-from scripts.benchmarks.stages import ROOT, Stage, run, run_all
+from scripts.benchmarks import check, gpu, parts, wheels
+from scripts.benchmarks.stages import ROOT, Outcome, Stage, run, run_all
+from tests.stand_in import child
 
 
 def python(code):
@@ -23,14 +25,14 @@ def python(code):
 
 @pytest.fixture
 def with_a_card(monkeypatch):
-    monkeypatch.setattr(check, "PROBE", "print('Test Card')")
+    monkeypatch.setattr(check, "PROBE", "print('CuPy 1'); print('Test Card, in bf16')")
 
 
 @pytest.mark.parametrize(
     ("name", "verb"), [("memcheck", "train"), ("variants", "doctor"), ("racecheck", "train")]
 )
 def test_the_sanitizer_sees_no_pool_and_no_graph(monkeypatch, tmp_path, name, verb):
-    command = check._command(name, tmp_path)
+    command = parts._command(name, tmp_path)
     program, first_argument = command[command.index("-c") + 1 :][:2]
     assert (command[0], first_argument) == ("compute-sanitizer", verb)
     cupy, step = Mock(), Mock()
@@ -55,14 +57,15 @@ def test_every_stage_runs_and_is_reported(with_a_card, monkeypatch, capsys):
         "kernels": python("import os; os.kill(os.getpid(), 15)"),
         "memcheck": ["./no-such-program"],
     }
-    monkeypatch.setattr(check, "_command", lambda name, scratch: commands.get(name, python("")))
+    monkeypatch.setattr(parts, "_command", lambda name, *_: commands.get(name, python("")))
     assert check.main(["doctor", "kernels", "sanitizer", "train", "--output", "out"]) == 1
     summary = Path("out/summary.txt").read_text()
-    assert capsys.readouterr().out.startswith(summary)
+    assert capsys.readouterr().out.endswith(f"paste this:\n\n```text\n{summary}```\n")
+    assert summary.startswith("cnnlab at ") and summary.splitlines()[1] == "CuPy 1"
     assert [
-        (line[:14].strip(), line[14:24].strip(), line[32:]) for line in summary.split("\n")[:9]
+        (line[:14].strip(), line[14:24].strip(), line[32:]) for line in summary.split("\n")[3:12]
     ] == [
-        ("GPU", "ok", "Test Card"),
+        ("GPU", "ok", "Test Card, in bf16"),
         ("doctor", "FAILED", "it broke"),
         ("kernels", "FAILED", "killed: Terminated"),
         ("memcheck", "FAILED", "cannot start ./no-such-program: No such file or directory"),
@@ -91,9 +94,41 @@ def test_time_left_over_goes_to_later_stages():
     assert [outcome.verdict for outcome in run_all(stages, Path("log"), os.environ)] == ["ok"] * 2
 
 
-def test_the_usual_stages_fit_eight_minutes():
+def test_the_usual_stages_fit_nine_minutes():
     seconds = sum(seconds for part in check.USUAL.values() for seconds in part.values())
-    assert seconds + check.PROBE_SECONDS < 480
+    assert seconds + check.PROBE_SECONDS < 540
+
+
+@pytest.mark.parametrize(
+    ("card", "cores", "patience"),
+    [("H100, in bf16", 16, 1), ("H100, in bf16", 4, 6), ("Tesla T4, in fp16", 16, 6)],
+)
+def test_a_modest_machine_gets_more_time(monkeypatch, card, cores, patience):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(cores))
+    assert check.patience_for(card) == patience
+
+
+def test_on_a_t4_both_sides_are_in_fp16(torch, real_cifar10):
+    environment = child.environment("t4") | {"PYTHON": sys.executable}
+    environment["CNNLAB_DATA"] = str(real_cifar10)
+    races = ["steps", "accuracy", "convolutions"]
+    command = [ROOT / "scripts/gpu-check", *races, "kernels", "--output", "out"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    block = done.stdout.split("```")[1]
+    assert [" ".join(line.split()) for line in block.splitlines()[-5:]] == [
+        "GPU ok Stand-in for a T4 (sm_75), in fp16",
+        *(f"{part} ok cuda in fp16; PyTorch in float16 on the CPU" for part in races),
+        "kernels ok cuda in fp16",
+    ]
+    assert not re.search(r"\d ?(µs|s\b|×)", block + Path("out/details.txt").read_text())
+
+
+@pytest.mark.parametrize(
+    "last", ["done; trained for 1.5 s; saved in runs/x", "== done in 82.10s (0:01:22) =="]
+)
+def test_a_row_without_its_time(last):
+    assert Outcome("stage", "ok", 9, [last]).row(timed=False).split() == ["stage", "ok", "done"]
 
 
 def test_without_a_card_it_says_why_and_stops():
@@ -112,7 +147,7 @@ def test_bad_arguments(arguments):
 
 def test_the_commands_are_understood(tmp_path):
     (tmp_path / "data/cifar-10-batches-bin").mkdir(parents=True)
-    stages = {stage.name: stage for stage in check.chosen_stages(list(check.PARTS), tmp_path)}
+    stages = {stage.name: stage for stage in parts.stages_of(list(check.PARTS), tmp_path)}
     assert [stages[part].command[-1] for part in gpu.PARTS] == list(gpu.PARTS)
     for name in ("shapes", "cnn4", "vgg16", "memcheck", "racecheck"):
         command = stages[name].command
@@ -123,10 +158,10 @@ def test_the_commands_are_understood(tmp_path):
 
 
 def test_the_race_to_accuracy_needs_cifar(tmp_path):
-    [stage] = check.chosen_stages(["accuracy"], tmp_path)
+    [stage] = parts.stages_of(["accuracy"], tmp_path)
     assert "CIFAR-10" in stage.left_out
     (tmp_path / "data/cifar-10-batches-bin").mkdir(parents=True)
-    [stage] = check.chosen_stages(["accuracy"], tmp_path)
+    [stage] = parts.stages_of(["accuracy"], tmp_path)
     assert "CIFAR-10" not in stage.left_out
 
 
@@ -148,6 +183,7 @@ def test_on_gpu_or_not(where):
     for name, head in files.items():
         (tmp_path / "tests" / name).write_text(head + test)
     monkeypatch.setattr(check, "ROOT", tmp_path)
+    monkeypatch.setattr(parts, "ROOT", tmp_path)
     monkeypatch.setattr("scripts.benchmarks.stages.ROOT", tmp_path)
     monkeypatch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "1")
     assert check.main(["tests", "--output", "out"]) == 0

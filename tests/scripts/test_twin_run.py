@@ -37,7 +37,7 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
     assert config.optimizer.groups and config.loss.label_smoothing and config.schedule.start
     trainer, data = prepare(config, from_checkpoint=False, cluster=Cluster())
     model = trainer.model
-    peer = TwinRun(config, model, "cpu", bf16=False)
+    peer = TwinRun(config, model, "cpu", "fp32")
 
     trainer.fit(*data.train, config.train.epochs)
     peer.train(data.train)
@@ -55,4 +55,4 @@ def test_it_refuses_what_it_cannot_do(torch):
     from scripts.benchmarks.twin_run import TwinRun
 
     with pytest.raises(InputError, match="cannot do cutout or crop, fill: zero"):
-        TwinRun(load_config("resnet18")[0], None, "cpu", bf16=False)
+        TwinRun(load_config("resnet18")[0], None, "cpu", "fp32")
