@@ -4,17 +4,21 @@ The names in `__all__` are the public interface. They load on first use, so that
 without importing NumPy.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cnnlab.errors import Error
+from cnnlab.support.errors import Error
+from cnnlab.support.moved import OldNames
 
 if TYPE_CHECKING:
     from cnnlab import functional, layers, optim
-    from cnnlab.evaluation import evaluate_folder, predict_files
     from cnnlab.experiment import fit
     from cnnlab.model import Model, load
-    from cnnlab.trainer import Trainer
+    from cnnlab.model.evaluation import evaluate_folder, predict_files
+    from cnnlab.training.trainer import Trainer
+
+sys.meta_path.append(OldNames())
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,10 +37,10 @@ __all__ = [
 _HOMES = {
     "Model": "model",
     "load": "model",
-    "Trainer": "trainer",
+    "Trainer": "training.trainer",
     "fit": "experiment",
-    "evaluate_folder": "evaluation",
-    "predict_files": "evaluation",
+    "evaluate_folder": "model.evaluation",
+    "predict_files": "model.evaluation",
 }
 
 

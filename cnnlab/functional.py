@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.backends.geometry import Geometry
-from cnnlab.errors import InputError
-from cnnlab.options import checked
+from cnnlab.support.errors import InputError
+from cnnlab.support.options import checked
 
 __all__ = ["convolve2d", "correlate2d"]
 

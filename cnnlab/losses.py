@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 
 from cnnlab.backends.base import Array, Backend, Clock, LossKind
-from cnnlab.options import Choice, NonNegative, Share, rule
+from cnnlab.support.options import Choice, NonNegative, Share, rule
 
 ClassWeights = Annotated[
     list[NonNegative] | Literal["balanced"], rule("a list of numbers, 0 or more, or balanced")

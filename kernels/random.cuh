@@ -1,4 +1,4 @@
-// Counter-based random numbers: the same function as random_bits in cnnlab/randomness.py.
+// Counter-based random numbers: the same function as random_bits in cnnlab/support/randomness.py.
 #pragma once
 
 // Counters step through the integers by 2³²/φ, and MurmurHash3's finaliser (Austin Appleby,

@@ -8,7 +8,7 @@ import pytest
 from cnnlab.backends import cuda
 from cnnlab.backends.cuda import CudaBackend, NoGpu, open_gpu
 from cnnlab.backends.numpy import NumpyBackend
-from cnnlab.errors import OptionError
+from cnnlab.support.errors import OptionError
 from tests.emulator import EmulatedDevice
 
 BACKENDS = ["numpy", "emulator", "gpu"]

@@ -11,7 +11,7 @@ from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
 from cnnlab.config import load_config
 from cnnlab.functional import convolve2d, correlate2d
-from cnnlab.summary import Summary
+from cnnlab.model.summary import Summary
 from tests.devices import BACKENDS, use_backend
 
 sizes = st.tuples(st.integers(1, 7), st.integers(1, 7))

@@ -18,11 +18,11 @@ from cnnlab.config import Config, load_config
 from cnnlab.config.schema import Training
 from cnnlab.data.augment import Augment
 from cnnlab.data.source import DataSource
+from cnnlab.data.views import Views
 from cnnlab.layers import Layer
 from cnnlab.losses import Loss
 from cnnlab.optim import Group, Optimizer
-from cnnlab.schedules import Schedule
-from cnnlab.views import Views
+from cnnlab.optim.schedules import Schedule
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -20,11 +20,12 @@ import numpy as np
 import pytest
 
 import cnnlab
-from cnnlab import machine, model_file
 from cnnlab.config import load_config
 from cnnlab.data import cifar, images, mnist, npz
 from cnnlab.interop import pytorch_file
-from tests.test_model_file import FORMATS, parts_of, sealed
+from cnnlab.model import model_file
+from cnnlab.support import machine
+from tests.model.test_model_file import FORMATS, parts_of, sealed
 
 MEMORY = 60_000_000  # what the process may take, beyond its code
 TOO_MUCH = 80  # MB

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from cnnlab.backends.base import Backend
-from cnnlab.errors import InputError, OptionError
+from cnnlab.support.errors import InputError, OptionError
 
 BackendName = Literal["auto", "numpy", "cuda"]
 Precision = Literal["fp32", "mixed", "bf16", "fp16", "fp64"]

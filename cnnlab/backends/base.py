@@ -22,7 +22,7 @@ from numpy.typing import DTypeLike
 
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.geometry import Geometry
-from cnnlab.cluster import Cluster
+from cnnlab.support.cluster import Cluster
 
 if TYPE_CHECKING:
     from cnnlab.backends.block import Block, Fused

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING, Any
 
 from cnnlab import __version__
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 if TYPE_CHECKING:
     from cnnlab.model import Model

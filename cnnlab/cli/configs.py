@@ -3,9 +3,9 @@
 import sys
 from argparse import Namespace
 
-from cnnlab.errors import InputError, suggest
-from cnnlab.resources import shipped_configs
-from cnnlab.tables import table
+from cnnlab.support.errors import InputError, suggest
+from cnnlab.support.resources import shipped_configs
+from cnnlab.support.tables import table
 
 
 def run(arguments: Namespace) -> None:

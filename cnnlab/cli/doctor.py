@@ -5,11 +5,13 @@ from argparse import Namespace
 
 import numpy as np
 
-from cnnlab import __version__, machine, selftest
+from cnnlab import __version__
 from cnnlab.backends import cuda
 from cnnlab.backends.numpy.blas import describe_blas
+from cnnlab.checks import selftest
 from cnnlab.data.download import data_folder
-from cnnlab.errors import RunError
+from cnnlab.support import machine
+from cnnlab.support.errors import RunError
 
 
 def run(arguments: Namespace) -> None:

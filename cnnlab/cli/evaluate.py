@@ -5,9 +5,9 @@ import sys
 from argparse import Namespace
 
 from cnnlab.cli.arguments import overrides, set_test_augment
-from cnnlab.evaluation import load_with_test_set, score
-from cnnlab.progress import show_scores
-from cnnlab.tables import table
+from cnnlab.model.evaluation import load_with_test_set, score
+from cnnlab.support.tables import table
+from cnnlab.training.progress import show_scores
 
 
 def run(arguments: Namespace) -> None:

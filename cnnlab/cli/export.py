@@ -3,14 +3,13 @@
 from argparse import Namespace
 from pathlib import Path
 
-from cnnlab import model_file
 from cnnlab.cli.arguments import set_test_augment
-from cnnlab.files import write_atomically
 from cnnlab.interop import destination, onnx_check, onnx_model
 from cnnlab.interop.extras import require
-from cnnlab.model import Model, from_file
-from cnnlab.network import Network
-from cnnlab.targets import check_outputs
+from cnnlab.layers.network import Network
+from cnnlab.model import Model, from_file, model_file
+from cnnlab.model.targets import check_outputs
+from cnnlab.support.files import write_atomically
 
 
 def run(arguments: Namespace) -> None:

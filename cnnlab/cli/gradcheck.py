@@ -2,11 +2,11 @@
 
 from argparse import Namespace
 
-from cnnlab import gradcheck
+from cnnlab.checks import gradcheck
 from cnnlab.cli.arguments import config_of, overrides
-from cnnlab.errors import InputError, RunError
 from cnnlab.model import Model
-from cnnlab.tables import table
+from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.tables import table
 
 
 def run(arguments: Namespace) -> None:

@@ -6,14 +6,14 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Literal
 
-from cnnlab import model_file
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import Config, load_config
 from cnnlab.data.normalization import Normalization
-from cnnlab.errors import InputError, OptionError
+from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.interop import destination, pytorch
-from cnnlab.preprocessing import Preprocessing
-from cnnlab.targets import check_outputs
+from cnnlab.model import model_file
+from cnnlab.model.targets import check_outputs
+from cnnlab.support.errors import InputError, OptionError
 
 
 def run(arguments: Namespace) -> None:

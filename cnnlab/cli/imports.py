@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 
 def run_users_code(name: str) -> None:

@@ -8,10 +8,10 @@ import traceback
 from importlib import import_module
 from typing import TextIO
 
-from cnnlab import machine
 from cnnlab.cli.arguments import parser
 from cnnlab.cli.imports import run_users_code
-from cnnlab.errors import Error, Interrupted
+from cnnlab.support import machine
+from cnnlab.support.errors import Error, Interrupted
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from cnnlab.cli.arguments import set_test_augment
-from cnnlab.evaluation import predict_files
 from cnnlab.model import load
-from cnnlab.tables import table
+from cnnlab.model.evaluation import predict_files
+from cnnlab.support.tables import table
 
 HEADER = ["file", "class", "probability"]
 

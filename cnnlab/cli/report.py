@@ -4,8 +4,8 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cnnlab.errors import Error, RunError
 from cnnlab.report.record import read_record
+from cnnlab.support.errors import Error, RunError
 
 
 def run(arguments: Namespace) -> None:

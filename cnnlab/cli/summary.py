@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
-from cnnlab.summary import Summary
+from cnnlab.model.summary import Summary
 
 
 def run(arguments: Namespace) -> None:

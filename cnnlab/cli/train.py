@@ -5,15 +5,15 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cnnlab import machine
 from cnnlab.cli.arguments import config_of, overrides
-from cnnlab.cluster import launched
 from cnnlab.config import load_config
-from cnnlab.errors import InputError, Interrupted
 from cnnlab.experiment import fit
-from cnnlab.model_file import LAST
-from cnnlab.progress import show_scores
-from cnnlab.run_folder import CONFIG, require_run
+from cnnlab.model.model_file import LAST
+from cnnlab.support import machine
+from cnnlab.support.cluster import launched
+from cnnlab.support.errors import InputError, Interrupted
+from cnnlab.training.progress import show_scores
+from cnnlab.training.run_folder import CONFIG, require_run
 
 
 def run(arguments: Namespace) -> None:

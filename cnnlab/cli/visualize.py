@@ -4,9 +4,9 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cnnlab.errors import InputError
 from cnnlab.model import load
 from cnnlab.report.visualize import visualize
+from cnnlab.support.errors import InputError
 
 
 def run(arguments: Namespace) -> None:

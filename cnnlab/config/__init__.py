@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cnnlab import resources
 from cnnlab.config import overrides as override
 from cnnlab.config.places import Places
 from cnnlab.config.reader import read_file
 from cnnlab.config.schema import Config
-from cnnlab.errors import InputError, suggest
-from cnnlab.files import as_path
-from cnnlab.options import show
+from cnnlab.support import resources
+from cnnlab.support.errors import InputError, suggest
+from cnnlab.support.files import as_path
+from cnnlab.support.options import show
 
 __all__ = ["Config", "Places", "Source", "load_config"]
 

@@ -15,9 +15,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from cnnlab.config.schema import Config
 from cnnlab.data.source import DataSource
+from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
-from cnnlab.options import Choice, Options
-from cnnlab.views import Views
+from cnnlab.support.options import Choice, Options
 
 Schema = dict[str, Any]
 

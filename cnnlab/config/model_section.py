@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
-from cnnlab.errors import OptionError, suggest, under
 from cnnlab.layers import Dense
 from cnnlab.layers.base import Layer, walk
-from cnnlab.network import Architecture, Network
-from cnnlab.options import Flag, Text
+from cnnlab.layers.network import Architecture, Network
+from cnnlab.support.errors import OptionError, suggest, under
+from cnnlab.support.options import Flag, Text
 
 
 @dataclass

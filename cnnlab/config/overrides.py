@@ -5,8 +5,8 @@ from typing import Any
 
 from cnnlab.config.places import Places
 from cnnlab.config.reader import MAX_DEPTH, read_value
-from cnnlab.errors import InputError, Key
 from cnnlab.layers import Layer
+from cnnlab.support.errors import InputError, Key
 
 NAMED_SECTIONS = ("data", "loss", "optimizer", "schedule")  # where `x` is short for {name: x}
 

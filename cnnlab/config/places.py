@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cnnlab.errors import InputError, Key, OptionError
+from cnnlab.support.errors import InputError, Key, OptionError
 
 
 class Places(dict[Key, str]):

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from cnnlab.config.places import Places
-from cnnlab.errors import InputError, Key
+from cnnlab.support.errors import InputError, Key
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # with every alias written out

@@ -9,12 +9,12 @@ from cnnlab.backends import BackendName, Precision
 from cnnlab.config.model_section import ModelSection
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource
-from cnnlab.errors import under
+from cnnlab.data.views import Views
 from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.optim import SGD, Adam, Optimizer
-from cnnlab.options import Count, Flag, Options, Positive, Seed, rule
-from cnnlab.schedules import Constant, Schedule
-from cnnlab.views import Views
+from cnnlab.optim.schedules import Constant, Schedule
+from cnnlab.support.errors import under
+from cnnlab.support.options import Count, Flag, Options, Positive, Seed, rule
 
 RunName = Annotated[
     str, rule("a name that a folder can have", pattern=r"^[^./\\\x00][^/\\\x00]*$", max_length=100)

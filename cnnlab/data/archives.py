@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 GZIP_START = b"\x1f\x8b"
 LIST_BYTES = 500_000  # about 1,000 members of a tar file, or 8,000 of a zip file

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.base import Shape
-from cnnlab.errors import OptionError
-from cnnlab.options import Options, Whole, rule
-from cnnlab.randomness import stream_key
+from cnnlab.support.errors import OptionError
+from cnnlab.support.options import Options, Whole, rule
+from cnnlab.support.randomness import stream_key
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 from cnnlab.data import download
 from cnnlab.data.cifar_files import PIXEL_BYTES, Cifar, Contents
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 # The Python editions are the ones to download, since they alone have a fast mirror.
 MIRRORS = [

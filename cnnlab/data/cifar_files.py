@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.data import archives, download, pickles
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 PIXEL_BYTES = 3 * 32 * 32
 NAMES_FILE = "fine_label_names.txt"  # a line for each class of CIFAR-100

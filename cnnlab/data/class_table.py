@@ -3,7 +3,7 @@
 import numpy as np
 
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.tables import table
+from cnnlab.support.tables import table
 
 MOST_ROWS = 20
 

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from cnnlab import machine
-from cnnlab.errors import InputError, RunError
+from cnnlab.support import machine
+from cnnlab.support.errors import InputError, RunError
 
 TIMEOUT_SECONDS = 30.0  # of silence from a server; a slow download may take as long as it needs
 

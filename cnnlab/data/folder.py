@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnlab.data import image_cache, images
 from cnnlab.data.dataset import Dataset, Rows, Split
-from cnnlab.errors import InputError, suggest
+from cnnlab.support.errors import InputError, suggest
 
 SPLITS = ("train", "val", "test")
 LIKE_A_SPLIT = re.compile(r"(train|val(id(ation)?)?|test)(ing)?[ _-]?(set|data|images|\d*)", re.I)

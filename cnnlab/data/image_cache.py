@@ -23,9 +23,9 @@ from typing import BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from cnnlab import machine
 from cnnlab.data import download, images
-from cnnlab.errors import InputError, RunError
+from cnnlab.support import machine
+from cnnlab.support.errors import InputError, RunError
 
 LENGTH_BYTES = 8
 IMAGES_PER_THREAD = 16  # decoded before any is written, which bounds the memory that they take

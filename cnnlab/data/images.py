@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture

@@ -11,7 +11,7 @@ import numpy as np
 
 from cnnlab.data import download, idx, npz
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 SAMPLES = {"train": 60_000, "t10k": 10_000}
 FILES = [

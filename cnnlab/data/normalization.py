@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnnlab.errors import OptionError
-from cnnlab.options import Number, Options, Positive
+from cnnlab.support.errors import OptionError
+from cnnlab.support.options import Number, Options, Positive
 
 CHUNK_VALUES = 1 << 18
 CHUNK_SAMPLES = 256  # 256 · 255² < 2²⁴, so float32 adds up a chunk's squared bytes exactly

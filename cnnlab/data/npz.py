@@ -10,10 +10,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from cnnlab import machine
 from cnnlab.data import archives
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.errors import InputError
+from cnnlab.support import machine
+from cnnlab.support.errors import InputError
 
 KEYS = ["x_train", "y_train", "x_test", "y_test"]
 HOW_TO_SAVE = "Save it with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."

@@ -11,9 +11,9 @@ from cnnlab.data import cifar, folder, mnist, npz, shapes
 from cnnlab.data.augment import Augment
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
-from cnnlab.errors import OptionError, suggest
-from cnnlab.options import Count, Flag, Options, Share, Text, checked
-from cnnlab.randomness import permutation, stream_key
+from cnnlab.support.errors import OptionError, suggest
+from cnnlab.support.options import Count, Flag, Options, Share, Text, checked
+from cnnlab.support.randomness import permutation, stream_key
 
 
 @dataclass

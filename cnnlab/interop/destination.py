@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 
 def choose(output: str | None, suffix: str) -> Path:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 
 def require(package: str, extra: str) -> ModuleType:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.data.normalization import Normalization
-from cnnlab.errors import InputError, RunError
 from cnnlab.interop.extras import require
-from cnnlab.options import Text, checked
+from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.options import Text, checked
 
 PREFIX = "hf:"
 WEIGHTS, CONFIG = "model.safetensors", "config.json"

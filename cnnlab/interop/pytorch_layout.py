@@ -8,11 +8,11 @@ import numpy as np
 
 from cnnlab.backends.base import Shape
 from cnnlab.backends.geometry import Geometry
-from cnnlab.errors import InputError
 from cnnlab.layers import AvgPool, BatchNorm, Conv, Dense, Flatten, Layer, Product, Residual
 from cnnlab.layers.base import walk
+from cnnlab.layers.network import Network
 from cnnlab.layers.pool import Pool
-from cnnlab.network import Network
+from cnnlab.support.errors import InputError
 
 
 def flattened_maps(network: Network) -> dict[str | None, Shape]:

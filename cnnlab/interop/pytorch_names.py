@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import pairwise
 
-from cnnlab.errors import InputError
 from cnnlab.layers import BatchNorm, Conv, Dense, Dropout, Flatten, Layer, Residual
-from cnnlab.network import Network
+from cnnlab.layers.network import Network
+from cnnlab.support.errors import InputError
 
 Pairs = list[tuple[Layer, str]]
 

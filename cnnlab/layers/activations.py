@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from cnnlab.backends.base import Array, Function
 from cnnlab.layers.base import Context, Layer
-from cnnlab.options import Number
+from cnnlab.support.options import Number
 
 
 @dataclass

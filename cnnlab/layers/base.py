@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Self
 
 from cnnlab.backends.base import Array, Backend, Clock, Shape
-from cnnlab.errors import InputError, OptionError, under
-from cnnlab.initialization import Init
-from cnnlab.options import Choice, Flag, Number, Options, checked, rule, show
-from cnnlab.parameters import Parameter
+from cnnlab.layers.initialization import Init
+from cnnlab.layers.parameters import Parameter
+from cnnlab.support.errors import InputError, OptionError, under
+from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from cnnlab.backends.base import Array, Shape
-from cnnlab.errors import InputError, under
 from cnnlab.layers.base import Context, Layer, Trace
+from cnnlab.support.errors import InputError, under
 
 
 def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:

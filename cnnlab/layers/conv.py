@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cnnlab.backends.base import Array, Shape
-from cnnlab.initialization import Init
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
+from cnnlab.layers.initialization import Init
 from cnnlab.layers.window import Padding, Size, slide
-from cnnlab.options import Count, Flag
+from cnnlab.support.options import Count, Flag
 
 
 @dataclass

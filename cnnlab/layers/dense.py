@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from cnnlab.backends.base import Array, Shape
-from cnnlab.initialization import Init
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
-from cnnlab.options import Count, Flag
+from cnnlab.layers.initialization import Init
+from cnnlab.support.options import Count, Flag
 
 
 @dataclass

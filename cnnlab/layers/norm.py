@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cnnlab.backends.base import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
-from cnnlab.options import Flag, Positive, rule
+from cnnlab.support.options import Flag, Positive, rule
 
 
 @dataclass

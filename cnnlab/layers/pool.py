@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from cnnlab.backends.base import Array, Shape
-from cnnlab.errors import OptionError
 from cnnlab.layers.base import Context, Layer
 from cnnlab.layers.window import Padding, Size, map_size, slide
+from cnnlab.support.errors import OptionError
 
 
 @dataclass

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from cnnlab.backends.base import Array, Shape
-from cnnlab.errors import under
 from cnnlab.layers.base import Context, Layer, show_shape
 from cnnlab.layers.chain import backward_all, build_all, forward_all
+from cnnlab.support.errors import under
 
 
 @dataclass

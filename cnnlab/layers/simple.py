@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from cnnlab.backends.base import Array, Shape
 from cnnlab.layers.base import Context, Layer
-from cnnlab.options import Count, Number, Share
-from cnnlab.randomness import stream_key
+from cnnlab.support.options import Count, Number, Share
+from cnnlab.support.randomness import stream_key
 
 
 @dataclass

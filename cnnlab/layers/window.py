@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from cnnlab.backends.base import Shape
 from cnnlab.backends.geometry import Geometry, Pair
 from cnnlab.layers.base import Layer
-from cnnlab.options import Count, Whole, rule
+from cnnlab.support.options import Count, Whole, rule
 
 Size = Annotated[Count | tuple[Count, Count], rule("a whole number above 0, or [height, width]")]
 Padding = Annotated[

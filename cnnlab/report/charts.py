@@ -14,8 +14,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from cnnlab.history import Row
 from cnnlab.report.style import BLUE, GREEN, GREY, INK, ORANGE, RULE
+from cnnlab.training.history import Row
 
 SETTINGS = {
     "figure.dpi": 180,

@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.base import Tick
-from cnnlab.batches import Samples
+from cnnlab.data.batches import Samples
 from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk
 from cnnlab.model import Model

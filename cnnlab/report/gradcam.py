@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from cnnlab.backends.base import Tick
-from cnnlab.batches import Samples
+from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.model import Model

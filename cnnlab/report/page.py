@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cnnlab.data.dataset import Dataset
-from cnnlab.evaluation import examine
-from cnnlab.files import write_atomically
 from cnnlab.model import Model
+from cnnlab.model.evaluation import examine
+from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores
 from cnnlab.report.markup import Html, document, image, name, section, table, tag, tiles
 from cnnlab.report.record import Record
-from cnnlab.run_folder import FIGURES, REPORT
-from cnnlab.summary import COUNTS, HEADER, Summary
+from cnnlab.support.files import write_atomically
+from cnnlab.training.run_folder import FIGURES, REPORT
 
 MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
 

@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from cnnlab.errors import RunError
-from cnnlab.files import write_atomically
+from cnnlab.support.errors import RunError
+from cnnlab.support.files import write_atomically
 
 TILE = 128  # pixels along a picture's longer side, give or take
 GAP = 6

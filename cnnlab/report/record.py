@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cnnlab import run_folder
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.errors import Error, InputError
-from cnnlab.evaluation import Answers, examine
-from cnnlab.history import Row, best_epoch
 from cnnlab.model import Model, load
-from cnnlab.model_file import BEST, LAST
+from cnnlab.model.evaluation import Answers, examine
+from cnnlab.model.model_file import BEST, LAST
+from cnnlab.support.errors import Error, InputError
+from cnnlab.training import run_folder
+from cnnlab.training.history import Row, best_epoch
 
 
 @dataclass

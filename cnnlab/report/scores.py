@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.evaluation import Answers, by_class, class_names, class_scores
 from cnnlab.losses import Quadratic
 from cnnlab.model import Model
+from cnnlab.model.evaluation import Answers, by_class, class_names, class_scores
 from cnnlab.report import charts, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
 

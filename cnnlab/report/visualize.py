@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.errors import InputError
-from cnnlab.evaluation import by_class, class_names, predicts_values, read_inputs
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import Quadratic
 from cnnlab.model import Model
+from cnnlab.model.evaluation import by_class, class_names, predicts_values, read_inputs
 from cnnlab.report import gallery, gradcam, pictures
+from cnnlab.support.errors import InputError
 
 PICTURE_SIDE = 512
 SHEET_WIDTH = 1600  # roughly: a layer with more maps gets smaller ones

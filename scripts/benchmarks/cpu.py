@@ -21,11 +21,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import cnnlab
-from cnnlab import machine
 from cnnlab.backends.numpy.blas import describe_blas
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
-from cnnlab.tables import table
+from cnnlab.support import machine
+from cnnlab.support.tables import table
 from scripts.benchmarks import workloads
 from scripts.benchmarks.turns import Contestant, Result, race
 from scripts.benchmarks.workloads import Workload, first_step_seconds, step_seconds_on_ranks
@@ -107,7 +107,10 @@ def peers(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         with_bf16 = pool.apply(has_bf16)  # a child's peak memory starts at ours, so no torch here
     for workload in chosen:
-        theirs, imports = partial(pytorch, workload), ("cnnlab.trainer", "torch", "torch._dynamo")
+        theirs, imports = (
+            partial(pytorch, workload),
+            ("cnnlab.training.trainer", "torch", "torch._dynamo"),
+        )
         contestants = {
             "cnnlab": Contestant(partial(ours, workload)),
             "default": Contestant(partial(theirs, channels_last=False), imports),

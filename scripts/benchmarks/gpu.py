@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from cnnlab import backends
 from cnnlab.backends.base import Backend
-from cnnlab.errors import Error, InputError
+from cnnlab.support.errors import Error, InputError
 from scripts.benchmarks import gpu_kernels, gpu_start
 from scripts.benchmarks.stages import STAND_IN
 from scripts.benchmarks.workloads import Workload

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cnnlab.cluster import Cluster
 from cnnlab.config import load_config
-from cnnlab.preparation import prepare
-from cnnlab.tables import table
+from cnnlab.experiment.preparation import prepare
+from cnnlab.support.cluster import Cluster
+from cnnlab.support.tables import table
 from scripts.benchmarks import gpu_peer
 from scripts.benchmarks.twin_run import Accuracy, TwinRun
 from scripts.benchmarks.workloads import LR

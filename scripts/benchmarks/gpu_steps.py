@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.tables import table
+from cnnlab.support.tables import table
 from scripts.benchmarks import gpu_peer, workloads
 from scripts.benchmarks.gpu_timing import WARM_UP, Timed, by_turns, microseconds
 from scripts.benchmarks.workloads import Workload

@@ -22,7 +22,7 @@ class Contestant:
     """`prepare` gives the function to time. Its memory is counted from after the `imports`."""
 
     prepare: Callable[[], AbstractContextManager[Callable[[], object]]]
-    imports: tuple[str, ...] = ("cnnlab.trainer",)
+    imports: tuple[str, ...] = ("cnnlab.training.trainer",)
 
 
 @dataclass

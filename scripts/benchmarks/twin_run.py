@@ -14,9 +14,9 @@ from cnnlab import Model
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.config import Config
 from cnnlab.data.dataset import Split
-from cnnlab.errors import InputError
 from cnnlab.losses import CrossEntropy
-from cnnlab.randomness import permutation, random_bits, stream_key
+from cnnlab.support.errors import InputError
+from cnnlab.support.randomness import permutation, random_bits, stream_key
 from scripts.benchmarks.autocast import Autocast
 from scripts.benchmarks.twin import Twin
 

@@ -13,9 +13,9 @@ import numpy as np
 
 import cnnlab
 from cnnlab.backends.base import Tick
-from cnnlab.batches import Samples
 from cnnlab.config import load_config
-from cnnlab.run_folder import read_history
+from cnnlab.data.batches import Samples
+from cnnlab.training.run_folder import read_history
 
 LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated
 
@@ -100,7 +100,7 @@ def pytorch(
 def first_step_seconds(config: str, backend: str, *flags: str, **environment: str) -> float:
     """From starting `cnnlab train` until its first step has finished."""
     program = (
-        "import os, sys; from cnnlab.cli.main import main; from cnnlab.step import Step\n"
+        "import os, sys; from cnnlab.cli.main import main; from cnnlab.training.step import Step\n"
         "run = Step.run\n"
         "Step.run = lambda step, *a: (run(step, *a), step.tally.read(), os._exit(0))\n"
         "sys.exit(main() or 1)"

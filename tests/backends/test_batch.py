@@ -5,7 +5,7 @@ import pytest
 
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.base import Tick
-from cnnlab.randomness import random_bits
+from cnnlab.support.randomness import random_bits
 from tests.backends.bench import shape_name
 
 KEY = 0xDEADBEEF  # too large for an int32

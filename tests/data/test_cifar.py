@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from cnnlab.data import cifar, cifar_files
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 from tests.data.loopback import serving
 
 RECORDS = 4

@@ -10,7 +10,7 @@ import pytest
 
 from cnnlab.data import cifar
 from cnnlab.data.source import DataSource
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 from tests.data.loopback import serving
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)

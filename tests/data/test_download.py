@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from cnnlab.data import download
-from cnnlab.errors import InputError, RunError
+from cnnlab.support.errors import InputError, RunError
 from tests.data.loopback import serving
 
 CONTENT = bytes(range(256)) * 1000

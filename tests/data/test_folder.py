@@ -7,7 +7,7 @@ import cnnlab
 from cnnlab.data import folder, images
 from cnnlab.data.dataset import Rows
 from cnnlab.data.source import DataSource
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 SHAPE = (4, 6, 3)
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from cnnlab.data import folder, images
-from cnnlab.errors import InputError, RunError
+from cnnlab.support.errors import InputError, RunError
 
 SHAPE = (4, 6, 3)
 ALL = ([0, 1, 2], ["1.png", "2.png", "3.png"])

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image
 
 from cnnlab.data import images
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)

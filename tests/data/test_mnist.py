@@ -9,7 +9,7 @@ import pytest
 import cnnlab
 from cnnlab.data import mnist
 from cnnlab.data.source import DataSource
-from cnnlab.errors import InputError, RunError
+from cnnlab.support.errors import InputError, RunError
 from tests.data.loopback import serving
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cnnlab.data import npz
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 X = np.random.default_rng(0).integers(0, 256, (5, 4, 6, 3), np.uint8)
 GOOD = {"x_train": X[:3], "y_train": [2, 0, 1], "x_test": X[3:], "y_test": [1, 2]}

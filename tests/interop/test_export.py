@@ -11,13 +11,14 @@ import onnxruntime
 import pytest
 
 import cnnlab
-from cnnlab import Model, optim, resources
+from cnnlab import Model, optim
 from cnnlab import layers as L
 from cnnlab.config import load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.interop import onnx_model
 from cnnlab.interop.onnx_layers import TRANSLATORS
 from cnnlab.layers.base import walk
+from cnnlab.support import resources
 from tests.running import command, tinted, write_tiny
 
 BUILT_IN = {kind for kind, member in L.Layer.kinds.items() if member.built_in}

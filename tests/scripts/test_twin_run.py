@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from cnnlab.cluster import Cluster
 from cnnlab.config import load_config
-from cnnlab.errors import InputError
-from cnnlab.preparation import prepare
+from cnnlab.experiment.preparation import prepare
+from cnnlab.support.cluster import Cluster
+from cnnlab.support.errors import InputError
 
 
 def small_cifar10_fast(**overrides):

@@ -16,13 +16,13 @@ from typing import Any, cast
 import cupy
 import numpy as np
 
-from cnnlab import machine
 from cnnlab.backends.base import Shape
 from cnnlab.backends.cuda import driver, installation
 from cnnlab.backends.cuda.device import Device, Dim3, Graph, Mark, Memory
 from cnnlab.backends.cuda.source import OPTIONS
-from cnnlab.cluster import Cluster
-from cnnlab.errors import InputError
+from cnnlab.support import machine
+from cnnlab.support.cluster import Cluster
+from cnnlab.support.errors import InputError
 
 _SHARED_WITHOUT_ASKING = 48 * 1024
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from cnnlab.backends.base import Shape
-from cnnlab.cluster import Cluster
+from cnnlab.support.cluster import Cluster
 
 Dim3 = tuple[int, int, int]
 

@@ -14,7 +14,7 @@ from cnnlab.backends.cuda.fused_pool_norm import FusedPoolNorm
 from cnnlab.backends.cuda.fused_residual import FusedNormAdd
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.plain_block import PlainBlock
-from cnnlab.errors import RunError
+from cnnlab.support.errors import RunError
 
 _MOST_CELLS = 255  # of a window: winners.cuh numbers them in a byte, and needs one number more
 

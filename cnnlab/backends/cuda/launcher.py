@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cnnlab import machine
 from cnnlab.backends.cuda import source
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import Grid
 from cnnlab.backends.cuda.parameters import Pointer
 from cnnlab.backends.cuda.real import FP32, Constants, Real, selected_by
-from cnnlab.errors import InputError
+from cnnlab.support import machine
+from cnnlab.support.errors import InputError
 
 _MAX_BLOCKS = 65535  # along y and z
 

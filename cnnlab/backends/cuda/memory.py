@@ -18,7 +18,7 @@ from cnnlab.backends.cuda.launcher import Launcher
 from cnnlab.backends.cuda.precision import choose_real
 from cnnlab.backends.cuda.real import FP32
 from cnnlab.backends.cuda.replay import drop_idle_graphs
-from cnnlab.cluster import Cluster
+from cnnlab.support.cluster import Cluster
 
 
 @dataclass(slots=True, eq=False)

@@ -11,7 +11,7 @@ from cnnlab.backends.cuda.array import DeviceArray
 from cnnlab.backends.cuda.grids import per_value
 from cnnlab.backends.cuda.launcher import CannotRehearse
 from cnnlab.backends.cuda.memory import MemoryOps
-from cnnlab.errors import Error, InputError
+from cnnlab.support.errors import Error, InputError
 
 # CuPy loads these on first use, and cnnlab's extras leave them out, as they are large.
 _LIBRARIES = {

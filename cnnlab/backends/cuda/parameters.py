@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.backends.cuda.array import DeviceArray
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 
 MAX_VALUES = 2**31 - 2**24
 """Kernels index with an int. The margin lets a thread step past the end without overflowing."""

@@ -4,7 +4,7 @@ import re
 
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.real import BF16, FP16, FP32, Real
-from cnnlab.errors import OptionError
+from cnnlab.support.errors import OptionError
 
 _SINCE = {BF16: (8, 0), FP16: (7, 5)}  # the first cards with tensor cores that cnnlab can use
 

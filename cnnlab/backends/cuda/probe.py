@@ -13,7 +13,7 @@ from cnnlab.backends.cuda import driver, installation
 from cnnlab.backends.cuda.backend import CudaBackend
 from cnnlab.backends.cuda.device import Device
 from cnnlab.backends.cuda.grids import per_value
-from cnnlab.errors import Error
+from cnnlab.support.errors import Error
 
 _CHECK_CARD = "Check that nvidia-smi lists the card, and that CUDA_VISIBLE_DEVICES allows it."
 _CHECK_USE = "See with nvidia-smi whether the card is healthy and has free memory."

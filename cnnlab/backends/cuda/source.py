@@ -3,9 +3,9 @@
 import re
 from functools import cache
 
-from cnnlab import resources
 from cnnlab.backends.cuda.parameters import SCALARS, Enum, Pointer, Struct, Value
 from cnnlab.backends.cuda.real import FP32, Constants, Real
+from cnnlab.support import resources
 
 Signature = dict[str, Value | Pointer]
 """A kernel's parameters by name, in order."""

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cnnlab import machine
 from cnnlab.backends.base import Backend, Shape, Tick
 from cnnlab.backends.numpy import batch, conv, elementwise, fused, loss, norm, pool, threads, update
+from cnnlab.support import machine
 
 
 class NumpyBackend(Backend):

@@ -7,7 +7,7 @@ from cnnlab.backends.base import Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.channels import along
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk
-from cnnlab.randomness import random_bits
+from cnnlab.support.randomness import random_bits
 
 
 def gather_inputs(

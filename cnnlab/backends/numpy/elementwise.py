@@ -8,7 +8,7 @@ import numpy as np
 from cnnlab.backends.base import Function, Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, per_chunk
-from cnnlab.randomness import random_bits
+from cnnlab.support.randomness import random_bits
 
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715

@@ -4,7 +4,7 @@ import numpy as np
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
-from cnnlab.parameters import download_all
+from cnnlab.layers.parameters import download_all
 
 AUGMENT = {"flip": True, "shift": 1, "cutout": 2}
 

@@ -5,13 +5,15 @@ from functools import partial
 import numpy as np
 import pytest
 
-from cnnlab import Model, Trainer, backends, checkpoint, optim, selftest
+from cnnlab import Model, Trainer, backends, optim
 from cnnlab import layers as L
 from cnnlab.backends import cuda
 from cnnlab.backends.base import Segment, Tick
+from cnnlab.checks import selftest
 from cnnlab.config import load_config
-from cnnlab.errors import OptionError, RunError
-from cnnlab.parameters import download_all
+from cnnlab.layers.parameters import download_all
+from cnnlab.support.errors import OptionError, RunError
+from cnnlab.training import checkpoint
 from tests.backends.cuda.rounding import floats
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice

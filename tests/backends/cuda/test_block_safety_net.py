@@ -4,13 +4,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from cnnlab import resources
 from cnnlab.backends.cuda import CudaBackend, block_trial, selftest, source
 from cnnlab.backends.cuda.block_trial import Variant
 from cnnlab.backends.cuda.fuse import fused_kernels
 from cnnlab.backends.cuda.safety_net import TOLERANCE, KernelMismatch
 from cnnlab.backends.plain_block import PlainBlock
-from cnnlab.errors import RunError
+from cnnlab.support import resources
+from cnnlab.support.errors import RunError
 from tests.backends.cuda.block_reference import Case, compare
 from tests.backends.cuda.small_run import images, outcome, trainer
 from tests.devices import open_backend

@@ -7,9 +7,9 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from cnnlab import memory
 from cnnlab.backends.cuda import open_gpu
-from cnnlab.errors import RunError
+from cnnlab.model import memory
+from cnnlab.support.errors import RunError
 from tests import stand_in
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend
@@ -52,7 +52,9 @@ def test_a_kernel_is_allowed_all_the_shared_memory_that_the_card_has(gpu):
 
 
 def test_a_streamed_and_replayed_run_equals_an_eager_one(gpu, cupy, monkeypatch):
-    monkeypatch.setattr("cnnlab.trainer.REPORT_SECONDS", np.inf)  # so the host runs far ahead
+    monkeypatch.setattr(
+        "cnnlab.training.trainer.REPORT_SECONDS", np.inf
+    )  # so the host runs far ahead
     eager, replayed = trainer("cuda", "mixed", replays=False), trainer("cuda", "mixed")
     eager.fit(*images(38), epochs=2)
     monkeypatch.setattr(memory, "SAFE_SHARE", 0)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cnnlab import fusion, resources
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config
 from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import walk
+from cnnlab.model import fusion
+from cnnlab.support import resources
 from tests.backends.cuda.block_reference import Case, build, compare
 from tests.devices import open_backend
 

@@ -5,11 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from cnnlab import Model, fusion
+from cnnlab import Model
 from cnnlab import layers as L
 from cnnlab.backends import cuda
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.layers.base import walk
+from cnnlab.model import fusion
 from scripts.benchmarks.launches import Recorder, launches_of
 from scripts.benchmarks.workloads import Workload
 from tests.devices import use_backend

@@ -9,8 +9,8 @@ from cnnlab import Model, Trainer, optim
 from cnnlab.backends import cuda
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.base import Tick
-from cnnlab.batches import Samples
-from cnnlab.preprocessing import Preprocessing
+from cnnlab.data.batches import Samples
+from cnnlab.data.preprocessing import Preprocessing
 from scripts.benchmarks.launches import Recorder
 
 BATCH = 128

@@ -6,7 +6,6 @@ from unittest.mock import create_autospec
 import numpy as np
 import pytest
 
-from cnnlab import resources
 from cnnlab.backends.augmentation import Augmentation
 from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.cuda import CudaBackend, source
@@ -19,7 +18,8 @@ from cnnlab.backends.cuda.real import FP32, REALS
 from cnnlab.backends.cuda.tiles import LARGE, Plan
 from cnnlab.backends.cuda.window import Window
 from cnnlab.backends.geometry import Geometry
-from cnnlab.errors import InputError
+from cnnlab.support import resources
+from cnnlab.support.errors import InputError
 
 GRID = per_value(8)
 POINTWISE = Geometry.of((1, 1), (1, 1), (1, 1), "valid")

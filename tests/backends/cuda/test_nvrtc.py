@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab import resources
 from cnnlab.backends.cuda import grids, mma_tiles, source, tiles
 from cnnlab.backends.cuda.parameters import Enum
 from cnnlab.backends.cuda.real import BF16, FP16, FP32
 from cnnlab.backends.cuda.trial import DIRECTIONS
+from cnnlab.support import resources
 from tests.emulator.device import SHARED_LIMITS
 from tests.needs import missing
 from tests.stand_in.cubin import Cubin

@@ -9,7 +9,7 @@ import pytest
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
-from cnnlab.errors import InputError
+from cnnlab.support.errors import InputError
 from tests.backends.cuda.small_run import calls_of, images, outcome
 from tests.devices import use_backend
 from tests.stand_in import child

@@ -11,8 +11,8 @@ from cnnlab import layers as L
 from cnnlab.backends import cuda
 from cnnlab.backends.base import Tick
 from cnnlab.backends.cuda.replay import STEPS_AHEAD
-from cnnlab.batches import Samples
-from cnnlab.trainer import Listener
+from cnnlab.data.batches import Samples
+from cnnlab.training.trainer import Listener
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice, KernelFault
@@ -167,7 +167,7 @@ def test_a_graph_that_outlives_its_memory_is_caught():
 def test_evaluation_waits_for_each_slab_and_not_for_each_batch(monkeypatch):
     device, (x, y) = use(monkeypatch, EmulatedDevice()), images(11)
     model = trainer("cuda").model
-    monkeypatch.setattr("cnnlab.inference.BATCH", 2)
+    monkeypatch.setattr("cnnlab.model.inference.BATCH", 2)
     waits = calls_of(monkeypatch, device, "synchronize")
     model.evaluate(x[:2], y[:2])
     for_one_batch = len(waits)

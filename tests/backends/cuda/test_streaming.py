@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from cnnlab import Model, Trainer, memory
+from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends import cuda
 from cnnlab.data.dataset import Rows
+from cnnlab.model import memory
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice, KernelFault

@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from cnnlab import layers, resources
+from cnnlab import layers
 from cnnlab.backends.cuda import CudaBackend, mma_tiles, selftest
 from cnnlab.backends.cuda.plain import Plain
 from cnnlab.backends.cuda.products import product_of
@@ -18,6 +18,7 @@ from cnnlab.backends.cuda.window import Window
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
+from cnnlab.support import resources
 from tests.backends.cuda.reference import check, random_trial, random_window
 from tests.devices import open_backend
 from tests.emulator import EmulatedDevice

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cnnlab import Model, fusion
+from cnnlab import Model
 from cnnlab import layers as L
 from cnnlab.backends.block import Affine, Block
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend, conv, im2col, pooled, threads, winograd
 from cnnlab.backends.numpy.fused import fuse
 from cnnlab.layers.base import walk
+from cnnlab.model import fusion
 from tests.backends.bench import differentiate
 from tests.backends.sliding import Case, from_torch
 

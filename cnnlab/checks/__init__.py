@@ -1,0 +1,1 @@
+"""Checks that a user can run: backpropagation against finite differences, and the backends."""

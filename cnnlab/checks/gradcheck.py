@@ -1,0 +1,107 @@
+"""Backpropagation against finite differences.
+
+Moving a parameter w by a small step ε in any direction d must change the loss as its gradient
+says:
+
+    (L(w + εd) − L(w − εd)) / 2ε  ≈  ∇L · d
+
+A random d involves every value of w at once, so a few directions check a million weights with a
+few forward passes. It runs on NumPy in float64, where rounding is far below a real mistake.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnlab.backends.base import Tick
+from cnnlab.layers.base import Context, Layer, walk
+from cnnlab.layers.chain import forward_all
+from cnnlab.layers.parameters import Parameter
+from cnnlab.losses import Quadratic, Tally
+from cnnlab.model import Model
+
+SAMPLES = 4
+DIRECTIONS = 2
+TOLERANCE = 1e-4
+# A step across a kink, such as ReLU's, spoils the difference; a shorter one then stops before it.
+# A wrong gradient is wrong at every step.
+STEPS = (1e-5, 1e-6, 1e-7, 1e-8)
+
+
+class Row(NamedTuple):
+    """The worst of a parameter's directions."""
+
+    name: str
+    backpropagation: float
+    finite_difference: float
+    error: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= TOLERANCE  # NaN does not pass
+
+
+def check(model: Model) -> Iterator[Row]:
+    """A row for each trainable parameter of a float64 NumPy model, whose weights it changes."""
+    generator = np.random.default_rng(0)
+    for parameter in model._parameters.trainable:
+        if not isinstance(parameter.init, str):  # a bias of 0 or a scale of 1 could hide a mistake
+            parameter.value += 0.1 * generator.standard_normal(parameter.shape)
+    x, y = _random_batch(model, generator)
+    _, gradients = model.gradients(x, y)
+    for index, layer in enumerate(model._body):
+        # A layer's weights cannot change what comes before it, so the loss starts from its input.
+        loss = partial(_loss, model, model._body[index:], x, y)
+        for parameter in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
+            rows = []
+            for _ in range(DIRECTIONS):
+                d = generator.standard_normal(parameter.shape) / math.sqrt(parameter.size)
+                rows.append(_along(loss, parameter, gradients[parameter.name], d))
+            yield max(rows, key=lambda row: (not row.passed, row.error))
+        x = _forward(model, [layer], x)
+
+
+def _along(
+    loss: Callable[[], float], parameter: Parameter, gradient: np.ndarray, d: np.ndarray
+) -> Row:
+    w, claimed = parameter.value, float(np.vdot(gradient, d))
+    start, rows = w.copy(), []
+    for step in STEPS:
+        w[...] = start + step * d
+        above = loss()
+        w[...] = start - step * d
+        below = loss()
+        w[...] = start
+        measured = (above - below) / (2 * step)
+        # ∇L · d may be small by chance, so the error is relative to its typical size. The floor is
+        # for gradients that are truly 0, where the difference is nothing but the loss's rounding.
+        typical = float(np.linalg.norm(gradient)) / math.sqrt(w.size)
+        scale = max(typical, abs(measured), 1e-5 * abs(above), 1e-300)
+        rows.append(Row(parameter.name, claimed, measured, abs(measured - claimed) / scale))
+        if rows[-1].passed:
+            break
+    return min(rows, key=lambda row: row.error)
+
+
+def _forward(model: Model, layers: Sequence[Layer], x: np.ndarray) -> np.ndarray:
+    """As in `Model.gradients`, with the same dropout masks."""
+    with model._working():
+        ctx = Context(model._ops, training=True, clock=Tick(), seed=model._seed)
+        return forward_all(layers, x.copy(), ctx)  # a user's own layer may overwrite its input
+
+
+def _loss(model: Model, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray) -> float:
+    with model._working():
+        tally = Tally(model._loss, model._ops)
+        tally.add(_forward(model, layers, x), y, 1.0, Tick())
+        return tally.read()[0]
+
+
+def _random_batch(model: Model, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    x, shape = generator.standard_normal((SAMPLES, *model.input_shape)), model._network.output_shape
+    if isinstance(model._loss, Quadratic):
+        return x, model._targets(generator.standard_normal((SAMPLES, *shape)), SAMPLES)
+    return x, model._targets(generator.integers(max(shape[0], 2), size=SAMPLES), SAMPLES)

@@ -1,0 +1,100 @@
+"""Checks the backends on this very machine, against a float64 training pass on NumPy."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from cnnlab import layers as L
+from cnnlab.backends import BackendName, Precision, cuda
+from cnnlab.backends.cuda import safety_net
+from cnnlab.backends.cuda.precision import reals_of
+from cnnlab.backends.cuda.real import Real
+from cnnlab.backends.cuda.selftest import block_differences, differences
+from cnnlab.layers.base import Layer
+from cnnlab.model import Model
+from cnnlab.training.trainer import Trainer
+
+FLOAT32_TOLERANCE = 1e-3
+
+
+class Check(NamedTuple):
+    name: str
+    difference: float
+    tolerance: float = FLOAT32_TOLERANCE
+
+    @property
+    def passed(self) -> bool:
+        return self.difference <= self.tolerance  # NaN does not pass
+
+
+def numpy_checks() -> Iterator[Check]:
+    networks = _smooth_layers(), _kinked_layers()
+    found = [_gradient_difference(layers, "numpy", "fp32") for layers in networks]
+    yield Check("NumPy's gradients in fp32", float(np.max(found)))
+
+
+def cuda_checks() -> Iterator[Check]:
+    """Four for each precision that the card has, and one of training."""
+    for real in reversed(reals_of(cuda.open_gpu().device)):
+        precision = cast(Precision, real.name)
+        gpu = cuda.open_gpu(precision)
+        yield _trials("the tuned convolutions against the plain one", differences(gpu, real), real)
+        yield _trials("the fused blocks against the plain ops", block_differences(gpu), real)
+
+        # Rounding moves each value by about ε. It also flips about a share ε of the ReLUs and pool
+        # winners, and each of those gradients is then wholly different: about √ε of the norm.
+        for name, layers, tolerance in [
+            ("a smooth network", _smooth_layers(), 8 * real.epsilon),
+            ("ReLUs and max pools", _kinked_layers(), 4 * real.epsilon**0.5),
+        ]:
+            difference = _gradient_difference(layers, "cuda", precision)
+            tolerance = FLOAT32_TOLERANCE if precision == "fp32" else tolerance
+            yield Check(f"the GPU's gradients in {precision} for {name}", difference, tolerance)
+    found = [_training_difference(optimizer) for optimizer in ("sgd", "adam")]
+    yield Check("the GPU's replayed steps in fp32, with SGD and Adam", float(np.max(found)))
+
+
+def _trials(what: str, found: dict[str, float], real: Real) -> Check:
+    wrong = [variant for variant, value in found.items() if not value <= safety_net.TOLERANCE]
+    which = ", ".join(wrong) or f"{len(found)} in {real.name}"
+    return Check(f"{what}: {which}", float(np.max(list(found.values()))), safety_net.TOLERANCE)
+
+
+def _smooth_layers() -> list[Layer]:
+    return [
+        *(L.Conv(32), L.GELU(), L.AvgPool(2)),
+        *(L.Conv(32, bias=False), L.BatchNorm(), L.GELU(), L.AvgPool(2)),
+        *(L.Flatten(), L.Dropout(0.25), L.Dense(5)),
+    ]
+
+
+def _kinked_layers() -> list[Layer]:
+    return [
+        *(L.Conv(32), L.ReLU(), L.MaxPool(2)),
+        *(L.Conv(32, bias=False), L.BatchNorm(), L.ReLU(), L.MaxPool(2)),
+        *(L.Flatten(), L.Dense(32), L.ReLU(), L.Dense(5)),
+    ]
+
+
+def _gradient_difference(layers: list[Layer], backend: BackendName, precision: Precision) -> float:
+    """The largest ‖gradient − reference‖ / ‖reference‖ among a small network's parameters."""
+    generator = np.random.default_rng(0)
+    x, y = generator.standard_normal((16, 8, 8, 3)), generator.integers(5, size=16)
+    _, got = Model(layers, x.shape[1:], backend=backend, precision=precision).gradients(x, y)
+    _, wanted = Model(layers, x.shape[1:], backend="numpy", precision="fp64").gradients(x, y)
+    norm = np.linalg.norm
+    return float(np.max([norm(got[name] - wanted[name]) / norm(wanted[name]) for name in wanted]))
+
+
+def _training_difference(optimizer: str) -> float:
+    """The same for how far four steps move the weights: batches, the update and the graph."""
+    generator, moves = np.random.default_rng(0), []
+    x, y = generator.integers(256, size=(16, 4, 4, 3), dtype=np.uint8), np.arange(16) % 5
+    settings: list[tuple[BackendName, Precision]] = [("cuda", "fp32"), ("numpy", "fp64")]
+    for backend, precision in settings:
+        model = Model([L.Flatten(), L.Dense(5)], x.shape[1:], backend=backend, precision=precision)
+        before = model.state_dict()["dense1.weight"]
+        Trainer(model, optimizer, 4, augment={"flip": True, "shift": 1}, clip_norm=1).fit(x, y)
+        moves.append(model.state_dict()["dense1.weight"] - before)
+    return float(np.linalg.norm(moves[0] - moves[1]) / np.linalg.norm(moves[1]))

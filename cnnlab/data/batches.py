@@ -1,0 +1,57 @@
+"""Samples in the backend's memory, and the batches drawn from them."""
+
+import numpy as np
+
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.base import Array, Backend, Clock
+from cnnlab.data.preprocessing import Preprocessing
+
+
+class Samples:
+    """Images stay uint8 here. Only a batch is turned into floats, as it is drawn.
+
+    With `streamed`, the samples of one step, the set stays on the host and is fetched step by step.
+    """
+
+    def __init__(
+        self,
+        ops: Backend,
+        x: np.ndarray,
+        y: np.ndarray | None,
+        preprocessing: Preprocessing,
+        augmentation: Augmentation | None = None,
+        streamed: int | None = None,
+    ) -> None:
+        self.ops, self.count, self.augmentation = ops, len(x), augmentation
+        self.streamed = streamed
+        self.x = self._place(x)
+        self.y = None if y is None else self._place(y)
+        self.scale, self.offset = (
+            ops.upload(values.astype(ops.dtype)) for values in preprocessing.scale_and_offset(x)
+        )
+        self._host_order = np.arange(len(x), dtype=np.int32)
+        self.order = ops.upload(self._host_order)
+
+    def _place(self, values: np.ndarray) -> Array:
+        return self.ops.stream(values, self.streamed) if self.streamed else self.ops.upload(values)
+
+    def reorder(self, order: np.ndarray) -> None:
+        self._host_order = order
+        self.ops.write(self.order, order)
+
+    def fetch(self, position: int, count: int) -> None:
+        """Makes sure that the backend has the `count` samples from that position in the order."""
+        if self.streamed:
+            rows = self._host_order[position : position + count]
+            self.ops.fetch(self.x, rows, position)
+            if self.y is not None:
+                self.ops.fetch(self.y, rows, position)
+
+    def inputs(self, count: int, clock: Clock) -> Array:
+        """The `count` samples from the clock's position in the order."""
+        return self.ops.gather_inputs(
+            self.x, self.order, count, clock, self.scale, self.offset, self.augmentation
+        )
+
+    def targets(self, count: int, clock: Clock) -> Array:
+        return self.ops.gather_targets(self.y, self.order, count, clock)

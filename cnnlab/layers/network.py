@@ -1,0 +1,61 @@
+"""A list of layers with their names and shapes worked out. It holds no weights yet."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from cnnlab.layers.base import Layer, walk
+from cnnlab.layers.chain import build_all
+from cnnlab.support.errors import OptionError, under
+from cnnlab.support.options import Count, Options
+
+
+@dataclass
+class Architecture(Options):
+    """A config's `model` section."""
+
+    input: list[Count]
+    layers: list[Layer]
+
+    def check(self) -> None:
+        if len(self.input) not in (1, 3):
+            raise OptionError(
+                f"{self.input} is neither [height, width, channels] nor [features].", "input"
+            )
+        if not self.layers:
+            raise OptionError("a model needs at least one layer.", "layers")
+
+
+class Network:
+    """Every shape, and so every shape error, is known before data is read or memory is taken."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        # Copies, so that one layer object can stand in several places and several models.
+        self.architecture = Architecture.parse(architecture.plain())
+        self.layers = self.architecture.layers
+        self.input_shape = tuple(self.architecture.input)
+        with under("layers"):
+            _give_names(self.layers, Counter(), {"input"})
+            _check_whitening(self.layers)
+            self.output_shape = build_all(self.layers, self.input_shape)
+        self.parameters = [p for layer in walk(self.layers) for p in layer.parameters]
+
+
+def _check_whitening(layers: list[Layer]) -> None:
+    for index, layer in enumerate(layers):
+        for one in walk([layer]):
+            if getattr(one, "init", None) == "whitening" and one is not layers[0]:
+                problem = "whitening is fitted to the images, so only the first layer can have it."
+                raise OptionError(f"{one.name}: {problem}", index)
+
+
+def _give_names(layers: list[Layer], counts: Counter[str], taken: set[str]) -> None:
+    """Counts each kind from 1 in reading order: conv1, batchnorm1, conv2."""
+    for index, layer in enumerate(layers):
+        counts[layer.kind] += 1
+        layer.name = layer.name or f"{layer.kind}{counts[layer.kind]}"
+        if layer.name in taken:
+            raise OptionError(f"the name '{layer.name}' is taken. Give each layer its own.", index)
+        taken.add(layer.name)
+        for option, branch in layer.branches().items():
+            with under(index, layer.kind, option):
+                _give_names(branch, counts, taken)

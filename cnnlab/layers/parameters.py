@@ -1,0 +1,96 @@
+"""A model's numbers, as named views of a few flat buffers.
+
+With every trainable weight in one buffer and every gradient in another, an optimizer's step is
+one pass over two arrays, however many layers there are.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cnnlab.backends.base import Array, Backend, Shape
+from cnnlab.layers.initialization import Init, draw
+from cnnlab.support.errors import InputError
+from cnnlab.support.randomness import stream_key
+
+ALIGNMENT = 64  # values; each view starts on a boundary that suits any vector load
+
+
+@dataclass(eq=False)
+class Parameter:
+    """A layer declares it with a shape; `Parameters` gives it memory later."""
+
+    name: str
+    shape: Shape
+    init: Init | float  # a random rule, or a constant
+    trainable: bool
+    statistic: bool = False  # measured from the data, not learned, as a running mean is
+    for_ops: bool = True  # if not, a user's own layer reads it through `ctx.xp`
+    value: Array = None
+    grad: Array = None  # a built-in layer gets none unless it is trainable
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def initial_value(self, seed: int) -> np.ndarray:
+        if isinstance(self.init, str):
+            return draw(self.init, self.shape, stream_key(seed, self.name))
+        return np.full(self.shape, self.init)
+
+
+class Parameters:
+    """Allocates the parameters. The trainable ones lie in `weights`, matched by `gradients`."""
+
+    def __init__(self, parameters: Sequence[Parameter], ops: Backend) -> None:
+        self.ops = ops
+        self.all = list(parameters)
+        self.trainable = [parameter for parameter in parameters if parameter.trainable]
+        self.statistics = [parameter for parameter in parameters if parameter.statistic]
+        self.spans: dict[str, slice] = {}
+        self.size = 0
+        for parameter in self.trainable:
+            start, self.size = self.size, self.size + -(-parameter.size // ALIGNMENT) * ALIGNMENT
+            self.spans[parameter.name] = slice(start, self.size)
+
+        self.weights, self.gradients = ops.zeros((self.size,)), ops.zeros((self.size,))
+        weights, gradients = self.views(self.weights), self.views(self.gradients)
+        self.fixed = {p.name: ops.zeros(p.shape) for p in self.all if not p.trainable}
+        self.values = {p.name: (weights if p.trainable else self.fixed)[p.name] for p in self.all}
+        for p in self.all:
+            p.value, p.grad = self.values[p.name], gradients.get(p.name)
+            if not p.for_ops:  # a frozen one's gradient goes nowhere, so its layer need not ask
+                grad = ops.zeros(p.shape) if p.grad is None else p.grad
+                p.value, p.grad = ops.to_xp(p.value), ops.to_xp(grad)
+
+    def views(self, flat: Array) -> dict[str, Array]:
+        """A buffer that is laid out like `weights`, by parameter name."""
+        return {p.name: flat[self.spans[p.name]][: p.size].reshape(p.shape) for p in self.trainable}
+
+    def initialize(self, seed: int) -> None:
+        for parameter in self.all:
+            self.ops.write(self.values[parameter.name], parameter.initial_value(seed))
+
+
+def download_all(ops: Backend, arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
+    return {name: ops.download(array) for name, array in arrays.items()}
+
+
+def write_all(ops: Backend, arrays: Mapping[str, Array], tensors: Mapping[str, np.ndarray]) -> None:
+    """Fills each array from the tensor of its name. If one does not fit, nothing changes."""
+    tensors = {name: np.asarray(tensor) for name, tensor in tensors.items()}
+    problems = [f"{name} is not in the model" for name in tensors if name not in arrays]
+    for name, array in arrays.items():
+        if (tensor := tensors.get(name)) is None:
+            problems.append(f"{name} is missing")
+        elif tensor.shape != array.shape:
+            problems.append(f"{name} has shape {tensor.shape}, not {array.shape}")
+        elif tensor.dtype.kind not in "fiu" or not (abs(tensor) <= np.finfo(ops.dtype).max).all():
+            problems.append(f"{name} holds values that are not finite numbers")
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(f"the tensors do not fit the model: {'; '.join(problems[:5])}{more}.")
+    for name, array in arrays.items():
+        ops.write(array, tensors[name])

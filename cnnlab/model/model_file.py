@@ -1,0 +1,235 @@
+"""The model file: plain safetensors, with a JSON description in its metadata.
+
+docs/resuming.md gives the format, and docs/limits.md the limits. Reading one never runs code.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from cnnlab.backends import Precision
+from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.data.source import DataSource
+from cnnlab.layers.network import Architecture, Network
+from cnnlab.losses import Loss
+from cnnlab.support import machine
+from cnnlab.support.errors import InputError, RunError, under
+from cnnlab.support.files import write_atomically
+from cnnlab.support.options import Options, Seed, Text
+
+FORMAT_VERSION = 2
+BEST, LAST = "best.safetensors", "last.safetensors"
+TRAINING_PREFIX = "training/"  # no layer's name has a slash
+
+MAX_HEADER_BYTES = 50_000_000  # the tensors' names and shapes, and all the metadata
+MAX_DEPTH = 100  # of the metadata's JSON
+MAX_MODEL_VALUES = 100_000  # in the JSON of the layers, where a convolution takes 9
+NUMPY_TYPES = {"BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"}
+
+
+@dataclass
+class Description(Options):
+    """All that a model needs besides its tensors."""
+
+    model: Architecture
+    loss: Loss
+    precision: Precision
+    seed: Seed
+    classes: list[Text] | None
+    preprocessing: Preprocessing
+    data: Any  # the `data` section of the config that trained it, if one did
+
+
+@dataclass
+class ModelFile:
+    description: Description
+    tensors: dict[str, np.ndarray]
+    # Only in a checkpoint:
+    training: dict[str, Any] | None = None
+    training_tensors: dict[str, np.ndarray] | None = None
+
+
+def find(path: Path) -> Path:
+    """The file itself, or a run folder's best model if it has one, else its last."""
+    with reading(path):
+        for file in [path / BEST, path / LAST] if path.is_dir() else [path]:
+            if file.is_file():
+                return file
+    raise InputError(f"{path}: no model is there. Give a .safetensors file or a run's folder.")
+
+
+def write(path: Path, content: ModelFile) -> None:
+    extra = content.training_tensors or {}
+    tensors = content.tensors | {TRAINING_PREFIX + name: value for name, value in extra.items()}
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise RunError(f"{name} holds NaN or infinite values, so {path} was not written.")
+    try:
+        encoded = _encode(content.description.plain(), content.training, tensors)
+    except InputError as error:
+        raise RunError(f"{path}: was not written, as it could not be read back: {error}") from error
+    write_atomically(path, encoded)
+
+
+def read(path: Path) -> ModelFile:
+    """The file's contents, checked before anything that they merely declare takes memory."""
+    with reading(path):
+        metadata, tensors = _read_whole(path)
+        description = json.loads(metadata["description"])
+        training = json.loads(metadata.get("training", "null"))
+        _check_json(description, training)
+        weights: dict[str, np.ndarray] = {}
+        training_tensors: dict[str, np.ndarray] = {}
+        for name, tensor in tensors.items():
+            own = training_tensors if name.startswith(TRAINING_PREFIX) else weights
+            own[name.removeprefix(TRAINING_PREFIX)] = tensor
+        content = ModelFile(Description.parse(description), weights, training, training_tensors)
+        _check_parts_agree(content)
+        return content
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in whatever its contents make go wrong."""
+    wrong_values = (ValueError, TypeError, LookupError, OverflowError)
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error}") from error
+    except MemoryError as error:
+        raise InputError(f"{path}: does not fit in the memory that is free.") from error
+    except RecursionError as error:  # json gives up before the levels can be counted
+        raise InputError(f"{path}: its metadata nests deeper than {MAX_DEPTH} levels.") from error
+    except (safetensors.SafetensorError, *wrong_values) as error:
+        raise InputError(f"{path}: is cut short, damaged or not a model file ({error}).") from error
+
+
+def checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
+    """The CRC-32, as 8 hex digits, of the other metadata and then the tensors, each by name.
+
+    A metadata entry counts as "KEY\\nVALUE\\n" in UTF-8. A tensor counts as a line such as
+    "conv1.bias float32 [4]\\n", then its little-endian bytes.
+    """
+    crc = 0
+    for key in sorted(metadata.keys() - {"checksum"}):
+        crc = zlib.crc32(f"{key}\n{metadata[key]}\n".encode(), crc)
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype.name} {list(tensor.shape)}\n".encode(), crc)
+        crc = zlib.crc32(np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data, crc)
+    return f"{crc:08x}"
+
+
+def check_size(path: Path) -> None:
+    """Refuses a safetensors file, ours or another's, that is too large to read."""
+    with path.open("rb") as file:
+        _check_header_size(file.read(9))
+    size, memory = path.stat().st_size, machine.memory_limit()
+    if memory is not None and size > memory:
+        raise InputError(f"it takes {size:,} bytes, and there are {memory:,} bytes of memory.")
+
+
+def _encode(description: Any, training: Any, tensors: dict[str, np.ndarray]) -> bytes:
+    _check_json(description, training)
+    metadata = {"cnnlab_format": str(FORMAT_VERSION), "description": json.dumps(description)}
+    if training is not None:
+        metadata["training"] = json.dumps(training)
+    # safetensors stores an array's memory as it lies, whatever its strides.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    encoded = safetensors.numpy.save(tensors, metadata | {"checksum": checksum(metadata, tensors)})
+    _check_header_size(encoded[:9])
+    return encoded
+
+
+def _read_whole(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The metadata and the tensors, if they are of a known format and are as they were written."""
+    check_size(path)
+    with safetensors.safe_open(path, framework="numpy") as file:
+        metadata, names = file.metadata() or {}, file.keys()
+        version = _version(metadata)
+        for name in names:
+            if (dtype := file.get_slice(name).get_dtype()) not in NUMPY_TYPES:
+                raise InputError(f"it is damaged: {name} holds {dtype} values.")
+        tensors = {name: file.get_tensor(name) for name in names}
+    # Format 1 has no checksum. But one changed byte must not make a later file pass for that.
+    has_checksum = version != 1 or "checksum" in metadata
+    if has_checksum and metadata.get("checksum") != checksum(metadata, tensors):
+        raise InputError("it is damaged: it does not match its checksum. Use another copy.")
+    return metadata, tensors
+
+
+def _version(metadata: dict[str, str]) -> int:
+    if "cnnlab_format" not in metadata:
+        raise InputError("this safetensors file was not written by cnnlab.")
+    if (version := int(metadata["cnnlab_format"])) > FORMAT_VERSION:
+        raise InputError(
+            f"it has format {version}, and this cnnlab reads up to {FORMAT_VERSION}. "
+            "Upgrade cnnlab."
+        )
+    return version
+
+
+def _check_header_size(start: bytes) -> None:
+    """A safetensors file starts with 8 bytes that give its header's length, then that JSON."""
+    if start[8:] == b"{" and int.from_bytes(start[:8], "little") > MAX_HEADER_BYTES:
+        raise InputError(f"its header is damaged, or takes more than {MAX_HEADER_BYTES:,} bytes.")
+
+
+def _check_json(description: Any, training: Any) -> None:
+    for depth, _ in enumerate(_levels([description, training]), start=1):
+        if depth > MAX_DEPTH:
+            raise InputError(f"its metadata nests deeper than {MAX_DEPTH} levels.")
+    if not isinstance(description, dict) or not isinstance(training, dict | None):
+        raise InputError("it is damaged: its metadata is not a set of 'key: value' entries.")
+    if sum(map(len, _levels([description.get("model")]))) > MAX_MODEL_VALUES:
+        raise InputError(f"its layers take more than {MAX_MODEL_VALUES:,} values to describe.")
+
+
+def _levels(values: list[Any]) -> Iterator[list[Any]]:
+    """These JSON values, then all that they hold, then all that those hold, and so on."""
+    while values:
+        yield values
+        lists = [value for value in values if isinstance(value, list)]
+        lists += [list(value.values()) for value in values if isinstance(value, dict)]
+        values = [item for items in lists for item in items]
+
+
+def _check_parts_agree(content: ModelFile) -> None:
+    description = content.description
+    with under("model"):
+        network = Network(description.model)  # shapes only
+    _check_tensors(content.tensors, network)
+    outputs = max(math.prod(network.output_shape), 2)  # one output tells two classes apart
+    if description.classes is not None and len(description.classes) != outputs:
+        raise InputError(f"it has {len(description.classes)} names for {outputs} classes.")
+    if normalization := description.preprocessing.normalization:
+        with under("preprocessing", "normalization"):
+            normalization.check_channels(network.input_shape[-1])
+    if description.data is not None:
+        with under("data"):
+            DataSource.from_mapping(description.data)
+
+
+def _check_tensors(tensors: dict[str, np.ndarray], network: Network) -> None:
+    """So a model never takes much more memory than its file does."""
+    shapes = {parameter.name: parameter.shape for parameter in network.parameters}
+    problems = []
+    for name, shape in shapes.items():
+        if name not in tensors:
+            problems.append(f"{name} is missing")
+        elif tensors[name].shape != shape:
+            problems.append(f"{name} has shape {tensors[name].shape}, not {shape}")
+    problems += [f"{name} is not in the model" for name in tensors if name not in shapes]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(f"its tensors do not fit its layers: {'; '.join(problems[:5])}{more}.")

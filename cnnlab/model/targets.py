@@ -1,0 +1,93 @@
+"""Checks that the network's end, the loss and the targets fit each other."""
+
+import math
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cnnlab.data.preprocessing import as_finite, as_numbers
+from cnnlab.layers.base import Layer, show_shape
+from cnnlab.layers.network import Network
+from cnnlab.losses import CrossEntropy, Loss, Quadratic
+from cnnlab.support.errors import InputError, OptionError
+
+
+def check_outputs(network: Network, loss: Loss) -> None:
+    """Raises an OptionError at the last layer if the loss cannot take what it gives."""
+    if isinstance(loss, Quadratic):
+        return
+    last, shape = network.layers[-1], network.output_shape
+    problem = ""
+    if len(shape) != 1:
+        problem = (
+            f"gives {show_shape(shape)}, but {loss.kind} needs a vector. End in a dense layer."
+        )
+    elif last.kind in ("softmax", "sigmoid") and last.kind != loss.final:
+        problem = f"ends the model, but {loss.kind} goes with {loss.final}. Change one of them."
+    elif any(layer.kind == loss.final for layer in _tail(network)[:-1]):
+        problem = f"follows the {loss.final}, which would then be applied twice. Put that last."
+    elif isinstance(loss, CrossEntropy) and shape == (1,):
+        problem = "gives one output, whose softmax is always 1. Use two, or binary_cross_entropy."
+    if problem:
+        raise OptionError(f"{last.name} {problem}", "model", "layers", len(network.layers) - 1)
+    weights = loss.class_weights if isinstance(loss, CrossEntropy) else None
+    if isinstance(weights, list) and len(weights) != shape[0]:
+        problem = f"there are {len(weights)} weights for {shape[0]} outputs."
+        raise OptionError(problem, "loss", "class_weights")
+
+
+def _tail(network: Network) -> list[Layer]:
+    """The activations and the like that end the network."""
+    return [*takewhile(lambda layer: not layer.has_own_values, reversed(network.layers))][::-1]
+
+
+def as_targets(
+    values: ArrayLike, count: int, network: Network, loss: Loss, dtype: np.dtype, name: str = "y"
+) -> np.ndarray:
+    """Class labels (N,) as int32, or else target values (N, outputs) of `dtype`."""
+    y, outputs = as_numbers(values, name), math.prod(network.output_shape)
+    if len(y) != count:
+        raise InputError(f"{name} has {len(y)} targets for {count} samples.")
+    one_each = y.size == count
+    if not one_each and y.shape[1:] != network.output_shape:
+        raise InputError(
+            f"{name} has shape {y.shape}, but the model gives {show_shape(network.output_shape)}. "
+            "Pass a class label for each sample, or a value for each output."
+        )
+    yes_or_no = y.dtype.kind != "f" and y.min() >= 0 and y.max() <= 1
+    if one_each and (outputs > 1 or yes_or_no):
+        return _as_labels(y.reshape(count), max(outputs, 2), name)
+    y = as_finite(y.reshape(count, outputs), dtype, name)
+    if not isinstance(loss, Quadratic) and (y.min() < 0 or y.max() > 1):
+        raise InputError(
+            f"{name} runs from {y.min():g} to {y.max():g}, but {loss.kind} needs targets from "
+            "0 to 1. Labels count from 0; to predict any number, use the quadratic loss."
+        )
+    if isinstance(loss, CrossEntropy) and not np.allclose(y.sum(axis=1), 1, atol=1e-2):
+        raise InputError(
+            f"{name} has rows that do not add up to 1, as cross_entropy needs. For several "
+            "classes in one sample, use binary_cross_entropy."
+        )
+    return y
+
+
+def has_accuracy(targets: np.ndarray, loss: Loss) -> bool:
+    """Regression has no right or wrong answers."""
+    return targets.ndim == 1 or not isinstance(loss, Quadratic)
+
+
+def _as_labels(y: np.ndarray, classes: int, name: str) -> np.ndarray:
+    y = as_finite(y, np.dtype(np.float64), name)
+    if (y != np.round(y)).any():
+        raise InputError(
+            f"{name} holds fractions, but with {classes} outputs one number for each sample "
+            "must be a class label. To predict a number, use one output and the quadratic loss."
+        )
+    if y.min() < 0 or y.max() >= classes:
+        hint = " Subtract 1." if (y.min(), y.max()) == (1, classes) else ""
+        raise InputError(
+            f"{name} has labels from {y.min():g} to {y.max():g}, but labels count from 0, so "
+            f"{classes} outputs take 0 to {classes - 1}.{hint}"
+        )
+    return y.astype(np.int32)

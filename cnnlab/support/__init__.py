@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, options, randomness, files and the machine."""

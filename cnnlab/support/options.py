@@ -1,0 +1,213 @@
+"""Dataclasses whose fields are their YAML options.
+
+Layers, losses, optimizers, schedules and the config's sections all derive from `Options`. A field's
+annotation converts and checks its value, so YAML and Python meet the same rules.
+"""
+
+import re
+from dataclasses import MISSING, Field, dataclass, fields
+from functools import cache, reduce
+from operator import or_
+from os import PathLike
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
+
+import numpy as np
+import pydantic
+
+from cnnlab.support.errors import OptionError, suggest, under
+
+
+def rule(description: str, **limits: Any) -> Any:
+    """An annotation with limits, and the words that end "… is not" when a value breaks them."""
+    return pydantic.Field(description=description, **limits)
+
+
+LARGEST = 2**31 - 1
+Count = Annotated[int, rule("a whole number from 1 to 2³¹ − 1", ge=1, le=LARGEST)]
+Whole = Annotated[int, rule("a whole number from 0 to 2³¹ − 1", ge=0, le=LARGEST)]
+Seed = Annotated[int, rule("a whole number from 0 to 2³² − 1", ge=0, lt=2**32)]
+Number = Annotated[float, rule("a number", allow_inf_nan=False)]
+Positive = Annotated[float, rule("a number above 0", gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, rule("a number, 0 or more", ge=0, allow_inf_nan=False)]
+Share = Annotated[float, rule("a number from 0 up to, but not including, 1", ge=0, lt=1)]
+Flag = Annotated[bool, rule("true or false")]
+Text = Annotated[str, rule("a piece of text", min_length=1)]
+
+
+@dataclass
+class Options:
+    def __post_init__(self) -> None:
+        for name, hint in _hints(type(self)).items():
+            with under(name):
+                setattr(self, name, convert(hint, getattr(self, name)))
+        self.check()
+
+    def check(self) -> None:
+        """Raises an OptionError if the options do not go together."""
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        """From the form that a config gives it."""
+        return cls.from_mapping(data)
+
+    def plain(self) -> Any:
+        """The form that `parse` reads: dicts, lists, numbers and text, with no default left out."""
+        return {name: _plain(getattr(self, name)) for name in _hints(type(self))}
+
+    @classmethod
+    def advice(cls, unknown: str, names: list[str]) -> str:
+        return suggest(unknown, names)
+
+    @classmethod
+    def from_mapping(cls, data: Any) -> Self:
+        names = list(_hints(cls))
+        if not isinstance(data, dict | None):
+            raise OptionError(
+                f"{show(data)} is not a set of 'key: value' options, or {{}} for none."
+            )
+        data = data or {}
+        for key in data:
+            if str(key)[:1].isdecimal():  # {lr: 0,001} is two entries to YAML
+                raise OptionError("a comma has split a number. Write decimals with a point.", key)
+            if ":" in str(key) or "=" in str(key):
+                raise OptionError("write an option as 'key: value', with the space.", key)
+            if key not in names:
+                raise OptionError(f"unknown option. {cls.advice(str(key), names)}", key)
+        for field in fields(cls):
+            if _required(field) and field.name not in data:
+                raise OptionError(f"'{field.name}' is missing.")
+        return cls(**data)
+
+
+@dataclass
+class Choice(Options):
+    """One of a family, picked by name: `adam`, or `{name: adam, lr: 0.1}`.
+
+    A family's base class says `class Loss(Choice, family="loss")`, and each member
+    `class Quadratic(Loss, kind="quadratic")`.
+    """
+
+    kind: ClassVar[str]
+    family: ClassVar[str]
+    kinds: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls, family: str = "", kind: str = "") -> None:
+        if family:
+            cls.family, cls.kinds = family, {}
+        if kind:
+            cls.kind = kind
+            cls.kinds[kind] = cls
+
+    @classmethod
+    def lookup(cls, name: Any) -> type[Self]:
+        """The member of that kind. `leaky_relu` and `LeakyReLU` are the same."""
+        for kind, member in cls.kinds.items():
+            if kind.replace("_", "") == str(name).lower().replace("_", ""):
+                return member
+        raise OptionError(f"{show(name)} is not a {cls.family}. {suggest(str(name), cls.kinds)}")
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        if not isinstance(data, dict):
+            return cls.lookup(data).from_mapping({})
+        if "name" not in data:
+            raise OptionError(f"'name' is missing. Choose from: {', '.join(cls.kinds)}.")
+        with under("name"):
+            member = cls.lookup(data["name"])
+        return member.from_mapping({key: value for key, value in data.items() if key != "name"})
+
+    def plain(self) -> Any:
+        return {"name": self.kind, **super().plain()}
+
+
+def convert(hint: Any, value: Any) -> Any:
+    """`value` as the type that `hint` names. Every scalar of a YAML file arrives as text."""
+    if hint is Any:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, type) and issubclass(value, Options):
+        raise OptionError(f"{value.__name__} is a class. Call it: {value.__name__}(...).")
+    if type(None) in get_args(hint):
+        hint = reduce(or_, (choice for choice in get_args(hint) if choice is not type(None)))
+        return None if value is None else convert(hint, value)
+    if isinstance(hint, type) and issubclass(hint, Options):
+        return value if isinstance(value, hint) else hint.parse(value)
+    if value is None:
+        raise OptionError("the value is missing.")
+    if get_origin(hint) is list:
+        return _convert_list(get_args(hint)[0], value)
+    if get_origin(hint) is Literal:
+        if str(value).lower() not in get_args(hint):
+            raise OptionError(f"{show(value)} is unknown. {suggest(str(value), get_args(hint))}")
+        return str(value).lower()
+    return _convert_scalar(hint, value)
+
+
+def checked(name: str, hint: Any, value: Any) -> Any:
+    """`convert`, for the argument `name` of a function."""
+    with under(name):
+        return convert(hint, value)
+
+
+def show(value: Any) -> str:
+    """A value, short enough for a message."""
+    text = "nothing" if value is None else repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _convert_list(hint: Any, values: Any) -> list[Any]:
+    if not isinstance(values, list | tuple):
+        raise OptionError(f"{show(values)} is not a list. Write [a, b], or '- a' on each line.")
+    converted = []
+    for index, value in enumerate(values):
+        with under(index):
+            converted.append(convert(hint, value))
+    return converted
+
+
+def _convert_scalar(hint: Any, value: Any) -> Any:
+    # A user's own layer may annotate a field with a bare type, which has no rule.
+    base, *_, last = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
+    description = getattr(last, "description", f"a valid {getattr(base, '__name__', base)}")
+    if base is str and type(value) is not bool and isinstance(value, PathLike | int):
+        value = str(value)  # as it would be in YAML
+    try:
+        result = _adapter(hint).validate_python(
+            value.lower() if isinstance(value, str) and base is not str else value
+        )
+        if isinstance(result, bool) or not isinstance(value, bool):  # True is not a count of 1
+            return result
+    except pydantic.ValidationError:
+        pass
+    problem = f"{show(value)} is not {description}."
+    if re.fullmatch(r"-?\d+,\d+(e-?\d+)?", str(value)):
+        problem += " Write decimals with a point, and thousands without a comma."
+    raise OptionError(problem)
+
+
+@cache
+def _adapter(hint: Any) -> "pydantic.TypeAdapter[Any]":
+    return pydantic.TypeAdapter(hint)
+
+
+_annotations: Any = cache(get_type_hints)
+
+
+def _hints(cls: Any) -> dict[str, Any]:
+    """Each option's annotation, with the options that a whole family shares last."""
+    hints = _annotations(cls, include_extras=True)
+    return {
+        field.name: hints[field.name]
+        for field in sorted(fields(cls), key=lambda f: bool(f.kw_only))
+    }
+
+
+def _required(field: Field[Any]) -> bool:
+    return field.default is MISSING and field.default_factory is MISSING
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.plain() if isinstance(value, Options) else value

@@ -1,0 +1,72 @@
+"""What training has achieved so far, and whether that is a reason to stop."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from cnnlab.support.errors import InputError
+from cnnlab.support.options import NonNegative, Number, Options, Whole
+from cnnlab.support.tables import html_table
+
+Row = dict[str, Any]
+"""One epoch of the history."""
+
+COLUMNS = {"epoch", "loss", "accuracy", "lr", "seconds", "images_per_second"}
+
+
+class History(list[Row]):
+    """A dict for each epoch. A notebook shows it as a table."""
+
+    @classmethod
+    def parse(cls, rows: Any) -> "History":
+        """From a checkpoint's JSON."""
+        for epoch, row in enumerate(rows, start=1):
+            if not (_is_row(row, epoch) and row.keys() == rows[0].keys()):
+                raise InputError(f"it is damaged: its record of epoch {epoch} makes no sense.")
+        return cls(rows)
+
+    def _repr_html_(self) -> str:
+        columns = list(dict.fromkeys(key for row in self for key in row))
+        cells = [[_show(row.get(key)) for key in columns] for row in self]
+        if len(cells) > 40:
+            cells[20:-20] = [["…"] * len(columns)]
+        return html_table(columns, cells)
+
+
+def _is_row(row: Any, epoch: int) -> bool:
+    if not isinstance(row, dict) or not row.keys() >= COLUMNS or row["epoch"] != epoch:
+        return False
+    return all(
+        isinstance(value, float) or key == "epoch" or (value is None and "accuracy" in key)
+        for key, value in row.items()
+    )
+
+
+def _show(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+@dataclass
+class Unfinished(Options):
+    """How far the epoch after the history's last one has come."""
+
+    steps: Whole = 0
+    seconds: NonNegative = 0.0
+    totals: list[list[Number]] = field(default_factory=list)  # each rank's, as in a Tally
+
+
+def best_epoch(history: list[Row]) -> int | None:
+    """The first epoch with the lowest validation loss."""
+    rows = [row for row in history if "validation_loss" in row]
+    return min(rows, key=lambda row: row["validation_loss"])["epoch"] if rows else None
+
+
+def reason_to_stop(history: History, tolerance: float | None, patience: int | None) -> str | None:
+    if (
+        tolerance
+        and len(history) > 1
+        and abs(history[-1]["loss"] - history[-2]["loss"]) < tolerance
+    ):
+        return f"the loss changed by less than {tolerance:g}"
+    if patience and (best := best_epoch(history)) and len(history) - best >= patience:
+        return f"the validation loss has not fallen since epoch {best}"
+    return None

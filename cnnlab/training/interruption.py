@@ -1,0 +1,65 @@
+"""Ctrl-C, SIGTERM or a closed terminal: finish the step, save, and only then stop."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cnnlab.support.cluster import Cluster
+from cnnlab.support.errors import Interrupted
+from cnnlab.training.history import Row
+from cnnlab.training.trainer import Listener
+
+ECHO_SECONDS = 0.02  # a wrapper such as `timeout` delivers one signal twice within this time
+HANG_UP = getattr(signal, "SIGHUP", None)  # a closed terminal may send several; Windows sends none
+
+
+def _stopping_signals() -> list[int]:
+    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
+    if HANG_UP and signal.getsignal(HANG_UP) == signal.SIG_DFL:  # which it is not under nohup
+        numbers.append(HANG_UP)
+    return numbers
+
+
+class Interruption(Listener):
+    """It must come after the listener that saves."""
+
+    def __init__(self, folder: Path, cluster: Cluster) -> None:
+        self.folder, self.cluster = folder, cluster
+        self.received, self.when = 0, 0.0
+        self.training = True
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Only the main thread can have signals. The caller's own handlers come back afterwards."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = _stopping_signals() if on_main_thread else []
+        before = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, frame: object) -> None:
+        if not self.training:
+            raise Interrupted(number, "after training, which is saved", self.folder)
+        if not self.received:
+            self.received, self.when = number, time.monotonic()
+        elif number != HANG_UP and time.monotonic() - self.when > ECHO_SECONDS:
+            raise Interrupted(number, "again, so the work since the last save is lost", self.folder)
+
+    def wants_pause(self) -> bool:
+        return bool(self.received)
+
+    def paused(self) -> None:
+        if number := max(self.cluster.gather(self.received)):  # one rank's signal stops them all
+            raise Interrupted(number, "and saved", self.folder, together=True)
+
+    def epoch_ends(self, row: Row) -> None:
+        self.paused()
+
+    def close(self) -> None:
+        self.training = False

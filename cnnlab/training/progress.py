@@ -1,0 +1,56 @@
+"""What a run tells its user as it goes, on standard error."""
+
+import sys
+
+from tqdm import tqdm
+
+from cnnlab.training.history import Row
+from cnnlab.training.trainer import Listener
+
+
+class Progress(Listener):
+    """A bar during each epoch, on a terminal, and a line after it."""
+
+    def __init__(self, epochs: int, quiet: bool) -> None:
+        self.epochs, self.quiet = epochs, quiet
+        self.bar: tqdm | None = None
+
+    def note(self, text: str) -> None:
+        if not self.quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    def epoch_begins(self, epoch: int, samples: int) -> None:
+        self.bar = tqdm(
+            desc=f"epoch {epoch}/{self.epochs}",
+            total=samples,
+            unit=" images",
+            bar_format="{l_bar}{bar}| {remaining} left, {rate_noinv_fmt}{postfix}",
+            unit_scale=True,
+            leave=False,
+            disable=self.quiet or None,  # None: only on a terminal, so that logs stay readable
+        )
+
+    def progressed(self, samples: int, loss: float, accuracy: float | None) -> None:
+        if self.bar is not None:
+            self.bar.set_postfix_str(show_scores(loss, accuracy), refresh=False)
+            self.bar.update(samples - self.bar.n)
+
+    def epoch_ends(self, row: Row) -> None:
+        self.close()
+        parts = [show_scores(row["loss"], row["accuracy"])]
+        if "validation_loss" in row:
+            scores = show_scores(row["validation_loss"], row["validation_accuracy"])
+            parts.append(f"validation {scores}")
+        parts.append(f"{row['images_per_second']:,.0f} images/s, {row['seconds']:.1f} s")
+        self.note(f"epoch {row['epoch']}/{self.epochs}: {'; '.join(parts)}")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+def show_scores(loss: float, accuracy: float | None, plain_accuracy: float | None = None) -> str:
+    text = f"loss {loss:#.4g}" + ("" if accuracy is None else f", accuracy {accuracy:.2%}")
+    if plain_accuracy is not None:
+        text += f" ({plain_accuracy:.2%} without test-time augmentation)"
+    return text

@@ -1,0 +1,139 @@
+"""One training step: batch → forward → loss → backward → (sum over the ranks) → update."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cnnlab.backends.base import Array, Clock, Replay, Tick
+from cnnlab.config.schema import Training
+from cnnlab.data.batches import Samples
+from cnnlab.layers.base import Context, walk
+from cnnlab.layers.parameters import download_all
+from cnnlab.losses import Tally
+from cnnlab.model import Model
+from cnnlab.optim import Optimizer
+from cnnlab.support.cluster import Cluster
+from cnnlab.support.errors import InputError, OptionError, under
+
+LOSS_SCALE = "loss_scale"
+
+
+class Step:
+    """Holds what lasts from step to step: the optimizer's running averages and the score.
+
+    In fp16 it also holds the loss scale.
+    """
+
+    def __init__(self, model: Model, optimizer: Optimizer, training: Training) -> None:
+        self.model, self.optimizer, self.training = model, optimizer, training
+        self.ops, self.parameters = model._ops, model._parameters
+        if not self.parameters.trainable:
+            raise OptionError("no layer has trainable parameters.", "model", "layers")
+        with under("optimizer"):
+            self.segments = optimizer.segments(self.parameters.spans)
+        flat = (self.parameters.size,)
+        self.slots = {name: self.ops.zeros(flat) for name in optimizer.slots()}
+        # The step's gradient: that of its only batch, or the sum of several.
+        self.gradient = (
+            self.ops.zeros(flat) if training.accumulate > 1 else self.parameters.gradients
+        )
+        self.cluster = Cluster()
+        self.tally = Tally(model._loss, self.ops)
+        self.loss_scale = self.ops.new_loss_scale()
+        # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
+        self.replays = all(one.built_in or one.capturable for one in walk(model._network.layers))
+        # A recorded step reads the memory of its data set, so it must not outlive that set.
+        self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
+
+    def join(self, cluster: Cluster) -> None:
+        """From now on each rank learns from its share of a step's samples."""
+        kinds = cluster.gather(f"{self.ops.name} in {self.ops.precision}")
+        with cluster.all_or_none():
+            if len(set(kinds)) > 1:
+                raise InputError(
+                    f"some ranks run on {' and some on '.join(sorted(set(kinds)))}. "
+                    "Give --backend and --precision values that suit them all."
+                )
+        self.cluster, self._add_up = cluster, self.ops.connect(cluster)
+
+    def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
+        """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
+        samples.fetch(tick.position, count)
+        scored = self.tally.samples
+        if self.cluster.size > 1:
+            self._run_together(samples, tick, count, batch_size)
+        else:
+            clock = self.ops.clock(tick)
+
+            def learn() -> None:
+                self._find_gradient(samples, clock, count, batch_size, count)
+                self._update(clock)
+
+            self._replay(samples, (count, batch_size), learn)
+        self.tally.samples = scored + count  # a replay runs no Python, so it counts nothing
+
+    def _run_together(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
+        """The gradient is a sum over samples, so each rank can add up a part of it.
+
+        All then make the same update, and their weights stay equal.
+        """
+        cluster = self.cluster
+        mine, own_size = cluster.share(count), len(cluster.share(batch_size, rank=0))
+        shares = (len(cluster.share(count, rank)) for rank in range(cluster.size))
+        if any(share % own_size == 1 for share in shares) or own_size == 1:
+            self.adopt_statistics()  # batch norm reads them if it has only one sample
+        clock = self.ops.clock(tick._replace(position=tick.position + mine.start))
+        if mine:
+            work = partial(self._find_gradient, samples, clock, len(mine), own_size, count)
+            self._replay(samples, (count, batch_size), work)
+        else:
+            self.ops.write(self.gradient, np.zeros(self.gradient.shape))
+        self._add_up(self.gradient)
+        self._replay(samples, "update", partial(self._update, clock))
+
+    def _find_gradient(
+        self, samples: Samples, clock: Clock, count: int, batch_size: int, out_of: int
+    ) -> None:
+        """What the `count` samples at the clock add to the gradient of a step of `out_of`."""
+        ops, model = self.ops, self.model
+        for done in range(0, count, batch_size):
+            size = min(batch_size, count - done)
+            if done:
+                clock = ops.advance(clock, batch_size)
+            ctx = Context(ops, training=True, clock=clock, seed=model._seed, learning=True)
+            x, targets = samples.inputs(size, clock), samples.targets(size, clock)
+            model._backpropagate(x, targets, model._loss.weight(out_of), self.tally, ctx)
+            if self.training.accumulate > 1:
+                ops.blend(self.gradient, 1 if done else 0, self.parameters.gradients, 1)
+
+    def _update(self, clock: Clock) -> None:
+        if self.training.clip_norm is not None:
+            self.ops.clip(self.gradient, self.training.clip_norm)
+        weights = self.parameters.weights
+        self.optimizer.update(self.ops, weights, self.gradient, self.slots, self.segments, clock)
+
+    def _replay(self, samples: Samples, key: Hashable, work: Callable[[], None]) -> None:
+        with self.ops.scaling(self.loss_scale):
+            if not self.replays:
+                return work()
+            if samples not in self._replayers:
+                self._replayers[samples] = self.ops.replayer()
+            return self._replayers[samples](key, work)
+
+    def adopt_statistics(self) -> None:
+        """Each rank's batch norms see only its own samples. Rank 0's running averages count."""
+        if self.cluster.size > 1:
+            arrays = {p.name: self.parameters.values[p.name] for p in self.parameters.statistics}
+            for name, values in self.cluster.broadcast(download_all(self.ops, arrays)).items():
+                self.ops.write(arrays[name], values)
+
+    def state(self) -> dict[str, Array]:
+        """The running averages, by names such as "velocity/conv1.weight", and any loss scale."""
+        averages = {
+            f"{slot}/{name}": view
+            for slot, flat in self.slots.items()
+            for name, view in self.parameters.views(flat).items()
+        }
+        return averages if self.loss_scale is None else averages | {LOSS_SCALE: self.loss_scale}
