@@ -38,7 +38,8 @@ cnnlab.Model([Mine()], (2,), "quadratic", "cuda").predict(numpy.eye(2, dtype="f"
     "nccl.py": """
 import sys
 from cupy.cuda import nccl
-from cnnlab.backends.cuda import installation, open_gpu
+from cnnlab.backends.cuda import open_gpu
+from cnnlab.backends.cuda.runtime import installation
 if not nccl.available:
     sys.exit(installation.nccl_advice(open_gpu().device.cuda_version))
 """,

@@ -33,7 +33,7 @@ def test_the_wheel(tmp_path):
         installed = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
         return subprocess.check_output([sys.executable, *arguments], env=installed, text=True)
 
-    found = run("-c", "from cnnlab import resources; print(resources.folder('kernels'))")
+    found = run("-c", "from cnnlab.support import resources; print(resources.folder('kernels'))")
     assert Path(found.strip()) == tmp_path / "installed/cnnlab/kernels"
     short = ["--epochs", "1", "--set", "data.limit=64"]
     assert "accuracy" in run("-m", "cnnlab.train", "--config", "shapes", *short)

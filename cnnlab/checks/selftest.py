@@ -7,9 +7,9 @@ import numpy as np
 
 from cnnlab import layers as L
 from cnnlab.backends import BackendName, Precision, cuda
-from cnnlab.backends.cuda import safety_net
-from cnnlab.backends.cuda.precision import reals_of
-from cnnlab.backends.cuda.real import Real
+from cnnlab.backends.cuda.runtime import safety_net
+from cnnlab.backends.cuda.runtime.precision import reals_of
+from cnnlab.backends.cuda.runtime.real import Real
 from cnnlab.backends.cuda.selftest import block_differences, differences
 from cnnlab.layers.base import Layer
 from cnnlab.model import Model

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.tiles import Plan
-from cnnlab.backends.cuda.trial import Direction
-from cnnlab.backends.cuda.window import Window
+from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda.conv.trial import Direction
+from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.config import load_config
 from cnnlab.layers import Conv
 from cnnlab.layers.base import walk

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from cnnlab.backends.cuda.device import Device
+from cnnlab.backends.cuda.runtime.device import Device
 from scripts.benchmarks.turns import Result
 
 Name = TypeVar("Name")

@@ -13,10 +13,10 @@ from unittest.mock import Mock, patch
 
 from cnnlab import Model
 from cnnlab.backends import cuda
-from cnnlab.backends.cuda.array import DeviceArray
-from cnnlab.backends.cuda.device import Device
-from cnnlab.backends.cuda.grids import Grid
-from cnnlab.backends.cuda.launcher import Launcher
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.device import Device
+from cnnlab.backends.cuda.runtime.grids import Grid
+from cnnlab.backends.cuda.runtime.launcher import Launcher
 from scripts.benchmarks import workloads
 from scripts.benchmarks.workloads import Workload
 

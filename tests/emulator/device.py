@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.backends.cuda.device import Device
+from cnnlab.backends.cuda.runtime.device import Device
 from tests.emulator import build
 from tests.emulator.graphs import Allocation, Graph, Pool
 from tests.needs import missing

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.mma_tiles import TALL
-from cnnlab.backends.cuda.real import BF16
-from cnnlab.backends.cuda.tensor_cores import TensorCores
-from cnnlab.backends.cuda.tiles import Plan
-from cnnlab.backends.cuda.trial import Trial, window_for
+from cnnlab.backends.cuda.conv.mma_tiles import TALL
+from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
+from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda.conv.trial import Trial, window_for
+from cnnlab.backends.cuda.runtime.real import BF16
 from cnnlab.backends.geometry import Geometry
 from tests.emulator import EmulatedDevice, KernelFault
 from tests.emulator.saboteur import Saboteur

@@ -6,10 +6,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda.real import BF16, FP16
-from cnnlab.backends.cuda.tiles import Plan
-from tests.backends.cuda import reference
-from tests.backends.cuda.test_tensor_cores import open_cores, window
+from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda.runtime.real import BF16, FP16
+from tests.backends.cuda.conv import reference
+from tests.backends.cuda.conv.test_tensor_cores import open_cores, window
 from tests.emulator import EmulatedDevice
 
 # Every row of A is `a` and every column of B is `b`, so each of the sums is c + a · b.

@@ -7,26 +7,26 @@ import pytest
 
 from tests.stand_in import ROOT, child
 
-TEST = "tests/backends/cuda/test_cupy_device.py"
+TEST = "tests/backends/cuda/runtime/test_cupy_device.py"
 FAULTS = {
     "no leave to use much shared memory": (
-        *("cupy_device.py", "kernel.max_dynamic_shared_size_bytes = shared", "pass"),
+        *("runtime/cupy_device.py", "kernel.max_dynamic_shared_size_bytes = shared", "pass"),
         "bytes of shared memory, and may have only",
     ),
     "a pinned buffer is refilled too soon": (
-        *("streaming.py", "self._arrived[half].synchronize()", "pass"),
+        *("ops/streaming.py", "self._arrived[half].synchronize()", "pass"),
         "pinned memory changed",
     ),
     "compute does not wait for the copy": (
-        *("cupy_device.py", "self._stream.wait_event(arrived)", "pass"),
+        *("runtime/cupy_device.py", "self._stream.wait_event(arrived)", "pass"),
         "race between streams",
     ),
     "the copy does not wait for compute": (
-        *("cupy_device.py", "stream.wait_event(after)", "pass"),
+        *("runtime/cupy_device.py", "stream.wait_event(after)", "pass"),
         "race between streams",
     ),
     "a capture on the default pool": (
-        *("cupy_device.py", ", cupy.cuda.using_allocator(pool.blocks.malloc):", ":"),
+        *("runtime/cupy_device.py", ", cupy.cuda.using_allocator(pool.blocks.malloc):", ":"),
         "its memory was freed after the capture",
     ),
 }
@@ -44,7 +44,7 @@ def run_with(file, right, wrong):
 
 
 def test_with_no_fault_the_copy_passes():
-    done = run_with("streaming.py", "class Streamed", "class Streamed")
+    done = run_with("ops/streaming.py", "class Streamed", "class Streamed")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "stand-in:" not in done.stderr
 

@@ -1,15 +1,15 @@
 """The CUDA backend, gathered from its families of ops."""
 
 from cnnlab.backends.base import Replay
-from cnnlab.backends.cuda.batch import BatchOps
-from cnnlab.backends.cuda.elementwise import ElementwiseOps
-from cnnlab.backends.cuda.fuse import FuseOps
-from cnnlab.backends.cuda.loss import LossOps
-from cnnlab.backends.cuda.norm import NormOps
-from cnnlab.backends.cuda.own_layers import OwnLayerOps
-from cnnlab.backends.cuda.pool import PoolOps
-from cnnlab.backends.cuda.replay import Replayer
-from cnnlab.backends.cuda.update import UpdateOps
+from cnnlab.backends.cuda.fused.choose import FuseOps
+from cnnlab.backends.cuda.ops.batch import BatchOps
+from cnnlab.backends.cuda.ops.elementwise import ElementwiseOps
+from cnnlab.backends.cuda.ops.loss import LossOps
+from cnnlab.backends.cuda.ops.norm import NormOps
+from cnnlab.backends.cuda.ops.own_layers import OwnLayerOps
+from cnnlab.backends.cuda.ops.pool import PoolOps
+from cnnlab.backends.cuda.ops.update import UpdateOps
+from cnnlab.backends.cuda.runtime.replay import Replayer
 
 
 class CudaBackend(

@@ -9,10 +9,10 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from cnnlab.backends.cuda import driver, installation
 from cnnlab.backends.cuda.backend import CudaBackend
-from cnnlab.backends.cuda.device import Device
-from cnnlab.backends.cuda.grids import per_value
+from cnnlab.backends.cuda.runtime import driver, installation
+from cnnlab.backends.cuda.runtime.device import Device
+from cnnlab.backends.cuda.runtime.grids import per_value
 from cnnlab.support.errors import Error
 
 _CHECK_CARD = "Check that nvidia-smi lists the card, and that CUDA_VISIBLE_DEVICES allows it."
@@ -68,7 +68,7 @@ def _open_device() -> Device:
         raise _no_driver()
 
     try:
-        from cnnlab.backends.cuda.cupy_device import CupyDevice
+        from cnnlab.backends.cuda.runtime.cupy_device import CupyDevice
 
         return CupyDevice()
     except Exception as error:  # a broken installation can raise anything
@@ -111,7 +111,7 @@ def _compile(gpu: CudaBackend) -> None:
     try:
         gpu.launch.compile("probe")
     except Exception as error:  # CuPy's errors for a missing or unsuitable NVRTC share no base
-        from cnnlab.backends.cuda.cupy_device import nvrtc_of_another_cuda
+        from cnnlab.backends.cuda.runtime.cupy_device import nvrtc_of_another_cuda
 
         major, minor = gpu.device.capability
         reason = f"CuPy cannot compile for the {gpu.device.name} (sm_{major}{minor})"

@@ -4,15 +4,15 @@ Each function gives the largest relative difference from the plain ops for each 
 right kernel stays within safety_net.TOLERANCE. If one gives NaN, so is its difference.
 """
 
-from cnnlab.backends.cuda import block_trial
-from cnnlab.backends.cuda.block_trial import Variant
-from cnnlab.backends.cuda.conv import ConvOps
-from cnnlab.backends.cuda.cuda_cores import CudaCores
-from cnnlab.backends.cuda.fuse import fused_kernels
-from cnnlab.backends.cuda.memory import MemoryOps
-from cnnlab.backends.cuda.real import FP32, Real
-from cnnlab.backends.cuda.tensor_cores import TensorCores
-from cnnlab.backends.cuda.trial import DIRECTIONS
+from cnnlab.backends.cuda.conv.convolutions import ConvOps
+from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
+from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
+from cnnlab.backends.cuda.conv.trial import DIRECTIONS
+from cnnlab.backends.cuda.fused import block_trial
+from cnnlab.backends.cuda.fused.block_trial import Variant
+from cnnlab.backends.cuda.fused.choose import fused_kernels
+from cnnlab.backends.cuda.runtime.memory import MemoryOps
+from cnnlab.backends.cuda.runtime.real import FP32, Real
 
 KINDS_OF_BLOCK = (
     Variant(norm=False, function="relu", pool=True),

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab.backends.cuda import NoGpu, driver, installation, probe
+from cnnlab.backends.cuda import NoGpu, probe
+from cnnlab.backends.cuda.runtime import driver, installation
 from tests.stand_in import child
 
 PROBE = """
@@ -28,7 +29,7 @@ def probed(profile="t4", first="", **settings):
 
 def changing_the_test_kernel(right, wrong):
     return f"""
-from cnnlab.backends.cuda import source
+from cnnlab.backends.cuda.runtime import source
 text = source.text
 assert {right!r} in text("probe")
 source.text = lambda *what: text(*what).replace({right!r}, {wrong!r})
@@ -100,7 +101,7 @@ def machine(monkeypatch, tmp_path):
             folder.mkdir()
             (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version or 14}\n")
         monkeypatch.setattr(sys, "path", [str(tmp_path)])
-        for name in ("cupy", "cnnlab.backends.cuda.cupy_device"):
+        for name in ("cupy", "cnnlab.backends.cuda.runtime.cupy_device"):
             monkeypatch.delitem(sys.modules, name, raising=False)
 
     return set_up

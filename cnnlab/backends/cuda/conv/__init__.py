@@ -1,0 +1,1 @@
+"""Convolution and dense layers, as matrix products on ordinary cores or on tensor cores."""

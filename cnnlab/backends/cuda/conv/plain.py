@@ -1,0 +1,58 @@
+"""Convolution by the plain kernels (conv_plain.cu): slow, and simple enough to trust."""
+
+from typing import Any
+
+import numpy as np
+
+from cnnlab.backends.cuda.conv.window import Window
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.grids import ceil_div, per_value
+from cnnlab.backends.cuda.runtime.memory import MemoryOps
+from cnnlab.backends.cuda.runtime.real import Real
+
+MAX_PARTS = 1024  # of a convolution's statistics
+
+Forward = tuple[DeviceArray, DeviceArray | None]
+"""y, and its statistics if they were asked for."""
+
+
+class Plain:
+    """It has the three methods of Products (products.py), and needs no plan."""
+
+    def __init__(self, gpu: MemoryOps, real: Real) -> None:
+        self.gpu, self.real = gpu, real
+
+    def forward(
+        self,
+        x: DeviceArray,
+        w: DeviceArray,
+        b: DeviceArray | None,
+        g: Window,
+        relu: bool,
+        statistics: bool,
+    ) -> Forward:
+        y = self.gpu.empty(g.y_shape, self.real.dtype)
+        self._launch("plain_forward", y.size, x, w, b, y, g, relu)
+        if not statistics:
+            return y, None
+        rows = g.N * g.P * g.Q
+        parts = min(ceil_div(rows, 32), MAX_PARTS)
+        partial = self.gpu.empty((parts, 2, g.K), np.float32)
+        self._launch("plain_statistics", parts * g.K, y, partial, rows, g.K, parts)
+        return y, partial
+
+    def dx(self, dy: DeviceArray, w: DeviceArray, g: Window) -> DeviceArray:
+        dx = self.gpu.empty(g.x_shape, self.real.dtype)
+        self._launch("plain_dx", dx.size, dy, w, dx, g)
+        return dx
+
+    def dw(
+        self, dy: DeviceArray, x: DeviceArray, dw: DeviceArray, db: DeviceArray | None, g: Window
+    ) -> None:
+        self._launch("plain_dw", dw.size, dy, x, dw, g)
+        if db is not None:
+            self._launch("plain_db", g.K, dy, db, g.N * g.P * g.Q, g.K)
+
+    def _launch(self, kernel: str, threads: int, *arguments: Any) -> None:
+        grid = per_value(threads)
+        self.gpu.launch(f"conv_plain.{kernel}", grid, *arguments, constants=self.real.constants)

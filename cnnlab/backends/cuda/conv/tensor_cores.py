@@ -1,0 +1,137 @@
+"""The three products of convolution in 16 bits, on tensor cores. See docs/tensor-cores.md."""
+
+from typing import Any
+
+import numpy as np
+
+from cnnlab.backends.cuda.conv.implicit_gemm import PhaseSize, Products, product_of
+from cnnlab.backends.cuda.conv.mma_tiles import CHUNK, Card, MmaTile, ranked_plans, tiles_for
+from cnnlab.backends.cuda.conv.plain import MAX_PARTS, Forward
+from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda.conv.trial import Direction
+from cnnlab.backends.cuda.conv.window import Window
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.grids import BLOCK, Grid, ceil_div, per_value
+from cnnlab.backends.cuda.runtime.memory import MemoryOps
+from cnnlab.backends.cuda.runtime.real import BF16, FP16, Real
+
+FIRST_CAPABILITY = {BF16: (8, 0), FP16: (7, 5)}
+"""The oldest card whose tensor cores these kernels can use, for each format."""
+
+_RUN = 8  # as in epilogue.cuh
+
+
+class TensorCores(Products):
+    def __init__(self, gpu: MemoryOps, real: Real) -> None:
+        device = gpu.device
+        if real not in FIRST_CAPABILITY or device.capability < FIRST_CAPABILITY[real]:
+            raise ValueError(f"the {device.name} has no tensor cores for {real.name}")
+        super().__init__(gpu, real)
+        self._card = Card(device.capability, device.multiprocessors, device.shared_limit)
+
+    def tiles(self, direction: Direction) -> tuple[MmaTile, ...]:
+        return tiles_for(direction, self._card)
+
+    def plans(self, direction: Direction, g: Window, aligned: bool = True) -> tuple[Plan, ...]:
+        narrow = _narrow_matrices(direction, g) if aligned else (True, True)
+        return ranked_plans(direction, product_of(direction, g), *narrow, self._card)
+
+    def plan(self, direction: Direction, g: Window, aligned: bool = True) -> Plan:
+        return self.plans(direction, g, aligned)[0]
+
+    def _forward(
+        self,
+        x: DeviceArray,
+        w: DeviceArray,
+        b: DeviceArray | None,
+        g: Window,
+        relu: bool,
+        statistics: bool,
+        plan: Plan,
+    ) -> Forward:
+        y = self.gpu.empty(g.y_shape, self.real.dtype)
+        if plan.splits > 1:
+            shares = self._floats(plan.splits, y.size)
+            self._multiply("forward", plan, g, x, w, None, y, None, shares, g, False)
+            return y, self._finish(shares, y, b, relu, statistics)
+        parts = ceil_div(g.N * g.P * g.Q, plan.tile.rows)
+        partial = self._floats(parts, 2, g.K) if statistics else None
+        self._multiply("forward", plan, g, x, w, b, y, partial, None, g, relu)
+        if partial is not None and (parts > MAX_PARTS or self._on_trial):
+            partial = self._fold(partial)
+        return y, partial
+
+    def _dx(self, dy: DeviceArray, w: DeviceArray, g: Window, plan: Plan) -> DeviceArray:
+        dx = self.gpu.empty(g.x_shape, self.real.dtype)
+        shares = self._floats(plan.splits, dx.size) if plan.splits > 1 else None
+        self._multiply("dx", plan, g, dy, w, dx, shares, g, PhaseSize.of(g))
+        if shares is not None:
+            self._finish(shares, dx)
+        return dx
+
+    def _dw(
+        self,
+        dy: DeviceArray,
+        x: DeviceArray,
+        dw: DeviceArray,
+        db: DeviceArray | None,
+        g: Window,
+        plan: Plan,
+    ) -> None:
+        if plan.splits == 1:
+            self._multiply("dw", plan, g, dy, x, dw, db, g)
+            return
+        dw_shares = self._floats(plan.splits, dw.size)
+        db_shares = None if db is None else self._floats(plan.splits, g.K)
+        self._multiply("dw", plan, g, dy, x, dw_shares, db_shares, g)
+
+        down = min(1 << (ceil_div(plan.splits, 4) - 1).bit_length(), 64)  # 4 shares a thread
+        across = BLOCK // down
+        dw_blocks = ceil_div(dw.size, across * _RUN)
+        db_blocks = 0 if db is None else ceil_div(g.K, across * _RUN)
+        self.gpu.launch(
+            "conv_finish.finish_gradients",
+            Grid((dw_blocks + db_blocks, 1, 1), (across, down, 1)),
+            *(dw_shares, dw, dw.size, db_shares, db, g.K, plan.splits, dw_blocks),
+            constants=self.real.constants,
+        )
+
+    def _multiply(self, direction: Direction, plan: Plan, g: Window, *arguments: Any) -> None:
+        """The first two arguments are the tensors of A and B."""
+        tile = plan.tile
+        if not isinstance(tile, MmaTile):
+            raise TypeError(f"expected a plan for tensor cores, got {plan}")
+        narrow = (tile.narrow_a, tile.narrow_b)
+        needed = _narrow_matrices(direction, g)
+        for array, gathers, must in zip(arguments[:2], narrow, needed, strict=True):
+            if not gathers and (must or array.address % 16):
+                raise ValueError(
+                    f"the tile {tile.name} cannot read {array.shape} in 16-byte chunks"
+                )
+        self.gpu.launch(
+            f"mma_{direction}.mma_{direction}",
+            plan.grid(product_of(direction, g)),
+            *arguments,
+            constants=(*self.real.constants, *tile.constants),
+            shared=tile.shared,
+        )
+
+    def _fold(self, partial: DeviceArray) -> DeviceArray:
+        """Fewer parts. Only a convolution so large that it dwarfs this launch needs it."""
+        folded = self._floats(min(MAX_PARTS, len(partial)) // 2, *partial.shape[1:])
+        self.gpu.launch(
+            "conv_finish.fold",
+            per_value(folded.size),
+            *(partial, folded, partial.size, folded.size),
+            constants=self.real.constants,
+        )
+        return folded
+
+    def _floats(self, *shape: int) -> DeviceArray:
+        return self.gpu.empty(shape, np.float32)
+
+
+def _narrow_matrices(direction: Direction, g: Window) -> tuple[bool, bool]:
+    """Whether the channels of A's tensor, and of B's, do not come in whole chunks."""
+    a = g.C if direction == "forward" else g.K
+    return a % CHUNK != 0, g.C % CHUNK != 0

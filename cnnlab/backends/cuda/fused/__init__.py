@@ -1,0 +1,1 @@
+"""Blocks of layers that the GPU computes as one."""

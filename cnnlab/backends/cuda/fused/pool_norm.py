@@ -1,0 +1,59 @@
+"""[convolution →] max pool → batch norm [→ activation] as one (kernels/fused/fused_pool_norm.cu).
+
+forward    pool and sum;  statistics;  normalise and activate
+backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the pool's input
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cnnlab.backends.block import Block, Norm
+from cnnlab.backends.cuda.conv.convolutions import ConvOps
+from cnnlab.backends.cuda.fused.norm import FusedNorm, Saved
+from cnnlab.backends.cuda.fused.slices import Slices
+from cnnlab.backends.cuda.ops.pool import pool_window
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.geometry import Geometry
+
+
+class FusedPoolNorm(FusedNorm):
+    """u is the pool's input. Of it, backward needs only a byte for each window."""
+
+    def __init__(self, gpu: ConvOps, block: Block, norm: Norm, pool: Geometry) -> None:
+        super().__init__(gpu, replace(block, pool=None), norm)  # none comes after the norm
+        self.first_pool = pool
+
+    def forward(self, x: DeviceArray, training: bool, learning: bool) -> tuple[DeviceArray, Saved]:
+        saved = self.up_to_the_norm(x, training, learning)
+        return self._apply(saved.x, saved.moments, training)[0], saved
+
+    def up_to_the_norm(self, block_input: DeviceArray, training: bool, learning: bool) -> Saved:
+        gpu, a = self.gpu, self.affine
+        u = gpu.affine(block_input, a.w, a.b, a.geometry)[0] if a else block_input
+        g = pool_window(u, self.first_pool)
+        x = gpu.empty_real(g.y_shape)
+        winners = gpu.empty(g.y_shape, np.uint8) if training else None
+        slices = Slices(gpu, x, u)
+        from_batch = self.norm.from_batch(training, slices.rows)
+        partial = slices.partial_sums() if from_batch else None
+        slices.launch(
+            "fused_pool_norm.pool_and_sum", u, x, winners, partial, g, constants=self.constants
+        )
+        moments = self.norm.running_mean, self.norm.running_var
+        if partial is not None:
+            moments = self._moments(x, partial, learning, origin=x)
+        return Saved(block_input, x, moments, from_batch, winners)
+
+    def _input_gradient(
+        self, dy: DeviceArray, saved: Saved, partial: DeviceArray | None
+    ) -> DeviceArray:
+        """∂L/∂u. It also writes dgamma and dbeta."""
+        g = pool_window(dy, self.first_pool)
+        du = self.gpu.empty_real(g.x_shape)
+        Slices(self.gpu, dy).launch(
+            "fused_pool_norm.pool_norm_backward",
+            *(dy, saved.winners, saved.x, du, *self._second_pass(saved, partial), g),
+            constants=self.constants,
+        )
+        return du

@@ -1,0 +1,45 @@
+"""[convolution →] batch norm → + shortcut → ReLU as one (kernels/fused/fused_residual.cu).
+
+It takes the launches of the batch norm alone:
+
+forward    statistics;  normalise, add and activate
+backward   the gradient of the sum, with the sums for ∂L/∂β and ∂L/∂γ;  that of the norm's input
+"""
+
+from dataclasses import replace
+
+from cnnlab.backends.block import Block, Fused, Norm
+from cnnlab.backends.cuda.conv.convolutions import ConvOps
+from cnnlab.backends.cuda.fused.norm import FusedNorm, Saved
+from cnnlab.backends.cuda.fused.slices import Slices
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+
+
+class FusedNormAdd(Fused):
+    """It keeps y for the ReLU's gradient, which is free as the next layer keeps y too."""
+
+    def __init__(self, gpu: ConvOps, block: Block, norm: Norm) -> None:
+        self.gpu, self.norm = gpu, norm
+        self.branch = FusedNorm(gpu, replace(block, function=None), norm)  # all before the sum
+
+    def forward(
+        self, x: tuple[DeviceArray, DeviceArray], training: bool, learning: bool
+    ) -> tuple[DeviceArray, tuple[Saved, DeviceArray]]:
+        main, shortcut = x
+        saved = self.branch.up_to_the_norm(main, training, learning)
+        y, slices = self.gpu.empty_real(shortcut.shape), Slices(self.gpu, saved.x, shortcut)
+        self._launch(slices, "norm_add_forward", saved, saved.x, shortcut, y)
+        return y, (saved, y)
+
+    def backward(
+        self, dy: DeviceArray, saved: tuple[Saved, DeviceArray], need_dx: bool
+    ) -> tuple[DeviceArray | None, DeviceArray]:
+        kept, y = saved
+        dz, slices = self.gpu.empty_real(y.shape), Slices(self.gpu, dy, kept.x)
+        partial = slices.partial_sums()
+        self._launch(slices, "norm_add_gradient_sums", kept, dy, y, kept.x, dz, partial)
+        return self.branch.back_from_the_sums(dz, kept, partial, need_dx), dz
+
+    def _launch(self, slices: Slices, kernel: str, saved: Saved, *arrays: DeviceArray) -> None:
+        settings = (*saved.moments, self.norm.gamma, self.norm.beta, self.norm.eps)
+        slices.launch(f"fused_residual.{kernel}", *arrays, *settings, slices.rows, slices.channels)

@@ -1,0 +1,1 @@
+"""The plain ops. Each allocates its result, picks a grid, and launches a kernel."""

@@ -1,0 +1,77 @@
+"""Batches, gathered and augmented from a data set in the GPU's memory (kernels/ops/batch.cu)."""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.cuda.ops.streaming import Streamed
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.grids import per_value
+from cnnlab.backends.cuda.runtime.memory import MemoryOps
+
+
+class BatchShape(NamedTuple):
+    N: int
+    H: int
+    W: int
+    C: int
+
+
+class Changes(NamedTuple):
+    """An Augmentation as batch.cu takes it."""
+
+    key: int
+    flip: str
+    shift: int
+    reflect: bool
+    cutout: int
+    crop: float
+
+
+class BatchOps(MemoryOps):
+    def stream(self, values: np.ndarray, rows: int) -> DeviceArray | Streamed:
+        """A set that is no larger than its ring would be is simply uploaded."""
+        return Streamed(self, values, rows) if len(values) > 2 * rows else self.upload(values)
+
+    def fetch(self, streamed: DeviceArray | Streamed, rows: np.ndarray, position: int) -> None:
+        if isinstance(streamed, Streamed):
+            streamed.fetch(rows, position)
+
+    def gather_inputs(
+        self,
+        inputs: DeviceArray | Streamed,
+        order: DeviceArray,
+        count: int,
+        clock: DeviceArray,
+        scale: DeviceArray,
+        offset: DeviceArray,
+        augmentation: Augmentation | None,
+    ) -> DeviceArray:
+        inputs, ring = _on_device(inputs)
+        batch = self.empty_real((count, *inputs.shape[1:]))
+        height, width = inputs.shape[1:-1] or (1, 1)
+        shape = BatchShape(count, height, width, inputs.shape[-1])
+        a = augmentation or Augmentation(key=0)
+        flip = {False: "never", True: "random", "alternate": "alternate"}[a.flip]
+        changes = Changes(a.key, flip, a.shift, a.reflect, a.cutout, a.crop)
+        kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
+        grid = per_value(batch.size)
+        self.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, changes)
+        return batch
+
+    def gather_targets(
+        self, targets: DeviceArray | Streamed, order: DeviceArray, count: int, clock: DeviceArray
+    ) -> DeviceArray:
+        targets, ring = _on_device(targets)
+        batch = self.empty((count, *targets.shape[1:]), targets.dtype)
+        kernel = "batch.gather_labels" if targets.dtype == np.int32 else "batch.gather_values"
+        grid, width = per_value(batch.size), prod(targets.shape[1:])
+        self.launch(kernel, grid, targets, ring, order, clock, batch, width, batch.size)
+        return batch
+
+
+def _on_device(data: DeviceArray | Streamed) -> tuple[DeviceArray, int]:
+    """The array to read, and its rows if it is a ring, or else 0."""
+    return (data.ring, len(data.ring)) if isinstance(data, Streamed) else (data, 0)

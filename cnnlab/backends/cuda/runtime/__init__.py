@@ -1,0 +1,1 @@
+"""All that lies between an op and the card: memory, compiling, launching and graphs."""

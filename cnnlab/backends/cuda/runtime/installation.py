@@ -1,0 +1,81 @@
+"""The pip commands that lead from whatever is installed to a CuPy that works on this machine.
+
+Two facts shape them. All CuPy packages share one folder, so removing one empties it for the others
+while pip still lists them: they must all go, and one must come back. And where NVIDIA's libraries
+are installed for both CUDA 12 and 13, CuPy loads those of 13, whichever it was built for.
+"""
+
+import re
+from importlib import metadata
+
+from cnnlab.backends.cuda.runtime import driver
+
+_CUPY = re.compile(r"cupy(-cuda\d+x?|-rocm-.+)?")
+_OF_CUDA_13 = re.compile(
+    r"nvidia-(cuda-nvrtc|cuda-runtime|cublas|cufft|curand|cusolver|cusparse|nvjitlink|nccl-cu13)"
+)
+_NCCL = re.compile(r"nvidia-nccl-cu\d+")
+
+_IN_A_CLONE = "In a clone of cnnlab, run:"
+GET_A_DRIVER = (
+    "Install NVIDIA's driver, so that nvidia-smi lists the card. "
+    "A container must be started with access to the GPU."
+)
+
+
+def cupy_packages() -> list[str]:
+    """Those that pip believes to be installed."""
+    return _installed(_CUPY)
+
+
+def advice() -> str:
+    """How to get a working CuPy, from any state."""
+    if not driver.is_installed():
+        return f"{GET_A_DRIVER} Then `cnnlab doctor` says what to install with pip."
+    major = suitable_cuda()
+    if major is None:
+        return (
+            "Update NVIDIA's driver to version 525 or later, which CUDA 12 needs. "
+            "Then `cnnlab doctor` says what to install with pip."
+        )
+    in_the_way = _installed(_OF_CUDA_13) if major == 12 else []
+    text = _commands(_IN_A_CLONE, cupy_packages() + in_the_way, f".[cuda{major}]")
+    if in_the_way:
+        text += "\nIf another package needs those of CUDA 13, give cnnlab its own environment."
+    return text
+
+
+def suitable_cuda() -> int | None:
+    """CUDA 13 needs driver 580 and a card from Turing on. None if the driver is too old for 12."""
+    newest, _ = driver.newest_cuda()
+    if newest < 12:
+        return None
+    capability = driver.capability()
+    return 12 if newest == 12 or (capability and capability < (7, 5)) else 13
+
+
+def nccl_advice(major: int) -> str:
+    """NCCL's packages share one folder too."""
+    return _commands(_IN_A_CLONE, _installed(_NCCL), f".[nccl{major}]")
+
+
+def library_advice(library: str, major: int) -> str:
+    """For one of NVIDIA's libraries, such as "cublas", that CuPy did not find."""
+    if int(_cupys_version().split(".")[0]) < 14:
+        return f"This CuPy is too old to find a library that pip installs. {advice()}"
+    return _commands("Run:", [], f"cuda-toolkit[{library}]=={major}.*")
+
+
+def _cupys_version() -> str:
+    return next(map(metadata.version, cupy_packages()), "0")
+
+
+def _commands(lead: str, remove: list[str], install: str) -> str:
+    removal = [f"pip uninstall -y {' '.join(remove)}"] if remove else []
+    return "\n    ".join([lead, *removal, f'pip install "{install}"'])
+
+
+def _installed(pattern: re.Pattern[str]) -> list[str]:
+    # An interrupted pip can leave a package's record without a name.
+    names = {str(package.name).lower().replace("_", "-") for package in metadata.distributions()}
+    return sorted(filter(pattern.fullmatch, names))

@@ -1,0 +1,122 @@
+"""The one way in which a kernel is started: compiled on first use, with every argument checked."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cnnlab.backends.cuda.runtime import source
+from cnnlab.backends.cuda.runtime.device import Device
+from cnnlab.backends.cuda.runtime.grids import Grid
+from cnnlab.backends.cuda.runtime.parameters import Pointer
+from cnnlab.backends.cuda.runtime.real import FP32, Constants, Real, selected_by
+from cnnlab.support import machine
+from cnnlab.support.errors import InputError
+
+_MAX_BLOCKS = 65535  # along y and z
+
+_compiled: WeakKeyDictionary[Device, dict[tuple[str, Constants], dict[str, Any]]]
+_compiled = WeakKeyDictionary()
+
+
+class CannotRehearse(Exception):
+    """Ends a rehearsal early. The files that come later are compiled on first use."""
+
+
+class Launcher:
+    """All launchers on a device share its compiled kernels.
+
+    `real` is what that word means in a kernel, unless a launch's own constants say otherwise.
+    """
+
+    def __init__(self, device: Device, real: Real = FP32) -> None:
+        self.device = device
+        self.real = real
+        self._files = _compiled.setdefault(device, {})
+        self.rehearsing = False  # see compile_for
+        self._wanted: set[tuple[str, Constants]] = set()
+
+    def __call__(
+        self,
+        kernel: str,
+        grid: Grid,
+        *arguments: Any,
+        constants: Constants = (),
+        alignment: int = 1,
+        shared: int = 0,
+    ) -> None:
+        """Queues `kernel`, such as "pool.max_pool" for max_pool in pool.cu.
+
+        `alignment` is for kernels that need every array to start at a multiple of some bytes.
+        `shared` is the bytes of dynamic shared memory for each block.
+        """
+        file, name = kernel.split(".")
+        constants = self._with_real(file, constants)
+        signature = source.signatures(file, selected_by(constants))[name]
+        packed = _pack(kernel, signature, arguments, alignment)
+        if max(grid.blocks[1:]) > _MAX_BLOCKS:
+            raise InputError(
+                f"{kernel} needs a grid of {grid.blocks} blocks, which is more than a GPU can "
+                "start. Use backend numpy."
+            )
+        if self.rehearsing:
+            self.want(file, constants)
+        elif 0 not in grid.blocks:  # CuPy would round an empty grid up to one block
+            function = self.compile(file, constants)[name]
+            self.device.launch(function, grid.blocks, grid.threads, packed, shared=shared)
+
+    def compile(self, file: str, constants: Constants = ()) -> dict[str, Any]:
+        """The kernels of `file`.cu, by name."""
+        constants = self._with_real(file, constants)
+        if (file, constants) not in self._files:
+            text, names = source.text(file, constants), list(source.signatures(file))
+            self._files[file, constants] = self.device.compile(text, names)
+        return self._files[file, constants]
+
+    def compile_for(self, work: Callable[[], None]) -> None:
+        """Compiles the files that `work` needs side by side, instead of one after another.
+
+        A rehearsal finds them: `work` runs, but nothing is launched. Code that keeps a kernel's
+        result for later, or reads it, must therefore look at `rehearsing`.
+        """
+        self.rehearsing, self._wanted = True, set()
+        try:
+            with suppress(CannotRehearse):
+                work()
+        finally:
+            self.rehearsing = False
+        # Threads are enough, as CuPy lets go of Python's lock while NVRTC runs.
+        with ThreadPoolExecutor(machine.thread_count()) as threads:
+            list(threads.map(lambda job: self.compile(*job), self._wanted - self._files.keys()))
+
+    def want(self, file: str, constants: Constants) -> None:
+        """In a rehearsal, notes a file to compile."""
+        self._wanted.add((file, self._with_real(file, constants)))
+
+    def _with_real(self, file: str, constants: Constants) -> Constants:
+        if source.uses_real(file) and "REAL" not in dict(constants):
+            return (*self.real.constants, *constants)
+        return constants
+
+
+def _pack(
+    kernel: str, signature: source.Signature, arguments: tuple, alignment: int
+) -> list[np.generic]:
+    if len(arguments) != len(signature):
+        raise TypeError(
+            f"{kernel} takes {len(signature)} arguments ({', '.join(signature)}), "
+            f"not {len(arguments)}"
+        )
+    packed = []
+    for (name, kind), argument in zip(signature.items(), arguments, strict=True):
+        try:
+            if isinstance(kind, Pointer):
+                packed.append(kind.pack(argument, alignment))
+            else:
+                packed.append(kind.pack(argument))
+        except (TypeError, OverflowError) as error:
+            raise TypeError(f"{kernel}, argument {name}: {error}") from error
+    return packed

@@ -1,0 +1,40 @@
+"""The safety net: no tuned or fused kernel is used on a card before it has passed a trial there.
+
+Such a kernel leans on fine points of the card and the compiler, which only that card can show. So
+each variant first solves a small problem, and must match the plain ops. That waits for the GPU, and
+so happens in the step that runs before a graph is recorded.
+
+trial.py has the problem for a convolution, and block_trial.py for a fused block.
+"""
+
+import warnings
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+from cnnlab.backends.cuda.runtime.device import Device
+
+TOLERANCE = 1e-4
+"""The largest relative difference that passes. In a trial, right kernels differ by about 1e-7."""
+
+_verdicts: WeakKeyDictionary[Device, dict[str, bool]] = WeakKeyDictionary()
+
+
+class KernelMismatch(UserWarning):
+    """A tuned or fused kernel gives wrong answers on this device."""
+
+
+def passes(device: Device, variant: str, difference: Callable[[], float]) -> bool:
+    """Whether the variant of that name may be used. Its trial, `difference`, runs only once."""
+    verdicts = _verdicts.setdefault(device, {})
+    if variant not in verdicts:
+        found = difference()
+        verdicts[variant] = found <= TOLERANCE  # NaN does not pass
+        if not verdicts[variant]:
+            warnings.warn(
+                f"the {variant} gives WRONG ANSWERS on the {device.name}: it differs from the "
+                f"plain ops by {found:.2g}. They take over its work, which is much slower. "
+                "Please report this, with the output of `cnnlab doctor`.",
+                KernelMismatch,
+                stacklevel=3,
+            )
+    return verdicts[variant]

@@ -1,0 +1,82 @@
+"""Convolution in float64, and a comparison of any kernels with it."""
+
+import numpy as np
+
+from cnnlab.backends.cuda.conv.implicit_gemm import product_of
+from cnnlab.backends.cuda.conv.trial import DIRECTIONS, Trial
+from cnnlab.backends.cuda.conv.window import Window
+from cnnlab.backends.cuda.runtime.real import FP32
+from cnnlab.backends.geometry import Geometry
+
+
+def random_window(rng, multiple):
+    """Odd sizes, non-square kernels, strides past the kernel, and padding past it too."""
+
+    def pair(low, high):
+        return tuple(rng.integers(low, high + 1, 2).tolist())
+
+    while True:
+        padding = [pair(0, 3), "same", "valid", "full"][rng.integers(4)]
+        geometry = Geometry.of(pair(1, 9), pair(1, 4), pair(1, 3), padding)
+        if min(geometry.output) > 0:
+            channels, filters = (multiple * count for count in pair(1, 6))
+            return Window.of(geometry, int(rng.integers(1, 4)), channels, filters)
+
+
+def random_trial(gpu, real, g):
+    """Unlike the safety net's values, these use every bit of their format."""
+    rng = np.random.default_rng(0)
+    arrays = [(real, g.x_shape), (real, g.w_shape), (FP32, (g.K,)), (real, g.y_shape)]
+    values = (kind.encode(rng.standard_normal(shape)) for kind, shape in arrays)
+    return Trial(gpu, real, g, *map(gpu.upload, values))
+
+
+def by_numpy(trial):
+    """(y, dx, dw, db) from the definition, a tap at a time."""
+    g = trial.g
+    x, w, b, dy = (trial.floats(array).astype(np.float64) for array in trial[3:])
+    ends = (g.P * g.stride_h + g.R, g.Q * g.stride_w + g.S)
+    padded = np.pad(x, [(0, 0), (g.top, ends[0]), (g.left, ends[1]), (0, 0)])
+    y, dx, dw = np.zeros(g.y_shape) + b, np.zeros_like(padded), np.zeros_like(w)
+    for r, s in np.ndindex(g.R, g.S):
+        rows = slice(r, r + g.P * g.stride_h, g.stride_h)
+        columns = slice(s, s + g.Q * g.stride_w, g.stride_w)
+        y += np.tensordot(padded[:, rows, columns], w[:, r, s].T, 1)
+        dx[:, rows, columns] += np.tensordot(dy, w[:, r, s], 1)
+        dw[:, r, s] = dy.reshape(-1, g.K).T @ padded[:, rows, columns].reshape(-1, g.C)
+    return y, dx[:, g.top : g.top + g.H, g.left : g.left + g.W], dw, dy.sum(axis=(0, 1, 2))
+
+
+def truncation(real, depth):
+    """How far tensor cores can pull sums of `depth` products to zero, as a share of the largest.
+
+    They add 8 or 16 products at a time, and cut the running sum to float32 without rounding
+    (tests/emulator/mma.cc). Each cut loses less than a unit in the last place, at most 2⁻²³ of the
+    sum. These losses all point the same way, so they grow with the depth and not with its root.
+    The bits that the products lose have both signs, and largely cancel.
+    """
+    return 0.0 if real == FP32 else depth / 8 * 2.0**-23
+
+
+def close(found, expected, real=FP32, drift=0.0):
+    """Float32 sums, rounded once to the nearest `real`. `drift` is their `truncation`."""
+    atol = max(1e-5, drift) * np.abs(expected).max()
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found, expected, real.epsilon / 2, atol, equal_nan=False)
+
+
+def check(trial, kernels, *plan, directions=DIRECTIONS):
+    """Forward runs twice: with the whole epilogue, and bare."""
+    y, dx, dw, db = by_numpy(trial)
+    drift = {one: truncation(trial.real, product_of(one, trial.g).depth) for one in directions}
+    if "forward" in directions:
+        stored, bare, sums, squares = trial.run(kernels, "forward", *plan)
+        close(stored, np.maximum(y, 0), trial.real, drift["forward"])
+        close(sums, stored.sum(axis=(0, 1, 2), dtype=float))
+        close(squares, np.square(stored, dtype=float).sum(axis=(0, 1, 2)))
+        close(bare, y - trial.floats(trial.b), trial.real, drift["forward"])
+    if "dx" in directions:
+        close(*trial.run(kernels, "dx", *plan), dx, trial.real, drift["dx"])
+    if "dw" in directions:
+        for found, expected in zip(trial.run(kernels, "dw", *plan), (dw, db), strict=True):
+            close(found, expected, drift=drift["dw"])

@@ -1,0 +1,213 @@
+"""Convolution on tensor cores against NumPy in float64."""
+
+from math import prod
+
+import numpy as np
+import pytest
+
+from cnnlab import layers
+from cnnlab.backends.cuda import CudaBackend, selftest
+from cnnlab.backends.cuda.conv import mma_tiles
+from cnnlab.backends.cuda.conv.implicit_gemm import product_of
+from cnnlab.backends.cuda.conv.plain import Plain
+from cnnlab.backends.cuda.conv.tensor_cores import FIRST_CAPABILITY, TensorCores
+from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda.conv.trial import DIRECTIONS, window_for
+from cnnlab.backends.cuda.conv.window import Window
+from cnnlab.backends.cuda.runtime.real import BF16, FP16
+from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE
+from cnnlab.backends.geometry import Geometry
+from cnnlab.config import load_config
+from cnnlab.layers.base import walk
+from cnnlab.support import resources
+from tests.backends.cuda.conv.reference import check, random_trial, random_window
+from tests.devices import open_backend
+from tests.emulator import EmulatedDevice
+from tests.emulator.device import SHARED_LIMITS
+
+EMULATED = ["sm_90-bf16", "sm_90-fp16", "sm_75-fp16"]
+each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
+
+
+def open_cores(name, **options):
+    card, precision = name.split("-")
+    real = {"bf16": BF16, "fp16": FP16}[precision]
+    if card != "gpu":
+        capability = divmod(int(card.removeprefix("sm_")), 10)
+        device = EmulatedDevice(capability=capability, multiprocessors=132, **options)
+        return TensorCores(CudaBackend(device), real)
+    gpu = open_backend("gpu")
+    if gpu.device.capability < FIRST_CAPABILITY[real]:
+        pytest.skip(f"this card has no tensor cores for {real.name}")
+    return TensorCores(gpu, real)
+
+
+@pytest.fixture(params=[*EMULATED, "gpu-bf16", "gpu-fp16"])
+def cores(request):
+    return open_cores(request.param)
+
+
+def window(size, channels, filters, kernel=1, stride=1, padding="same", samples=128):
+    geometry = Geometry.of((size, size), (kernel, kernel), (stride, stride), padding)
+    return Window.of(geometry, samples, channels, filters)
+
+
+def check_plan(cores, g, direction, plan):
+    check(random_trial(cores.gpu, cores.real, g), cores, plan, directions=[direction])
+
+
+@each_direction
+def test_every_variant_on_random_shapes(cores, direction):
+    for number, tile in enumerate(cores.tiles(direction)):
+        for seed in range(6):
+            rng = np.random.default_rng([seed, number, DIRECTIONS.index(direction)])
+            g = random_window(rng, tile.multiple)
+            if tile.narrow_b:
+                g = g._replace(C=int(rng.integers(1, 20)))
+            check_plan(cores, g, direction, Plan(tile, splits=1 + seed % 3))
+
+
+@each_direction
+@pytest.mark.parametrize("name", ["sm_90-bf16", "sm_75-fp16"])
+def test_several_tiles_with_threads_in_reverse_and_no_bank_conflicts(name, direction):
+    cores = open_cores(name, reverse=True, count_conflicts=True)
+    for tile in cores.tiles(direction):
+        check_plan(cores, window_for(direction, tile), direction, Plan(tile, 1))
+        assert cores.gpu.device.bank_conflicts == 0, tile.name
+
+
+@pytest.mark.parametrize("name", ["sm_75-fp16", "gpu-bf16", "gpu-fp16"])
+def test_the_selftest_passes(name):
+    cores = open_cores(name)
+    assert np.max(list(selftest.differences(cores.gpu, cores.real).values())) <= TOLERANCE
+
+
+def test_the_plain_kernels(cores):
+    g = random_window(np.random.default_rng(0), 1)
+    check(random_trial(cores.gpu, cores.real, g), Plain(cores.gpu, cores.real))
+
+
+# ---- The layers of real networks ----
+
+
+def layers_of(name):
+    config, _ = load_config(name)
+    samples = config.train.batch_size
+    for layer in walk(config.network.layers):
+        if isinstance(layer, layers.Conv):
+            yield Window.of(layer.geometry, samples, layer.input_shape[-1], layer.filters)
+        elif isinstance(layer, layers.Dense):
+            yield window(1, layer.input_shape[0], layer.units, samples=samples)
+
+
+NAMED_LAYERS = [
+    # ResNet-18's strided layers and shortcuts, and its stem for ImageNet
+    *(window(32 >> i, 64 << i, 128 << i, 3, 2, (1, 1)) for i in range(3)),
+    *(window(32 >> i, 64 << i, 128 << i, 1, 2, (0, 0)) for i in range(3)),
+    window(224, 3, 64, 7, 2, (3, 3)),
+    # A whitening stem, and the odd maps that follow it
+    window(32, 3, 24, 2, padding="valid", samples=1024),
+    *(window(*sizes, 3, samples=1024) for sizes in [(31, 24, 64), (15, 64, 64), (15, 64, 256)]),
+    *(window(size, 256, 256, 3, samples=1024) for size in (7, 3)),
+    window(1, 256, 10, samples=1024),
+]
+LAYERS = sorted(
+    {*NAMED_LAYERS, *(g for name in resources.shipped_configs() for g in layers_of(name))}
+)
+
+
+def shrunk(g):
+    """A like problem that the emulator can afford: fewer samples, and no huge map or depth."""
+    if g.H > 32:
+        cut = (g.H - 28) // g.stride_h
+        size, output = g.H - cut * g.stride_h, g.P - cut
+        g = g._replace(H=size, W=size, P=output, Q=output)
+    most = 40 if g.H > 16 else 136 if g.H > 1 else 264
+    return g._replace(N=2 if g.H < 8 else 1, C=min(g.C, most), K=min(g.K, most))
+
+
+@pytest.mark.parametrize("name", [*EMULATED, "gpu-bf16", "gpu-fp16"])
+@pytest.mark.parametrize("g", LAYERS, ids=lambda g: "-".join(map(str, g[:5] + g[8:10])))
+def test_each_layer_with_the_plan_of_its_real_size(name, g):
+    """A GPU gets the true map and channels. The emulator's two fp16 cards share the directions."""
+    cores = open_cores(name)
+    small = g._replace(N=2) if name.startswith("gpu") else shrunk(g)
+    turn = LAYERS.index(g) + EMULATED.index(name) if name in EMULATED[1:] else None
+    for direction in DIRECTIONS if turn is None else [DIRECTIONS[turn % 3]]:
+        plan = cores.plan(direction, g)
+        if name in EMULATED:  # at most one share is left with no depth
+            steps = -(-product_of(direction, small).depth // mma_tiles.STEP)
+            plan = plan._replace(splits=min(plan.splits, steps + 1))
+        check_plan(cores, small, direction, plan)
+
+
+@pytest.mark.parametrize(("name", "most"), [("cnn4", 15), ("vgg16", 68)])
+def test_the_launches_of_a_step(name, most):
+    cores, windows = open_cores("sm_90-bf16"), list(layers_of(name))
+    plans = [cores.plan(direction, g) for g in windows for direction in DIRECTIONS]
+    del plans[1]  # the first layer needs no dx
+    assert sum(1 + (plan.splits > 1) for plan in plans) <= most
+
+
+@pytest.mark.parametrize("capability", SHARED_LIMITS)
+def test_every_plan_fits_its_card(capability):
+    cores = open_cores("sm_{}{}-fp16".format(*capability))
+    for g, direction in ((g, direction) for g in LAYERS for direction in DIRECTIONS):
+        plans, product = cores.plans(direction, g), product_of(direction, g)
+        assert cores.plan(direction, g) in plans
+        for tile, splits in plans:
+            assert tile.shared <= SHARED_LIMITS[capability]
+            assert splits == 1 or splits * prod(product[:2]) * product.phases < 2**26
+
+
+# ---- Corners ----
+
+
+def test_hundreds_of_shares(cores):
+    g = window(16, 3, 8, 3, samples=1)
+    check_plan(cores, g, "dw", cores.plan("dw", g)._replace(splits=300))
+
+
+def test_a_large_batch_has_few_parts_of_statistics(monkeypatch):
+    monkeypatch.setattr("cnnlab.backends.cuda.conv.tensor_cores.MAX_PARTS", 4)
+    cores, g = open_cores("sm_90-bf16"), window(8, 8, 8, samples=9)
+    check_plan(cores, g, "forward", Plan(mma_tiles.TALL, 1))
+    assert "fold" in cores.gpu.device.launches
+
+
+def test_arrays_between_16_byte_boundaries(cores):
+    def shifted(array):
+        moved = cores.gpu.empty((array.size + 1,), array.dtype)[1:].reshape(array.shape)
+        cores.gpu.write(moved, cores.gpu.download(array))
+        return moved
+
+    trial = random_trial(cores.gpu, cores.real, window(4, 8, 8, 3, samples=2))
+    trial = trial._replace(
+        **{name: shifted(getattr(trial, name)) for name in ("x", "w", "b", "dy")}
+    )
+    check(trial, cores)
+    with pytest.raises(ValueError, match="16-byte chunks"):
+        cores.dx(trial.dy, trial.w, trial.g, cores.plan("dx", trial.g))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_nan_travels_through_relu_and_no_further(cores, splits):
+    gpu, real, g = cores.gpu, cores.real, window(1, 8, 8, samples=3)
+    x = np.ones(g.x_shape)
+    x[1, ..., 5] = np.nan
+    x, w = (gpu.upload(real.encode(values)) for values in (x, -np.ones(g.w_shape)))
+    plan = cores.plan("forward", g)._replace(splits=splits)
+    y, partial = cores.forward(x, w, None, g, relu=True, statistics=True, plan=plan)
+    np.testing.assert_array_equal(real.decode(gpu.download(y))[:, 0, 0, 2], [0, np.nan, 0])
+    assert np.isnan(gpu.download(partial)).all()
+
+
+def test_an_empty_batch_has_zero_gradients(cores):
+    trial = random_trial(cores.gpu, cores.real, window(4, 8, 8, 3, samples=0))
+    assert trial.run(cores, "dx")[0].shape == (0, 4, 4, 8)
+    assert not any(gradient.any() for gradient in trial.run(cores, "dw"))
+
+
+def test_a_card_without_the_format_is_refused():
+    with pytest.raises(ValueError, match="no tensor cores for bf16"):
+        open_cores("sm_75-bf16")
