@@ -77,7 +77,7 @@ class Quadratic(Loss, kind="quadratic"):
     """L = ½ ‖ŷ − t‖², so that ∂L/∂ŷ = ŷ − t."""
 
 
-class Tally:
+class LossMeter:
     """Computes a loss batch by batch, and keeps the score in the backend's memory.
 
     Reading the score makes a GPU's host wait, so that happens only on request.
@@ -114,7 +114,7 @@ class Tally:
         return self.ops.download(self.totals).tolist()
 
     def read(self, parts: Sequence[list[float]] = ()) -> tuple[float, float, int]:
-        """The loss, the accuracy and that step: of this tally, or of several ranks' `parts`."""
+        """The loss, the accuracy and that step: of this meter, or of several ranks' `parts`."""
         losses, right, bad_steps = zip(*parts or [self.download()], strict=True)
         bad_step = int(min(filter(None, bad_steps), default=0))
         return sum(losses) * self.loss.weight(self.samples), sum(right) / self.samples, bad_step

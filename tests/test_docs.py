@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cnnlab.backends.augmentation import Augment
 from cnnlab.cli.arguments import VERBS, parser
 from cnnlab.cli.main import main
 from cnnlab.config import Config, load_config
 from cnnlab.config.schema import Training
-from cnnlab.data.augment import Augment
 from cnnlab.data.source import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers import Layer

@@ -24,7 +24,7 @@ from cnnlab import Error
 from cnnlab.config import load_config, overrides
 from cnnlab.data import cifar, images, mnist, npz
 from cnnlab.interop import pytorch_file
-from cnnlab.model import memory, model_file
+from cnnlab.model import core_of, memory, model_file
 from tests.data import test_cifar, test_cifar100, test_mnist
 from tests.model.test_model_file import FORMATS, parts_of, sealed
 from tests.running import TINY, assert_same_bits, tinted
@@ -336,7 +336,7 @@ def test_a_model_file_is_never_silently_different(name):
 def use_model(path):
     model = cnnlab.load(path, "numpy")
     model.save("saved.safetensors")
-    if is_small(model._network):
+    if is_small(core_of(model).network):
         with np.errstate(all="ignore"):  # odd but valid options may overflow
             model.predict(np.zeros((1, *model.input_shape), np.uint8))
 

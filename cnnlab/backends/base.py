@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.geometry import Geometry
 from cnnlab.support.cluster import Cluster
 
@@ -172,9 +172,10 @@ class Backend(ABC):
         clock: Clock,
         scale: Array,
         offset: Array,
-        augmentation: Augmentation | None,
+        augment: Augment | None,
+        key: int = 0,
     ) -> Array:
-        """inputs[order[position : position + count]] · scale + offset, augmented.
+        """inputs[order[position : position + count]] · scale + offset, augmented with that `key`.
 
         `inputs` is uint8 or `self.dtype`, images or vectors, and may exceed 2³¹ values. `order`
         is int32. `scale` and `offset` have a value for each index of the last axis.

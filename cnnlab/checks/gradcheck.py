@@ -10,6 +10,7 @@ few forward passes. It runs on NumPy in float64, where rounding is far below a r
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -20,8 +21,9 @@ from cnnlab.backends.base import Tick
 from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import forward_all
 from cnnlab.layers.parameters import Parameter
-from cnnlab.losses import Quadratic, Tally
-from cnnlab.model import Model
+from cnnlab.losses import LossMeter, Quadratic
+from cnnlab.model import Model, core_of, inspection
+from cnnlab.model.core import ModelCore
 
 SAMPLES = 4
 DIRECTIONS = 2
@@ -38,30 +40,50 @@ class Row(NamedTuple):
     backpropagation: float
     finite_difference: float
     error: float
+    fused: bool = False  # which plan it comes from
 
     @property
     def passed(self) -> bool:
         return self.error <= TOLERANCE  # NaN does not pass
 
 
-def check(model: Model) -> Iterator[Row]:
-    """A row for each trainable parameter of a float64 NumPy model, whose weights it changes."""
-    generator = np.random.default_rng(0)
-    for parameter in model._parameters.trainable:
+def check(model: Model) -> list[Row]:
+    """A row for each trainable parameter of a float64 NumPy model, whose weights it changes.
+
+    The layers' own methods and the fused blocks are different code, so it checks both.
+    """
+    core, generator = core_of(model), np.random.default_rng(0)
+    for parameter in core.parameters.trainable:
         if not isinstance(parameter.init, str):  # a bias of 0 or a scale of 1 could hide a mistake
             parameter.value += 0.1 * generator.standard_normal(parameter.shape)
-    x, y = _random_batch(model, generator)
-    _, gradients = model.gradients(x, y)
-    for index, layer in enumerate(model._body):
+    x, y = _random_batch(core, generator)
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for fuse in False, True:
+        core.plan(fuse)
+        for row in _rows(core, x, y, generator):
+            rows[row.name].append(row)
+    return [_worst(some) for some in rows.values()]
+
+
+def _rows(
+    core: ModelCore, x: np.ndarray, y: np.ndarray, generator: np.random.Generator
+) -> Iterator[Row]:
+    _, gradients = inspection.gradients(core, x, y)
+    for index, layer in enumerate(core.training_plan):
         # A layer's weights cannot change what comes before it, so the loss starts from its input.
-        loss = partial(_loss, model, model._body[index:], x, y)
+        loss = partial(_loss, core, core.training_plan[index:], x, y)
         for parameter in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
-            rows = []
             for _ in range(DIRECTIONS):
                 d = generator.standard_normal(parameter.shape) / math.sqrt(parameter.size)
-                rows.append(_along(loss, parameter, gradients[parameter.name], d))
-            yield max(rows, key=lambda row: (not row.passed, row.error))
-        x = _forward(model, [layer], x)
+                yield _along(loss, parameter, gradients[parameter.name], d)._replace(
+                    fused=core.fuse
+                )
+        x = _forward(core, [layer], x)
+
+
+def _worst(rows: list[Row]) -> Row:
+    """If both plans are wrong it blames the layers, as their code is the easier to read."""
+    return next((row for row in rows if not row.passed), max(rows, key=lambda row: row.error))
 
 
 def _along(
@@ -86,22 +108,25 @@ def _along(
     return min(rows, key=lambda row: row.error)
 
 
-def _forward(model: Model, layers: Sequence[Layer], x: np.ndarray) -> np.ndarray:
+def _forward(core: ModelCore, layers: Sequence[Layer], x: np.ndarray) -> np.ndarray:
     """As in `Model.gradients`, with the same dropout masks."""
-    with model._working():
-        ctx = Context(model._ops, training=True, clock=Tick(), seed=model._seed)
+    with core.working():
+        ctx = Context(core.ops, training=True, clock=Tick(), seed=core.seed)
         return forward_all(layers, x.copy(), ctx)  # a user's own layer may overwrite its input
 
 
-def _loss(model: Model, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray) -> float:
-    with model._working():
-        tally = Tally(model._loss, model._ops)
-        tally.add(_forward(model, layers, x), y, 1.0, Tick())
-        return tally.read()[0]
+def _loss(core: ModelCore, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray) -> float:
+    with core.working():
+        meter = LossMeter(core.loss, core.ops)
+        meter.add(_forward(core, layers, x), y, 1.0, Tick())
+        return meter.read()[0]
 
 
-def _random_batch(model: Model, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    x, shape = generator.standard_normal((SAMPLES, *model.input_shape)), model._network.output_shape
-    if isinstance(model._loss, Quadratic):
-        return x, model._targets(generator.standard_normal((SAMPLES, *shape)), SAMPLES)
-    return x, model._targets(generator.integers(max(shape[0], 2), size=SAMPLES), SAMPLES)
+def _random_batch(core: ModelCore, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    x, shape = (
+        generator.standard_normal((SAMPLES, *core.network.input_shape)),
+        core.network.output_shape,
+    )
+    if isinstance(core.loss, Quadratic):
+        return x, core.checked_targets(generator.standard_normal((SAMPLES, *shape)), SAMPLES)
+    return x, core.checked_targets(generator.integers(max(shape[0], 2), size=SAMPLES), SAMPLES)

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 
 from cnnlab.cli.arguments import overrides, set_test_augment
+from cnnlab.model import core_of
 from cnnlab.model.evaluation import load_with_test_set, score
 from cnnlab.support.tables import table
 from cnnlab.training.progress import show_scores
@@ -13,7 +14,7 @@ from cnnlab.training.progress import show_scores
 def run(arguments: Namespace) -> None:
     model, test = load_with_test_set(arguments.model, overrides(arguments))
     set_test_augment(model, arguments)
-    print(f"backend: {model._backend_note}", file=sys.stderr)
+    print(f"backend: {core_of(model).backend_note}", file=sys.stderr)
     scores = score(model, test)
     if arguments.json:
         print(json.dumps(scores, indent=2))

@@ -11,9 +11,7 @@ from cnnlab.support.tables import table
 
 def run(arguments: Namespace) -> None:
     exact = {"backend": "numpy", "precision": "fp64"}
-    rows = list(
-        gradcheck.check(Model.from_config(config_of(arguments), overrides(arguments) | exact))
-    )
+    rows = gradcheck.check(Model.from_config(config_of(arguments), overrides(arguments) | exact))
     if not rows:
         raise InputError("no layer has trainable parameters, so there is no gradient to check.")
     cells = [
@@ -22,7 +20,7 @@ def run(arguments: Namespace) -> None:
             f"{row.backpropagation:.6e}",
             f"{row.finite_difference:.6e}",
             f"{row.error:.0e}",
-            "ok" if row.passed else "WRONG",
+            "ok" if row.passed else "WRONG when fused" if row.fused else "WRONG",
         ]
         for row in rows
     ]

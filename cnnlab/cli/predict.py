@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cnnlab.cli.arguments import set_test_augment
-from cnnlab.model import load
+from cnnlab.model import core_of, load
 from cnnlab.model.evaluation import predict_files
 from cnnlab.support.tables import table
 
@@ -18,7 +18,7 @@ HEADER = ["file", "class", "probability"]
 def run(arguments: Namespace) -> None:
     model = load(arguments.model, arguments.backend or "auto", arguments.precision)
     set_test_augment(model, arguments)
-    print(f"backend: {model._backend_note}", file=sys.stderr)
+    print(f"backend: {core_of(model).backend_note}", file=sys.stderr)
     results = predict_files(model, arguments.images, arguments.top)
     if arguments.json:
         for index, result in enumerate(results):

@@ -40,6 +40,7 @@ class Config(Options):
     seed: Seed = 0
     backend: BackendName = "auto"
     precision: Precision = "fp32"
+    fuse: Flag = True
     tensorboard: Flag = False
     data: DataSource | None = None
     model: ModelSection
@@ -65,7 +66,8 @@ class Config(Options):
             self.test_augment.check_shapes(self.network.input_shape, self.network.output_shape)
         if self.data is not None:
             with under("data"):
-                self.data.augment.plan(self.network.input_shape, self.seed)
+                with under("augment"):
+                    self.data.augment.check_shape(self.network.input_shape)
                 if isinstance(self.data.normalize, Normalization):
                     with under("normalize"):
                         self.data.normalize.check_channels(self.network.input_shape[-1])

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Array, Backend, Clock
 from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.support.randomness import stream_key
 
 
 class Samples:
@@ -19,11 +20,12 @@ class Samples:
         x: np.ndarray,
         y: np.ndarray | None,
         preprocessing: Preprocessing,
-        augmentation: Augmentation | None = None,
+        augment: Augment | None = None,
+        seed: int = 0,
         streamed: int | None = None,
     ) -> None:
-        self.ops, self.count, self.augmentation = ops, len(x), augmentation
-        self.streamed = streamed
+        self.ops, self.count, self.streamed = ops, len(x), streamed
+        self.augment, self.key = augment, stream_key(seed, "augment")
         self.x = self._place(x)
         self.y = None if y is None else self._place(y)
         self.scale, self.offset = (
@@ -50,7 +52,7 @@ class Samples:
     def inputs(self, count: int, clock: Clock) -> Array:
         """The `count` samples from the clock's position in the order."""
         return self.ops.gather_inputs(
-            self.x, self.order, count, clock, self.scale, self.offset, self.augmentation
+            self.x, self.order, count, clock, self.scale, self.offset, self.augment, self.key
         )
 
     def targets(self, count: int, clock: Clock) -> Array:

@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Shape
 from cnnlab.data import cifar, folder, mnist, npz, shapes
-from cnnlab.data.augment import Augment
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
 from cnnlab.support.errors import OptionError, suggest

@@ -8,7 +8,8 @@ from cnnlab.data.normalization import Normalization
 from cnnlab.interop import hub, pytorch
 from cnnlab.layers.base import Layer
 from cnnlab.losses import BinaryCrossEntropy
-from cnnlab.model import Model, model_file
+from cnnlab.model import model_file
+from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError
 
 
@@ -21,41 +22,41 @@ def fit_head(config: Config, classes: int) -> None:
         config.check()
 
 
-def start_from(source: str, model: Model, new_head: bool) -> Normalization | None:
+def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | None:
     """Loads the weights, and returns the normalisation that they were trained with, if known."""
-    head = head_of(model._network.layers) if new_head else None
+    head = head_of(core.network.layers) if new_head else None
     try:
         if not source.startswith(hub.PREFIX):
-            return _load_own(Path(source), model, head)
-        pretrained = pytorch.read(source, model._network, without=head)
-        model.load_state_dict(model.state_dict() | pretrained.tensors)
-        return pretrained.normalization and _rescaled(pretrained.normalization, "0-1", model)
+            return _load_own(Path(source), core, head)
+        pretrained = pytorch.read(source, core.network, without=head)
+        core.load_weights(core.weights() | pretrained.tensors)
+        return pretrained.normalization and _rescaled(pretrained.normalization, "0-1", core)
     except InputError as error:
         raise OptionError(str(error), "model", "weights") from error
 
 
-def _load_own(path: Path, model: Model, head: Layer | None) -> Normalization:
+def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
     content = model_file.read(model_file.find(path))
     tensors, prefix = content.tensors, head and f"{head.name}."
     if prefix:
-        fresh = {name: t for name, t in model.state_dict().items() if name.startswith(prefix)}
+        fresh = {name: t for name, t in core.weights().items() if name.startswith(prefix)}
         tensors = {name: t for name, t in tensors.items() if not name.startswith(prefix)} | fresh
     try:
-        model.load_state_dict(tensors)
+        core.load_weights(tensors)
     except InputError as error:
         hint = "" if head else " For other classes, set model.new_head to true."
         raise InputError(f"{path}: {error}{hint}") from error
     theirs, was = content.description.classes, content.description.preprocessing
-    if not head and theirs != model.classes and sorted(theirs or []) == sorted(model.classes or []):
+    if not head and theirs != core.classes and sorted(theirs or []) == sorted(core.classes or []):
         raise InputError(
             f"{path}: has the same classes in another order. Set data.classes to {theirs}."
         )
-    return _rescaled(was.normalization or Normalization([0], [1]), was.pixels, model)
+    return _rescaled(was.normalization or Normalization([0], [1]), was.pixels, core)
 
 
-def _rescaled(normalization: Normalization, pixels: str | None, model: Model) -> Normalization:
+def _rescaled(normalization: Normalization, pixels: str | None, core: ModelCore) -> Normalization:
     """A normalisation for those pixels, made to suit the range of the model's own."""
-    ranges = pixels, model._preprocessing.pixels
+    ranges = pixels, core.preprocessing.pixels
     factor = 255 if ranges == ("0-1", "0-255") else 1 / 255 if ranges == ("0-255", "0-1") else 1
     mean, std = normalization.mean, normalization.std
     return Normalization([factor * value for value in mean], [factor * value for value in std])

@@ -1,61 +1,63 @@
-"""From a config to a trainer and its data, with all that could go wrong checked first."""
+"""From a config to a training loop and its data, with all that could go wrong checked first."""
 
 import math
-from dataclasses import replace
 
 from cnnlab.config import Config
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.dataset import Dataset
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource, labels_of
 from cnnlab.experiment import finetuning
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import Quadratic
-from cnnlab.model import Model
+from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import check_outputs
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
-from cnnlab.training.trainer import Trainer
+from cnnlab.training.loop import Loop
 from cnnlab.training.whitening import whiten
 
 
-def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Trainer, Dataset]:
+def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Loop, Dataset]:
     """A checkpoint brings its own weights and normalisation, so those are then left alone."""
     source = config.data
     if source is None:
         raise OptionError("'data' is missing, and training needs it. Try data: {name: shapes}.")
     if not config.model.new_head:  # what needs no data is checked before a download
-        trainer = _trainer(config, source)
+        loop = _loop(config, source)
     dataset = _read(config, source)
     classes = _class_count(config, dataset)
     if config.model.new_head:
         if classes is not None:
             finetuning.fit_head(config, classes)
-        trainer = _trainer(config, source)
+        loop = _loop(config, source)
     _check_class_count(config, classes)
 
-    model, trainer._cluster = trainer.model, cluster
-    dataset = _checked(dataset, model, source)
+    core, loop.cluster = loop.core, cluster
+    try:
+        dataset = core.checked_dataset(dataset)
+    except InputError as error:
+        raise InputError(f"{source.path or source.name}: {error}") from error
     with under("data"):
         dataset = source.divide(dataset, config.seed)
-    trainer._prepare_for(dataset.train.y, dataset.validation is not None)
-    trainer._fingerprints = dataset.fingerprints()
-    model.classes, model._data = dataset.classes, source.plain()
+    loop.prepare_for(dataset.train.y, dataset.validation is not None)
+    loop.fingerprints = dataset.fingerprints()
+    core.classes, core.data = dataset.classes, source.plain()
     if not from_checkpoint:
         weights, new_head = config.model.weights, config.model.new_head
-        inherited = finetuning.start_from(weights, model, new_head) if weights else None
+        inherited = finetuning.start_from(weights, core, new_head) if weights else None
         if source.normalize is True:
-            model._preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
-        whiten(model, dataset.train.x)
-    return trainer, dataset
+            core.preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
+        whiten(core, dataset.train.x)
+    return loop, dataset
 
 
-def _trainer(config: Config, source: DataSource) -> Trainer:
+def _loop(config: Config, source: DataSource) -> Loop:
     check_outputs(config.network, config.loss)
-    options = {key: value for key, value in config.train.plain().items() if key != "epochs"}
-    model = Model._from_settings(config)
-    return Trainer(
-        model, config.optimizer, schedule=config.schedule, augment=source.augment, **options
-    )
+    settings = config.loss, config.backend, config.precision, config.seed
+    core = ModelCore(config.network.architecture, *settings)
+    core.configure(config)
+    core.parameters.initialize(core.seed)
+    return Loop(core, config.optimizer, config.schedule, source.augment, config.train)
 
 
 def _read(config: Config, source: DataSource) -> Dataset:
@@ -66,20 +68,6 @@ def _read(config: Config, source: DataSource) -> Dataset:
         problem = f"the model takes {show_shape(expected)}, but each sample of the data is"
         raise OptionError(f"{problem} {show_shape(shape)}.", "model", "input")
     return dataset
-
-
-def _checked(dataset: Dataset, model: Model, source: DataSource) -> Dataset:
-    def check(split: Split, name: str) -> Split:
-        try:
-            return Split(*model._samples(*split, name))
-        except InputError as error:
-            raise InputError(f"{source.path or source.name}: {error}") from error
-
-    train = check(dataset.train, "train")
-    model._preprocessing.learn_range(train.x)
-    test = dataset.test and check(dataset.test, "test")
-    validation = dataset.validation and check(dataset.validation, "validation")
-    return replace(dataset, train=train, test=test, validation=validation)
 
 
 def _class_count(config: Config, dataset: Dataset) -> int | None:

@@ -6,7 +6,7 @@ from cnnlab.interop import onnx_model
 from cnnlab.interop.extras import require
 from cnnlab.interop.onnx_graph import Graph
 from cnnlab.layers.base import walk
-from cnnlab.model import Model
+from cnnlab.model import Model, core_of
 from cnnlab.support.errors import RunError
 
 SAMPLES = 3
@@ -17,13 +17,13 @@ ROUNDING = 1e-5  # how far two float32 programs drift apart, likewise
 def check(content: bytes, graph: Graph, model: Model) -> float:
     """Returns the largest difference from `predict`, or raises a RunError if they disagree."""
     x = _random_inputs(model)
-    scale, offset = model._preprocessing.scale_and_offset(x)
+    scale, offset = core_of(model).preprocessing.scale_and_offset(x)
     expected = model.activations(x * scale + offset)
     _check_layers(graph, model, x, expected)
 
     # The file itself. Rounding in large scores carries over into their probabilities.
     (found,), predictions = _run(content, x), model.predict(x)
-    scores = expected[str(model._plain_body[-1].name)] if model._plain_body else predictions
+    scores = expected[str(core_of(model).body[-1].name)] if core_of(model).body else predictions
     return _compare("the output", found, predictions, ROUNDING * np.abs(scores).max())
 
 
@@ -32,7 +32,7 @@ def _check_layers(
 ) -> None:
     """A softmax that gives 0 and 1 looks right after almost any mistake. The layers do not."""
     content = onnx_model.serialize(graph, model, also=tuple(graph.layer_outputs.values()))
-    kinds = {layer.name: layer.kind for layer in walk(model._network.layers)}
+    kinds = {layer.name: layer.kind for layer in walk(core_of(model).network.layers)}
     largest, drift = 0.0, 0.0
     for name, found in zip(graph.layer_outputs, _run(content, x)[1:], strict=True):
         # These squeeze their input into a small range, but not the rounding that came with it.
@@ -60,10 +60,10 @@ def _compare(what: str, found: np.ndarray, expected: np.ndarray, slack: float) -
 def _random_inputs(model: Model) -> np.ndarray:
     """On the scale of the model's own data."""
     generator, shape = np.random.default_rng(0), (SAMPLES, *model.input_shape)
-    if onnx_model.input_type(model) == np.uint8 or model._preprocessing.pixels == "0-255":
+    if onnx_model.input_type(model) == np.uint8 or core_of(model).preprocessing.pixels == "0-255":
         return generator.integers(0, 256, shape).astype(onnx_model.input_type(model))
     x = generator.standard_normal(shape)
-    scale, offset = model._preprocessing.scale_and_offset(x)
+    scale, offset = core_of(model).preprocessing.scale_and_offset(x)
     return ((x - offset) / scale).astype(np.float32)
 
 

@@ -11,7 +11,7 @@ from cnnlab.interop.onnx_graph import Graph
 from cnnlab.interop.onnx_layers import TRANSLATORS, translate_all
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
-from cnnlab.model import Model
+from cnnlab.model import Model, core_of
 from cnnlab.support.errors import InputError
 
 INPUT, OUTPUT = "input", "output"
@@ -36,23 +36,27 @@ def check_exportable(network: Network) -> None:
 
 def input_type(model: Model) -> np.dtype:
     """uint8 for images, unless the model learned from floats that no uint8 stands for."""
-    pixels = model._preprocessing.pixels
+    pixels = core_of(model).preprocessing.pixels
     # A run always notes a range of 0-1, so a model from a run with no range had other values.
-    takes_pixels = pixels == "0-1" or (pixels is None and model._data is None)
+    takes_pixels = pixels == "0-1" or (pixels is None and core_of(model).data is None)
     return np.dtype(np.uint8 if len(model.input_shape) == 3 and takes_pixels else np.float32)
 
 
 def translate(model: Model) -> Graph:
     """What `model.predict` does, step by step."""
-    graph, network, final = Graph(model.state_dict()), model._network, model._loss.final
-    augment = model._preprocessing.test_augment
+    graph, network, final = (
+        Graph(model.state_dict()),
+        core_of(model).network,
+        core_of(model).loss.final,
+    )
+    augment = core_of(model).preprocessing.test_augment
     views = augment.plan(network.input_shape) if augment else []
     x = _preprocess(graph, model)
     if views:
         x = _side_by_side(graph, x, views)
     if len(network.input_shape) == 3:
         x = graph.channels_first(x)
-    x = translate_all(graph, model._plain_body, x)
+    x = translate_all(graph, core_of(model).body, x)
     if views:
         x = _mean_of_views(graph, x, views, network.output_shape[0])
     if final is not None:
@@ -65,7 +69,7 @@ def translate(model: Model) -> Graph:
 
 def _preprocess(graph: Graph, model: Model) -> str:
     example = np.zeros(model.input_shape[-1], input_type(model))
-    scale, offset = model._preprocessing.scale_and_offset(example)
+    scale, offset = core_of(model).preprocessing.scale_and_offset(example)
     x = graph.add("Cast", INPUT, to=FLOAT32)
     return graph.add("Add", graph.add("Mul", x, graph.constant(scale)), graph.constant(offset))
 
@@ -90,7 +94,7 @@ def serialize(graph: Graph, model: Model, also: tuple[str, ...] = ()) -> bytes:
     onnx = require("onnx", "onnx")
     helper, describe = onnx.helper, onnx.helper.make_tensor_value_info
     taken = helper.np_dtype_to_tensor_dtype(input_type(model))
-    outputs = [describe(OUTPUT, FLOAT32, ["batch", *model._network.output_shape])]
+    outputs = [describe(OUTPUT, FLOAT32, ["batch", *core_of(model).network.output_shape])]
     body = helper.make_graph(
         [
             helper.make_node(n.operator, n.inputs, [n.output], name=n.output, **n.attributes)

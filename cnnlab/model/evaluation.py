@@ -16,7 +16,8 @@ from cnnlab.data.dataset import Split
 from cnnlab.data.source import DataSource, labels_of, relabel
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic
-from cnnlab.model import Model, from_file, model_file
+from cnnlab.model import Model, core_of, from_file, model_file
+from cnnlab.model.core import ModelCore
 from cnnlab.model.inference import Batch
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError, suggest, under
@@ -113,18 +114,18 @@ class Answers:
         return by_class(self.predictions).argmax(axis=1)
 
 
-def examine(model: Model, split: Split, name: str = "test") -> Answers:
-    """`model.evaluate` and `model.predict` in a single pass through the samples."""
-    (x, y), found = model._samples(*split, name), []
+def examine(core: ModelCore, samples: Split) -> Answers:
+    """`evaluate` and `predict` in a single pass through samples that have been checked."""
+    (x, y), found = samples, []
 
     def noting_predictions() -> Iterator[Batch]:
-        for batch in model._infer(x, y):
-            found.append(model._ops.download(model._loss.finish(model._ops, batch.outputs)))
+        for batch in core.infer(x, y):
+            found.append(core.predictions(batch))
             yield batch
 
-    with model._working():
-        scores = model._scores(noting_predictions(), has_accuracy(y, model._loss))
-    labels = None if scores["accuracy"] is None else _labels(y, model._loss)
+    with core.working():
+        scores = core.scores(noting_predictions(), has_accuracy(y, core.loss))
+    labels = None if scores["accuracy"] is None else _labels(y, core.loss)
     return Answers(x, y, np.concatenate(found).reshape(len(x), -1), labels=labels, **scores)
 
 
@@ -138,7 +139,8 @@ def _labels(y: np.ndarray, loss: Loss) -> np.ndarray | None:
 
 def score(model: Model, test: Split) -> dict[str, Any]:
     """The loss, the accuracy, each class's scores, and the files that were taken for another."""
-    answers, names = examine(model, test), class_names(model)
+    core, names = core_of(model), class_names(model)
+    answers = examine(core, core.checked_samples(*test, "test"))
     scores = {"loss": answers.loss, "accuracy": answers.accuracy, "samples": len(answers.x)}
     if answers.plain_accuracy is not None:
         scores["plain_accuracy"] = answers.plain_accuracy
@@ -209,7 +211,7 @@ def read_inputs(model: Model, files: Sequence[Path]) -> np.ndarray:
     """Image files as a batch, with the size and the range of the model's training images."""
     height, width, channels = model.input_shape
     x = np.stack([images.read_image(file, (height, width, channels)) for file in files])
-    return x.astype(np.float32) if model._preprocessing.pixels == "0-255" else x
+    return x.astype(np.float32) if core_of(model).preprocessing.pixels == "0-255" else x
 
 
 def _image_files(path: Path) -> list[Path]:
@@ -230,7 +232,7 @@ def _tell(notes: list[str]) -> None:
 
 
 def predicts_values(model: Model) -> bool:
-    return isinstance(model._loss, Quadratic) and model.classes is None
+    return isinstance(core_of(model).loss, Quadratic) and model.classes is None
 
 
 def by_class(predictions: np.ndarray) -> np.ndarray:
@@ -240,5 +242,5 @@ def by_class(predictions: np.ndarray) -> np.ndarray:
 
 
 def class_names(model: Model) -> list[str]:
-    count = max(math.prod(model._network.output_shape), 2)
+    count = max(math.prod(core_of(model).network.output_shape), 2)
     return model.classes or [str(label) for label in range(count)]

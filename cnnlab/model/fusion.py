@@ -68,8 +68,10 @@ class FusedResidual(Layer):
         return ctx.ops.add(main, side) if need_dx else None
 
 
-def plan(layers: Sequence[Layer], ops: Backend, training: bool) -> list[Layer]:
+def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = True) -> list[Layer]:
     """From left to right, takes the longest block that the backend can fuse, or else one layer."""
+    if not fuse:
+        return list(layers)
     planned: list[Layer] = []
     while layers:
         first, count = _plan_first(layers, ops, training)

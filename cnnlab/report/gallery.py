@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk
-from cnnlab.model import Model
+from cnnlab.model import Model, core_of
 from cnnlab.report import pictures
 from cnnlab.report.markup import Html, image, name, section, tag
 
@@ -25,10 +25,8 @@ def evenly(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
-def training_images(
-    model: Model, x: np.ndarray, augmentation: Augmentation | None, figures: Path
-) -> Html:
-    if augmentation is None:
+def training_images(model: Model, x: np.ndarray, augment: Augment, figures: Path) -> Html:
+    if not augment:
         title, explanation = "Training images", "This run does not augment them."
         shown = pictures.of_images(x[evenly(len(x), 2 * COLUMNS)])
         sheet = pictures.sheet(shown, COLUMNS)
@@ -39,29 +37,31 @@ def training_images(
             "batch after augmentation, which is drawn afresh in every epoch."
         )
         x = x[evenly(len(x), COLUMNS)]
-        rows = [x, *(augmented(model, x, augmentation, epoch) for epoch in range(EPOCHS_SHOWN))]
+        rows = [x, *(augmented(model, x, augment, epoch) for epoch in range(EPOCHS_SHOWN))]
         sheet = pictures.sheet(pictures.of_images(np.concatenate(rows), like=x), len(x))
     png = pictures.save(figures, "batch", pictures.as_png(sheet))
     return section(title, explanation, image(png, title))
 
 
-def augmented(model: Model, x: np.ndarray, augmentation: Augmentation, epoch: int) -> np.ndarray:
+def augmented(model: Model, x: np.ndarray, augment: Augment, epoch: int) -> np.ndarray:
     """The batch as training draws it, with the normalisation undone so that it can be seen."""
-    ops = model._ops
-    with model._working():
-        samples = Samples(ops, x, None, model._preprocessing, augmentation)
-        batch = ops.download(samples.inputs(len(x), ops.clock(Tick(epoch=epoch))))
-    scale, offset = model._preprocessing.scale_and_offset(x)
+    core = core_of(model)
+    with core.working():
+        samples = Samples(core.ops, x, None, core.preprocessing, augment, core.seed)
+        batch = core.ops.download(samples.inputs(len(x), core.ops.clock(Tick(epoch=epoch))))
+    scale, offset = core.preprocessing.scale_and_offset(x)
     return (batch - offset) / scale
 
 
 def filters(model: Model, figures: Path) -> Html:
     """The first layer's weights, if they can be laid over the image. Otherwise nothing."""
-    layers = (layer for layer in walk(model._network.layers) if isinstance(layer, Conv | Dense))
+    layers = (
+        layer for layer in walk(core_of(model).network.layers) if isinstance(layer, Conv | Dense)
+    )
     first = next(layers, None)
     if first is None:
         return Html()
-    weights = model._ops.download(first.w.value)
+    weights = core_of(model).ops.download(first.w.value)
     if isinstance(first, Dense):
         if first.input_shape != (math.prod(model.input_shape),):
             return Html()
@@ -101,7 +101,7 @@ def feature_maps(model: Model, x: np.ndarray, figures: Path) -> Html:
 
 def all_maps(model: Model, x: np.ndarray) -> dict[str, np.ndarray]:
     """The output (H, W, C) of each layer that gives maps, for the batch of one image `x`."""
-    scale, offset = model._preprocessing.scale_and_offset(x)
+    scale, offset = core_of(model).preprocessing.scale_and_offset(x)
     outputs = model.activations(x * scale + offset)
     return {layer: output[0] for layer, output in outputs.items() if output.ndim == 4}
 

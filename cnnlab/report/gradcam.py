@@ -13,7 +13,7 @@ from cnnlab.backends.base import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.layers.chain import backward_all, forward_all
-from cnnlab.model import Model
+from cnnlab.model import Model, core_of
 from cnnlab.report import pictures
 
 SMALLEST_SIDE = 4  # a coarser map says next to nothing about where
@@ -31,10 +31,10 @@ def choose_layer(model: Model) -> Layer:
 
 def grad_cam(model: Model, x: np.ndarray, layer: Layer, direction: np.ndarray) -> np.ndarray:
     """The heat (H, W) for the batch of one image `x`. `direction` is one-hot at the class."""
-    ops, body, traces = model._ops, _up_to_scores(model), dict[str, Trace]()
-    with model._working():
+    ops, body, traces = core_of(model).ops, _up_to_scores(model), dict[str, Trace]()
+    with core_of(model).working():
         ctx = Context(ops, training=False, traces=traces)
-        inputs = Samples(ops, x, None, model._preprocessing).inputs(1, ops.clock(Tick()))
+        inputs = Samples(ops, x, None, core_of(model).preprocessing).inputs(1, ops.clock(Tick()))
         z = forward_all(body, inputs, ctx)
         dz = ops.upload(direction.reshape(z.shape).astype(ops.dtype))
         backward_all(body[body.index(layer) :], dz, ctx, need_dx=True)
@@ -45,7 +45,7 @@ def grad_cam(model: Model, x: np.ndarray, layer: Layer, direction: np.ndarray) -
 
 def _up_to_scores(model: Model) -> list[Layer]:
     """Under the quadratic loss a final softmax or sigmoid is still part of the model's body."""
-    body = model._plain_body
+    body = core_of(model).body
     return body[:-1] if len(body) > 1 and body[-1].kind in ("softmax", "sigmoid") else body
 
 

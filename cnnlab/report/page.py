@@ -113,14 +113,15 @@ def _learning_curves(record: Record, figures: Path) -> Html:
 
 
 def _scores(record: Record, model: Model, dataset: Dataset, figures: Path) -> list[Html]:
+    core = core_of(model)
     if record.test_answers is not None:
         answers, split = record.test_answers, "the test set"
     elif dataset.validation is not None:
-        answers = examine(model, dataset.validation, "validation")
+        answers = examine(core, dataset.validation)
         split = "the validation set (there is no test set)"
     else:
         rows = gallery.evenly(len(dataset.train.x), MOST_TRAINING_SAMPLES)
-        answers = examine(model, dataset.train.take(rows), "train")
+        answers = examine(core, dataset.train.take(rows))
         split = "training samples (there is no test set, so this flatters the model)"
     return scores.sections(model, answers, split, figures)
 
@@ -144,6 +145,5 @@ def _gallery(record: Record, model: Model, figures: Path) -> list[Html]:
     if record.dataset is None or record.config.data is None:
         return [filters]
     x = record.dataset.train.x
-    augmentation = record.config.data.augment.plan(model.input_shape, record.config.seed)
-    batch = gallery.training_images(model, x, augmentation, figures)
+    batch = gallery.training_images(model, x, record.config.data.augment, figures)
     return [batch, filters, gallery.feature_maps(model, x[:1], figures)]

@@ -1,12 +1,12 @@
 """What a report is made from. A run hands it over as it ends, or it is read from the folder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cnnlab.config import Config, load_config
-from cnnlab.data.dataset import Dataset, Split
-from cnnlab.model import Model, load
+from cnnlab.data.dataset import Dataset
+from cnnlab.model import Model, core_of, load
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.model_file import BEST, LAST
 from cnnlab.support.errors import Error, InputError
@@ -42,7 +42,7 @@ def read_record(folder: Path) -> Record:
     record.model = model = load(folder, "numpy" if config.backend == "numpy" else "auto")
     try:
         dataset = _read_data(config, model)
-        record.test_answers = dataset.test and examine(model, dataset.test)
+        record.test_answers = dataset.test and examine(core_of(model), dataset.test)
         record.dataset = dataset
     except Error as error:
         record.left_out = (
@@ -58,5 +58,4 @@ def _read_data(config: Config, model: Model) -> Dataset:
     dataset = config.data.read(model.input_shape)
     if dataset.classes != model.classes:
         raise InputError("its classes are not those that the model learned.")
-    train = Split(*model._samples(*dataset.train, "train"))
-    return config.data.divide(replace(dataset, train=train), config.seed)
+    return config.data.divide(core_of(model).checked_dataset(dataset), config.seed)

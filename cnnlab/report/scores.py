@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab.losses import Quadratic
-from cnnlab.model import Model
+from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import Answers, by_class, class_names, class_scores
 from cnnlab.report import charts, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
@@ -141,7 +141,7 @@ def _mistakes(
         return section(title, f"The model makes no mistake on {split}.")
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     # Under the quadratic loss an output is no probability: it may well pass 1.
-    form = ".2f" if isinstance(model._loss, Quadratic) else ".0%"
+    form = ".2f" if isinstance(core_of(model).loss, Quadratic) else ".0%"
     mistakes = [Mistake(i, labels[i], guesses[i], format(confidence[i], form)) for i in worst]
     if answers.x.ndim == 4:
         body = _mistake_pictures(mistakes, pictures.of_images(answers.x[worst]), names, figures)

@@ -8,7 +8,7 @@ import numpy as np
 
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import Quadratic
-from cnnlab.model import Model
+from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import by_class, class_names, predicts_values, read_inputs
 from cnnlab.report import gallery, gradcam, pictures
 from cnnlab.support.errors import InputError
@@ -48,7 +48,7 @@ def visualize(model: Model, file: Path, folder: Path) -> Visualization:
 def _require_maps(model: Model) -> None:
     if len(model.input_shape) != 3:
         raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
-    if len(model._network.layers[0].output_shape) != 3:
+    if len(core_of(model).network.layers[0].output_shape) != 3:
         raise InputError(
             "the model turns its image into a vector at once, so it has no feature maps. "
             "Only a model with conv or pooling layers can be visualized."
@@ -68,7 +68,7 @@ def _answer(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
         direction[0] = 1 if label else -1
     else:
         direction[label] = 1
-    form = ".4g" if isinstance(model._loss, Quadratic) else ".2%"
+    form = ".4g" if isinstance(core_of(model).loss, Quadratic) else ".2%"
     return f"{class_names(model)[label]} ({confidence[label]:{form}})", direction
 
 

@@ -22,7 +22,7 @@ NEW_NAMES = {
 
 
 class OldNames(MetaPathFinder, Loader):
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in NEW_NAMES else None
 
     def exec_module(self, module: ModuleType) -> None:

@@ -9,22 +9,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cnnlab.config import Config
-from cnnlab.layers.parameters import download_all, write_all
 from cnnlab.model import model_file
 from cnnlab.model.model_file import Description, ModelFile
 from cnnlab.support.errors import InputError
-from cnnlab.support.options import Whole, checked, show
-from cnnlab.training.history import History, Unfinished
-from cnnlab.training.step import LOSS_SCALE, Step
-from cnnlab.training.trainer import Trainer
+from cnnlab.support.options import show
+from cnnlab.training.loop import Loop
 
 MAY_CHANGE = (
     "name",
     "backend",
     "precision",
+    "fuse",
     "tensorboard",
     "data.path",
     "model.weights",
@@ -34,74 +30,50 @@ MAY_CHANGE = (
 )
 
 
-def save(path: Path, trainer: Trainer, config: Config) -> None:
-    model_file.write(path, _capture(trainer, config))
+def save(path: Path, loop: Loop, config: Config) -> None:
+    model_file.write(path, _capture(loop, config))
 
 
-def restore(path: Path, trainer: Trainer, config: Config) -> None:
-    """Puts a new trainer where the one that saved the checkpoint stood."""
+def restore(path: Path, loop: Loop, config: Config) -> None:
+    """Puts a new loop where the one that saved the checkpoint stood."""
     content = model_file.read(path)
     with model_file.reading(path):
-        _apply(content, trainer, config)
+        _apply(content, loop, config)
 
 
-def hand_out(trainer: Trainer, config: Config) -> None:
-    """Puts every rank's trainer where rank 0's stands, and has them learn together."""
-    cluster, content = trainer._cluster, None
+def hand_out(loop: Loop, config: Config) -> None:
+    """Puts every rank's loop where rank 0's stands, and has them learn together."""
+    cluster, content = loop.cluster, None
     if cluster.rank == 0:
-        content = _capture(trainer, config)
+        content = _capture(loop, config)
         content.description = content.description.plain()  # its layers hold the backend's arrays
     content = cluster.broadcast(content)
     with cluster.all_or_none():
         if cluster.rank and content:
             content.description = Description.parse(content.description)
             try:
-                _apply(content, trainer, config)
+                _apply(content, loop, config)
             except InputError as error:
                 raise InputError(f"it differs from rank 0: {error}") from error
-    trainer._step.join(cluster)
+    loop.step.join(cluster)
 
 
-def _capture(trainer: Trainer, config: Config) -> ModelFile:
-    content = trainer.model._as_file()
-    content.training = {
-        "config": config.plain(),
-        **trainer._fingerprints,
-        "steps": trainer._steps_done,
-        "history": trainer.history,
-        "unfinished": trainer._unfinished and trainer._unfinished.plain(),
-    }
-    content.training_tensors = download_all(trainer.model._ops, trainer._step.state())
+def _capture(loop: Loop, config: Config) -> ModelFile:
+    content, (place, tensors) = loop.core.state(), loop.state()
+    content.training, content.training_tensors = {"config": config.plain(), **place}, tensors
     return content
 
 
-def _apply(content: ModelFile, trainer: Trainer, config: Config) -> None:
-    model, training = trainer.model, content.training
-    if training is None:
+def _apply(content: ModelFile, loop: Loop, config: Config) -> None:
+    if content.training is None:
         raise InputError("it holds a model, but nothing to resume its training from.")
-    require_same_run(Config.parse(training["config"]), config)
-    if content.description.classes != model.classes:
+    require_same_run(Config.parse(content.training["config"]), config)
+    if content.description.classes != loop.core.classes:
         raise InputError(f"its classes were {show(content.description.classes)}.")
-    for key, now in trainer._fingerprints.items():
-        if (was := training.get(key, now)) != now:  # format 1 has only the first
-            raise InputError(f"the data has changed, from {was} to {now}.")
-    model.load_state_dict(content.tensors)
-    model._preprocessing = content.description.preprocessing
-    _restore_step(trainer._step, content.training_tensors or {})
-    trainer._steps_done = checked("steps", Whole, training["steps"])
-    trainer.history = History.parse(training["history"])
-    trainer._unfinished = checked("unfinished", Unfinished | None, training.get("unfinished"))
-    if (begun := len(trainer.history) + bool(trainer._unfinished)) > config.train.epochs:
+    loop.restore(content.training, content.training_tensors or {})
+    loop.core.restore(content)
+    if (begun := len(loop.history) + bool(loop.unfinished)) > config.train.epochs:
         raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")
-
-
-def _restore_step(step: Step, tensors: dict[str, np.ndarray]) -> None:
-    """The precision may have changed, so a loss scale is restored only if both sides have one."""
-    arrays = step.state()
-    if LOSS_SCALE not in arrays or LOSS_SCALE not in tensors:
-        arrays.pop(LOSS_SCALE, None)
-        tensors = {name: tensor for name, tensor in tensors.items() if name != LOSS_SCALE}
-    write_all(step.ops, arrays, tensors)
 
 
 def require_same_run(saved: Config, config: Config) -> None:

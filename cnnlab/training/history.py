@@ -51,7 +51,7 @@ class Unfinished(Options):
 
     steps: Whole = 0
     seconds: NonNegative = 0.0
-    totals: list[list[Number]] = field(default_factory=list)  # each rank's, as in a Tally
+    totals: list[list[Number]] = field(default_factory=list)  # each rank's, as in a LossMeter
 
 
 def best_epoch(history: list[Row]) -> int | None:

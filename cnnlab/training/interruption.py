@@ -10,7 +10,7 @@ from pathlib import Path
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import Interrupted
 from cnnlab.training.history import Row
-from cnnlab.training.trainer import Listener
+from cnnlab.training.listener import Listener
 
 ECHO_SECONDS = 0.02  # a wrapper such as `timeout` delivers one signal twice within this time
 HANG_UP = getattr(signal, "SIGHUP", None)  # a closed terminal may send several; Windows sends none

@@ -5,7 +5,7 @@ import sys
 from tqdm import tqdm
 
 from cnnlab.training.history import Row
-from cnnlab.training.trainer import Listener
+from cnnlab.training.listener import Listener
 
 
 class Progress(Listener):

@@ -20,7 +20,8 @@ from cnnlab.support.errors import InputError
 from cnnlab.support.files import write_atomically
 from cnnlab.training import checkpoint
 from cnnlab.training.history import Row, best_epoch
-from cnnlab.training.trainer import Listener, Trainer
+from cnnlab.training.listener import Listener
+from cnnlab.training.loop import Loop
 
 CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
 REPORT, FIGURES = "report.html", "figures"
@@ -69,11 +70,11 @@ def _try_to_claim(folder: Path) -> bool:
     return True
 
 
-def reopen(folder: Path, trainer: Trainer, config: Config) -> None:
+def reopen(folder: Path, loop: Loop, config: Config) -> None:
     """Continues the run in `folder` from its checkpoint, or from the start if it has none yet."""
     if (folder / LAST).exists():
-        checkpoint.restore(folder / LAST, trainer, config)
-        _require_best(folder, trainer)
+        checkpoint.restore(folder / LAST, loop, config)
+        _require_best(folder, loop)
     elif (folder / METRICS).exists():
         raise InputError(
             f"{folder}: has finished epochs, but its {LAST} is missing. Put that back, or start a "
@@ -89,10 +90,10 @@ def reopen(folder: Path, trainer: Trainer, config: Config) -> None:
         claim(folder, config.name)
 
 
-def _require_best(folder: Path, trainer: Trainer) -> None:
+def _require_best(folder: Path, loop: Loop) -> None:
     """The run may end with an earlier epoch's model. If that is lost, the time to say so is now."""
-    best = best_epoch(trainer.history)
-    if best is None or _stands_at_best(trainer):
+    best = best_epoch(loop.history)
+    if best is None or _stands_at_best(loop):
         return
     if not (folder / BEST).exists():
         raise InputError(
@@ -102,8 +103,8 @@ def _require_best(folder: Path, trainer: Trainer) -> None:
     model_file.read(folder / BEST)
 
 
-def _stands_at_best(trainer: Trainer) -> bool:
-    return not trainer._unfinished and best_epoch(trainer.history) == len(trainer.history)
+def _stands_at_best(loop: Loop) -> bool:
+    return not loop.unfinished and best_epoch(loop.history) == len(loop.history)
 
 
 def require_run(folder: Path) -> None:
@@ -166,11 +167,11 @@ def _parsing(file: Path) -> Iterator[str]:
 class Recorder(Listener):
     """Keeps the folder up to date."""
 
-    def __init__(self, folder: Path, trainer: Trainer, config: Config) -> None:
-        self.folder, self.trainer, self.config = folder, trainer, config
+    def __init__(self, folder: Path, loop: Loop, config: Config) -> None:
+        self.folder, self.loop, self.config = folder, loop, config
         write_atomically(folder / CONFIG, _saved(config))
         self.saved = time.monotonic()
-        if trainer.history:  # a crash may have come between the checkpoint and these
+        if loop.history:  # a crash may have come between the checkpoint and these
             self._write_best_and_metrics()
 
     def wants_pause(self) -> bool:
@@ -184,7 +185,7 @@ class Recorder(Listener):
         self._write_best_and_metrics()
 
     def _save(self) -> None:
-        checkpoint.save(self.folder / LAST, self.trainer, self.config)
+        checkpoint.save(self.folder / LAST, self.loop, self.config)
         for file in (self.folder / RESULT, self.folder / REPORT):
             if file.is_file():
                 file.unlink()  # an extended run's are out of date now
@@ -194,10 +195,10 @@ class Recorder(Listener):
         write_atomically(self.folder / RESULT, f"{json.dumps(result, indent=2)}\n".encode())
 
     def _write_best_and_metrics(self) -> None:
-        if _stands_at_best(self.trainer):
-            self.trainer.model.save(self.folder / BEST)
+        if _stands_at_best(self.loop):
+            model_file.write(self.folder / BEST, self.loop.core.state())
         text = io.StringIO()
-        writer = csv.DictWriter(text, list(self.trainer.history[-1]), lineterminator="\n")
+        writer = csv.DictWriter(text, list(self.loop.history[-1]), lineterminator="\n")
         writer.writeheader()
-        writer.writerows(self.trainer.history)
+        writer.writerows(self.loop.history)
         write_atomically(self.folder / METRICS, text.getvalue().encode())

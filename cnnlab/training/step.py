@@ -10,9 +10,9 @@ from cnnlab.backends.base import Array, Clock, Replay, Tick
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, walk
-from cnnlab.layers.parameters import download_all
-from cnnlab.losses import Tally
-from cnnlab.model import Model
+from cnnlab.layers.parameters import download_all, write_all
+from cnnlab.losses import Loss, LossMeter
+from cnnlab.model.core import ModelCore
 from cnnlab.optim import Optimizer
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
@@ -26,9 +26,9 @@ class Step:
     In fp16 it also holds the loss scale.
     """
 
-    def __init__(self, model: Model, optimizer: Optimizer, training: Training) -> None:
-        self.model, self.optimizer, self.training = model, optimizer, training
-        self.ops, self.parameters = model._ops, model._parameters
+    def __init__(self, core: ModelCore, optimizer: Optimizer, training: Training) -> None:
+        self.core, self.optimizer, self.training = core, optimizer, training
+        self.ops, self.parameters = core.ops, core.parameters
         if not self.parameters.trainable:
             raise OptionError("no layer has trainable parameters.", "model", "layers")
         with under("optimizer"):
@@ -40,12 +40,16 @@ class Step:
             self.ops.zeros(flat) if training.accumulate > 1 else self.parameters.gradients
         )
         self.cluster = Cluster()
-        self.tally = Tally(model._loss, self.ops)
+        self.meter = LossMeter(core.loss, self.ops)
         self.loss_scale = self.ops.new_loss_scale()
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
-        self.replays = all(one.built_in or one.capturable for one in walk(model._network.layers))
+        self.replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
         # A recorded step reads the memory of its data set, so it must not outlive that set.
         self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
+
+    def use_loss(self, loss: Loss) -> None:
+        if loss is not self.meter.loss:
+            self.meter = LossMeter(loss, self.ops)
 
     def join(self, cluster: Cluster) -> None:
         """From now on each rank learns from its share of a step's samples."""
@@ -61,7 +65,7 @@ class Step:
     def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
         samples.fetch(tick.position, count)
-        scored = self.tally.samples
+        scored = self.meter.samples
         if self.cluster.size > 1:
             self._run_together(samples, tick, count, batch_size)
         else:
@@ -72,7 +76,7 @@ class Step:
                 self._update(clock)
 
             self._replay(samples, (count, batch_size), learn)
-        self.tally.samples = scored + count  # a replay runs no Python, so it counts nothing
+        self.meter.samples = scored + count  # a replay runs no Python, so it counts nothing
 
     def _run_together(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """The gradient is a sum over samples, so each rank can add up a part of it.
@@ -97,14 +101,14 @@ class Step:
         self, samples: Samples, clock: Clock, count: int, batch_size: int, out_of: int
     ) -> None:
         """What the `count` samples at the clock add to the gradient of a step of `out_of`."""
-        ops, model = self.ops, self.model
+        ops, core = self.ops, self.core
         for done in range(0, count, batch_size):
             size = min(batch_size, count - done)
             if done:
                 clock = ops.advance(clock, batch_size)
-            ctx = Context(ops, training=True, clock=clock, seed=model._seed, learning=True)
+            ctx = Context(ops, training=True, clock=clock, seed=core.seed, learning=True)
             x, targets = samples.inputs(size, clock), samples.targets(size, clock)
-            model._backpropagate(x, targets, model._loss.weight(out_of), self.tally, ctx)
+            core.backpropagate(x, targets, core.loss.weight(out_of), self.meter, ctx)
             if self.training.accumulate > 1:
                 ops.blend(self.gradient, 1 if done else 0, self.parameters.gradients, 1)
 
@@ -129,8 +133,19 @@ class Step:
             for name, values in self.cluster.broadcast(download_all(self.ops, arrays)).items():
                 self.ops.write(arrays[name], values)
 
-    def state(self) -> dict[str, Array]:
+    def state(self) -> dict[str, np.ndarray]:
         """The running averages, by names such as "velocity/conv1.weight", and any loss scale."""
+        return download_all(self.ops, self._arrays())
+
+    def restore(self, tensors: dict[str, np.ndarray]) -> None:
+        """The precision may have changed, so a loss scale is taken only if both sides have one."""
+        arrays = self._arrays()
+        if LOSS_SCALE not in arrays or LOSS_SCALE not in tensors:
+            arrays.pop(LOSS_SCALE, None)
+            tensors = {name: tensor for name, tensor in tensors.items() if name != LOSS_SCALE}
+        write_all(self.ops, arrays, tensors)
+
+    def _arrays(self) -> dict[str, Array]:
         averages = {
             f"{slot}/{name}": view
             for slot, flat in self.slots.items()

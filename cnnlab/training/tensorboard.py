@@ -5,7 +5,7 @@ from typing import Any
 
 from cnnlab.support.errors import OptionError
 from cnnlab.training.history import Row
-from cnnlab.training.trainer import Listener
+from cnnlab.training.listener import Listener
 
 
 def require() -> None:

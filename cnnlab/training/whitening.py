@@ -9,23 +9,23 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cnnlab.layers import Conv
-from cnnlab.model import Model
+from cnnlab.model.core import ModelCore
 
 IMAGES = 5000
 PATCH_VALUES = 1 << 26  # large images or kernels make do with fewer images
 FLOOR = 5e-4  # added to each λ, so that a direction with only noise is not blown up
 
 
-def whiten(model: Model, x: np.ndarray) -> None:
+def whiten(core: ModelCore, x: np.ndarray) -> None:
     """Fits the first layer to the training images, if it asks for that and still has stand-ins."""
-    first, ops = model._network.layers[0], model._ops
+    first, ops = core.network.layers[0], core.ops
     if not (isinstance(first, Conv) and first.init == "whitening"):
         return
-    if not np.array_equal(ops.download(first.w.value), first.w.initial_value(model._seed)):
+    if not np.array_equal(ops.download(first.w.value), first.w.initial_value(core.seed)):
         return  # it has been fitted, trained or loaded
     count = min(IMAGES, len(x), PATCH_VALUES // (first.macs() // first.filters) + 1)
     images = (x[row] for row in np.arange(count) * len(x) // count)
-    scale, offset = model._preprocessing.scale_and_offset(x)
+    scale, offset = core.preprocessing.scale_and_offset(x)
     patches = (_patches(image * scale + offset, first.geometry.kernel) for image in images)
     covariance = sum(p.T @ p / len(p) for p in patches) / count
     ops.write(first.w.value, _filters(np.asarray(covariance), first.filters).reshape(first.w.shape))

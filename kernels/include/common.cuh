@@ -34,6 +34,13 @@ __device__ inline int operator/(int n, const Divisor& d) {
 
 __device__ inline int operator%(int n, const Divisor& d) { return n - n / d * d.value; }
 
+// Ends a switch that has a case for each member of its enum. If a new member has none, the kernel
+// stops here, where a `default` would go on with the wrong formula.
+[[noreturn]] __device__ inline void no_such_case() {
+    __trap();
+    __builtin_unreachable();
+}
+
 __device__ inline int thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Whether `a` replaces `b` in a search for the first largest value. NaN wins, so that it travels.

@@ -20,8 +20,9 @@ __device__ inline float value_of(Function function, float x, float slope) {
         case GELU: return 0.5f * x * (1.0f + gelu_tanh(x));
         case SIGMOID: return sigmoid(x);
         case TANH: return tanhf(x);
-        default: return x;
+        case IDENTITY: return x;
     }
+    no_such_case();
 }
 
 // φ′(x). `kept` is x for leaky_relu and gelu, and φ(x) for the others.
@@ -35,12 +36,20 @@ __device__ inline float derivative_of(Function function, float kept, float slope
         }
         case SIGMOID: return kept * (1.0f - kept);
         case TANH: return 1.0f - kept * kept;
-        default: return 1.0f;
+        case IDENTITY: return 1.0f;
     }
+    no_such_case();
 }
 
 // φ′(x) from x alone, for a kernel that has kept nothing else.
 __device__ inline float derivative_at(Function function, float x, float slope) {
-    bool from_value = function == SIGMOID || function == TANH;
-    return derivative_of(function, from_value ? value_of(function, x, slope) : x, slope);
+    switch (function) {
+        case RELU:  // x and φ(x) are positive together
+        case LEAKY_RELU:
+        case GELU:
+        case IDENTITY: return derivative_of(function, x, slope);
+        case SIGMOID:
+        case TANH: return derivative_of(function, value_of(function, x, slope), slope);
+    }
+    no_such_case();
 }

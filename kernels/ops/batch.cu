@@ -8,8 +8,8 @@
 
 enum Flip { NEVER, RANDOM, ALTERNATE };
 
-// See Augmentation in cnnlab/backends/augmentation.py.
-struct Augmentation {
+// The options of Augment (cnnlab/backends/augmentation.py), and the key of their random numbers.
+struct Augment {
     unsigned key;
     Flip flip;
     int shift;
@@ -29,13 +29,17 @@ __device__ inline unsigned draw(unsigned key, int epoch, int row, int i) {
     return random_bits(random_bits(random_bits(key, epoch), row), i);
 }
 
-__device__ inline bool is_flipped(const Augmentation& a, int epoch, int row) {
-    if (a.flip == ALTERNATE) return (epoch + draw(a.key, 0, row, 0)) % 2;
-    return a.flip == RANDOM && draw(a.key, epoch, row, 0) % 2;
+__device__ inline bool is_flipped(const Augment& a, int epoch, int row) {
+    switch (a.flip) {
+        case NEVER: return false;
+        case RANDOM: return draw(a.key, epoch, row, 0) % 2;
+        case ALTERNATE: return (epoch + draw(a.key, 0, row, 0)) % 2;
+    }
+    no_such_case();
 }
 
 // Along one axis, the cell that `cell` shows after a shift. Without `reflect` it may be outside.
-__device__ inline int shifted(int cell, int size, const Augmentation& a, unsigned bits) {
+__device__ inline int shifted(int cell, int size, const Augment& a, unsigned bits) {
     cell += (int)(bits % (2 * a.shift + 1)) - a.shift;
     if (!a.reflect) return cell;
     int period = max(2 * (size - 1), 1);  // 0 1 2 3 2 1, 0 1 2 3 2 1, …
@@ -49,7 +53,7 @@ __device__ inline bool is_cut(int cell, int size, int side, unsigned bits) {
 }
 
 // The same draw as a number from 0 to 1.
-__device__ inline float uniform(const Augmentation& a, int epoch, int row, int i) {
+__device__ inline float uniform(const Augment& a, int epoch, int row, int i) {
     return draw(a.key, epoch, row, i) / 4294967296.0f;
 }
 
@@ -73,7 +77,7 @@ struct Between {
 // Cell (h, w) of one channel of the image, after its random crop.
 template <class Pixel>
 __device__ inline float cropped(
-    const Pixel* channel, int h, int w, const BatchShape& b, const Augmentation& a, int epoch,
+    const Pixel* channel, int h, int w, const BatchShape& b, const Augment& a, int epoch,
     int row) {
     auto at = [&](int down, int across) -> float { return channel[(down * b.W + across) * b.C]; };
     if (a.crop == 0.0f) return at(h, w);
@@ -95,7 +99,7 @@ __device__ inline long long place_of(int position, const int* order, int ring) {
 template <class Pixel>
 __device__ inline void gather_inputs(
     const Pixel* inputs, int ring, const int* order, const Tick* clock, const float* scale,
-    const float* offset, real* batch, BatchShape b, Augmentation a) {
+    const float* offset, real* batch, BatchShape b, Augment a) {
     int i = thread_index();
     if (i >= b.N * b.H * b.W * b.C) return;
     auto [n, h, w, c] = cell_at(i, b.H, b.W, b.C);
@@ -115,13 +119,13 @@ __device__ inline void gather_inputs(
 
 extern "C" __global__ void gather_bytes(
     MAY_BE_HUGE const unsigned char* inputs, int ring, const int* order, const Tick* clock,
-    const float* scale, const float* offset, real* batch, BatchShape b, Augmentation a) {
+    const float* scale, const float* offset, real* batch, BatchShape b, Augment a) {
     gather_inputs(inputs, ring, order, clock, scale, offset, batch, b, a);
 }
 
 extern "C" __global__ void gather_floats(
     MAY_BE_HUGE const float* inputs, int ring, const int* order, const Tick* clock,
-    const float* scale, const float* offset, real* batch, BatchShape b, Augmentation a) {
+    const float* scale, const float* offset, real* batch, BatchShape b, Augment a) {
     gather_inputs(inputs, ring, order, clock, scale, offset, batch, b, a);
 }
 

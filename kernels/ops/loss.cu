@@ -64,6 +64,16 @@ __device__ inline float quadratic(Sample s, float scale) {
     return loss;
 }
 
+__device__ inline float loss_of(
+    LossKind kind, Sample s, float largest, float scale, float smoothing, const float* c) {
+    switch (kind) {
+        case CROSS_ENTROPY: return cross_entropy(s, largest, scale, smoothing, c);
+        case BINARY_CROSS_ENTROPY: return binary_cross_entropy(s, scale);
+        case QUADRATIC: return quadratic(s, scale);
+    }
+    no_such_case();
+}
+
 // 1 or 0 for a choice among classes; for separate yes-or-no answers, the share that is right.
 __device__ inline double rightness(Sample s, LossKind kind, int choice) {
     bool yes_or_no = s.K == 1 || (kind == BINARY_CROSS_ENTROPY && s.values);
@@ -123,9 +133,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) loss(
         Sample s{{outputs + n * K}, values ? values + n * K : nullptr, labels ? labels[n] : 0, K,
                  gradient + n * K};
         Largest top = first_largest(s.z, K);
-        score.loss += kind == QUADRATIC              ? quadratic(s, scale)
-                      : kind == BINARY_CROSS_ENTROPY ? binary_cross_entropy(s, scale)
-                      : cross_entropy(s, top.value, scale, smoothing, class_weights);
+        score.loss += loss_of(kind, s, top.value, scale, smoothing, class_weights);
         double right = rightness(s, kind, top.index);
         if (member() == 0) score.right += right;
     }

@@ -24,6 +24,7 @@ import cnnlab
 from cnnlab.backends.numpy.blas import describe_blas
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
+from cnnlab.model import core_of
 from cnnlab.support import machine
 from cnnlab.support.tables import table
 from scripts.benchmarks import workloads
@@ -51,7 +52,7 @@ THREADS = machine.thread_count()
 def ours(workload: Workload, threads: int = THREADS):
     os.environ["CNNLAB_THREADS"] = str(threads)
     model = workload.model()
-    with model._working():
+    with core_of(model).working():
         yield workloads.ours(workload, model)
 
 

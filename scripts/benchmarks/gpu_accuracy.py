@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from cnnlab.config import load_config
 from cnnlab.experiment.preparation import prepare
+from cnnlab.model import front_of
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.tables import table
 from scripts.benchmarks import gpu_peer
@@ -39,11 +40,12 @@ def report(config: str, precision: str) -> Iterator[str]:
 def _race(name: str, precision: str, overrides: Mapping[str, Any]) -> tuple[Finish, Finish]:
     """(ours, PyTorch's), from the same first weights."""
     config, _ = load_config(name, {"backend": "cuda", "precision": precision, **overrides})
-    trainer, data = prepare(config, from_checkpoint=False, cluster=Cluster())
-    peer = TwinRun(config, trainer.model, gpu_peer.DEVICE, precision)
+    loop, data = prepare(config, from_checkpoint=False, cluster=Cluster())
+    model = front_of(loop.core)
+    peer = TwinRun(config, model, gpu_peer.DEVICE, precision)
 
-    history = trainer.fit(*data.train, config.train.epochs)
-    scores = trainer.model.evaluate(*data.test)
+    loop.run(data.train, config.train.epochs, None)
+    scores = model.evaluate(*data.test)
     accuracy = Accuracy(scores["accuracy"], scores["plain_accuracy"])
-    ours = Finish(sum(row["seconds"] for row in history), accuracy)
+    ours = Finish(sum(row["seconds"] for row in loop.history), accuracy)
     return ours, Finish(peer.train(data.train), peer.accuracy(data.test))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from cnnlab.model import core_of
 from cnnlab.support.tables import table
 from scripts.benchmarks.gpu_timing import by_turns, in_a_graph
 from scripts.benchmarks.launches import Launch, launches_of
@@ -28,7 +29,9 @@ def _measure(workload: Workload, rounds: int) -> dict[str, list[tuple[Launch, fl
     """Each kernel's launches in their order, with their seconds."""
     model = workload.model("cuda", "mixed")
     launches, kernels = launches_of(workload, model), defaultdict(list)
-    graphs = dict(enumerate(in_a_graph(model._ops.device, launch.again) for launch in launches))
+    graphs = dict(
+        enumerate(in_a_graph(core_of(model).ops.device, launch.again) for launch in launches)
+    )
     for index, result in by_turns(graphs, rounds, TURN_SECONDS).items():
         kernels[launches[index].kernel].append((launches[index], result.median))
     return kernels

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from cnnlab.backends.cuda import CudaBackend
+from cnnlab.model import core_of
 from cnnlab.support.tables import table
 from scripts.benchmarks import gpu_peer, workloads
 from scripts.benchmarks.gpu_timing import WARM_UP, Timed, by_turns, microseconds
@@ -55,7 +56,7 @@ def _race(
 
 def _ours(workload: Workload) -> Timed:
     model = workload.model("cuda", "mixed")
-    return Timed(workloads.ours(workload, model), model._ops.device.synchronize)
+    return Timed(workloads.ours(workload, model), core_of(model).ops.device.synchronize)
 
 
 def _with_peak(gpu: CudaBackend, make: Callable[[], Timed]) -> tuple[Timed, int]:

@@ -17,6 +17,7 @@ from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.device import Device
 from cnnlab.backends.cuda.runtime.grids import Grid
 from cnnlab.backends.cuda.runtime.launcher import Launcher
+from cnnlab.model import core_of
 from scripts.benchmarks import workloads
 from scripts.benchmarks.workloads import Workload
 
@@ -89,7 +90,7 @@ def launches_of(workload: Workload, model: Model) -> list[Launch]:
     """Those of the second step, as the first also makes what lasts."""
     step = workloads.ours(workload, model, replays=False)
     step()
-    with patch.object(model._ops, "launch", _Spy(model._ops.launch)) as spy:
+    with patch.object(core_of(model).ops, "launch", _Spy(core_of(model).ops.launch)) as spy:
         step()
     return spy.seen
 

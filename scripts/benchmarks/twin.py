@@ -7,6 +7,7 @@ from torch import nn
 
 from cnnlab import Model, optim
 from cnnlab import layers as L
+from cnnlab.model import core_of
 
 
 class Residual(nn.Module):
@@ -33,13 +34,15 @@ class Twin(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.named: dict[str, nn.Module] = {}
-        self.learning = [one.name for one in model._network.parameters if one.trainable]
-        layers = model._network.layers
-        self.body = self._sequence(layers[:-1] if layers[-1].kind == model._loss.final else layers)
+        self.learning = [one.name for one in core_of(model).network.parameters if one.trainable]
+        layers = core_of(model).network.layers
+        self.body = self._sequence(
+            layers[:-1] if layers[-1].kind == core_of(model).loss.final else layers
+        )
         tensors = {name: torch.from_numpy(value) for name, value in model.state_dict().items()}
         self.to(next(iter(tensors.values())).dtype)
         with torch.no_grad():
-            for parameter in model._network.parameters:
+            for parameter in core_of(model).network.parameters:
                 self.tensor(parameter.name).copy_(tensors[parameter.name])
                 self._own(parameter.name).requires_grad_(parameter.trainable)
 

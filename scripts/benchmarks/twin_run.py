@@ -11,10 +11,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from cnnlab import Model
-from cnnlab.backends.augmentation import Augmentation
 from cnnlab.config import Config
 from cnnlab.data.dataset import Split
 from cnnlab.losses import CrossEntropy
+from cnnlab.model import core_of
 from cnnlab.support.errors import InputError
 from cnnlab.support.randomness import permutation, random_bits, stream_key
 from scripts.benchmarks.autocast import Autocast
@@ -32,8 +32,7 @@ class TwinRun:
     def __init__(self, config: Config, model: Model, device: str, precision: str) -> None:
         _require_supported(config)
         self.config, self.device, self.autocast = config, device, Autocast(device, precision)
-        self.preprocessing = model._preprocessing
-        self.augmentation = config.data.augment.plan(model.input_shape, config.seed)
+        self.preprocessing = core_of(model).preprocessing
         self.twin = Twin(model).to(device, memory_format=torch.channels_last)
 
     def train(self, split: Split) -> float:
@@ -85,7 +84,7 @@ class TwinRun:
     def _shuffled(self, images: torch.Tensor, order: np.ndarray, epoch: int) -> torch.Tensor:
         """The whole epoch in one gather, which costs PyTorch less than one for each batch."""
         _, height, width, channels = images.shape
-        flipped, down, across = map(self._tensor, _draws(self.augmentation, order, epoch))
+        flipped, down, across = map(self._tensor, _draws(self.config, order, epoch))
         rows, columns = self._reflected(height, down), self._reflected(width, across)
         columns = torch.where(flipped[:, None] == 1, width - 1 - columns, columns)
         lines = self._tensor(order)[:, None] * height + rows
@@ -115,14 +114,13 @@ class TwinRun:
         return time.perf_counter()
 
 
-def _draws(a: Augmentation | None, order: np.ndarray, epoch: int) -> np.ndarray:
-    """(3, images): whether each is mirrored, and its move down and across. See Augmentation."""
+def _draws(config: Config, order: np.ndarray, epoch: int) -> np.ndarray:
+    """(3, images): whether each is mirrored, and its move down and across. See Augment."""
+    a, key = config.data.augment, stream_key(config.seed, "augment")
 
     def draw(i: int, epoch: int) -> np.ndarray:
-        return random_bits(random_bits(random_bits(a.key, epoch), order), i).astype(np.int64)
+        return random_bits(random_bits(random_bits(key, epoch), order), i).astype(np.int64)
 
-    if a is None:
-        return np.zeros((3, len(order)), np.int64)
     coin = draw(0, 0) + epoch if a.flip == "alternate" else draw(0, epoch)
     moves = [draw(i, epoch) % (2 * a.shift + 1) - a.shift for i in (1, 2)]
     return np.stack([coin % 2 * bool(a.flip), *moves])

@@ -15,6 +15,7 @@ import cnnlab
 from cnnlab.backends.base import Tick
 from cnnlab.config import load_config
 from cnnlab.data.batches import Samples
+from cnnlab.model import core_of
 from cnnlab.training.run_folder import read_history
 
 LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated
@@ -39,19 +40,19 @@ class Workload(NamedTuple):
         generator = np.random.default_rng(0)
         x = generator.integers(256, size=(self.batch, *model.input_shape), dtype=np.uint8)
         return x, generator.integers(
-            model._network.output_shape[0], size=self.batch, dtype=np.int32
+            core_of(model).network.output_shape[0], size=self.batch, dtype=np.int32
         )
 
 
 def ours(workload: Workload, model: cnnlab.Model, replays: bool = True) -> Callable[[], object]:
-    """What the Trainer and `predict` run, from uint8 pixels. Call it in `model._working()`."""
+    """What the Trainer and `predict` run, from uint8 pixels. Call it inside `working()`."""
     x, y = workload.data(model)
     if not workload.training:
         return lambda: model.predict(x)
-    step = cnnlab.Trainer(model, workload.optimizer(), workload.batch)._step
+    step = cnnlab.Trainer(model, workload.optimizer(), workload.batch)._loop.step
     if not replays:
         step.replays = False
-    samples = Samples(model._ops, x, y, model._preprocessing)
+    samples = Samples(core_of(model).ops, x, y, core_of(model).preprocessing)
     steps = iter(range(1, 2**31))
     return lambda: step.run(samples, Tick(next(steps), lr=LR), workload.batch, workload.batch)
 
@@ -102,7 +103,7 @@ def first_step_seconds(config: str, backend: str, *flags: str, **environment: st
     program = (
         "import os, sys; from cnnlab.cli.main import main; from cnnlab.training.step import Step\n"
         "run = Step.run\n"
-        "Step.run = lambda step, *a: (run(step, *a), step.tally.read(), os._exit(0))\n"
+        "Step.run = lambda step, *a: (run(step, *a), step.meter.read(), os._exit(0))\n"
         "sys.exit(main() or 1)"
     )
     with tempfile.TemporaryDirectory() as output:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Tick
 from cnnlab.support.randomness import random_bits
 from tests.backends.bench import shape_name
@@ -12,17 +12,17 @@ KEY = 0xDEADBEEF  # too large for an int32
 
 AUGMENTATIONS = {
     "none": None,
-    "idle": Augmentation(KEY),
-    "flip": Augmentation(KEY, flip=True),
-    "alternate": Augmentation(KEY, flip="alternate"),
-    "shift": Augmentation(KEY, shift=2),
-    "shift_out_of_sight": Augmentation(KEY, shift=9),
-    "reflect": Augmentation(KEY, shift=4, reflect=True),
-    "odd_cutout": Augmentation(KEY, cutout=3),
-    "even_cutout": Augmentation(KEY, cutout=4),
-    "cutout_beyond_image": Augmentation(KEY, cutout=9),
-    "all": Augmentation(7, flip=True, shift=2, cutout=2),
-    "all_reflected": Augmentation(KEY, flip="alternate", shift=3, reflect=True, cutout=3),
+    "idle": Augment(),
+    "flip": Augment(flip=True),
+    "alternate": Augment(flip="alternate"),
+    "shift": Augment(shift=2),
+    "shift_out_of_sight": Augment(shift=9),
+    "reflect": Augment(shift=4, fill="reflect"),
+    "odd_cutout": Augment(cutout=3),
+    "even_cutout": Augment(cutout=4),
+    "cutout_beyond_image": Augment(cutout=9),
+    "all": Augment(flip=True, shift=2, cutout=2),
+    "all_reflected": Augment(flip="alternate", shift=3, fill="reflect", cutout=3),
 }
 
 
@@ -39,9 +39,9 @@ def mirror(index, size):
 
 def augmented(image, row, epoch, change):
     height, width, _ = image.shape
-    draw = [bits(change.key, epoch, row, i) for i in range(5)]
+    draw = [bits(KEY, epoch, row, i) for i in range(5)]
 
-    coin = epoch + bits(change.key, 0, row, 0) if change.flip == "alternate" else draw[0]
+    coin = epoch + bits(KEY, 0, row, 0) if change.flip == "alternate" else draw[0]
     if change.flip and coin % 2:
         image = image[:, ::-1]
 
@@ -50,7 +50,7 @@ def augmented(image, row, epoch, change):
     result = np.zeros_like(image)
     for h, w in np.ndindex(height, width):
         from_h, from_w = h + down, w + right
-        if change.reflect:
+        if change.fill == "reflect":
             from_h, from_w = mirror(from_h, height), mirror(from_w, width)
         cut_out = top <= h < top + change.cutout and left <= w < left + change.cutout
         if 0 <= from_h < height and 0 <= from_w < width and not cut_out:
@@ -64,10 +64,12 @@ def check_gather(bench, inputs, count, tick, change):
     scale, offset = bench.normal(channels, spread=0.01), bench.normal(channels)
     rows = order[tick.position : tick.position + count]
     expected = inputs[rows] * scale + offset
-    if change:
+    if change is not None:
         expected = [augmented(expected[i], row, tick.epoch, change) for i, row in enumerate(rows)]
     inputs, order, scale, offset = map(bench.input, (inputs, order, scale, offset))
-    batch = backend.gather_inputs(inputs, order, count, backend.clock(tick), scale, offset, change)
+    batch = backend.gather_inputs(
+        inputs, order, count, backend.clock(tick), scale, offset, change, KEY
+    )
     bench.check(batch, expected)
 
 
@@ -100,7 +102,7 @@ def test_gather_inputs_of_vectors(bench, features, dtype):
 
 @pytest.mark.parametrize("least", [0.1, 1.0])
 def test_a_crop_is_pytorchs_bilinear_sample_of_its_box(torch, backend, bench, least):
-    images, change = random_inputs(bench, "uint8", 6, 9, 7, 3), Augmentation(KEY, True, crop=least)
+    images, change = random_inputs(bench, "uint8", 6, 9, 7, 3), Augment(True, crop=least)
     boxes = []
     for row in range(6):
         u = [bits(KEY, 2, row, i) / 2**32 for i in range(9)]
@@ -117,7 +119,7 @@ def test_a_crop_is_pytorchs_bilinear_sample_of_its_box(torch, backend, bench, le
     arrays = images, np.arange(6, dtype=np.int32), np.full(3, 1 / 255), np.zeros(3)
     images, order, scale, offset = map(bench.input, arrays)
     clock = backend.clock(Tick(epoch=2))
-    batch = backend.gather_inputs(images, order, 6, clock, scale, offset, change)
+    batch = backend.gather_inputs(images, order, 6, clock, scale, offset, change, KEY)
     bench.check(batch, expected.permute(0, 2, 3, 1).numpy())
 
 

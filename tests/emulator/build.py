@@ -28,6 +28,7 @@ KERNEL = [
     "-fno-tree-loop-im",
     # Either would crash the process, where we want an error.
     *["-Werror=frame-larger-than=32768", "-Werror=return-type"],
+    "-Werror=switch",  # a switch over an enum must have a case for each member
 ]
 
 

@@ -97,6 +97,7 @@ __forceinline__ float __uint_as_float(unsigned x) { return emulator::same_bits<f
 __forceinline__ int __float_as_int(float x) { return emulator::same_bits<int>(x); }
 __forceinline__ unsigned __float_as_uint(float x) { return emulator::same_bits<unsigned>(x); }
 __forceinline__ double __longlong_as_double(long long x) { return emulator::same_bits<double>(x); }
+[[noreturn]] inline void __trap() { __builtin_trap(); }
 __forceinline__ unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 __forceinline__ int __popc(unsigned x) { return __builtin_popcount(x); }
 __forceinline__ int __clz(int x) { return x ? __builtin_clz(x) : 32; }

@@ -14,6 +14,7 @@ from cnnlab import layers as L
 from cnnlab.config import load_config
 from cnnlab.interop import hub
 from cnnlab.layers.base import walk
+from cnnlab.model import core_of
 from tests.running import assert_same_bits, command, tinted, write_tiny
 
 COLOURS = ["red", "green", "blue"]
@@ -48,7 +49,9 @@ def test_a_new_head_learns_on_a_frozen_base(base, capsys):
     before, after = base.state_dict(), run.model.state_dict()
     assert after.pop("dense1.weight").shape == (2, 36) and after.pop("dense1.bias").any()
     assert_same_bits(after, {name: before[name] for name in after})
-    assert run.model._preprocessing.normalization == base._preprocessing.normalization
+    assert (
+        core_of(run.model).preprocessing.normalization == core_of(base).preprocessing.normalization
+    )
     write_photos("new", ["red", "blue"], seed=4)
     assert cnnlab.evaluate_folder(cnnlab.load("tuned"), "new")["accuracy"] == 1
 
@@ -82,7 +85,7 @@ def test_weights_from_the_hub_bring_their_normalisation(base, monkeypatch):
     changes = {"model.weights": "hf:some/net", "model.layers": layers, "model.freeze": ["conv1"]}
     model = cnnlab.fit("tiny.yaml", TUNE | changes).model
     np.testing.assert_array_equal(model.state_dict()["conv1.weight"], w.transpose(0, 2, 3, 1))
-    assert model._preprocessing.normalization.mean == [0.1, 0.2, 0.3]
+    assert core_of(model).preprocessing.normalization.mean == [0.1, 0.2, 0.3]
     assert model.predict(tinted(1)[0]).shape == (1, 2)
 
 
@@ -117,7 +120,7 @@ def test_balanced_weights_give_each_class_the_same_total():
     )
     y = [0] * 6 + [1] * 2 + [3]
     Trainer(model, {"name": "sgd", "lr": 1}, "full").fit(np.zeros(9), y, epochs=300)
-    assert model._loss.class_weights == [0.5, 1.5, 1, 3]
+    assert core_of(model).loss.class_weights == [0.5, 1.5, 1, 3]
     np.testing.assert_allclose(model.predict([0])[0], [1 / 3, 1 / 3, 0, 1 / 3], atol=0.01)
 
 

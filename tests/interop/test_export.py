@@ -18,6 +18,7 @@ from cnnlab.data.normalization import Normalization
 from cnnlab.interop import onnx_model
 from cnnlab.interop.onnx_layers import TRANSLATORS
 from cnnlab.layers.base import walk
+from cnnlab.model import core_of
 from cnnlab.support import resources
 from tests.running import command, tinted, write_tiny
 
@@ -65,7 +66,7 @@ def seasoned(model):
             tensor[...] = generator.uniform(0.5, 1.5, tensor.shape)
     model.load_state_dict(state)
     mean, std = generator.uniform(0.3, 0.7, (2, model.input_shape[-1]))
-    model._preprocessing.normalization = Normalization(mean, std)
+    core_of(model).preprocessing.normalization = Normalization(mean, std)
     return model
 
 
@@ -132,8 +133,10 @@ def test_shipped_configs(capsys, name):
     model = seasoned(Model.from_config(name, {"backend": "numpy"}))
     x = pixels(model, 2) if len(model.input_shape) == 3 else pixels(model) / np.float32(255)
     # An untrained network's scores can be so large that every probability is 0 or 1.
-    scores, state = model.activations(x / 255)[model._plain_body[-1].name], model.state_dict()
-    last = [parameter for parameter in model._network.parameters if len(parameter.shape) > 1][-1]
+    scores, state = model.activations(x / 255)[core_of(model).body[-1].name], model.state_dict()
+    last = [
+        parameter for parameter in core_of(model).network.parameters if len(parameter.shape) > 1
+    ][-1]
     state[last.name] /= max(np.abs(scores).max(), 1)
     model.load_state_dict(state)
     assert model.predict(x).max() < 0.99

@@ -12,6 +12,7 @@ import cnnlab
 from cnnlab.config import load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.interop import pytorch
+from cnnlab.model import core_of
 from tests.interop.test_import import SMALL, refusal, run, write_config, write_small
 
 SOURCE = "hf:someone/small"
@@ -52,14 +53,14 @@ def imported(capsys, *more):
 def test_the_hubs_config_gives_normalisation_and_classes(capsys, snapshot, config, classes):
     (snapshot / "config.json").write_text(json.dumps(config))
     model, _ = imported(capsys)
-    assert (model._preprocessing.normalization, model.classes) == (THEIRS, classes)
+    assert (core_of(model).preprocessing.normalization, model.classes) == (THEIRS, classes)
 
 
 def test_the_users_config_wins_with_a_note(capsys, snapshot):
     (snapshot / "config.json").write_text(json.dumps(TIMM | {"label_names": ["x", "y", "z"]}))
     write_config(SMALL, normalize=False, classes=["a", "b", "c"])
     model, notes = imported(capsys)
-    assert (model._preprocessing.normalization, model.classes) == (None, ["a", "b", "c"])
+    assert (core_of(model).preprocessing.normalization, model.classes) == (None, ["a", "b", "c"])
     assert "overrides the hub's mean [0.1, 0.2, 0.3]" in notes
 
 

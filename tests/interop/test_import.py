@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import cnnlab
 from cnnlab.config import load_config
 from cnnlab.interop import pytorch
+from cnnlab.model import core_of
 from tests.running import command
 
 SMALL = [{"conv": 4}, "relu", "flatten", {"dense": 3}]
@@ -61,7 +62,7 @@ def assert_same_logits(capsys, theirs, network, *more, **flags):
     assert outcome.status == 0, outcome.err
     model = cnnlab.load("ours.safetensors", "numpy")
     x = np.random.default_rng(0).standard_normal((2, *model.input_shape))
-    ours = model.activations(x)[model._plain_body[-1].name]
+    ours = model.activations(x)[core_of(model).body[-1].name]
     expected = theirs.logits(network, x)
     tolerance = 1e-4 * np.abs(expected).max()
     assert np.abs(expected[0] - expected[1]).max() > 20 * tolerance  # the input matters

@@ -19,7 +19,7 @@ import cnnlab
 from cnnlab import Error
 from cnnlab.layers import Layer
 from cnnlab.layers.base import walk
-from cnnlab.model import model_file
+from cnnlab.model import core_of, model_file
 from cnnlab.support.files import write_atomically
 from tests.running import assert_same_bits, tinted
 
@@ -65,7 +65,7 @@ def test_a_released_run_resumes_as_it_did(version):
 
 
 def test_the_first_formats_model_has_each_kind_of_its_time():
-    layers = walk(cnnlab.load(FORMATS / "1", "numpy")._network.layers)
+    layers = walk(core_of(cnnlab.load(FORMATS / "1", "numpy")).network.layers)
     assert len({layer.kind for layer in layers} & set(Layer.kinds)) == 17
 
 

@@ -7,6 +7,7 @@ from PIL import Image
 import cnnlab
 from cnnlab import layers as L
 from cnnlab.data.normalization import Normalization
+from cnnlab.model import core_of
 from cnnlab.report import gradcam
 from cnnlab.report.visualize import visualize
 from tests.running import command, tinted, write_tiny
@@ -18,7 +19,7 @@ def test_grad_cam_against_autograd(torch):
     layers = [L.Conv(6), L.Residual([L.Conv(6), L.ReLU()]), L.Conv(4, stride=2, padding=1)]
     layers += [L.BatchNorm(), L.ReLU(), L.Flatten(), L.Dropout(), L.Dense(3), L.Softmax()]
     model = cnnlab.Model(layers, (6, 6, 3), backend="numpy", precision="fp64")
-    model._preprocessing.normalization = Normalization([0.5], [0.25])
+    core_of(model).preprocessing.normalization = Normalization([0.5], [0.25])
     x, layer, twin = tinted(1)[0], gradcam.choose_layer(model), Twin(model).eval()
     assert layer.name == "residual1"  # the maps after it are only 3×3
 

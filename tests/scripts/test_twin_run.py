@@ -5,6 +5,7 @@ import pytest
 
 from cnnlab.config import load_config
 from cnnlab.experiment.preparation import prepare
+from cnnlab.model import front_of
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError
 
@@ -35,11 +36,11 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
 
     config = small_cifar10_fast(**changes)
     assert config.optimizer.groups and config.loss.label_smoothing and config.schedule.start
-    trainer, data = prepare(config, from_checkpoint=False, cluster=Cluster())
-    model = trainer.model
+    loop, data = prepare(config, from_checkpoint=False, cluster=Cluster())
+    model = front_of(loop.core)
     peer = TwinRun(config, model, "cpu", "fp32")
 
-    trainer.fit(*data.train, config.train.epochs)
+    loop.run(data.train, config.train.epochs, None)
     peer.train(data.train)
     for name, expected in model.state_dict().items():
         np.testing.assert_allclose(peer.twin.tensor(name), expected, atol=1e-9, err_msg=name)

@@ -3,6 +3,7 @@ import pytest
 
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
+from cnnlab.model import core_of
 from cnnlab.optim.schedules import Schedule
 from tests.running import assert_same_bits, tinted
 
@@ -38,7 +39,7 @@ def test_calling_fit_again_goes_on():
 
 def test_each_epoch_sees_every_sample_once_in_a_new_order(monkeypatch):
     shuffling, seen = Trainer(line("sgd").model, "sgd", 4), []
-    ops = shuffling.model._ops
+    ops = core_of(shuffling.model).ops
     gather = ops.gather_targets
     monkeypatch.setattr(ops, "gather_targets", lambda *a: seen.append(gather(*a)) or seen[-1])
     shuffling.fit(np.zeros(10), np.arange(10.0), epochs=2)

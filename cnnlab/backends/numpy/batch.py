@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.channels import along
@@ -17,7 +17,8 @@ def gather_inputs(
     clock: Tick,
     scale: np.ndarray,
     offset: np.ndarray,
-    augmentation: Augmentation | None,
+    augment: Augment | None,
+    key: int = 0,
 ) -> np.ndarray:
     rows = order[clock.position : clock.position + count]
     batch = scratch.empty((count, *inputs.shape[1:]), scale.dtype)
@@ -26,10 +27,10 @@ def gather_inputs(
 
     def work(some: slice) -> None:
         samples, blank = inputs[rows[some]], None
-        if augmentation is not None and augmentation.crop:
-            samples = _crop(samples.astype(batch.dtype), rows[some], clock.epoch, augmentation)
-        if augmentation is not None:
-            samples, blank = _augment(samples, rows[some], clock.epoch, augmentation)
+        if augment and augment.crop:
+            samples = _crop(samples.astype(batch.dtype), rows[some], clock.epoch, augment.crop, key)
+        if augment:
+            samples, blank = _augment(samples, rows[some], clock.epoch, augment, key)
         batch[some] = samples
         flat[some] *= scales
         flat[some] += offsets
@@ -45,15 +46,15 @@ def gather_targets(targets: np.ndarray, order: np.ndarray, count: int, clock: Ti
 
 
 def _augment(
-    images: np.ndarray, rows: np.ndarray, epoch: int, how: Augmentation
+    images: np.ndarray, rows: np.ndarray, epoch: int, how: Augment, key: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The images flipped and shifted, and which of their pixels (N, H, W) must become 0.
 
     It may write to `images`.
     """
     count, height, width, channels = images.shape
-    draws = _draws(how.key, epoch, rows)
-    flips = _draws(how.key, 0, rows)[:, 0] + epoch if how.flip == "alternate" else draws[:, 0]
+    draws = _draws(key, epoch, rows)
+    flips = _draws(key, 0, rows)[:, 0] + epoch if how.flip == "alternate" else draws[:, 0]
     mirrored = (flips % 2 == 1) & bool(how.flip)
     if not how.shift and not how.cutout:  # then no pixel needs an index of its own
         images[mirrored] = images[mirrored].take(np.arange(width)[::-1], axis=2)
@@ -66,7 +67,7 @@ def _augment(
 
     h_cut, w_cut = _cut(height, draws[:, 3], how.cutout), _cut(width, draws[:, 4], how.cutout)
     blank = h_cut[:, :, None] & w_cut[:, None, :]
-    if not how.reflect:
+    if how.fill == "zero":
         blank |= h_outside[:, :, None] | w_outside[:, None, :]
     return images.reshape(-1, channels).take(pixels, axis=0), blank
 
@@ -77,11 +78,11 @@ def _draws(key: int, epoch: int, rows: np.ndarray) -> np.ndarray:
     return random_bits(image_keys[:, None], np.arange(9)).astype(np.int64)
 
 
-def _crop(images: np.ndarray, rows: np.ndarray, epoch: int, how: Augmentation) -> np.ndarray:
-    """A random box of each image, stretched over all of it."""
+def _crop(images: np.ndarray, rows: np.ndarray, epoch: int, least: float, key: int) -> np.ndarray:
+    """A random box with at least that share of each image, stretched over all of it."""
     count, height, width, _ = images.shape
-    u, dtype = _draws(how.key, epoch, rows)[:, 5:] / 2**32, images.dtype
-    area, ratio = how.crop + (1 - how.crop) * u[:, 0], (4 / 3) ** (2 * u[:, 1] - 1)
+    u, dtype = _draws(key, epoch, rows)[:, 5:] / 2**32, images.dtype
+    area, ratio = least + (1 - least) * u[:, 0], (4 / 3) ** (2 * u[:, 1] - 1)
     down = _stretch(height, np.sqrt(area / ratio), u[:, 2]).astype(dtype)
     across = _stretch(width, np.sqrt(area * ratio), u[:, 3]).astype(dtype)
     return across[:, None] @ (down @ images.reshape(count, height, -1)).reshape(images.shape)

@@ -4,7 +4,6 @@ import numpy as np
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
-from cnnlab.layers.parameters import download_all
 
 AUGMENT = {"flip": True, "shift": 1, "cutout": 2}
 
@@ -20,14 +19,14 @@ def trainer(backend, precision="fp32", replays=True, **options):
     layers += [L.Flatten(), L.Dropout(0.25), L.Dense(8), L.Softmax()]
     model = Model(layers, (3, 3, 8), backend=backend, precision=precision)
     training = Trainer(model, "adam", 4, schedule="cosine", augment=AUGMENT, **options)
-    training._step.replays = replays
+    training._loop.step.replays = replays
     return training
 
 
 def outcome(training):
     """All that a run leaves behind, but for its timings, in a form that `==` compares exactly."""
     model, timings = training.model, ("seconds", "images_per_second")
-    arrays = model.state_dict() | download_all(model._ops, training._step.state())
+    arrays = model.state_dict() | training._loop.step.state()
     history = [{key: row[key] for key in row if key not in timings} for row in training.history]
     return history, {name: array.tobytes() for name, array in arrays.items()}
 

@@ -11,7 +11,7 @@ from cnnlab.backends import cuda
 from cnnlab.backends.base import Segment, Tick
 from cnnlab.checks import selftest
 from cnnlab.config import load_config
-from cnnlab.layers.parameters import download_all
+from cnnlab.model import core_of
 from cnnlab.support.errors import OptionError, RunError
 from cnnlab.training import checkpoint
 from tests.backends.cuda.rounding import floats
@@ -51,19 +51,21 @@ def samples(count=32):
 
 def loss_scale(trainer):
     """[the factor, good steps, skipped steps]"""
-    return trainer.model._ops.download(trainer._step.loss_scale)[:3].tolist()
+    return core_of(trainer.model).ops.download(trainer._loop.step.loss_scale)[:3].tolist()
 
 
 def set_loss_scale(trainer, factor, good_steps=0):
-    trainer.model._ops.write(trainer._step.loss_scale, np.array([factor, good_steps, 0, 0]))
+    core_of(trainer.model).ops.write(
+        trainer._loop.step.loss_scale, np.array([factor, good_steps, 0, 0])
+    )
 
 
 def state(trainer):
-    return download_all(trainer.model._ops, trainer._step.state()) | trainer.model.state_dict()
+    return trainer._loop.step.state() | trainer.model.state_dict()
 
 
 def weights(model):
-    return model._ops.download(model._parameters.weights)
+    return core_of(model).ops.download(core_of(model).parameters.weights)
 
 
 # ---- Choosing ----
@@ -176,7 +178,7 @@ def test_an_overflowing_step_is_skipped_as_if_it_had_not_been(model_in, optimize
     np.testing.assert_array_equal(weights(spoiled.model), before)
 
     # Step 2 of the one must now be step 1 of the other: no averages moved, and Adam did not count.
-    spoiled.model._ops.write(spoiled._step.loss_scale[:1], np.array([FIRST_FACTOR]))
+    core_of(spoiled.model).ops.write(spoiled._loop.step.loss_scale[:1], np.array([FIRST_FACTOR]))
     spoiled.fit(*samples()), clean.fit(*samples())
     assert loss_scale(spoiled) == [FIRST_FACTOR, 1, 1]
     assert not np.array_equal(weights(clean.model), before)

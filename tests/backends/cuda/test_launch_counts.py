@@ -7,10 +7,11 @@ import pytest
 
 from cnnlab import Model, Trainer, optim
 from cnnlab.backends import cuda
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.model import core_of
 from scripts.benchmarks.launches import Recorder
 
 BATCH = 128
@@ -20,9 +21,9 @@ def second_step(monkeypatch, config, precision, optimizer="adam", **options):
     device = Recorder()
     monkeypatch.setattr(cuda, "open_gpu", partial(cuda.CudaBackend, device))
     model = Model.from_config(config, {"backend": "cuda", "precision": precision})
-    step = Trainer(model, optimizer, **options)._step
+    step = Trainer(model, optimizer, **options)._loop.step
     x, y = np.zeros((BATCH, *model.input_shape), np.uint8), np.zeros(BATCH, np.int32)
-    samples = Samples(model._ops, x, y, Preprocessing(), Augmentation(1, flip=True))
+    samples = Samples(core_of(model).ops, x, y, Preprocessing(), Augment(flip=True))
     for number in 1, 2:
         device.launches, device.others = [], []
         step.run(samples, Tick(step=number), BATCH, BATCH)

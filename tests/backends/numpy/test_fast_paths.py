@@ -14,7 +14,7 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend, conv, im2col, pooled, threads, winograd
 from cnnlab.backends.numpy.fused import fuse
 from cnnlab.layers.base import walk
-from cnnlab.model import fusion
+from cnnlab.model import core_of, fusion
 from tests.backends.bench import differentiate
 from tests.backends.sliding import Case, from_torch
 
@@ -87,8 +87,12 @@ def test_a_fused_block_equals_its_layers(monkeypatch, block, count):
     fused = Model(layers, x.shape[1:], backend="numpy", precision="fp64")
     monkeypatch.setattr(NumpyBackend, "fuse", lambda *_: None)
     plain = Model(layers, x.shape[1:], backend="numpy", precision="fp64")
-    assert any(isinstance(layer, fusion.FusedLayer) for layer in walk(fused._inference))
-    assert not any(isinstance(layer, fusion.FusedLayer) for layer in walk(plain._inference))
+    assert any(
+        isinstance(layer, fusion.FusedLayer) for layer in walk(core_of(fused).inference_plan)
+    )
+    assert not any(
+        isinstance(layer, fusion.FusedLayer) for layer in walk(core_of(plain).inference_plan)
+    )
 
     # Scales of both signs, and running statistics that are not the initial ones.
     state = {k: generator.standard_normal(v.shape) for k, v in fused.state_dict().items()}

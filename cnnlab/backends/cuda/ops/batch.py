@@ -1,33 +1,15 @@
 """Batches, gathered and augmented from a data set in the GPU's memory (kernels/ops/batch.cu)."""
 
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.cuda.ops.streaming import Streamed
+from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.grids import per_value
 from cnnlab.backends.cuda.runtime.memory import MemoryOps
-
-
-class BatchShape(NamedTuple):
-    N: int
-    H: int
-    W: int
-    C: int
-
-
-class Changes(NamedTuple):
-    """An Augmentation as batch.cu takes it."""
-
-    key: int
-    flip: str
-    shift: int
-    reflect: bool
-    cutout: int
-    crop: float
 
 
 class BatchOps(MemoryOps):
@@ -47,18 +29,17 @@ class BatchOps(MemoryOps):
         clock: DeviceArray,
         scale: DeviceArray,
         offset: DeviceArray,
-        augmentation: Augmentation | None,
+        augment: Augment | None,
+        key: int = 0,
     ) -> DeviceArray:
         inputs, ring = _on_device(inputs)
         batch = self.empty_real((count, *inputs.shape[1:]))
         height, width = inputs.shape[1:-1] or (1, 1)
-        shape = BatchShape(count, height, width, inputs.shape[-1])
-        a = augmentation or Augmentation(key=0)
-        flip = {False: "never", True: "random", "alternate": "alternate"}[a.flip]
-        changes = Changes(a.key, flip, a.shift, a.reflect, a.cutout, a.crop)
+        shape = source.struct("batch", "BatchShape", N=count, H=height, W=width, C=inputs.shape[-1])
+        how = _as_struct(augment or Augment(), key)
         kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
         grid = per_value(batch.size)
-        self.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, changes)
+        self.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, how)
         return batch
 
     def gather_targets(
@@ -70,6 +51,12 @@ class BatchOps(MemoryOps):
         grid, width = per_value(batch.size), prod(targets.shape[1:])
         self.launch(kernel, grid, targets, ring, order, clock, batch, width, batch.size)
         return batch
+
+
+def _as_struct(a: Augment, key: int) -> tuple:
+    flip = {False: "never", True: "random", "alternate": "alternate"}[a.flip]
+    moves = {"shift": a.shift, "reflect": a.fill == "reflect", "cutout": a.cutout}
+    return source.struct("batch", "Augment", key=key, flip=flip, **moves, crop=a.crop or 0.0)
 
 
 def _on_device(data: DeviceArray | Streamed) -> tuple[DeviceArray, int]:

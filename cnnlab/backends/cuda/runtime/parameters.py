@@ -4,6 +4,7 @@ CUDA checks nothing here: a float64 passed for a float is silently read as anoth
 """
 
 from abc import ABC, abstractmethod
+from collections import namedtuple
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import index
@@ -88,10 +89,11 @@ class Divisor(Value):
 
 
 class Struct(Value):
-    """Takes a NamedTuple with the same fields."""
+    """Takes a NamedTuple with the same fields, such as one that `of` makes."""
 
     def __init__(self, fields: dict[str, Value]) -> None:
         self.fields = fields
+        self.of: Any = namedtuple("Struct", list(fields))  # type: ignore[misc]
         self.dtype = np.dtype([(name, kind.dtype) for name, kind in fields.items()], align=True)
         # The same few structs come at every step, and packing one takes longer than a launch.
         self._remembered = lru_cache(maxsize=1024)(self._pack)

@@ -3,6 +3,7 @@
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any, cast
 
 from cnnlab.backends.cuda.runtime.parameters import SCALARS, Enum, Pointer, Struct, Value
 from cnnlab.backends.cuda.runtime.real import FP32, Constants, Real
@@ -77,6 +78,11 @@ def _parameter(file: str, declaration: str, real: Real) -> tuple[str, Value | Po
     return name, Pointer(target, "MAY_BE_NULL" in words, "MAY_BE_HUGE" in words)
 
 
+def struct(file: str, name: str, **fields: Any) -> tuple:
+    """An argument for a parameter of that struct, which `file`.cu defines."""
+    return cast(Struct, type_named(file, name)).of(**fields)
+
+
 @cache
 def type_named(file: str, name: str) -> Value:
     """A scalar type, or an enum or a struct of plain fields that `file`.cu defines."""
@@ -86,7 +92,7 @@ def type_named(file: str, name: str) -> Value:
         raise TypeError(f"{file}.cu: pass a single number as a float, not as a real")
     if enum := re.search(rf"enum {name} {{(.*?)}};", text(file), re.DOTALL):
         return Enum(enum[1].replace(",", " ").lower().split())
-    if struct := re.search(rf"struct {name} {{([\w\s,;]*)}};", text(file)):
-        lines = [line.replace(",", " ").split() for line in struct[1].split(";")[:-1]]
+    if body := re.search(rf"struct {name} {{([\w\s,;]*)}};", text(file)):
+        lines = [line.replace(",", " ").split() for line in body[1].split(";")[:-1]]
         return Struct({field: type_named(file, kind) for kind, *names in lines for field in names})
     raise TypeError(f"{file}.cu: the launcher cannot pass a parameter of type '{name}'")

@@ -10,7 +10,7 @@ from cnnlab import layers as L
 from cnnlab.backends import cuda
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.layers.base import walk
-from cnnlab.model import fusion
+from cnnlab.model import core_of, fusion
 from scripts.benchmarks.launches import Recorder, launches_of
 from scripts.benchmarks.workloads import Workload
 from tests.devices import use_backend
@@ -71,7 +71,7 @@ def test_a_plan_equals_its_layers(monkeypatch, device, name):
     for key, expected in results[1].items():
         np.testing.assert_allclose(results[0][key], expected, rtol=1e-4, atol=1e-5, err_msg=key)
     if device == "emulator":
-        assert {ADD, POOL} & set(fused._ops.device.launches) == {kernel} - {None}
+        assert {ADD, POOL} & set(core_of(fused).ops.device.launches) == {kernel} - {None}
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,6 @@ def test_what_the_shipped_networks_leave_to_plain_ops(monkeypatch, config, plain
 @pytest.mark.parametrize("name", ["pool_first", "projection"])
 def test_numpy_declines_both_kinds(name, training):
     model = Model(NETWORKS[name][0], (7, 5, 8), backend="numpy")
-    plan = list(walk(fusion.plan(model._network.layers, model._ops, training)))
+    plan = list(walk(fusion.plan(core_of(model).network.layers, core_of(model).ops, training)))
     blocks = [layer.fused.block for layer in plan if isinstance(layer, fusion.FusedLayer)]
     assert blocks and not any(block.pool_first or block.residual for block in blocks)

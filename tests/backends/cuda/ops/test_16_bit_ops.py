@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
@@ -121,11 +121,11 @@ def test_a_dense_layer_rounds_its_weights_but_not_its_bias_or_their_gradients(gp
 def test_a_batch(gpu, cpu, dtype):
     images = np.random.default_rng(0).integers(256, size=SHAPE).astype(dtype)
     order, scale, offset = np.int32([2, 0, 1]), np.full(6, 1 / 60), np.linspace(-2, -1, 6)
-    tick, changes = Tick(epoch=1, position=1), Augmentation(3, flip=True, shift=1, cutout=2)
+    tick, changes = Tick(epoch=1, position=1), Augment(flip=True, shift=1, cutout=2)
     arrays = gpu.upload(images), gpu.upload(order), 2, gpu.clock(tick)
-    found = gpu.gather_inputs(*arrays, floats(gpu, scale), floats(gpu, offset), changes)
+    found = gpu.gather_inputs(*arrays, floats(gpu, scale), floats(gpu, offset), changes, 3)
     images = images if dtype == np.uint8 else images.astype(np.float64)
-    expected = cpu.gather_inputs(images, order, 2, cpu.clock(tick), scale, offset, changes)
+    expected = cpu.gather_inputs(images, order, 2, cpu.clock(tick), scale, offset, changes, 3)
     check_activations(gpu, found, expected)
 
 

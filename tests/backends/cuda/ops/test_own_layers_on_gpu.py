@@ -49,7 +49,7 @@ def test_in_16_bits_it_learns_as_on_numpy_with_python_at_every_step(monkeypatch,
     backend, changes = use_backend(monkeypatch, device), []
     for training in trainer(gain(), "numpy", "fp32"), trainer(gain(), backend, "mixed"):
         before = training.model.state_dict()
-        in_python = calls_of(monkeypatch, training._step, "_find_gradient")
+        in_python = calls_of(monkeypatch, training._loop.step, "_find_gradient")
         training.fit(*images(20))
         assert len(in_python) == 5
         changes.append({k: v - before[k] for k, v in training.model.state_dict().items()})

@@ -9,7 +9,7 @@ from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends import cuda
 from cnnlab.data.dataset import Rows
-from cnnlab.model import memory
+from cnnlab.model import core_of, memory
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice, KernelFault
@@ -20,12 +20,12 @@ from tests.emulator import EmulatedDevice, KernelFault
 def test_streamed_equals_resident(monkeypatch, device, accumulate, count):
     backend = use_backend(monkeypatch, device)
     resident, streamed = (trainer(backend, "mixed", accumulate=accumulate) for _ in range(2))
-    copies = calls_of(monkeypatch, streamed.model._ops.device, "copy_in_beside")
+    copies = calls_of(monkeypatch, core_of(streamed.model).ops.device, "copy_in_beside")
     resident.fit(*images(count), epochs=2)
     assert not copies
     monkeypatch.setattr(memory, "SAFE_SHARE", 0)
     streamed.fit(*images(count), epochs=2)
-    assert len(copies) == 2 * streamed._steps_done
+    assert len(copies) == 2 * streamed._loop.steps_done
     assert outcome(streamed) == outcome(resident)
 
 
@@ -73,7 +73,7 @@ def test_the_emulator_catches_a_careless_copy():
 
 
 def test_the_estimate_counts_16_bit_activations_as_such():
-    network, per_sample = trainer("numpy").model._network, {}
+    network, per_sample = core_of(trainer("numpy").model).network, {}
     for precision in "fp32", "bf16":
         needed = partial(memory.needed_bytes, open_backend("emulator", precision), network)
         per_sample[precision] = needed(2, True) - needed(1, True)

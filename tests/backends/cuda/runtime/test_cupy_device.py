@@ -52,12 +52,12 @@ def test_a_kernel_is_allowed_all_the_shared_memory_that_the_card_has(gpu):
 
 
 def test_a_streamed_and_replayed_run_equals_an_eager_one(gpu, cupy, monkeypatch):
-    monkeypatch.setattr("cnnlab.training.trainer.REPORT_SECONDS", np.inf)  # the host runs ahead
+    monkeypatch.setattr("cnnlab.training.loop.REPORT_SECONDS", np.inf)  # the host runs ahead
     eager, replayed = trainer("cuda", "mixed", replays=False), trainer("cuda", "mixed")
     eager.fit(*images(38), epochs=2)
     monkeypatch.setattr(memory, "SAFE_SHARE", 0)
     copies = calls_of(monkeypatch, gpu.device, "copy_in_beside")
-    in_python = calls_of(monkeypatch, replayed._step, "_find_gradient")
+    in_python = calls_of(monkeypatch, replayed._loop.step, "_find_gradient")
     replayed.fit(*images(38), epochs=2)
     assert outcome(replayed) == outcome(eager)
     assert (len(copies), len(in_python)) == (2 * 20, 7)

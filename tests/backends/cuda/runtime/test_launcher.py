@@ -6,7 +6,7 @@ from unittest.mock import create_autospec
 import numpy as np
 import pytest
 
-from cnnlab.backends.augmentation import Augmentation
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.cuda import CudaBackend
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
@@ -118,7 +118,7 @@ def test_a_tensor_past_the_index_range_is_the_users_error(idle):
 def test_a_data_set_may_be_past_the_index_range(idle):
     images, three = idle.empty((20_000, 224, 224, 3), np.uint8), idle.empty((3,))
     order, clock = idle.empty((20_000,), np.int32), idle.clock(Tick())
-    idle.gather_inputs(images, order, 4, clock, three, three, Augmentation(key=2**32 - 1))
+    idle.gather_inputs(images, order, 4, clock, three, three, Augment(), 2**32 - 1)
     assert idle.device.launch.call_args.args[0] == "gather_bytes"
 
 

@@ -12,7 +12,8 @@ from cnnlab.backends import cuda
 from cnnlab.backends.base import Tick
 from cnnlab.backends.cuda.runtime.replay import STEPS_AHEAD
 from cnnlab.data.batches import Samples
-from cnnlab.training.trainer import Listener
+from cnnlab.model import core_of
+from cnnlab.training.listener import Listener
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice, KernelFault
@@ -44,11 +45,11 @@ def test_a_replayed_run_equals_an_eager_one(monkeypatch, device, precision, accu
     backend, outcomes = use_backend(monkeypatch, device, precision), []
     for replays in False, True:
         training = trainer(backend, precision, replays, accumulate=accumulate, clip_norm=0.5)
-        in_python = calls_of(monkeypatch, training._step, "_find_gradient")
+        in_python = calls_of(monkeypatch, training._loop.step, "_find_gradient")
         training.fit(*images(count), epochs=4, validation=images(3, seed=1))
         outcomes.append(outcome(training))
         # Each of two shapes is rehearsed, run and recorded, and the first is recorded once more.
-        assert len(in_python) == (7 if replays else training._steps_done)
+        assert len(in_python) == (7 if replays else training._loop.steps_done)
     assert outcomes[0] == outcomes[1]
 
 
@@ -57,9 +58,9 @@ def test_a_replay_sees_loaded_weights_and_other_data(monkeypatch, device):
     backend, outcomes = use_backend(monkeypatch, device), []
     for replays in False, True:
         training = trainer(backend, "mixed", replays)
-        training._listeners.append(Rewind(training.model))
+        training._loop.listeners.append(Rewind(training.model))
         training.fit(*images(8), epochs=2)
-        training._listeners.clear()
+        training._loop.listeners.clear()
         training.fit(*images(12, seed=1))
         outcomes.append(outcome(training))
     assert outcomes[0] == outcomes[1]
@@ -78,8 +79,8 @@ def test_replayed_accumulation_equals_a_larger_batch(monkeypatch, device):
 def test_a_step_is_the_clock_and_one_graph_and_the_host_stays_near(monkeypatch):
     device, training = use(monkeypatch, EmulatedDevice()), trainer("cuda")
     model, (x, y) = training.model, images(4)
-    samples = Samples(model._ops, x, y.astype(np.int32), model._preprocessing)
-    step = partial(training._step.run, samples, Tick(), 4, 4)
+    samples = Samples(core_of(model).ops, x, y.astype(np.int32), core_of(model).preprocessing)
+    step = partial(training._loop.step.run, samples, Tick(), 4, 4)
     step(), step()
     launches, ends = calls_of(monkeypatch, device, "launch"), []
     for _ in range(STEPS_AHEAD + 2):
@@ -104,12 +105,14 @@ def test_graphs_take_no_second_helping_of_memory_and_end_with_the_fit(monkeypatc
 def test_the_first_step_compiles_before_it_launches_and_the_safety_net_holds(monkeypatch):
     device = use(monkeypatch, EmulatedDevice(safety_net=True))
     training, (x, y) = trainer("cuda", "bf16"), images(4)
-    samples = Samples(training.model._ops, x, y.astype(np.int32), training.model._preprocessing)
+    samples = Samples(
+        core_of(training.model).ops, x, y.astype(np.int32), core_of(training.model).preprocessing
+    )
     moments, compile_, before = [], device.compile, len(device.launches)
     device.compile = lambda *job: moments.append(len(device.launches)) or compile_(*job)
     monkeypatch.setenv("CNNLAB_THREADS", "2")
     for _ in range(2):
-        training._step.run(samples, Tick(), 4, 4)
+        training._loop.step.run(samples, Tick(), 4, 4)
     assert len(moments) > 8 and set(moments) == {before + 1}  # only the clock has been set
     assert "plain_forward" in device.launches and device.replays == 1
 
@@ -174,7 +177,7 @@ def test_evaluation_waits_for_each_slab_and_not_for_each_batch(monkeypatch):
     scores = model.evaluate(x, y)
     assert len(waits) == 2 * for_one_batch
 
-    monkeypatch.setattr(model._ops, "slab_values", x[:5].size)
+    monkeypatch.setattr(core_of(model).ops, "slab_values", x[:5].size)
     assert model.evaluate(x, y) == scores
     assert len(waits) > 4 * for_one_batch
 

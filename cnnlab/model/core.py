@@ -1,0 +1,181 @@
+"""What a Model is inside: a network, its weights, its loss and its preprocessing, on a backend.
+
+`Model` is the front that users call. The rest of cnnlab works with this object.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cnnlab import backends
+from cnnlab.backends import BackendName, Precision
+from cnnlab.backends.base import Array
+from cnnlab.config import Config
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Preprocessing, as_inputs
+from cnnlab.data.views import Views
+from cnnlab.layers.base import Context
+from cnnlab.layers.chain import backward_all, forward_all
+from cnnlab.layers.network import Architecture, Network
+from cnnlab.layers.parameters import Parameters, download_all, write_all
+from cnnlab.losses import Loss, LossMeter
+from cnnlab.model import fusion, memory
+from cnnlab.model.inference import Batch, infer
+from cnnlab.model.model_file import Description, ModelFile
+from cnnlab.model.targets import as_targets, check_outputs
+from cnnlab.support.errors import InputError, RunError, under
+from cnnlab.support.options import Flag, Seed, checked
+
+
+class ModelCore:
+    """Its weights are 0 until `parameters.initialize` or `restore` fills them."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        loss: Loss,
+        backend: str,
+        precision: str,
+        seed: int,
+        fuse: bool = True,
+    ) -> None:
+        self.network, self.loss = Network(architecture), loss
+        self.precision = checked("precision", Precision, precision)  # as asked for, maybe "mixed"
+        self.seed: int = checked("seed", Seed, seed)
+        self.ops, self.backend_note = backends.select(
+            checked("backend", BackendName, backend), self.precision
+        )
+        self.preprocessing = Preprocessing()
+        self.classes: list[str] | None = None
+        self.data: Any = None  # the `data` section of the config that trained it, if one did
+
+        needed = memory.needed_bytes(self.ops, self.network, 1, training=False)
+        memory.require(self.ops, needed, "the model", "Use smaller layers or pool more.", "model")
+        self.parameters = Parameters(self.network.parameters, self.ops)
+        # The loss applies a final softmax or sigmoid by itself, so the body stops short of it.
+        layers = self.network.layers
+        self.body = layers[:-1] if layers[-1].kind == loss.final else layers
+        self.plan(checked("fuse", Flag, fuse))
+
+    def plan(self, fuse: bool) -> None:
+        """Chooses what runs: fused blocks where the backend has them, or the layers themselves."""
+        self.fuse = fuse
+        self.training_plan = fusion.plan(self.body, self.ops, training=True, fuse=fuse)
+        self.inference_plan = fusion.plan(self.body, self.ops, training=False, fuse=fuse)
+
+    def configure(self, config: Config) -> None:
+        """Takes the settings of a config that need no data."""
+        if config.data is not None and isinstance(config.data.normalize, Normalization):
+            self.preprocessing.normalization = config.data.normalize
+        self.preprocessing.test_augment = config.test_augment
+        if config.fuse != self.fuse:
+            self.plan(config.fuse)
+
+    def set_test_augment(self, options: Any) -> None:
+        with under("test_augment"):
+            views = Views.parse(options)
+            views.check_shapes(self.network.input_shape, self.network.output_shape)
+        self.preprocessing.test_augment = views
+
+    def fit_loss(self, targets: np.ndarray) -> None:
+        """Works out any option of the loss that depends on the training set."""
+        self.loss = self.loss.fitted(targets, math.prod(self.network.output_shape))
+
+    # ---- Its state ----
+
+    def weights(self) -> dict[str, np.ndarray]:
+        return download_all(self.ops, self.parameters.values)
+
+    def load_weights(self, tensors: Mapping[str, np.ndarray]) -> None:
+        write_all(self.ops, self.parameters.values, tensors)
+
+    def state(self) -> ModelFile:
+        outputs = max(math.prod(self.network.output_shape), 2)
+        if self.classes is not None and len(self.classes) != outputs:
+            raise InputError(f"classes has {len(self.classes)} names for {outputs} classes.")
+        settings = (self.precision, self.seed, self.classes, self.preprocessing, self.data)
+        description = Description(self.network.architecture, self.loss, *settings)
+        return ModelFile(description, self.weights())
+
+    def restore(self, content: ModelFile) -> None:
+        """Takes all that a model of this architecture has learned: weights and preprocessing."""
+        self.load_weights(content.tensors)
+        self.preprocessing = content.description.preprocessing
+        self.set_test_augment(self.preprocessing.test_augment.plain())  # which checks it
+
+    # ---- Checking what users pass. All code below this object takes checked arrays. ----
+
+    def checked_inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
+        check_outputs(self.network, self.loss)
+        x = as_inputs(x, self.network.input_shape, self.ops.dtype, name)
+        self.preprocessing.check_range(x, name)
+        return x
+
+    def checked_targets(self, y: ArrayLike, count: int, name: str = "y") -> np.ndarray:
+        check_outputs(self.network, self.loss)
+        return as_targets(y, count, self.network, self.loss, self.ops.dtype, name)
+
+    def checked_samples(self, x: ArrayLike, y: ArrayLike, split: str = "") -> Split:
+        x = self.checked_inputs(x, f"x_{split}" if split else "x")
+        return Split(x, self.checked_targets(y, len(x), f"y_{split}" if split else "y"))
+
+    def checked_dataset(self, dataset: Dataset) -> Dataset:
+        """The training set comes first, as it tells on what scale the others' pixels must be."""
+        train = self.checked_samples(*dataset.train, "train")
+        self.preprocessing.learn_range(train.x)
+        test = dataset.test and self.checked_samples(*dataset.test, "test")
+        validation = dataset.validation and self.checked_samples(*dataset.validation, "validation")
+        return replace(dataset, train=train, test=test, validation=validation)
+
+    def require_batch(self, count: int, *key: str, extra_copies: int = 0) -> None:
+        needed = memory.needed_bytes(self.ops, self.network, count, True, extra_copies)
+        with under(*key):
+            memory.require(self.ops, needed, f"a batch of {count:,}", memory.SMALLER_BATCH)
+
+    # ---- The passes. Call them inside `working()`. ----
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with self.ops.working():
+                yield
+        except MemoryError as error:
+            raise RunError(f"out of memory: {error}. {memory.SMALLER_BATCH}") from error
+
+    def backpropagate(
+        self, x: Array, targets: Array, weight: float, meter: LossMeter, ctx: Context
+    ) -> None:
+        """Forward, loss, backward. It leaves every parameter's gradient in the flat buffer."""
+        z = forward_all(self.training_plan, x, ctx)
+        dz = meter.add(z, targets, weight, ctx.clock)
+        backward_all(self.training_plan, dz, ctx, need_dx=False)
+
+    def infer(
+        self, x: np.ndarray, y: np.ndarray | None = None, augmented: bool = True
+    ) -> Iterator[Batch]:
+        """The outputs that the loss takes, batch by batch."""
+        how = self.preprocessing
+        if not augmented:
+            how = replace(how, test_augment=Views())
+        return infer(self.ops, self.network, self.inference_plan, how, x, y)
+
+    def predictions(self, batch: Batch) -> np.ndarray:
+        return self.ops.download(self.loss.finish(self.ops, batch.outputs))
+
+    def scores(self, batches: Iterable[Batch], classifying: bool) -> dict[str, Any]:
+        meter, plain = LossMeter(self.loss, self.ops), LossMeter(self.loss, self.ops)
+        for batch in batches:
+            meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
+            if self.preprocessing.test_augment:
+                plain.add(batch.plain_outputs, batch.targets, 1.0, batch.clock)
+        loss, accuracy, _ = meter.read()
+        scores = {"loss": loss, "accuracy": accuracy if classifying else None}
+        if self.preprocessing.test_augment:
+            scores["plain_accuracy"] = plain.read()[1] if classifying else None
+        return scores

@@ -1,0 +1,26 @@
+"""How progress bars, checkpoints and signals follow the training loop."""
+
+from cnnlab.training.history import Row
+
+
+class Listener:
+    """The loop calls these methods. A listener overrides those that it needs."""
+
+    def epoch_begins(self, epoch: int, samples: int) -> None:
+        """`epoch` counts from 1."""
+
+    def progressed(self, samples: int, loss: float, accuracy: float | None) -> None:
+        """The epoch's figures so far."""
+
+    def wants_pause(self) -> bool:
+        """Asked after each step. If any listener on any rank says yes, all hear `paused`."""
+        return False
+
+    def paused(self) -> None:
+        """The loop stands between two steps, and can be saved."""
+
+    def epoch_ends(self, row: Row) -> None:
+        """The row is in the history already."""
+
+    def close(self) -> None:
+        """The run is over, finished or not."""

@@ -1,0 +1,201 @@
+"""The training loop: epochs of steps, validation, and when to stop."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+
+from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.base import Tick
+from cnnlab.config.schema import Training
+from cnnlab.data.batches import Samples
+from cnnlab.data.dataset import Split
+from cnnlab.model import memory
+from cnnlab.model.core import ModelCore
+from cnnlab.model.targets import has_accuracy
+from cnnlab.optim import Optimizer
+from cnnlab.optim.schedules import Schedule
+from cnnlab.support.cluster import Cluster
+from cnnlab.support.errors import InputError, OptionError, RunError, under
+from cnnlab.support.options import Whole, checked
+from cnnlab.support.randomness import permutation, stream_key
+from cnnlab.training.history import History, Row, Unfinished, reason_to_stop
+from cnnlab.training.listener import Listener
+from cnnlab.training.step import Step
+from cnnlab.training.validation import validate
+from cnnlab.training.whitening import whiten
+
+REPORT_SECONDS = 0.2  # reading the score makes a GPU's host wait, so it happens only this often
+
+
+class Loop:
+    """Trains a model on samples that have been checked, and owns the record of how far it is."""
+
+    def __init__(
+        self,
+        core: ModelCore,
+        optimizer: Optimizer,
+        schedule: Schedule,
+        augment: Augment,
+        training: Training,
+        shuffle: bool = True,
+    ) -> None:
+        self.core, self.step = core, Step(core, optimizer, training)
+        self._optimizer, self._schedule, self._augment = optimizer, schedule, augment
+        self._training, self._shuffle = training, shuffle
+        self.history = History()
+        self.steps_done = 0
+        self.unfinished: Unfinished | None = None  # during a pause, or after resuming from one
+        self.cluster = Cluster()
+        self.fingerprints: dict[str, str] = {}  # of a run's data, for its checkpoints
+        self.listeners: list[Listener] = []
+        self._reported = time.perf_counter()
+
+    def prepare_for(self, targets: np.ndarray, validating: bool) -> None:
+        """Fits the loss to the training targets, and refuses settings that cannot work."""
+        self.core.fit_loss(targets)
+        self.step.use_loss(self.core.loss)
+        if self._training.patience is not None and not validating:
+            problem = "it watches the validation loss, but there is no validation set."
+            raise OptionError(problem, "train", "patience")
+        own = self._own_batch_size(len(targets))
+        self.core.require_batch(own, "train", "batch_size", extra_copies=self._extra_copies())
+
+    def run(self, train: Split, epochs: int, validation: Split | None) -> None:
+        """Up to that many more epochs. `prepare_for` must have seen the targets."""
+        core, last, (x, y) = self.core, len(self.history) + epochs, train
+        with under("augment"):
+            self._augment.check_shape(core.network.input_shape)
+        whiten(core, x)
+        with core.working():
+            how = core.preprocessing, self._augment, core.seed, self._streamed(x, y)
+            samples = Samples(core.ops, x, y, *how)
+            while len(self.history) < last:
+                row = self._epoch(samples, last, has_accuracy(y, core.loss))
+                self.step.adopt_statistics()
+                if validation is not None:
+                    row |= validate(core, validation, self.cluster)
+                self._check_finite(row)
+                self.history.append(row)
+                for listener in self.listeners:
+                    listener.epoch_ends(row)
+                if self.reason_to_stop():
+                    break
+
+    def reason_to_stop(self) -> str | None:
+        return reason_to_stop(self.history, self._training.tolerance, self._training.patience)
+
+    def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """All that a checkpoint needs beside the model: (what goes into JSON, the tensors)."""
+        unfinished = self.unfinished and self.unfinished.plain()
+        place = {"steps": self.steps_done, "history": self.history, "unfinished": unfinished}
+        return self.fingerprints | place, self.step.state()
+
+    def restore(self, saved: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
+        """The opposite of `state`."""
+        for key, now in self.fingerprints.items():
+            if (was := saved.get(key, now)) != now:  # format 1 has only the first
+                raise InputError(f"the data has changed, from {was} to {now}.")
+        self.step.restore(tensors)
+        self.steps_done = checked("steps", Whole, saved["steps"])
+        self.history = History.parse(saved["history"])
+        self.unfinished = checked("unfinished", Unfinished | None, saved.get("unfinished"))
+
+    def _epoch(self, samples: Samples, epochs: int, classifying: bool) -> Row:
+        """Runs an epoch, or what is left of one."""
+        epoch, batch_size = len(self.history), self._batch_size(samples.count)
+        used = samples.count - (samples.count % batch_size if self._training.drop_last else 0)
+        positions = range(0, used, batch_size * self._training.accumulate)
+        before, self.unfinished = self.unfinished or Unfinished(), None
+
+        def rate(step: int) -> float:
+            done = epoch * len(positions) + step
+            return self._optimizer.lr * self._schedule.at(done, len(positions), epochs)
+
+        for listener in self.listeners:
+            listener.epoch_begins(epoch + 1, used)
+        began = time.perf_counter() - before.seconds
+        if self._shuffle:
+            key = stream_key(self.core.seed, f"shuffle {epoch}")
+            samples.reorder(permutation(key, samples.count))
+        own_totals = before.totals[self.cluster.rank :: self.cluster.size]
+        self.step.meter.reset(min(before.steps * positions.step, used), own_totals)
+
+        for step, position in enumerate(positions[before.steps :], start=before.steps):
+            self.steps_done += 1
+            tick = Tick(self.steps_done, epoch, position, rate(step))
+            self.step.run(samples, tick, min(positions.step, used - position), batch_size)
+            self._between_steps(step + 1, began, classifying)
+
+        loss, accuracy, _ = self._report(classifying)
+        seconds = time.perf_counter() - began
+        return {
+            "epoch": epoch + 1,
+            "loss": loss,
+            "accuracy": accuracy,
+            "lr": rate(len(positions) - 1),
+            "seconds": seconds,
+            "images_per_second": used / seconds,
+        }
+
+    def _between_steps(self, steps: int, began: float, classifying: bool) -> None:
+        """Reports and pauses when it is time. Ranks have different clocks, so they take a vote."""
+        report = time.perf_counter() - self._reported > REPORT_SECONDS
+        pause = any(listener.wants_pause() for listener in self.listeners)
+        report, pause = map(any, zip(*self.cluster.gather((report, pause)), strict=True))
+        if report or pause:
+            _, _, totals = self._report(classifying)
+        if pause:
+            self._check_finite({})
+            self.unfinished = Unfinished(steps, time.perf_counter() - began, totals)
+            for listener in self.listeners:
+                listener.paused()
+            self.unfinished = None
+
+    def _report(self, classifying: bool) -> tuple[float, float | None, list[list[float]]]:
+        """The epoch's loss and accuracy so far, and each rank's totals."""
+        meter = self.step.meter
+        totals = self.cluster.gather(meter.download())
+        loss, right, bad_step = meter.read(totals)
+        if bad_step:
+            with self.cluster.all_or_none():
+                raise self._diverged("the loss", bad_step)
+        accuracy = right if classifying else None
+        for listener in self.listeners:
+            listener.progressed(meter.samples, loss, accuracy)
+        self._reported = time.perf_counter()
+        return loss, accuracy, totals
+
+    def _check_finite(self, row: Row) -> None:
+        """The last update comes after the last loss, so it needs a check of its own."""
+        ops, parameters = self.core.ops, self.core.parameters
+        with self.cluster.all_or_none():
+            if not ops.all_finite([parameters.weights, *parameters.fixed.values()]):
+                raise self._diverged("a weight", self.steps_done)
+            if not math.isfinite(row.get("validation_loss", 0)):
+                raise self._diverged("the validation loss", self.steps_done)
+
+    def _diverged(self, what: str, step: int) -> RunError:
+        return RunError(
+            f"{what} became NaN or infinite at step {step}, in epoch {len(self.history) + 1}. "
+            "Lower the learning rate, add a warm-up, or set train.clip_norm."
+        )
+
+    def _batch_size(self, samples: int) -> int:
+        size = self._training.batch_size
+        return samples if size == "full" else min(size, samples)
+
+    def _own_batch_size(self, samples: int) -> int:
+        return len(self.cluster.share(self._batch_size(samples), rank=0))
+
+    def _extra_copies(self) -> int:
+        """The buffers as large as the weights that a step needs, beside their gradients."""
+        return len(self.step.slots) + (self._training.accumulate > 1)
+
+    def _streamed(self, x: np.ndarray, y: np.ndarray) -> int | None:
+        """The samples of one step, if the whole set does not fit in the backend's memory."""
+        ops, network, own = self.core.ops, self.core.network, self._own_batch_size(len(x))
+        step = memory.needed_bytes(ops, network, own, True, self._extra_copies())
+        fits = memory.fits_easily(ops, step + x.nbytes + y.nbytes)
+        return None if fits else self._batch_size(len(x)) * self._training.accumulate
