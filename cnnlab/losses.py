@@ -6,11 +6,13 @@ with that function their gradient is simply ŷ − t, and no logarithm of a roun
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 import numpy as np
 
-from cnnlab.backends.base import Array, Backend, Clock, LossKind
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Array, Clock, LossKind
+from cnnlab.support.errors import OptionError
 from cnnlab.support.options import Choice, NonNegative, Share, rule
 
 ClassWeights = Annotated[
@@ -24,6 +26,11 @@ class Loss(Choice, family="loss"):
 
     kind: ClassVar[LossKind]
     final: ClassVar[str | None] = None  # the kind of layer that this loss applies by itself
+
+    def check(self) -> None:
+        if getattr(self, "kind", None) not in get_args(LossKind):
+            known = ", ".join(get_args(LossKind))
+            raise OptionError(f"the backends cannot compute {type(self).__name__}. Use {known}.")
 
     def weight(self, samples: int) -> float:
         """What each of that many samples counts for in their total."""
@@ -83,8 +90,8 @@ class LossMeter:
     Reading the score makes a GPU's host wait, so that happens only on request.
     """
 
-    def __init__(self, loss: Loss, ops: Backend) -> None:
-        self.loss, self.ops = loss, ops
+    def __init__(self, loss: Loss, ops: Backend, loss_scale: Array | None = None) -> None:
+        self.loss, self.ops, self.loss_scale = loss, ops, loss_scale
         self.totals = ops.zeros((3,), np.float64)
         self.samples = 0
         self.smoothing, self.class_weights = 0.0, None
@@ -106,6 +113,7 @@ class LossMeter:
             clock,
             self.smoothing,
             self.class_weights,
+            self.loss_scale,
         )
         return gradient.reshape(z.shape)
 

@@ -13,51 +13,19 @@ Conventions:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from math import prod
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.block import Block, Fused, Norm
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Array, Clock, Function, LossKind, Replay, Segment, Shape, Tick
 from cnnlab.support.cluster import Cluster
-
-if TYPE_CHECKING:
-    from cnnlab.backends.block import Block, Fused
-
-Array = Any
-"""An array in the backend's memory."""
-
-Shape = tuple[int, ...]
-Function = Literal["relu", "leaky_relu", "gelu", "sigmoid", "tanh"]
-LossKind = Literal["cross_entropy", "binary_cross_entropy", "quadratic"]
-
-
-class Tick(NamedTuple):
-    """All that changes from one batch to the next."""
-
-    step: int = 1  # the update that this batch belongs to, counted from 1 over the whole run
-    epoch: int = 0  # counted from 0
-    position: int = 0  # where the batch starts in the epoch's order of samples
-    lr: float = 0.0
-
-
-Clock = Any
-"""A Tick in the backend's memory, where its ops can read it."""
-
-Replay = Callable[[Hashable, Callable[[], None]], None]
-"""replay(key, work) has the effect of work() on the backend's arrays."""
-
-
-class Segment(NamedTuple):
-    """A stretch of the flat parameter buffer that shares a learning rate and a weight decay."""
-
-    start: int
-    stop: int
-    lr_factor: float
-    weight_decay: float
 
 
 class Backend(ABC):
@@ -130,7 +98,10 @@ class Backend(ABC):
 
     # ---- For a user's own layer ----
 
-    xp: Any  # NumPy, or a library like it whose arrays are in this backend's memory
+    @property
+    def xp(self) -> Any:
+        """NumPy, or a library like it whose arrays are in this backend's memory."""
+        return np
 
     def to_xp(self, array: Array) -> Any:
         """As an `xp` array of `self.dtype`. It shares the memory of one that has that type."""
@@ -146,8 +117,11 @@ class Backend(ABC):
 
     # ---- Fusion ----
 
-    def fuse(self, block: "Block") -> "Fused | None":
-        """A faster way to compute the block than op by op, if this backend has one."""
+    def fuse(self, block: Block, training: bool = True) -> Fused | None:
+        """A faster way to compute the block than op by op, if this backend has one.
+
+        Without `training`, the caller promises to run it only for inference.
+        """
         return None
 
     # ---- Batches ----
@@ -240,6 +214,26 @@ class Backend(ABC):
     def blend(self, target: Array, keep: float, source: Array, take: float) -> None:
         """Updates target ← keep · target + take · source. With keep = 0, target is not read."""
 
+    def statistics(
+        self, x: Array, norm: Norm, training: bool, learning: bool
+    ) -> tuple[Array, Array, bool]:
+        """The mean and variance to normalise x with, and whether they are x's own.
+
+        While `learning`, x's own also move the running averages. With m values in a channel:
+
+            running_mean ← (1 − momentum) running_mean + momentum · mean
+            running_var  ← (1 − momentum) running_var  + momentum · variance · m / (m − 1)
+        """
+        m = prod(x.shape[:-1])
+        if not norm.from_batch(training, m):
+            return norm.running_mean, norm.running_var, False
+        mean, variance = self.moments(x)
+        if learning:
+            keep, unbiased = 1 - norm.momentum, m / (m - 1)
+            self.blend(norm.running_mean, keep, mean, norm.momentum)
+            self.blend(norm.running_var, keep, variance, norm.momentum * unbiased)
+        return mean, variance, True
+
     @abstractmethod
     def normalize(
         self, x: Array, mean: Array, variance: Array, gamma: Array | None, beta: Array, eps: float
@@ -321,6 +315,7 @@ class Backend(ABC):
         clock: Clock,
         smoothing: float = 0.0,
         class_weights: Array | None = None,
+        loss_scale: Array | None = None,
     ) -> Array:
         """scale · ∂(the sum of the samples' losses)/∂outputs. It also adds to `totals`.
 
@@ -339,21 +334,17 @@ class Backend(ABC):
         """
 
     def new_loss_scale(self) -> Array | None:
-        """The state with which a training run follows the best of the `loss_factors`, if needed."""
-        return None
+        """The state with which a training run follows the best of the `loss_factors`, if needed.
 
-    def scaling(self, loss_scale: Array | None) -> AbstractContextManager[object]:
-        """Surrounds a training step.
-
-        Within it `loss` multiplies its gradient by the state's factor, and `clip` and the update
-        divide by it again. If the gradients have overflowed, the update only lowers the factor.
+        Given it as `loss_scale`, `loss` multiplies its gradient by the state's factor, and `clip`
+        and the update divide by that again. After an overflow, the update only lowers the factor.
         """
-        return nullcontext()
+        return None
 
     # ---- The update. Each works in place on flat buffers, with lr = clock's lr · lr_factor. ----
 
     @abstractmethod
-    def clip(self, gradients: Array, max_norm: float) -> None:
+    def clip(self, gradients: Array, max_norm: float, loss_scale: Array | None = None) -> None:
         """Multiplies the gradients by min(1, max_norm / (‖gradients‖ + 1e-6))."""
 
     @abstractmethod
@@ -366,6 +357,7 @@ class Backend(ABC):
         clock: Clock,
         momentum: float,
         nesterov: bool,
+        loss_scale: Array | None = None,
     ) -> None:
         """One step of torch.optim.SGD. `velocity` starts at 0, and is None without momentum."""
 
@@ -381,5 +373,6 @@ class Backend(ABC):
         betas: tuple[float, float],
         eps: float,
         decoupled: bool,
+        loss_scale: Array | None = None,
     ) -> None:
         """Step number `clock.step` of torch.optim.Adam, or with `decoupled` of AdamW."""

@@ -6,10 +6,10 @@ nothing better.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from cnnlab.backends.base import Array, Function
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Array, Function
 
 
 @dataclass(frozen=True)
@@ -41,32 +41,53 @@ class Norm:
         return training and self.dbeta is not None and values_per_channel > 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Block:
+    """The arrays are views of the model's parameters, so they stay in place as values change."""
+
+    function: Function | None = None  # the activation
+    slope: float = 0.0
+
+
 @dataclass(frozen=True)
-class Block:
-    """affine → norm → activation → max pool. It has two or more of them, and an affine or a norm.
+class AffineBlock(_Block):
+    """affine → activation → max pool, with at least one of the last two"""
 
-    Two variants have a norm. A backend that does not know them must decline them.
+    affine: Affine
+    pool: Geometry | None = None
 
-    pool_first   affine → max pool → norm → activation
-    residual     affine → norm → + shortcut → activation. Its x is the pair (x, shortcut), and its
-                 dx the pair of their gradients, of which `need_dx` concerns only the first.
 
-    The arrays are views of the model's parameters, so they stay where they are as values change.
+@dataclass(frozen=True)
+class NormBlock(_Block):
+    """affine → norm → activation → max pool, with at least one stage beside the norm"""
+
+    affine: Affine | None
+    norm: Norm
+    pool: Geometry | None = None
+
+
+@dataclass(frozen=True)
+class PoolNormBlock(_Block):
+    """affine → max pool → norm → activation"""
+
+    affine: Affine | None
+    pool: Geometry
+    norm: Norm
+
+
+@dataclass(frozen=True)
+class ResidualBlock(_Block):
+    """affine → norm → + shortcut → activation
+
+    Its x is the pair (x, shortcut), and its dx is the pair of their gradients. `need_dx` concerns
+    only the first.
     """
 
-    affine: Affine | None = None
-    norm: Norm | None = None
-    function: Function | None = None
-    slope: float = 0.0
-    pool: Geometry | None = None
-    training: bool = True  # False promises that it will run only for inference
-    pool_first: bool = False
-    residual: bool = False
+    affine: Affine | None
+    norm: Norm
 
-    @property
-    def channels(self) -> int:
-        """Those of its output."""
-        return len(self.affine.w if self.affine else cast(Norm, self.norm).beta)
+
+Block = AffineBlock | NormBlock | PoolNormBlock | ResidualBlock
 
 
 class Fused(ABC):

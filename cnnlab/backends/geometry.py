@@ -1,6 +1,6 @@
 """Where a window goes as it slides over a map. Convolution and pooling share this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 Pair = tuple[int, int]
 """(height, width)"""
@@ -19,6 +19,15 @@ class Geometry:
     stride: Pair
     padding: Pair
     output: Pair
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether every field with a default has that value, so that the formula above is all.
+
+        A fast path asks this first. It then declines any option that is added to this class later,
+        such as a dilation, instead of ignoring it.
+        """
+        return all(getattr(self, option.name) == option.default for option in fields(self)[5:])
 
     @classmethod
     def of(cls, input: Pair, kernel: Pair, stride: Pair, padding: Pair | str) -> "Geometry":

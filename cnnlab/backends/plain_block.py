@@ -1,11 +1,20 @@
 """A block computed op by op, on any backend: what every fused version of it must equal."""
 
 from collections.abc import Callable
-from math import prod
 
-from cnnlab.backends.base import Array, Backend, Function
-from cnnlab.backends.block import Affine, Block, Fused, Norm
+from cnnlab.backends.base import Backend
+from cnnlab.backends.block import (
+    Affine,
+    AffineBlock,
+    Block,
+    Fused,
+    Norm,
+    NormBlock,
+    PoolNormBlock,
+    ResidualBlock,
+)
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import KEEPS_OUTPUT, Array, Function
 
 Backward = Callable[[Array], Array]
 """Takes the gradient of a stage's output, and gives that of its input."""
@@ -24,18 +33,18 @@ class PlainBlock(Fused):
         block = self.block
         before: list[Backward] = []
         after: list[Backward] = []
-        x, shortcut = x if block.residual else (x, None)
+        x, shortcut = x if isinstance(block, ResidualBlock) else (x, None)
         if block.affine:
             x = self._affine(x, block.affine, before)
-        if block.pool and block.pool_first:
+        if isinstance(block, PoolNormBlock):
             x = self._pool(x, block.pool, before)
-        if block.norm:
+        if not isinstance(block, AffineBlock):
             x = self._norm(x, block.norm, training, learning, before)
-        if block.residual:
+        if isinstance(block, ResidualBlock):
             x = self.ops.add(x, shortcut)
         if block.function:
             x = self._activate(x, block.function, after)
-        if block.pool and not block.pool_first:
+        if isinstance(block, AffineBlock | NormBlock) and block.pool:
             x = self._pool(x, block.pool, after)
         return x, (before, after)
 
@@ -47,7 +56,7 @@ class PlainBlock(Fused):
         for stage in reversed(before):
             dx = stage(dx)
         dx = dx if need_dx else None
-        return (dx, dy) if self.block.residual else dx
+        return (dx, dy) if isinstance(self.block, ResidualBlock) else dx
 
     def _affine(self, x: Array, a: Affine, stages: list[Backward]) -> Array:
         ops, geometry = self.ops, a.geometry
@@ -60,13 +69,8 @@ class PlainBlock(Fused):
     def _norm(
         self, x: Array, norm: Norm, training: bool, learning: bool, stages: list[Backward]
     ) -> Array:
-        ops, count = self.ops, prod(x.shape[:-1])
-        from_batch = norm.from_batch(training, count)
-        mean, variance = ops.moments(x) if from_batch else (norm.running_mean, norm.running_var)
-        if from_batch and learning:
-            keep, unbiased = 1 - norm.momentum, count / (count - 1)
-            ops.blend(norm.running_mean, keep, mean, norm.momentum)
-            ops.blend(norm.running_var, keep, variance, norm.momentum * unbiased)
+        ops = self.ops
+        mean, variance, from_batch = ops.statistics(x, norm, training, learning)
         settings = (norm.gamma, norm.eps, from_batch, norm.dgamma, norm.dbeta)
         stages.append(lambda dy: ops.normalize_backward(dy, x, mean, variance, *settings))
         return ops.normalize(x, mean, variance, norm.gamma, norm.beta, norm.eps)
@@ -74,7 +78,7 @@ class PlainBlock(Fused):
     def _activate(self, x: Array, function: Function, stages: list[Backward]) -> Array:
         ops, slope = self.ops, self.block.slope
         y = ops.activate(function, x, slope)
-        kept = x if function in ("leaky_relu", "gelu") else y
+        kept = y if KEEPS_OUTPUT[function] else x
         stages.append(lambda dy: ops.activate_backward(function, dy, kept, slope))
         return y
 

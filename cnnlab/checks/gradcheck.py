@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import forward_all
 from cnnlab.layers.parameters import Parameter

@@ -38,8 +38,8 @@ def cuda_checks() -> Iterator[Check]:
     """Four for each precision that the card has, and one of training."""
     for real in reversed(reals_of(cuda.open_gpu().device)):
         precision = cast(Precision, real.name)
-        gpu = cuda.open_gpu(precision)
-        yield _trials("the tuned convolutions against the plain one", differences(gpu, real), real)
+        gpu = cuda.open_gpu(precision).gpu
+        yield _trials("the tuned convolutions against the plain one", differences(gpu), real)
         yield _trials("the fused blocks against the plain ops", block_differences(gpu), real)
 
         # Rounding moves each value by about ε. It also flips about a share ε of the ReLUs and pool

@@ -81,9 +81,10 @@ def _choice(family: type[Choice]) -> Schema:
 
 def _layer() -> Schema:
     """`kind`, or a mapping whose one key is the kind."""
+    kinds = Layer.kinds | Layer.names()
     with_options = {
         "type": "object",
-        "properties": {kind: _layer_options(member) for kind, member in Layer.kinds.items()},
+        "properties": {kind: _layer_options(member) for kind, member in kinds.items()},
         "additionalProperties": False,
         "minProperties": 1,
         "maxProperties": 1,
@@ -102,7 +103,7 @@ def _layer_options(member: type[Layer]) -> Schema:
 
 def _bare_names(family: type[Choice]) -> list[Schema]:
     """The kinds that need no option."""
-    kinds = family.kinds.items()
+    kinds = (family.kinds | family.names()).items()
     return [{"const": kind, **_description(cls)} for kind, cls in kinds if not _required(cls)]
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from cnnlab.layers import Dense
-from cnnlab.layers.base import Layer, walk
+from cnnlab.layers.base import Layer, head_index, walk
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.support.errors import OptionError, suggest, under
 from cnnlab.support.options import Flag, Text
@@ -37,7 +37,7 @@ class ModelSection(Architecture):
 
 def head_of(layers: list[Layer]) -> Dense | None:
     """The dense layer that gives the outputs, if only activations and the like follow it."""
-    last = next((layer for layer in reversed(layers) if layer.has_own_values), None)
+    last = layers[head_index(layers)]
     return last if isinstance(last, Dense) else None
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Array, Backend, Clock
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Array, Clock
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.support.randomness import stream_key
 

@@ -1,6 +1,5 @@
 """CIFAR-10 and CIFAR-100: 60,000 colour photographs of 32×32 pixels each (Krizhevsky, 2009)."""
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from cnnlab.data import download
 from cnnlab.data.cifar_files import PIXEL_BYTES, Cifar, Contents
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.support.errors import InputError
+from cnnlab.support.log import log
 
 # The Python editions are the ones to download, since they alone have a fast mirror.
 MIRRORS = [
@@ -119,4 +119,4 @@ def _keep_unpacked(cifar: Cifar, contents: Contents, folder: Path) -> None:
                 (draft / name).write_bytes(content)
             draft.rename(folder)
     except OSError as error:
-        print(f"Not keeping {cifar.title} unpacked in {folder}: {error.strerror}.", file=sys.stderr)
+        log.warning("Not keeping %s unpacked in %s: %s.", cifar.title, folder, error.strerror)

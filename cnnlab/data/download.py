@@ -1,13 +1,13 @@
 """The data folder, and downloads into it that are kept only if their SHA-256 is right."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.log import log
 
 TIMEOUT_SECONDS = 30.0  # of silence from a server; a slow download may take as long as it needs
 
@@ -76,7 +76,7 @@ def _try_download(url: str, sha256: str, target: Path) -> str | None:
     """Return why the download failed, or None if `target` now holds the right file."""
     import pooch
 
-    print(f"Downloading {url}", file=sys.stderr)
+    log.info("Downloading %s", url)
     pooch.get_logger().setLevel("WARNING")  # or it would repeat that line
     downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
     try:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnnlab.backends.base import Shape
+from cnnlab.backends.types import Shape
 from cnnlab.data.dataset import Rows
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.views import Views

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Shape
+from cnnlab.backends.types import Shape
 from cnnlab.data import cifar, folder, mnist, npz, shapes
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
@@ -47,7 +47,7 @@ class DataSource(Options):
 
     def read(self, shape: Shape) -> Dataset:
         """All samples of the chosen classes. Image files are fitted to `shape`."""
-        dataset = self._read_source(shape)
+        dataset = self.read_source(shape)
         return dataset if self.classes is None else _choose_classes(dataset, self.classes)
 
     def read_test(self, shape: Shape) -> Dataset:
@@ -60,7 +60,7 @@ class DataSource(Options):
             dataset = self.read(shape)
         else:
             path = folder.for_testing(Path(self.path))
-            dataset = replace(self, path=str(path))._read_source(shape)
+            dataset = replace(self, path=str(path)).read_source(shape)
             if not dataset.has_splits:
                 dataset = replace(dataset, test=dataset.train, has_splits=path != Path(self.path))
             if self.classes is not None:
@@ -82,7 +82,7 @@ class DataSource(Options):
             notes=notes,
         )
 
-    def _read_source(self, shape: Shape) -> Dataset:
+    def read_source(self, shape: Shape) -> Dataset:
         path = None if self.path is None else Path(self.path)
         if self.name == "shapes":
             return shapes.load()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
+from cnnlab.backends.types import Shape
 from cnnlab.support.errors import OptionError
 from cnnlab.support.options import Flag, Options, Whole
 

@@ -4,7 +4,6 @@ Under MPI rank 0 leads: it alone downloads, prints and writes. The others follow
 """
 
 import math
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from cnnlab.report.record import Record
 from cnnlab.support.cluster import Cluster, joined
 from cnnlab.support.errors import Error, InputError, RunError
 from cnnlab.support.files import as_path
+from cnnlab.support.log import log
 from cnnlab.training import checkpoint, run_folder, tensorboard
 from cnnlab.training.history import History, best_epoch
 from cnnlab.training.interruption import Interruption
@@ -99,7 +99,7 @@ def _run(config: Config, loop: Loop, dataset: Dataset, folder: Path, quiet: bool
             progress = Progress(config.train.epochs, quiet)
             progress.note(_introduction(loop, dataset, folder))
             for note in dataset.notes:  # even when quiet: they say what was left out
-                print(f"note: {note}", file=sys.stderr)
+                log.warning("note: %s", note)
             logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
             _train(config, loop, dataset, [recorder, *logs, progress, interruption])
         with cluster.all_or_none():
@@ -152,11 +152,8 @@ def _write_report(record: Record) -> None:
         write_report(record)
     except Exception as error:
         cause = str(error) if isinstance(error, Error) else f"{error!r}."
-        print(
-            f"warning: the model is saved, but its report could not be written: {cause}\n"
-            f"To try again: cnnlab report {record.folder}",
-            file=sys.stderr,
-        )
+        log.warning("warning: the model is saved, but its report could not be written: %s", cause)
+        log.warning("To try again: cnnlab report %s", record.folder)
 
 
 def _introduction(loop: Loop, dataset: Dataset, folder: Path) -> str:

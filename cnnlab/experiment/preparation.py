@@ -7,7 +7,7 @@ from cnnlab.data.dataset import Dataset
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource, labels_of
 from cnnlab.experiment import finetuning
-from cnnlab.layers.base import show_shape
+from cnnlab.layers.base import head_index, show_shape
 from cnnlab.losses import Quadratic
 from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import check_outputs
@@ -86,7 +86,7 @@ def _class_count(config: Config, dataset: Dataset) -> int | None:
 def _check_class_count(config: Config, classes: int | None) -> None:
     outputs, layers = math.prod(config.network.output_shape), config.network.layers
     if classes not in (None, outputs) and (classes, outputs) != (2, 1):
-        index = max((i for i, layer in enumerate(layers) if layer.has_own_values), default=0)
+        index = head_index(layers)
         problem = (
             f"{layers[index].name} gives {outputs} outputs, but the data has {classes} classes."
         )

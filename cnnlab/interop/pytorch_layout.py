@@ -6,8 +6,8 @@ the order of a flattened map, where no shape gives it away.
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Shape
 from cnnlab.layers import AvgPool, BatchNorm, Conv, Dense, Flatten, Layer, Product, Residual
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from cnnlab.backends.base import Array, Function
+from cnnlab.backends.types import KEEPS_OUTPUT, Array, Function
 from cnnlab.layers.base import Context, Layer
 from cnnlab.support.options import Number
 
@@ -11,13 +11,11 @@ from cnnlab.support.options import Number
 @dataclass
 class Activation(Layer):
     kind: ClassVar[Function]
-    has_own_values = False
-    # Where φ′ can be had from y, that is kept instead of x: the next layer keeps it anyway.
-    keeps_output: ClassVar[bool] = True
+    keeps_features = True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         y = ctx.ops.activate(self.kind, x, self.negative_slope())
-        ctx.save(self, y if self.keeps_output else x)
+        ctx.save(self, y if KEEPS_OUTPUT[self.kind] else x)
         return y
 
     def backward(self, dy: Array, ctx: Context) -> Array:
@@ -38,7 +36,6 @@ class LeakyReLU(Activation, kind="leaky_relu"):
     """φ(x) = x where x > 0, and slope · x elsewhere.  φ′ is 1 or the slope."""
 
     slope: Number = 0.01
-    keeps_output = False
 
     def negative_slope(self) -> float:
         return self.slope
@@ -50,8 +47,6 @@ class GELU(Activation, kind="gelu"):
 
     φ′ = g + 2 x g (1 − g) u′.
     """
-
-    keeps_output = False
 
 
 @dataclass
@@ -68,7 +63,7 @@ class Tanh(Activation, kind="tanh"):
 class Softmax(Layer, kind="softmax"):
     """Turns scores into probabilities, along the last axis."""
 
-    has_own_values = False
+    keeps_features = True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         """yₖ = exp xₖ / Σⱼ exp xⱼ"""

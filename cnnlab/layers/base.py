@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Self
 
-from cnnlab.backends.base import Array, Backend, Clock, Shape
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Array, Clock, Shape
 from cnnlab.layers.initialization import Init
+from cnnlab.layers.kinds import FIRST_KINDS, PREFIX, is_reading_saved_file
 from cnnlab.layers.parameters import Parameter
 from cnnlab.support.errors import InputError, OptionError, under
-from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show
+from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show, spelling
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
 
@@ -65,7 +67,8 @@ class Layer(Choice, family="kind of layer"):
 
     name: Name | None = field(default=None, kw_only=True)
 
-    has_own_values: ClassVar[bool] = True  # False where the course's table counts none
+    # True if output number i still stands for input number i, as after an activation or a flatten.
+    keeps_features: ClassVar[bool] = False
     built_in: ClassVar[bool] = True  # written against the ops; a user's own layer uses `ctx.xp`
     capturable: ClassVar[bool] = False  # a user's own layer may promise to suit a CUDA graph
 
@@ -113,10 +116,26 @@ class Layer(Choice, family="kind of layer"):
                 raise InputError(
                     f'name the kind in lower case: class {cls.__name__}(Layer, kind="mine")'
                 )
-            taken = [other.kind.replace("_", "") for other in cls.kinds.values() if other.built_in]
-            if kind.replace("_", "") in taken:
+            if spelling(kind) in map(spelling, FIRST_KINDS):
                 raise InputError(f"'{kind}' is a built-in kind of layer. Choose another.")
-        super().__init_subclass__(kind=kind)
+        super().__init_subclass__()
+        if kind:
+            cls.kind = kind
+            cls.kinds[cls.exact_kind()] = cls
+
+    @classmethod
+    def exact_kind(cls) -> str:
+        """The name that can mean no other class. kinds.py explains it."""
+        return PREFIX + cls.kind if cls.built_in and cls.kind not in FIRST_KINDS else cls.kind
+
+    @classmethod
+    def names(cls) -> dict[str, Any]:
+        """A user's own kinds come before the later built-ins, so that `lookup` finds them first."""
+        names = {kind: one for kind, one in cls.kinds.items() if not kind.startswith(PREFIX)}
+        if not is_reading_saved_file.get():
+            for member in cls.kinds.values():
+                names.setdefault(member.kind, member)
+        return names
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,7 +162,7 @@ class Layer(Choice, family="kind of layer"):
             )
         ((kind, options),) = data.items()
         try:
-            member = cls.lookup(kind)
+            member = cls.kinds.get(kind) or cls.lookup(kind)
         except OptionError as error:
             error.problem += " For a layer of your own, --import the file that defines it."
             raise
@@ -162,7 +181,7 @@ class Layer(Choice, family="kind of layer"):
 
     def plain(self) -> Any:
         options = {key: value for key, value in Options.plain(self).items() if value is not None}
-        return {self.kind: options} if options else self.kind
+        return {self.exact_kind(): options} if options else self.exact_kind()
 
 
 @dataclass
@@ -182,6 +201,11 @@ def grad_of(parameter: Parameter | None) -> Array:
 
 def show_shape(shape: Shape) -> str:
     return f"a vector of {math.prod(shape)}" if len(shape) < 2 else "×".join(map(str, shape))
+
+
+def head_index(layers: Sequence[Layer]) -> int:
+    """Where the layer that makes the outputs stands: only activations and the like follow it."""
+    return max((index for index, one in enumerate(layers) if not one.keeps_features), default=0)
 
 
 def walk(layers: Sequence[Layer]) -> Iterator[Layer]:

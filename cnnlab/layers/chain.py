@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from cnnlab.backends.base import Array, Shape
+from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.support.errors import InputError, under
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from cnnlab.backends.base import Array, Shape
+from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
 from cnnlab.layers.initialization import Init
 from cnnlab.layers.window import Padding, Size, slide

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
+from cnnlab.backends.types import Shape
 
 Init = Literal["he", "glorot", "uniform", "identity"]
 

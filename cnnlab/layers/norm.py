@@ -1,10 +1,10 @@
 """Batch normalisation (Ioffe and Szegedy, 2015), with PyTorch's definitions."""
 
-import math
 from dataclasses import dataclass
 from typing import Annotated
 
-from cnnlab.backends.base import Array, Shape
+from cnnlab.backends.block import Norm
+from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
 from cnnlab.support.options import Flag, Positive, rule
 
@@ -30,17 +30,16 @@ class BatchNorm(Learner, kind="batchnorm"):
         self.running_var = self.declare("running_var", channels, 1.0, statistic=True)
         return shape
 
+    def arrays(self) -> Norm:
+        learned = value_of(self.gamma), self.beta.value, grad_of(self.gamma), self.beta.grad
+        running = self.running_mean.value, self.running_var.value
+        return Norm(*learned, *running, self.momentum, self.eps)
+
     def forward(self, x: Array, ctx: Context) -> Array:
         """y = γ x̂ + β, where x̂ = (x − μ) / σ and σ = √(variance + eps)."""
-        m = math.prod(x.shape[:-1])
-        from_batch = ctx.training and self.trainable and m > 1
-        mean, variance = self.running_mean.value, self.running_var.value
-        if from_batch:
-            mean, variance = ctx.ops.moments(x)
-        if from_batch and ctx.learning:
-            keep, unbiased = 1 - self.momentum, m / (m - 1)
-            ctx.ops.blend(self.running_mean.value, keep, mean, self.momentum)
-            ctx.ops.blend(self.running_var.value, keep, variance, self.momentum * unbiased)
+        mean, variance, from_batch = ctx.ops.statistics(
+            x, self.arrays(), ctx.training, ctx.learning
+        )
         ctx.save(self, x, mean, variance, from_batch)
         return ctx.ops.normalize(x, mean, variance, value_of(self.gamma), self.beta.value, self.eps)
 

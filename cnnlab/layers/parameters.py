@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cnnlab.backends.base import Array, Backend, Shape
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.initialization import Init, draw
 from cnnlab.support.errors import InputError
 from cnnlab.support.randomness import stream_key
 
 ALIGNMENT = 64  # values; each view starts on a boundary that suits any vector load
+_MISFIT = "the tensors do not fit the model"
 
 
 @dataclass(eq=False)
@@ -81,16 +83,23 @@ def download_all(ops: Backend, arrays: Mapping[str, Array]) -> dict[str, np.ndar
 def write_all(ops: Backend, arrays: Mapping[str, Array], tensors: Mapping[str, np.ndarray]) -> None:
     """Fills each array from the tensor of its name. If one does not fit, nothing changes."""
     tensors = {name: np.asarray(tensor) for name, tensor in tensors.items()}
-    problems = [f"{name} is not in the model" for name in tensors if name not in arrays]
-    for name, array in arrays.items():
-        if (tensor := tensors.get(name)) is None:
-            problems.append(f"{name} is missing")
-        elif tensor.shape != array.shape:
-            problems.append(f"{name} has shape {tensor.shape}, not {array.shape}")
-        elif tensor.dtype.kind not in "fiu" or not (abs(tensor) <= np.finfo(ops.dtype).max).all():
-            problems.append(f"{name} holds values that are not finite numbers")
-    if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        raise InputError(f"the tensors do not fit the model: {'; '.join(problems[:5])}{more}.")
+    require_fit(tensors, {name: array.shape for name, array in arrays.items()})
+    for name, tensor in tensors.items():
+        if tensor.dtype.kind not in "fiu" or not (abs(tensor) <= np.finfo(ops.dtype).max).all():
+            raise InputError(f"{_MISFIT}: {name} holds values that are not finite numbers.")
     for name, array in arrays.items():
         ops.write(array, tensors[name])
+
+
+def require_fit(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, Shape]) -> None:
+    """Raises an InputError unless the tensors have exactly those names and shapes."""
+    problems = []
+    for name, shape in shapes.items():
+        if name not in tensors:
+            problems.append(f"{name} is missing")
+        elif tensors[name].shape != shape:
+            problems.append(f"{name} has shape {tensors[name].shape}, not {shape}")
+    problems += [f"{name} is not in the model" for name in tensors if name not in shapes]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(f"{_MISFIT}: {'; '.join(problems[:5])}{more}.")

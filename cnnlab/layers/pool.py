@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cnnlab.backends.base import Array, Shape
+from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer
 from cnnlab.layers.window import Padding, Size, map_size, slide
 from cnnlab.support.errors import OptionError

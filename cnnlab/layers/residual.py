@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from cnnlab.backends.base import Array, Shape
+from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer, show_shape
 from cnnlab.layers.chain import backward_all, build_all, forward_all
 from cnnlab.support.errors import under

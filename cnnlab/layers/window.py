@@ -2,8 +2,8 @@
 
 from typing import Annotated, Literal
 
-from cnnlab.backends.base import Shape
 from cnnlab.backends.geometry import Geometry, Pair
+from cnnlab.backends.types import Shape
 from cnnlab.layers.base import Layer
 from cnnlab.support.options import Count, Whole, rule
 

@@ -152,12 +152,12 @@ class Model:
 
 def core_of(model: Model) -> ModelCore:
     """For cnnlab's own code. A model shows its users only what will stay in later releases."""
-    return model._core
+    return model._core  # noqa: SLF001
 
 
 def front_of(core: ModelCore) -> Model:
     model = Model.__new__(Model)  # __init__ would make a core of its own
-    model._core = core
+    model._core = core  # noqa: SLF001
     return model
 
 

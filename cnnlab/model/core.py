@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from cnnlab import backends
 from cnnlab.backends import BackendName, Precision
-from cnnlab.backends.base import Array
+from cnnlab.backends.types import Array
 from cnnlab.config import Config
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization

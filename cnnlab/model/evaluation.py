@@ -1,7 +1,6 @@
 """Using a saved model: scoring it on a test set, and classifying image files."""
 
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -22,6 +21,7 @@ from cnnlab.model.inference import Batch
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 from cnnlab.support.files import as_path
+from cnnlab.support.log import log
 from cnnlab.support.options import Count, checked
 
 FILES_AT_ONCE = 64
@@ -228,7 +228,7 @@ def _image_files(path: Path) -> list[Path]:
 
 def _tell(notes: list[str]) -> None:
     for note in notes:
-        print(f"note: {note}", file=sys.stderr)
+        log.warning("note: %s", note)
 
 
 def predicts_values(model: Model) -> bool:

@@ -5,11 +5,19 @@ The plan is a list of layers of its own. Names, summaries and model files never 
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any
 
-from cnnlab.backends.base import Array, Backend
-from cnnlab.backends.block import Affine, Block, Fused, Norm
+from cnnlab.backends.base import Backend
+from cnnlab.backends.block import (
+    Affine,
+    AffineBlock,
+    Block,
+    Fused,
+    NormBlock,
+    PoolNormBlock,
+    ResidualBlock,
+)
+from cnnlab.backends.types import Array
 from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import Context, Layer, grad_of, value_of
@@ -83,7 +91,7 @@ def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = Tru
 def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[Layer, int]:
     """The plan's next layer, and how many of the `layers` it stands for."""
     for count in range(_block_length(layers), 1, -1):
-        if fused := ops.fuse(_block(layers[:count], training)):
+        if fused := ops.fuse(_block(layers[:count]), training):
             return FusedLayer(layers[:count], fused), count
     match layers:
         case [Residual() as residual, Activation() as activation, *_]:
@@ -102,48 +110,56 @@ def _plan_residual(
             end = [norm, activation]
         case _:
             return None
-    if not (fused := ops.fuse(replace(_block(end, training), residual=True))):
+    if not (fused := ops.fuse(_block(end, residual=True), training)):
         return None
     start, shortcut = plan(start, ops, training), plan(residual.shortcut, ops, training)
     return FusedResidual(residual.name, start, FusedLayer(end, fused), shortcut)
 
 
 def _block_length(layers: Sequence[Layer]) -> int:
+    """How many of the first layers come in the order of a block's stages."""
     if not isinstance(layers[0], Conv | Dense | BatchNorm):
         return 0
     count = 0
-    for stage in POOL_FIRST if _pools_first(layers) else STAGES:
-        count += count < len(layers) and isinstance(layers[count], stage)
+    for stage in POOL_FIRST if pools_first(layers) else STAGES:
+        if count < len(layers) and isinstance(layers[count], stage):
+            count += 1
     return count
 
 
-def _pools_first(layers: Sequence[Layer]) -> bool:
-    return len(layers) >= 3 and all(map(isinstance, layers, POOL_FIRST[:3]))
+def pools_first(layers: Sequence[Layer]) -> bool:
+    match layers:
+        case [Conv(), MaxPool(), BatchNorm(), *_]:
+            return True
+    return False
 
 
-def _block(layers: Sequence[Layer], training: bool) -> Block:
-    parts: dict[str, Any] = {}
+def _block(layers: Sequence[Layer], residual: bool = False) -> Block:
+    affine: Any = None
+    norm: Any = None
+    pool: Any = None
+    activation: dict[str, Any] = {}
     for layer in layers:
-        if isinstance(layer, Conv | Dense):
-            geometry = layer.geometry if isinstance(layer, Conv) else None
-            w, b = layer.w, layer.b
-            parts["affine"] = Affine(w.value, value_of(b), w.grad, grad_of(b), geometry)
-        elif isinstance(layer, BatchNorm):
-            parts["norm"] = Norm(
-                value_of(layer.gamma),
-                layer.beta.value,
-                grad_of(layer.gamma),
-                layer.beta.grad,
-                layer.running_mean.value,
-                layer.running_var.value,
-                layer.momentum,
-                layer.eps,
-            )
-        elif isinstance(layer, Activation):
-            parts |= {"function": layer.kind, "slope": layer.negative_slope()}
-        elif isinstance(layer, MaxPool):
-            parts["pool"] = layer.geometry
-    return Block(**parts, training=training, pool_first=_pools_first(layers))
+        match layer:
+            case Conv() | Dense():
+                geometry = layer.geometry if isinstance(layer, Conv) else None
+                w, b = layer.w, layer.b
+                affine = Affine(w.value, value_of(b), w.grad, grad_of(b), geometry)
+            case BatchNorm():
+                norm = layer.arrays()
+            case Activation():
+                activation = {"function": layer.kind, "slope": layer.negative_slope()}
+            case MaxPool():
+                pool = layer.geometry
+            case _:
+                raise TypeError(f"no block holds a {layer.kind}")
+    if residual:
+        return ResidualBlock(affine, norm, **activation)
+    if pools_first(layers):
+        return PoolNormBlock(affine, pool, norm, **activation)
+    if norm:
+        return NormBlock(affine, norm, pool, **activation)
+    return AffineBlock(affine, pool, **activation)
 
 
 def _with_planned_branches(layer: Layer, ops: Backend, training: bool) -> Layer:

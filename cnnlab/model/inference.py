@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.base import Array, Backend, Clock, Tick
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Array, Clock, Tick
 from cnnlab.data.batches import Samples
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.layers.base import Context, Layer

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.data.preprocessing import Preprocessing, as_inputs
 from cnnlab.layers.base import Context, Trace

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import safetensors
@@ -19,7 +19,9 @@ import safetensors.numpy
 from cnnlab.backends import Precision
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.data.source import DataSource
+from cnnlab.layers.kinds import as_saved
 from cnnlab.layers.network import Architecture, Network
+from cnnlab.layers.parameters import require_fit
 from cnnlab.losses import Loss
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError, under
@@ -47,6 +49,11 @@ class Description(Options):
     classes: list[Text] | None
     preprocessing: Preprocessing
     data: Any  # the `data` section of the config that trained it, if one did
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        with as_saved():
+            return super().parse(data)
 
 
 @dataclass
@@ -208,7 +215,8 @@ def _check_parts_agree(content: ModelFile) -> None:
     description = content.description
     with under("model"):
         network = Network(description.model)  # shapes only
-    _check_tensors(content.tensors, network)
+    # So a model never takes much more memory than its file does.
+    require_fit(content.tensors, {one.name: one.shape for one in network.parameters})
     outputs = max(math.prod(network.output_shape), 2)  # one output tells two classes apart
     if description.classes is not None and len(description.classes) != outputs:
         raise InputError(f"it has {len(description.classes)} names for {outputs} classes.")
@@ -218,18 +226,3 @@ def _check_parts_agree(content: ModelFile) -> None:
     if description.data is not None:
         with under("data"):
             DataSource.from_mapping(description.data)
-
-
-def _check_tensors(tensors: dict[str, np.ndarray], network: Network) -> None:
-    """So a model never takes much more memory than its file does."""
-    shapes = {parameter.name: parameter.shape for parameter in network.parameters}
-    problems = []
-    for name, shape in shapes.items():
-        if name not in tensors:
-            problems.append(f"{name} is missing")
-        elif tensors[name].shape != shape:
-            problems.append(f"{name} has shape {tensors[name].shape}, not {shape}")
-    problems += [f"{name} is not in the model" for name in tensors if name not in shapes]
-    if problems:
-        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-        raise InputError(f"its tensors do not fit its layers: {'; '.join(problems[:5])}{more}.")

@@ -1,13 +1,12 @@
 """Checks that the network's end, the loss and the targets fit each other."""
 
 import math
-from itertools import takewhile
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.data.preprocessing import as_finite, as_numbers
-from cnnlab.layers.base import Layer, show_shape
+from cnnlab.layers.base import head_index, show_shape
 from cnnlab.layers.network import Network
 from cnnlab.losses import CrossEntropy, Loss, Quadratic
 from cnnlab.support.errors import InputError, OptionError
@@ -25,7 +24,7 @@ def check_outputs(network: Network, loss: Loss) -> None:
         )
     elif last.kind in ("softmax", "sigmoid") and last.kind != loss.final:
         problem = f"ends the model, but {loss.kind} goes with {loss.final}. Change one of them."
-    elif any(layer.kind == loss.final for layer in _tail(network)[:-1]):
+    elif any(layer.kind == loss.final for layer in network.layers[head_index(network.layers) : -1]):
         problem = f"follows the {loss.final}, which would then be applied twice. Put that last."
     elif isinstance(loss, CrossEntropy) and shape == (1,):
         problem = "gives one output, whose softmax is always 1. Use two, or binary_cross_entropy."
@@ -35,11 +34,6 @@ def check_outputs(network: Network, loss: Loss) -> None:
     if isinstance(weights, list) and len(weights) != shape[0]:
         problem = f"there are {len(weights)} weights for {shape[0]} outputs."
         raise OptionError(problem, "loss", "class_weights")
-
-
-def _tail(network: Network) -> list[Layer]:
-    """The activations and the like that end the network."""
-    return [*takewhile(lambda layer: not layer.has_own_values, reversed(network.layers))][::-1]
 
 
 def as_targets(

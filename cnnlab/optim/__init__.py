@@ -5,13 +5,23 @@ An optimizer holds only its settings. Its running averages belong to the Trainer
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
-from cnnlab.backends.base import Array, Backend, Clock, Segment
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Array, Clock, Segment
 from cnnlab.support.errors import OptionError
 from cnnlab.support.options import Choice, Flag, NonNegative, Options, Positive, Share, Text, rule
 
 __all__ = ["SGD", "Adam", "AdamW"]
+
+
+class Buffers(NamedTuple):
+    """What an update works on. The first three hold flat arrays with the same layout."""
+
+    weights: Array
+    gradients: Array
+    slots: dict[str, Array]  # the running averages, by name
+    loss_scale: Array | None = None  # only in fp16
 
 
 @dataclass
@@ -33,15 +43,7 @@ class Optimizer(Choice, family="known optimizer"):
         """The names of the running averages that it keeps for every weight."""
         raise NotImplementedError
 
-    def update(
-        self,
-        ops: Backend,
-        weights: Array,
-        gradients: Array,
-        slots: dict[str, Array],
-        segments: list[Segment],
-        clock: Clock,
-    ) -> None:
+    def update(self, ops: Backend, buffers: Buffers, segments: list[Segment], clock: Clock) -> None:
         raise NotImplementedError
 
     def segments(self, spans: dict[str, slice]) -> list[Segment]:
@@ -80,17 +82,10 @@ class SGD(Optimizer, kind="sgd"):
     def slots(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def update(
-        self,
-        ops: Backend,
-        weights: Array,
-        gradients: Array,
-        slots: dict[str, Array],
-        segments: list[Segment],
-        clock: Clock,
-    ) -> None:
-        velocity = slots.get("velocity")
-        ops.sgd(weights, gradients, velocity, segments, clock, self.momentum, self.nesterov)
+    def update(self, ops: Backend, buffers: Buffers, segments: list[Segment], clock: Clock) -> None:
+        w, g, slots, loss_scale = buffers
+        v = slots.get("velocity")
+        ops.sgd(w, g, v, segments, clock, self.momentum, self.nesterov, loss_scale)
 
 
 @dataclass
@@ -111,17 +106,10 @@ class Adam(Optimizer, kind="adam"):
     def slots(self) -> tuple[str, ...]:
         return ("mean", "square")
 
-    def update(
-        self,
-        ops: Backend,
-        weights: Array,
-        gradients: Array,
-        slots: dict[str, Array],
-        segments: list[Segment],
-        clock: Clock,
-    ) -> None:
+    def update(self, ops: Backend, buffers: Buffers, segments: list[Segment], clock: Clock) -> None:
+        w, g, slots, loss_scale = buffers
         m, v = slots["mean"], slots["square"]
-        ops.adam(weights, gradients, m, v, segments, clock, self.betas, self.eps, self.decoupled)
+        ops.adam(w, g, m, v, segments, clock, self.betas, self.eps, self.decoupled, loss_scale)
 
 
 @dataclass

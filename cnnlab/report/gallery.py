@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk

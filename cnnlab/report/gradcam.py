@@ -9,7 +9,7 @@ With A the feature maps of a late layer and z the class's score before the softm
 import numpy as np
 from PIL import Image
 
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.layers.chain import backward_all, forward_all

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cnnlab.data.dataset import Dataset
-from cnnlab.model import Model
+from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import examine
 from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores

@@ -5,7 +5,6 @@ order, or they wait for each other for ever.
 """
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import numpy as np
 
 from cnnlab.support import machine
 from cnnlab.support.errors import Error, InputError, RunError
+from cnnlab.support.log import log
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class MpiCluster(Cluster):
 
     def require_in_step(self) -> None:
         if self.out_of_step:
-            print(f"error: rank {self.rank} failed alone, so the job must end.", file=sys.stderr)
+            log.error("error: rank %s failed alone, so the job must end.", self.rank)
             self._world.Abort(1)
 
 

@@ -99,12 +99,17 @@ class Choice(Options):
             cls.kinds[kind] = cls
 
     @classmethod
+    def names(cls) -> dict[str, Any]:
+        """The members by the names that a user types."""
+        return cls.kinds
+
+    @classmethod
     def lookup(cls, name: Any) -> type[Self]:
-        """The member of that kind. `leaky_relu` and `LeakyReLU` are the same."""
-        for kind, member in cls.kinds.items():
-            if kind.replace("_", "") == str(name).lower().replace("_", ""):
+        names = cls.names()
+        for kind, member in names.items():
+            if spelling(kind) == spelling(str(name)):
                 return member
-        raise OptionError(f"{show(name)} is not a {cls.family}. {suggest(str(name), cls.kinds)}")
+        raise OptionError(f"{show(name)} is not a {cls.family}. {suggest(str(name), names)}")
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -118,6 +123,11 @@ class Choice(Options):
 
     def plain(self) -> Any:
         return {"name": self.kind, **super().plain()}
+
+
+def spelling(name: str) -> str:
+    """The same for `leaky_relu` and `LeakyReLU`."""
+    return name.lower().replace("_", "")
 
 
 def convert(hint: Any, value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.data.dataset import Split

@@ -1,9 +1,8 @@
 """What a run tells its user as it goes, on standard error."""
 
-import sys
-
 from tqdm import tqdm
 
+from cnnlab.support.log import log
 from cnnlab.training.history import Row
 from cnnlab.training.listener import Listener
 
@@ -17,7 +16,7 @@ class Progress(Listener):
 
     def note(self, text: str) -> None:
         if not self.quiet:
-            print(text, file=sys.stderr, flush=True)
+            log.info(text)
 
     def epoch_begins(self, epoch: int, samples: int) -> None:
         self.bar = tqdm(

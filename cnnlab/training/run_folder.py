@@ -18,6 +18,7 @@ from cnnlab.model import model_file
 from cnnlab.model.model_file import BEST, LAST, reading
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import write_atomically
+from cnnlab.support.log import log
 from cnnlab.training import checkpoint
 from cnnlab.training.history import Row, best_epoch
 from cnnlab.training.listener import Listener
@@ -127,7 +128,7 @@ def locked(folder: Path) -> Iterator[None]:
         except BlockingIOError as error:
             raise InputError(f"{folder}: another run is writing to it right now.") from error
         except OSError as error:
-            print(f"warning: {folder} cannot be locked: {error.strerror}.", file=sys.stderr)
+            log.warning("warning: %s cannot be locked: %s.", folder, error.strerror)
         yield
     finally:
         os.close(descriptor)

@@ -6,14 +6,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cnnlab.backends.base import Array, Clock, Replay, Tick
+from cnnlab.backends.types import Array, Clock, Replay, Tick
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, walk
 from cnnlab.layers.parameters import download_all, write_all
 from cnnlab.losses import Loss, LossMeter
 from cnnlab.model.core import ModelCore
-from cnnlab.optim import Optimizer
+from cnnlab.optim import Buffers, Optimizer
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
 
@@ -40,8 +40,8 @@ class Step:
             self.ops.zeros(flat) if training.accumulate > 1 else self.parameters.gradients
         )
         self.cluster = Cluster()
-        self.meter = LossMeter(core.loss, self.ops)
         self.loss_scale = self.ops.new_loss_scale()
+        self.meter = LossMeter(core.loss, self.ops, self.loss_scale)
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
         self.replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
         # A recorded step reads the memory of its data set, so it must not outlive that set.
@@ -49,7 +49,7 @@ class Step:
 
     def use_loss(self, loss: Loss) -> None:
         if loss is not self.meter.loss:
-            self.meter = LossMeter(loss, self.ops)
+            self.meter = LossMeter(loss, self.ops, self.loss_scale)
 
     def join(self, cluster: Cluster) -> None:
         """From now on each rank learns from its share of a step's samples."""
@@ -114,17 +114,16 @@ class Step:
 
     def _update(self, clock: Clock) -> None:
         if self.training.clip_norm is not None:
-            self.ops.clip(self.gradient, self.training.clip_norm)
-        weights = self.parameters.weights
-        self.optimizer.update(self.ops, weights, self.gradient, self.slots, self.segments, clock)
+            self.ops.clip(self.gradient, self.training.clip_norm, self.loss_scale)
+        buffers = Buffers(self.parameters.weights, self.gradient, self.slots, self.loss_scale)
+        self.optimizer.update(self.ops, buffers, self.segments, clock)
 
     def _replay(self, samples: Samples, key: Hashable, work: Callable[[], None]) -> None:
-        with self.ops.scaling(self.loss_scale):
-            if not self.replays:
-                return work()
-            if samples not in self._replayers:
-                self._replayers[samples] = self.ops.replayer()
-            return self._replayers[samples](key, work)
+        if not self.replays:
+            return work()
+        if samples not in self._replayers:
+            self._replayers[samples] = self.ops.replayer()
+        return self._replayers[samples](key, work)
 
     def adopt_statistics(self) -> None:
         """Each rank's batch norms see only its own samples. Rank 0's running averages count."""

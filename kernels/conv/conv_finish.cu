@@ -1,19 +1,19 @@
-// The second pass of a matrix product whose depth was split among blocks. It adds up their shares
+// The second pass of a split-K product, whose depth was split among blocks. It adds up their partials
 // in a fixed order, so that every run rounds alike, which atomic additions would not.
 #include "epilogue.cuh"
 
-// sum = this thread's run of shares[first] + shares[first + step] + …, each of `size` values.
+// sum = this thread's run of partials[first] + partials[first + step] + …, each of `size` values.
 __device__ __forceinline__ void add_runs(
-    float* sum, const float* shares, int count, int size, int splits, int first, int step) {
+    float* sum, const float* partials, int count, int size, int splits, int first, int step) {
 #pragma unroll
     for (int j = 0; j < RUN; j++) sum[j] = 0.0f;
-    // The choice stands outside the loop, so that the loads of several shares can overlap.
-    if (is_whole(shares, count) && size % 4 == 0) {
+    // The choice stands outside the loop, so that the loads of several partials can overlap.
+    if (is_whole(partials, count) && size % 4 == 0) {
 #pragma unroll 4
         for (int i = first; i < splits; i += step) {
             float run[RUN];
-            load_four_floats(run, shares + i * size);
-            load_four_floats(run + 4, shares + i * size + 4);
+            load_four_floats(run, partials + i * size);
+            load_four_floats(run + 4, partials + i * size + 4);
 #pragma unroll
             for (int j = 0; j < RUN; j++) sum[j] += run[j];
         }
@@ -21,15 +21,15 @@ __device__ __forceinline__ void add_runs(
 #pragma unroll 1
         for (int i = first; i < splits; i += step)
 #pragma unroll
-            for (int j = 0; j < RUN; j++) sum[j] += j < count ? shares[i * size + j] : 0.0f;
+            for (int j = 0; j < RUN; j++) sum[j] += j < count ? partials[i * size + j] : 0.0f;
     }
 }
 
-// shares (splits, rows, columns) → y (rows, columns) through the epilogue, and statistics
+// partials (splits, rows, columns) → y (rows, columns) through the epilogue, and statistics
 // (gridDim.y, 2, columns). A block takes 64 columns, 32 rows at a time.
-// In float32, y may be `shares` itself.
+// In float32, y may be `partials` itself.
 extern "C" __global__ void finish(
-    const float* shares, MAY_BE_NULL const float* b, real* y, MAY_BE_NULL float* statistics,
+    const float* partials, MAY_BE_NULL const float* b, real* y, MAY_BE_NULL float* statistics,
     int splits, int rows, int columns, bool relu) {
     constexpr int COLUMNS = 64, DOWN = BLOCK * RUN / COLUMNS;
     __shared__ __align__(16) float cells[2 * DOWN * Board<COLUMNS>::PITCH];
@@ -40,20 +40,20 @@ extern "C" __global__ void finish(
     for (int row = blockIdx.y * DOWN + board.my_row(); row < rows; row += gridDim.y * DOWN) {
         int i = row * columns + column;
         float run[RUN];
-        add_runs(run, shares + i, columns - column, rows * columns, splits, 0, 1);
+        add_runs(run, partials + i, columns - column, rows * columns, splits, 0, 1);
         epilogue.finish(y + i, run);
     }
     if (statistics) epilogue.store_statistics<BLOCK>(board, blockIdx.y, left, columns);
 }
 
-// shares (splits, size) → total (size). A small result may have hundreds of shares, so the threads
+// partials (splits, size) → total (size). A small result may have hundreds of partials, so the threads
 // along y take turns at them, and then add up their sums pairwise. blockDim.y is a power of two.
 __device__ __forceinline__ void add_up(
-    const float* shares, float* total, int size, int splits, int block) {
+    const float* partials, float* total, int size, int splits, int block) {
     __shared__ float sums[RUN][BLOCK];
     int i = (block * blockDim.x + threadIdx.x) * RUN, me = threadIdx.y * blockDim.x + threadIdx.x;
     float run[RUN];
-    add_runs(run, shares + i, size - i, size, splits, threadIdx.y, blockDim.y);
+    add_runs(run, partials + i, size - i, size, splits, threadIdx.y, blockDim.y);
     for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
         if (half <= threadIdx.y && threadIdx.y < 2 * half)
             for (int j = 0; j < RUN; j++) sums[j][me] = run[j];
@@ -66,11 +66,11 @@ __device__ __forceinline__ void add_up(
 
 // The first `dw_blocks` blocks add up dw, and the others db.
 extern "C" __global__ void finish_gradients(
-    const float* dw_shares, float* dw, int dw_size, MAY_BE_NULL const float* db_shares,
+    const float* dw_partials, float* dw, int dw_size, MAY_BE_NULL const float* db_partials,
     MAY_BE_NULL float* db, int db_size, int splits, int dw_blocks) {
     int block = blockIdx.x;
     bool weights = block < dw_blocks;
-    add_up(weights ? dw_shares : db_shares, weights ? dw : db, weights ? dw_size : db_size, splits,
+    add_up(weights ? dw_partials : db_partials, weights ? dw : db, weights ? dw_size : db_size, splits,
            weights ? block : block - dw_blocks);
 }
 

@@ -1,7 +1,7 @@
 // Convolution as it is defined: one thread for each value of the result.
 //
 // These kernels are here to be read first, and to check the tuned ones against. Training uses one
-// only in place of a tuned kernel that has failed that check (products.py). They are slow because
+// only in place of a tuned kernel that has failed that check (implicit_gemm.py). They are slow because
 // each multiplication loads both of its factors from memory.
 #include "real.cuh"
 #include "window.cuh"

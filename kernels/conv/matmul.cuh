@@ -161,7 +161,7 @@ __device__ __forceinline__ void add_bias(Sums& sums, const float* bias, int left
 template <class Result>
 __device__ __forceinline__ void store_sums(
     const Sums& sums, const Result& result, int top, int left, int rows, int columns) {
-    float* share = result.values + blockIdx.z * result.size;
+    float* partial = result.values + blockIdx.z * result.size;
 #pragma unroll
     for (int i = 0; i < THREAD_ROWS; i++) {
         int row = top + tile_row(i);
@@ -171,7 +171,7 @@ __device__ __forceinline__ void store_sums(
         for (int j = 0; j < THREAD_COLUMNS; j += VECTOR) {
             int column = left + tile_column(j);
             if (place.exists && column < columns)
-                store<VECTOR>(share + place.offset + column, &sums[i][j]);
+                store<VECTOR>(partial + place.offset + column, &sums[i][j]);
         }
     }
 }
@@ -186,8 +186,8 @@ __device__ __forceinline__ void multiply(
     int tiles_across = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
     int top = blockIdx.x / tiles_across * TILE_ROWS;
     int left = blockIdx.x % tiles_across * TILE_COLUMNS;
-    int share = (depth + STEP * gridDim.z - 1) / (STEP * gridDim.z) * STEP;
-    int start = blockIdx.z * share, stop = min(start + share, depth);
+    int span = (depth + STEP * gridDim.z - 1) / (STEP * gridDim.z) * STEP;
+    int start = blockIdx.z * span, stop = min(start + span, depth);
 
     Copier<A, TILE_ROWS> copy_a(a, top, rows);
     Copier<B, TILE_COLUMNS> copy_b(b, left, columns);

@@ -121,8 +121,8 @@ __device__ __forceinline__ void await_next_stage() {
 template <class A, class B>
 __device__ __forceinline__ void multiply(
     const A& a, const B& b, const Tile& tile, int depth, float* sums_of_a = nullptr) {
-    int share = ((depth + STEP - 1) / STEP + gridDim.z - 1) / gridDim.z * STEP;
-    int start = blockIdx.z * share, stop = min(start + share, depth);
+    int span = ((depth + STEP - 1) / STEP + gridDim.z - 1) / gridDim.z * STEP;
+    int start = blockIdx.z * span, stop = min(start + span, depth);
     bool summing_a = sums_of_a && tile.left == 0;
 
     char* stages = dynamic_shared();
@@ -199,10 +199,10 @@ __device__ __forceinline__ void for_each_run(const Tile& tile, Use use) {
     }
 }
 
-// Stores the tile as it is, in matrix blockIdx.z of `shares` (gridDim.z, rows, columns).
-__device__ __forceinline__ void store_share(float* shares, const Tile& tile) {
-    float* share = shares + blockIdx.z * tile.rows * tile.columns;
+// Stores the tile as it is, in matrix blockIdx.z of `partials` (gridDim.z, rows, columns).
+__device__ __forceinline__ void store_partial(float* partials, const Tile& tile) {
+    float* partial = partials + blockIdx.z * tile.rows * tile.columns;
     for_each_run(tile, [&](int row, int column, float* run) {
-        store_run(share + row * tile.columns + column, run, tile.columns - column);
+        store_run(partial + row * tile.columns + column, run, tile.columns - column);
     });
 }

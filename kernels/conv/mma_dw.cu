@@ -9,7 +9,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_dw(
     const real* dy, const real* x, float* dw, MAY_BE_NULL float* db, Window g) {
     Tile tile(g.K, g.R * g.S * g.C);
-    float* db_share = db ? db + blockIdx.z * g.K : nullptr;
-    multiply(GradientsByChannel{dy, g.K}, PatchesByTap{x, g}, tile, g.N * g.P * g.Q, db_share);
-    store_share(dw, tile);
+    float* db_partial = db ? db + blockIdx.z * g.K : nullptr;
+    multiply(GradientsByChannel{dy, g.K}, PatchesByTap{x, g}, tile, g.N * g.P * g.Q, db_partial);
+    store_partial(dw, tile);
 }

@@ -3,19 +3,19 @@
 #include "mma.cuh"
 #include "phases.cuh"
 
-// A split product writes only `shares`, which holds gridDim.z arrays of dx's shape.
+// A split product writes only `partials`, which holds gridDim.z arrays of dx's shape.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_dx(
-    const real* dy, const real* w, real* dx, MAY_BE_NULL float* shares, Window g, PhaseSize size) {
+    const real* dy, const real* w, real* dx, MAY_BE_NULL float* partials, Window g, PhaseSize size) {
     Phase phase(blockIdx.y, g, size);
     Tile tile(phase.rows(), g.C);
     multiply(GradientsByCell{dy, phase}, WeightsByChannel{w, phase}, tile, phase.depth());
 
-    int share = blockIdx.z * g.N * g.H * g.W * g.C;
+    int mine = blockIdx.z * g.N * g.H * g.W * g.C;
     for_each_run(tile, [&](int row, int column, float* run) {
         Place place = phase.find_in_dx(row);
         if (!place.exists) return;
-        if (shares)
-            store_run(shares + share + place.offset + column, run, g.C - column);
+        if (partials)
+            store_run(partials + mine + place.offset + column, run, g.C - column);
         else
             store_rounded_run(dx + place.offset + column, run, g.C - column);
     });

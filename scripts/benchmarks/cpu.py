@@ -72,7 +72,7 @@ def has_bf16() -> bool:
     """Whether oneDNN takes bf16. PyTorch's own fallback is too slow to be worth timing."""
     import torch
 
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # noqa: SLF001
 
 
 @contextmanager

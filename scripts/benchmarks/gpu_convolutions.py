@@ -11,7 +11,7 @@ import numpy as np
 from cnnlab.backends.cuda import CudaBackend
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.conv.trial import Direction
-from cnnlab.backends.cuda.conv.window import Window
+from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.config import load_config
 from cnnlab.layers import Conv
 from cnnlab.layers.base import walk
@@ -37,7 +37,11 @@ def report(gpu: CudaBackend, chosen: Sequence[Workload], rounds: int) -> Iterato
         rows, total = [], np.zeros(len(Seconds._fields))
         for (direction, g), layers in products_of(workload).items():
             seconds, best = _race(gpu, direction, g, rounds)
-            rows.append(_row(direction, g, layers, seconds, gpu.products.plan(direction, g), best))
+            rows.append(
+                _row(
+                    direction, g, layers, seconds, gpu.convolutions.kernels.plan(direction, g), best
+                )
+            )
             total += layers * np.array(seconds)
         yield table([f"{workload.network} at {workload.batch}", *HEADER], rows)
         ours, tuned, cudnn = total
@@ -57,12 +61,12 @@ def products_of(workload: Workload) -> Counter[tuple[Direction, Window]]:
 
 
 def _race(gpu: CudaBackend, direction: Direction, g: Window, rounds: int) -> tuple[Seconds, Plan]:
-    product, plans = _product(gpu, direction, g), gpu.products.plans(direction, g)
+    product, plans = _product(gpu, direction, g), gpu.convolutions.kernels.plans(direction, g)
     contestants = {plan: in_a_graph(gpu.device, partial(product, plan=plan)) for plan in plans}
     cudnn = gpu_peer.convolution(direction, g, gpu.precision)
     results = by_turns(contestants | {"cuDNN": cudnn}, rounds, TURN_SECONDS)
     best = min(plans, key=lambda plan: results[plan].median)
-    names = gpu.products.plan(direction, g), best, "cuDNN"
+    names = gpu.convolutions.kernels.plan(direction, g), best, "cuDNN"
     return Seconds(*(results[name].median for name in names)), best
 
 
@@ -71,9 +75,9 @@ def _product(gpu: CudaBackend, direction: Direction, g: Window) -> Callable[...,
     some = gpu.real.encode(np.random.default_rng(0).standard_normal(100_003))
     x, w, dy = (gpu.upload(np.resize(some, shape)) for shape in (g.x_shape, g.w_shape, g.y_shape))
     return {
-        "forward": partial(gpu.products.forward, x, w, None, g),
-        "dx": partial(gpu.products.dx, dy, w, g),
-        "dw": partial(gpu.products.dw, dy, x, gpu.empty(g.w_shape), None, g),
+        "forward": partial(gpu.convolutions.kernels.forward, x, w, None, g),
+        "dx": partial(gpu.convolutions.kernels.dx, dy, w, g),
+        "dw": partial(gpu.convolutions.kernels.dw, dy, x, gpu.gpu.empty(g.w_shape), None, g),
     }[direction]
 
 

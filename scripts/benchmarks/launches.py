@@ -90,7 +90,8 @@ def launches_of(workload: Workload, model: Model) -> list[Launch]:
     """Those of the second step, as the first also makes what lasts."""
     step = workloads.ours(workload, model, replays=False)
     step()
-    with patch.object(core_of(model).ops, "launch", _Spy(core_of(model).ops.launch)) as spy:
+    gpu = core_of(model).ops.gpu
+    with patch.object(gpu, "launch", _Spy(gpu.launch)) as spy:
         step()
     return spy.seen
 

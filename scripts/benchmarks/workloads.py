@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 import cnnlab
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.config import load_config
+from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.model import core_of
 from cnnlab.training.run_folder import read_history
+from cnnlab.training.step import Step
 
 LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated
 
@@ -49,7 +51,7 @@ def ours(workload: Workload, model: cnnlab.Model, replays: bool = True) -> Calla
     x, y = workload.data(model)
     if not workload.training:
         return lambda: model.predict(x)
-    step = cnnlab.Trainer(model, workload.optimizer(), workload.batch)._loop.step
+    step = Step(core_of(model), workload.optimizer(), Training(1, workload.batch))
     if not replays:
         step.replays = False
     samples = Samples(core_of(model).ops, x, y, core_of(model).preprocessing)

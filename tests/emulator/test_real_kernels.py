@@ -8,6 +8,7 @@ from cnnlab.backends.cuda.conv.mma_tiles import TALL
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.conv.trial import Trial, window_for
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import BF16
 from cnnlab.backends.geometry import Geometry
 from tests.emulator import EmulatedDevice, KernelFault
@@ -47,7 +48,7 @@ def test_a_planted_fault_is_caught(right, wrong, cause, reverse):
 
 
 def convolve_on_tensor_cores(device):
-    gpu = CudaBackend(device)
+    gpu = Gpu(device)
     trial = Trial.random(gpu, BF16, window_for("forward", TALL))
     trial.run(TensorCores(gpu, BF16), "forward", Plan(TALL, 1))
 

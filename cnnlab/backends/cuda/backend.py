@@ -1,23 +1,155 @@
-"""The CUDA backend, gathered from its families of ops."""
+"""Gathers the CUDA ops into a Backend."""
 
-from cnnlab.backends.base import Replay
-from cnnlab.backends.cuda.fused.choose import FuseOps
-from cnnlab.backends.cuda.ops.batch import BatchOps
-from cnnlab.backends.cuda.ops.elementwise import ElementwiseOps
-from cnnlab.backends.cuda.ops.loss import LossOps
-from cnnlab.backends.cuda.ops.norm import NormOps
-from cnnlab.backends.cuda.ops.own_layers import OwnLayerOps
-from cnnlab.backends.cuda.ops.pool import PoolOps
-from cnnlab.backends.cuda.ops.update import UpdateOps
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from cnnlab.backends.base import Backend
+from cnnlab.backends.block import Affine, Block, Fused
+from cnnlab.backends.cuda.conv.convolutions import Convolutions, tuned_kernels
+from cnnlab.backends.cuda.conv.plain import Plain
+from cnnlab.backends.cuda.fused import block_trial
+from cnnlab.backends.cuda.fused.affine import FusedReLU
+from cnnlab.backends.cuda.fused.block_trial import Variant
+from cnnlab.backends.cuda.fused.choose import fused_kernels
+from cnnlab.backends.cuda.fused.guarded import Guarded
+from cnnlab.backends.cuda.ops import (
+    batch,
+    elementwise,
+    loss,
+    loss_scale,
+    norm,
+    own_layers,
+    pool,
+    update,
+)
+from cnnlab.backends.cuda.runtime.device import Device
+from cnnlab.backends.cuda.runtime.gpu import Gpu
+from cnnlab.backends.cuda.runtime.real import FP16
 from cnnlab.backends.cuda.runtime.replay import Replayer
+from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.plain_block import PlainBlock
+from cnnlab.backends.types import Array, Replay
+from cnnlab.support.cluster import Cluster
 
 
-class CudaBackend(
-    BatchOps, FuseOps, PoolOps, NormOps, ElementwiseOps, LossOps, UpdateOps, OwnLayerOps
-):
-    """`CudaBackend(device, precision)` runs every op as a kernel on that Device."""
+def _with_gpu(op: Callable[..., Any]) -> Any:
+    """A method that calls op(the backend's Gpu, its own arguments)."""
+    return lambda backend, *arguments, **options: op(backend.gpu, *arguments, **options)
+
+
+class CudaBackend(Backend):
+    """Runs every op as a kernel on a Device. Its state is all in `gpu` and `convolutions`."""
 
     name = "cuda"
+    dtype = Gpu.dtype
+
+    def __init__(self, device: Device, precision: str = "fp32") -> None:
+        self.device, self.gpu = device, Gpu(device, precision)
+        self.convolutions = Convolutions(tuned_kernels(self.gpu))
+        self.real, self.precision = self.gpu.real, self.gpu.precision
+        if self.real is FP16:
+            self.loss_factors = loss_scale.FACTORS
+
+    def describe(self) -> str:
+        return self.device.name
+
+    def memory_limit(self) -> int:
+        return self.device.memory_limit()
+
+    def working(self) -> AbstractContextManager[object]:
+        return self.device.working()
 
     def replayer(self) -> Replay:
-        return Replayer(self.launch)
+        return Replayer(self.gpu.launch)
+
+    def connect(self, cluster: Cluster) -> Callable[[Array], None]:
+        add_up = self.device.connect(cluster)
+        return lambda array: add_up(array.address, array.size)
+
+    @property
+    def xp(self) -> Any:
+        return self.device.xp
+
+    def fuse(self, block: Block, training: bool = True) -> Fused | None:
+        fast = fused_kernels(self.convolutions, block)
+        if fast is None or isinstance(fast, FusedReLU):  # a convolution's trial covers its ReLU
+            return fast
+        variant = Variant.of(block, self.gpu.pack)
+        return Guarded(self.gpu, variant, fast, PlainBlock(self, block), self._plain_difference)
+
+    def _plain_difference(self, variant: Variant) -> float:
+        """In float32, as 16-bit ops round between stages, which would move a pool's winners."""
+        ops = CudaBackend(self.device, "fp32")
+        ops.convolutions = Convolutions(Plain(ops.gpu, ops.real))
+        return block_trial.difference(ops.gpu, variant, partial(PlainBlock, ops))
+
+    def conv(self, x: Array, w: Array, b: Array | None, geometry: Geometry | None) -> Array:
+        return self.convolutions.forward(x, Affine(w, b, None, None, geometry))[0]
+
+    def conv_backward(
+        self,
+        dy: Array,
+        x: Array,
+        w: Array,
+        geometry: Geometry | None,
+        dw: Array | None,
+        db: Array | None,
+        need_dx: bool,
+    ) -> Array | None:
+        return self.convolutions.backward(dy, x, Affine(w, None, dw, db, geometry), need_dx)
+
+    def dense(self, x: Array, w: Array, b: Array | None) -> Array:
+        return self.conv(x, w, b, None)
+
+    def dense_backward(
+        self, dy: Array, x: Array, w: Array, dw: Array | None, db: Array | None, need_dx: bool
+    ) -> Array | None:
+        return self.conv_backward(dy, x, w, None, dw, db, need_dx)
+
+    zeros = _with_gpu(Gpu.zeros)
+    upload = _with_gpu(Gpu.upload)
+    download = _with_gpu(Gpu.download)
+    write = _with_gpu(Gpu.write)
+    clock = _with_gpu(Gpu.clock)
+    advance = _with_gpu(Gpu.advance)
+
+    to_xp = _with_gpu(own_layers.to_xp)
+    from_xp = _with_gpu(own_layers.from_xp)
+    running_layer = _with_gpu(own_layers.running_layer)
+
+    stream = _with_gpu(batch.stream)
+    fetch = _with_gpu(batch.fetch)
+    gather_inputs = _with_gpu(batch.gather_inputs)
+    gather_targets = _with_gpu(batch.gather_targets)
+
+    max_pool = _with_gpu(pool.max_pool)
+    max_pool_backward = _with_gpu(pool.max_pool_backward)
+    avg_pool = _with_gpu(pool.avg_pool)
+    avg_pool_backward = _with_gpu(pool.avg_pool_backward)
+
+    moments = _with_gpu(norm.moments)
+    blend = _with_gpu(norm.blend)
+    normalize = _with_gpu(norm.normalize)
+    normalize_backward = _with_gpu(norm.normalize_backward)
+
+    activate = _with_gpu(elementwise.activate)
+    activate_backward = _with_gpu(elementwise.activate_backward)
+    softmax = _with_gpu(elementwise.softmax)
+    softmax_backward = _with_gpu(elementwise.softmax_backward)
+    probabilities = _with_gpu(elementwise.probabilities)
+    scale = _with_gpu(elementwise.scale)
+    add = _with_gpu(elementwise.add)
+    product = _with_gpu(elementwise.product)
+    product_backward = _with_gpu(elementwise.product_backward)
+    dropout = _with_gpu(elementwise.dropout)
+
+    new_loss_scale = _with_gpu(loss_scale.new_loss_scale)
+    all_finite = _with_gpu(loss_scale.all_finite)
+
+    clip = _with_gpu(update.clip)
+    sgd = _with_gpu(update.sgd)
+    adam = _with_gpu(update.adam)
+
+    loss = _with_gpu(loss.loss)

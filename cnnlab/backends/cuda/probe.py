@@ -12,6 +12,7 @@ import numpy as np
 from cnnlab.backends.cuda.backend import CudaBackend
 from cnnlab.backends.cuda.runtime import driver, installation
 from cnnlab.backends.cuda.runtime.device import Device
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import per_value
 from cnnlab.support.errors import Error
 
@@ -95,7 +96,7 @@ def _explain(error: Exception) -> NoGpu:
 def _try_a_kernel(device: Device) -> None:
     count = 32
     try:
-        gpu = CudaBackend(device)
+        gpu = Gpu(device)
         squares = gpu.empty((count,), np.int32)
         _compile(gpu)
         gpu.launch("probe.squares", per_value(count), squares, count)
@@ -107,7 +108,7 @@ def _try_a_kernel(device: Device) -> None:
         raise NoGpu(f"a test kernel gives wrong answers on the {device.name}", _CHECK_USE)
 
 
-def _compile(gpu: CudaBackend) -> None:
+def _compile(gpu: Gpu) -> None:
     try:
         gpu.launch.compile("probe")
     except Exception as error:  # CuPy's errors for a missing or unsuitable NVRTC share no base

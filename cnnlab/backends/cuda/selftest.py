@@ -4,40 +4,33 @@ Each function gives the largest relative difference from the plain ops for each 
 right kernel stays within safety_net.TOLERANCE. If one gives NaN, so is its difference.
 """
 
-from cnnlab.backends.cuda.conv.convolutions import ConvOps
-from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
-from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
+from cnnlab.backends.block import AffineBlock, NormBlock, PoolNormBlock, ResidualBlock
+from cnnlab.backends.cuda.conv.convolutions import tuned_kernels
 from cnnlab.backends.cuda.conv.trial import DIRECTIONS
-from cnnlab.backends.cuda.fused import block_trial
-from cnnlab.backends.cuda.fused.block_trial import Variant
-from cnnlab.backends.cuda.fused.choose import fused_kernels
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
-from cnnlab.backends.cuda.runtime.real import FP32, Real
+from cnnlab.backends.cuda.fused.block_trial import Variant, fused_difference
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 
 KINDS_OF_BLOCK = (
-    Variant(norm=False, function="relu", pool=True),
-    Variant(norm=True, function="relu"),
-    Variant(norm=True, function="relu", pool=True),
-    Variant(norm=True, function="relu", pool=True, pool_first=True),
-    Variant(norm=True, function="relu", residual=True),
+    Variant(AffineBlock, "relu", pool=True),
+    Variant(NormBlock, "relu"),
+    Variant(NormBlock, "relu", pool=True),
+    Variant(PoolNormBlock, "relu"),
+    Variant(ResidualBlock, "relu"),
 )
 """Each other activation is compiled apart. The safety net checks those that a network uses."""
 
 
-def differences(gpu: MemoryOps, real: Real) -> dict[str, float]:
+def differences(gpu: Gpu) -> dict[str, float]:
     """The convolutions, by names such as "bf16 dx 128x64"."""
-    cores = CudaCores(gpu) if real == FP32 else TensorCores(gpu, real)
+    cores = tuned_kernels(gpu)
     return {
-        f"{real.name} {direction} {tile.name}": cores.difference(direction, tile)
+        f"{gpu.precision} {direction} {tile.name}": cores.difference(direction, tile)
         for direction in DIRECTIONS
         for tile in cores.tiles(direction)
     }
 
 
-def block_differences(gpu: ConvOps) -> dict[str, float]:
+def block_differences(gpu: Gpu) -> dict[str, float]:
     """The fused blocks, by names such as "bf16 batch norm + relu narrow"."""
     variants = (kind._replace(wide=wide) for kind in KINDS_OF_BLOCK for wide in (True, False))
-    return {
-        f"{gpu.precision} {variant.name}": block_trial.difference(gpu, variant, fused_kernels)
-        for variant in variants
-    }
+    return {f"{gpu.precision} {one.name}": fused_difference(gpu, one) for one in variants}

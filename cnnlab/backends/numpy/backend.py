@@ -6,14 +6,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cnnlab.backends.base import Backend, Shape, Tick
+from cnnlab.backends.base import Backend
+from cnnlab.backends.block import Block, Fused
 from cnnlab.backends.numpy import batch, conv, elementwise, fused, loss, norm, pool, threads, update
+from cnnlab.backends.types import Shape, Tick
 from cnnlab.support import machine
 
 
 class NumpyBackend(Backend):
     name = "numpy"
-    xp = np
     slab_values = 1 << 21  # nothing waits for an upload here, so a small slab just saves memory
 
     def __init__(self, precision: Literal["fp32", "fp64"]) -> None:
@@ -46,7 +47,8 @@ class NumpyBackend(Backend):
     def clock(self, tick: Tick) -> Tick:
         return tick
 
-    fuse = staticmethod(fused.fuse)
+    def fuse(self, block: Block, training: bool = True) -> Fused | None:
+        return fused.fuse(self, block, training)
 
     gather_inputs = staticmethod(batch.gather_inputs)
     gather_targets = staticmethod(batch.gather_targets)

@@ -3,10 +3,10 @@
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.channels import along
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk
+from cnnlab.backends.types import Tick
 from cnnlab.support.randomness import random_bits
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cnnlab.backends.base import Function, Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, per_chunk
+from cnnlab.backends.types import Function, Tick
 from cnnlab.support.randomness import random_bits
 
 GELU_SCALE = math.sqrt(2 / math.pi)

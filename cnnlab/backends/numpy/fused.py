@@ -10,37 +10,44 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.block import Affine, Block, Fused, Norm
+from cnnlab.backends.base import Backend
+from cnnlab.backends.block import Affine, AffineBlock, Block, Fused, NormBlock
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import conv, norm, pooled
 from cnnlab.backends.numpy.channels import channel_sums, in_each_channel
 from cnnlab.backends.numpy.tail import Tail, TailOfPlanes
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk
-from cnnlab.backends.numpy.update import blend
 
 
-def fuse(block: Block) -> Fused | None:
-    if block.pool_first or block.residual:
+def fuse(ops: Backend, block: Block, training: bool) -> Fused | None:
+    """It takes only what is listed here."""
+    if not isinstance(block, AffineBlock | NormBlock):
         return None
-    if block.function not in (None, "relu") and (block.training or block.pool):
+    # The tail pools before it activates, and keeps only y for the way back.
+    if block.function not in (None, "relu") and (training or block.pool):
         return None
-    if block.affine is None:
-        return NormBlock(block, block.norm) if block.norm else None
-    if block.affine.geometry is None or (block.norm and block.training):
-        return None  # the batch's statistics need all of the convolution first
-    return ConvBlock(block, block.affine, block.affine.geometry)
+    match block:
+        case NormBlock(affine=None):
+            return FusedNorm(ops, block)
+        case AffineBlock(affine=Affine(geometry=Geometry() as geometry) as affine):
+            return FusedConv(block, affine, geometry)
+        # In training, the batch's statistics need all of the convolution first.
+        case NormBlock(affine=Affine(geometry=Geometry() as geometry) as affine) if not training:
+            return FusedConv(block, affine, geometry)
+    return None
 
 
-class ConvBlock(Fused):
+class FusedConv(Fused):
     """convolution → (in inference, batch norm) → activation → pool"""
 
-    def __init__(self, block: Block, affine: Affine, geometry: Geometry) -> None:
+    def __init__(self, block: AffineBlock | NormBlock, affine: Affine, geometry: Geometry) -> None:
         self.block, self.affine, self.geometry = block, affine, geometry
 
     def forward(self, x: np.ndarray, training: bool, learning: bool) -> tuple[np.ndarray, Any]:
         w, b, scale = self.affine.w, self.affine.b, None
         shape = (len(x), *self.geometry.output, len(w))
-        if n := self.block.norm:
+        if isinstance(self.block, NormBlock):
+            n = self.block.norm
             mean = n.running_mean if b is None else n.running_mean - b
             scale, b = norm.scale_and_shift(mean, n.running_var, n.gamma, n.beta, n.eps)
             if w.size < np.prod(shape):  # scale the filters or their outputs: the fewer
@@ -83,19 +90,15 @@ class ConvBlock(Fused):
         return conv.choose(w, self.geometry, count)
 
 
-class NormBlock(Fused):
+class FusedNorm(Fused):
     """batch norm → activation → pool"""
 
-    def __init__(self, block: Block, layer: Norm) -> None:
-        self.block, self.norm = block, layer
+    def __init__(self, ops: Backend, block: NormBlock) -> None:
+        self.ops, self.block, self.norm = ops, block, block.norm
 
     def forward(self, x: np.ndarray, training: bool, learning: bool) -> tuple[np.ndarray, Any]:
-        n, m = self.norm, x.size // x.shape[-1]
-        from_batch = n.from_batch(training, m)
-        mean, variance = norm.moments(x) if from_batch else (n.running_mean, n.running_var)
-        if from_batch and learning:
-            blend(n.running_mean, 1 - n.momentum, mean, n.momentum)
-            blend(n.running_var, 1 - n.momentum, variance, n.momentum * (m / (m - 1)))
+        n = self.norm
+        mean, variance, from_batch = self.ops.statistics(x, n, training, learning)
         scale, shift = norm.scale_and_shift(mean, variance, n.gamma, n.beta, n.eps)
         tail = Tail(self.block, x.shape, x.dtype, shift, training)
 

@@ -1,9 +1,11 @@
 """The losses. Each function returns the samples' losses (N,) and their gradients (N, K)."""
 
+from typing import assert_never
+
 import numpy as np
 
-from cnnlab.backends.base import LossKind, Tick
 from cnnlab.backends.numpy.elementwise import sigmoid
+from cnnlab.backends.types import LossKind, Tick
 
 
 def loss(
@@ -15,14 +17,18 @@ def loss(
     clock: Tick,
     smoothing: float = 0.0,
     class_weights: np.ndarray | None = None,
+    loss_scale: None = None,
 ) -> np.ndarray:
     t = _as_values(targets, outputs)
-    if kind == "cross_entropy":
-        losses, gradient = _cross_entropy(outputs, t, smoothing, class_weights)
-    elif kind == "binary_cross_entropy":
-        losses, gradient = _binary_cross_entropy(outputs, t)
-    else:
-        losses, gradient = _quadratic(outputs, t)
+    match kind:
+        case "cross_entropy":
+            losses, gradient = _cross_entropy(outputs, t, smoothing, class_weights)
+        case "binary_cross_entropy":
+            losses, gradient = _binary_cross_entropy(outputs, t)
+        case "quadratic":
+            losses, gradient = _quadratic(outputs, t)
+        case _:
+            assert_never(kind)
 
     if outputs.shape[1] == 1 or (kind == "binary_cross_entropy" and targets.ndim == 2):
         threshold = 0.5 if kind == "quadratic" else 0.0

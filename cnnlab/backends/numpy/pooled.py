@@ -21,7 +21,7 @@ BLOCK_COLUMNS = 1024  # keeps a product below im2col's SMALL_PRODUCT
 def choose(w: np.ndarray, geometry: Geometry, pool: Geometry, count: int) -> "Pooled | None":
     """Patches or Tiles, or None where a convolution and then a pool are as fast."""
     height, width = geometry.output
-    if pool != Geometry.of((height, width), (2, 2), (2, 2), "valid"):
+    if not geometry.is_plain or pool != Geometry.of((height, width), (2, 2), (2, 2), "valid"):
         return None
     if w.shape[3] <= MOST_CHANNELS and min(geometry.kernel) >= 3 and geometry.stride == (1, 1):
         patches = Patches(w, geometry, pool)

@@ -8,18 +8,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
-from cnnlab.backends.block import Block
+from cnnlab.backends.block import AffineBlock, NormBlock
 from cnnlab.backends.numpy import elementwise, pool, scratch
 from cnnlab.backends.numpy.channels import along, in_each_row, long_rows
 from cnnlab.backends.numpy.windows import copy_runs
+from cnnlab.backends.types import Shape
 
 
 class Tail:
     """Turns a z of `shape` into y, and keeps what backward needs: y and the pool's winners."""
 
     def __init__(
-        self, block: Block, shape: Shape, dtype: np.dtype, bias: np.ndarray | None, training: bool
+        self,
+        block: AffineBlock | NormBlock,
+        shape: Shape,
+        dtype: np.dtype,
+        bias: np.ndarray | None,
+        training: bool,
     ) -> None:
         self.block, self.shape = block, shape
         if block.pool:
@@ -66,7 +71,7 @@ class TailOfPlanes(Tail):
 
     def __init__(
         self,
-        block: Block,
+        block: AffineBlock | NormBlock,
         shape: Shape,
         dtype: np.dtype,
         bias: np.ndarray | None,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, sum_chunks
+from cnnlab.backends.types import Segment, Tick
 
 SLICE_VALUES = 1 << 17  # Adam passes over five slices again and again, so they must stay cached
 FLUSH_STEPS = 32
@@ -21,7 +21,7 @@ def blend(target: np.ndarray, keep: float, source: np.ndarray, take: float) -> N
     each_chunk(work, len(target), CHUNK_VALUES)
 
 
-def clip(gradients: np.ndarray, max_norm: float) -> None:
+def clip(gradients: np.ndarray, max_norm: float, loss_scale: None = None) -> None:
     def squares(some: slice) -> np.ndarray:
         values = gradients[some].astype(np.float64)  # a huge gradient's square must not overflow
         return np.array(values @ values)
@@ -39,6 +39,7 @@ def sgd(
     clock: Tick,
     momentum: float,
     nesterov: bool,
+    loss_scale: None = None,
 ) -> None:
     def work(some: slice, lr: float, decay: float) -> None:
         w, step = weights[some], scratch.empty_like(weights[some])
@@ -67,6 +68,7 @@ def adam(
     betas: tuple[float, float],
     eps: float,
     decoupled: bool,
+    loss_scale: None = None,
 ) -> None:
     beta1, beta2 = betas
     # Both averages start at 0; dividing by these undoes the pull towards it.

@@ -75,7 +75,8 @@ def wins(count: int, w: np.ndarray, geometry: Geometry) -> bool:
     """Whether this is faster than im2col, for a batch of `count` images."""
     filters, _, _, channels = w.shape
     return (
-        geometry.kernel == (3, 3)
+        geometry.is_plain
+        and geometry.kernel == (3, 3)
         and geometry.stride == (1, 1)
         and min(filters, channels) >= LEAST_CHANNELS
         and min(geometry.output) >= 2

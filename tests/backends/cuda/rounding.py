@@ -13,7 +13,7 @@ def rounded(gpu, values):
 
 
 def activations(gpu, values):
-    array = gpu.empty_real(values.shape)
+    array = gpu.gpu.empty_real(values.shape)
     gpu.write(array, values)
     return array
 

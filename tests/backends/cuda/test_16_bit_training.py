@@ -8,7 +8,7 @@ import pytest
 from cnnlab import Model, Trainer, backends, optim
 from cnnlab import layers as L
 from cnnlab.backends import cuda
-from cnnlab.backends.base import Segment, Tick
+from cnnlab.backends.types import Segment, Tick
 from cnnlab.checks import selftest
 from cnnlab.config import load_config
 from cnnlab.model import core_of
@@ -191,8 +191,7 @@ def test_a_long_good_run_doubles_the_factor_up_to_a_limit(device, factor, grown)
     w, gradients = gpu.zeros((5,)), floats(gpu, np.full(5, factor))
     scale, found = floats(gpu, [factor, 1998, 0, 0]), []
     for _ in range(2):
-        with gpu.scaling(scale):
-            gpu.sgd(w, gradients, None, [Segment(0, 5, 1, 0)], gpu.clock(Tick(lr=1)), 0, False)
+        gpu.sgd(w, gradients, None, [Segment(0, 5, 1, 0)], gpu.clock(Tick(lr=1)), 0, False, scale)
         found.append(gpu.download(scale)[:2].tolist())
     assert found == [[factor, 1999], [grown, 0]]
     assert gpu.download(w).tolist() == [-2] * 5  # by the factor that the gradients were made with

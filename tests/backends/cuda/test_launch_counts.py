@@ -8,7 +8,7 @@ import pytest
 from cnnlab import Model, Trainer, optim
 from cnnlab.backends import cuda
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.model import core_of

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.implicit_gemm import PhaseSize, Products, product_of
+from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm, PhaseSize, product_of
 from cnnlab.backends.cuda.conv.plain import Forward
 from cnnlab.backends.cuda.conv.tiles import TILES, Plan, Tiling, choose_plan, choose_splits
 from cnnlab.backends.cuda.conv.trial import Direction
-from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import Grid, down_columns, whole_columns
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
 from cnnlab.backends.cuda.runtime.real import FP32
+from cnnlab.backends.cuda.runtime.window import Window
 
 
-class CudaCores(Products):
-    def __init__(self, gpu: MemoryOps) -> None:
+class CudaCores(ImplicitGemm):
+    def __init__(self, gpu: Gpu) -> None:
         super().__init__(gpu, FP32)
 
     def tiles(self, direction: Direction) -> tuple[Tiling, ...]:
@@ -42,16 +42,16 @@ class CudaCores(Products):
         plan: Plan,
     ) -> Forward:
         y = self.gpu.empty(g.y_shape, np.float32)
-        shares = self._multiply("forward", plan, (x, w, b), y, g)
+        partials = self._multiply("forward", plan, (x, w, b), y, g)
         if plan.splits == 1 and not relu and not statistics:
             return y, None
-        return y, self._finish(shares, y, None, relu, statistics)
+        return y, self._finish(partials, y, None, relu, statistics)
 
     def _dx(self, dy: DeviceArray, w: DeviceArray, g: Window, plan: Plan) -> DeviceArray:
         dx = self.gpu.empty(g.x_shape, np.float32)
-        shares = self._multiply("dx", plan, (dy, w), dx, g, PhaseSize.of(g))
+        partials = self._multiply("dx", plan, (dy, w), dx, g, PhaseSize.of(g))
         if plan.splits > 1:
-            self._finish(shares, dx)
+            self._finish(partials, dx)
         return dx
 
     def _dw(
@@ -63,9 +63,9 @@ class CudaCores(Products):
         g: Window,
         plan: Plan,
     ) -> None:
-        shares = self._multiply("dw", plan, (dy, x), dw, g)
+        partials = self._multiply("dw", plan, (dy, x), dw, g)
         if plan.splits > 1:
-            self._add_rows(shares, dw, whole_columns(*shares.shape))
+            self._add_rows(partials, dw, whole_columns(*partials.shape))
         if db is not None:
             self._bias_gradient(dy.reshape(g.N * g.P * g.Q, g.K), db)
 
@@ -78,17 +78,17 @@ class CudaCores(Products):
         g: Window,
         *more: Any,
     ) -> DeviceArray:
-        """The shares (splits, size). With no split, that is a view of `result`."""
+        """The split-K partials (splits, size). With no split, they are a view of `result`."""
         shape = (plan.splits, result.size)
-        shares = result.reshape(shape) if plan.splits == 1 else self.gpu.empty(shape, np.float32)
+        partials = result.reshape(shape) if plan.splits == 1 else self.gpu.empty(shape, np.float32)
         self.gpu.launch(
             f"conv_{direction}.conv_{direction}",
             plan.grid(product_of(direction, g)),
-            *(*inputs, shares, g, *more),
+            *(*inputs, partials, g, *more),
             constants=(*FP32.constants, *plan.tile.constants),
             alignment=4 * plan.tile.multiple,
         )
-        return shares
+        return partials
 
     def _bias_gradient(self, rows: DeviceArray, db: DeviceArray) -> None:
         """db = Σ dy over all pixels. A long sum has two stages, so that many blocks share it."""

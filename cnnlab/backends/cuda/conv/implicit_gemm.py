@@ -15,16 +15,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
 from cnnlab.backends.cuda.conv.plain import MAX_PARTS, Forward, Plain
 from cnnlab.backends.cuda.conv.tiles import Plan, Product, Tiling
 from cnnlab.backends.cuda.conv.trial import Direction, Trial, window_for
-from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.backends.cuda.runtime import safety_net
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import BLOCK, Grid, ceil_div
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
 from cnnlab.backends.cuda.runtime.real import Real
+from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.types import Shape
 
 
 class PhaseSize(NamedTuple):
@@ -50,13 +50,13 @@ def product_of(direction: Direction, g: Window) -> Product:
     return Product(g.N * down * across, g.C, depth, phases=g.stride_h * g.stride_w)
 
 
-class Products(ABC):
+class ImplicitGemm(ABC):
     """x, w, y and their like are `real`; b, dw and db are float32.
 
     Only tests and benchmarks have a reason to dictate a plan.
     """
 
-    def __init__(self, gpu: MemoryOps, real: Real) -> None:
+    def __init__(self, gpu: Gpu, real: Real) -> None:
         self.gpu, self.real = gpu, real
         self.plain = Plain(gpu, real)
         self._on_trial = False
@@ -71,8 +71,8 @@ class Products(ABC):
         statistics: bool = False,
         plan: Plan | None = None,
     ) -> Forward:
-        """(y, partial). With `statistics`, partial is float32 (parts, 2, K), and adds up over its
-        parts to Σy and Σy² of each channel of y as stored. Otherwise it is None."""
+        """(y, sums). With `statistics`, the sums are float32 (parts, 2, K), and add up over their
+        parts to Σy and Σy² of each channel of y as stored. Otherwise they are None."""
         _expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
         plan = plan or self.plan("forward", g, self._aligned(x, w))
         if self._trusts("forward", plan.tile):
@@ -128,7 +128,7 @@ class Products(ABC):
     def _trusts(self, direction: Direction, tile: Tiling) -> bool:
         if self._on_trial or not self.gpu.device.safety_net:
             return True
-        if self.gpu.launch.rehearsing:  # the check comes in the real run, and needs these files
+        if self.gpu.launch.dry_run:  # the check comes in the real run, and needs these files
             self.gpu.launch.want("conv_plain", self.real.constants)
             self.gpu.launch.want("conv_finish", self.real.constants)
             return True
@@ -179,23 +179,23 @@ class Products(ABC):
 
     def _finish(
         self,
-        shares: DeviceArray,
+        partials: DeviceArray,
         y: DeviceArray,
         b: DeviceArray | None = None,
         relu: bool = False,
         statistics: bool = False,
     ) -> DeviceArray | None:
-        """Adds up shares (splits, …) into y through the epilogue, and returns the statistics."""
+        """Adds up partials (splits, …) into y through the epilogue, and returns the statistics."""
         rows, columns = prod(y.shape[:-1]), y.shape[-1]
         parts = min(ceil_div(rows, 32), MAX_PARTS)
-        partial = self.gpu.empty((parts, 2, columns), np.float32) if statistics else None
+        sums = self.gpu.empty((parts, 2, columns), np.float32) if statistics else None
         self.gpu.launch(
             "conv_finish.finish",
             Grid((ceil_div(columns, 64), parts, 1), (BLOCK, 1, 1)),
-            *(shares, b, y, partial, len(shares), rows, columns, relu),
+            *(partials, b, y, sums, len(partials), rows, columns, relu),
             constants=self.real.constants,
         )
-        return partial
+        return sums
 
 
 def _expect(*pairs: tuple[DeviceArray | None, Shape]) -> None:

@@ -115,7 +115,7 @@ def ranked_plans(
 
 
 def _splits(product: Product, tile: MmaTile, card: Card) -> list[int]:
-    """Those that leave no share empty, up to four waves of blocks, which keeps the shares small."""
+    """Those that leave no block idle, up to four waves of blocks, so the partials stay small."""
     steps = max(ceil_div(product.depth, STEP), 1)
     blocks = max(product.tiles(tile) * product.phases, 1)
     most = min(steps, max(4 * card.multiprocessors * tile.resident // blocks, 1))
@@ -126,7 +126,7 @@ def _splits(product: Product, tile: MmaTile, card: Card) -> list[int]:
 _PRODUCTS_A_CYCLE = 1300
 _SLAB_BYTES_A_CYCLE = 64
 _STORED_SUMS_A_CYCLE = 12
-_SHARE_BYTES_A_CYCLE = 20
+_PARTIAL_BYTES_A_CYCLE = 20
 _FIRST_SLAB = 1500  # the wait for it
 _WIDE_STEP, _NARROW_STEP = 500, 2500  # the least that a step takes, waiting for memory
 _SECOND_LAUNCH = 6000
@@ -150,7 +150,7 @@ def _cost(product: Product, tile: MmaTile, splits: int, card: Card) -> float:
     wait = _NARROW_STEP if tile.narrow_b else _WIDE_STEP
     cycles = steps * max(blocks * work, waves * wait)
     cycles += waves * _FIRST_SLAB + blocks * area / _STORED_SUMS_A_CYCLE
-    if splits > 1:  # the shares are written, and read again
+    if splits > 1:  # the partials are written, and read again
         traffic = 2 * 4 * splits * product.rows * product.columns * product.phases
-        cycles += _SECOND_LAUNCH + traffic / (_SHARE_BYTES_A_CYCLE * card.multiprocessors)
+        cycles += _SECOND_LAUNCH + traffic / (_PARTIAL_BYTES_A_CYCLE * card.multiprocessors)
     return cycles + (_WORTH_COMPILING if tile == HUGE else 0)

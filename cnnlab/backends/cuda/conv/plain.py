@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import ceil_div, per_value
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
 from cnnlab.backends.cuda.runtime.real import Real
+from cnnlab.backends.cuda.runtime.window import Window
 
 MAX_PARTS = 1024  # of a convolution's statistics
 
@@ -17,9 +17,9 @@ Forward = tuple[DeviceArray, DeviceArray | None]
 
 
 class Plain:
-    """It has the three methods of Products (products.py), and needs no plan."""
+    """It has the three methods of ImplicitGemm (implicit_gemm.py), and needs no plan."""
 
-    def __init__(self, gpu: MemoryOps, real: Real) -> None:
+    def __init__(self, gpu: Gpu, real: Real) -> None:
         self.gpu, self.real = gpu, real
 
     def forward(
@@ -37,9 +37,9 @@ class Plain:
             return y, None
         rows = g.N * g.P * g.Q
         parts = min(ceil_div(rows, 32), MAX_PARTS)
-        partial = self.gpu.empty((parts, 2, g.K), np.float32)
-        self._launch("plain_statistics", parts * g.K, y, partial, rows, g.K, parts)
-        return y, partial
+        sums = self.gpu.empty((parts, 2, g.K), np.float32)
+        self._launch("plain_statistics", parts * g.K, y, sums, rows, g.K, parts)
+        return y, sums
 
     def dx(self, dy: DeviceArray, w: DeviceArray, g: Window) -> DeviceArray:
         dx = self.gpu.empty(g.x_shape, self.real.dtype)

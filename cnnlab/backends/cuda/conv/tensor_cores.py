@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.implicit_gemm import PhaseSize, Products, product_of
+from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm, PhaseSize, product_of
 from cnnlab.backends.cuda.conv.mma_tiles import CHUNK, Card, MmaTile, ranked_plans, tiles_for
 from cnnlab.backends.cuda.conv.plain import MAX_PARTS, Forward
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.conv.trial import Direction
-from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import BLOCK, Grid, ceil_div, per_value
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
 from cnnlab.backends.cuda.runtime.real import BF16, FP16, Real
+from cnnlab.backends.cuda.runtime.window import Window
 
 FIRST_CAPABILITY = {BF16: (8, 0), FP16: (7, 5)}
 """The oldest card whose tensor cores these kernels can use, for each format."""
@@ -21,8 +21,8 @@ FIRST_CAPABILITY = {BF16: (8, 0), FP16: (7, 5)}
 _RUN = 8  # as in epilogue.cuh
 
 
-class TensorCores(Products):
-    def __init__(self, gpu: MemoryOps, real: Real) -> None:
+class TensorCores(ImplicitGemm):
+    def __init__(self, gpu: Gpu, real: Real) -> None:
         device = gpu.device
         if real not in FIRST_CAPABILITY or device.capability < FIRST_CAPABILITY[real]:
             raise ValueError(f"the {device.name} has no tensor cores for {real.name}")
@@ -51,22 +51,22 @@ class TensorCores(Products):
     ) -> Forward:
         y = self.gpu.empty(g.y_shape, self.real.dtype)
         if plan.splits > 1:
-            shares = self._floats(plan.splits, y.size)
-            self._multiply("forward", plan, g, x, w, None, y, None, shares, g, False)
-            return y, self._finish(shares, y, b, relu, statistics)
+            partials = self._floats(plan.splits, y.size)
+            self._multiply("forward", plan, g, x, w, None, y, None, partials, g, False)
+            return y, self._finish(partials, y, b, relu, statistics)
         parts = ceil_div(g.N * g.P * g.Q, plan.tile.rows)
-        partial = self._floats(parts, 2, g.K) if statistics else None
-        self._multiply("forward", plan, g, x, w, b, y, partial, None, g, relu)
-        if partial is not None and (parts > MAX_PARTS or self._on_trial):
-            partial = self._fold(partial)
-        return y, partial
+        sums = self._floats(parts, 2, g.K) if statistics else None
+        self._multiply("forward", plan, g, x, w, b, y, sums, None, g, relu)
+        if sums is not None and (parts > MAX_PARTS or self._on_trial):
+            sums = self._fold(sums)
+        return y, sums
 
     def _dx(self, dy: DeviceArray, w: DeviceArray, g: Window, plan: Plan) -> DeviceArray:
         dx = self.gpu.empty(g.x_shape, self.real.dtype)
-        shares = self._floats(plan.splits, dx.size) if plan.splits > 1 else None
-        self._multiply("dx", plan, g, dy, w, dx, shares, g, PhaseSize.of(g))
-        if shares is not None:
-            self._finish(shares, dx)
+        partials = self._floats(plan.splits, dx.size) if plan.splits > 1 else None
+        self._multiply("dx", plan, g, dy, w, dx, partials, g, PhaseSize.of(g))
+        if partials is not None:
+            self._finish(partials, dx)
         return dx
 
     def _dw(
@@ -81,18 +81,18 @@ class TensorCores(Products):
         if plan.splits == 1:
             self._multiply("dw", plan, g, dy, x, dw, db, g)
             return
-        dw_shares = self._floats(plan.splits, dw.size)
-        db_shares = None if db is None else self._floats(plan.splits, g.K)
-        self._multiply("dw", plan, g, dy, x, dw_shares, db_shares, g)
+        dw_partials = self._floats(plan.splits, dw.size)
+        db_partials = None if db is None else self._floats(plan.splits, g.K)
+        self._multiply("dw", plan, g, dy, x, dw_partials, db_partials, g)
 
-        down = min(1 << (ceil_div(plan.splits, 4) - 1).bit_length(), 64)  # 4 shares a thread
+        down = min(1 << (ceil_div(plan.splits, 4) - 1).bit_length(), 64)  # 4 partials a thread
         across = BLOCK // down
         dw_blocks = ceil_div(dw.size, across * _RUN)
         db_blocks = 0 if db is None else ceil_div(g.K, across * _RUN)
         self.gpu.launch(
             "conv_finish.finish_gradients",
             Grid((dw_blocks + db_blocks, 1, 1), (across, down, 1)),
-            *(dw_shares, dw, dw.size, db_shares, db, g.K, plan.splits, dw_blocks),
+            *(dw_partials, dw, dw.size, db_partials, db, g.K, plan.splits, dw_blocks),
             constants=self.real.constants,
         )
 
@@ -116,13 +116,13 @@ class TensorCores(Products):
             shared=tile.shared,
         )
 
-    def _fold(self, partial: DeviceArray) -> DeviceArray:
+    def _fold(self, sums: DeviceArray) -> DeviceArray:
         """Fewer parts. Only a convolution so large that it dwarfs this launch needs it."""
-        folded = self._floats(min(MAX_PARTS, len(partial)) // 2, *partial.shape[1:])
+        folded = self._floats(min(MAX_PARTS, len(sums)) // 2, *sums.shape[1:])
         self.gpu.launch(
             "conv_finish.fold",
             per_value(folded.size),
-            *(partial, folded, partial.size, folded.size),
+            *(sums, folded, sums.size, folded.size),
             constants=self.real.constants,
         )
         return folded

@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from cnnlab.backends.cuda.conv.tiles import Plan, Tiling
-from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import FP32, Real
+from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 
 Direction = Literal["forward", "dx", "dw"]
@@ -29,7 +29,7 @@ def window_for(direction: Direction, tile: Tiling) -> Window:
 
 
 class Trial(NamedTuple):
-    gpu: MemoryOps
+    gpu: Gpu
     real: Real
     g: Window
     x: DeviceArray
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
     dy: DeviceArray
 
     @classmethod
-    def random(cls, gpu: MemoryOps, real: Real, g: Window) -> "Trial":
+    def random(cls, gpu: Gpu, real: Real, g: Window) -> "Trial":
         """Eighths between −2 and 2. Float32 sums of their products are exact in any order, so
         right kernels agree to the last bit even after rounding to 16 bits."""
         rng = np.random.default_rng(0)
@@ -52,12 +52,12 @@ class Trial(NamedTuple):
         return values if values.dtype == np.float32 else self.real.decode(values)
 
     def run(self, kernels: Any, direction: Direction, *plan: Plan) -> list[np.ndarray]:
-        """All that `kernels`, Plain or else Products with a plan, compute in one direction."""
+        """All that `kernels`, Plain or else ImplicitGemm with a plan, compute in one direction."""
         gpu, _, g, x, w, b, dy = self
         if direction == "forward":
-            y, partial = kernels.forward(x, w, b, g, True, True, *plan)
+            y, sums = kernels.forward(x, w, b, g, True, True, *plan)
             bare, _ = kernels.forward(x, w, None, g, False, False, *plan)
-            return [self.floats(y), self.floats(bare), *gpu.download(partial).sum(axis=0)]
+            return [self.floats(y), self.floats(bare), *gpu.download(sums).sum(axis=0)]
         if direction == "dx":
             return [self.floats(kernels.dx(dy, w, g, *plan))]
         dw, db = (gpu.upload(np.full(shape, np.nan, np.float32)) for shape in (g.w_shape, g.K))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.block import Block, Fused, Norm
-from cnnlab.backends.cuda.conv.convolutions import ConvOps
+from cnnlab.backends.block import Fused, NormBlock
+from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.slices import Slices
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime import source
@@ -34,8 +34,8 @@ class Saved(NamedTuple):
 
 
 class FusedNorm(Fused):
-    def __init__(self, gpu: ConvOps, block: Block, norm: Norm) -> None:
-        self.gpu, self.norm = gpu, norm
+    def __init__(self, convolutions: Convolutions, block: NormBlock) -> None:
+        self.convolutions, self.gpu, self.norm = convolutions, convolutions.gpu, block.norm
         self.affine, self.slope, self.pool = block.affine, block.slope, block.pool
         function = source.type_named("fused_norm", "Function").pack(block.function or "identity")
         self.constants = (("FUNCTION", function.item()),)
@@ -56,7 +56,7 @@ class FusedNorm(Fused):
             # mean(x²) − mean(x)² loses digits as the mean outgrows the spread. 16-bit values have
             # fewer to lose, so the epilogue's sums are good enough, unless a bias moves the mean.
             summed = from_batch and a.b is None and self.gpu.real is not FP32
-            x, partial = self.gpu.affine(x, a.w, a.b, a.geometry, statistics=summed)
+            x, partial = self.convolutions.forward(x, a, statistics=summed)
         if not from_batch:
             moments = self.norm.running_mean, self.norm.running_var
         elif partial is None:
@@ -70,8 +70,8 @@ class FusedNorm(Fused):
     ) -> DeviceArray | None:
         """The backward pass, once `partial` has the sums for ∂L/∂β and ∂L/∂γ."""
         dx = self._input_gradient(dy, saved, partial)
-        if a := self.affine:
-            return self.gpu.affine_backward(dx, saved.input, a.w, a.geometry, a.dw, a.db, need_dx)
+        if self.affine:
+            return self.convolutions.backward(dx, saved.input, self.affine, need_dx)
         return dx if need_dx else None
 
     def _pixels(self, block_input: DeviceArray) -> int:

@@ -4,25 +4,23 @@ forward    pool and sum;  statistics;  normalise and activate
 backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the pool's input
 """
 
-from dataclasses import replace
-
 import numpy as np
 
-from cnnlab.backends.block import Block, Norm
-from cnnlab.backends.cuda.conv.convolutions import ConvOps
+from cnnlab.backends.block import NormBlock, PoolNormBlock
+from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.norm import FusedNorm, Saved
 from cnnlab.backends.cuda.fused.slices import Slices
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.geometry import Geometry
 
 
 class FusedPoolNorm(FusedNorm):
     """u is the pool's input. Of it, backward needs only a byte for each window."""
 
-    def __init__(self, gpu: ConvOps, block: Block, norm: Norm, pool: Geometry) -> None:
-        super().__init__(gpu, replace(block, pool=None), norm)  # none comes after the norm
-        self.first_pool = pool
+    def __init__(self, convolutions: Convolutions, block: PoolNormBlock) -> None:
+        rest = NormBlock(block.affine, block.norm, function=block.function, slope=block.slope)
+        super().__init__(convolutions, rest)
+        self.first_pool = block.pool
 
     def forward(self, x: DeviceArray, training: bool, learning: bool) -> tuple[DeviceArray, Saved]:
         saved = self.up_to_the_norm(x, training, learning)
@@ -30,7 +28,7 @@ class FusedPoolNorm(FusedNorm):
 
     def up_to_the_norm(self, block_input: DeviceArray, training: bool, learning: bool) -> Saved:
         gpu, a = self.gpu, self.affine
-        u = gpu.affine(block_input, a.w, a.b, a.geometry)[0] if a else block_input
+        u = self.convolutions.forward(block_input, a)[0] if a else block_input
         g = pool_window(u, self.first_pool)
         x = gpu.empty_real(g.y_shape)
         winners = gpu.empty(g.y_shape, np.uint8) if training else None

@@ -6,10 +6,8 @@ forward    statistics;  normalise, add and activate
 backward   the gradient of the sum, with the sums for ∂L/∂β and ∂L/∂γ;  that of the norm's input
 """
 
-from dataclasses import replace
-
-from cnnlab.backends.block import Block, Fused, Norm
-from cnnlab.backends.cuda.conv.convolutions import ConvOps
+from cnnlab.backends.block import Fused, NormBlock, ResidualBlock
+from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.norm import FusedNorm, Saved
 from cnnlab.backends.cuda.fused.slices import Slices
 from cnnlab.backends.cuda.runtime.array import DeviceArray
@@ -18,9 +16,9 @@ from cnnlab.backends.cuda.runtime.array import DeviceArray
 class FusedNormAdd(Fused):
     """It keeps y for the ReLU's gradient, which is free as the next layer keeps y too."""
 
-    def __init__(self, gpu: ConvOps, block: Block, norm: Norm) -> None:
-        self.gpu, self.norm = gpu, norm
-        self.branch = FusedNorm(gpu, replace(block, function=None), norm)  # all before the sum
+    def __init__(self, convolutions: Convolutions, block: ResidualBlock) -> None:
+        self.gpu, self.norm = convolutions.gpu, block.norm
+        self.branch = FusedNorm(convolutions, NormBlock(block.affine, block.norm))  # up to the sum
 
     def forward(
         self, x: tuple[DeviceArray, DeviceArray], training: bool, learning: bool

@@ -4,8 +4,8 @@ from math import prod
 from typing import Any
 
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import down_slices
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
 from cnnlab.backends.cuda.runtime.real import Constants
 
 
@@ -17,7 +17,7 @@ class Slices:
     few partial sums.
     """
 
-    def __init__(self, gpu: MemoryOps, *arrays: DeviceArray, resident: int = 2) -> None:
+    def __init__(self, gpu: Gpu, *arrays: DeviceArray, resident: int = 2) -> None:
         self.gpu = gpu
         *others, self.channels = arrays[0].shape
         self.rows = prod(others)

@@ -8,49 +8,51 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.cuda.ops.streaming import Streamed
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import per_value
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
 
 
-class BatchOps(MemoryOps):
-    def stream(self, values: np.ndarray, rows: int) -> DeviceArray | Streamed:
-        """A set that is no larger than its ring would be is simply uploaded."""
-        return Streamed(self, values, rows) if len(values) > 2 * rows else self.upload(values)
+def stream(gpu: Gpu, values: np.ndarray, rows: int) -> DeviceArray | Streamed:
+    """A set that is no larger than its ring would be is simply uploaded."""
+    return Streamed(gpu, values, rows) if len(values) > 2 * rows else gpu.upload(values)
 
-    def fetch(self, streamed: DeviceArray | Streamed, rows: np.ndarray, position: int) -> None:
-        if isinstance(streamed, Streamed):
-            streamed.fetch(rows, position)
 
-    def gather_inputs(
-        self,
-        inputs: DeviceArray | Streamed,
-        order: DeviceArray,
-        count: int,
-        clock: DeviceArray,
-        scale: DeviceArray,
-        offset: DeviceArray,
-        augment: Augment | None,
-        key: int = 0,
-    ) -> DeviceArray:
-        inputs, ring = _on_device(inputs)
-        batch = self.empty_real((count, *inputs.shape[1:]))
-        height, width = inputs.shape[1:-1] or (1, 1)
-        shape = source.struct("batch", "BatchShape", N=count, H=height, W=width, C=inputs.shape[-1])
-        how = _as_struct(augment or Augment(), key)
-        kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
-        grid = per_value(batch.size)
-        self.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, how)
-        return batch
+def fetch(gpu: Gpu, streamed: DeviceArray | Streamed, rows: np.ndarray, position: int) -> None:
+    if isinstance(streamed, Streamed):
+        streamed.fetch(rows, position)
 
-    def gather_targets(
-        self, targets: DeviceArray | Streamed, order: DeviceArray, count: int, clock: DeviceArray
-    ) -> DeviceArray:
-        targets, ring = _on_device(targets)
-        batch = self.empty((count, *targets.shape[1:]), targets.dtype)
-        kernel = "batch.gather_labels" if targets.dtype == np.int32 else "batch.gather_values"
-        grid, width = per_value(batch.size), prod(targets.shape[1:])
-        self.launch(kernel, grid, targets, ring, order, clock, batch, width, batch.size)
-        return batch
+
+def gather_inputs(
+    gpu: Gpu,
+    inputs: DeviceArray | Streamed,
+    order: DeviceArray,
+    count: int,
+    clock: DeviceArray,
+    scale: DeviceArray,
+    offset: DeviceArray,
+    augment: Augment | None,
+    key: int = 0,
+) -> DeviceArray:
+    inputs, ring = _on_device(inputs)
+    batch = gpu.empty_real((count, *inputs.shape[1:]))
+    height, width = inputs.shape[1:-1] or (1, 1)
+    shape = source.struct("batch", "BatchShape", N=count, H=height, W=width, C=inputs.shape[-1])
+    how = _as_struct(augment or Augment(), key)
+    kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
+    grid = per_value(batch.size)
+    gpu.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, how)
+    return batch
+
+
+def gather_targets(
+    gpu: Gpu, targets: DeviceArray | Streamed, order: DeviceArray, count: int, clock: DeviceArray
+) -> DeviceArray:
+    targets, ring = _on_device(targets)
+    batch = gpu.empty((count, *targets.shape[1:]), targets.dtype)
+    kernel = "batch.gather_labels" if targets.dtype == np.int32 else "batch.gather_values"
+    grid, width = per_value(batch.size), prod(targets.shape[1:])
+    gpu.launch(kernel, grid, targets, ring, order, clock, batch, width, batch.size)
+    return batch
 
 
 def _as_struct(a: Augment, key: int) -> tuple:

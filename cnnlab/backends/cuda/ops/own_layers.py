@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 from cnnlab.backends.cuda.runtime import installation, replay
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import per_value
-from cnnlab.backends.cuda.runtime.launcher import CannotRehearse
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
+from cnnlab.backends.cuda.runtime.launcher import EndDryRun
 from cnnlab.support.errors import Error, InputError
 
 # CuPy loads these on first use, and cnnlab's extras leave them out, as they are large.
@@ -25,53 +24,51 @@ _NOT_LOADED = re.compile(rf"""(?:finding "|importing |^)(?:lib)?({"|".join(_LIBR
 _NUMPY_ARRAY = re.compile(r"numpy\.ndarray|NumPy array|non-scalar numpy")
 
 
-class OwnLayerOps(MemoryOps):
-    @cached_property
-    def xp(self) -> Any:
-        return self.device.xp
+def to_xp(gpu: Gpu, array: DeviceArray) -> Any:
+    if gpu.launch.dry_run:
+        raise EndDryRun  # the layer would really run, on values that were never computed
+    if array.dtype != gpu.dtype:
+        reals, array = array, gpu.empty(array.shape)
+        gpu.launch("memory.to_floats", per_value(array.size), reals, array, array.size)
+    return gpu.device.lend(array.owner, array.address, array.shape)
 
-    def to_xp(self, array: DeviceArray) -> Any:
-        if self.launch.rehearsing:
-            raise CannotRehearse  # the layer would really run, on values that were never computed
-        if array.dtype != self.dtype:
-            reals, array = array, self.empty(array.shape)
-            self.launch("memory.to_floats", per_value(array.size), reals, array, array.size)
-        return self.device.lend(array.owner, array.address, array.shape)
 
-    def from_xp(self, values: Any) -> DeviceArray:
-        """It copies even float32, as the layer's array may be unaligned or be used again."""
-        memory = self.device.borrow(self.xp.ascontiguousarray(values, self.dtype))
-        floats = DeviceArray(memory.ptr, values.shape, self.dtype, memory)
-        reals = self.empty_real(values.shape)
-        self.launch("memory.to_reals", per_value(reals.size), floats, reals, reals.size)
-        return reals
+def from_xp(gpu: Gpu, values: Any) -> DeviceArray:
+    """It copies even float32, as the layer's array may be unaligned or be used again."""
+    memory = gpu.device.borrow(gpu.device.xp.ascontiguousarray(values, gpu.dtype))
+    floats = DeviceArray(memory.ptr, values.shape, gpu.dtype, memory)
+    reals = gpu.empty_real(values.shape)
+    gpu.launch("memory.to_reals", per_value(reals.size), floats, reals, reals.size)
+    return reals
 
-    @contextmanager
-    def running_layer(self, name: str) -> Iterator[None]:
-        """A layer that works on NumPy can still fail on a GPU. Its other errors pass unchanged."""
-        try:
-            yield
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            if problem := self._explain(error):
-                raise InputError(f"{name}: {problem}") from error
-            raise
 
-    def _explain(self, error: Exception) -> str | None:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        if replay.is_capturing(self.device):  # the same code has already run once without a graph
-            return (
-                f"it sets capturable, but does what a CUDA graph cannot hold ({cause}). Remove "
-                "`capturable = True`; or copy no array to or from the host in forward and "
-                "backward, and call no library such as cuBLAS."
-            )
-        if isinstance(error, ImportError | RuntimeError) and (found := _NOT_LOADED.search(cause)):
-            advice = installation.library_advice(found[1], self.device.cuda_version)
-            return f"on a GPU it needs {_LIBRARIES[found[1]]}, which CuPy cannot find. {advice}"
-        if isinstance(error, TypeError | ValueError) and _NUMPY_ARRAY.search(cause):
-            return (
-                f"it mixes NumPy's arrays with the GPU's ({cause}). Use `ctx.xp` in place of "
-                "NumPy, and `ctx.xp.asarray` on an array of NumPy's."
-            )
-        return None
+@contextmanager
+def running_layer(gpu: Gpu, name: str) -> Iterator[None]:
+    """A layer that works on NumPy can still fail on a GPU. Its other errors pass unchanged."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        if problem := _explain(gpu, error):
+            raise InputError(f"{name}: {problem}") from error
+        raise
+
+
+def _explain(gpu: Gpu, error: Exception) -> str | None:
+    cause = str(error).strip().partition("\n")[0].rstrip(".")
+    if replay.is_capturing(gpu.device):  # the same code has already run once without a graph
+        return (
+            f"it sets capturable, but does what a CUDA graph cannot hold ({cause}). Remove "
+            "`capturable = True`; or copy no array to or from the host in forward and "
+            "backward, and call no library such as cuBLAS."
+        )
+    if isinstance(error, ImportError | RuntimeError) and (found := _NOT_LOADED.search(cause)):
+        advice = installation.library_advice(found[1], gpu.device.cuda_version)
+        return f"on a GPU it needs {_LIBRARIES[found[1]]}, which CuPy cannot find. {advice}"
+    if isinstance(error, TypeError | ValueError) and _NUMPY_ARRAY.search(cause):
+        return (
+            f"it mixes NumPy's arrays with the GPU's ({cause}). Use `ctx.xp` in place of "
+            "NumPy, and `ctx.xp.asarray` on an array of NumPy's."
+        )
+    return None

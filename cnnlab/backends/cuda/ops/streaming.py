@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cnnlab.backends.cuda.runtime.memory import MemoryOps
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 
 
 class Streamed:
@@ -11,7 +11,7 @@ class Streamed:
     The ring has two halves. While the GPU computes with one, the other is being filled.
     """
 
-    def __init__(self, gpu: MemoryOps, values: np.ndarray, rows: int) -> None:
+    def __init__(self, gpu: Gpu, values: np.ndarray, rows: int) -> None:
         self.device, self.rows = gpu.device, rows
         self.values = values  # never copied whole: it may be a file that is larger than memory
         self.ring = gpu.empty((2 * rows, *values.shape[1:]), values.dtype)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
 from cnnlab.backends.cuda.runtime.device import Memory
+from cnnlab.backends.types import Shape
 
 
 @dataclass(slots=True, eq=False)

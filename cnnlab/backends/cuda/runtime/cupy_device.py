@@ -16,10 +16,10 @@ from typing import Any, cast
 import cupy
 import numpy as np
 
-from cnnlab.backends.base import Shape
 from cnnlab.backends.cuda.runtime import driver, installation
 from cnnlab.backends.cuda.runtime.device import Device, Dim3, Graph, Mark, Memory
 from cnnlab.backends.cuda.runtime.source import OPTIONS
+from cnnlab.backends.types import Shape
 from cnnlab.support import machine
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError

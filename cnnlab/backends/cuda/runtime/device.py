@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cnnlab.backends.base import Shape
+from cnnlab.backends.types import Shape
 from cnnlab.support.cluster import Cluster
 
 Dim3 = tuple[int, int, int]

@@ -1,7 +1,6 @@
-"""The machine and its memory: what each family of ops builds on."""
+"""What every op is given: the card, its memory, and the means to launch a kernel."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from math import prod
 from typing import cast
@@ -9,7 +8,6 @@ from typing import cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cnnlab.backends.base import Backend, Shape, Tick
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.device import Device, Memory
@@ -18,7 +16,7 @@ from cnnlab.backends.cuda.runtime.launcher import Launcher
 from cnnlab.backends.cuda.runtime.precision import choose_real
 from cnnlab.backends.cuda.runtime.real import FP32
 from cnnlab.backends.cuda.runtime.replay import drop_idle_graphs
-from cnnlab.support.cluster import Cluster
+from cnnlab.backends.types import Shape, Tick
 
 
 @dataclass(slots=True, eq=False)
@@ -34,8 +32,11 @@ class Allocation:
         return self.memory.ptr
 
 
-class MemoryOps(Backend):
-    """Only `upload`, `download` and `write` wait for the GPU. All else is queued."""
+class Gpu:
+    """A Device, and the format of activations on it.
+
+    Only `upload`, `download` and `write` wait for the card. All else is queued.
+    """
 
     dtype = np.dtype(np.float32)
 
@@ -46,20 +47,8 @@ class MemoryOps(Backend):
         self.pack = 16 // self.real.dtype.itemsize  # activations in one access, as in packs.cuh
         self.multiprocessors = device.multiprocessors  # that the fused kernels' grids should fill
         self.launch = Launcher(device, self.real)
+        self._constants: dict[Hashable, DeviceArray] = {}
         self._clock = self.empty((1,), source.type_named("memory", "Tick").dtype)
-
-    def describe(self) -> str:
-        return self.device.name
-
-    def memory_limit(self) -> int:
-        return self.device.memory_limit()
-
-    def working(self) -> AbstractContextManager[object]:
-        return self.device.working()
-
-    def connect(self, cluster: Cluster) -> Callable[[DeviceArray], None]:
-        add_up = self.device.connect(cluster)
-        return lambda array: add_up(array.address, array.size)
 
     def empty(self, shape: Shape, dtype: DTypeLike | None = None) -> DeviceArray:
         """A new array that holds anything.
@@ -111,6 +100,14 @@ class MemoryOps(Backend):
             self.device.copy_in(array.address, np.ascontiguousarray(values, array.dtype))
             self.refresh_mirror(array)
 
+    def constant(self, key: Hashable, fill: Callable[[], DeviceArray]) -> DeviceArray:
+        """An array that `fill` makes with kernels on first use, and that then never changes."""
+        if key not in self._constants:
+            if self.launch.dry_run:  # no kernel would fill it
+                return fill()
+            self._constants[key] = fill()
+        return self._constants[key]
+
     def _has_16_bits(self, array: DeviceArray) -> bool:
         return self.real is not FP32 and array.dtype == self.real.dtype
 
@@ -131,7 +128,7 @@ class MemoryOps(Backend):
         """The weights as a convolution reads them. The first use mirrors their whole allocation."""
         owner = cast(Allocation, weights.owner)
         if self.real is not FP32 and owner.mirror is None:
-            if self.launch.rehearsing:  # a mirror made now would stay empty
+            if self.launch.dry_run:  # a mirror made now would stay empty
                 return self.empty_real(weights.shape)
             owner.mirror = self.empty_real((owner.size // self.dtype.itemsize,))
             self.refresh_mirror(DeviceArray(owner.ptr, owner.mirror.shape, self.dtype, owner))

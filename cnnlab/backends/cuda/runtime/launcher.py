@@ -22,8 +22,8 @@ _compiled: WeakKeyDictionary[Device, dict[tuple[str, Constants], dict[str, Any]]
 _compiled = WeakKeyDictionary()
 
 
-class CannotRehearse(Exception):
-    """Ends a rehearsal early. The files that come later are compiled on first use."""
+class EndDryRun(Exception):
+    """Ends a dry run early. The files that come later are compiled on first use."""
 
 
 class Launcher:
@@ -36,7 +36,7 @@ class Launcher:
         self.device = device
         self.real = real
         self._files = _compiled.setdefault(device, {})
-        self.rehearsing = False  # see compile_for
+        self.dry_run = False  # see compile_for
         self._wanted: set[tuple[str, Constants]] = set()
 
     def __call__(
@@ -62,7 +62,7 @@ class Launcher:
                 f"{kernel} needs a grid of {grid.blocks} blocks, which is more than a GPU can "
                 "start. Use backend numpy."
             )
-        if self.rehearsing:
+        if self.dry_run:
             self.want(file, constants)
         elif 0 not in grid.blocks:  # CuPy would round an empty grid up to one block
             function = self.compile(file, constants)[name]
@@ -79,21 +79,21 @@ class Launcher:
     def compile_for(self, work: Callable[[], None]) -> None:
         """Compiles the files that `work` needs side by side, instead of one after another.
 
-        A rehearsal finds them: `work` runs, but nothing is launched. Code that keeps a kernel's
-        result for later, or reads it, must therefore look at `rehearsing`.
+        A dry run finds them: `work` runs, but nothing is launched. Code that keeps a kernel's
+        result for later, or reads it, must therefore look at `dry_run`.
         """
-        self.rehearsing, self._wanted = True, set()
+        self.dry_run, self._wanted = True, set()
         try:
-            with suppress(CannotRehearse):
+            with suppress(EndDryRun):
                 work()
         finally:
-            self.rehearsing = False
+            self.dry_run = False
         # Threads are enough, as CuPy lets go of Python's lock while NVRTC runs.
         with ThreadPoolExecutor(machine.thread_count()) as threads:
             list(threads.map(lambda job: self.compile(*job), self._wanted - self._files.keys()))
 
     def want(self, file: str, constants: Constants) -> None:
-        """In a rehearsal, notes a file to compile."""
+        """In a dry run, notes a file to compile."""
         self._wanted.add((file, self._with_real(file, constants)))
 
     def _with_real(self, file: str, constants: Constants) -> Constants:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from cnnlab.backends.base import Shape
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Shape
 
 
 class Window(NamedTuple):

@@ -4,8 +4,8 @@ import numpy as np
 
 from cnnlab.backends.cuda.conv.implicit_gemm import product_of
 from cnnlab.backends.cuda.conv.trial import DIRECTIONS, Trial
-from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.backends.cuda.runtime.real import FP32
+from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 
 

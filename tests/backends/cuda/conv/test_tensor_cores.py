@@ -6,16 +6,17 @@ import numpy as np
 import pytest
 
 from cnnlab import layers
-from cnnlab.backends.cuda import CudaBackend, selftest
+from cnnlab.backends.cuda import selftest
 from cnnlab.backends.cuda.conv import mma_tiles
 from cnnlab.backends.cuda.conv.implicit_gemm import product_of
 from cnnlab.backends.cuda.conv.plain import Plain
-from cnnlab.backends.cuda.conv.tensor_cores import FIRST_CAPABILITY, TensorCores
+from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.conv.trial import DIRECTIONS, window_for
-from cnnlab.backends.cuda.conv.window import Window
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import BF16, FP16
 from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE
+from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
@@ -35,11 +36,8 @@ def open_cores(name, **options):
     if card != "gpu":
         capability = divmod(int(card.removeprefix("sm_")), 10)
         device = EmulatedDevice(capability=capability, multiprocessors=132, **options)
-        return TensorCores(CudaBackend(device), real)
-    gpu = open_backend("gpu")
-    if gpu.device.capability < FIRST_CAPABILITY[real]:
-        pytest.skip(f"this card has no tensor cores for {real.name}")
-    return TensorCores(gpu, real)
+        return TensorCores(Gpu(device, precision), real)
+    return TensorCores(open_backend("gpu", precision).gpu, real)
 
 
 @pytest.fixture(params=[*EMULATED, "gpu-bf16", "gpu-fp16"])
@@ -79,7 +77,7 @@ def test_several_tiles_with_threads_in_reverse_and_no_bank_conflicts(name, direc
 @pytest.mark.parametrize("name", ["sm_75-fp16", "gpu-bf16", "gpu-fp16"])
 def test_the_selftest_passes(name):
     cores = open_cores(name)
-    assert np.max(list(selftest.differences(cores.gpu, cores.real).values())) <= TOLERANCE
+    assert np.max(list(selftest.differences(cores.gpu).values())) <= TOLERANCE
 
 
 def test_the_plain_kernels(cores):
@@ -163,7 +161,7 @@ def test_every_plan_fits_its_card(capability):
 # ---- Corners ----
 
 
-def test_hundreds_of_shares(cores):
+def test_hundreds_of_partials(cores):
     g = window(16, 3, 8, 3, samples=1)
     check_plan(cores, g, "dw", cores.plan("dw", g)._replace(splits=300))
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda import CudaBackend, selftest
+from cnnlab.backends.cuda import selftest
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.conv.tiles import (
@@ -17,11 +17,18 @@ from cnnlab.backends.cuda.conv.tiles import (
     choose_plan,
 )
 from cnnlab.backends.cuda.conv.trial import DIRECTIONS
-from cnnlab.backends.cuda.conv.window import Window
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import FP32
+from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from tests.backends.cuda.conv.reference import check, random_trial, random_window
 from tests.emulator import EmulatedDevice
+
+
+@pytest.fixture
+def gpu(gpu):
+    return gpu.gpu
+
 
 each_tile = pytest.mark.parametrize("tile", TILES, ids=["large", "tall", "small", "scalar"])
 
@@ -37,7 +44,7 @@ def test_random_shapes(gpu, tile, seed):
 
 @each_tile
 def test_several_tiles_each_way_with_threads_in_reverse(tile):
-    gpu = CudaBackend(EmulatedDevice(reverse=True))
+    gpu = Gpu(EmulatedDevice(reverse=True))
     g = Window.of(Geometry.of((12, 11), (1, 2), (1, 1), "same"), 1, 132, 136)
     trial = random_trial(gpu, FP32, g)
     check(trial, CudaCores(gpu), Plan(tile, splits=2))
@@ -51,7 +58,7 @@ def test_more_splits_than_steps(gpu):
 
 
 def test_the_plan_of_a_large_gpu():
-    gpu = CudaBackend(EmulatedDevice(multiprocessors=132))
+    gpu = Gpu(EmulatedDevice(multiprocessors=132))
     trial = random_trial(
         gpu, FP32, Window.of(Geometry.of((8, 8), (3, 3), (1, 1), "same"), 4, 32, 32)
     )
@@ -67,7 +74,7 @@ def test_an_array_between_16_byte_boundaries(gpu):
 
 
 def test_the_selftest_passes(gpu):
-    assert 0 < np.max(list(selftest.differences(gpu, FP32).values())) < 1e-5
+    assert 0 < np.max(list(selftest.differences(gpu).values())) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.block import Affine, Block, Norm
+from cnnlab.backends.block import Affine, AffineBlock, Norm, NormBlock, PoolNormBlock, ResidualBlock
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
 from tests.backends.cuda.rounding import (
@@ -66,8 +66,14 @@ def build(case, rng):
         pool = Geometry.of(tuple(outer[1:]), *case.pool, "valid")
     if case.nan:
         x.flat[0] = np.nan
-    variant = {"pool_first": case.pool_first, "residual": case.residual}
-    return x, Block(affine, norm, case.function, 0.1, pool, **variant)
+    activation = {"function": case.function, "slope": 0.1}
+    if case.residual:
+        return x, ResidualBlock(affine, norm, **activation)
+    if case.pool_first:
+        return x, PoolNormBlock(affine, pool, norm, **activation)
+    if case.norm:
+        return x, NormBlock(affine, norm, pool, **activation)
+    return x, AffineBlock(affine, pool, **activation)
 
 
 def on_gpu(gpu, block):
@@ -75,8 +81,8 @@ def on_gpu(gpu, block):
         arrays = {name: v for name, v in vars(part).items() if isinstance(v, np.ndarray)}
         return replace(part, **{name: floats(gpu, values) for name, values in arrays.items()})
 
-    affine, norm = (part and moved(part) for part in (block.affine, block.norm))
-    return replace(block, affine=affine, norm=norm)
+    parts = {name: part for name, part in vars(block).items() if isinstance(part, Affine | Norm)}
+    return replace(block, **{name: moved(part) for name, part in parts.items()})
 
 
 def plain(cpu, gpu, block, x, shortcut, dy, case):
@@ -84,12 +90,14 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
 
     What passes between the affine and the rest is rounded, as the GPU stores it.
     """
-    a, n, function, pool = block.affine, block.norm, block.function, block.pool
+    a, n, function, pool = (
+        vars(block).get(name) for name in ("affine", "norm", "function", "pool")
+    )
     v = x
     if a:
         v = cpu.conv(x, a.w, a.b, a.geometry) if a.geometry else cpu.dense(x, a.w, a.b)
     z = v = rounded(gpu, v)
-    if block.pool_first:
+    if case.pool_first:
         _, winners = cpu.max_pool(np.nan_to_num(v, nan=np.inf), pool)  # on a GPU, a NaN wins
         v, _ = cpu.max_pool(v, pool)
     if n:
@@ -101,10 +109,10 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
         if from_batch and case.learning:
             cpu.blend(n.running_mean, 1 - n.momentum, mean, n.momentum)
             cpu.blend(n.running_var, 1 - n.momentum, variance, n.momentum * count / (count - 1))
-    if block.residual:
+    if case.residual:
         z = cpu.add(z, shortcut)
     y = activated = cpu.activate(function, z, block.slope) if function else z
-    if pool and not block.pool_first:
+    if pool and not case.pool_first:
         y, winners = cpu.max_pool(activated, pool)
         dy = cpu.max_pool_backward(dy, winners, pool)
     if function:
@@ -114,7 +122,7 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
     if n:
         settings = (n.gamma, n.eps, from_batch, n.dgamma, n.dbeta)
         dy = cpu.normalize_backward(dy, v, mean, variance, *settings)
-    if block.pool_first:  # NumPy multiplies by a mask, which would hand a NaN to the losers too
+    if case.pool_first:  # NumPy multiplies by a mask, which would hand a NaN to the losers too
         won = cpu.max_pool_backward(np.ones_like(dy), winners, pool)
         dy = np.where(won, cpu.max_pool_backward(dy, winners, pool), 0)
     if a and a.geometry:
@@ -138,7 +146,7 @@ def compare(gpu, case, seed=0):
     with cpu.working():
         expected_y, expected_dx, expected_dz = plain(cpu, gpu, block, x, shortcut, dy, case)
     check_activations(gpu, y, expected_y)
-    if block.norm:
+    if case.norm:
         check_floats(gpu, ours.norm.running_mean, block.norm.running_mean)
         check_floats(gpu, ours.norm.running_var, block.norm.running_var)
     if not case.training:
@@ -149,12 +157,12 @@ def compare(gpu, case, seed=0):
         dx, dz = dx
         np.testing.assert_array_equal(gpu.download(dz), expected_dz)
     # Between a norm and an affine, a gradient may round the other way than the reference's.
-    ulp = gpu.real.epsilon if block.norm and block.affine else 0.0
+    ulp = gpu.real.epsilon if case.norm and case.affine else 0.0
     check(gpu, dx, expected_dx, gpu.real.dtype, gpu.real.epsilon / 2, FLOAT32 + ulp)
     for part, names, slack in [("affine", ("dw", "db"), ulp), ("norm", ("dgamma", "dbeta"), 0)]:
         for name in names:
-            if (expected := getattr(getattr(block, part), name, None)) is not None:
+            if (expected := getattr(vars(block).get(part), name, None)) is not None:
                 # Before a norm db is 0, from terms of the size of dw's that cancel.
-                size = np.abs(block.affine.dw).max() if name == "db" and block.norm else None
+                size = np.abs(block.affine.dw).max() if name == "db" and case.norm else None
                 found = getattr(getattr(ours, part), name)
                 check_floats(gpu, found, expected, share=FLOAT32 + slack, size=size)

@@ -4,10 +4,10 @@ from contextlib import nullcontext
 
 import pytest
 
+from cnnlab.backends.block import AffineBlock, NormBlock, PoolNormBlock
 from cnnlab.backends.cuda import CudaBackend, selftest
 from cnnlab.backends.cuda.fused import block_trial
 from cnnlab.backends.cuda.fused.block_trial import Variant
-from cnnlab.backends.cuda.fused.choose import fused_kernels
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE, KernelMismatch
 from cnnlab.backends.plain_block import PlainBlock
@@ -98,24 +98,24 @@ def test_the_plain_block_equals_the_reference(monkeypatch, case, change):
 @pytest.mark.parametrize(
     ("precision", "variant"),
     [
-        ("fp32", Variant(True, "tanh", pool=True, wide=False)),
-        ("fp32", Variant(False, None, pool=True)),
-        ("bf16", Variant(True, "gelu", pool=True)),
-        ("bf16", Variant(True, "gelu", pool=True, pool_first=True)),
-        ("bf16", Variant(True, None, pool=True, wide=False)),
-        ("fp16", Variant(True, "leaky_relu", pool=True)),
-        ("fp16", Variant(True, "sigmoid", pool=True, wide=False)),
+        ("fp32", Variant(NormBlock, "tanh", pool=True, wide=False)),
+        ("fp32", Variant(AffineBlock, None, pool=True)),
+        ("bf16", Variant(NormBlock, "gelu", pool=True)),
+        ("bf16", Variant(PoolNormBlock, "gelu")),
+        ("bf16", Variant(NormBlock, None, pool=True, wide=False)),
+        ("fp16", Variant(NormBlock, "leaky_relu", pool=True)),
+        ("fp16", Variant(NormBlock, "sigmoid", pool=True, wide=False)),
     ],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_right_kernels_pass_with_a_wide_margin(device, precision, variant):
     gpu = open_backend(device, precision)
-    assert block_trial.difference(gpu, variant, fused_kernels) < TOLERANCE / 20
+    assert block_trial.fused_difference(gpu.gpu, variant) < TOLERANCE / 20
 
 
 def test_the_doctor_runs_every_fused_kernel():
     gpu = open_backend("emulator", "bf16")
-    assert max(selftest.block_differences(gpu).values()) < TOLERANCE / 20
+    assert max(selftest.block_differences(gpu.gpu).values()) < TOLERANCE / 20
     files = [file.stem for file in resources.folder("kernels").glob("fused/*.cu")]
     kernels = {kernel for file in files for kernel in source.signatures(file)}
     assert kernels == set(FAULTS) <= set(gpu.device.launches)

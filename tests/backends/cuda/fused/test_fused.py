@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from cnnlab.backends.block import PoolNormBlock
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config
 from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
@@ -163,7 +164,7 @@ def _case_of(run):
     shape = (1, 4, size[1], 8) if side > 32 else (1 if side > 2 else 4, *size, channels)
     bias, gamma = bool(affine and affine.b), bool(norm and norm.scale)
     case = Case(shape, bool(affine), bool(norm), function, window, bias, gamma)
-    return case._replace(pool_first=fusion._pools_first(run))
+    return case._replace(pool_first=fusion.pools_first(run))
 
 
 def test_the_blocks_of_the_shipped_configs(device):
@@ -190,7 +191,7 @@ def test_other_pools_are_declined(pool):
     _, block = build(Case((1, *pool.input, 8)), np.random.default_rng(0))
     assert gpu.fuse(block) is not None
     assert gpu.fuse(replace(block, pool=pool)) is None
-    assert gpu.fuse(replace(block, pool=pool, pool_first=True)) is None
+    assert gpu.fuse(PoolNormBlock(block.affine, pool, block.norm)) is None
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from cnnlab import Model
 from cnnlab import layers as L
 from cnnlab.backends import cuda
+from cnnlab.backends.block import AffineBlock, NormBlock
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of, fusion
@@ -98,4 +99,4 @@ def test_numpy_declines_both_kinds(name, training):
     model = Model(NETWORKS[name][0], (7, 5, 8), backend="numpy")
     plan = list(walk(fusion.plan(core_of(model).network.layers, core_of(model).ops, training)))
     blocks = [layer.fused.block for layer in plan if isinstance(layer, fusion.FusedLayer)]
-    assert blocks and not any(block.pool_first or block.residual for block in blocks)
+    assert blocks and all(isinstance(block, AffineBlock | NormBlock) for block in blocks)

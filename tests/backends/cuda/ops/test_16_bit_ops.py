@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
+from cnnlab.backends.types import Segment, Tick
 from tests.backends.cuda.rounding import (
     activations,
     check_activations,
@@ -97,7 +97,7 @@ def test_batch_normalisation(gpu, cpu, draw):
     y = gpu.normalize(gpu_x, *gpu_moments, floats(gpu, gamma), floats(gpu, beta), 1e-3)
     check_activations(gpu, y, cpu.normalize(x, *moments, gamma, beta, 1e-3))
 
-    sums, gpu_sums = (np.zeros(6), np.zeros(6)), (gpu.empty((6,)), gpu.empty((6,)))
+    sums, gpu_sums = (np.zeros(6), np.zeros(6)), (gpu.gpu.empty((6,)), gpu.gpu.empty((6,)))
     dx = gpu.normalize_backward(
         gpu_dy, gpu_x, *gpu_moments, floats(gpu, gamma), 1e-3, True, *gpu_sums
     )
@@ -109,7 +109,7 @@ def test_batch_normalisation(gpu, cpu, draw):
 def test_a_dense_layer_rounds_its_weights_but_not_its_bias_or_their_gradients(gpu, draw):
     (x, gpu_x), (dy, gpu_dy) = draw((5, 16)), draw((5, 8))
     w, b = (np.random.default_rng(1).standard_normal(s, np.float32) for s in [(8, 16), 8])
-    gpu_w, dw, db = floats(gpu, w), gpu.empty(w.shape), gpu.empty(b.shape)
+    gpu_w, dw, db = floats(gpu, w), gpu.gpu.empty(w.shape), gpu.gpu.empty(b.shape)
     check_activations(gpu, gpu.dense(gpu_x, gpu_w, floats(gpu, b)), x @ rounded(gpu, w).T + b)
     dx = gpu.dense_backward(gpu_dy, gpu_x, gpu_w, dw, db, need_dx=True)
     check_activations(gpu, dx, dy @ rounded(gpu, w))
@@ -144,7 +144,7 @@ def test_the_mirror_follows_every_change_of_the_weights_in_place(gpu):
     rng = np.random.default_rng(0)
     weights, gradients, mean = (floats(gpu, rng.standard_normal(203)) for _ in range(3))
     view = weights[64:203].reshape(139, 1)
-    mirror = gpu.as_real(view)
+    mirror = gpu.gpu.as_real(view)
     segments, clock = [Segment(0, 70, 1.0, 0.1), Segment(70, 203, 2.0, 0.0)], gpu.clock(Tick(lr=1))
     adam = (mean, gpu.zeros((203,)), segments, clock, (0.9, 0.99), 1e-8, False)
     before = None
@@ -159,7 +159,7 @@ def test_the_mirror_follows_every_change_of_the_weights_in_place(gpu):
         now = gpu.download(mirror)
         np.testing.assert_array_equal(now, rounded(gpu, gpu.download(view)))
         assert not np.array_equal(now, before)
-        assert gpu.as_real(view).address == mirror.address
+        assert gpu.gpu.as_real(view).address == mirror.address
         before = now
 
 
@@ -168,7 +168,7 @@ def test_a_mirror_is_made_on_first_use_and_freed_with_its_weights():
     idle = gpu.device.allocated
     weights = gpu.zeros((1000,))
     assert gpu.device.allocated == idle + 4000
-    gpu.as_real(weights[:64]), gpu.as_real(weights[64:])
+    gpu.gpu.as_real(weights[:64]), gpu.gpu.as_real(weights[64:])
     assert gpu.device.allocated == idle + 6000
     del weights
     assert gpu.device.allocated == idle

@@ -11,7 +11,7 @@ SHAPES = [(1, 1), (3, 700), (1025, 5), (4200, 33), (20_000, 17)]
 @pytest.mark.parametrize(("rows", "columns"), SHAPES)
 def test_moments_and_bias_gradient(gpu, rows, columns):
     values = np.random.default_rng(rows).normal(3, 2, (rows, columns)).astype(np.float32)
-    x, db, exact = gpu.upload(values), gpu.empty((columns,)), values.astype(np.float64)
+    x, db, exact = gpu.upload(values), gpu.gpu.empty((columns,)), values.astype(np.float64)
     mean, variance = map(gpu.download, gpu.moments(x))
     gpu.dense_backward(x, gpu.zeros((rows, 1)), gpu.zeros((columns, 1)), None, db, need_dx=False)
     np.testing.assert_allclose(mean, exact.mean(0), rtol=1e-6)

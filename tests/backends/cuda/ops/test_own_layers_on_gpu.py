@@ -67,7 +67,7 @@ def test_a_capturable_layer_is_replayed(monkeypatch, gain, device):
         training = trainer(gain(), backend, "mixed")
         training.fit(*images(20))
         outcomes.append(outcome(training))
-    assert len(forwards) == 5 + 2  # it is run and recorded, but never rehearsed
+    assert len(forwards) == 5 + 2  # it is run and recorded, but has no dry run
     assert outcomes[0] == outcomes[1]
 
 

@@ -99,7 +99,7 @@ def test_backends_share_the_device(gpu):
 
 def test_out_of_memory_stays_a_memory_error(gpu):
     with pytest.raises(MemoryError):
-        gpu.empty((1 << 40,))
+        gpu.gpu.empty((1 << 40,))
 
 
 def test_what_the_pools_keep_counts_as_available(gpu, card):
@@ -118,7 +118,7 @@ def test_graphs_share_a_pool_that_replaces_the_cached_blocks_and_ends_with_them(
     second = gpu.device.capture(work, sharing=first)
     del first
     assert card.emulator.allocated == before + MB
-    second.launch()
+    second.gpu.launch()
     del second
     assert card.emulator.allocated == before
 
@@ -127,7 +127,7 @@ def test_a_capture_does_not_make_room_by_freeing_what_its_kernels_use(gpu, card)
     first = gpu.device.capture(lambda: gpu.zeros((4 * FLOATS,)))
     with pytest.raises(MemoryError, match="8,388,608 more bytes"):
         gpu.device.capture(lambda: gpu.zeros((8 * FLOATS,)), sharing=first)
-    first.launch()
+    first.gpu.launch()
     gpu.device.synchronize()
 
 
@@ -163,18 +163,18 @@ def test_idle_graphs_make_room_and_are_recorded_again(gpu, card, monkeypatch):
     captures = calls_of(monkeypatch, gpu.device, "capture")
 
     def step():
-        gpu.empty((6 * FLOATS,))  # more than half of the card
+        gpu.gpu.empty((6 * FLOATS,))  # more than half of the card
         gpu.blend(total, 1, one, 1)
 
     replay("key", step), replay("key", step)
-    gpu.empty((100,))
+    gpu.gpu.empty((100,))
     replay("key", step)
     assert len(captures) == 1
-    gpu.empty((6 * FLOATS,))
+    gpu.gpu.empty((6 * FLOATS,))
     replay("key", step)
     assert len(captures) == 2 and gpu.download(total) == 4
     with pytest.raises(MemoryError):
-        gpu.empty((12 * FLOATS,))
+        gpu.gpu.empty((12 * FLOATS,))
 
 
 def test_a_capture_that_runs_out_of_memory_drops_no_graph(gpu, card):
@@ -182,5 +182,5 @@ def test_a_capture_that_runs_out_of_memory_drops_no_graph(gpu, card):
     for key in "first", "second", "first":
         replay(key, small)
     with pytest.raises(MemoryError):
-        replay("second", lambda: gpu.empty((12 * FLOATS,)))
+        replay("second", lambda: gpu.gpu.empty((12 * FLOATS,)))
     assert list(replay.graphs) == ["first"]

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.cuda import CudaBackend
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.tiles import LARGE, Plan
-from cnnlab.backends.cuda.conv.window import Window
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.device import Device
 from cnnlab.backends.cuda.runtime.grids import Grid, per_value
 from cnnlab.backends.cuda.runtime.launcher import Launcher
 from cnnlab.backends.cuda.runtime.parameters import MAX_VALUES, Divisor
 from cnnlab.backends.cuda.runtime.real import FP32, REALS
+from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Segment, Tick
 from cnnlab.support import resources
 from cnnlab.support.errors import InputError
 
@@ -38,8 +38,8 @@ def idle():
 
 
 def test_arguments_take_the_declared_types(idle):
-    x = idle.empty((8,))
-    idle.launch("elementwise.activate", GRID, "gelu", x, x[4:], 1, np.int64(8))
+    x = idle.gpu.empty((8,))
+    idle.gpu.launch("elementwise.activate", GRID, "gelu", x, x[4:], 1, np.int64(8))
     kernel, blocks, threads, arguments = idle.device.launch.call_args.args
     assert (kernel, blocks, threads) == ("activate", (1, 1, 1), (256, 1, 1))
     assert arguments == [2, 4096, 4112, 1.0, 8]
@@ -60,81 +60,83 @@ def test_arguments_take_the_declared_types(idle):
     ],
 )
 def test_a_wrong_argument_is_named(idle, position, wrong, message):
-    x = idle.empty((8,))
+    x = idle.gpu.empty((8,))
     arguments = ["relu", x, x, 0.0, 8]
     arguments[position] = wrong(x)
     with pytest.raises(TypeError, match=f"elementwise.activate, argument {message}"):
-        idle.launch("elementwise.activate", GRID, *arguments)
+        idle.gpu.launch("elementwise.activate", GRID, *arguments)
     idle.device.launch.assert_not_called()
 
 
 @pytest.mark.parametrize("real", REALS, ids=lambda real: real.name)
 def test_a_real_pointer_takes_only_the_selected_format(idle, real):
-    launch, db = Launcher(idle.device, real), idle.empty((8,), np.float32)
-    launch("conv_plain.plain_db", GRID, idle.empty((8,), real.dtype), db, 1, 8)
+    launch, db = Launcher(idle.device, real), idle.gpu.empty((8,), np.float32)
+    launch("conv_plain.plain_db", GRID, idle.gpu.empty((8,), real.dtype), db, 1, 8)
     assert idle.device.compile.call_args.args[0].startswith(f"#define REAL {real.number}\n")
     for dtype in {np.dtype(np.uint16), *(other.dtype for other in REALS)} - {real.dtype}:
         with pytest.raises(TypeError, match="dy: expected an array of"):
-            launch("conv_plain.plain_db", GRID, idle.empty((8,), dtype), db, 1, 8)
+            launch("conv_plain.plain_db", GRID, idle.gpu.empty((8,), dtype), db, 1, 8)
     launch("conv_plain.plain_db", GRID, db, db, 1, 8, constants=FP32.constants)
 
 
 def test_a_missing_argument_is_refused(idle):
     with pytest.raises(TypeError, match=r"takes 2 arguments \(out, count\), not 1"):
-        idle.launch("probe.squares", GRID, idle.empty((8,), np.int32))
+        idle.gpu.launch("probe.squares", GRID, idle.gpu.empty((8,), np.int32))
 
 
 def test_a_flag_must_be_a_bool(idle):
-    w = idle.empty((8,))
+    w = idle.gpu.empty((8,))
     with pytest.raises(TypeError, match="nesterov: expected True or False"):
         idle.sgd(w, w, None, [Segment(0, 8, 1.0, 0.0)], idle.clock(Tick()), 0.0, 0.9)
 
 
 def test_a_struct_must_have_the_declared_fields(idle):
-    x, g = idle.empty((8,)), Window.of(POINTWISE, 8, 1, 1)
+    x, g = idle.gpu.empty((8,)), Window.of(POINTWISE, 8, 1, 1)
     with pytest.raises(TypeError, match="expected the fields N, H, W, C"):
-        idle.launch("pool.avg_pool", GRID, x, x, tuple(g))
+        idle.gpu.launch("pool.avg_pool", GRID, x, x, tuple(g))
     with pytest.raises(TypeError, match="a divisor of at least 1"):
-        idle.launch("pool.avg_pool", GRID, x, x, g._replace(stride_h=0))
+        idle.gpu.launch("pool.avg_pool", GRID, x, x, g._replace(stride_h=0))
 
 
 def test_a_vector_kernel_refuses_an_array_between_boundaries(idle):
-    x, w = idle.empty((5,))[1:], idle.empty((4, 4))
+    x, w = idle.gpu.empty((5,))[1:], idle.gpu.empty((4, 4))
     with pytest.raises(TypeError, match="x: the array is not aligned to 16"):
-        CudaCores(idle).forward(x, w, None, Window.of(POINTWISE, 1, 4, 4), plan=Plan(LARGE, 1))
+        CudaCores(idle.gpu).forward(x, w, None, Window.of(POINTWISE, 1, 4, 4), plan=Plan(LARGE, 1))
 
 
 def test_weights_of_the_wrong_shape_are_refused(idle):
     with pytest.raises(ValueError, match="expected an array of shape"):
-        idle.dense(idle.empty((2, 5)), idle.empty((3, 4)), None)
+        idle.dense(idle.gpu.empty((2, 5)), idle.gpu.empty((3, 4)), None)
 
 
 def test_a_tensor_past_the_index_range_is_the_users_error(idle):
-    idle.scale(idle.empty((MAX_VALUES,)), 2.0)
+    idle.scale(idle.gpu.empty((MAX_VALUES,)), 2.0)
     with pytest.raises(InputError, match=r"2,130,706,433 values.*smaller batch"):
-        idle.scale(idle.empty((MAX_VALUES + 1,)), 2.0)
+        idle.scale(idle.gpu.empty((MAX_VALUES + 1,)), 2.0)
 
 
 def test_a_data_set_may_be_past_the_index_range(idle):
-    images, three = idle.empty((20_000, 224, 224, 3), np.uint8), idle.empty((3,))
-    order, clock = idle.empty((20_000,), np.int32), idle.clock(Tick())
+    images, three = idle.gpu.empty((20_000, 224, 224, 3), np.uint8), idle.gpu.empty((3,))
+    order, clock = idle.gpu.empty((20_000,), np.int32), idle.clock(Tick())
     idle.gather_inputs(images, order, 4, clock, three, three, Augment(), 2**32 - 1)
     assert idle.device.launch.call_args.args[0] == "gather_bytes"
 
 
 def test_a_grid_that_no_gpu_can_start_is_refused(idle):
     with pytest.raises(InputError, match="more than a GPU can start"):
-        idle.launch("probe.squares", Grid((1, 65536, 1), (1, 1, 1)), idle.empty((8,), np.int32), 8)
+        idle.gpu.launch(
+            "probe.squares", Grid((1, 65536, 1), (1, 1, 1)), idle.gpu.empty((8,), np.int32), 8
+        )
 
 
 def test_an_empty_launch_is_skipped(idle):
-    assert idle.scale(idle.empty((0, 3)), 2.0).shape == (0, 3)
+    assert idle.scale(idle.gpu.empty((0, 3)), 2.0).shape == (0, 3)
     idle.device.launch.assert_not_called()
 
 
 def test_backends_on_a_device_compile_a_file_once_and_only_when_needed(idle):
     idle.device.compile.assert_not_called()
-    x, other = idle.empty((8,)), CudaBackend(idle.device)
+    x, other = idle.gpu.empty((8,)), CudaBackend(idle.device)
     idle.scale(x, 2.0)
     other.add(x, x)
     idle.device.compile.assert_called_once()

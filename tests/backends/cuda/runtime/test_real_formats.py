@@ -33,9 +33,9 @@ def test_a_kernel_rounds_as_the_host_does(gpu, real):
     if real == BF16 and gpu.device.capability < (8, 0):
         pytest.skip("this card has no bf16")
     values = awkward_values(real)
-    y = gpu.empty(values.shape, real.dtype)
+    y = gpu.gpu.empty(values.shape, real.dtype)
     arguments = (gpu.upload(values), None, y, None, 1, 1, y.size, False)
     grid = Grid((y.size // 64 + 1, 1, 1), (BLOCK, 1, 1))
-    gpu.launch("conv_finish.finish", grid, *arguments, constants=real.constants)
+    gpu.gpu.launch("conv_finish.finish", grid, *arguments, constants=real.constants)
     expected = real.decode(real.encode(values))
     np.testing.assert_array_equal(real.decode(gpu.download(y)), expected)

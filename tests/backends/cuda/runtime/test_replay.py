@@ -9,8 +9,8 @@ import pytest
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends import cuda
-from cnnlab.backends.base import Tick
 from cnnlab.backends.cuda.runtime.replay import STEPS_AHEAD
+from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.model import core_of
 from cnnlab.training.listener import Listener
@@ -48,7 +48,7 @@ def test_a_replayed_run_equals_an_eager_one(monkeypatch, device, precision, accu
         in_python = calls_of(monkeypatch, training._loop.step, "_find_gradient")
         training.fit(*images(count), epochs=4, validation=images(3, seed=1))
         outcomes.append(outcome(training))
-        # Each of two shapes is rehearsed, run and recorded, and the first is recorded once more.
+        # Each of two shapes has a dry run, a run and a recording. The first is recorded again.
         assert len(in_python) == (7 if replays else training._loop.steps_done)
     assert outcomes[0] == outcomes[1]
 
@@ -143,7 +143,7 @@ def test_a_capture_that_fails_can_be_tried_again(gpu):
         lambda gpu, x: gpu.download(x),
         lambda gpu, x: gpu.write(x, np.ones(4)),
         lambda gpu, x: gpu.device.synchronize(),
-        lambda gpu, x: gpu.launch.compile("probe"),
+        lambda gpu, x: gpu.gpu.launch.compile("probe"),
     ],
 )
 def test_a_capture_refuses_what_cuda_refuses(forbidden):
