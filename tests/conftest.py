@@ -14,6 +14,40 @@ settings.load_profile("seeded")
 
 REAL_DATA = os.environ.get("CNNLAB_DATA")
 
+# --quick leaves out what compiles kernels, starts processes, draws, or needs PyTorch or real data.
+SLOW_PATHS = [
+    *("backends/cuda", "emulator", "stand_in", "scripts", "interop"),
+    *("training/test_cluster.py", "training/test_interruption.py"),
+    *(
+        "test_docs.py",
+        "test_limits.py",
+        "test_mutations.py",
+        "test_notebook.py",
+        "test_packaging.py",
+    ),
+]
+SLOW_FIXTURES = {"torch", "real_cifar10", "reports"}
+SLOW_PARAMETERS = {"emulator", "gpu"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the fast tests of the NumPy side")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_slow = collection_path in [Path(__file__).parent / path for path in SLOW_PATHS]
+    return True if config.getoption("quick") and is_slow else None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else []
+        words = {value for value in values if isinstance(value, str)}
+        return SLOW_FIXTURES & set(item.fixturenames) or SLOW_PARAMETERS & words
+
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not is_slow(item)]
+
 
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch, tmp_path):

@@ -83,6 +83,14 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_the_source_files_that_a_page_names_exist(page):
+    folders = "cnnlab", "kernels", "scripts", "tests"
+    files = [file.as_posix() for folder in folders for file in (ROOT / folder).rglob("*.*")]
+    for name in re.findall(r"`(?:\.\./)?([\w/]+\.(?:py|cu|cuh|cc))`", text(page)):
+        assert f'title="{name}"' in text(page) or any(f.endswith(f"/{name}") for f in files), name
+
+
 def test_the_reference_names_every_option_kind_verb_and_page():
     families = [family.kinds for family in (Layer, Loss, Optimizer, Schedule)]
     kinds = {kind: cls for family in families for kind, cls in family.items()}

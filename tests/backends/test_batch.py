@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Tick
+from cnnlab.backends.types import Tick
 from cnnlab.support.randomness import random_bits
 from tests.backends.bench import shape_name
 

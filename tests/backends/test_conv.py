@@ -1,4 +1,4 @@
-"""Convolution and dense layers, against PyTorch."""
+"""Convolution and dense layers, against the oracle."""
 
 import itertools
 from functools import partial
@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.backends.bench import differentiate, shape_name
-from tests.backends.sliding import Case, from_torch, random_case
+from tests import oracle
+from tests.backends.bench import shape_name
+from tests.backends.sliding import Case, random_case
 
 CASES = {
     "first_layer": Case(2, (32, 32), 3, (3, 3), padding="same", filters=32),
@@ -49,22 +50,17 @@ def slack(case):
     return 5 if wide and (case.kernel, case.stride) == ((3, 3), (1, 1)) else 1
 
 
-def conv_problem(torch, bench, case):
-    """(x, w, b, dy), and PyTorch's (y, dx, dw, db)."""
-
-    def conv(x, w, b):
-        x, w = case.to_torch(torch, x), w.permute(0, 3, 1, 2)
-        return from_torch(torch.nn.functional.conv2d(x, w, b, case.stride))
-
+def conv_problem(bench, case):
+    """(x, w, b, dy), and the oracle's (y, dx, dw, db)."""
     shapes = case.x_shape, case.w_shape, (case.filters,), case.y_shape
     x, w, b, dy = (bench.normal(*shape) for shape in shapes)
-    return map(bench.input, (x, w, b, dy)), differentiate(torch, conv, (x, w, b), dy)
+    return map(bench.input, (x, w, b, dy)), oracle.conv(case, x, w, b, dy)
 
 
-def dense_problem(torch, bench, count, inputs, units):
+def dense_problem(bench, count, inputs, units):
     shapes = (count, inputs), (units, inputs), (units,), (count, units)
     x, w, b, dy = (bench.normal(*shape) for shape in shapes)
-    expected = differentiate(torch, torch.nn.functional.linear, (x, w, b), dy)
+    expected = oracle.dense(x, w, b, dy)
     return map(bench.input, (x, w, b, dy)), expected
 
 
@@ -82,18 +78,18 @@ def check_wanted(bench, backward, wanted, expected, slack=1):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_conv_and_its_gradients(torch, backend, bench, name):
+def test_conv_and_its_gradients(backend, bench, name):
     case = CASES[name]
-    (x, w, b, dy), (y, *gradients) = conv_problem(torch, bench, case)
+    (x, w, b, dy), (y, *gradients) = conv_problem(bench, case)
     bench.check(backend.conv(x, w, b, case.geometry), y, slack=slack(case))
     backward = partial(backend.conv_backward, dy, x, w, case.geometry)
     check_wanted(bench, backward, (True, True, True), gradients, slack(case))
 
 
 @pytest.mark.parametrize("name", ["halving", "wide_full"])
-def test_conv_without_a_bias_or_some_gradients(torch, backend, bench, name):
+def test_conv_without_a_bias_or_some_gradients(backend, bench, name):
     case = CASES[name]
-    (x, w, b, dy), (y, *gradients) = conv_problem(torch, bench, case)
+    (x, w, b, dy), (y, *gradients) = conv_problem(bench, case)
     unbiased = y - backend.download(b)
     bench.check(backend.conv(x, w, None, case.geometry), unbiased, slack=slack(case))
     backward = partial(backend.conv_backward, dy, x, w, case.geometry)
@@ -135,15 +131,15 @@ def test_nan_travels_through_conv_but_stays_in_its_image(backend, bench, name):
 
 
 @pytest.mark.parametrize("sizes", DENSE, ids=shape_name)
-def test_dense_and_its_gradients(torch, backend, bench, sizes):
-    (x, w, b, dy), (y, *gradients) = dense_problem(torch, bench, *sizes)
+def test_dense_and_its_gradients(backend, bench, sizes):
+    (x, w, b, dy), (y, *gradients) = dense_problem(bench, *sizes)
     bench.check(backend.dense(x, w, b), y)
     backward = partial(backend.dense_backward, dy, x, w)
     check_wanted(bench, backward, (True, True, True), gradients)
 
 
-def test_dense_without_a_bias_or_some_gradients(torch, backend, bench):
-    (x, w, b, dy), (y, *gradients) = dense_problem(torch, bench, 9, 21, 6)
+def test_dense_without_a_bias_or_some_gradients(backend, bench):
+    (x, w, b, dy), (y, *gradients) = dense_problem(bench, 9, 21, 6)
     bench.check(backend.dense(x, w, None), y - backend.download(b))
     backward = partial(backend.dense_backward, dy, x, w)
     for wanted in WANTED:

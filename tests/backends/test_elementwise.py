@@ -1,27 +1,26 @@
-"""Activations, softmax, products and the small arithmetic ops, against PyTorch."""
+"""Activations, softmax, products and the small arithmetic ops, against the oracle."""
+
+from typing import get_args
 
 import numpy as np
 import pytest
 
-from tests.backends.bench import differentiate, random_shape, shape_name
+from cnnlab.backends.types import KEEPS_OUTPUT, Function
+from tests import oracle
+from tests.backends.bench import random_shape, shape_name
 
 SHAPES = [(1, 1), (3, 1), (4, 8, 8, 16), (3, 37, 41, 31)]
 SHAPES += [random_shape(seed, 5000) for seed in range(10, 13)]
-FUNCTIONS = ["relu", "leaky_relu", "gelu", "sigmoid", "tanh"]
+FUNCTIONS = get_args(Function)
 
 
-def check_activation(torch, backend, bench, function, x, slope=0.2):
-    options = {"leaky_relu": {"negative_slope": slope}, "gelu": {"approximate": "tanh"}}
-
-    def activate(x):
-        return getattr(torch.nn.functional, function)(x, **options.get(function, {}))
-
+def check_activation(backend, bench, function, x, slope=0.2):
     dy = bench.normal(*x.shape)
-    expected_y, expected_dx = differentiate(torch, activate, [x], dy)
+    expected_y, expected_dx = oracle.activation(function, x, dy, slope)
     x, slope = bench.input(x), slope if function == "leaky_relu" else 0.0
     y = backend.activate(function, x, slope)
     bench.check(y, expected_y)
-    kept = x if function in ("leaky_relu", "gelu") else bench.input(backend.download(y))
+    kept = bench.input(backend.download(y)) if KEEPS_OUTPUT[function] else x
     dx = backend.activate_backward(function, bench.input(dy), kept, slope)
     # Where φ is flat, φ′ is a small difference of values near 1: it is exact only next to dy.
     bench.check(dx, expected_dx, size=np.abs(dy).max())
@@ -29,23 +28,23 @@ def check_activation(torch, backend, bench, function, x, slope=0.2):
 
 @pytest.mark.parametrize("shape", SHAPES, ids=shape_name)
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_activations_and_their_gradients(torch, backend, bench, function, shape):
-    check_activation(torch, backend, bench, function, bench.normal(*shape, spread=2))
+def test_activations_and_their_gradients(backend, bench, function, shape):
+    check_activation(backend, bench, function, bench.normal(*shape, spread=2))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_activations_at_zero(torch, backend, bench, function):
-    check_activation(torch, backend, bench, function, np.array([[0.0, -0.0, 2**-20, -(2**-20)]]))
+def test_activations_at_zero(backend, bench, function):
+    check_activation(backend, bench, function, np.array([[0.0, -0.0, 2**-20, -(2**-20)]]))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_activations_far_from_zero(torch, backend, bench, function):
-    check_activation(torch, backend, bench, function, np.array([[-1e4, -100, -20, 20, 100, 1e4]]))
+def test_activations_far_from_zero(backend, bench, function):
+    check_activation(backend, bench, function, np.array([[-1e4, -100, -20, 20, 100, 1e4]]))
 
 
 @pytest.mark.parametrize("slope", [0.0, 0.01, -0.5, 3.0])
-def test_leaky_relu_with_any_slope(torch, backend, bench, slope):
-    check_activation(torch, backend, bench, "leaky_relu", bench.normal(5, 9), slope)
+def test_leaky_relu_with_any_slope(backend, bench, slope):
+    check_activation(backend, bench, "leaky_relu", bench.normal(5, 9), slope)
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
@@ -55,9 +54,9 @@ def test_nan_travels_through_activations(backend, bench, function):
         assert np.isnan(backend.download(result)).tolist() == [[False, True, False]]
 
 
-def check_softmax(torch, backend, bench, x):
+def check_softmax(backend, bench, x):
     dy = bench.normal(*x.shape)
-    y, dx = differentiate(torch, lambda x: x.softmax(-1), [x], dy)
+    y, dx = oracle.softmax(x, dy)
     bench.check(backend.softmax(bench.input(x)), y)
     bench.check(backend.softmax_backward(bench.input(dy), bench.input(y)), dx)
 
@@ -65,13 +64,13 @@ def check_softmax(torch, backend, bench, x):
 @pytest.mark.parametrize(
     "shape", [(1, 1), (1, 2), (130, 10), (5, 33), (3, 1000), (2, 3, 5, 7)], ids=shape_name
 )
-def test_softmax_and_its_gradient(torch, backend, bench, shape):
-    check_softmax(torch, backend, bench, bench.normal(*shape, spread=2))
+def test_softmax_and_its_gradient(backend, bench, shape):
+    check_softmax(backend, bench, bench.normal(*shape, spread=2))
 
 
-def test_softmax_of_huge_logits(torch, backend, bench):
+def test_softmax_of_huge_logits(backend, bench):
     x = np.array([[1e4, -1e4, 0], [1e4, 1e4 - 1, 1e4 - 2], [-1e4, -1e4, -1e4 + 1]])
-    check_softmax(torch, backend, bench, x)
+    check_softmax(backend, bench, x)
 
 
 def test_nan_fills_its_own_row_of_a_softmax(backend, bench):
@@ -103,10 +102,10 @@ def test_ops_take_a_slice_that_starts_at_an_odd_address(backend, bench):
 @pytest.mark.parametrize(
     ("shape", "group"), [((1, 1), 1), ((4, 6), 1), ((70, 12), 3), ((9, 7), 7), ((2, 3, 5, 8), 2)]
 )
-def test_product_and_its_gradient(torch, backend, bench, shape, group, zeros):
+def test_product_and_its_gradient(backend, bench, shape, group, zeros):
     """A gradient worked out as y / x would fail where a factor is 0."""
     x = bench.normal(*shape) * (bench.rng.random(shape) >= zeros)
     dy = bench.normal(*shape[:-1], shape[-1] // group)
-    y, dx = differentiate(torch, lambda x: x.unflatten(-1, (-1, group)).prod(-1), [x], dy)
+    y, dx = oracle.product(x, group, dy)
     bench.check(backend.product(bench.input(x), group), y)
     bench.check(backend.product_backward(bench.input(dy), bench.input(x), group), dx)

@@ -1,10 +1,11 @@
-"""The loss op: its gradient and sum against PyTorch, and its count of right answers."""
+"""The loss op: its gradient and sum against the oracle, and its count of right answers."""
 
 import numpy as np
 import pytest
 
-from cnnlab.backends.base import Tick
-from tests.backends.bench import differentiate, shape_name
+from cnnlab.backends.types import Tick
+from tests import oracle
+from tests.backends.bench import shape_name
 
 KINDS = ["cross_entropy", "binary_cross_entropy", "quadratic"]
 SHAPES = [(1, 2), (7, 4), (128, 10), (5, 33), (1031, 3), (3, 1000)]
@@ -29,22 +30,11 @@ def as_values(targets, classes):
     return targets[:, None].astype(float) if classes == 1 else np.eye(classes)[targets]
 
 
-def check_loss(torch, bench, kind, outputs, targets, **options):
-    functional = torch.nn.functional
-    t = torch.tensor(as_values(targets, outputs.shape[1]))
-
-    def total(z):
-        if kind == "quadratic":
-            return functional.mse_loss(z, t, reduction="sum") / 2
-        if kind == "binary_cross_entropy":
-            return functional.binary_cross_entropy_with_logits(z, t, reduction="sum")
-        weight = torch.tensor(options["class_weights"]) if "class_weights" in options else None
-        smoothing = options.get("smoothing", 0.0)
-        return functional.cross_entropy(z, t, weight, reduction="sum", label_smoothing=smoothing)
-
-    expected_sum, expected_gradient = differentiate(torch, total, [outputs], SCALE)
+def check_loss(bench, kind, outputs, targets, **options):
+    t = as_values(targets, outputs.shape[1])
+    expected_sum, expected_gradient = oracle.loss(kind, outputs, t, **options)
     gradient, totals = run_loss(bench, kind, outputs, targets, **options)
-    bench.check(gradient, expected_gradient)
+    bench.check(gradient, SCALE * expected_gradient)
     assert totals[0] == pytest.approx(expected_sum, rel=bench.tolerance)
     assert totals[1] == pytest.approx(right_answers(kind, outputs, targets), rel=bench.tolerance)
     assert totals[2] == 0
@@ -69,36 +59,36 @@ def random_targets(bench, form, count, classes):
 @pytest.mark.parametrize("shape", SHAPES, ids=shape_name)
 @pytest.mark.parametrize("form", ["labels", "values"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_loss_gradient_and_totals(torch, bench, kind, form, shape):
+def test_loss_gradient_and_totals(bench, kind, form, shape):
     outputs = bench.normal(*shape, spread=2)
-    check_loss(torch, bench, kind, outputs, random_targets(bench, form, *shape))
+    check_loss(bench, kind, outputs, random_targets(bench, form, *shape))
 
 
 @pytest.mark.parametrize("form", ["labels", "values"])
 @pytest.mark.parametrize("kind", ["binary_cross_entropy", "quadratic"])
-def test_a_single_output_is_a_yes_or_no(torch, bench, kind, form):
-    check_loss(torch, bench, kind, bench.normal(101, 1), random_targets(bench, form, 101, 1))
+def test_a_single_output_is_a_yes_or_no(bench, kind, form):
+    check_loss(bench, kind, bench.normal(101, 1), random_targets(bench, form, 101, 1))
 
 
 @pytest.mark.parametrize("form", ["labels", "values"])
 @pytest.mark.parametrize(("smoothing", "weighted"), [(0.1, False), (0.0, True), (0.3, True)])
-def test_label_smoothing_and_class_weights(torch, bench, form, smoothing, weighted):
+def test_label_smoothing_and_class_weights(bench, form, smoothing, weighted):
     options = {"smoothing": smoothing}
     if weighted:
         options["class_weights"] = np.array([0.5, 2, 0, 1, 3.25])
     targets = random_targets(bench, form, 19, 5)
-    check_loss(torch, bench, "cross_entropy", bench.normal(19, 5), targets, **options)
+    check_loss(bench, "cross_entropy", bench.normal(19, 5), targets, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_huge_logits(torch, bench, kind):
+def test_huge_logits(bench, kind):
     outputs = np.array([[1e4, -1e4, 0], [1e4, -1e4, 0], [-1e4, -1e4, -1e4], [1e4, 1e4 - 1, 0]])
-    check_loss(torch, bench, kind, outputs, np.int32([0, 1, 2, 1]))
+    check_loss(bench, kind, outputs, np.int32([0, 1, 2, 1]))
 
 
-def test_a_small_loss_is_not_lost_among_huge_logits(torch, bench):
+def test_a_small_loss_is_not_lost_among_huge_logits(bench):
     outputs = bench.normal(9, 4, mean=1e4)
-    check_loss(torch, bench, "cross_entropy", outputs, random_targets(bench, "labels", 9, 4))
+    check_loss(bench, "cross_entropy", outputs, random_targets(bench, "labels", 9, 4))
 
 
 @pytest.mark.parametrize("classes", [3, 70])

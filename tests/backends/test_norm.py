@@ -1,11 +1,12 @@
-"""The ops of batch normalisation, against PyTorch."""
+"""The ops of batch normalisation, against the oracle."""
 
 import itertools
 
 import numpy as np
 import pytest
 
-from tests.backends.bench import differentiate, random_shape, shape_name
+from tests import oracle
+from tests.backends.bench import random_shape, shape_name
 
 SHAPES = [(7, 1), (5, 300), (1, 5, 3, 2), (4, 8, 8, 32), (33, 31, 29, 5), (9, 3, 3, 1031)]
 SHAPES += [random_shape(seed, 20_000) for seed in range(6)]
@@ -16,8 +17,8 @@ def columns(x):
     return x.reshape(-1, x.shape[-1])
 
 
-def problem(torch, bench, shape, from_batch, scaled=True):
-    """(x, mean, variance, gamma, beta, dy), and PyTorch's (y, dx, dgamma, dbeta)."""
+def problem(bench, shape, from_batch, scaled=True):
+    """(x, mean, variance, gamma, beta, dy), and the oracle's (y, dx, dgamma, dbeta)."""
     channels = shape[-1]
     x, dy = bench.normal(*shape, mean=1, spread=2), bench.normal(*shape, mean=0.5)
     gamma = bench.normal(channels) if scaled else np.ones(channels)
@@ -27,12 +28,7 @@ def problem(torch, bench, shape, from_batch, scaled=True):
     else:
         mean, variance = bench.normal(channels), 0.1 + bench.normal(channels) ** 2
 
-    def batch_norm(x, gamma, beta):
-        running = (None, None) if from_batch else (torch.tensor(mean), torch.tensor(variance))
-        y = torch.nn.functional.batch_norm(columns(x), *running, gamma, beta, from_batch, eps=EPS)
-        return y.reshape(shape)
-
-    expected = differentiate(torch, batch_norm, (x, gamma, beta), dy)
+    expected = oracle.batch_norm(x, gamma, beta, dy, EPS, None if from_batch else (mean, variance))
     return map(bench.input, (x, mean, variance, gamma if scaled else None, beta, dy)), expected
 
 
@@ -64,8 +60,8 @@ def test_a_constant_channel_has_no_variance_and_nan_stays_in_its_channel(backend
 
 @pytest.mark.parametrize("from_batch", [True, False], ids=["training", "inference"])
 @pytest.mark.parametrize("shape", SHAPES, ids=shape_name)
-def test_normalize_and_its_gradients(torch, backend, bench, shape, from_batch):
-    (x, mean, variance, gamma, beta, dy), expected = problem(torch, bench, shape, from_batch)
+def test_normalize_and_its_gradients(backend, bench, shape, from_batch):
+    (x, mean, variance, gamma, beta, dy), expected = problem(bench, shape, from_batch)
     y = backend.normalize(x, mean, variance, gamma, beta, EPS)
     dgamma, dbeta = bench.place(shape[-1]), bench.place(shape[-1])
     dx = backend.normalize_backward(dy, x, mean, variance, gamma, EPS, from_batch, dgamma, dbeta)
@@ -75,8 +71,8 @@ def test_normalize_and_its_gradients(torch, backend, bench, shape, from_batch):
 
 @pytest.mark.parametrize("from_batch", [True, False], ids=["training", "inference"])
 @pytest.mark.parametrize("scaled", [True, False], ids=["gamma", "no_gamma"])
-def test_normalize_without_gamma_or_some_gradients(torch, backend, bench, scaled, from_batch):
-    inputs, (y, dx, *sums) = problem(torch, bench, (3, 5, 4, 7), from_batch, scaled)
+def test_normalize_without_gamma_or_some_gradients(backend, bench, scaled, from_batch):
+    inputs, (y, dx, *sums) = problem(bench, (3, 5, 4, 7), from_batch, scaled)
     x, mean, variance, gamma, beta, dy = inputs
     bench.check(backend.normalize(x, mean, variance, gamma, beta, EPS), y)
     for wanted in itertools.product([False, scaled], [False, True]):

@@ -1,10 +1,10 @@
-"""Max and average pooling, against PyTorch."""
+"""Max and average pooling, against the oracle."""
 
 import numpy as np
 import pytest
 
-from tests.backends.bench import differentiate
-from tests.backends.sliding import Case, from_torch, random_case
+from tests import oracle
+from tests.backends.sliding import Case, random_case
 
 CASES = {
     "halving": Case(3, (8, 8), 32, (2, 2), (2, 2)),
@@ -22,33 +22,29 @@ CASES = {
 PADDED = ["halving_same", "overlapping", "every_cell", "random102", "random103"]
 
 
-def check_max_pool(torch, backend, bench, case, x):
-    def max_pool(x):
-        x = case.to_torch(torch, x, fill=-np.inf)
-        return from_torch(torch.nn.functional.max_pool2d(x, case.kernel, case.stride))
-
+def check_max_pool(backend, bench, case, x):
     dy = bench.normal(*case.y_shape)
-    expected_y, expected_dx = differentiate(torch, max_pool, [x], dy)
+    expected_y, expected_dx = oracle.max_pool(case, x, dy)
     y, winners = backend.max_pool(bench.input(x), case.geometry)
     bench.check_exactly(y, expected_y)
     bench.check(backend.max_pool_backward(bench.input(dy), winners, case.geometry), expected_dx)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_max_pool_and_its_gradient(torch, backend, bench, name):
-    check_max_pool(torch, backend, bench, CASES[name], bench.normal(*CASES[name].x_shape))
+def test_max_pool_and_its_gradient(backend, bench, name):
+    check_max_pool(backend, bench, CASES[name], bench.normal(*CASES[name].x_shape))
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_first_cell_wins_a_tie(torch, backend, bench, name):
+def test_the_first_cell_wins_a_tie(backend, bench, name):
     x = bench.rng.integers(-1, 2, CASES[name].x_shape).astype(float)
-    check_max_pool(torch, backend, bench, CASES[name], x)
+    check_max_pool(backend, bench, CASES[name], x)
 
 
 @pytest.mark.parametrize("name", PADDED)
-def test_padding_does_not_beat_negative_cells(torch, backend, bench, name):
+def test_padding_does_not_beat_negative_cells(backend, bench, name):
     x = -np.abs(bench.normal(*CASES[name].x_shape, mean=1e6, spread=1e3))
-    check_max_pool(torch, backend, bench, CASES[name], x)
+    check_max_pool(backend, bench, CASES[name], x)
 
 
 def test_padding_does_not_beat_minus_infinity(backend, bench):
@@ -72,18 +68,9 @@ def test_nan_travels_through_pooling_from_any_cell(backend, bench, side):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_avg_pool_and_its_gradient(torch, backend, bench, name):
+def test_avg_pool_and_its_gradient(backend, bench, name):
     case = CASES[name]
-
-    def with_padding(x):
-        x = case.to_torch(torch, x)
-        return from_torch(torch.nn.functional.avg_pool2d(x, case.kernel, case.stride))
-
-    def avg_pool(x):
-        """Dividing by the share of each window that is input leaves the padding out."""
-        return with_padding(x) / with_padding(torch.ones_like(x))
-
     x, dy = bench.normal(*case.x_shape), bench.normal(*case.y_shape)
-    y, dx = differentiate(torch, avg_pool, [x], dy)
+    y, dx = oracle.avg_pool(case, x, dy)
     bench.check(backend.avg_pool(bench.input(x), case.geometry), y)
     bench.check(backend.avg_pool_backward(bench.input(dy), case.geometry), dx)

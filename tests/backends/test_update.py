@@ -1,9 +1,10 @@
-"""Gradient clipping, and twenty steps of each optimizer beside PyTorch's."""
+"""Gradient clipping, and twenty steps of each optimizer beside the oracle's."""
 
 import numpy as np
 import pytest
 
-from cnnlab.backends.base import Segment, Tick
+from cnnlab.backends.types import Segment, Tick
+from tests import oracle
 
 STEPS = 20
 
@@ -35,68 +36,58 @@ ADAM_OPTIONS = {
 }
 
 
-def follow(torch, bench, layout, optimizer_class, options, update, steps=STEPS):
-    """Feeds the same gradients to `update` and to PyTorch, and compares the weights each step."""
+def follow(bench, layout, reference, options, update, steps=STEPS):
+    """Feeds the same gradients to `update` and the oracle, and compares the weights each step."""
     size, segments = layout
-    expected = bench.normal(size)
+    expected, states = bench.normal(size), [{} for _ in segments]
     weights = bench.state(expected)
-    # Each parameter is a view of `expected`, so PyTorch's steps show there.
-    parameters = [torch.from_numpy(expected[s.start : s.stop]) for s in segments]
-    groups = [
-        {"params": [parameter], "weight_decay": segment.weight_decay}
-        for parameter, segment in zip(parameters, segments, strict=True)
-    ]
-    optimizer = optimizer_class(groups, lr=1.0, **options)
-
     for step in range(1, steps + 1):
         lr, gradients = 0.1 / step**0.5, bench.normal(size, mean=0.3)
         gradients[::7] = 0
-        for group, segment in zip(optimizer.param_groups, segments, strict=True):
-            group["lr"] = lr * segment.lr_factor
-            group["params"][0].grad = torch.tensor(gradients[segment.start : segment.stop])
-        optimizer.step()
+        for (start, stop, factor, decay), state in zip(segments, states, strict=True):
+            w, g = expected[start:stop], gradients[start:stop]
+            reference(w, g, state, lr * factor, decay, **options)
         update(weights, bench.input(gradients), bench.backend.clock(Tick(step=step, lr=lr)))
         bench.check(weights, expected)
 
 
-def follow_sgd(torch, backend, bench, layout, options, steps=STEPS):
+def follow_sgd(backend, bench, layout, options, steps=STEPS):
     size, segments = layout
     velocity = bench.state(np.zeros(size)) if options["momentum"] else None
 
     def update(weights, gradients, clock):
         backend.sgd(weights, gradients, velocity, segments, clock, **options)
 
-    follow(torch, bench, layout, torch.optim.SGD, options, update, steps)
+    follow(bench, layout, oracle.sgd, options, update, steps)
 
 
-def follow_adam(torch, backend, bench, layout, options, decoupled, steps=STEPS):
+def follow_adam(backend, bench, layout, options, decoupled, steps=STEPS):
     size, segments = layout
     state = bench.state(np.zeros(size)), bench.state(np.zeros(size))
 
     def update(weights, gradients, clock):
         backend.adam(weights, gradients, *state, segments, clock, **options, decoupled=decoupled)
 
-    optimizer_class = torch.optim.AdamW if decoupled else torch.optim.Adam
-    follow(torch, bench, layout, optimizer_class, options, update, steps)
+    follow(bench, layout, oracle.adam, options | {"decoupled": decoupled}, update, steps)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("options", SGD_OPTIONS)
-def test_sgd_follows_pytorch(torch, backend, bench, options, layout):
-    follow_sgd(torch, backend, bench, LAYOUTS[layout], SGD_OPTIONS[options])
+def test_sgd_follows_the_oracle(backend, bench, options, layout):
+    follow_sgd(backend, bench, LAYOUTS[layout], SGD_OPTIONS[options])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("options", ADAM_OPTIONS)
 @pytest.mark.parametrize("decoupled", [False, True], ids=["adam", "adamw"])
-def test_adam_follows_pytorch(torch, backend, bench, decoupled, options, layout):
-    follow_adam(torch, backend, bench, LAYOUTS[layout], ADAM_OPTIONS[options], decoupled)
+def test_adam_follows_the_oracle(backend, bench, decoupled, options, layout):
+    follow_adam(backend, bench, LAYOUTS[layout], ADAM_OPTIONS[options], decoupled)
 
 
 @pytest.mark.parametrize("layout", [LONG, MANY], ids=["long", "many"])
-def test_long_segments_and_many_segments(torch, backend, bench, layout):
-    follow_sgd(torch, backend, bench, layout, SGD_OPTIONS["nesterov"], steps=2)
-    follow_adam(torch, backend, bench, layout, ADAM_OPTIONS["large_eps"], True, steps=2)
+def test_long_segments_and_many_segments(backend, bench, layout):
+    follow_sgd(backend, bench, layout, SGD_OPTIONS["nesterov"], steps=2)
+    follow_adam(backend, bench, layout, ADAM_OPTIONS["large_eps"], True, steps=2)
 
 
 @pytest.mark.parametrize("step", [1, 1000, 3_000_000])
@@ -120,14 +111,11 @@ def test_with_no_segments_nothing_moves(backend, bench):
 
 
 @pytest.mark.parametrize("size", [1, 63, 1000, 140_003])
-def test_clip_shortens_a_long_gradient(torch, backend, bench, size):
+def test_clip_shortens_a_long_gradient(backend, bench, size):
     values = bench.normal(size, mean=3)
-    parameter = torch.zeros(size, dtype=torch.float64)
-    parameter.grad = torch.tensor(values)
-    torch.nn.utils.clip_grad_norm_([parameter], 0.25)
     gradients = bench.state(values)
     backend.clip(gradients, 0.25)
-    bench.check(gradients, parameter.grad.numpy())
+    bench.check(gradients, oracle.clip(values, 0.25))
 
 
 @pytest.mark.parametrize("spread", [0, 1])

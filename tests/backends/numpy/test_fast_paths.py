@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 
 from cnnlab import Model
 from cnnlab import layers as L
-from cnnlab.backends.block import Affine, Block
+from cnnlab.backends.block import Affine, AffineBlock
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend, conv, im2col, pooled, threads, winograd
-from cnnlab.backends.numpy.fused import fuse
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of, fusion
-from tests.backends.bench import differentiate
-from tests.backends.sliding import Case, from_torch
+from tests import oracle
+from tests.backends.sliding import Case
 
 
 def by_taps(x, w, dy, geometry):
@@ -126,7 +125,7 @@ POOLED_CASES = {
 
 @pytest.mark.parametrize("kind", POOLED_CASES)
 @given(data=st.data(), workers=st.integers(1, 3), frozen=st.booleans())
-def test_a_convolution_into_the_pools_planes(torch, kind, data, workers, frozen):
+def test_a_convolution_into_the_pools_planes(kind, data, workers, frozen):
     case = data.draw(POOLED_CASES[kind])
     pool = Geometry.of(case.geometry.output, (2, 2), (2, 2), "valid")
     generator = np.random.default_rng(0)
@@ -136,19 +135,19 @@ def test_a_convolution_into_the_pools_planes(torch, kind, data, workers, frozen)
         x, w = x.round(), w.round()
     dw, db = (None, None) if frozen else (np.empty_like(w), np.empty_like(b))
 
-    def layers(x, w, b):
-        z = torch.nn.functional.conv2d(case.to_torch(torch, x), w.permute(0, 3, 1, 2), b)
-        return from_torch(torch.nn.functional.max_pool2d(z.relu(), 2))
-
     with pytest.MonkeyPatch.context() as patch, threads.working(workers):
         patch.setattr(winograd, "wins", lambda *_: True)
         patch.setattr(threads, "CHUNK_VALUES", 3000)
-        block = fuse(Block(Affine(w, b, dw, db, case.geometry), function="relu", pool=pool))
+        stages = AffineBlock(Affine(w, b, dw, db, case.geometry), pool, function="relu")
+        block = NumpyBackend("fp64").fuse(stages)
         y, saved = block.forward(x, training=True, learning=True)
         dx = block.backward(dy, saved, need_dx=True)
         np.testing.assert_array_equal(block.forward(x, training=False, learning=False)[0], y)
         assert isinstance(block._convolution(w, case.count), kind)
-    expected = differentiate(torch, layers, [x, w, b], dy)
+    z = oracle.conv(case, x, w, b, np.zeros(case.y_shape))[0]
+    halving = Case(case.count, case.geometry.output, len(w), (2, 2), (2, 2))
+    pooled_y, dz = oracle.max_pool(halving, np.maximum(z, 0), dy)
+    expected = pooled_y, *oracle.conv(case, x, w, b, dz * (z > 0))[1:]
     for found, wanted in zip((y, dx, dw, db), expected, strict=True):
         if found is not None:
             np.testing.assert_allclose(found, wanted, atol=1e-9)

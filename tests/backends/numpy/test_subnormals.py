@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.base import Segment, Tick
 from cnnlab.backends.numpy import update
+from cnnlab.backends.types import Segment, Tick
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])

@@ -1,0 +1,144 @@
+"""Every op from its definition, in float64 NumPy, with no thought of speed.
+
+The op tests hold each backend against this, so they need no PyTorch. It shares no code with cnnlab,
+and test_oracle.py holds it against PyTorch in turn. An op that takes dy returns (y, the gradient of
+Σ y·dy by each input).
+"""
+
+import numpy as np
+
+# ---- Windows. A `case` is a Case from backends/sliding.py. ----
+
+
+def _padded(x, case, fill=0.0):
+    return np.pad(x, [(0, 0), case.margins(0), case.margins(1), (0, 0)], constant_values=fill)
+
+
+def _unpadded(x, case):
+    (top, _), (left, _) = case.margins(0), case.margins(1)
+    return x[:, top : top + case.input[0], left : left + case.input[1]]
+
+
+def _taps(padded, case):
+    """For each place (r, s) in the window, a view of the cell there in every window."""
+    for r, s in np.ndindex(case.kernel):
+        ends = (padded.shape[1] - case.kernel[0] + r + 1, padded.shape[2] - case.kernel[1] + s + 1)
+        yield (r, s), padded[:, r : ends[0] : case.stride[0], s : ends[1] : case.stride[1]]
+
+
+def conv(case, x, w, b, dy):
+    padded = _padded(x, case)
+    y, dx, dw = np.zeros_like(dy), np.zeros_like(padded), np.zeros_like(w)
+    for ((r, s), cells), (_, dcells) in zip(_taps(padded, case), _taps(dx, case), strict=True):
+        y += np.tensordot(cells, w[:, r, s].T, 1)
+        dcells += np.tensordot(dy, w[:, r, s], 1)
+        dw[:, r, s] = np.tensordot(dy, cells, [(0, 1, 2), (0, 1, 2)])
+    return y + b, _unpadded(dx, case), dw, dy.sum(axis=(0, 1, 2))
+
+
+def dense(x, w, b, dy):
+    return x @ w.T + b, dy @ w, dy.T @ x, dy.sum(axis=0)
+
+
+def max_pool(case, x, dy):
+    """The first of a window's largest cells wins."""
+    padded = _padded(x, case, fill=-np.inf)
+    windows, dx = np.stack([cells for _, cells in _taps(padded, case)]), np.zeros_like(padded)
+    for index, (_, dcells) in enumerate(_taps(dx, case)):
+        dcells += dy * (windows.argmax(axis=0) == index)
+    return windows.max(axis=0), _unpadded(dx, case)
+
+
+def avg_pool(case, x, dy):
+    def window_sums(values):
+        return sum(cells for _, cells in _taps(_padded(values, case), case))
+
+    inside, dx = window_sums(np.ones_like(x)), _padded(np.zeros_like(x), case)
+    for _, dcells in _taps(dx, case):
+        dcells += dy / inside
+    return window_sums(x) / inside, _unpadded(dx, case)
+
+
+# ---- Other layers ----
+
+
+def batch_norm(x, gamma, beta, dy, eps, running=None):
+    """With no `running` (mean, variance) it takes the batch's. The chain rule goes step by step."""
+    others = tuple(range(x.ndim - 1))
+    mean, variance = running or (x.mean(axis=others), x.var(axis=others))
+    centred, sigma = x - mean, np.sqrt(variance + eps)
+    dx = dy * gamma / sigma
+    if not running:
+        dvariance = -0.5 * (dy * gamma * centred).sum(axis=others) / sigma**3
+        dx = dx + dvariance * 2 * centred / (x.size / x.shape[-1])
+        dx = dx - dx.mean(axis=others)
+    y = gamma * centred / sigma + beta
+    return y, dx, (dy * centred / sigma).sum(axis=others), dy.sum(axis=others)
+
+
+ACTIVATIONS = {
+    "relu": lambda x, slope: np.where(x.real > 0, x, 0),
+    "leaky_relu": lambda x, slope: np.where(x.real > 0, x, slope * x),
+    "gelu": lambda x, slope: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "sigmoid": lambda x, slope: (1 + np.tanh(x / 2)) / 2,
+    "tanh": lambda x, slope: np.tanh(x),
+}
+
+
+def activation(function, x, dy, slope=0.0):
+    """φ(x + ih) = φ(x) + ih φ′(x) for a tiny h, so no derivative needs to be written down."""
+    both = ACTIVATIONS[function](x + 1e-30j, slope)
+    return ACTIVATIONS[function](x, slope), dy * both.imag / 1e-30
+
+
+def _log_softmax(x):
+    shifted = x - x.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def softmax(x, dy):
+    y = np.exp(_log_softmax(x))
+    jacobian = y[..., None] * (np.eye(x.shape[-1]) - y[..., None, :])
+    return y, (dy[..., None] * jacobian).sum(axis=-2)
+
+
+def product(x, group, dy):
+    factors = x.reshape(*dy.shape, group)
+    others = [np.delete(factors, i, axis=-1).prod(axis=-1) for i in range(group)]
+    return factors.prod(axis=-1), (dy[..., None] * np.stack(others, axis=-1)).reshape(x.shape)
+
+
+def loss(kind, z, t, smoothing=0.0, class_weights=1.0):
+    """The sum of the samples' losses, and its gradient. The targets t are values (N, K)."""
+    if kind == "quadratic":
+        return np.square(z - t).sum() / 2, z - t
+    if kind == "binary_cross_entropy":
+        total = (t * np.logaddexp(0, -z) + (1 - t) * np.logaddexp(0, z)).sum()
+        return total, ACTIVATIONS["sigmoid"](z, 0) - t
+    assert kind == "cross_entropy"
+    a, log_p = class_weights * ((1 - smoothing) * t + smoothing / z.shape[1]), _log_softmax(z)
+    return -(a * log_p).sum(), np.exp(log_p) * a.sum(axis=1, keepdims=True) - a
+
+
+# ---- Updates. Each changes w in place, and keeps its running averages in the dict `state`. ----
+
+
+def clip(gradients, max_norm):
+    return gradients * min(1, max_norm / (np.linalg.norm(gradients) + 1e-6))
+
+
+def sgd(w, g, state, lr, weight_decay, momentum, nesterov):
+    g = g + weight_decay * w
+    v = state["v"] = momentum * state.get("v", 0) + g
+    w -= lr * (g + momentum * v if nesterov else v)
+
+
+def adam(w, g, state, lr, weight_decay, betas, eps, decoupled):
+    if decoupled:
+        w *= 1 - lr * weight_decay
+    else:
+        g = g + weight_decay * w
+    t = state["t"] = state.get("t", 0) + 1
+    m = state["m"] = betas[0] * state.get("m", 0) + (1 - betas[0]) * g
+    v = state["v"] = betas[1] * state.get("v", 0) + (1 - betas[1]) * g * g
+    w -= lr * m / (1 - betas[0] ** t) / (np.sqrt(v / (1 - betas[1] ** t)) + eps)
