@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cnnlab.model.evaluation import evaluate_folder, predict_files
     from cnnlab.training.trainer import Trainer
 
-sys.meta_path.append(OldNames())
+sys.meta_path.insert(0, OldNames())
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,6 +1,5 @@
 """cnnlab import"""
 
-import math
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -13,7 +12,7 @@ from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.interop import destination, pytorch
 from cnnlab.model import model_file
 from cnnlab.model.targets import check_outputs
-from cnnlab.support.errors import InputError, OptionError
+from cnnlab.support.errors import InputError, under
 
 
 def run(arguments: Namespace) -> None:
@@ -43,12 +42,9 @@ def run(arguments: Namespace) -> None:
 
 
 def _own_classes(config: Config) -> list[str] | None:
-    classes, outputs = config.data and config.data.classes, math.prod(config.network.output_shape)
-    if not classes:
-        return None
-    if len(classes) != max(outputs, 2):  # one output tells two classes apart
-        problem = f"there are {len(classes)} names for {outputs} outputs. Name each, in order."
-        raise OptionError(problem, "data", "classes")
+    classes = (config.data and config.data.classes) or None
+    with under("data", "classes"):
+        config.network.check_names(classes)
     return classes
 
 

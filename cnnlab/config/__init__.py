@@ -7,8 +7,9 @@ from typing import Any
 
 from cnnlab.config import overrides as override
 from cnnlab.config.places import Places
-from cnnlab.config.reader import read_file
+from cnnlab.config.reader import read_content, read_file
 from cnnlab.config.schema import Config
+from cnnlab.layers.kinds import as_saved
 from cnnlab.support import resources
 from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.files import as_path
@@ -17,6 +18,8 @@ from cnnlab.support.options import show
 __all__ = ["Config", "Places", "Source", "load_config"]
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
+
+HEADER = b"# Written by cnnlab. Running this config repeats the run.\n"
 
 
 def load_config(
@@ -28,10 +31,10 @@ def load_config(
             f'overrides is a dict such as {{"train.epochs": 3}}, not {show(overrides)}.'
         )
     if isinstance(source, Mapping):
-        data, places, folder = dict(source), Places({(): "config"}), Path()
+        data, places, folder, content = dict(source), Places({(): "config"}), Path(), b""
     else:
         path = _find(source)
-        data, places = read_file(path)
+        data, places = read_content(content := read_file(path), str(path))
         if not isinstance(data, dict):
             problem = "is empty" if data is None else "is not a set of 'key: value' lines"
             raise InputError(f"{path}: {problem}. `cnnlab configs cnn4` prints one to start from.")
@@ -42,7 +45,7 @@ def load_config(
     for key, value in (overrides or {}).items():
         override.apply(data, key, value, places)
     try:
-        with places.blame():
+        with places.blame(), as_saved(content.startswith(HEADER)):
             config = Config.parse(data)
     except RecursionError as error:  # a file's depth was checked as it was read, but not a dict's
         raise InputError("config: nests too deeply, or holds itself.") from error

@@ -17,6 +17,7 @@ from cnnlab.config.schema import Config
 from cnnlab.data.source import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
+from cnnlab.layers.kinds import plain_names
 from cnnlab.support.options import Choice, Options
 
 Schema = dict[str, Any]
@@ -70,7 +71,7 @@ def _option(option: Field[Any], hint: Any) -> Schema:
 
 def _choice(family: type[Choice]) -> Schema:
     """`adam`, or `{name: adam, lr: 0.1}`."""
-    forms = _bare_names(family)
+    forms = _bare_names(family.kinds)
     for kind, member in family.kinds.items():
         form = _mapping(member)
         form.update(type="object", required=["name", *_required(member)])
@@ -81,7 +82,7 @@ def _choice(family: type[Choice]) -> Schema:
 
 def _layer() -> Schema:
     """`kind`, or a mapping whose one key is the kind."""
-    kinds = Layer.kinds | Layer.names()
+    kinds = Layer.kinds | plain_names(Layer.kinds)
     with_options = {
         "type": "object",
         "properties": {kind: _layer_options(member) for kind, member in kinds.items()},
@@ -89,7 +90,7 @@ def _layer() -> Schema:
         "minProperties": 1,
         "maxProperties": 1,
     }
-    return {"anyOf": [*_bare_names(Layer), with_options]}
+    return {"anyOf": [*_bare_names(kinds), with_options]}
 
 
 def _layer_options(member: type[Layer]) -> Schema:
@@ -101,10 +102,9 @@ def _layer_options(member: type[Layer]) -> Schema:
     return {**_description(member), "anyOf": [options["properties"][first[0]], options]}
 
 
-def _bare_names(family: type[Choice]) -> list[Schema]:
-    """The kinds that need no option."""
-    kinds = (family.kinds | family.names()).items()
-    return [{"const": kind, **_description(cls)} for kind, cls in kinds if not _required(cls)]
+def _bare_names(kinds: dict[str, Any]) -> list[Schema]:
+    """Those that need no option."""
+    return [{"const": kind, **_description(c)} for kind, c in kinds.items() if not _required(c)]
 
 
 def _required(cls: type[Options]) -> list[str]:

@@ -22,13 +22,12 @@ TAG = "tag:yaml.org,2002:"
 PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge", "seq", "map"}
 
 
-def read_file(path: Path) -> tuple[Any, Places]:
+def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from error
-    return read_content(content, str(path))
 
 
 def read_content(content: bytes, name: str) -> tuple[Any, Places]:

@@ -9,7 +9,7 @@ from cnnlab.data import download
 from cnnlab.data.cifar_files import PIXEL_BYTES, Cifar, Contents
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.support.errors import InputError
-from cnnlab.support.log import log
+from cnnlab.support.log import warn
 
 # The Python editions are the ones to download, since they alone have a fast mirror.
 MIRRORS = [
@@ -119,4 +119,4 @@ def _keep_unpacked(cifar: Cifar, contents: Contents, folder: Path) -> None:
                 (draft / name).write_bytes(content)
             draft.rename(folder)
     except OSError as error:
-        log.warning("Not keeping %s unpacked in %s: %s.", cifar.title, folder, error.strerror)
+        warn(f"Not keeping {cifar.title} unpacked in {folder}: {error.strerror}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError
-from cnnlab.support.log import log
+from cnnlab.support.log import tell
 
 TIMEOUT_SECONDS = 30.0  # of silence from a server; a slow download may take as long as it needs
 
@@ -76,7 +76,7 @@ def _try_download(url: str, sha256: str, target: Path) -> str | None:
     """Return why the download failed, or None if `target` now holds the right file."""
     import pooch
 
-    log.info("Downloading %s", url)
+    tell(f"Downloading {url}")
     pooch.get_logger().setLevel("WARNING")  # or it would repeat that line
     downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
     try:

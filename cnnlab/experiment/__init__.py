@@ -22,7 +22,7 @@ from cnnlab.report.record import Record
 from cnnlab.support.cluster import Cluster, joined
 from cnnlab.support.errors import Error, InputError, RunError
 from cnnlab.support.files import as_path
-from cnnlab.support.log import log
+from cnnlab.support.log import warn
 from cnnlab.training import checkpoint, run_folder, tensorboard
 from cnnlab.training.history import History, best_epoch
 from cnnlab.training.interruption import Interruption
@@ -99,7 +99,7 @@ def _run(config: Config, loop: Loop, dataset: Dataset, folder: Path, quiet: bool
             progress = Progress(config.train.epochs, quiet)
             progress.note(_introduction(loop, dataset, folder))
             for note in dataset.notes:  # even when quiet: they say what was left out
-                log.warning("note: %s", note)
+                warn(f"note: {note}")
             logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
             _train(config, loop, dataset, [recorder, *logs, progress, interruption])
         with cluster.all_or_none():
@@ -152,8 +152,8 @@ def _write_report(record: Record) -> None:
         write_report(record)
     except Exception as error:
         cause = str(error) if isinstance(error, Error) else f"{error!r}."
-        log.warning("warning: the model is saved, but its report could not be written: %s", cause)
-        log.warning("To try again: cnnlab report %s", record.folder)
+        warn(f"warning: the model is saved, but its report could not be written: {cause}")
+        warn(f"To try again: cnnlab report {record.folder}")
 
 
 def _introduction(loop: Loop, dataset: Dataset, folder: Path) -> str:

@@ -11,7 +11,7 @@ from cnnlab.support.options import Number
 @dataclass
 class Activation(Layer):
     kind: ClassVar[Function]
-    keeps_features = True
+    has_own_values, keeps_features = False, True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         y = ctx.ops.activate(self.kind, x, self.negative_slope())
@@ -63,7 +63,7 @@ class Tanh(Activation, kind="tanh"):
 class Softmax(Layer, kind="softmax"):
     """Turns scores into probabilities, along the last axis."""
 
-    keeps_features = True
+    has_own_values, keeps_features = False, True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         """yₖ = exp xₖ / Σⱼ exp xⱼ"""

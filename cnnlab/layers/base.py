@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock, Shape
 from cnnlab.layers.initialization import Init
-from cnnlab.layers.kinds import FIRST_KINDS, PREFIX, is_reading_saved_file
+from cnnlab.layers.kinds import FIRST_KINDS, exact_name, find
 from cnnlab.layers.parameters import Parameter
 from cnnlab.support.errors import InputError, OptionError, under
 from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show, spelling
@@ -67,6 +67,7 @@ class Layer(Choice, family="kind of layer"):
 
     name: Name | None = field(default=None, kw_only=True)
 
+    has_own_values: ClassVar[bool] = True  # False if the summary counts no activations for it
     # True if output number i still stands for input number i, as after an activation or a flatten.
     keeps_features: ClassVar[bool] = False
     built_in: ClassVar[bool] = True  # written against the ops; a user's own layer uses `ctx.xp`
@@ -121,21 +122,11 @@ class Layer(Choice, family="kind of layer"):
         super().__init_subclass__()
         if kind:
             cls.kind = kind
-            cls.kinds[cls.exact_kind()] = cls
+            cls.kinds[exact_name(cls)] = cls
 
     @classmethod
-    def exact_kind(cls) -> str:
-        """The name that can mean no other class. kinds.py explains it."""
-        return PREFIX + cls.kind if cls.built_in and cls.kind not in FIRST_KINDS else cls.kind
-
-    @classmethod
-    def names(cls) -> dict[str, Any]:
-        """A user's own kinds come before the later built-ins, so that `lookup` finds them first."""
-        names = {kind: one for kind, one in cls.kinds.items() if not kind.startswith(PREFIX)}
-        if not is_reading_saved_file.get():
-            for member in cls.kinds.values():
-                names.setdefault(member.kind, member)
-        return names
+    def lookup(cls, name: Any) -> type[Self]:
+        return find(cls.kinds, name)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -161,11 +152,7 @@ class Layer(Choice, family="kind of layer"):
                 "further than its kind."
             )
         ((kind, options),) = data.items()
-        try:
-            member = cls.kinds.get(kind) or cls.lookup(kind)
-        except OptionError as error:
-            error.problem += " For a layer of your own, --import the file that defines it."
-            raise
+        member = cls.lookup(kind)
         with under(kind):
             if not isinstance(options, dict | None):
                 options = member.spell_out(options)
@@ -181,7 +168,7 @@ class Layer(Choice, family="kind of layer"):
 
     def plain(self) -> Any:
         options = {key: value for key, value in Options.plain(self).items() if value is not None}
-        return {self.exact_kind(): options} if options else self.exact_kind()
+        return {exact_name(self): options} if options else exact_name(self)
 
 
 @dataclass

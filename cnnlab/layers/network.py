@@ -1,5 +1,6 @@
 """A list of layers with their names and shapes worked out. It holds no weights yet."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -38,6 +39,11 @@ class Network:
             _check_whitening(self.layers)
             self.output_shape = build_all(self.layers, self.input_shape)
         self.parameters = [p for layer in walk(self.layers) for p in layer.parameters]
+        self.class_count = max(math.prod(self.output_shape), 2)  # one output tells two apart
+
+    def check_names(self, classes: list[str] | None) -> None:
+        if classes is not None and len(classes) != self.class_count:
+            raise OptionError(f"there are {len(classes)} names for {self.class_count} classes.")
 
 
 def _check_whitening(layers: list[Layer]) -> None:

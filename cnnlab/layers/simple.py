@@ -13,7 +13,7 @@ from cnnlab.support.randomness import stream_key
 class Flatten(Layer, kind="flatten"):
     """A map as a vector, in height, width, channel order. No value moves."""
 
-    keeps_features = True
+    has_own_values, keeps_features = False, True
 
     def build(self, shape: Shape) -> Shape:
         return (math.prod(shape),)
@@ -30,7 +30,7 @@ class Dropout(Layer, kind="dropout"):
     """In training, zeroes a random share of the values and scales the rest to keep the mean."""
 
     rate: Share = 0.5
-    keeps_features = True
+    has_own_values, keeps_features = False, True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         """y = x · mask / (1 − rate)"""
@@ -52,7 +52,7 @@ class Scale(Layer, kind="scale"):
     """y = factor · x, and so ∂L/∂x = factor · dy."""
 
     factor: Number
-    keeps_features = True
+    has_own_values, keeps_features = False, True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         return ctx.ops.scale(x, self.factor)

@@ -29,7 +29,7 @@ from cnnlab.model import fusion, memory
 from cnnlab.model.inference import Batch, infer
 from cnnlab.model.model_file import Description, ModelFile
 from cnnlab.model.targets import as_targets, check_outputs
-from cnnlab.support.errors import InputError, RunError, under
+from cnnlab.support.errors import RunError, under
 from cnnlab.support.options import Flag, Seed, checked
 
 
@@ -96,9 +96,8 @@ class ModelCore:
         write_all(self.ops, self.parameters.values, tensors)
 
     def state(self) -> ModelFile:
-        outputs = max(math.prod(self.network.output_shape), 2)
-        if self.classes is not None and len(self.classes) != outputs:
-            raise InputError(f"classes has {len(self.classes)} names for {outputs} classes.")
+        with under("classes"):
+            self.network.check_names(self.classes)
         settings = (self.precision, self.seed, self.classes, self.preprocessing, self.data)
         description = Description(self.network.architecture, self.loss, *settings)
         return ModelFile(description, self.weights())

@@ -1,6 +1,5 @@
 """Using a saved model: scoring it on a test set, and classifying image files."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -21,7 +20,7 @@ from cnnlab.model.inference import Batch
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 from cnnlab.support.files import as_path
-from cnnlab.support.log import log
+from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
 
 FILES_AT_ONCE = 64
@@ -36,8 +35,8 @@ def load_with_test_set(
     for key in overrides:
         if key.split(".")[0] == "test_augment":
             raise InputError(f"{key} has a flag of its own: --test-augment '{{flip: true}}'.")
-        if key.split(".")[0] not in ("data", "backend", "precision"):
-            raise InputError(f"{key} is fixed by the model. Set data, backend or precision.")
+        if key.split(".")[0] not in ("data", "backend", "precision", "fuse"):
+            raise InputError(f"{key} is fixed by the model. Set data, backend, precision or fuse.")
     file = model_file.find(as_path(path))
     content = model_file.read(file)
     saved = {key: content.description.plain()[key] for key in ("model", "data")}
@@ -50,6 +49,7 @@ def load_with_test_set(
     model = from_file(
         file, content, config.backend, config.precision if "precision" in overrides else None
     )
+    core_of(model).plan(config.fuse)
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
@@ -228,7 +228,7 @@ def _image_files(path: Path) -> list[Path]:
 
 def _tell(notes: list[str]) -> None:
     for note in notes:
-        log.warning("note: %s", note)
+        warn(f"note: {note}")
 
 
 def predicts_values(model: Model) -> bool:
@@ -242,5 +242,4 @@ def by_class(predictions: np.ndarray) -> np.ndarray:
 
 
 def class_names(model: Model) -> list[str]:
-    count = max(math.prod(core_of(model).network.output_shape), 2)
-    return model.classes or [str(label) for label in range(count)]
+    return model.classes or [str(label) for label in range(core_of(model).network.class_count)]

@@ -20,7 +20,7 @@ def parameter_values(network: Network, extra_copies: int = 0) -> int:
 def sample_values(network: Network, training: bool) -> int:
     """The values alive at once for each sample of a batch. Training keeps every layer's."""
     sizes = [
-        math.prod(layer.output_shape) for layer in walk(network.layers) if not layer.keeps_features
+        math.prod(layer.output_shape) for layer in walk(network.layers) if layer.has_own_values
     ]
     sizes.append(math.prod(network.input_shape))
     return WORKING_COPIES * max(sizes) + (sum(sizes) if training else 0)

@@ -4,7 +4,6 @@ docs/resuming.md gives the format, and docs/limits.md the limits. Reading one ne
 """
 
 import json
-import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -217,9 +216,8 @@ def _check_parts_agree(content: ModelFile) -> None:
         network = Network(description.model)  # shapes only
     # So a model never takes much more memory than its file does.
     require_fit(content.tensors, {one.name: one.shape for one in network.parameters})
-    outputs = max(math.prod(network.output_shape), 2)  # one output tells two classes apart
-    if description.classes is not None and len(description.classes) != outputs:
-        raise InputError(f"it has {len(description.classes)} names for {outputs} classes.")
+    with under("classes"):
+        network.check_names(description.classes)
     if normalization := description.preprocessing.normalization:
         with under("preprocessing", "normalization"):
             normalization.check_channels(network.input_shape[-1])

@@ -80,7 +80,7 @@ def _rows(layers: Sequence[Layer]) -> Iterator[Row]:
         yield Row(
             name=str(layer.name),
             output_shape=list(layer.output_shape),
-            activations=0 if layer.keeps_features else math.prod(layer.output_shape),
+            activations=math.prod(layer.output_shape) if layer.has_own_values else 0,
             weights=sum(p.size for p in learned) - biases,
             biases=biases,
             macs=layer.macs(),

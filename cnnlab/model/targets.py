@@ -51,7 +51,7 @@ def as_targets(
         )
     yes_or_no = y.dtype.kind != "f" and y.min() >= 0 and y.max() <= 1
     if one_each and (outputs > 1 or yes_or_no):
-        return _as_labels(y.reshape(count), max(outputs, 2), name)
+        return _as_labels(y.reshape(count), network.class_count, name)
     y = as_finite(y.reshape(count, outputs), dtype, name)
     if not isinstance(loss, Quadratic) and (y.min() < 0 or y.max() > 1):
         raise InputError(

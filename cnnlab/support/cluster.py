@@ -15,7 +15,7 @@ import numpy as np
 
 from cnnlab.support import machine
 from cnnlab.support.errors import Error, InputError, RunError
-from cnnlab.support.log import log
+from cnnlab.support.log import warn
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class MpiCluster(Cluster):
 
     def require_in_step(self) -> None:
         if self.out_of_step:
-            log.error("error: rank %s failed alone, so the job must end.", self.rank)
+            warn(f"error: rank {self.rank} failed alone, so the job must end.")
             self._world.Abort(1)
 
 

@@ -14,7 +14,16 @@ class _StandardError(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
-log = logging.getLogger("cnnlab")
-log.addHandler(_StandardError())
-log.setLevel(log.level or logging.INFO)  # unless the program has set one already
-log.propagate = False  # a handler on the root logger would say everything a second time
+_logger = logging.getLogger("cnnlab")
+_logger.addHandler(_StandardError())
+_logger.setLevel(_logger.level or logging.INFO)  # unless the program has set one already
+_logger.propagate = False  # a handler on the root logger would say everything a second time
+
+
+def tell(text: str, level: int = logging.INFO) -> None:
+    _logger.disabled = False  # logging's dictConfig turns off every logger that it does not name
+    _logger.log(level, text)
+
+
+def warn(text: str) -> None:
+    tell(text, logging.WARNING)

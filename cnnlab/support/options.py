@@ -99,17 +99,8 @@ class Choice(Options):
             cls.kinds[kind] = cls
 
     @classmethod
-    def names(cls) -> dict[str, Any]:
-        """The members by the names that a user types."""
-        return cls.kinds
-
-    @classmethod
     def lookup(cls, name: Any) -> type[Self]:
-        names = cls.names()
-        for kind, member in names.items():
-            if spelling(kind) == spelling(str(name)):
-                return member
-        raise OptionError(f"{show(name)} is not a {cls.family}. {suggest(str(name), names)}")
+        return look_up(cls.kinds, name, cls.family)
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -123,6 +114,13 @@ class Choice(Options):
 
     def plain(self) -> Any:
         return {"name": self.kind, **super().plain()}
+
+
+def look_up(members: dict[str, Any], name: Any, family: str) -> Any:
+    for kind, member in members.items():
+        if spelling(kind) == spelling(str(name)):
+            return member
+    raise OptionError(f"{show(name)} is not a {family}. {suggest(str(name), members)}")
 
 
 def spelling(name: str) -> str:

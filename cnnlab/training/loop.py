@@ -95,7 +95,7 @@ class Loop:
     def restore(self, saved: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
         """The opposite of `state`."""
         for key, now in self.fingerprints.items():
-            if (was := saved.get(key, now)) != now:  # format 1 has only the first
+            if (was := saved.get(key, now)) != now:  # a file of format 1 lacks some of them
                 raise InputError(f"the data has changed, from {was} to {now}.")
         self.step.restore(tensors)
         self.steps_done = checked("steps", Whole, saved["steps"])

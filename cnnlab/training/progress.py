@@ -2,7 +2,7 @@
 
 from tqdm import tqdm
 
-from cnnlab.support.log import log
+from cnnlab.support.log import tell
 from cnnlab.training.history import Row
 from cnnlab.training.listener import Listener
 
@@ -16,7 +16,7 @@ class Progress(Listener):
 
     def note(self, text: str) -> None:
         if not self.quiet:
-            log.info(text)
+            tell(text)
 
     def epoch_begins(self, epoch: int, samples: int) -> None:
         self.bar = tqdm(

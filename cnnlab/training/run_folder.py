@@ -12,13 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cnnlab.config import Config, load_config
+from cnnlab.config import HEADER, Config, load_config
 from cnnlab.config.reader import read_content
 from cnnlab.model import model_file
 from cnnlab.model.model_file import BEST, LAST, reading
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import write_atomically
-from cnnlab.support.log import log
+from cnnlab.support.log import warn
 from cnnlab.training import checkpoint
 from cnnlab.training.history import Row, best_epoch
 from cnnlab.training.listener import Listener
@@ -26,7 +26,6 @@ from cnnlab.training.loop import Loop
 
 CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
 REPORT, FIGURES = "report.html", "figures"
-HEADER = b"# Written by cnnlab. Running this config repeats the run.\n"
 SAVE_SECONDS = 180  # the most work that a crash in a long epoch can cost
 
 
@@ -128,7 +127,7 @@ def locked(folder: Path) -> Iterator[None]:
         except BlockingIOError as error:
             raise InputError(f"{folder}: another run is writing to it right now.") from error
         except OSError as error:
-            log.warning("warning: %s cannot be locked: %s.", folder, error.strerror)
+            warn(f"warning: {folder} cannot be locked: {error.strerror}.")
         yield
     finally:
         os.close(descriptor)

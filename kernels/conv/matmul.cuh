@@ -12,7 +12,7 @@
 // - The next slabs are on their way from global memory while the current ones are multiplied.
 //   They land in a second buffer, so a step needs one barrier.
 // - Accesses are 16 bytes wide where the channel counts allow, and nothing in the loop divides.
-// - Where there are too few tiles to fill the chip, blocks along z each take a share of the depth
+// - Where there are too few tiles to fill the chip, blocks along z each take a part of the depth
 //   and write a result of their own. sums.cu then adds those up.
 //
 // tiles.py defines these when it compiles a kernel:
@@ -176,7 +176,7 @@ __device__ __forceinline__ void store_sums(
     }
 }
 
-// Computes tile blockIdx.x over share blockIdx.z of the depth.
+// Computes tile blockIdx.x over part blockIdx.z of the depth.
 template <class A, class B, class Result>
 __device__ __forceinline__ void multiply(
     const A& a, const B& b, const Result& result, int rows, int columns, int depth) {

@@ -7,7 +7,7 @@
 // - Loads run ahead at both levels. While one slab is multiplied, the next ones are on their way
 //   from global memory. While one slice of 16 depths is multiplied, the next is read from its slab.
 // - The sums leave through shared memory, which sorts them into whole rows for global memory.
-// - Where there are too few tiles to fill the chip, blocks along z each take a share of the depth
+// - Where there are too few tiles to fill the chip, blocks along z each take a part of the depth
 //   and write a result of their own. conv_finish.cu then adds those up.
 //
 // mma_tiles.py defines these when it compiles a kernel:
@@ -116,8 +116,8 @@ __device__ __forceinline__ void await_next_stage() {
     __syncthreads();
 }
 
-// Computes the tile over share blockIdx.z of the depth, and leaves it on the tile_board.
-// `sums_of_a`, unless null, gets the sum of each row of A over that share.
+// Computes the tile over part blockIdx.z of the depth, and leaves it on the tile_board.
+// `sums_of_a`, unless null, gets the sum of each row of A over that part.
 template <class A, class B>
 __device__ __forceinline__ void multiply(
     const A& a, const B& b, const Tile& tile, int depth, float* sums_of_a = nullptr) {

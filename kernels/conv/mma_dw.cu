@@ -5,7 +5,7 @@
 #include "mma.cuh"
 #include "patches.cuh"
 
-// dw is (gridDim.z, K, R, S, C) and db is (gridDim.z, K): a result for each share of the depth.
+// dw is (gridDim.z, K, R, S, C) and db is (gridDim.z, K): a partial for each part of the depth.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_dw(
     const real* dy, const real* x, float* dw, MAY_BE_NULL float* db, Window g) {
     Tile tile(g.K, g.R * g.S * g.C);

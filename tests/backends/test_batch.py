@@ -123,7 +123,7 @@ def test_a_crop_is_pytorchs_bilinear_sample_of_its_box(torch, backend, bench, le
     bench.check(batch, expected.permute(0, 2, 3, 1).numpy())
 
 
-# The emulator would need a history for each of the two billion bytes.
+# The emulator would fill all of the two billion bytes, which takes too long for every run.
 @pytest.mark.parametrize("backend", ["numpy", "gpu"], indirect=True)
 def test_gather_inputs_reaches_past_two_billion_values(backend, bench):
     images = np.zeros((2**31 // 3072 + 2, 32, 32, 3), np.uint8)  # untouched pages cost nothing

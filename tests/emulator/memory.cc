@@ -9,6 +9,8 @@
 //
 // An earlier launch comes before the running one, unless it is named as a rival. The stand-in card
 // names those that went to another stream, if no wait puts the two in order.
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -60,6 +62,28 @@ Region nowhere;
 Region* recent[PAGES];
 Stamp recent_launch;
 size_t shared_bytes;  // that this launch has touched
+
+// A history is up to 24 times the size of its region, so a large one takes only the pages it uses.
+constexpr size_t LARGE_HISTORY = 1 << 28;
+
+size_t history_bytes(const Region& region) {
+    return ((region.size >> region.shift) + 1) * sizeof(History);
+}
+
+void make_history(Region& region, const void* code) {
+    size_t bytes = history_bytes(region);
+    void* memory = bytes < LARGE_HISTORY ? calloc(bytes, 1)
+                                         : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (!memory || memory == MAP_FAILED) fault("the emulator is out of memory", code);
+    region.history = static_cast<History*>(memory);
+}
+
+void drop_history(Region& region) {
+    if (history_bytes(region) < LARGE_HISTORY) free(region.history);
+    else if (region.history) munmap(region.history, history_bytes(region));
+    region.history = nullptr;
+}
 
 struct Span {
     Stamp start, end;
@@ -126,22 +150,22 @@ __attribute__((noinline)) Region& look_up(uintptr_t address, size_t size, bool w
         if (shared_bytes > MAX_SHARED)
             fault(text("%zu bytes of static shared memory exceed 48 KB", shared_bytes), code);
     }
-    if (!region.history)
-        region.history = static_cast<History*>(calloc(region.size / 4 + 1, sizeof(History)));
-    if (!region.history) fault("the emulator is out of memory", code);
+    if (!region.history) {
+        if ((address | size) % 4) region.shift = 0;
+        make_history(region, code);
+    }
     return *(recent_region(address) = &region);
 }
 
 // Gives each byte a history of its own, so that threads may write neighbouring bytes.
 __attribute__((noinline)) void split_words(Region& region, const void* code) {
-    auto* bytes = static_cast<History*>(calloc(region.size, sizeof(History)));
-    if (!bytes) fault("the emulator is out of memory", code);
-    for (size_t i = 0; i < region.size; i++)
-        if (const History& word = region.history[i / 4]; word.write || word.last_read)
-            bytes[i] = word;
-    free(region.history);
-    region.history = bytes;
+    Region words = region;
     region.shift = 0;
+    make_history(region, code);
+    for (size_t i = 0; i < region.size; i++)
+        if (const History& word = words.history[i / 4]; word.write || word.last_read)
+            region.history[i] = word;
+    drop_history(words);
 }
 
 // Whether an earlier access comes before the running thread's in every order a GPU may choose.
@@ -301,8 +325,7 @@ void* allocate_global(size_t size) {
 void free_global(uintptr_t start) {
     Region& region = regions.at(start);
     region.kind = FREED;
-    free(region.history);
-    region.history = nullptr;
+    drop_history(region);
     quarantine.push_back(&region);
     quarantined_bytes += region.size + 2 * RED_ZONE;
     while (quarantined_bytes > QUARANTINE) {
@@ -320,7 +343,7 @@ void declare_variable(uintptr_t start, size_t size, bool shared, const char* nam
 
 // For the next launch. It also forgets the copies in flight of a launch that was abandoned.
 void set_dynamic_shared(size_t size) {
-    free(regions[DYNAMIC_START].history);
+    drop_history(regions[DYNAMIC_START]);
     regions[DYNAMIC_START] = {DYNAMIC_START, size, SHARED, "dynamic shared memory"};
 }
 

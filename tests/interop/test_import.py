@@ -181,7 +181,7 @@ def test_normalisation_is_never_guessed_and_the_advice_works(capsys, data):
 def test_class_names_must_match_the_outputs(capsys):
     write_config(SMALL, classes=["a", "b"])
     write_small()
-    assert "2 names for 3 outputs" in refusal(capsys)
+    assert "2 names for 3 classes" in refusal(capsys)
 
 
 # ---- Refusals ----

@@ -71,7 +71,7 @@ def test_a_saved_own_layer_never_becomes_the_built_in(forget):
     model_of("times").save("m.safetensors")
     forget()
     later_built_in()
-    with pytest.raises(Error, match=r"'times' is not a kind of layer.*--import"):
+    with pytest.raises(Error, match=r"'times' was a user's own layer.*--import"):
         cnnlab.load("m.safetensors")
     users_own()
     assert factor(cnnlab.load("m.safetensors", "numpy")) == 2
@@ -90,10 +90,20 @@ def test_a_run_resumes_only_with_the_kind_that_it_began_with(forget, tmp_path):
     cnnlab.fit(config, changes | {"train.epochs": 1}, "run")
     forget()
     later_built_in()
-    with pytest.raises(Error, match="--import"):
-        cnnlab.fit("run/config.yaml", {"train.epochs": 2}, "run", resume=True)
+    for source, folder in ("run/config.yaml", "again"), (config, "run"):
+        with pytest.raises(Error, match="--import"):
+            cnnlab.fit(source, {} if folder == "again" else changes, folder, resume=True)
     users_own()
     assert len(cnnlab.fit("run/config.yaml", {"train.epochs": 2}, "run", resume=True).history) == 2
+
+
+def test_an_own_layers_options_can_have_any_ordinary_name():
+    @dataclass
+    class Pick(Layer, kind="pick"):
+        names: list[str]
+        width: int
+
+    assert Pick(["a"], 2).plain() == {"pick": {"names": ["a"], "width": 2}}
 
 
 def test_the_schema_takes_both_names():

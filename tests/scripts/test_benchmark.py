@@ -155,7 +155,7 @@ def test_the_figures_of_a_convolution(torch):
     products = products_of(Workload("vgg16", 128))
     assert (len(products), products.total()) == (9 * 3 - 1, 13 * 3 - 1)
     direction, g = list(products)[2]
-    plan = cuda.CudaBackend(launches.Recorder(), "bf16").products.plan(direction, g)
+    plan = cuda.CudaBackend(launches.Recorder(), "bf16").convolutions.kernels.plan(direction, g)
     row = _row(direction, g, 1, Seconds(1e-4, 5e-5, 2e-4), plan, plan)
     assert row[:6] == ["32×32, 64→64, forward", "1", "100.0", "96.6", "48.3", "2.00×"]
     assert row[-1] == "193.3"

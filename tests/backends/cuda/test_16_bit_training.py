@@ -220,9 +220,9 @@ def resume(tmp_path):
     config, path = load_config("shapes")[0], tmp_path / "last.safetensors"
 
     def restored(trainer, model):
-        checkpoint.save(path, trainer, config)
+        checkpoint.save(path, trainer._loop, config)
         other = Trainer(model, optim.Adam(0.01), 16)
-        checkpoint.restore(path, other, config)
+        checkpoint.restore(path, other._loop, config)
         return other
 
     return restored
@@ -256,7 +256,7 @@ def test_a_run_resumes_with_or_without_a_loss_scale(model_in, resume):
 def test_the_self_test_covers_each_precision_and_notices_a_mismatch(monkeypatch):
     use_card(monkeypatch, (7, 5))
     wrong = {"fp32": {"fp32 dx a": 0.0}, "fp16": {"fp16 dx a": 0.0, "fp16 dw b": np.nan}}
-    monkeypatch.setattr(selftest, "differences", lambda gpu, real: wrong[gpu.precision])
+    monkeypatch.setattr(selftest, "differences", lambda gpu: wrong[gpu.precision])
     monkeypatch.setattr(selftest, "block_differences", lambda gpu: {"sum": gpu.real.epsilon})
     monkeypatch.setattr(selftest, "_gradient_difference", lambda *_: 0.01)
     monkeypatch.setattr(selftest, "_training_difference", lambda name: {"adam": 0.01}.get(name, 0))
@@ -273,6 +273,6 @@ def test_the_self_test_covers_each_precision_and_notices_a_mismatch(monkeypatch)
 
 def test_the_self_tests_networks_pass(device, monkeypatch):
     use_backend(monkeypatch, device)
-    monkeypatch.setattr(selftest, "differences", lambda gpu, real: {"tested elsewhere": 0.0})
+    monkeypatch.setattr(selftest, "differences", lambda gpu: {"tested elsewhere": 0.0})
     monkeypatch.setattr(selftest, "block_differences", lambda gpu: {"tested elsewhere": 0.0})
     assert [check for check in selftest.cuda_checks() if not check.passed] == []

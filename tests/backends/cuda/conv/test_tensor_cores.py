@@ -196,7 +196,7 @@ def test_nan_travels_through_relu_and_no_further(cores, splits):
     x, w = (gpu.upload(real.encode(values)) for values in (x, -np.ones(g.w_shape)))
     plan = cores.plan("forward", g)._replace(splits=splits)
     y, partial = cores.forward(x, w, None, g, relu=True, statistics=True, plan=plan)
-    np.testing.assert_array_equal(real.decode(gpu.download(y))[:, 0, 0, 2], [0, np.nan, 0])
+    np.testing.assert_array_equal(gpu.download(y)[:, 0, 0, 2], [0, np.nan, 0])
     assert np.isnan(gpu.download(partial)).all()
 
 
@@ -208,4 +208,4 @@ def test_an_empty_batch_has_zero_gradients(cores):
 
 def test_a_card_without_the_format_is_refused():
     with pytest.raises(ValueError, match="no tensor cores for bf16"):
-        open_cores("sm_75-bf16")
+        TensorCores(Gpu(EmulatedDevice(capability=(7, 5))), BF16)
