@@ -1,4 +1,4 @@
-# 94% on CIFAR-10 in twelve epochs: a simplified form of Keller Jordan's airbench94.
+# 94% on CIFAR-10 in eight epochs: a simplified form of Keller Jordan's airbench94_muon.
 # The network and the recipe are from https://github.com/KellerJordan/cifar10-airbench
 name: cifar10_fast
 seed: 0
@@ -44,18 +44,24 @@ model:
 
     - maxpool: 3
     - flatten
-    - dense: {units: 10, bias: false, init: uniform}
-    - scale: 0.1111111111111111  # 1/9
+    - dense: {units: 10, bias: false}
+    - scale: 0.0442
     - softmax
 
 loss: {name: cross_entropy, label_smoothing: 0.2}
 optimizer:
-  name: sgd
-  lr: 1.5
-  momentum: 0.85
-  nesterov: true
-  weight_decay: 0.00133
-  groups: [{match: "batchnorm*.bias", lr_factor: 64, decay_factor: 0.015625}]  # 1/64
-schedule: {name: linear, warmup: 0.23, start: 0.2, end: 0}
-train: {epochs: 12, batch_size: 1024, drop_last: true}
+  name: muon  # for the six 3×3 convolutions
+  lr: 0.24
+  momentum: 0.6
+  steps: 3
+  renormalize: true
+  rest:
+    name: sgd
+    lr: 10.46
+    momentum: 0.85
+    nesterov: true
+    weight_decay: 0.000382  # lr · weight_decay is 0.004, for the head and for the biases
+    groups: [{match: "batchnorm*.bias", lr_factor: 10.13, decay_factor: 0.0987}]
+schedule: {name: linear, end: 0}
+train: {epochs: 8, batch_size: 2000, drop_last: true}
 test_augment: {flip: true, shift: 1}

@@ -54,6 +54,7 @@ def _isolated(monkeypatch, tmp_path):
     """No test downloads, sees the user's data, or leaves a run in the tree."""
     monkeypatch.setenv("CNNLAB_OFFLINE", "1")
     monkeypatch.setenv("CNNLAB_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("CNNLAB_PLANS", str(tmp_path / "plans"))
     monkeypatch.delenv("CNNLAB_MIRROR", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=os.pathsep)
     monkeypatch.chdir(tmp_path)

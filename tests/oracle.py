@@ -142,3 +142,15 @@ def adam(w, g, state, lr, weight_decay, betas, eps, decoupled):
     m = state["m"] = betas[0] * state.get("m", 0) + (1 - betas[0]) * g
     v = state["v"] = betas[1] * state.get("v", 0) + (1 - betas[1]) * g * g
     w -= lr * m / (1 - betas[0] ** t) / (np.sqrt(v / (1 - betas[1] ** t)) + eps)
+
+
+def muon(w, g, state, lr, weight_decay, momentum, nesterov, steps, renormalize):
+    """w and g are matrices. Newton-Schulz is applied to the singular values themselves."""
+    v = state["v"] = momentum * state.get("v", 0) + g
+    x = g + momentum * v if nesterov else v
+    left, s, right = np.linalg.svd(x / (np.linalg.norm(x) + 1e-7), full_matrices=False)
+    for _ in range(steps):
+        s = 3.4445 * s - 4.7750 * s**3 + 2.0315 * s**5
+    if renormalize:
+        w *= np.sqrt(len(w)) / np.linalg.norm(w)
+    w -= lr * weight_decay * w + lr * (left * s) @ right

@@ -17,6 +17,8 @@ OPTIMIZERS = [
     optim.SGD(0.05, 0.9, nesterov=True, weight_decay=5e-3),
     optim.Adam(1e-2, weight_decay=1e-2),
     optim.AdamW(1e-2),
+    optim.Muon(0.02, weight_decay=0.1, groups=[optim.Group("conv2.*", 2, 0.5)]),
+    optim.Muon(0.1, 0.6, False, 3, True, optim.SGD(0.05, 0.85, groups=[optim.Group("*.bias", 4)])),
 ]
 
 
@@ -42,7 +44,9 @@ def assert_same_weights(model, twin, tolerance):
         np.testing.assert_allclose(value, twin.tensor(name), atol=tolerance, rtol=0, err_msg=name)
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=["sgd", "nesterov", "adam", "adamw"])
+@pytest.mark.parametrize(
+    "optimizer", OPTIMIZERS, ids=["sgd", "nesterov", "adam", "adamw", "muon", "muon_sgd"]
+)
 @pytest.mark.parametrize(
     ("backend", "precision", "tolerance"),
     [("numpy", "fp64", 1e-10), *((name, "fp32", 1e-4) for name in BACKENDS)],

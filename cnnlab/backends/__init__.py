@@ -1,12 +1,14 @@
 """Chooses where the arithmetic runs."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from cnnlab.backends.base import Backend
 from cnnlab.support.errors import InputError, OptionError
+from cnnlab.support.options import rule
 
 BackendName = Literal["auto", "numpy", "cuda"]
 Precision = Literal["fp32", "mixed", "bf16", "fp16", "fp64"]
+Tune = Annotated[bool | Literal["auto"], rule("true, false or auto")]
 
 
 def select(name: BackendName, precision: Precision) -> tuple[Backend, str]:

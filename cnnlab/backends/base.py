@@ -24,7 +24,19 @@ from numpy.typing import DTypeLike
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.block import Block, Fused, Norm
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.types import Array, Clock, Function, LossKind, Replay, Segment, Shape, Tick
+from cnnlab.backends.types import (
+    Array,
+    Clock,
+    Function,
+    LossKind,
+    Matrix,
+    MuonOptions,
+    Replay,
+    Segment,
+    Shape,
+    Tick,
+    Tuning,
+)
 from cnnlab.support.cluster import Cluster
 
 
@@ -92,6 +104,13 @@ class Backend(ABC):
         """
         return lambda key, work: work()
 
+    def tune(self, work: Callable[[], None], tuning: Tuning) -> dict[str, str]:
+        """Chooses how to compute the convolutions of `work`, which has no effect here.
+
+        It returns the choices, in the form that `tuning.known` takes.
+        """
+        return {}
+
     def connect(self, cluster: Cluster) -> Callable[[Array], None]:
         """A function that replaces a flat array by its sum over the ranks. All must ask at once."""
         return cluster.add_up
@@ -102,6 +121,10 @@ class Backend(ABC):
     def xp(self) -> Any:
         """NumPy, or a library like it whose arrays are in this backend's memory."""
         return np
+
+    def placeholder(self, shape: Shape) -> Array | None:
+        """While the backend only notes which ops are asked for, this stands for its result."""
+        return None
 
     def to_xp(self, array: Array) -> Any:
         """As an `xp` array of `self.dtype`. It shares the memory of one that has that type."""
@@ -337,9 +360,13 @@ class Backend(ABC):
         """The state with which a training run follows the best of the `loss_factors`, if needed.
 
         Given it as `loss_scale`, `loss` multiplies its gradient by the state's factor, and `clip`
-        and the update divide by that again. After an overflow, the update only lowers the factor.
+        and the update divide by that again.
         """
         return None
+
+    def adjust_loss_scale(self, loss_scale: Array, gradients: Array) -> None:
+        """Comes before the update. After an overflow it lowers the factor, and cancels that."""
+        raise NotImplementedError
 
     # ---- The update. Each works in place on flat buffers, with lr = clock's lr · lr_factor. ----
 
@@ -376,3 +403,16 @@ class Backend(ABC):
         loss_scale: Array | None = None,
     ) -> None:
         """Step number `clock.step` of torch.optim.Adam, or with `decoupled` of AdamW."""
+
+    @abstractmethod
+    def muon(
+        self,
+        weights: Array,
+        gradients: Array,
+        velocity: Array,
+        matrices: Sequence[Matrix],
+        clock: Clock,
+        options: MuonOptions,
+        loss_scale: Array | None = None,
+    ) -> None:
+        """One step of optim.Muon for each matrix. Newton-Schulz runs in the backend's precision."""

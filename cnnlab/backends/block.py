@@ -98,3 +98,7 @@ class Fused(ABC):
     @abstractmethod
     def backward(self, dy: Array, saved: Any, need_dx: bool) -> Array | None:
         """Writes the gradients of the block's parameters, and returns dx if it is needed."""
+
+    def backward_plus(self, ops: Any, dy: Array, saved: Any, other: Array) -> Array:
+        """`backward`, with `other` added to dx. A block may be able to do that as it stores dx."""
+        return ops.add(self.backward(dy, saved, True), other)

@@ -1,6 +1,6 @@
 """The words in which layers and backends speak to each other."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple
 
 Array = Any
@@ -37,3 +37,36 @@ class Segment(NamedTuple):
     stop: int
     lr_factor: float
     weight_decay: float
+
+
+class Matrix(NamedTuple):
+    """A convolution's filters in the flat parameter buffer, with a row for each."""
+
+    start: int
+    rows: int
+    columns: int
+    lr_factor: float
+    weight_decay: float
+
+
+class MuonOptions(NamedTuple):
+    """See optim.Muon."""
+
+    momentum: float
+    nesterov: bool
+    steps: int
+    renormalize: bool
+
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+"""a, b and c in X ← a X + (b A + c A²) X, where A = X Xᵀ."""
+
+
+class Tuning(NamedTuple):
+    """What a backend may do to find the fastest plan for each of a run's convolutions."""
+
+    mode: bool | Literal["auto"]  # the config's `tune`
+    multiply_adds: float  # of all that this process is about to train
+    known: Mapping[str, str]  # plans that must be kept, from a checkpoint or from rank 0
+    follows: bool = False  # if so it takes only those, and times nothing
+    progress: Callable[[int, int], None] = lambda done, total: None

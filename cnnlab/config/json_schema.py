@@ -18,6 +18,7 @@ from cnnlab.data.source import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
 from cnnlab.layers.kinds import plain_names
+from cnnlab.optim import Optimizer
 from cnnlab.support.options import Choice, Options
 
 Schema = dict[str, Any]
@@ -28,7 +29,8 @@ def config_schema() -> Schema:
         "$schema": "http://json-schema.org/draft-07/schema#",  # the one that editors know best
         "title": "A cnnlab config",
         **_mapping(Config),
-        "definitions": {"layer": _layer()},  # named, since a layer may hold layers
+        # These are named, since each may hold another of its own family.
+        "definitions": {"layer": _layer(), "optimizer": _choice(Optimizer)},
     }
 
 
@@ -38,8 +40,8 @@ def _value(hint: Any) -> Schema:
         return {"anyOf": [_value(choice) for choice in get_args(hint)]}
     if get_origin(hint) is list:
         return {"type": "array", "items": _value(get_args(hint)[0])}
-    if hint is Layer:
-        return {"allOf": [{"$ref": "#/definitions/layer"}]}  # a bare $ref hides a default beside it
+    if hint in (Layer, Optimizer):  # a bare $ref would hide a default beside it
+        return {"allOf": [{"$ref": f"#/definitions/{hint.__name__.lower()}"}]}
     if hint is DataSource:
         section = _mapping(DataSource)
         return {"anyOf": [section["properties"]["name"], section]}

@@ -8,7 +8,8 @@ from cnnlab.config.reader import MAX_DEPTH, read_value
 from cnnlab.layers import Layer
 from cnnlab.support.errors import InputError, Key
 
-NAMED_SECTIONS = ("data", "loss", "optimizer", "schedule")  # where `x` is short for {name: x}
+# Where `x` is short for {name: x}
+NAMED_SECTIONS = [("data",), ("loss",), ("optimizer",), ("optimizer", "rest"), ("schedule",)]
 
 
 def parse(assignments: list[str]) -> dict[str, Any]:
@@ -52,9 +53,11 @@ def _spelled_out(value: Any, key: Key) -> Any:
     in_layers = [part in ("layers", "shortcut") for part in key]
     if isinstance(value, dict) or (isinstance(value, list | tuple) and in_layers[-1]):
         return value
+    if value is None and key == ("optimizer", "rest"):
+        return {"name": "adamw"}
     if value is None or key == ("data", "normalize"):
         return {}
-    if isinstance(value, str) and key in [(section,) for section in NAMED_SECTIONS]:
+    if isinstance(value, str) and key in NAMED_SECTIONS:
         return {"name": value}
     if isinstance(value, str) and in_layers[-2:-1] == [True]:
         return {value: None}

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import yaml
 
-from cnnlab.backends import BackendName, Precision
+from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config.model_section import ModelSection
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource
@@ -41,6 +41,7 @@ class Config(Options):
     backend: BackendName = "auto"
     precision: Precision = "fp32"
     fuse: Flag = True
+    tune: Tune = "auto"
     tensorboard: Flag = False
     data: DataSource | None = None
     model: ModelSection

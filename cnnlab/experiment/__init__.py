@@ -11,7 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from cnnlab.config import Config, Source, load_config
+from cnnlab.config import Config, Source
 from cnnlab.data.class_table import class_table
 from cnnlab.data.dataset import Dataset
 from cnnlab.experiment.preparation import prepare
@@ -54,11 +54,11 @@ def fit(
     """
     with joined() as cluster, ExitStack() as locks:
         with cluster.all_or_none():
-            settings, places = load_config(config, overrides)
             folder = None if output is None else as_path(output)
             if resume and folder is None:
                 raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
             resumed = folder if resume and folder is not None and folder.is_dir() else None
+            settings, places = run_folder.load_for(resumed, config, overrides)
             if cluster.rank == 0:
                 with places.blame():
                     loop, dataset = _prepare_to_lead(settings, resumed, cluster)

@@ -49,7 +49,10 @@ def _call(
     """method(given, ctx). A user's own layer gets, and gives back, an array of `ctx.xp`."""
     if layer.built_in:
         return method(given, ctx)
-    array, expected = ctx.ops.to_xp(given), (given.shape[0], *shape)
+    expected = (given.shape[0], *shape)
+    if (placeholder := ctx.ops.placeholder(expected)) is not None:
+        return placeholder
+    array = ctx.ops.to_xp(given)
     with ctx.ops.running_layer(str(layer.name)):
         result = method(array, ctx)
     if (found := getattr(result, "shape", result)) != expected:

@@ -51,6 +51,9 @@ class Parameters:
         self.all = list(parameters)
         self.trainable = [parameter for parameter in parameters if parameter.trainable]
         self.statistics = [parameter for parameter in parameters if parameter.statistic]
+        self.filters: dict[str, Shape] = {
+            p.name: p.shape for p in self.trainable if p.for_ops and len(p.shape) == 4
+        }
         self.spans: dict[str, slice] = {}
         self.size = 0
         for parameter in self.trainable:

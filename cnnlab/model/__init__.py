@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnnlab.backends import BackendName, Precision
+from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
 from cnnlab.layers.base import Layer, Trace
 from cnnlab.layers.network import Architecture
@@ -27,6 +27,7 @@ class Model:
     """Arrays in and out are NumPy, and images are N×H×W×C, on either backend.
 
     With `fuse=False` every layer runs its own `forward` and `backward`, which is slower.
+    `tune` says whether a GPU times its convolutions' plans before it trains.
     """
 
     def __init__(
@@ -39,12 +40,14 @@ class Model:
         seed: int = 0,
         *,
         fuse: bool = True,
+        tune: bool | Literal["auto"] = "auto",
     ) -> None:
         shape = [input_shape] if isinstance(input_shape, int) else input_shape
         architecture = Architecture.parse({"input": shape, "layers": layers})
         self._core = ModelCore(
             architecture, checked("loss", Loss, loss), backend, precision, seed, fuse
         )
+        self._core.tune = checked("tune", Tune, tune)
         self._core.parameters.initialize(self._core.seed)
 
     @classmethod
@@ -141,13 +144,9 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is built anew: copied one by one, views would leave their buffer."""
-        content = self._core.state()
-        return _rebuild, (
-            content.description.plain(),
-            content.tensors,
-            self.backend,
-            self._core.fuse,
-        )
+        core, content = self._core, self._core.state()
+        saved = content.description.plain(), content.tensors
+        return _rebuild, (*saved, self.backend, core.fuse, core.tune)
 
 
 def core_of(model: Model) -> ModelCore:
@@ -170,12 +169,17 @@ def load(
 
 
 def _rebuild(
-    description: Any, tensors: dict[str, np.ndarray], backend: str, fuse: bool = True
+    description: Any,
+    tensors: dict[str, np.ndarray],
+    backend: str,
+    fuse: bool = True,
+    tune: Tune = "auto",
 ) -> Model:
     """Pickles name this function, so its name and place must stay."""
     content = ModelFile(Description.parse(description), tensors)
     model = from_file(Path("the copy"), content, backend, content.description.precision)
     core_of(model).plan(fuse)
+    core_of(model).tune = tune
     return model
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab import backends
-from cnnlab.backends import BackendName, Precision
+from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.backends.types import Array
 from cnnlab.config import Config
 from cnnlab.data.dataset import Dataset, Split
@@ -51,6 +51,7 @@ class ModelCore:
         self.ops, self.backend_note = backends.select(
             checked("backend", BackendName, backend), self.precision
         )
+        self.tune: Tune = "auto"
         self.preprocessing = Preprocessing()
         self.classes: list[str] | None = None
         self.data: Any = None  # the `data` section of the config that trained it, if one did
@@ -74,6 +75,7 @@ class ModelCore:
         if config.data is not None and isinstance(config.data.normalize, Normalization):
             self.preprocessing.normalization = config.data.normalize
         self.preprocessing.test_augment = config.test_augment
+        self.tune = config.tune
         if config.fuse != self.fuse:
             self.plan(config.fuse)
 

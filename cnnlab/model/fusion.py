@@ -71,8 +71,12 @@ class FusedResidual(Layer):
         need_dx = ctx.need_dx
         ctx.need_dx = need_dx or any(layer.learns() for layer in self.start)
         main, side = self.end.backward(dy, ctx)
-        main = backward_all(self.start, main, ctx, need_dx)
         side = backward_all(self.shortcut, side, ctx, need_dx)
+        match self.start:
+            case [FusedLayer() as first, *rest] if need_dx:  # the sum needs no pass of its own
+                main = backward_all(rest, main, ctx, need_dx)
+                return first.fused.backward_plus(ctx.ops, main, ctx.restore(first)[0], side)
+        main = backward_all(self.start, main, ctx, need_dx)
         return ctx.ops.add(main, side) if need_dx else None
 
 

@@ -21,6 +21,7 @@ MAY_CHANGE = (
     "backend",
     "precision",
     "fuse",
+    "tune",
     "tensorboard",
     "data.path",
     "model.weights",

@@ -6,6 +6,9 @@ from cnnlab.training.history import Row
 class Listener:
     """The loop calls these methods. A listener overrides those that it needs."""
 
+    def tuned(self, done: int, total: int) -> None:
+        """A GPU has timed the plans of that many of its problems. The first call says 0."""
+
     def epoch_begins(self, epoch: int, samples: int) -> None:
         """`epoch` counts from 1."""
 

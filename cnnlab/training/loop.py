@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.types import Tick
+from cnnlab.backends.types import Tick, Tuning
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.data.dataset import Split
+from cnnlab.layers.base import walk
 from cnnlab.model import memory
 from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import has_accuracy
@@ -47,6 +48,7 @@ class Loop:
         self.history = History()
         self.steps_done = 0
         self.unfinished: Unfinished | None = None  # during a pause, or after resuming from one
+        self.plans: dict[str, str] = {}  # that a GPU has timed for the convolutions
         self.cluster = Cluster()
         self.fingerprints: dict[str, str] = {}  # of a run's data, for its checkpoints
         self.listeners: list[Listener] = []
@@ -71,6 +73,7 @@ class Loop:
         with core.working():
             how = core.preprocessing, self._augment, core.seed, self._streamed(x, y)
             samples = Samples(core.ops, x, y, *how)
+            self._tune(samples, epochs)
             while len(self.history) < last:
                 row = self._epoch(samples, last, has_accuracy(y, core.loss))
                 self.step.adopt_statistics()
@@ -90,7 +93,7 @@ class Loop:
         """All that a checkpoint needs beside the model: (what goes into JSON, the tensors)."""
         unfinished = self.unfinished and self.unfinished.plain()
         place = {"steps": self.steps_done, "history": self.history, "unfinished": unfinished}
-        return self.fingerprints | place, self.step.state()
+        return self.fingerprints | place | {"plans": self.plans}, self.step.state()
 
     def restore(self, saved: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
         """The opposite of `state`."""
@@ -101,6 +104,17 @@ class Loop:
         self.steps_done = checked("steps", Whole, saved["steps"])
         self.history = History.parse(saved["history"])
         self.unfinished = checked("unfinished", Unfinished | None, saved.get("unfinished"))
+        self.plans = {**saved.get("plans", {})}
+
+    def _tune(self, samples: Samples, epochs: int) -> None:
+        def progress(done: int, total: int) -> None:
+            for listener in self.listeners:
+                listener.tuned(done, total)
+
+        each = 3 * sum(layer.macs() for layer in walk(self.core.network.layers))  # three directions
+        multiply_adds = each * samples.count * epochs / self.cluster.size
+        tuning = Tuning(self.core.tune, multiply_adds, self.plans, progress=progress)
+        self.plans = self.plans | self.step.tune(samples, self._batch_size(samples.count), tuning)
 
     def _epoch(self, samples: Samples, epochs: int, classifying: bool) -> Row:
         """Runs an epoch, or what is left of one."""
@@ -109,9 +123,8 @@ class Loop:
         positions = range(0, used, batch_size * self._training.accumulate)
         before, self.unfinished = self.unfinished or Unfinished(), None
 
-        def rate(step: int) -> float:
-            done = epoch * len(positions) + step
-            return self._optimizer.lr * self._schedule.at(done, len(positions), epochs)
+        def factor(step: int) -> float:
+            return self._schedule.at(epoch * len(positions) + step, len(positions), epochs)
 
         for listener in self.listeners:
             listener.epoch_begins(epoch + 1, used)
@@ -124,7 +137,7 @@ class Loop:
 
         for step, position in enumerate(positions[before.steps :], start=before.steps):
             self.steps_done += 1
-            tick = Tick(self.steps_done, epoch, position, rate(step))
+            tick = Tick(self.steps_done, epoch, position, self._optimizer.clock_lr * factor(step))
             self.step.run(samples, tick, min(positions.step, used - position), batch_size)
             self._between_steps(step + 1, began, classifying)
 
@@ -134,7 +147,7 @@ class Loop:
             "epoch": epoch + 1,
             "loss": loss,
             "accuracy": accuracy,
-            "lr": rate(len(positions) - 1),
+            "lr": self._optimizer.lr * factor(len(positions) - 1),
             "seconds": seconds,
             "images_per_second": used / seconds,
         }

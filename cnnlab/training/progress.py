@@ -1,5 +1,7 @@
 """What a run tells its user as it goes, on standard error."""
 
+import time
+
 from tqdm import tqdm
 
 from cnnlab.support.log import tell
@@ -7,16 +9,39 @@ from cnnlab.training.history import Row
 from cnnlab.training.listener import Listener
 
 
-class Progress(Listener):
-    """A bar during each epoch, on a terminal, and a line after it."""
+class TuningProgress(Listener):
+    """A bar while a GPU times its plans, on a terminal, and a line before and after."""
 
-    def __init__(self, epochs: int, quiet: bool) -> None:
-        self.epochs, self.quiet = epochs, quiet
+    def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
         self.bar: tqdm | None = None
 
     def note(self, text: str) -> None:
         if not self.quiet:
             tell(text)
+
+    def tuned(self, done: int, total: int) -> None:
+        if done == 0:
+            self.note(f"tuning: timing the plans of {total} products on this card")
+            self._began = time.perf_counter()
+            self.bar = tqdm(desc="tuning", total=total, leave=False, disable=self.quiet or None)
+        elif self.bar is not None:
+            self.bar.update()
+        if done == total:
+            self.close()
+            self.note(f"tuning: done in {time.perf_counter() - self._began:.1f} s")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+class Progress(TuningProgress):
+    """Also a bar during each epoch, and a line after it."""
+
+    def __init__(self, epochs: int, quiet: bool) -> None:
+        super().__init__(quiet)
+        self.epochs = epochs
 
     def epoch_begins(self, epoch: int, samples: int) -> None:
         self.bar = tqdm(
@@ -42,10 +67,6 @@ class Progress(Listener):
             parts.append(f"validation {scores}")
         parts.append(f"{row['images_per_second']:,.0f} images/s, {row['seconds']:.1f} s")
         self.note(f"epoch {row['epoch']}/{self.epochs}: {'; '.join(parts)}")
-
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
 
 
 def show_scores(loss: float, accuracy: float | None, plain_accuracy: float | None = None) -> str:

@@ -7,12 +7,13 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cnnlab.config import HEADER, Config, load_config
+from cnnlab.config import HEADER, Config, Places, Source, load_config
+from cnnlab.config.earlier import EARLIER
 from cnnlab.config.reader import read_content
 from cnnlab.model import model_file
 from cnnlab.model.model_file import BEST, LAST, reading
@@ -68,6 +69,19 @@ def _try_to_claim(folder: Path) -> bool:
     except OSError as error:
         raise InputError(f"{folder}: cannot be written to: {error.strerror}.") from error
     return True
+
+
+def load_for(
+    resumed: Path | None, source: Source, overrides: Mapping[str, Any] | None
+) -> tuple[Config, Places]:
+    """`load_config`. But a run that began with an earlier text of a shipped config keeps that."""
+    is_shipped = isinstance(source, str | Path) and not Path(source).is_file()
+    for earlier in EARLIER.get(str(source), []) if resumed and is_shipped else []:
+        with suppress(InputError):  # the run did not begin with this text
+            config, places = load_config(source, {**earlier, **(overrides or {})})
+            checkpoint.require_same_run(load_config(Path(str(resumed), CONFIG))[0], config)
+            return config, places
+    return load_config(source, overrides)
 
 
 def reopen(folder: Path, loop: Loop, config: Config) -> None:

@@ -6,14 +6,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from cnnlab.backends.types import Array, Clock, Replay, Tick
+from cnnlab.backends.types import Array, Clock, Replay, Tick, Tuning
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, walk
 from cnnlab.layers.parameters import download_all, write_all
 from cnnlab.losses import Loss, LossMeter
 from cnnlab.model.core import ModelCore
-from cnnlab.optim import Buffers, Optimizer
+from cnnlab.optim.base import Buffers, Optimizer
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
 
@@ -32,7 +32,7 @@ class Step:
         if not self.parameters.trainable:
             raise OptionError("no layer has trainable parameters.", "model", "layers")
         with under("optimizer"):
-            self.segments = optimizer.segments(self.parameters.spans)
+            self.layout = optimizer.layout(self.parameters.spans, self.parameters.filters)
         flat = (self.parameters.size,)
         self.slots = {name: self.ops.zeros(flat) for name in optimizer.slots()}
         # The step's gradient: that of its only batch, or the sum of several.
@@ -61,6 +61,20 @@ class Step:
                     "Give --backend and --precision values that suit them all."
                 )
         self.cluster, self._add_up = cluster, self.ops.connect(cluster)
+
+    def tune(self, samples: Samples, batch_size: int, tuning: Tuning) -> dict[str, str]:
+        """Chooses the plans for full batches. Rank 0 does so for all, which then round alike."""
+        cluster, size = self.cluster, len(self.cluster.share(batch_size, rank=0))
+
+        def work() -> None:
+            self._find_gradient(samples, self.ops.clock(Tick()), size, size, size)
+
+        with cluster.all_or_none():
+            plans = {} if cluster.rank else self.ops.tune(work, tuning)
+        mode, plans = cluster.broadcast((tuning.mode, plans))
+        if cluster.rank:
+            self.ops.tune(work, tuning._replace(mode=mode, known=plans, follows=True))
+        return plans
 
     def run(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """Learns from the `count` samples at the tick's position, `batch_size` at a time."""
@@ -115,8 +129,10 @@ class Step:
     def _update(self, clock: Clock) -> None:
         if self.training.clip_norm is not None:
             self.ops.clip(self.gradient, self.training.clip_norm, self.loss_scale)
+        if self.loss_scale is not None:
+            self.ops.adjust_loss_scale(self.loss_scale, self.gradient)
         buffers = Buffers(self.parameters.weights, self.gradient, self.slots, self.loss_scale)
-        self.optimizer.update(self.ops, buffers, self.segments, clock)
+        self.optimizer.update(self.ops, buffers, self.layout, clock)
 
     def _replay(self, samples: Samples, key: Hashable, work: Callable[[], None]) -> None:
         if not self.replays:

@@ -14,6 +14,7 @@ from cnnlab.support.errors import InputError
 from cnnlab.support.options import Count, Flag, checked
 from cnnlab.training.history import History
 from cnnlab.training.loop import Loop
+from cnnlab.training.progress import TuningProgress
 
 
 class Trainer:
@@ -43,6 +44,7 @@ class Trainer:
             Training(1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last),
             checked("shuffle", Flag, shuffle),
         )
+        self._loop.listeners.append(TuningProgress())
 
     @property
     def history(self) -> History:

@@ -5,6 +5,8 @@ rest. Gradient descent is quicker where all directions are alike. With the patch
 C = mean(p pᵀ) = Σ λᵢ vᵢ vᵢᵀ, the filters vᵢ / √λᵢ make it so.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -13,6 +15,7 @@ from cnnlab.model.core import ModelCore
 
 IMAGES = 5000
 PATCH_VALUES = 1 << 26  # large images or kernels make do with fewer images
+CHUNK_VALUES = 1 << 14  # of the images at a time, so that their patches stay in the cache
 FLOOR = 5e-4  # added to each λ, so that a direction with only noise is not blown up
 
 
@@ -24,17 +27,22 @@ def whiten(core: ModelCore, x: np.ndarray) -> None:
     if not np.array_equal(ops.download(first.w.value), first.w.initial_value(core.seed)):
         return  # it has been fitted, trained or loaded
     count = min(IMAGES, len(x), PATCH_VALUES // (first.macs() // first.filters) + 1)
-    images = (x[row] for row in np.arange(count) * len(x) // count)
-    scale, offset = core.preprocessing.scale_and_offset(x)
-    patches = (_patches(image * scale + offset, first.geometry.kernel) for image in images)
-    covariance = sum(p.T @ p / len(p) for p in patches) / count
-    ops.write(first.w.value, _filters(np.asarray(covariance), first.filters).reshape(first.w.shape))
+    rows = np.arange(count) * len(x) // count
+    scale, offset = (
+        values[:, None, None, None] for values in core.preprocessing.scale_and_offset(x)
+    )
+    covariance: Any = 0
+    for some in np.array_split(rows, min(count * x[0].size // CHUNK_VALUES + 1, count)):
+        planes = np.ascontiguousarray(x[some].transpose(3, 0, 1, 2)) * scale + offset
+        p = _patches(planes, first.geometry.kernel)
+        covariance += p @ p.T * (len(some) / count / p.shape[1])
+    ops.write(first.w.value, _filters(covariance, first.filters).reshape(first.w.shape))
 
 
-def _patches(image: np.ndarray, kernel: tuple[int, int]) -> np.ndarray:
-    """(places, height · width · channels): every window that lies wholly inside the image."""
-    windows = sliding_window_view(image, (*kernel, image.shape[-1]))
-    return windows.reshape(-1, windows[0, 0].size)
+def _patches(planes: np.ndarray, kernel: tuple[int, int]) -> np.ndarray:
+    """From images (C, N, H, W), a column (r, s, c) for each window that lies wholly inside one."""
+    windows = sliding_window_view(planes, kernel, axis=(2, 3)).transpose(4, 5, 0, 1, 2, 3)
+    return windows.reshape(kernel[0] * kernel[1] * len(planes), -1)
 
 
 def _filters(covariance: np.ndarray, count: int) -> np.ndarray:

@@ -1,5 +1,5 @@
-// The second pass of a split-K product, whose depth was split among blocks. It adds up their partials
-// in a fixed order, so that every run rounds alike, which atomic additions would not.
+// The second pass of a split-K product, whose depth was split among blocks. It adds up their
+// partials in a fixed order, so that every run rounds alike, which atomic additions would not.
 #include "epilogue.cuh"
 
 // sum = this thread's run of partials[first] + partials[first + step] + …, each of `size` values.
@@ -32,7 +32,7 @@ extern "C" __global__ void finish(
     const float* partials, MAY_BE_NULL const float* b, real* y, MAY_BE_NULL float* statistics,
     int splits, int rows, int columns, bool relu) {
     constexpr int COLUMNS = 64, DOWN = BLOCK * RUN / COLUMNS;
-    __shared__ __align__(16) float cells[2 * DOWN * Board<COLUMNS>::PITCH];
+    __shared__ __align__(16) float cells[2 * DOWN * COLUMNS];
     Board<COLUMNS> board{cells};
     int left = blockIdx.x * COLUMNS, column = left + board.my_column();
 
@@ -46,32 +46,51 @@ extern "C" __global__ void finish(
     if (statistics) epilogue.store_statistics<BLOCK>(board, blockIdx.y, left, columns);
 }
 
-// partials (splits, size) → total (size). A small result may have hundreds of partials, so the threads
-// along y take turns at them, and then add up their sums pairwise. blockDim.y is a power of two.
+// A total of `size` values, from partials (splits, size). It takes that many `blocks`. A small
+// total may have hundreds of partials, so `teams` of a block's threads take turns at them: a power
+// of two.
+struct Total {
+    int size, splits, teams, blocks;
+};
+
+// Calls store(i, run) with each run of the total that falls to this block.
+template <class Store>
 __device__ __forceinline__ void add_up(
-    const float* partials, float* total, int size, int splits, int block) {
-    __shared__ float sums[RUN][BLOCK];
-    int i = (block * blockDim.x + threadIdx.x) * RUN, me = threadIdx.y * blockDim.x + threadIdx.x;
+    const float* partials, Total total, int block, float (&sums)[RUN][BLOCK], Store store) {
+    int across = BLOCK / total.teams, me = threadIdx.x, team = me / across;
+    int i = (block * across + me % across) * RUN;
     float run[RUN];
-    add_runs(run, partials + i, size - i, size, splits, threadIdx.y, blockDim.y);
-    for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
-        if (half <= threadIdx.y && threadIdx.y < 2 * half)
+    add_runs(run, partials + i, total.size - i, total.size, total.splits, team, total.teams);
+    for (int half = total.teams / 2; half > 0; half /= 2) {  // the teams' sums, pairwise
+        if (half <= team && team < 2 * half)
             for (int j = 0; j < RUN; j++) sums[j][me] = run[j];
         __syncthreads();
-        if (threadIdx.y < half)
-            for (int j = 0; j < RUN; j++) run[j] += sums[j][me + half * blockDim.x];
+        if (team < half)
+            for (int j = 0; j < RUN; j++) run[j] += sums[j][me + half * across];
     }
-    if (threadIdx.y == 0) store_run(total + i, run, size - i);
+    if (team == 0) store(i, run);
 }
 
-// The first `dw_blocks` blocks add up dw, and the others db.
+// Finishes all the split gradients of a layer in one launch. One that is not split has no blocks.
+// dx also gets `plus` added. In float32, it may be its own only partial.
 extern "C" __global__ void finish_gradients(
-    const float* dw_partials, float* dw, int dw_size, MAY_BE_NULL const float* db_partials,
-    MAY_BE_NULL float* db, int db_size, int splits, int dw_blocks) {
+    MAY_BE_NULL const float* dw_partials, MAY_BE_NULL float* dw, Total of_dw,
+    MAY_BE_NULL const float* db_partials, MAY_BE_NULL float* db, Total of_db,
+    MAY_BE_NULL const float* dx_partials, MAY_BE_NULL real* dx, Total of_dx,
+    MAY_BE_NULL const real* plus) {
+    __shared__ float sums[RUN][BLOCK];
     int block = blockIdx.x;
-    bool weights = block < dw_blocks;
-    add_up(weights ? dw_partials : db_partials, weights ? dw : db, weights ? dw_size : db_size, splits,
-           weights ? block : block - dw_blocks);
+    if (block < of_dx.blocks) {
+        return add_up(dx_partials, of_dx, block, sums, [&](int i, float* run) {
+            add_run(run, plus, i, of_dx.size - i);
+            store_rounded_run(dx + i, run, of_dx.size - i);
+        });
+    }
+    block -= of_dx.blocks;
+    bool is_dw = block < of_dw.blocks;
+    Total total = is_dw ? of_dw : of_db;
+    add_up(is_dw ? dw_partials : db_partials, total, is_dw ? block : block - of_dw.blocks, sums,
+           [&](int i, float* run) { store_run((is_dw ? dw : db) + i, run, total.size - i); });
 }
 
 // Fewer parts of statistics: folded[i] = values[i] + values[i + size] + …, of `count` values.
@@ -79,6 +98,7 @@ extern "C" __global__ void fold(const float* values, float* folded, int count, i
     int i = thread_index();
     if (i >= size) return;
     float sum = 0.0f;
+#pragma unroll 8
     for (int j = i; j < count; j += size) sum += values[j];
     folded[i] = sum;
 }

@@ -1,8 +1,8 @@
 // Convolution as it is defined: one thread for each value of the result.
 //
 // These kernels are here to be read first, and to check the tuned ones against. Training uses one
-// only in place of a tuned kernel that has failed that check (implicit_gemm.py). They are slow because
-// each multiplication loads both of its factors from memory.
+// only in place of a tuned kernel that has failed that check (implicit_gemm.py). They are slow
+// because each multiplication loads both of its factors from memory.
 #include "real.cuh"
 #include "window.cuh"
 
@@ -27,8 +27,9 @@ extern "C" __global__ void plain_forward(
 }
 
 // dx[n, row, column, c] = Σ over r, s, k of dy[n, p, q, k] · w[k, r, s, c], where (p, q) is the
-// window, if there is one, whose tap (r, s) lies on that cell.
-extern "C" __global__ void plain_dx(const real* dy, const real* w, real* dx, Window g) {
+// window, if there is one, whose tap (r, s) lies on that cell. It also gets `plus` added.
+extern "C" __global__ void plain_dx(
+    const real* dy, const real* w, MAY_BE_NULL const real* plus, real* dx, Window g) {
     int i = thread_index();
     if (i >= g.N * g.H * g.W * g.C) return;
     auto [n, row, column, c] = cell_at(i, g.H, g.W, g.C);
@@ -45,7 +46,7 @@ extern "C" __global__ void plain_dx(const real* dy, const real* w, real* dx, Win
                        to_float(w[((k * g.R + r) * g.S + s) * g.C + c]);
         }
     }
-    dx[i] = to_real(sum);
+    dx[i] = to_real(plus ? sum + to_float(plus[i]) : sum);
 }
 
 // dw[k, r, s, c] = Σ over n, p, q of dy[n, p, q, k] · x[n, row, column, c]

@@ -54,12 +54,25 @@ __device__ __forceinline__ void store_rounded_run(real* memory, const float* val
     }
 }
 
+// run += that of `memory`, unless it is null.
+__device__ __forceinline__ void add_run(float* run, const real* memory, int offset, int count) {
+    if (!memory) return;
+    float other[RUN];
+    if (is_whole(memory + offset, count)) {
+        load_eight(other, memory + offset);
+    } else {
+#pragma unroll
+        for (int j = 0; j < RUN; j++) other[j] = j < count ? to_float(memory[offset + j]) : 0.0f;
+    }
+#pragma unroll
+    for (int j = 0; j < RUN; j++) run[j] += other[j];
+}
+
 // Rows of floats in shared memory, through which a block's threads hand sums to each other.
-// Against bank conflicts, each row starts 8 banks after the one above, and in every second 32
-// columns the halves of a run change places.
+// Against bank conflicts, four rows in a row each keep their runs in another order, and in every
+// second 32 columns the halves of a run change places.
 template <int COLUMNS>
 struct Board {
-    static constexpr int PITCH = COLUMNS + 8;
     static constexpr int RUNS = COLUMNS / RUN;  // in a row
     float* cells;
 
@@ -68,7 +81,7 @@ struct Board {
     __device__ static int my_column() { return threadIdx.x % RUNS * RUN; }
 
     __device__ __forceinline__ float* at(int row, int column) const {
-        return cells + row * PITCH + (column ^ (column >> 3 & 4));
+        return cells + row * COLUMNS + (column ^ (column >> 3 & 4) ^ (row & 3) * RUN);
     }
 
     __device__ __forceinline__ void get(float* run, int row) const {

@@ -15,10 +15,12 @@
 //     WARPS_DOWN, WARPS_ACROSS   how its warps share that
 //     STAGES                     slabs of each matrix in shared memory
 //     NARROW_A, NARROW_B         whether that matrix is gathered value by value
+//     SKIPPING                   whether it leaves out the products with padding (skipping.cuh)
 //     RESIDENT                   blocks that must fit on a multiprocessor; this caps the registers
 #pragma once
 #include "epilogue.cuh"
 #include "slabs.cuh"
+#include "tensor_core.cuh"
 
 constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN;
 constexpr int WARP_COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
@@ -28,7 +30,7 @@ constexpr int STAGE_BYTES = A_BYTES + TILE_COLUMNS * ROW_BYTES;
 
 // Once the slabs are used up, their memory holds the tile's sums.
 using TileBoard = Board<TILE_COLUMNS>;
-static_assert(TILE_ROWS * TileBoard::PITCH * sizeof(float) <= STAGES * STAGE_BYTES);
+static_assert(TILE_ROWS * TILE_COLUMNS * sizeof(float) <= STAGES * STAGE_BYTES);
 __device__ __forceinline__ TileBoard tile_board() { return {(float*)dynamic_shared()}; }
 
 // Tile blockIdx.x of a result.
@@ -41,25 +43,17 @@ struct Tile {
         top = blockIdx.x / across * TILE_ROWS;
         left = blockIdx.x % across * TILE_COLUMNS;
     }
+
+    // Where a value goes in an array (rows, gridDim.y, columns). skipping.cuh has the middle axis.
+    __device__ int offset(int row, int column) const {
+        return (row * gridDim.y + blockIdx.y) * columns + column;
+    }
 };
 
 // Where in the tile this warp's part starts.
 __device__ __forceinline__ int warp_top() { return threadIdx.x / WARP / WARPS_ACROSS * WARP_ROWS; }
 __device__ __forceinline__ int warp_left() {
     return threadIdx.x / WARP % WARPS_ACROSS * WARP_COLUMNS;
-}
-
-// sums (16×8) += a (16×16) · b (8×16)ᵀ
-__device__ __forceinline__ void mma(
-    float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    if constexpr (REAL == REAL_BF16) {
-        mma_bf16(sums, a[0], a[1], a[2], a[3], b0, b1);
-    } else if constexpr (__CUDA_ARCH__ >= 800) {
-        mma_fp16(sums, a[0], a[1], a[2], a[3], b0, b1);
-    } else {
-        mma_fp16_depth_8(sums, a[0], a[1], b0);
-        mma_fp16_depth_8(sums, a[2], a[3], b1);
-    }
 }
 
 // A warp's lines of A and of B at 16 depths.
@@ -85,7 +79,6 @@ struct Sums {
 
     // A sum is a product with ones.
     __device__ __forceinline__ void add_a(const Slice& slice) {
-        constexpr unsigned ONES = REAL == REAL_BF16 ? 0x3F803F80 : 0x3C003C00;
 #pragma unroll
         for (int i = 0; i < WARP_ROWS / 16; i++) mma(of_a[i], slice.a[i], ONES, ONES);
     }
@@ -199,10 +192,10 @@ __device__ __forceinline__ void for_each_run(const Tile& tile, Use use) {
     }
 }
 
-// Stores the tile as it is, in matrix blockIdx.z of `partials` (gridDim.z, rows, columns).
+// Stores the tile as it is, as result blockIdx.z of `partials`.
 __device__ __forceinline__ void store_partial(float* partials, const Tile& tile) {
-    float* partial = partials + blockIdx.z * tile.rows * tile.columns;
+    float* partial = partials + blockIdx.z * tile.rows * gridDim.y * tile.columns;
     for_each_run(tile, [&](int row, int column, float* run) {
-        store_run(partial + row * tile.columns + column, run, tile.columns - column);
+        store_run(partial + tile.offset(row, column), run, tile.columns - column);
     });
 }

@@ -7,14 +7,9 @@
 // reads x once, and the backward pass works z out again from x.
 //
 // x is a matrix (pixels, channels), shared out as in slices.cuh. normalizer.cuh has the formulas.
+#include "fixed_function.cuh"
 #include "normalizer.cuh"
 #include "winners.cuh"
-
-// φ, as its number in functions.cuh. Fixing it when compiling leaves the loops without branches.
-#ifndef FUNCTION
-#define FUNCTION 0
-#endif
-constexpr Function PHI = (Function)FUNCTION;
 
 // ---- The statistics ----
 
@@ -33,43 +28,20 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) distance_sums(
     write_partial(sums, partial, channels);
 }
 
-// Each channel's mean and biased variance from partial (parts, 2, channels), one block for each
-// column (columns.cuh). The sums are of x − origin; a convolution's have no origin. The variance is
-// the small difference of two large numbers, so it is worked out in float64.
-extern "C" __global__ void statistics(
-    const float* __restrict__ partial, MAY_BE_NULL const real* __restrict__ origin,
-    float* __restrict__ mean, float* __restrict__ variance, MAY_BE_NULL float* running_mean,
-    MAY_BE_NULL float* running_variance, float momentum, int parts, int pixels, int channels) {
-    int c = my_column();
-    double sum = 0, squares = 0;
-    if (c < channels) {
-#pragma unroll 4
-        for (int part = threadIdx.y; part < parts; part += blockDim.y) {
-            sum += partial[2 * part * channels + c];
-            squares += partial[(2 * part + 1) * channels + c];
-        }
-    }
-    double average = sum_down_block(sum) / pixels;
-    double spread = sum_down_block(squares) / pixels - average * average;
-    if (c >= channels || threadIdx.y > 0) return;
-    mean[c] = average + (origin ? to_float(origin[c]) : 0.0f);
-    variance[c] = spread < 0 ? 0 : spread;  // rounding can take a constant channel below 0
-
-    if (!running_mean) return;
-    float keep = 1.0f - momentum, unbiased = pixels / (pixels - 1.0f);
-    running_mean[c] = blended(running_mean + c, keep, mean[c], momentum);
-    running_variance[c] = blended(running_variance + c, keep, variance[c] * unbiased, momentum);
-}
-
-// ---- Forward ----
+// ---- Forward. The parameters from `partial` to `momentum` are those of find_moments. ----
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_forward(
-    const real* __restrict__ x, real* __restrict__ y, const float* __restrict__ mean,
-    const float* __restrict__ variance, MAY_BE_NULL const float* __restrict__ gamma,
-    const float* __restrict__ beta, float eps, float slope, int pixels, int channels) {
+    const real* __restrict__ x, real* __restrict__ y,
+    MAY_BE_NULL const float* __restrict__ partial, int parts, MAY_BE_NULL const real* origin,
+    float* mean, float* variance, MAY_BE_NULL float* running_mean,
+    MAY_BE_NULL float* running_variance, float momentum,
+    MAY_BE_NULL const float* __restrict__ gamma, const float* __restrict__ beta, float eps,
+    float slope, int pixels, int channels) {
+    Moments moments = find_moments(partial, parts, origin, mean, variance, running_mean,
+                                   running_variance, momentum, pixels, channels);
     int c = my_channel();
     if (c >= channels) return;
-    Normalizer norm(mean, variance, gamma, beta, eps);
+    Normalizer norm(moments, gamma, beta, eps);
     for_my_rows(pixels, [&](int pixel) {
         Values v = load(x + pixel * channels + c);
 #pragma unroll
@@ -82,12 +54,16 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_forward(
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_pool_forward(
     const real* __restrict__ x, real* __restrict__ y,
     MAY_BE_NULL unsigned char* __restrict__ winners, MAY_BE_NULL real* __restrict__ winning_x,
-    const float* __restrict__ mean, const float* __restrict__ variance,
+    MAY_BE_NULL const float* __restrict__ partial, int parts, MAY_BE_NULL const real* origin,
+    float* mean, float* variance, MAY_BE_NULL float* running_mean,
+    MAY_BE_NULL float* running_variance, float momentum,
     MAY_BE_NULL const float* __restrict__ gamma, const float* __restrict__ beta, float eps,
     float slope, Window g) {
+    Moments moments = find_moments(partial, parts, origin, mean, variance, running_mean,
+                                   running_variance, momentum, g.N * g.H * g.W, g.C);
     int c = my_channel();
     if (c >= g.C) return;
-    Normalizer norm(mean, variance, gamma, beta, eps);
+    Normalizer norm(moments, gamma, beta, eps);
     auto activated = [&](int j, float value) { return value_of(PHI, norm.z(j, value), slope); };
     for (int window = first_row(); window < g.N * g.P * g.Q; window += row_step()) {
         Best best = best_of(x, window, c, g, activated);
@@ -111,7 +87,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_gradient_sums(
     int c = my_channel();
     Sums sums{};
     if (c < channels) {
-        Normalizer norm(mean, variance, gamma, beta, eps);
+        Normalizer norm(stored_moments(mean, variance, channels), gamma, beta, eps);
         auto dy_of = [&](int row) { return load(dy + row * channels + c); };
         sums = gradient_sums<PHI>(dy_of, x, norm, slope, rows, channels);
     }
@@ -126,13 +102,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_backward(
     const float* __restrict__ mean, const float* __restrict__ variance,
     MAY_BE_NULL const float* __restrict__ gamma, const float* __restrict__ beta, float eps,
     float slope, int pixels, int channels) {
-    Sums sums = finish_sums(partial, dgamma, dbeta, parts, channels);
     int c = my_channel();
-    if (c >= channels) return;
-    Normalizer norm(mean, variance, gamma, beta, eps);
     auto dy_of = [&](int pixel) { return load(dy + pixel * channels + c); };
     auto store = [&](int pixel, const Values& v) { store_pack(dx + pixel * channels + c, v); };
-    write_dx<PHI>(dy_of, store, x, norm, sums, slope, from_batch, pixels, channels);
+    second_pass<PHI>(dy_of, store, x, partial, parts, from_batch, dgamma, dbeta, mean, variance,
+                     gamma, beta, eps, slope, pixels, channels);
 }
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_pool_backward(
@@ -143,11 +117,9 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) norm_pool_backward(
     const float* __restrict__ mean, const float* __restrict__ variance,
     MAY_BE_NULL const float* __restrict__ gamma, const float* __restrict__ beta, float eps,
     float slope, Window g) {
-    Sums sums = finish_sums(partial, dgamma, dbeta, parts, g.C);
     int c = my_channel();
-    if (c >= g.C) return;
-    Normalizer norm(mean, variance, gamma, beta, eps);
     auto dy_of = [&](int pixel) { return gradient_of_pixel(dy, winners, pixel, c, g); };
     auto store = [&](int pixel, const Values& v) { store_pack(dx + pixel * g.C + c, v); };
-    write_dx<PHI>(dy_of, store, x, norm, sums, slope, from_batch, g.N * g.H * g.W, g.C);
+    second_pass<PHI>(dy_of, store, x, partial, parts, from_batch, dgamma, dbeta, mean, variance,
+                     gamma, beta, eps, slope, g.N * g.H * g.W, g.C);
 }

@@ -5,14 +5,9 @@
 // The pool sums the statistics as it goes, so they need no pass of their own. Backward, the norm
 // hands each gradient straight to its window, so ∂L/∂x never goes to memory. The passes between
 // these two see only x, and are those of fused_norm.cu.
+#include "fixed_function.cuh"
 #include "normalizer.cuh"
 #include "winners.cuh"
-
-// φ, as in fused_norm.cu.
-#ifndef FUNCTION
-#define FUNCTION 0
-#endif
-constexpr Function PHI = (Function)FUNCTION;
 
 // partial (gridDim.y, 2, C) gets Σ d and Σ d², where d = x − the channel's first x. It is null if
 // the running statistics will be used, and `winners` is null in inference.
@@ -44,13 +39,11 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) pool_norm_backward(
     const float* __restrict__ mean, const float* __restrict__ variance,
     MAY_BE_NULL const float* __restrict__ gamma, const float* __restrict__ beta, float eps,
     float slope, Window g) {
-    Sums sums = finish_sums(partial, dgamma, dbeta, parts, g.C);
     int c = my_channel();
-    if (c >= g.C) return;
-    Normalizer norm(mean, variance, gamma, beta, eps);
     auto dy_of = [&](int window) { return load(dy + window * g.C + c); };
     auto store = [&](int window, const Values& dx) {
         spread_over_window(dx, winners, du, window, c, g);
     };
-    write_dx<PHI>(dy_of, store, x, norm, sums, slope, from_batch, g.N * g.P * g.Q, g.C);
+    second_pass<PHI>(dy_of, store, x, partial, parts, from_batch, dgamma, dbeta, mean, variance,
+                     gamma, beta, eps, slope, g.N * g.P * g.Q, g.C);
 }

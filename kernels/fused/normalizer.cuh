@@ -16,18 +16,63 @@ __device__ __forceinline__ void add_distances(Sums& sums, const Values& x, const
     }
 }
 
+// Those of a thread's channels. The variance is the biased one.
+struct Moments {
+    Values mean, variance;
+};
+
+__device__ __forceinline__ Moments stored_moments(
+    const float* mean, const float* variance, int channels) {
+    Moments moments;
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        int c = min(my_channel() + j, channels - 1);  // a slice may be short
+        moments.mean[j] = mean[c], moments.variance[j] = variance[c];
+    }
+    return moments;
+}
+
+// The moments that a forward pass normalises with. Every thread of the block must call it.
+//
+// With no `partial` they are the stored ones. Otherwise partial (parts, 2, channels) has the
+// batch's Σ d and Σ d², where d = x − `origin`, or x itself if a convolution has summed them. Each
+// block finishes these sums for itself, which saves a launch. One thread for each channel also
+// stores the moments for the backward pass, and moves the running averages as Backend.statistics
+// does.
+__device__ __forceinline__ Moments find_moments(
+    const float* partial, int parts, const real* origin, float* mean, float* variance,
+    float* running_mean, float* running_variance, float momentum, int pixels, int channels) {
+    if (!partial) return stored_moments(mean, variance, channels);
+    Sums sums = read_partial(partial, parts, channels);
+    Moments moments{};
+    if (my_channel() >= channels) return moments;
+    float keep = 1.0f - momentum, share = 1.0f / pixels, unbiased = pixels / (pixels - 1.0f);
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        int c = my_channel() + j;
+        float average = sums.first[j] * share, spread = sums.second[j] * share - average * average;
+        float m = moments.mean[j] = average + (origin ? to_float(origin[c]) : 0.0f);
+        float v = moments.variance[j] = spread < 0.0f ? 0.0f : spread;  // rounding can go below 0
+        if (first_row() > 0) continue;
+        mean[c] = m, variance[c] = v;
+        if (!running_mean) continue;
+        running_mean[c] = blended(running_mean + c, keep, m, momentum);
+        running_variance[c] = blended(running_variance + c, keep, v * unbiased, momentum);
+    }
+    return moments;
+}
+
 // The constants of a thread's channels.
 struct Normalizer {
     Values centre, inverse_sigma, gain, shift;
 
     __device__ __forceinline__ Normalizer(
-        const float* mean, const float* variance, const float* gamma, const float* beta,
-        float eps) {
+        const Moments& moments, const float* gamma, const float* beta, float eps) {
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) {
             int c = my_channel() + j;
-            centre[j] = mean[c], shift[j] = beta[c];
-            inverse_sigma[j] = rsqrtf(variance[c] + eps);
+            centre[j] = moments.mean[j], shift[j] = beta[c];
+            inverse_sigma[j] = rsqrtf(moments.variance[j] + eps);
             gain[j] = (gamma ? gamma[c] : 1.0f) * inverse_sigma[j];
         }
     }
@@ -58,11 +103,18 @@ __device__ __forceinline__ Sums gradient_sums(
     return sums;
 }
 
-// Finishes the first pass's sums; one thread for each channel also writes them out. A frozen layer
-// has no first pass, and so no parts.
+// Finishes the first pass's sums; one thread for each channel also writes them out. Every thread of
+// the block must call it. There are two cases with no `partial`. A frozen layer needs no sums. And
+// a small map has one block for each slice, which makes the first pass itself and saves its launch.
+template <class FirstPass>
 __device__ __forceinline__ Sums finish_sums(
-    const float* partial, float* dgamma, float* dbeta, int parts, int channels) {
-    Sums sums = read_partial(partial, parts, channels);
+    FirstPass first_pass, const float* partial, float* dgamma, float* dbeta, int parts,
+    int channels) {
+    Sums sums{};
+    if (partial)
+        sums = read_partial(partial, parts, channels);
+    else if (dbeta)
+        sums = sum_over_block(my_channel() < channels ? first_pass() : Sums{});
     int c = my_channel();
     if (c >= channels || first_row() > 0) return sums;
 #pragma unroll
@@ -104,4 +156,19 @@ __device__ __forceinline__ void write_dx(
         tilt[j] = share * sums.second[j] * norm.inverse_sigma[j];
     }
     write([&](int j, float value) { return level[j] + (value - norm.centre[j]) * tilt[j]; });
+}
+
+// All that is left of the backward pass, in a kernel with the parameters of these names.
+template <Function phi, class Gradient, class Store>
+__device__ __forceinline__ void second_pass(
+    Gradient dy_of, Store store, const real* x, const float* partial, int parts, bool from_batch,
+    float* dgamma, float* dbeta, const float* mean, const float* variance, const float* gamma,
+    const float* beta, float eps, float slope, int pixels, int channels) {
+    auto norm = [&] {
+        return Normalizer(stored_moments(mean, variance, channels), gamma, beta, eps);
+    };
+    auto first_pass = [&] { return gradient_sums<phi>(dy_of, x, norm(), slope, pixels, channels); };
+    Sums sums = finish_sums(first_pass, partial, dgamma, dbeta, parts, channels);
+    if (my_channel() < channels)
+        write_dx<phi>(dy_of, store, x, norm(), sums, slope, from_batch, pixels, channels);
 }

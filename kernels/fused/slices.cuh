@@ -12,6 +12,12 @@
 #define WIDE 1
 #endif
 
+// Most pools (winners.cuh) have no padding, and their windows lie apart. With this switch there may
+// be padding, and a cell may lie in two windows along each axis, as with 3×3 windows at stride 2.
+#ifndef OVERLAPPING
+#define OVERLAPPING 0
+#endif
+
 constexpr int WIDTH = WIDE ? PACK : 1;  // a thread's channels
 constexpr int SLICE = 32;               // a block's channels, as in grids.py
 constexpr int ACROSS = SLICE / WIDTH;   // blockDim.x
@@ -26,10 +32,11 @@ __device__ __forceinline__ Values load(const real* memory) { return load_pack<WI
 // let the compiler start all their loads before it waits for the first.
 template <class Visit>
 __device__ __forceinline__ void for_my_rows(int rows, Visit visit) {
+    constexpr int CALLS = OVERLAPPING ? 1 : 4;  // overlapping windows make four loads as it is
     int row = first_row(), step = row_step();
-    for (; row + 3 * step < rows; row += 4 * step) {
+    for (; row + (CALLS - 1) * step < rows; row += CALLS * step) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) visit(row + i * step);
+        for (int i = 0; i < CALLS; i++) visit(row + i * step);
     }
 #pragma unroll 1
     for (; row < rows; row += step) visit(row);
@@ -65,8 +72,8 @@ __device__ __forceinline__ Sums sum_for_slice(int rows, Term term) {
     return sums;
 }
 
-// Adds up the sums of all the block's threads into its row of partial (gridDim.y, 2, channels).
-__device__ __forceinline__ void write_partial(Sums mine, float* partial, int channels) {
+// The sums of all the block's threads that have the same channels.
+__device__ __forceinline__ Sums sum_over_block(Sums mine) {
     __shared__ float all[DOWN][2 * SLICE + 1];  // with the + 1, a warp writes to 32 different banks
 #pragma unroll
     for (int j = 0; j < WIDTH; j++) {
@@ -74,9 +81,13 @@ __device__ __forceinline__ void write_partial(Sums mine, float* partial, int cha
         all[threadIdx.y][SLICE + threadIdx.x * WIDTH + j] = mine.second[j];
     }
     __syncthreads();
-    Sums sums = sum_for_slice(
+    return sum_for_slice(
         DOWN, [](int row, int which, int channel) { return all[row][which * SLICE + channel]; });
+}
 
+// Writes that as the block's row of partial (gridDim.y, 2, channels).
+__device__ __forceinline__ void write_partial(Sums mine, float* partial, int channels) {
+    Sums sums = sum_over_block(mine);
     int c = my_channel();
     if (c >= channels || threadIdx.y > 0) return;
 #pragma unroll

@@ -1,7 +1,7 @@
-// Max pooling for the fused kernels, whose windows do not overlap and have no padding.
+// Max pooling for the fused kernels.
 //
-// A cell then lies in at most one window. So one byte for each window, the number r·S + s of the
-// cell that won, is all that the backward pass needs.
+// One byte for each window, the number r·S + s of the cell that won, is all that the backward pass
+// needs.
 #pragma once
 #include "slices.cuh"
 #include "window.cuh"
@@ -28,25 +28,35 @@ struct Best {
 // f(j, x) is the value that channel c + j competes with.
 template <class F>
 __device__ __forceinline__ Best best_of(const real* x, int window, int c, const Window& g, F f) {
-    int line = window / g.Q, n = line / g.P, p = line % g.P, q = window % g.Q;
-    int corner = (n * g.H + p * g.stride_h) * g.W + q * g.stride_w;
-    int cells = g.R * g.S;
-    Best best{};
-    for (int j = 0; j < WIDTH; j++) best.y[j] = -__int_as_float(0x7F800000);  // −∞
+    int line = window / g.Q, n = line / g.P;
+    int top = line % g.P * g.stride_h - g.top, left = window % g.Q * g.stride_w - g.left;
+    int corner = (n * g.H + top) * g.W + left, cells = g.R * g.S;
+    // In place of padding, the nearest real cell competes. Like any cell, it cannot beat itself.
+    auto row_of = [&](int r) { return OVERLAPPING ? min(max(r, -top), g.H - 1 - top) : r; };
+    auto column_of = [&](int s) { return OVERLAPPING ? min(max(s, -left), g.W - 1 - left) : s; };
 
-    // Four loads go out together. Past the end the last cell comes again, and cannot beat itself.
+    Best best{};
+    for (int j = 0; j < WIDTH; j++) {
+        best.y[j] = -__int_as_float(0x7F800000);  // −∞
+        best.cell[j] = row_of(0) * g.S + column_of(0);
+    }
+
+    // Several loads go out together. Past the end, the last cell comes again.
+    constexpr int AT_ONCE = OVERLAPPING ? 3 : 4;
 #pragma unroll 1
-    for (int first = 0; first < cells; first += 4) {
-        Values v[4];
+    for (int first = 0; first < cells; first += AT_ONCE) {
+        Values v[AT_ONCE];
+        int numbers[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            int cell = min(first + i, cells - 1);
-            v[i] = load(x + (corner + cell / g.S * g.W + cell % g.S) * g.C + c);
+        for (int i = 0; i < AT_ONCE; i++) {
+            int cell = min(first + i, cells - 1), r = row_of(cell / g.S), s = column_of(cell % g.S);
+            v[i] = load(x + (corner + r * g.W + s) * g.C + c);
+            numbers[i] = r * g.S + s;
         }
 #pragma unroll
         for (int j = 0; j < WIDTH; j++) {
 #pragma unroll
-            for (int i = 0; i < 4; i++) best.offer(j, f(j, v[i][j]), v[i][j], first + i);
+            for (int i = 0; i < AT_ONCE; i++) best.offer(j, f(j, v[i][j]), v[i][j], numbers[i]);
         }
     }
     return best;
@@ -59,28 +69,36 @@ __device__ __forceinline__ void store_winners(unsigned char* memory, const Best&
     *(Winners*)memory = winners;
 }
 
-// The gradient that reaches a pixel of the pool's input: its window's dy if it won, or else 0.
-// A pixel that no window covers, such as the last row of a 31×31 map, looks at the window before it
-// and finds that it is none of its cells. So there is no branch, and loads can overlap.
+// The gradient that reaches a pixel of the pool's input: the dy of each window that it won.
+// It looks at the last window that starts at or before it, and if windows overlap, at the one
+// before that. It may find that it is none of their cells, as the last row of a 31×31 map does. So
+// there is no branch, and loads can overlap.
 __device__ __forceinline__ Values gradient_of_pixel(
     const real* dy, const unsigned char* winners, int pixel, int c, const Window& g) {
-    int line = pixel / g.W, n = line / g.H, h = line % g.H, w = pixel % g.W;
-    int p = min(h / g.stride_h, g.P - 1), q = min(w / g.stride_w, g.Q - 1);
-    int r = h - p * g.stride_h, s = w - q * g.stride_w;
-    bool covered = (r < g.R) & (s < g.S);
-    int cell = r * g.S + s;
-
-    int i = ((n * g.P + p) * g.Q + q) * g.C + c;
-    Values gradient = load(dy + i);
-    Winners won = *(const Winners*)(winners + i);
+    int line = pixel / g.W, n = line / g.H, h = line % g.H + g.top, w = pixel % g.W + g.left;
+    int last_p = min(h / g.stride_h, g.P - 1), last_q = min(w / g.stride_w, g.Q - 1);
+    Values sum{};
 #pragma unroll
-    for (int j = 0; j < WIDTH; j++)
-        gradient[j] = covered & (won.cell[j] == cell) ? gradient[j] : 0.0f;
-    return gradient;
+    for (int back = 0; back < (OVERLAPPING ? 4 : 1); back++) {
+        int p = last_p - back / 2, q = last_q - back % 2;
+        int r = h - p * g.stride_h, s = w - q * g.stride_w;
+        int cell = (r < g.R) & (s < g.S) & (p >= 0) & (q >= 0) ? r * g.S + s : -1;
+
+        int i = ((n * g.P + max(p, 0)) * g.Q + max(q, 0)) * g.C + c;
+        Values gradient = load(dy + i);
+        Winners won = *(const Winners*)(winners + i);
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) {
+            float won_dy = won.cell[j] == cell ? gradient[j] : 0.0f;
+            sum[j] = back ? sum[j] + won_dy : won_dy;
+        }
+    }
+    return sum;
 }
 
 // The same from the window's side, for a dy that costs too much to work out again at each pixel.
 // A window writes every pixel up to the next window or the map's edge, so all are written once.
+// It is only for windows that lie apart.
 __device__ __forceinline__ void spread_over_window(
     const Values& dy, const unsigned char* winners, real* dx, int window, int c, const Window& g) {
     int line = window / g.Q, n = line / g.P, p = line % g.P, q = window % g.Q;

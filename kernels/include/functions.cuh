@@ -4,12 +4,16 @@
 
 enum Function { RELU, LEAKY_RELU, GELU, SIGMOID, TANH, IDENTITY };
 
-// gelu(x) = ½ x (1 + tanh u), where u = √(2/π) (x + 0.044715 x³)
+// gelu(x) = x g, with the gate g = ½ (1 + tanh u) and u = √(2/π) (x + 0.044715 x³)
 constexpr float ROOT_2_OVER_PI = 0.7978845608f;
 constexpr float CUBIC = 0.044715f;
 
-__device__ inline float gelu_tanh(float x) {
-    return tanhf(ROOT_2_OVER_PI * (x + CUBIC * x * x * x));
+// The gate is also 1 / (1 + e⁻²ᵘ). A GPU has an instruction for 2ˣ and one for 1 / x, so this is
+// far cheaper than tanhf. Its instruction for tanh would be cheaper still, but has only 11 right
+// bits.
+__device__ inline float gelu_gate(float x) {
+    constexpr float TO_POWER = -2.0f * ROOT_2_OVER_PI * 1.4426950409f;  // the last is 1 / ln 2
+    return __fdividef(1.0f, 1.0f + exp2f(x * (TO_POWER + TO_POWER * CUBIC * (x * x))));
 }
 
 // φ(x). All threads take the same branch, so the switch costs little.
@@ -17,7 +21,7 @@ __device__ inline float value_of(Function function, float x, float slope) {
     switch (function) {
         case RELU: return x < 0.0f ? 0.0f : x;  // fmaxf would turn NaN into 0
         case LEAKY_RELU: return x < 0.0f ? slope * x : x;
-        case GELU: return 0.5f * x * (1.0f + gelu_tanh(x));
+        case GELU: return x * gelu_gate(x);
         case SIGMOID: return sigmoid(x);
         case TANH: return tanhf(x);
         case IDENTITY: return x;
@@ -30,9 +34,10 @@ __device__ inline float derivative_of(Function function, float kept, float slope
     switch (function) {
         case RELU: return kept > 0.0f ? 1.0f : 0.0f;
         case LEAKY_RELU: return kept > 0.0f ? 1.0f : slope;
-        case GELU: {
-            float t = gelu_tanh(kept), du = ROOT_2_OVER_PI * (1.0f + 3.0f * CUBIC * kept * kept);
-            return 0.5f * (1.0f + t + kept * (1.0f - t * t) * du);
+        case GELU: {  // g + 2 u′ x g (1 − g)
+            float g = gelu_gate(kept);
+            float twice_du = 2.0f * ROOT_2_OVER_PI + 6.0f * ROOT_2_OVER_PI * CUBIC * (kept * kept);
+            return g + twice_du * kept * (g - g * g);
         }
         case SIGMOID: return kept * (1.0f - kept);
         case TANH: return 1.0f - kept * kept;

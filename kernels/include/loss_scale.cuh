@@ -10,3 +10,4 @@ enum LossScaleEntry {
 
 // Without loss scaling the state is null.
 __device__ inline float factor_of(const float* state) { return state ? state[FACTOR] : 1.0f; }
+__device__ inline float unscale_of(const float* state) { return state ? state[UNSCALE] : 1.0f; }

@@ -75,6 +75,15 @@ __device__ __forceinline__ void store_eight(real* memory, const float* values) {
                                  pack_pair(values[4], values[5]), pack_pair(values[6], values[7]));
 }
 
+// `rounded` for eight values. Converting two at a time halves the work.
+__device__ __forceinline__ void round_eight(float* values) {
+#pragma unroll
+    for (int j = 0; j < 8; j += 2) {
+        float2 pair = unpack_pair(pack_pair(values[j], values[j + 1]));
+        values[j] = pair.x, values[j + 1] = pair.y;
+    }
+}
+
 #endif
 
 // What x would be after being stored and loaded again.

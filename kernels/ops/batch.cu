@@ -1,7 +1,8 @@
-// Assembles a batch from a data set in the GPU's memory: one thread for each value.
+// Assembles a batch from a data set in the GPU's memory.
 //
-// Picking, normalising and augmenting are one pass. A thread works backward from its output
-// cell to the pixel that the cell shows, and draws the image's random numbers for itself.
+// Picking, normalising and augmenting are one pass. A thread works backward from an output cell to
+// the pixel that the cell shows. It takes a strip of cells below one another, so that it draws the
+// image's random numbers, and finds the column, only once.
 #include "random.cuh"
 #include "real.cuh"
 #include "window.cuh"
@@ -18,44 +19,50 @@ struct Augment {
     float crop;
 };
 
-// A batch of vectors has H = W = 1.
+// A batch of vectors has H = W = 1. Each image is shared among that many `blocks`.
 struct BatchShape {
-    int N;
-    Divisor H, W, C;
+    int H;
+    Divisor W;
+    int C;
+    Divisor blocks;
 };
 
-// Draw i for the image in that row of the data set.
-__device__ inline unsigned draw(unsigned key, int epoch, int row, int i) {
-    return random_bits(random_bits(random_bits(key, epoch), row), i);
-}
+// The random numbers of the image in that row of the data set.
+struct Draws {
+    unsigned key;
+
+    __device__ Draws(const Augment& a, int epoch, int row)
+        : key(random_bits(random_bits(a.key, epoch), row)) {}
+
+    __device__ unsigned operator()(int i) const { return random_bits(key, i); }
+    __device__ float from_0_to_1(int i) const { return random_bits(key, i) / 4294967296.0f; }
+};
 
 __device__ inline bool is_flipped(const Augment& a, int epoch, int row) {
     switch (a.flip) {
         case NEVER: return false;
-        case RANDOM: return draw(a.key, epoch, row, 0) % 2;
-        case ALTERNATE: return (epoch + draw(a.key, 0, row, 0)) % 2;
+        case RANDOM: return Draws(a, epoch, row)(0) % 2;
+        case ALTERNATE: return (epoch + Draws(a, 0, row)(0)) % 2;
     }
     no_such_case();
 }
 
-// Along one axis, the cell that `cell` shows after a shift. Without `reflect` it may be outside.
-__device__ inline int shifted(int cell, int size, const Augment& a, unsigned bits) {
-    cell += (int)(bits % (2 * a.shift + 1)) - a.shift;
-    if (!a.reflect) return cell;
-    int period = max(2 * (size - 1), 1);  // 0 1 2 3 2 1, 0 1 2 3 2 1, …
-    cell = max(cell, -cell) % period;
-    return min(cell, period - cell);
-}
+// What happens to an image along one of its axes: `number` is 0 for down and 1 for across.
+struct Axis {
+    int size, shift = 0, first_cut = 0;
 
-// Along one axis, whether the cutout covers `cell`.
-__device__ inline bool is_cut(int cell, int size, int side, unsigned bits) {
-    return within(cell - ((int)(bits % size) - side / 2), side);
-}
+    __device__ Axis(int size, int number, const Augment& a, Draws draw) : size(size) {
+        if (a.shift) shift = (int)(draw(1 + number) % (2 * a.shift + 1)) - a.shift;
+        if (a.cutout) first_cut = (int)(draw(3 + number) % size) - a.cutout / 2;
+    }
 
-// The same draw as a number from 0 to 1.
-__device__ inline float uniform(const Augment& a, int epoch, int row, int i) {
-    return draw(a.key, epoch, row, i) / 4294967296.0f;
-}
+    // The cell that `cell` shows. Without `reflect` it may be outside. A shift is less than the
+    // size, so one reflection at each edge is enough: −1 shows 1, and `size` shows size − 2.
+    __device__ int source(int cell, bool reflect) const {
+        cell += shift;
+        return reflect ? min(abs(cell), 2 * (size - 1) - cell) : cell;
+    }
+};
 
 // Along one axis, the two cells that `cell` lies between once a box is stretched over the image.
 struct Between {
@@ -74,21 +81,26 @@ struct Between {
     }
 };
 
-// Cell (h, w) of one channel of the image, after its random crop.
-template <class Pixel>
-__device__ inline float cropped(
-    const Pixel* channel, int h, int w, const BatchShape& b, const Augment& a, int epoch,
-    int row) {
-    auto at = [&](int down, int across) -> float { return channel[(down * b.W + across) * b.C]; };
-    if (a.crop == 0.0f) return at(h, w);
-    float area = a.crop + (1.0f - a.crop) * uniform(a, epoch, row, 5);
-    float ratio = expf((2.0f * uniform(a, epoch, row, 6) - 1.0f) * logf(4.0f / 3.0f));
-    Between down(h, b.H, sqrtf(area / ratio), uniform(a, epoch, row, 7));
-    Between across(w, b.W, sqrtf(area * ratio), uniform(a, epoch, row, 8));
-    return down.mix(
-        across.mix(at(down.low, across.low), at(down.low, across.high)),
-        across.mix(at(down.high, across.low), at(down.high, across.high)));
-}
+// The random box of a crop, as shares of the image's height and width.
+struct Box {
+    float high, wide, down, across;
+
+    __device__ Box(float least, Draws draw) {
+        float area = least + (1.0f - least) * draw.from_0_to_1(5);
+        float ratio = expf((2.0f * draw.from_0_to_1(6) - 1.0f) * logf(4.0f / 3.0f));
+        high = sqrtf(area / ratio), wide = sqrtf(area * ratio);
+        down = draw.from_0_to_1(7), across = draw.from_0_to_1(8);
+    }
+
+    // Cell (h, w) of one channel, once the box is stretched over the image.
+    template <class Pixel>
+    __device__ float stretched(const Pixel* channel, int h, int w, const BatchShape& b) const {
+        auto at = [&](int row, int column) -> float { return channel[(row * b.W + column) * b.C]; };
+        Between rows(h, b.H, high, down), columns(w, b.W, wide, across);
+        return rows.mix(columns.mix(at(rows.low, columns.low), at(rows.low, columns.high)),
+                        columns.mix(at(rows.high, columns.low), at(rows.high, columns.high)));
+    }
+};
 
 // Where the sample at that position of the order is stored. Of a streamed data set the GPU holds
 // only a ring of that many rows, which is filled in order (streaming.py). Otherwise `ring` is 0.
@@ -96,25 +108,60 @@ __device__ inline long long place_of(int position, const int* order, int ring) {
     return ring ? position % ring : order[position];
 }
 
+constexpr int STRIP = 4;  // cells, as in batch.py
+
+template <int count>
+struct AtOnce {
+    static constexpr int CHANNELS = count;
+};
+
+// A thread along y takes a strip, and those along x take turns at its channels.
 template <class Pixel>
 __device__ inline void gather_inputs(
     const Pixel* inputs, int ring, const int* order, const Tick* clock, const float* scale,
     const float* offset, real* batch, BatchShape b, Augment a) {
-    int i = thread_index();
-    if (i >= b.N * b.H * b.W * b.C) return;
-    auto [n, h, w, c] = cell_at(i, b.H, b.W, b.C);
-    int position = clock->position + n, row = order[position], epoch = clock->epoch;
-
-    bool cut = is_cut(h, b.H, a.cutout, draw(a.key, epoch, row, 3)) &&
-               is_cut(w, b.W, a.cutout, draw(a.key, epoch, row, 4));
-    h = shifted(h, b.H, a, draw(a.key, epoch, row, 1));
-    w = shifted(w, b.W, a, draw(a.key, epoch, row, 2));
-    if (is_flipped(a, epoch, row)) w = b.W - 1 - w;
-
+    int n = (int)blockIdx.x / b.blocks;
+    int strip = (int)blockIdx.x % b.blocks * blockDim.y + threadIdx.y;
+    int top = strip / b.W * STRIP, column = strip % b.W;
+    if (top >= b.H) return;
+    int position = clock->position + n, row = order[position];
     const Pixel* image = inputs + place_of(position, order, ring) * (b.H * b.W * b.C);
-    bool blank = cut || !within(h, b.H) || !within(w, b.W);
-    batch[i] = to_real(
-        blank ? 0.0f : cropped(image + c, h, w, b, a, epoch, row) * scale[c] + offset[c]);
+
+    Draws draw(a, clock->epoch, row);
+    Axis down(b.H, 0, a, draw), across(b.W, 1, a, draw);
+    int w = across.source(column, a.reflect);
+    if (is_flipped(a, clock->epoch, row)) w = b.W - 1 - w;
+    int cut_rows = within(column - across.first_cut, a.cutout) ? a.cutout : 0;
+    int shown_rows = within(w, b.W) ? b.H : 0;
+
+    auto write = [&](auto at_once, auto value_at) {
+        constexpr int COUNT = decltype(at_once)::CHANNELS;
+#pragma unroll 1
+        for (int c = threadIdx.x; c < b.C; c += COUNT * blockDim.x) {
+            float scales[COUNT], offsets[COUNT], values[STRIP][COUNT] = {};
+            for (int j = 0; j < COUNT; j++) scales[j] = scale[c + j], offsets[j] = offset[c + j];
+#pragma unroll
+            for (int i = 0; i < STRIP; i++) {  // all the loads first, so that they overlap
+                int h = down.source(top + i, a.reflect);
+                if (!within(h, shown_rows) | within(top + i - down.first_cut, cut_rows)) continue;
+                for (int j = 0; j < COUNT; j++)
+                    values[i][j] = value_at(h, c, j) * scales[j] + offsets[j];
+            }
+#pragma unroll
+            for (int i = 0; i < STRIP; i++) {
+                real* cell = batch + ((n * b.H + top + i) * b.W + column) * b.C + c;
+                for (int j = 0; j < COUNT; j++)
+                    if (top + i < b.H) cell[j] = to_real(values[i][j]);
+            }
+        }
+    };
+    if (a.crop != 0.0f) {
+        Box box(a.crop, draw);
+        auto stretched = [&](int h, int c, int) { return box.stretched(image + c, h, w, b); };
+        return write(AtOnce<1>{}, stretched);
+    }
+    auto pixel = [&](int h, int c, int j) -> float { return (image + (h * b.W + w) * b.C + c)[j]; };
+    b.C == 3 ? write(AtOnce<3>{}, pixel) : write(AtOnce<1>{}, pixel);
 }
 
 extern "C" __global__ void gather_bytes(

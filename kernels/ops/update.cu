@@ -8,16 +8,11 @@
 #include "loss_scale.cuh"
 #include "real.cuh"
 
-// See Segment in cnnlab/backends/base.py.
+// See Segment in cnnlab/backends/types.py.
 struct Segment {
     int start, stop;
     float lr_factor, weight_decay;
 };
-
-// For one thread. It fills the table without a copy from the host.
-extern "C" __global__ void set_segment(Segment* table, int index, Segment segment) {
-    table[index] = segment;
-}
 
 // Calls update(j, segment) for each of this thread's four weights that lies in a segment. The table
 // is in order, so halving it finds the first one's.
@@ -61,7 +56,7 @@ extern "C" __global__ void sgd(
     const float* __restrict__ gradients, MAY_BE_NULL float* __restrict__ velocity,
     const Segment* __restrict__ table, int segments, const Tick* __restrict__ clock,
     MAY_BE_NULL const float* __restrict__ loss_scale, float momentum, bool nesterov, int count) {
-    float unscale = loss_scale ? loss_scale[UNSCALE] : 1.0f, lr = clock->lr;
+    float unscale = unscale_of(loss_scale), lr = clock->lr;
     if (unscale == 0.0f) return;
     Four w = load_four(weights, count), g = load_four(gradients, count);
     Four v = velocity ? load_four(velocity, count) : Four{};
@@ -85,7 +80,7 @@ extern "C" __global__ void adam(
     const Segment* __restrict__ table, int segments, const Tick* __restrict__ clock,
     MAY_BE_NULL const float* __restrict__ loss_scale, float rate1, float rate2, float eps,
     bool decoupled, int count) {
-    float unscale = loss_scale ? loss_scale[UNSCALE] : 1.0f;
+    float unscale = unscale_of(loss_scale);
     if (unscale == 0.0f) return;
     Four w = load_four(weights, count), g = load_four(gradients, count);
     Four m = load_four(mean, count), v = load_four(square, count);

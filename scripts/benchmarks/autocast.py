@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from scripts.benchmarks.twin_muon import TwinMuon
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -20,6 +22,8 @@ class Autocast:
 
     def prepare(self, optimizer: torch.optim.Optimizer) -> None:
         """Fused SGD leaves its momentum uninitialised if an overflow skips its very first step."""
+        if isinstance(optimizer, TwinMuon) and self.is_on:
+            optimizer.dtype = self.dtype
         for group in optimizer.param_groups:
             for weights in group["params"] if group.get("momentum") else []:
                 optimizer.state[weights]["momentum_buffer"] = torch.zeros_like(weights)

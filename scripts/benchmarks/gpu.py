@@ -2,7 +2,7 @@
 
 docs/gpu-performance.md explains the tables.
 
-python -m scripts.benchmarks.gpu steps|compiled|accuracy|convolutions|kernels|start [--rounds N]
+python -m scripts.benchmarks.gpu PART [--rounds N]
 """
 
 import argparse
@@ -11,12 +11,21 @@ from collections.abc import Iterator
 from cnnlab import backends
 from cnnlab.backends.base import Backend
 from cnnlab.support.errors import Error, InputError
-from scripts.benchmarks import gpu_kernels, gpu_start
+from scripts.benchmarks import gpu_kernels, gpu_start, gpu_tuning
 from scripts.benchmarks.stages import STAND_IN
 from scripts.benchmarks.workloads import Workload
 
-PARTS = ("steps", "compiled", "accuracy", "convolutions", "kernels", "start")
-ALONE = ("kernels", "start")  # without PyTorch
+PARTS = (
+    "steps",
+    "compiled",
+    "accuracy",
+    "accuracy-compiled",
+    "convolutions",
+    "tuning",
+    "kernels",
+    "start",
+)
+ALONE = ("tuning", "kernels", "start")  # without PyTorch
 WORKLOADS = [Workload("cnn4", 128), Workload("vgg16", 128)]
 LARGE = [Workload("vgg16", 1024)]
 RECIPE = "cifar10_fast"
@@ -40,8 +49,10 @@ def report(part: str, rounds: int) -> Iterator[str]:
             yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["eager", "graphed"], rounds)
         case "compiled":
             yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["compiled"], rounds)
-        case "accuracy":
-            yield from gpu_accuracy.report(RECIPE, gpu.precision)
+        case "accuracy" | "accuracy-compiled":
+            yield from gpu_accuracy.report(RECIPE, gpu.precision, part != "accuracy")
+        case "tuning":
+            yield from gpu_tuning.report(WORKLOADS[-1], rounds)
         case "convolutions":
             yield from gpu_convolutions.report(gpu, WORKLOADS, rounds)
         case "kernels":

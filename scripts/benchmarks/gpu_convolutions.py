@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.conv.tiles import Plan
-from cnnlab.backends.cuda.conv.trial import Direction
+from cnnlab.backends.cuda.conv.problem import Direction, Problem
+from cnnlab.backends.cuda.conv.second_pass import Gradients
+from cnnlab.backends.cuda.conv.trial import Trial
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.config import load_config
 from cnnlab.layers import Conv
@@ -36,12 +37,8 @@ def report(gpu: CudaBackend, chosen: Sequence[Workload], rounds: int) -> Iterato
     for workload in chosen:
         rows, total = [], np.zeros(len(Seconds._fields))
         for (direction, g), layers in products_of(workload).items():
-            seconds, best = _race(gpu, direction, g, rounds)
-            rows.append(
-                _row(
-                    direction, g, layers, seconds, gpu.convolutions.kernels.plan(direction, g), best
-                )
-            )
+            seconds, *names = _race(gpu, direction, g, rounds)
+            rows.append(_row(direction, g, layers, seconds, *names))
             total += layers * np.array(seconds)
         yield table([f"{workload.network} at {workload.batch}", *HEADER], rows)
         ours, tuned, cudnn = total
@@ -60,35 +57,43 @@ def products_of(workload: Workload) -> Counter[tuple[Direction, Window]]:
     return products
 
 
-def _race(gpu: CudaBackend, direction: Direction, g: Window, rounds: int) -> tuple[Seconds, Plan]:
-    product, plans = _product(gpu, direction, g), gpu.convolutions.kernels.plans(direction, g)
-    contestants = {plan: in_a_graph(gpu.device, partial(product, plan=plan)) for plan in plans}
+def _race(
+    gpu: CudaBackend, direction: Direction, g: Window, rounds: int
+) -> tuple[Seconds, str, str]:
+    """Also the names of the rule's plan and of the best."""
+    ours = _contestants(gpu, direction, g)
+    contestants = {name: in_a_graph(gpu.device, work) for name, work in ours.items()}
     cudnn = gpu_peer.convolution(direction, g, gpu.precision)
     results = by_turns(contestants | {"cuDNN": cudnn}, rounds, TURN_SECONDS)
-    best = min(plans, key=lambda plan: results[plan].median)
-    names = gpu.convolutions.kernels.plan(direction, g), best, "cuDNN"
-    return Seconds(*(results[name].median for name in names)), best
+    chosen, best = next(iter(ours)), min(ours, key=lambda name: results[name].median)
+    return Seconds(*(results[name].median for name in (chosen, best, "cuDNN"))), chosen, best
 
 
-def _product(gpu: CudaBackend, direction: Direction, g: Window) -> Callable[..., object]:
-    """The values are random, as a GPU draws less power on zeros and so runs faster."""
-    some = gpu.real.encode(np.random.default_rng(0).standard_normal(100_003))
-    x, w, dy = (gpu.upload(np.resize(some, shape)) for shape in (g.x_shape, g.w_shape, g.y_shape))
-    return {
-        "forward": partial(gpu.convolutions.kernels.forward, x, w, None, g),
-        "dx": partial(gpu.convolutions.kernels.dx, dy, w, g),
-        "dw": partial(gpu.convolutions.kernels.dw, dy, x, gpu.gpu.empty(g.w_shape), None, g),
-    }[direction]
+def _contestants(gpu: CudaBackend, direction: Direction, g: Window) -> dict[str, Callable]:
+    """The one that an untuned step uses comes first."""
+    problem, stem, found = Problem(direction, g), gpu.convolutions.stem, {}
+    if direction != "dx" and stem.takes(g):
+        _, _, x, w, _, dy, _ = Trial.random(gpu.gpu, g)
+        dw = gpu.zeros(g.w_shape)
+
+        def gradient() -> None:
+            stem.dw(dy, x, dw, None, g, later := Gradients())
+            later.finish(gpu.gpu)
+
+        forward = partial(stem.forward, x, w, None, g, None, 0.0, False)
+        found["stem"] = gradient if direction == "dw" else forward
+    run = gpu.tuner.runner(problem)
+    return found | {plan.name: partial(run, plan) for plan in gpu.tuner.candidates(problem, False)}
 
 
 def _row(
-    direction: Direction, g: Window, layers: int, seconds: Seconds, chosen: Plan, best: Plan
+    direction: Direction, g: Window, layers: int, seconds: Seconds, chosen: str, best: str
 ) -> list[str]:
     teraflops = 2 * prod(g.y_shape) * g.R * g.S * g.C / 1e12
     return [
         *(f"{g.H}×{g.W}, {g.C}→{g.K}, {direction}", str(layers), f"{seconds.chosen * 1e6:,.1f}"),
         *(f"{teraflops / seconds.chosen:.1f}", f"{teraflops / seconds.cudnn:.1f}"),
         f"{seconds.cudnn / seconds.chosen:.2f}×",
-        *(f"{plan.tile.name} /{plan.splits}" for plan in (chosen, best)),
+        *(chosen, best),
         f"{teraflops / seconds.best:.1f}",
     ]

@@ -13,16 +13,20 @@ from unittest.mock import Mock, patch
 
 from cnnlab import Model
 from cnnlab.backends import cuda
+from cnnlab.backends.cuda.conv.mma_tiles import STEP
+from cnnlab.backends.cuda.conv.problem import Direction, product_of, skipping_depths
+from cnnlab.backends.cuda.conv.tiles import Plan, count_tiles
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.device import Device
-from cnnlab.backends.cuda.runtime.grids import Grid
+from cnnlab.backends.cuda.runtime.grids import Grid, ceil_div
 from cnnlab.backends.cuda.runtime.launcher import Launcher
+from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.model import core_of
 from scripts.benchmarks import workloads
 from scripts.benchmarks.workloads import Workload
 
 PRECISIONS = ("bf16", "fp16", "fp32")
-BATCHES = {"cnn4": 128, "vgg16": 128, "resnet18": 128, "cifar10_fast": 1024}
+BATCHES = {"cnn4": 128, "vgg16": 128, "resnet18": 128, "cifar10_fast": 2000}
 
 
 class Recorder(Device):
@@ -61,7 +65,7 @@ class Recorder(Device):
         work()
         return Mock()
 
-    mark = allocate_pinned = copy_in_beside = lend = borrow = connect = Mock()
+    mark = seconds = allocate_pinned = copy_in_beside = lend = borrow = connect = Mock()
 
 
 class Launch(NamedTuple):
@@ -94,6 +98,19 @@ def launches_of(workload: Workload, model: Model) -> list[Launch]:
     with patch.object(gpu, "launch", _Spy(gpu.launch)) as spy:
         step()
     return spy.seen
+
+
+def tensor_products(direction: Direction, g: Window, plan: Plan) -> int:
+    """The multiply-adds that a plan's tensor cores do. Tiles and steps are always whole."""
+    tile, product = plan.tile, product_of(direction, g, plan.tile.skipping)
+    if tile.skipping:
+        depths = skipping_depths(direction, g)
+    elif product.phases == 1:
+        depths = [product.depth]
+    else:
+        raise ValueError("the phases of a strided dx are not counted")
+    steps = sum(ceil_div(depth, STEP) for depth in depths)
+    return count_tiles(product, tile) * tile.rows * tile.columns * steps * STEP
 
 
 def _cell(workload: Workload, precision: str) -> str:

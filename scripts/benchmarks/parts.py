@@ -22,9 +22,16 @@ USUAL = {
 }
 PARTS = USUAL | {
     "compiled": {"compiled": 420},
+    "accuracy-compiled": {"accuracy-compiled": 420},
+    "tuning": {"tuning": 120},
     "sanitizer": {"memcheck": 90, "variants": 120, "racecheck": 210},
 }
-RACES = ("steps", "compiled", "accuracy")  # against PyTorch; the summary shows their tables
+RACES = (
+    "steps",
+    "compiled",
+    "accuracy",
+    "accuracy-compiled",
+)  # against PyTorch; the summary shows their tables
 
 # A stand-in card is far too slow for whole runs. It goes through each stage at a tiny size.
 CUT_DOWN = ["--epochs=1", "--set=data.limit=12", "--set=train.batch_size=4"]
@@ -94,7 +101,7 @@ def _obstacle(name: str, is_real: bool) -> str:
         return "compute-sanitizer needs a real card"
     data = os.environ.get("CNNLAB_DATA")
     has_cifar = data and any(Path(data).expanduser().glob("cifar-10-*"))
-    if name in ("cnn4", "vgg16", "accuracy") and not has_cifar:
+    if name in ("cnn4", "vgg16", "accuracy", "accuracy-compiled") and not has_cifar:
         return "CNNLAB_DATA does not name a folder that holds CIFAR-10"
     if name in (*RACES, "convolutions") and not PathFinder.find_spec("torch"):
         return "PyTorch is not installed"

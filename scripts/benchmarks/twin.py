@@ -8,6 +8,7 @@ from torch import nn
 from cnnlab import Model, optim
 from cnnlab import layers as L
 from cnnlab.model import core_of
+from scripts.benchmarks.twin_muon import TwinMuon
 
 
 class Residual(nn.Module):
@@ -54,15 +55,22 @@ class Twin(nn.Module):
         tensor = self._own(name).grad if grad else self._own(name).detach()
         return tensor.permute(0, 2, 3, 1) if tensor.ndim == 4 else tensor
 
-    def optimizer(self, ours: optim.Optimizer, **more) -> torch.optim.Optimizer:
+    def optimizer(self, ours: optim.Optimizer, names=None, **more) -> torch.optim.Optimizer:
+        """For the parameters of those names, or else for all that learn."""
+        names = self.learning if names is None else names
+        if isinstance(ours, optim.Muon):
+            filters = [name for name in names if self._own(name).ndim == 4]
+            rest = self.optimizer(ours.rest, [n for n in names if n not in filters], **more)
+            return TwinMuon(ours, self._groups(ours, filters), rest)
         options = {
             key: value for key, value in ours.plain().items() if key not in ("name", "groups")
         }
-        return getattr(torch.optim, type(ours).__name__)(self._groups(ours), **options, **more)
+        kind = getattr(torch.optim, type(ours).__name__)
+        return kind(self._groups(ours, names), **options, **more)
 
-    def _groups(self, ours: optim.Optimizer) -> list[dict]:
+    def _groups(self, ours: optim.Optimizer, left: list[str]) -> list[dict]:
         """A parameter belongs to the first group that matches its name."""
-        groups, left = [], self.learning
+        groups = []
         for group in [*ours.groups, optim.Group("*")]:
             names = [name for name in left if fnmatchcase(name, group.match)]
             left = [name for name in left if name not in names]

@@ -1,4 +1,4 @@
-"""A config's whole run in PyTorch eager, with the data and its augmentation on the device.
+"""A config's whole run in PyTorch, with the data and its augmentation on the device.
 
 It starts from cnnlab's weights and draws cnnlab's batches, so only rounding sets the two apart.
 """
@@ -17,8 +17,10 @@ from cnnlab.losses import CrossEntropy
 from cnnlab.model import core_of
 from cnnlab.support.errors import InputError
 from cnnlab.support.randomness import permutation, random_bits, stream_key
+from cnnlab.training import whitening
 from scripts.benchmarks.autocast import Autocast
 from scripts.benchmarks.twin import Twin
+from scripts.benchmarks.twin_muon import TwinMuon, newton_schulz
 
 
 class Accuracy(NamedTuple):
@@ -29,11 +31,29 @@ class Accuracy(NamedTuple):
 class TwinRun:
     """`model` is the config's, untrained. Images are (N, H, W, C) until they reach the twin."""
 
-    def __init__(self, config: Config, model: Model, device: str, precision: str) -> None:
+    def __init__(
+        self, config: Config, model: Model, device: str, precision: str, compiled: bool = False
+    ) -> None:
         _require_supported(config)
         self.config, self.device, self.autocast = config, device, Autocast(device, precision)
         self.preprocessing = core_of(model).preprocessing
         self.twin = Twin(model).to(device, memory_format=torch.channels_last)
+        self.compiled = compiled
+        self.network = torch.compile(self.twin, dynamic=False) if compiled else self.twin
+
+    def whiten(self, split: Split) -> None:
+        """Fits a first layer with `init: whitening`, as cnnlab/training/whitening.py does."""
+        first = self.config.network.layers[0]
+        if getattr(first, "init", None) != "whitening":
+            return
+        count, (high, wide) = min(whitening.IMAGES, len(split.x)), first.geometry.kernel
+        images, _ = self._upload(split.take(np.arange(count) * len(split.x) // count))
+        weights = self.twin.tensor(f"{first.name}.weight")
+        windows = images.to(weights.dtype).unfold(1, high, 1).unfold(2, wide, 1).movedim(3, 5)
+        patches = windows.reshape(-1, weights[0].numel())
+        values, vectors = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (vectors / (values.clamp(min=0) + whitening.FLOOR).sqrt()).T.flip(0)
+        weights.copy_(torch.cat([filters, -filters])[: len(weights)].view(weights.shape))
 
     def train(self, split: Split) -> float:
         """Returns the seconds of the epochs, as cnnlab's train_seconds counts them."""
@@ -42,9 +62,11 @@ class TwinRun:
         starts = range(0, len(images) - (size - 1 if config.train.drop_last else 0), size)
         optimizer = self.twin.optimizer(config.optimizer, fused=True)
         self.autocast.prepare(optimizer)
+        if self.compiled and isinstance(optimizer, TwinMuon):
+            optimizer.newton_schulz = torch.compile(newton_schulz, dynamic=False)
         rates = [group["lr"] for group in optimizer.param_groups]
         self.twin.train()
-        began = self._time_when_idle()
+        began = self.time_when_idle()
         for epoch in range(epochs):
             order = permutation(stream_key(config.seed, f"shuffle {epoch}"), len(images))
             x, y = self._shuffled(images, order, epoch), labels[self._tensor(order)]
@@ -53,7 +75,7 @@ class TwinRun:
                 for group, rate in zip(optimizer.param_groups, rates, strict=True):
                     group["lr"] = rate * factor
                 self._step(optimizer, x[start : start + size], y[start : start + size])
-        return self._time_when_idle() - began
+        return self.time_when_idle() - began
 
     def accuracy(self, split: Split) -> Accuracy:
         scores, labels = self.scores(split), self._tensor(split.y)
@@ -78,7 +100,7 @@ class TwinRun:
 
     def _logits(self, images: torch.Tensor) -> torch.Tensor:
         with self.autocast():
-            z = self.twin(images.permute(0, 3, 1, 2))  # which is channels_last
+            z = self.network(images.permute(0, 3, 1, 2))  # which is channels_last
         return z.float() if self.autocast.is_on else z
 
     def _shuffled(self, images: torch.Tensor, order: np.ndarray, epoch: int) -> torch.Tensor:
@@ -109,7 +131,7 @@ class TwinRun:
     def _tensor(self, integers: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(integers.astype(np.int64)).to(self.device)
 
-    def _time_when_idle(self) -> float:
+    def time_when_idle(self) -> float:
         torch.zeros(1, device=self.device).item()  # it comes after all that is queued
         return time.perf_counter()
 

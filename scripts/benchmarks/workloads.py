@@ -36,7 +36,10 @@ class Workload(NamedTuple):
         return cnnlab.Model.from_config(self.network, overrides)
 
     def optimizer(self):
-        return load_config(self.network, {"optimizer.lr": LR})[0].optimizer
+        optimizer = load_config(self.network, {"optimizer.lr": LR})[0].optimizer
+        if isinstance(optimizer, cnnlab.optim.Muon):
+            optimizer.rest.lr = LR
+        return optimizer
 
     def data(self, model: cnnlab.Model) -> tuple[np.ndarray, np.ndarray]:
         generator = np.random.default_rng(0)

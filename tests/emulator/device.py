@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import re
 import weakref
 from ctypes import c_bool, c_char, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
@@ -118,6 +119,9 @@ class EmulatedDevice(Device):
         self.launches = []  # the name of each kernel that has run
         self.waited_for = 0  # how many of them the host has made sure of
         self.replays = 0  # of graphs
+        self.pace = lambda kernel, grid: 1e-6  # the seconds that a launch pretends to take
+        self.clock = 0.0  # the sum of those
+        self.tensor_products = 0  # the multiply-adds of mma instructions
         self._recording = None  # the graph, during a capture
         self._allocations = weakref.WeakSet()
         self._pinned = weakref.WeakValueDictionary()
@@ -167,7 +171,9 @@ class EmulatedDevice(Device):
 
     def compile(self, source, names):
         self.refuse_in_capture("compiling")
-        if "ASYNCHRONOUS" in source:  # no other kernel differs from card to card
+        if re.search(
+            "ASYNCHRONOUS|tensor_core.cuh", source
+        ):  # no other kernel differs from card to card
             major, minor = self.capability
             source = f"#define __CUDA_ARCH__ {major}{minor}0\n{source}"
         return dict(_load_kernels(source, tuple(names), self._runtime_path))
@@ -192,6 +198,7 @@ class EmulatedDevice(Device):
         pointers = (c_void_p * len(buffers))(*(buffer.ctypes.data for buffer in buffers))
         code, spans, runtime = c_size_t(), np.array(rivals, np.uint64), self._runtime
         self.launches.append(kernel.name)
+        self.clock += self.pace(kernel, grid)
         runtime.set_architecture(10 * self.capability[0] + self.capability[1])
         runtime.set_dynamic_shared(shared)
         runtime.set_rivals(spans.ctypes.data, len(spans))
@@ -205,6 +212,7 @@ class EmulatedDevice(Device):
             self.reverse,
             ctypes.byref(code),
         )
+        self.tensor_products += runtime.take_products()
         self.bank_conflicts += runtime.take_conflicts(False)
         if report:
             raise KernelFault(f"{kernel.name}, {report.decode()}\n{kernel.line(code)}".strip())
@@ -232,6 +240,11 @@ class EmulatedDevice(Device):
         finally:
             self._recording = None
         return graph
+
+    def seconds(self, graph):
+        start = self.clock
+        graph.launch()
+        return self.clock - start
 
     def refuse_in_capture(self, what):
         if self._recording:
@@ -334,6 +347,7 @@ def _load_runtime(path):
         ("set_architecture", None, [c_int]),
         ("set_dynamic_shared", None, [c_size_t]),
         ("set_rivals", None, [c_void_p, c_size_t]),
+        ("take_products", c_size_t, []),
         ("time_now", c_size_t, []),
         ("take_conflicts", c_size_t, [c_bool]),
         ("check_copy", c_char_p, [c_void_p, c_size_t]),

@@ -12,12 +12,14 @@
 // sizes below are those that Microsoft's MMA-Sim gives for each generation of card. One thing
 // differs from a card: a sum below 2⁻¹²⁶ is flushed here, and there only by the next instruction.
 #include <array>
+#include <utility>
 
 #include "runtime.h"
 
 namespace emulator {
 namespace {
 
+size_t products;     // since take_products
 int group = 16;      // products that are added in one go
 int kept_bits = 25;  // below the largest exponent
 
@@ -99,6 +101,7 @@ struct Mma {
 // test_layouts.py holds the places of the values against NVIDIA's own description of them.
 template <bool BF16, int DEPTH>
 void multiply_lanes(void* const* lanes) {
+    products += 16 * 8 * DEPTH;
     const auto& numbers = BF16 ? NUMBERS<7, 127> : NUMBERS<10, 15>;
     Number a[16][DEPTH];
     Numbers b[DEPTH];
@@ -140,6 +143,8 @@ void mma(Shape shape, float* sums, unsigned a0, unsigned a1, unsigned a2, unsign
     Mma operands = {sums, {a0, a1, a2, a3}, {b0, b1}};
     whole_warp(BY_SHAPE[shape], &operands, __builtin_return_address(0));
 }
+
+extern "C" EXPORT size_t take_products() { return std::exchange(products, 0); }
 
 // For the next launch: 75 for sm_75.
 extern "C" EXPORT void set_architecture(int architecture) {

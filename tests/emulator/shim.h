@@ -103,6 +103,13 @@ __forceinline__ int __popc(unsigned x) { return __builtin_popcount(x); }
 __forceinline__ int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 __forceinline__ int __ffs(int x) { return __builtin_ffs(x); }
 
+// Each hex digit of `choice` picks one of the eight bytes of x and then y.
+__forceinline__ unsigned __byte_perm(unsigned x, unsigned y, unsigned choice) {
+    unsigned long long bytes = 1ull * y << 32 | x;
+    auto pick = [&](int i) { return unsigned(bytes >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i; };
+    return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
 template <class T>
 __forceinline__ T __ldg(const T* address) { return *address; }
 

@@ -9,7 +9,6 @@ from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.conv.trial import Trial, window_for
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.real import BF16
 from cnnlab.backends.geometry import Geometry
 from tests.emulator import EmulatedDevice, KernelFault
 from tests.emulator.saboteur import Saboteur
@@ -48,9 +47,9 @@ def test_a_planted_fault_is_caught(right, wrong, cause, reverse):
 
 
 def convolve_on_tensor_cores(device):
-    gpu = Gpu(device)
-    trial = Trial.random(gpu, BF16, window_for("forward", TALL))
-    trial.run(TensorCores(gpu, BF16), "forward", Plan(TALL, 1))
+    gpu = Gpu(device, "bf16")
+    trial = Trial.random(gpu, window_for("forward", TALL))
+    trial.run(TensorCores(gpu), "forward", Plan(TALL, 1))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from cnnlab.backends.cuda.conv.problem import Problem
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.runtime.real import BF16, FP16
 from tests.backends.cuda.conv import reference
@@ -126,8 +127,8 @@ def test_random_sums_against_exact_arithmetic(card):
 def test_a_deep_sum_drifts_toward_zero_within_the_tolerance_for_its_depth():
     """A T4's weight gradient over two 56×56 maps, whose drift is more than float32's 10⁻⁵."""
     cores, g = open_cores("sm_75-fp16"), window(56, 32, 32, samples=2)
-    trial = reference.random_trial(cores.gpu, FP16, g)
-    found, _ = trial.run(cores, "dw", Plan(cores.plan("dw", g).tile, splits=1))
+    trial = reference.random_trial(cores.gpu, g)
+    found, _ = trial.run(cores, "dw", Plan(cores.plans(Problem("dw", g))[0].tile, splits=1))
     expected = reference.by_numpy(trial)[2]
     toward_zero = (expected - found) * np.sign(expected) / np.abs(expected).max()
     assert np.mean(toward_zero > 0) > 0.75

@@ -108,7 +108,10 @@ def test_compiled(capsys, torch, torch_cuda, monkeypatch):
     assert traced
 
 
-def test_accuracy(capsys, torch_cuda, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("part", "peer"), [("accuracy", "eager"), ("accuracy-compiled", "compiled")]
+)
+def test_accuracy(capsys, torch, torch_cuda, device, monkeypatch, part, peer):
     from scripts.benchmarks.twin_run import Accuracy, TwinRun
 
     # Class 1 is the brighter, which two epochs are enough to learn.
@@ -130,14 +133,24 @@ def test_accuracy(capsys, torch_cuda, device, monkeypatch):
 
     monkeypatch.setattr(TwinRun, "train", slow_train)
     monkeypatch.setattr(TwinRun, "accuracy", lambda *a: Accuracy(accuracy(*a).augmented, 0.125))
-    header, ours, theirs, [verdict] = printed(capsys, "accuracy")[2:]
-    assert epochs == [1, 2] and device.replays > 0
-    assert header == ["fast.yaml", "training, s", "accuracy", "without test_augment"]
-    assert (ours[0], ours[2:]) == ("cnnlab", ["75.00%", "75.00%"])
-    assert theirs == ["PyTorch eager", "1000.00", "75.00%", "12.50%"]
-    start = f"fast.yaml: 75.00% in {ours[1]} s; PyTorch eager 75.00% in 1000.00 s; speed-up "
+    compiled = []
+    monkeypatch.setattr(torch, "compile", lambda module, **_: compiled.append(module) or module)
+    header, ours, theirs, [verdict] = printed(capsys, part)[2:]
+    assert epochs == [1, 2] and device.replays > 0 and bool(compiled) == (peer == "compiled")
+    assert header[:3] == ["fast.yaml", "as records count it, s", "training alone, s"]
+    assert (ours[0], ours[3:]) == ("cnnlab", ["75.00%", "75.00%"])
+    assert [theirs[0], *theirs[2:]] == [f"PyTorch {peer}", "1000.00", "75.00%", "12.50%"]
+    assert number(ours[1]) >= number(ours[2]) and number(theirs[1]) >= 1000
+    start = f"fast.yaml: 75.00% in {ours[1]} s; PyTorch {peer} 75.00% in {theirs[1]} s; speed-up "
     assert verdict.startswith(start)
-    assert 1000 / number(verdict.removeprefix(start)) == pytest.approx(number(ours[1]), abs=0.01)
+    ratio = number(verdict.removeprefix(start))
+    assert number(theirs[1]) / ratio == pytest.approx(number(ours[1]), abs=0.01)
+
+
+def test_tuning(capsys, device):
+    *_, tuned, by_rule, [verdict] = printed(capsys, "tuning")
+    assert (tuned[0], by_rule[0]) == ("tune: true", "tune: false")
+    assert "to compile, tune and take a step" in verdict and device.clock > 0
 
 
 def test_convolutions(capsys, torch_cuda, device):
@@ -155,8 +168,7 @@ def test_the_figures_of_a_convolution(torch):
     products = products_of(Workload("vgg16", 128))
     assert (len(products), products.total()) == (9 * 3 - 1, 13 * 3 - 1)
     direction, g = list(products)[2]
-    plan = cuda.CudaBackend(launches.Recorder(), "bf16").convolutions.kernels.plan(direction, g)
-    row = _row(direction, g, 1, Seconds(1e-4, 5e-5, 2e-4), plan, plan)
+    row = _row(direction, g, 1, Seconds(1e-4, 5e-5, 2e-4), "a plan", "another")
     assert row[:6] == ["32×32, 64→64, forward", "1", "100.0", "96.6", "48.3", "2.00×"]
     assert row[-1] == "193.3"
 
@@ -173,7 +185,7 @@ def test_pytorchs_products_have_our_shapes_and_layout(torch_cuda):
 def test_kernels(capsys, device, monkeypatch):
     monkeypatch.setattr(gpu_kernels, "TURN_SECONDS", 0)
     rows = {row[0]: row[1:] for row in printed(capsys, "kernels")[2:-1]}
-    assert rows["mma_forward.mma_forward"][0] == "3" and rows["update.adam"][0] == "1"
+    assert rows["mma_forward.mma_forward"][0] == "2" and rows["update.adam"][0] == "1"
     assert sum(number(row[2]) for row in rows.values()) == pytest.approx(100, abs=len(rows) / 2)
 
 
@@ -218,7 +230,7 @@ def test_bytes_are_counted_by_the_rule(device):
     workload = Workload("adam.yaml", 2)
     found = launches.launches_of(workload, workload.model("cuda", "bf16"))
     assert [launch.kernel.split(".")[1] for launch in found] == device.launches[-len(found) :]
-    first = next(launch for launch in found if launch.kernel.startswith("mma_forward"))
+    first = next(launch for launch in found if launch.kernel.startswith("stem_forward"))
     x, w, y = (np.prod(shape) for shape in [(2, 4, 4, 3), (8, 3, 3, 3), (2, 4, 4, 8)])
     assert first.bytes_moved == 2 * (x + w + y) + 4 * 8
 

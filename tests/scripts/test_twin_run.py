@@ -35,7 +35,7 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
     from scripts.benchmarks.twin_run import TwinRun
 
     config = small_cifar10_fast(**changes)
-    assert config.optimizer.groups and config.loss.label_smoothing and config.schedule.start
+    assert config.optimizer.rest.groups and config.loss.label_smoothing
     loop, data = prepare(config, from_checkpoint=False, cluster=Cluster())
     model = front_of(loop.core)
     peer = TwinRun(config, model, "cpu", "fp32")
@@ -50,6 +50,17 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
     np.testing.assert_allclose(augmented, model.predict(data.test.x), atol=1e-9)
     model.test_augment = None
     np.testing.assert_allclose(plain, model.predict(data.test.x), atol=1e-9)
+
+
+def test_it_whitens_as_we_do(torch):
+    from scripts.benchmarks.twin_run import TwinRun
+
+    loop, data = prepare(config := small_cifar10_fast(), from_checkpoint=False, cluster=Cluster())
+    peer = TwinRun(config, front_of(loop.core), "cpu", "fp32")
+    peer.twin.tensor("conv1.weight").zero_()
+    peer.whiten(data.train)
+    ours = loop.core.weights()["conv1.weight"]  # an eigenvector's sign is arbitrary
+    np.testing.assert_allclose(peer.twin.tensor("conv1.weight").abs(), abs(ours), atol=1e-9)
 
 
 def test_it_refuses_what_it_cannot_do(torch):

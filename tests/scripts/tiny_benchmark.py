@@ -15,7 +15,8 @@ from unittest.mock import Mock, create_autospec
 
 import pytest
 
-from scripts.benchmarks import gpu, gpu_timing
+from cnnlab.backends.cuda.conv import tuning
+from scripts.benchmarks import gpu, gpu_timing, gpu_tuning
 from scripts.benchmarks.workloads import Workload
 
 TINY = """
@@ -44,6 +45,9 @@ def shrink(monkeypatch):
     monkeypatch.setattr(gpu, "LARGE", [Workload("sgd.yaml", 3)])
     monkeypatch.setattr(gpu, "RECIPE", "recipe.yaml")
     monkeypatch.setattr(gpu_timing, "REPEATS", 2)
+    monkeypatch.setattr(gpu_tuning, "TURN_SECONDS", 0)
+    monkeypatch.setattr(tuning, "ROUNDS", 1)
+    monkeypatch.setattr(tuning, "MOST_REPEATS", 1)
 
 
 def move_pytorch_to_the_cpu(monkeypatch):

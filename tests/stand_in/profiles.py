@@ -13,7 +13,7 @@ class Profile(NamedTuple):
 
 PROFILES = {
     "t4": Profile("Stand-in for a T4", 75, 40, 64, 15),
-    "rtx4090": Profile("Stand-in for an RTX 4090", 89, 128, 99, 24),
+    "rtx4090": Profile("Stand-in for a GeForce RTX 4090", 89, 128, 99, 24),
     "h100": Profile("Stand-in for an H100", 90, 132, 227, 80),
     # It has no tensor cores, and CUDA 13 cannot compile for it.
     "p100": Profile("Stand-in for a P100", 60, 56, 48, 16),

@@ -4,12 +4,13 @@ That is as late as CUDA allows, so a host that forgets to wait sees old values. 
 wait puts in order are rivals, and the emulator reports it if they touch the same bytes.
 """
 
+import ctypes
 from collections import deque
 from functools import cache
 
 from tests.emulator import KernelFault
 from tests.stand_in import calls, cards
-from tests.stand_in.calls import Code, Refusal, api, behind, put_handle
+from tests.stand_in.calls import Code, Refusal, api, behind, put, put_handle
 
 _NON_BLOCKING = 1
 _POLLS = 1000  # an event that is asked this often has happened, or a polling host would never end
@@ -59,6 +60,7 @@ class Job:
         except KernelFault as error:
             calls.fault(str(error))
         self.steps = self.waits = self.rivals = ()
+        self.ended = self.stream.card.emulator.clock
 
 
 class Stream:
@@ -201,5 +203,9 @@ def query_event(handle):
 
 
 @api("cudaEventElapsedTime", "cudaEventElapsedTime_v2")
-def elapsed_time():
-    raise Refusal(Code.NOT_SUPPORTED, "a stand-in's time says nothing of a card's")
+def elapsed_time(result, start, stop):
+    """By the emulator's pretended clock, which says nothing of a card's."""
+    jobs = [behind(handle, Event).job for handle in (start, stop)]
+    if not all(job and job.is_done for job in jobs):
+        raise Refusal(Code.NOT_READY, "the host has not waited for both events")
+    put(result, 1000 * (jobs[1].ended - jobs[0].ended), ctypes.c_float)

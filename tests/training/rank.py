@@ -2,6 +2,7 @@
 
 Starting ranks is slow, so one job makes several runs. Besides cnnlab's flags, a run can have
 "emulator", and {"step": n, "rank": r, "signal": s} to send a rank a signal in that step.
+A list holds, for each rank, the plan that its stand-in card finds the fastest.
 A word such as "seed=RANK" gets the rank's number. On a stand-in card, each rank leaves a file
 cards-RANK.json that says what it used.
 """
@@ -18,6 +19,7 @@ from cnnlab.cli.main import main
 from cnnlab.support import machine
 from cnnlab.training.step import Step
 from tests import stand_in
+from tests.backends.cuda.conv import planted
 
 RUN = Step.run
 
@@ -35,9 +37,14 @@ def train(words):
         from tests.emulator import EmulatedDevice
 
         cuda.open_gpu = partial(cuda.CudaBackend, EmulatedDevice())
+    if fastest := next((word for word in words if isinstance(word, list)), None):
+        from tests.stand_in import cards
+
+        planted.hurry()
+        planted.plant(cards.visible()[int(rank)].emulator, *fastest[int(rank)])
     when = next((word for word in words if isinstance(word, dict)), None)
     Step.run = lambda *arguments: signalling(when, *arguments)
-    return main(["train", *(word for word in words if word not in ("emulator", when))])
+    return main(["train", *(word for word in words if word not in ("emulator", when, fastest))])
 
 
 def note_the_cards():
@@ -45,6 +52,7 @@ def note_the_cards():
 
     opened = [card.slot for card in cards.visible() if card.is_open]
     used = {"open": opened, "sums": nccl.sums, "replays": graphs.replays}
+    used["tiles"] = sorted(planted.TILES_RUN)
     Path(f"cards-{machine.place.rank}.json").write_text(json.dumps(used))
 
 

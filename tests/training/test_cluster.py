@@ -20,6 +20,7 @@ from cnnlab.data import download
 from cnnlab.model import model_file
 from cnnlab.support import cluster, machine
 from cnnlab.training.run_folder import read_history, read_result
+from tests.backends.cuda.conv import planted
 from tests.devices import use_backend
 from tests.needs import missing
 from tests.running import TINY, assert_same_bits, command, scores, write_tiny
@@ -132,6 +133,32 @@ def test_two_ranks_on_two_stand_in_cards(launch, tmp_path, capsys, monkeypatch):
     for rank in 0, 1:
         used = json.loads(Path(f"cards-{rank}.json").read_text())
         assert used["open"] == [rank] and used["sums"] >= 9 and used["replays"] > 0
+
+
+def test_two_stand_in_cards_share_rank_0s_tuned_plans_and_resume_with_them(launch, monkeypatch):
+    def run(output, epochs, *fastest):
+        return [
+            *flags(planted.write(), output, "tune=true", f"train.epochs={epochs}"),
+            "--resume",
+            fastest,
+        ]
+
+    small, large = ["64x64", 1], ["128x128", 2]
+    job = launch(
+        2,
+        run("whole", 2, large, small),
+        run("parts", 1, small, small),
+        environment=child.environment("t4", cards=2),
+    )
+    assert job.returncode == 0, job.stderr
+    assert job.stderr.count("tuning: timing") == 1  # the second run found them in the cache
+    monkeypatch.setenv("CNNLAB_PLANS", "nowhere")
+    job = launch(2, run("parts", 2, small, large), environment=child.environment("t4", cards=2))
+    assert job.returncode == 0 and "tuning" not in job.stderr, job.stderr
+    assert_same_bits(tensors("parts"), tensors("whole"))
+    plans = model_file.read(Path("parts/last.safetensors")).training["plans"]
+    assert "128x128 /2" in plans.values()
+    assert json.loads(Path("cards-1.json").read_text())["tiles"] == ["128x128"]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from cnnlab.backends.base import Backend
 from cnnlab.backends.block import Affine, Block, Fused
 from cnnlab.backends.cuda.conv.convolutions import Convolutions, tuned_kernels
 from cnnlab.backends.cuda.conv.plain import Plain
+from cnnlab.backends.cuda.conv.tuning import Tuner
 from cnnlab.backends.cuda.fused import block_trial
-from cnnlab.backends.cuda.fused.affine import FusedReLU
+from cnnlab.backends.cuda.fused.affine import FusedActivation
 from cnnlab.backends.cuda.fused.block_trial import Variant
 from cnnlab.backends.cuda.fused.choose import fused_kernels
 from cnnlab.backends.cuda.fused.guarded import Guarded
@@ -19,6 +20,7 @@ from cnnlab.backends.cuda.ops import (
     elementwise,
     loss,
     loss_scale,
+    muon,
     norm,
     own_layers,
     pool,
@@ -30,7 +32,7 @@ from cnnlab.backends.cuda.runtime.real import FP16
 from cnnlab.backends.cuda.runtime.replay import Replayer
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.plain_block import PlainBlock
-from cnnlab.backends.types import Array, Replay
+from cnnlab.backends.types import Array, Replay, Tuning
 from cnnlab.support.cluster import Cluster
 
 
@@ -40,14 +42,15 @@ def _with_gpu(op: Callable[..., Any]) -> Any:
 
 
 class CudaBackend(Backend):
-    """Runs every op as a kernel on a Device. Its state is all in `gpu` and `convolutions`."""
+    """Runs every op as a kernel on a Device. Its state is all in the three objects it makes."""
 
     name = "cuda"
     dtype = Gpu.dtype
 
     def __init__(self, device: Device, precision: str = "fp32") -> None:
         self.device, self.gpu = device, Gpu(device, precision)
-        self.convolutions = Convolutions(tuned_kernels(self.gpu))
+        self.convolutions = Convolutions(kernels := tuned_kernels(self.gpu))
+        self.tuner = Tuner(kernels)
         self.real, self.precision = self.gpu.real, self.gpu.precision
         if self.real is FP16:
             self.loss_factors = loss_scale.FACTORS
@@ -64,6 +67,9 @@ class CudaBackend(Backend):
     def replayer(self) -> Replay:
         return Replayer(self.gpu.launch)
 
+    def tune(self, work: Callable[[], None], tuning: Tuning) -> dict[str, str]:
+        return self.tuner.tune(work, tuning)
+
     def connect(self, cluster: Cluster) -> Callable[[Array], None]:
         add_up = self.device.connect(cluster)
         return lambda array: add_up(array.address, array.size)
@@ -74,7 +80,7 @@ class CudaBackend(Backend):
 
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         fast = fused_kernels(self.convolutions, block)
-        if fast is None or isinstance(fast, FusedReLU):  # a convolution's trial covers its ReLU
+        if fast is None or isinstance(fast, FusedActivation):  # the convolution has a trial
             return fast
         variant = Variant.of(block, self.gpu.pack)
         return Guarded(self.gpu, variant, fast, PlainBlock(self, block), self._plain_difference)
@@ -82,7 +88,7 @@ class CudaBackend(Backend):
     def _plain_difference(self, variant: Variant) -> float:
         """In float32, as 16-bit ops round between stages, which would move a pool's winners."""
         ops = CudaBackend(self.device, "fp32")
-        ops.convolutions = Convolutions(Plain(ops.gpu, ops.real))
+        ops.convolutions = Convolutions(Plain(ops.gpu))
         return block_trial.difference(ops.gpu, variant, partial(PlainBlock, ops))
 
     def conv(self, x: Array, w: Array, b: Array | None, geometry: Geometry | None) -> Array:
@@ -115,6 +121,7 @@ class CudaBackend(Backend):
     clock = _with_gpu(Gpu.clock)
     advance = _with_gpu(Gpu.advance)
 
+    placeholder = _with_gpu(own_layers.placeholder)
     to_xp = _with_gpu(own_layers.to_xp)
     from_xp = _with_gpu(own_layers.from_xp)
     running_layer = _with_gpu(own_layers.running_layer)
@@ -146,10 +153,12 @@ class CudaBackend(Backend):
     dropout = _with_gpu(elementwise.dropout)
 
     new_loss_scale = _with_gpu(loss_scale.new_loss_scale)
+    adjust_loss_scale = _with_gpu(loss_scale.adjust_loss_scale)
     all_finite = _with_gpu(loss_scale.all_finite)
 
     clip = _with_gpu(update.clip)
     sgd = _with_gpu(update.sgd)
     adam = _with_gpu(update.adam)
+    muon = _with_gpu(muon.muon)
 
     loss = _with_gpu(loss.loss)

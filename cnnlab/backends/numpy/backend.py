@@ -8,7 +8,18 @@ from numpy.typing import DTypeLike
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.block import Block, Fused
-from cnnlab.backends.numpy import batch, conv, elementwise, fused, loss, norm, pool, threads, update
+from cnnlab.backends.numpy import (
+    batch,
+    conv,
+    elementwise,
+    fused,
+    loss,
+    muon,
+    norm,
+    pool,
+    threads,
+    update,
+)
 from cnnlab.backends.types import Shape, Tick
 from cnnlab.support import machine
 
@@ -83,3 +94,4 @@ class NumpyBackend(Backend):
     clip = staticmethod(update.clip)
     sgd = staticmethod(update.sgd)
     adam = staticmethod(update.adam)
+    muon = staticmethod(muon.muon)

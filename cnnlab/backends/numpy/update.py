@@ -55,7 +55,7 @@ def sgd(
         w -= np.multiply(direction, lr, out=step)
 
     _each_slice(work, segments, clock)
-    _flush_now_and_then([weights] if velocity is None else [weights, velocity], segments, clock)
+    flush_now_and_then([weights] if velocity is None else [weights, velocity], segments, clock)
 
 
 def adam(
@@ -90,10 +90,10 @@ def adam(
         w -= step
 
     _each_slice(work, segments, clock)
-    _flush_now_and_then([weights, mean, square], segments, clock)
+    flush_now_and_then([weights, mean, square], segments, clock)
 
 
-def _flush_now_and_then(arrays: list[np.ndarray], segments: Sequence[Segment], clock: Tick) -> None:
+def flush_now_and_then(arrays: list[np.ndarray], segments: Sequence[Segment], clock: Tick) -> None:
     """Sets subnormal numbers to 0, since many processors are far slower with them.
 
     A dead ReLU's gradient is 0, so its running averages shrink until they are subnormal. There they

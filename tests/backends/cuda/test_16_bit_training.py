@@ -191,6 +191,7 @@ def test_a_long_good_run_doubles_the_factor_up_to_a_limit(device, factor, grown)
     w, gradients = gpu.zeros((5,)), floats(gpu, np.full(5, factor))
     scale, found = floats(gpu, [factor, 1998, 0, 0]), []
     for _ in range(2):
+        gpu.adjust_loss_scale(scale, gradients)
         gpu.sgd(w, gradients, None, [Segment(0, 5, 1, 0)], gpu.clock(Tick(lr=1)), 0, False, scale)
         found.append(gpu.download(scale)[:2].tolist())
     assert found == [[factor, 1999], [grown, 0]]

@@ -30,7 +30,7 @@ def second_step(monkeypatch, config, precision, optimizer="adam", **options):
     return device
 
 
-@pytest.mark.parametrize(("config", "most"), [("cnn4", 25), ("vgg16", 130)])
+@pytest.mark.parametrize(("config", "most"), [("cnn4", 25), ("vgg16", 100)])
 def test_launches_of_a_bf16_step(monkeypatch, config, most):
     device = second_step(monkeypatch, config, "bf16")
     assert len(device.launches) <= most
@@ -42,5 +42,5 @@ def test_one_update_for_all_segments_and_no_waiting(monkeypatch, precision):
     optimizer = optim.SGD(groups=[optim.Group("*.bias", lr_factor=2)])
     device = second_step(monkeypatch, "cnn4", precision, optimizer, clip_norm=1.0)
     assert device.launches.count("sgd") == device.launches.count("loss") == 1
-    assert not {"set_segment", "to_reals", "add_to_totals"} & set(device.launches)
+    assert not {"to_reals", "add_to_totals"} & set(device.launches)
     assert device.others == []

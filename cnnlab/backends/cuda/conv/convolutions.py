@@ -4,43 +4,75 @@ from cnnlab.backends.block import Affine
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.plain import Forward, Plain
+from cnnlab.backends.cuda.conv.second_pass import Gradients
+from cnnlab.backends.cuda.conv.stem import Stem
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
+from cnnlab.backends.cuda.ops.elementwise import activate
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import FP32
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Function
 
 ONE_CELL = Geometry((1, 1), (1, 1), (1, 1), (0, 0), (1, 1))
 """A dense layer is a 1×1 convolution of a 1×1 map."""
 
 
 def tuned_kernels(gpu: Gpu) -> ImplicitGemm:
-    return CudaCores(gpu) if gpu.real is FP32 else TensorCores(gpu, gpu.real)
+    return CudaCores(gpu) if gpu.real is FP32 else TensorCores(gpu)
 
 
 class Convolutions:
     """Computes an Affine with the tuned kernels, or with the plain ones."""
 
     def __init__(self, kernels: ImplicitGemm | Plain) -> None:
-        self.gpu, self.kernels = kernels.gpu, kernels
+        self.gpu, self.kernels, self.stem = kernels.gpu, kernels, Stem(kernels.gpu)
+
+    def is_stem(self, a: Affine) -> bool:
+        """Whether the stem's own kernels take this layer."""
+        is_tuned = isinstance(self.kernels, ImplicitGemm)
+        return is_tuned and a.geometry is not None and self.stem.takes(_window(0, a))
 
     def forward(
-        self, x: DeviceArray, a: Affine, relu: bool = False, statistics: bool = False
+        self,
+        x: DeviceArray,
+        a: Affine,
+        function: Function | None = None,
+        slope: float = 0.0,
+        statistics: bool = False,
     ) -> Forward:
-        """The last two are what the kernel's epilogue can add at no cost."""
-        g = _window(x, a)
-        y, sums = self.kernels.forward(x, self.gpu.as_real(a.w), a.b, g, relu, statistics)
+        """A ReLU costs nothing extra, and nor does a stem's other activation.
+
+        Ask for `statistics` only without an activation.
+        """
+        g, w = _window(len(x), a), self.gpu.as_real(a.w)
+        if self.is_stem(a) and self.stem.trusts_forward(function):
+            return self.stem.forward(x, w, a.b, g, function, slope, statistics)
+        y, sums = self.kernels.forward(x, w, a.b, g, function == "relu", statistics)
+        if function is not None and function != "relu":
+            y = activate(self.gpu, function, y, slope)
         return y if a.geometry else y.reshape(g.N, g.K), sums
 
     def backward(
-        self, dy: DeviceArray, x: DeviceArray, a: Affine, need_dx: bool
+        self,
+        dy: DeviceArray,
+        x: DeviceArray,
+        a: Affine,
+        need_dx: bool,
+        plus: DeviceArray | None = None,
     ) -> DeviceArray | None:
-        g = _window(x, a)
+        """Writes the Affine's gradients, and returns dx + `plus` if dx is needed."""
+        gpu, g, later, dx = self.gpu, _window(len(x), a), Gradients(), None
         if a.dw is not None or a.db is not None:  # db comes as a by-product of dw
-            self.kernels.dw(dy, x, self.gpu.empty(g.w_shape) if a.dw is None else a.dw, a.db, g)
-        return self.kernels.dx(dy, self.gpu.as_real(a.w), g).reshape(x.shape) if need_dx else None
+            is_stem = self.is_stem(a) and dy.address % 16 == 0 and self.stem.trusts_dw()
+            dw = gpu.empty(g.w_shape) if a.dw is None else a.dw
+            (self.stem if is_stem else self.kernels).dw(dy, x, dw, a.db, g, later)
+        if need_dx:
+            dx = self.kernels.dx(dy, gpu.as_real(a.w), g, later, plus).reshape(x.shape)
+        later.finish(gpu)
+        return dx
 
 
-def _window(x: DeviceArray, a: Affine) -> Window:
-    return Window.of(a.geometry or ONE_CELL, len(x), x.shape[-1], len(a.w))
+def _window(samples: int, a: Affine) -> Window:
+    return Window.of(a.geometry or ONE_CELL, samples, a.w.shape[-1], len(a.w))

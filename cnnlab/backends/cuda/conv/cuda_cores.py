@@ -4,32 +4,32 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm, PhaseSize, product_of
+from cnnlab.backends.cuda.conv.card import CYCLES_A_SECOND
+from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.plain import Forward
+from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, product_of
+from cnnlab.backends.cuda.conv.second_pass import Gradients, finish_forward
 from cnnlab.backends.cuda.conv.tiles import TILES, Plan, Tiling, choose_plan, choose_splits
-from cnnlab.backends.cuda.conv.trial import Direction
 from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import Grid, down_columns, whole_columns
-from cnnlab.backends.cuda.runtime.real import FP32
+from cnnlab.backends.cuda.runtime.grids import down_columns
 from cnnlab.backends.cuda.runtime.window import Window
 
 
 class CudaCores(ImplicitGemm):
-    def __init__(self, gpu: Gpu) -> None:
-        super().__init__(gpu, FP32)
+    @property
+    def products_a_second(self) -> float:
+        return 128 * self.gpu.device.multiprocessors * CYCLES_A_SECOND
 
     def tiles(self, direction: Direction) -> tuple[Tiling, ...]:
         return TILES
 
-    def plans(self, direction: Direction, g: Window, aligned: bool = True) -> tuple[Plan, ...]:
+    def plans(self, problem: Problem) -> tuple[Plan, ...]:
+        direction, g, _, aligned = problem
         product, size = product_of(direction, g), self.gpu.device.multiprocessors
-        tiles = (tile for tile in TILES if (tile.vector == 4) == _vectors(g, aligned))
-        return tuple(Plan(tile, choose_splits(product, tile, size)) for tile in tiles)
-
-    def plan(self, direction: Direction, g: Window, aligned: bool = True) -> Plan:
-        size = self.gpu.device.multiprocessors
-        return choose_plan(product_of(direction, g), _vectors(g, aligned), size)
+        vectors = aligned and g.C % 4 == 0 and g.K % 4 == 0
+        rule = choose_plan(product, vectors, size)
+        others = (tile for tile in TILES if (tile.vector == 4) == vectors and tile != rule.tile)
+        return rule, *(Plan(tile, choose_splits(product, tile, size)) for tile in others)
 
     def _forward(
         self,
@@ -45,13 +45,21 @@ class CudaCores(ImplicitGemm):
         partials = self._multiply("forward", plan, (x, w, b), y, g)
         if plan.splits == 1 and not relu and not statistics:
             return y, None
-        return y, self._finish(partials, y, None, relu, statistics)
+        return y, finish_forward(self.gpu, partials, y, None, relu, statistics)
 
-    def _dx(self, dy: DeviceArray, w: DeviceArray, g: Window, plan: Plan) -> DeviceArray:
+    def _dx(
+        self,
+        dy: DeviceArray,
+        w: DeviceArray,
+        g: Window,
+        later: Gradients,
+        plus: DeviceArray | None,
+        plan: Plan,
+    ) -> DeviceArray:
         dx = self.gpu.empty(g.x_shape, np.float32)
         partials = self._multiply("dx", plan, (dy, w), dx, g, PhaseSize.of(g))
-        if plan.splits > 1:
-            self._finish(partials, dx)
+        if plan.splits > 1 or plus is not None:
+            later.dx, later.plus = (partials, dx), plus
         return dx
 
     def _dw(
@@ -61,13 +69,14 @@ class CudaCores(ImplicitGemm):
         dw: DeviceArray,
         db: DeviceArray | None,
         g: Window,
+        later: Gradients,
         plan: Plan,
     ) -> None:
         partials = self._multiply("dw", plan, (dy, x), dw, g)
         if plan.splits > 1:
-            self._add_rows(partials, dw, whole_columns(*partials.shape))
+            later.dw = partials, dw
         if db is not None:
-            self._bias_gradient(dy.reshape(g.N * g.P * g.Q, g.K), db)
+            later.db = self._bias_partials(dy.reshape(g.N * g.P * g.Q, g.K)), db
 
     def _multiply(
         self,
@@ -83,25 +92,18 @@ class CudaCores(ImplicitGemm):
         partials = result.reshape(shape) if plan.splits == 1 else self.gpu.empty(shape, np.float32)
         self.gpu.launch(
             f"conv_{direction}.conv_{direction}",
-            plan.grid(product_of(direction, g)),
+            plan.grid(direction, g),
             *(*inputs, partials, g, *more),
-            constants=(*FP32.constants, *plan.tile.constants),
+            constants=plan.tile.constants,
             alignment=4 * plan.tile.multiple,
         )
         return partials
 
-    def _bias_gradient(self, rows: DeviceArray, db: DeviceArray) -> None:
-        """db = Σ dy over all pixels. A long sum has two stages, so that many blocks share it."""
-        if len(rows) > 1024:
-            grid = down_columns(*rows.shape)
-            partial = self.gpu.empty((grid.blocks[1], db.size), np.float32)
-            self._add_rows(rows, partial, grid)
-            rows = partial
-        self._add_rows(rows, db, whole_columns(*rows.shape))
-
-    def _add_rows(self, matrix: DeviceArray, sums: DeviceArray, grid: Grid) -> None:
-        self.gpu.launch("sums.column_sums", grid, matrix, sums, *matrix.shape)
-
-
-def _vectors(g: Window, aligned: bool) -> bool:
-    return aligned and g.C % 4 == 0 and g.K % 4 == 0
+    def _bias_partials(self, rows: DeviceArray) -> DeviceArray:
+        """db = Σ dy over all pixels, so dy's rows are its partials. Many are first made few."""
+        if len(rows) <= 1024:
+            return rows
+        grid = down_columns(*rows.shape)
+        fewer = self.gpu.empty((grid.blocks[1], rows.shape[1]), np.float32)
+        self.gpu.launch("sums.column_sums", grid, rows, fewer, *rows.shape)
+        return fewer

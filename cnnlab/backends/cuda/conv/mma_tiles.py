@@ -1,14 +1,21 @@
 """How a product on tensor cores (kernels/conv/mma.cuh) is cut up among blocks.
 
-The plan follows from the product's shape and the GPU's size, never from a timing, so a run adds
-in the same order every time.
+The rule here picks a plan from the shapes and the card, by a model of what each would cost.
+tuning.py may time others.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
-from cnnlab.backends.cuda.conv.tiles import Plan, Product
-from cnnlab.backends.cuda.conv.trial import Direction
+from cnnlab.backends.cuda.conv.card import Card
+from cnnlab.backends.cuda.conv.problem import (
+    Direction,
+    Problem,
+    Product,
+    is_worth_skipping,
+    product_of,
+)
+from cnnlab.backends.cuda.conv.tiles import Plan, count_tiles
 from cnnlab.backends.cuda.runtime.grids import WARP, ceil_div
 from cnnlab.backends.cuda.runtime.real import Constants
 
@@ -27,6 +34,7 @@ class MmaTile(NamedTuple):
     stages: int = 3
     narrow_a: bool = False
     narrow_b: bool = False
+    skipping: bool = False
 
     @property
     def threads(self) -> int:
@@ -45,7 +53,8 @@ class MmaTile(NamedTuple):
     @property
     def name(self) -> str:
         narrow = "A" * self.narrow_a + "B" * self.narrow_b
-        return f"{self.rows}x{self.columns}" + (f" narrow {narrow}" if narrow else "")
+        kind = f" narrow {narrow}" if narrow else " skipping" if self.skipping else ""
+        return f"{self.rows}x{self.columns}{kind}"
 
     @property
     def multiple(self) -> int:
@@ -59,54 +68,58 @@ FLAT = MmaTile(64, 128, 2, 2, resident=3)
 SMALL = MmaTile(64, 64, 2, 2, resident=4)
 
 
-def _narrow(tile: MmaTile, a: bool = True) -> MmaTile:
-    return tile._replace(narrow_a=a, narrow_b=True)
+def fitted(tile: MmaTile, card: Card) -> MmaTile:
+    """The tile in a form that keeps at least 8 warps on each of the card's multiprocessors.
 
-
-# Each variant costs compile time at a cold start, so a direction has only those that it needs.
-# The first layer's dw has a narrow x, but a large dy that is worth copying 16 bytes at a time.
-_TILES: dict[Direction, tuple[MmaTile, ...]] = {
-    "forward": (HUGE, LARGE, TALL, _narrow(TALL)),
-    "dx": (HUGE, LARGE, TALL, _narrow(SMALL)),
-    "dw": (HUGE, LARGE, FLAT, _narrow(SMALL, a=False), _narrow(SMALL)),
-}
-
-
-class Card(NamedTuple):
-    """What a plan needs to know of a Device."""
-
-    capability: tuple[int, int]
-    multiprocessors: int
-    shared_limit: int
+    With fewer, the tensor cores stand idle whenever a warp waits. Where shared memory is short, a
+    tile gives up a stage so that a second block fits, or else it has 8 warps by itself.
+    """
+    if card.is_large:
+        return tile
+    # Before sm_80 there is no asynchronous copy, and a slab on its way waits in registers instead.
+    stages = [3, 2] if card.capability >= (8, 0) else [2]
+    forms = [tile._replace(stages=count) for count in stages]
+    for form in forms:
+        if card.blocks_that_fit(form.shared) >= 2:
+            return form._replace(resident=2)
+    down, across = (4, 2) if tile.rows > tile.columns else (2, 4)
+    return forms[0]._replace(warps_down=down, warps_across=across, resident=1)
 
 
 @lru_cache(maxsize=64)
 def tiles_for(direction: Direction, card: Card) -> tuple[MmaTile, ...]:
-    tiles = _TILES[direction]
-    if card.capability < (8, 0):
-        # With no asynchronous copy, the slabs on their way wait in registers instead of a third
-        # stage. That leaves no room for the sums of the larger tiles.
-        small = (tile for tile in tiles if tile not in (HUGE, LARGE))
-        tiles = tuple(tile._replace(stages=2, resident=2) for tile in small)
-    return tuple(tile for tile in tiles if tile.shared <= card.shared_limit)
+    """Each variant costs compile time at a cold start, so a direction has only those it needs."""
+    oblong = FLAT if direction == "dw" else TALL
+    tiles = [HUGE] * card.is_large + [LARGE, oblong, SMALL]
+    tiles += [tile._replace(skipping=True) for tile in (LARGE, oblong)]
+    if direction == "dw":  # a narrow x may have a large dy, worth copying 16 bytes at a time
+        tiles.append(SMALL._replace(narrow_b=True))
+    tiles.append(SMALL._replace(narrow_a=True, narrow_b=True))
+    return tuple(fitted(tile, card) for tile in tiles)
+
+
+def narrow_matrices(problem: Problem) -> tuple[bool, bool]:
+    """Whether the channels of A's tensor, and of B's, do not come in whole, aligned chunks."""
+    direction, g, _, aligned = problem
+    a = g.C if direction == "forward" else g.K
+    return a % CHUNK != 0 or not aligned, g.C % CHUNK != 0 or not aligned
 
 
 @lru_cache(maxsize=1024)
-def ranked_plans(
-    direction: Direction, product: Product, narrow_a: bool, narrow_b: bool, card: Card
-) -> tuple[Plan, ...]:
+def ranked_plans(problem: Problem, card: Card) -> tuple[Plan, ...]:
     """For each suitable tile, its best split and a few others. The most promising is first."""
+    narrow_a, narrow_b = narrow_matrices(problem)
     able = [
         tile
-        for tile in tiles_for(direction, card)
+        for tile in tiles_for(problem.direction, card)
         if tile.narrow_a >= narrow_a and tile.narrow_b >= narrow_b
+        if not tile.skipping or is_worth_skipping(problem)
     ]
     fewest = min(tile.narrow_a + tile.narrow_b for tile in able)
     costs = {}
     for tile in (tile for tile in able if tile.narrow_a + tile.narrow_b == fewest):
-        cost = {
-            splits: _cost(product, tile, splits, card) for splits in _splits(product, tile, card)
-        }
+        product = product_of(problem.direction, problem.g, tile.skipping)
+        cost = {n: cycles(product, tile, n, card) for n in _splits(product, tile, card)}
         best = min(cost, key=cost.__getitem__)
         for wanted in (best, 1, best / 2, best * 2):
             splits = min(cost, key=lambda splits: abs(splits - wanted))
@@ -117,40 +130,42 @@ def ranked_plans(
 def _splits(product: Product, tile: MmaTile, card: Card) -> list[int]:
     """Those that leave no block idle, up to four waves of blocks, so the partials stay small."""
     steps = max(ceil_div(product.depth, STEP), 1)
-    blocks = max(product.tiles(tile) * product.phases, 1)
+    blocks = max(count_tiles(product, tile) * product.phases, 1)
     most = min(steps, max(4 * card.multiprocessors * tile.resident // blocks, 1))
     return sorted({ceil_div(steps, ceil_div(steps, splits)) for splits in range(1, most + 1)})
 
 
 # Guesses at a multiprocessor's pace, in clock cycles. They affect only the speed.
-_PRODUCTS_A_CYCLE = 1300
 _SLAB_BYTES_A_CYCLE = 64
 _STORED_SUMS_A_CYCLE = 12
-_PARTIAL_BYTES_A_CYCLE = 20
+_PARTIAL_BYTES_A_CYCLE = {True: 20, False: 8}  # on a large card, and on another
 _FIRST_SLAB = 1500  # the wait for it
 _WIDE_STEP, _NARROW_STEP = 500, 2500  # the least that a step takes, waiting for memory
 _SECOND_LAUNCH = 6000
 _ALONE = 1.25  # how much slower four warps are, with no others to fill their pauses
-_WORTH_COMPILING = 10_000  # what HUGE must save, as one more variant slows a cold start
+_WORTH_COMPILING = 10_000  # what a rare tile must save, as one more variant slows a cold start
 
 
-def _cost(product: Product, tile: MmaTile, splits: int, card: Card) -> float:
-    """The cycles of the busiest multiprocessor.
+def cycles(product: Product, tile: MmaTile, splits: int, card: Card) -> float:
+    """Those of the busiest multiprocessor.
 
     A larger tile copies less for each product, and a smaller one or a split fills more of the chip.
     """
-    blocks = ceil_div(product.tiles(tile) * product.phases * splits, card.multiprocessors)
-    waves = ceil_div(blocks, min(tile.resident, card.shared_limit // tile.shared))
+    blocks = ceil_div(count_tiles(product, tile) * product.phases * splits, card.multiprocessors)
+    waves = ceil_div(blocks, min(tile.resident, card.blocks_that_fit(tile.shared)))
     steps = ceil_div(ceil_div(product.depth, STEP), splits)
     area, slab_bytes = tile.rows * tile.columns, tile.shared / tile.stages
 
-    work = area * STEP / _PRODUCTS_A_CYCLE + slab_bytes / _SLAB_BYTES_A_CYCLE
+    work = area * STEP / card.products_a_cycle + slab_bytes / _SLAB_BYTES_A_CYCLE
     if blocks * tile.threads <= 4 * WARP * waves:
         work *= _ALONE
     wait = _NARROW_STEP if tile.narrow_b else _WIDE_STEP
-    cycles = steps * max(blocks * work, waves * wait)
-    cycles += waves * _FIRST_SLAB + blocks * area / _STORED_SUMS_A_CYCLE
+    # One of its blocks is of the deepest kind, and the others are of average depth.
+    deep_blocks, deep_waves = (1 + (count - 1) * product.mean_share for count in (blocks, waves))
+    total = steps * max(deep_blocks * work, deep_waves * wait)
+    total += waves * _FIRST_SLAB + blocks * area / _STORED_SUMS_A_CYCLE
     if splits > 1:  # the partials are written, and read again
         traffic = 2 * 4 * splits * product.rows * product.columns * product.phases
-        cycles += _SECOND_LAUNCH + traffic / (_PARTIAL_BYTES_A_CYCLE * card.multiprocessors)
-    return cycles + (_WORTH_COMPILING if tile == HUGE else 0)
+        rate = _PARTIAL_BYTES_A_CYCLE[card.is_large] * card.multiprocessors
+        total += _SECOND_LAUNCH + traffic / rate
+    return total + (_WORTH_COMPILING if tile[:2] in (HUGE[:2], SMALL[:2]) else 0)

@@ -1,14 +1,15 @@
 """How a matrix product (kernels/conv/matmul.cuh) is cut up among blocks.
 
-The plan follows from the product's shape and the GPU's size, never from a timing, so a run adds
-in the same order every time.
+The rule here picks a plan from the product's shape and the GPU's size. tuning.py may time others.
 """
 
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
+from cnnlab.backends.cuda.conv.problem import Direction, Product, product_of
 from cnnlab.backends.cuda.runtime.grids import Grid, ceil_div
 from cnnlab.backends.cuda.runtime.real import Constants
+from cnnlab.backends.cuda.runtime.window import Window
 
 STEP = 8  # as in matmul.cuh
 THREAD_ROWS = 8
@@ -34,6 +35,10 @@ class Tiling(Protocol):
     @property
     def multiple(self) -> int:
         """The tile takes any problem whose channel counts are multiples of this."""
+
+    @property
+    def skipping(self) -> bool:
+        """Whether it leaves out the products with padding (skipping.cuh)."""
 
 
 class Tile(NamedTuple):
@@ -62,6 +67,10 @@ class Tile(NamedTuple):
     def multiple(self) -> int:
         return self.vector
 
+    @property
+    def skipping(self) -> bool:
+        return False
+
 
 LARGE = Tile(128, 128, thread_columns=16, vector=4, resident=2)
 TALL = Tile(128, 64, thread_columns=8, vector=4, resident=3)
@@ -70,26 +79,23 @@ SCALAR = Tile(64, 64, thread_columns=4, vector=1, resident=4)  # for any number 
 TILES = (LARGE, TALL, SMALL, SCALAR)
 
 
-class Product(NamedTuple):
-    """A (rows, depth) times B (columns, depth), once for each phase (phases.cuh)."""
-
-    rows: int
-    columns: int
-    depth: int
-    phases: int = 1
-
-    def tiles(self, tile: Tiling) -> int:
-        """How many cover one result."""
-        return ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
-
-
 class Plan(NamedTuple):
     tile: Tiling
-    splits: int  # the depth is shared among this many blocks
+    splits: int  # the depth is shared among this many blocks (split-K)
 
-    def grid(self, product: Product) -> Grid:
-        blocks = (product.tiles(self.tile), product.phases, self.splits)
+    @property
+    def name(self) -> str:
+        return f"{self.tile.name} /{self.splits}"
+
+    def grid(self, direction: Direction, g: Window) -> Grid:
+        product = product_of(direction, g, self.tile.skipping)
+        blocks = (count_tiles(product, self.tile), product.phases, self.splits)
         return Grid(blocks, (self.tile.threads, 1, 1))
+
+
+def count_tiles(product: Product, tile: Tiling) -> int:
+    """How many cover one result."""
+    return ceil_div(product.rows, tile.rows) * ceil_div(product.columns, tile.columns)
 
 
 @lru_cache(maxsize=1024)
@@ -103,7 +109,7 @@ def _choose_tile(product: Product) -> Tile:
     """The largest, as it reuses values most, unless much more of it hangs over the edge."""
 
     def area(tile: Tile) -> int:
-        return product.tiles(tile) * tile.rows * tile.columns
+        return count_tiles(product, tile) * tile.rows * tile.columns
 
     return next(tile for tile in (LARGE, TALL, SMALL) if area(tile) <= 1.15 * area(SMALL))
 
@@ -115,7 +121,7 @@ def choose_splits(product: Product, tile: Tile, multiprocessors: int) -> int:
     further than four waves keeps the partial results small.
     """
     wave = multiprocessors * tile.resident
-    blocks = max(product.tiles(tile) * product.phases, 1)
+    blocks = max(count_tiles(product, tile) * product.phases, 1)
     steps = ceil_div(product.depth, STEP)
 
     def cost(splits: int) -> int:

@@ -1,65 +1,85 @@
 """A small convolution on which a tuned kernel can be compared with the plain one."""
 
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cnnlab.backends.cuda.conv.problem import Direction
+from cnnlab.backends.cuda.conv.second_pass import Gradients
 from cnnlab.backends.cuda.conv.tiles import Plan, Tiling
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import FP32, Real
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Shape
 
-Direction = Literal["forward", "dx", "dw"]
-DIRECTIONS: tuple[Direction, ...] = ("forward", "dx", "dw")
-
-_GEOMETRY = Geometry.of((7, 9), (3, 3), (1, 2), "same")  # padded and strided, with 35 windows
+_STRIDED = Geometry.of((7, 9), (3, 3), (1, 2), "same")  # padded too, with 35 windows
+_TINY = Geometry.of((2, 2), (3, 2), (1, 1), "same")  # each window lacks other taps
 
 
 def window_for(direction: Direction, tile: Tiling) -> Window:
     """Its product reaches just past a tile each way, and is deep enough to reuse every buffer."""
     extra = 3 if tile.multiple == 1 else tile.multiple
+    rows, columns = tile.rows + extra, tile.columns + extra
+    if tile.skipping:
+        sizes = {
+            "forward": (rows, 56, columns),
+            "dx": (rows, columns, 56),
+            "dw": (53, columns, rows),
+        }
+        return Window.of(_TINY, *sizes[direction])
     samples = tile.rows // 35 + 1
-    if direction == "forward":
-        return Window.of(_GEOMETRY, samples, 24 + extra, tile.columns + extra)
-    if direction == "dx":
-        return Window.of(_GEOMETRY, samples, tile.columns + extra, 32 + extra)
-    return Window.of(_GEOMETRY, 6, 16 + extra, tile.rows + extra)
+    sizes = {
+        "forward": (samples, 24 + extra, columns),
+        "dx": (samples, columns, 32 + extra),
+        "dw": (6, 16 + extra, rows),
+    }
+    return Window.of(_STRIDED, *sizes[direction])
+
+
+def eighths(gpu: Gpu, shape: Shape, seed: int, real: Real | None = None) -> DeviceArray:
+    """Between −2 and 2. Float32 sums of their products are exact in any order, so right kernels
+    agree to the last bit even after rounding to 16 bits."""
+    some = np.random.default_rng(seed).integers(-16, 17, 100_003) / 8  # a large array repeats them
+    return gpu.upload(np.resize((real or gpu.real).encode(some), shape))
+
+
+def largest_difference(runs: Iterable[list[np.ndarray]], expected: list[np.ndarray]) -> float:
+    """Relative to each expected array's largest value. If a run has a NaN, so does this."""
+    pairs = (pair for found in runs for pair in zip(found, expected, strict=True))
+    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
 
 class Trial(NamedTuple):
     gpu: Gpu
-    real: Real
     g: Window
     x: DeviceArray
     w: DeviceArray
     b: DeviceArray
     dy: DeviceArray
+    has_db: bool = True
 
     @classmethod
-    def random(cls, gpu: Gpu, real: Real, g: Window) -> "Trial":
-        """Eighths between −2 and 2. Float32 sums of their products are exact in any order, so
-        right kernels agree to the last bit even after rounding to 16 bits."""
-        rng = np.random.default_rng(0)
-        arrays = [(real, g.x_shape), (real, g.w_shape), (FP32, (g.K,)), (real, g.y_shape)]
-        values = (kind.encode(rng.integers(-16, 17, shape) / 8) for kind, shape in arrays)
-        return cls(gpu, real, g, *map(gpu.upload, values))
-
-    def floats(self, array: DeviceArray) -> np.ndarray:
-        """The values as float32, also where the trial's format is not the backend's own."""
-        values = self.gpu.download(array)
-        return values if values.dtype == np.float32 else self.real.decode(values)
+    def random(cls, gpu: Gpu, g: Window) -> "Trial":
+        shapes = g.x_shape, g.w_shape, g.y_shape
+        x, w, dy = (eighths(gpu, shape, seed) for seed, shape in enumerate(shapes))
+        return cls(gpu, g, x, w, eighths(gpu, (g.K,), 3, FP32), dy)
 
     def run(self, kernels: Any, direction: Direction, *plan: Plan) -> list[np.ndarray]:
         """All that `kernels`, Plain or else ImplicitGemm with a plan, compute in one direction."""
-        gpu, _, g, x, w, b, dy = self
+        gpu, g, x, w, b, dy, has_db = self
         if direction == "forward":
             y, sums = kernels.forward(x, w, b, g, True, True, *plan)
             bare, _ = kernels.forward(x, w, None, g, False, False, *plan)
-            return [self.floats(y), self.floats(bare), *gpu.download(sums).sum(axis=0)]
+            return [gpu.download(y), gpu.download(bare), *gpu.download(sums).sum(axis=0)]
+        later = Gradients()
         if direction == "dx":
-            return [self.floats(kernels.dx(dy, w, g, *plan))]
-        dw, db = (gpu.upload(np.full(shape, np.nan, np.float32)) for shape in (g.w_shape, g.K))
-        kernels.dw(dy, x, dw, db, g, *plan)
-        return [gpu.download(dw), gpu.download(db)]
+            results = [kernels.dx(dy, w, g, later, x, *plan)]  # x has the shape of what is added
+        else:
+            shapes = [g.w_shape, (g.K,)] if has_db else [g.w_shape]
+            results = [gpu.upload(np.full(shape, np.nan, np.float32)) for shape in shapes]
+            kernels.dw(dy, x, results[0], results[1] if has_db else None, g, later, *plan)
+        later.finish(gpu)
+        return [gpu.download(result) for result in results]

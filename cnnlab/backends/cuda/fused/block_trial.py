@@ -25,6 +25,7 @@ from cnnlab.backends.block import (
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.fused.choose import fused_kernels
+from cnnlab.backends.cuda.fused.slices import pool_constants
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
@@ -36,6 +37,7 @@ Mode = Literal["training", "after a convolution", "frozen", "inference"]
 # The pool has more cells than a thread loads at once, and leaves a row and a column over.
 _MAP = (27, 31)
 _POOL = Geometry.of(_MAP, (2, 3), (2, 3), "valid")
+_OVERLAPPING = Geometry.of(_MAP, (3, 3), (2, 2), (1, 1))
 _ONE_CELL = Geometry.of(_MAP, (1, 1), (1, 1), "valid")
 
 _NAMES = {
@@ -53,17 +55,20 @@ class Variant(NamedTuple):
     function: Function | None
     pool: bool = False  # whether one ends the block
     wide: bool = True  # whether a thread moves 16 bytes at a time (slices.py)
+    overlapping: bool = False  # of that pool (winners.cuh)
 
     @classmethod
     def of(cls, block: Block, pack: int) -> "Variant":
         """Activations are whole allocations, and so aligned. Only the channels decide the width."""
         channels = len(block.affine.w if isinstance(block, AffineBlock) else block.norm.beta)
-        pool = isinstance(block, AffineBlock | NormBlock) and block.pool is not None
-        return cls(type(block), block.function, pool, channels % pack == 0)
+        pool = block.pool if isinstance(block, AffineBlock | NormBlock) else None
+        overlapping = bool(pool_constants(pool))
+        return cls(type(block), block.function, pool is not None, channels % pack == 0, overlapping)
 
     @property
     def name(self) -> str:
-        stages = [_NAMES[self.kind], self.function, "max pool" if self.pool else None]
+        pool = "overlapping max pool" if self.overlapping else "max pool"
+        stages = [_NAMES[self.kind], self.function, pool if self.pool else None]
         return " + ".join(filter(None, stages)) + ("" if self.wide else " narrow")
 
 
@@ -71,7 +76,7 @@ def fused_difference(gpu: Gpu, variant: Variant) -> float:
     """`difference` for the fused kernels. The tuned convolutions have trials of their own."""
     small = copy(gpu)
     small.multiprocessors = 2  # so that each thread walks down many rows, as in real use
-    return difference(small, variant, partial(fused_kernels, Convolutions(Plain(small, gpu.real))))
+    return difference(small, variant, partial(fused_kernels, Convolutions(Plain(small))))
 
 
 def difference(gpu: Gpu, variant: Variant, make: Callable[[Block], Any]) -> float:
@@ -102,10 +107,12 @@ class BlockTrial:
     def __init__(self, variant: Variant, mode: Mode) -> None:
         self.variant, self.mode = variant, mode
         self.channels = 40 if variant.wide else 35  # just past a block's 32
-        # Enough rows, after any pool, for every thread to reach its unrolled loop.
+        # Enough rows, after any pool, for every thread to reach its unrolled loop. In training the
+        # norm also gets more than a SMALL_MAP, and after a convolution it gets less.
         pools = variant.pool or variant.kind is PoolNormBlock
-        samples = 4 if pools and mode in ("training", "frozen") else 1
-        self.shape = (samples, *_MAP, self.channels)
+        samples = {"training": 16 if variant.kind is PoolNormBlock else 4 if pools else 3}
+        samples["frozen"] = 4 if pools else 1
+        self.shape = (samples.get(mode, 1), *_MAP, self.channels)
 
     def block(self, ops: Backend | Gpu) -> Block:
         kind, stages = self.variant.kind, dict[str, Any](affine=None)
@@ -115,7 +122,7 @@ class BlockTrial:
         if kind is not AffineBlock:
             stages["norm"] = self._norm(ops)
         if self.variant.pool or kind is PoolNormBlock:
-            stages["pool"] = _POOL
+            stages["pool"] = _OVERLAPPING if self.variant.overlapping else _POOL
         return kind(**stages, function=self.variant.function, slope=0.25)
 
     def _norm(self, ops: Backend | Gpu) -> Norm:

@@ -36,14 +36,12 @@ class Guarded(Fused):
     def backward(self, dy: Array, saved: Any, need_dx: bool) -> Array | None:
         return self._chosen().backward(dy, saved, need_dx)
 
+    def backward_plus(self, ops: Any, dy: Array, saved: Any, other: Array) -> Array:
+        return self._chosen().backward_plus(ops, dy, saved, other)
+
     def _chosen(self) -> Fused:
-        gpu = self.gpu
-        if not gpu.device.safety_net:
-            return self.fast
-        if gpu.launch.dry_run:  # the trial comes in the real run, and needs this file
-            gpu.launch.want("conv_plain", gpu.real.constants)
-            return self.fast
-        return self.fast if safety_net.passes(gpu.device, self.name, self._trial) else self.plain
+        passed = safety_net.passes(self.gpu, self.name, self._trial, ["conv_plain"])
+        return self.fast if passed else self.plain
 
     def _trial(self) -> float:
         found, most = fused_difference(self.gpu, self.variant), safety_net.TOLERANCE

@@ -1,8 +1,8 @@
 """[convolution →] batch norm [→ activation] [→ max pool] as one (kernels/fused/fused_norm.cu).
 
-Beside the convolution's own, training takes two launches each way, and inference one:
+Beside the convolution's own, it takes one launch forward and two backward:
 
-forward    statistics, which also moves the running averages;  normalise, activate and pool
+forward    finish the statistics, move the running averages, normalise, activate and pool
 backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the norm's input
 """
 
@@ -13,21 +13,24 @@ import numpy as np
 
 from cnnlab.backends.block import Fused, NormBlock
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
-from cnnlab.backends.cuda.fused.slices import Slices
+from cnnlab.backends.cuda.fused.slices import Slices, pool_constants
+from cnnlab.backends.cuda.ops.elementwise import fixed_function
 from cnnlab.backends.cuda.ops.pool import pool_window
-from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.grids import tall_columns
 from cnnlab.backends.cuda.runtime.real import FP32
 
-Moments = tuple[DeviceArray, DeviceArray]
-"""Each channel's mean and variance."""
+SMALL_MAP = 2048
+"""Up to this many pixels in a batch, one block for each slice makes both backward passes."""
+
+FindMoments = tuple[Any, ...]
+"""The arguments that a forward kernel hands to find_moments (normalizer.cuh)."""
 
 
 class Saved(NamedTuple):
     input: DeviceArray  # of the block
     x: DeviceArray  # the norm's input
-    moments: Moments
+    mean: DeviceArray
+    variance: DeviceArray
     from_batch: bool
     winners: DeviceArray | None = None
     winning_x: DeviceArray | None = None
@@ -37,19 +40,36 @@ class FusedNorm(Fused):
     def __init__(self, convolutions: Convolutions, block: NormBlock) -> None:
         self.convolutions, self.gpu, self.norm = convolutions, convolutions.gpu, block.norm
         self.affine, self.slope, self.pool = block.affine, block.slope, block.pool
-        function = source.type_named("fused_norm", "Function").pack(block.function or "identity")
-        self.constants = (("FUNCTION", function.item()),)
+        self.constants = (*fixed_function(block.function), *pool_constants(block.pool))
 
     def forward(self, x: DeviceArray, training: bool, learning: bool) -> tuple[DeviceArray, Saved]:
-        saved = self.up_to_the_norm(x, training, learning)
-        y, winners, winning_x = self._apply(saved.x, saved.moments, training)
+        saved, moments = self.up_to_the_norm(x, training, learning)
+        gpu, norm, x = self.gpu, self.norm, saved.x
+        settings = *moments, norm.gamma, norm.beta, norm.eps, self.slope
+        if self.pool is None:
+            y, slices = gpu.empty_real(x.shape), Slices(gpu, x)
+            self._launch(slices, "norm_forward", x, y, *settings, slices.rows, slices.channels)
+            return y, saved
+        g = pool_window(x, self.pool)
+        y = gpu.empty_real(g.y_shape)
+        winners = gpu.empty(g.y_shape, np.uint8) if training else None
+        winning_x = gpu.empty_real(g.y_shape) if training else None
+        self._launch(Slices(gpu, y, x), "norm_pool_forward", x, y, winners, winning_x, *settings, g)
         return y, saved._replace(winners=winners, winning_x=winning_x)
 
     def backward(self, dy: DeviceArray, saved: Saved, need_dx: bool) -> DeviceArray | None:
         return self.back_from_the_sums(dy, saved, self._gradient_sums(dy, saved), need_dx)
 
-    def up_to_the_norm(self, block_input: DeviceArray, training: bool, learning: bool) -> Saved:
-        """The norm's input, and the moments to normalise it with."""
+    def backward_plus(self, ops: Any, dy: DeviceArray, saved: Saved, other: DeviceArray) -> Any:
+        if not self.affine:
+            return super().backward_plus(ops, dy, saved, other)
+        dx = self._input_gradient(dy, saved, self._gradient_sums(dy, saved))
+        return self.convolutions.backward(dx, saved.input, self.affine, True, other)
+
+    def up_to_the_norm(
+        self, block_input: DeviceArray, training: bool, learning: bool
+    ) -> tuple[Saved, FindMoments]:
+        """Computes the norm's input, and if need be the sums for its statistics."""
         x, partial = block_input, None
         from_batch = self.norm.from_batch(training, self._pixels(x))
         if a := self.affine:
@@ -57,13 +77,9 @@ class FusedNorm(Fused):
             # fewer to lose, so the epilogue's sums are good enough, unless a bias moves the mean.
             summed = from_batch and a.b is None and self.gpu.real is not FP32
             x, partial = self.convolutions.forward(x, a, statistics=summed)
-        if not from_batch:
-            moments = self.norm.running_mean, self.norm.running_var
-        elif partial is None:
-            moments = self._moments(x, self._distance_sums(x), learning, origin=x)
-        else:
-            moments = self._moments(x, partial, learning, origin=None)
-        return Saved(block_input, x, moments, from_batch)
+        if from_batch and partial is None:
+            return self._moments(block_input, x, self._distance_sums(x), x, learning)
+        return self._moments(block_input, x, partial, None, learning)
 
     def back_from_the_sums(
         self, dy: DeviceArray, saved: Saved, partial: DeviceArray | None, need_dx: bool
@@ -87,43 +103,28 @@ class FusedNorm(Fused):
         return partial
 
     def _moments(
-        self, x: DeviceArray, partial: DeviceArray, learning: bool, origin: DeviceArray | None
-    ) -> Moments:
-        """`partial` has the sums of distances from the origin's first pixel, or else from 0."""
-        gpu, norm, slices = self.gpu, self.norm, Slices(self.gpu, x)
-        size = (slices.rows, slices.channels)
-        mean, variance = gpu.empty(x.shape[-1:]), gpu.empty(x.shape[-1:])
-        running = (norm.running_mean, norm.running_var) if learning else (None, None)
-        gpu.launch(
-            "fused_norm.statistics",
-            tall_columns(len(partial), slices.channels),
-            *(partial, origin, mean, variance, *running, norm.momentum, len(partial), *size),
-            constants=(*slices.constants, *self.constants),  # no second variant to compile
-        )
-        return mean, variance
-
-    def _apply(
-        self, x: DeviceArray, moments: Moments, training: bool
-    ) -> tuple[DeviceArray, DeviceArray | None, DeviceArray | None]:
-        """(y, winners, winning_x)"""
-        gpu, settings = self.gpu, self._settings(moments)
-        if self.pool is None:
-            y, slices = gpu.empty_real(x.shape), Slices(gpu, x)
-            self._launch(slices, "norm_forward", x, y, *settings, slices.rows, slices.channels)
-            return y, None, None
-        g = pool_window(x, self.pool)
-        y = gpu.empty_real(g.y_shape)
-        winners = gpu.empty(g.y_shape, np.uint8) if training else None
-        winning_x = gpu.empty_real(g.y_shape) if training else None
-        self._launch(Slices(gpu, y, x), "norm_pool_forward", x, y, winners, winning_x, *settings, g)
-        return y, winners, winning_x
+        self,
+        block_input: DeviceArray,
+        x: DeviceArray,
+        partial: DeviceArray | None,
+        origin: DeviceArray | None,
+        learning: bool,
+    ) -> tuple[Saved, FindMoments]:
+        """With no `partial`, they are the running averages. Otherwise the kernel fills them."""
+        norm, from_batch = self.norm, partial is not None
+        moments = running = norm.running_mean, norm.running_var
+        if from_batch:
+            moments = self.gpu.empty(x.shape[-1:]), self.gpu.empty(x.shape[-1:])
+        moved = running if from_batch and learning else (None, None)
+        sums = partial, 0 if partial is None else len(partial), origin
+        return Saved(block_input, x, *moments, from_batch), (*sums, *moments, *moved, norm.momentum)
 
     def _gradient_sums(self, dy: DeviceArray, saved: Saved) -> DeviceArray | None:
-        if self.norm.dbeta is None:  # frozen
+        if self.norm.dbeta is None or prod(saved.x.shape[:-1]) <= SMALL_MAP:  # see finish_sums
             return None
         x = saved.x if self.pool is None else saved.winning_x
         slices = Slices(self.gpu, dy, saved.x)
-        partial, settings = slices.partial_sums(), self._settings(saved.moments)
+        partial, settings = slices.partial_sums(), self._settings(saved)
         size = (slices.rows, slices.channels)
         self._launch(slices, "norm_gradient_sums", dy, x, partial, *settings, *size)
         return partial
@@ -133,7 +134,7 @@ class FusedNorm(Fused):
     ) -> DeviceArray:
         """It also writes dgamma and dbeta."""
         x = saved.x
-        dx, slices = self.gpu.empty_real(x.shape), Slices(self.gpu, x, dy)
+        dx, slices = self.gpu.empty_real(x.shape), self._second_slices(partial, x, dy)
         shared = (x, dx, *self._second_pass(saved, partial))
         if self.pool is None:
             self._launch(slices, "norm_backward", dy, *shared, slices.rows, slices.channels)
@@ -142,15 +143,25 @@ class FusedNorm(Fused):
             self._launch(slices, "norm_pool_backward", dy, saved.winners, *shared, g)
         return dx
 
+    def _second_slices(self, partial: DeviceArray | None, *arrays: DeviceArray) -> Slices:
+        return Slices(self.gpu, *arrays, alone=partial is None and self.norm.dbeta is not None)
+
     def _second_pass(self, saved: Saved, partial: DeviceArray | None) -> tuple[Any, ...]:
         """What every kernel needs to get from dy to dx, dgamma and dbeta."""
         parts, norm = 0 if partial is None else len(partial), self.norm
         sums = (partial, parts, saved.from_batch, norm.dgamma, norm.dbeta)
-        return *sums, *self._settings(saved.moments)
+        return *sums, *self._settings(saved)
 
-    def _settings(self, moments: Moments) -> tuple[Any, ...]:
-        """What every kernel needs to get from x to φ(z)."""
-        return *moments, self.norm.gamma, self.norm.beta, self.norm.eps, self.slope
+    def _settings(self, saved: Saved) -> tuple[Any, ...]:
+        """What a backward kernel needs to get from x to φ(z)."""
+        return (
+            saved.mean,
+            saved.variance,
+            self.norm.gamma,
+            self.norm.beta,
+            self.norm.eps,
+            self.slope,
+        )
 
     def _launch(self, slices: Slices, kernel: str, *arguments: Any) -> None:
         slices.launch(f"fused_norm.{kernel}", *arguments, constants=self.constants)

@@ -1,6 +1,6 @@
 """[convolution →] max pool → batch norm [→ activation] as one (kernels/fused/fused_pool_norm.cu).
 
-forward    pool and sum;  statistics;  normalise and activate
+forward    pool and sum;  finish the statistics, normalise and activate
 backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the pool's input
 """
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from cnnlab.backends.block import NormBlock, PoolNormBlock
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
-from cnnlab.backends.cuda.fused.norm import FusedNorm, Saved
+from cnnlab.backends.cuda.fused.norm import FindMoments, FusedNorm, Saved
 from cnnlab.backends.cuda.fused.slices import Slices
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
@@ -22,11 +22,9 @@ class FusedPoolNorm(FusedNorm):
         super().__init__(convolutions, rest)
         self.first_pool = block.pool
 
-    def forward(self, x: DeviceArray, training: bool, learning: bool) -> tuple[DeviceArray, Saved]:
-        saved = self.up_to_the_norm(x, training, learning)
-        return self._apply(saved.x, saved.moments, training)[0], saved
-
-    def up_to_the_norm(self, block_input: DeviceArray, training: bool, learning: bool) -> Saved:
+    def up_to_the_norm(
+        self, block_input: DeviceArray, training: bool, learning: bool
+    ) -> tuple[Saved, FindMoments]:
         gpu, a = self.gpu, self.affine
         u = self.convolutions.forward(block_input, a)[0] if a else block_input
         g = pool_window(u, self.first_pool)
@@ -38,10 +36,8 @@ class FusedPoolNorm(FusedNorm):
         slices.launch(
             "fused_pool_norm.pool_and_sum", u, x, winners, partial, g, constants=self.constants
         )
-        moments = self.norm.running_mean, self.norm.running_var
-        if partial is not None:
-            moments = self._moments(x, partial, learning, origin=x)
-        return Saved(block_input, x, moments, from_batch, winners)
+        saved, moments = self._moments(block_input, x, partial, x, learning)
+        return saved._replace(winners=winners), moments
 
     def _input_gradient(
         self, dy: DeviceArray, saved: Saved, partial: DeviceArray | None
@@ -49,7 +45,7 @@ class FusedPoolNorm(FusedNorm):
         """∂L/∂u. It also writes dgamma and dbeta."""
         g = pool_window(dy, self.first_pool)
         du = self.gpu.empty_real(g.x_shape)
-        Slices(self.gpu, dy).launch(
+        self._second_slices(partial, dy).launch(
             "fused_pool_norm.pool_norm_backward",
             *(dy, saved.winners, saved.x, du, *self._second_pass(saved, partial), g),
             constants=self.constants,

@@ -2,9 +2,11 @@
 
 It takes the launches of the batch norm alone:
 
-forward    statistics;  normalise, add and activate
+forward    finish the statistics, normalise, add and activate
 backward   the gradient of the sum, with the sums for ∂L/∂β and ∂L/∂γ;  that of the norm's input
 """
+
+from typing import Any
 
 from cnnlab.backends.block import Fused, NormBlock, ResidualBlock
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
@@ -24,9 +26,9 @@ class FusedNormAdd(Fused):
         self, x: tuple[DeviceArray, DeviceArray], training: bool, learning: bool
     ) -> tuple[DeviceArray, tuple[Saved, DeviceArray]]:
         main, shortcut = x
-        saved = self.branch.up_to_the_norm(main, training, learning)
+        saved, moments = self.branch.up_to_the_norm(main, training, learning)
         y, slices = self.gpu.empty_real(shortcut.shape), Slices(self.gpu, saved.x, shortcut)
-        self._launch(slices, "norm_add_forward", saved, saved.x, shortcut, y)
+        self._launch(slices, "norm_add_forward", saved.x, shortcut, y, *moments)
         return y, (saved, y)
 
     def backward(
@@ -35,9 +37,10 @@ class FusedNormAdd(Fused):
         kept, y = saved
         dz, slices = self.gpu.empty_real(y.shape), Slices(self.gpu, dy, kept.x)
         partial = slices.partial_sums()
-        self._launch(slices, "norm_add_gradient_sums", kept, dy, y, kept.x, dz, partial)
+        arrays = dy, y, kept.x, dz, partial, kept.mean, kept.variance
+        self._launch(slices, "norm_add_gradient_sums", *arrays)
         return self.branch.back_from_the_sums(dz, kept, partial, need_dx), dz
 
-    def _launch(self, slices: Slices, kernel: str, saved: Saved, *arrays: DeviceArray) -> None:
-        settings = (*saved.moments, self.norm.gamma, self.norm.beta, self.norm.eps)
+    def _launch(self, slices: Slices, kernel: str, *arrays: Any) -> None:
+        settings = (self.norm.gamma, self.norm.beta, self.norm.eps)
         slices.launch(f"fused_residual.{kernel}", *arrays, *settings, slices.rows, slices.channels)

@@ -9,7 +9,9 @@ from cnnlab.backends.cuda.ops.streaming import Streamed
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import per_value
+from cnnlab.backends.cuda.runtime.grids import BLOCK, WARP, Grid, ceil_div, per_value
+
+STRIP = 4  # cells that a thread takes, as in batch.cu
 
 
 def stream(gpu: Gpu, values: np.ndarray, rows: int) -> DeviceArray | Streamed:
@@ -36,10 +38,13 @@ def gather_inputs(
     inputs, ring = _on_device(inputs)
     batch = gpu.empty_real((count, *inputs.shape[1:]))
     height, width = inputs.shape[1:-1] or (1, 1)
-    shape = source.struct("batch", "BatchShape", N=count, H=height, W=width, C=inputs.shape[-1])
+    channels = inputs.shape[-1]
+    across = 1 if channels <= 4 else WARP if height * width > 1 else BLOCK
+    blocks = ceil_div(ceil_div(height, STRIP) * width, BLOCK // across)
+    grid = Grid((count * blocks, 1, 1), (across, BLOCK // across, 1))
+    shape = source.struct("batch", "BatchShape", H=height, W=width, C=channels, blocks=blocks)
     how = _as_struct(augment or Augment(), key)
     kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
-    grid = per_value(batch.size)
     gpu.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, how)
     return batch
 

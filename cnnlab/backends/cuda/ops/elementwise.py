@@ -3,10 +3,18 @@
 from math import prod
 from typing import Literal
 
+from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import Grid, ceil_div, per_row, per_value
+from cnnlab.backends.cuda.runtime.real import Constants
 from cnnlab.backends.types import Function
+
+
+def fixed_function(function: Function | None) -> Constants:
+    """For a kernel whose activation is fixed when it is compiled (fixed_function.cuh)."""
+    number = source.type_named("elementwise", "Function").pack(function or "identity")
+    return (("FUNCTION", number.item()),)
 
 
 def activate(gpu: Gpu, function: Function, x: DeviceArray, slope: float = 0.0) -> DeviceArray:

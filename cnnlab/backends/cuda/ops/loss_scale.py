@@ -21,7 +21,7 @@ def new_loss_scale(gpu: Gpu) -> DeviceArray | None:
     return gpu.upload(np.array([FACTORS[0], 0, 0, 0], np.float32)) if gpu.real is FP16 else None
 
 
-def adjust(gpu: Gpu, loss_scale: DeviceArray, gradients: DeviceArray) -> None:
+def adjust_loss_scale(gpu: Gpu, loss_scale: DeviceArray, gradients: DeviceArray) -> None:
     """Decides whether the update that comes next is skipped."""
     partial = _find_overflow(gpu, [gradients])
     grid = whole_columns(partial.size, 1)

@@ -9,7 +9,7 @@ from cnnlab.backends.cuda.runtime import installation, replay
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import per_value
-from cnnlab.backends.cuda.runtime.launcher import EndDryRun
+from cnnlab.backends.types import Shape
 from cnnlab.support.errors import Error, InputError
 
 # CuPy loads these on first use, and cnnlab's extras leave them out, as they are large.
@@ -24,9 +24,12 @@ _NOT_LOADED = re.compile(rf"""(?:finding "|importing |^)(?:lib)?({"|".join(_LIBR
 _NUMPY_ARRAY = re.compile(r"numpy\.ndarray|NumPy array|non-scalar numpy")
 
 
+def placeholder(gpu: Gpu, shape: Shape) -> DeviceArray | None:
+    """The layer would really run in a dry run, on values that were never computed."""
+    return gpu.empty_real(shape) if gpu.launch.dry_run else None
+
+
 def to_xp(gpu: Gpu, array: DeviceArray) -> Any:
-    if gpu.launch.dry_run:
-        raise EndDryRun  # the layer would really run, on values that were never computed
     if array.dtype != gpu.dtype:
         reals, array = array, gpu.empty(array.shape)
         gpu.launch("memory.to_floats", per_value(array.size), reals, array, array.size)

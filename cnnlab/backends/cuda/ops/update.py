@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.cuda.ops.loss_scale import adjust
-from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import ONE_THREAD, down_columns, per_four
+from cnnlab.backends.cuda.runtime.grids import down_columns, per_four
 from cnnlab.backends.types import Segment
 
 
@@ -67,24 +65,10 @@ def _update(
     if not segments:
         return
     weights, gradients, *averages = arrays
-    table = _table(gpu, tuple(segments))
-    if loss_scale is not None:
-        adjust(gpu, loss_scale, gradients)
+    table = gpu.table("update", "Segment", tuple(sorted(segments)))
     gpu.launch(
         f"update.{optimizer}",
         per_four(weights.size),
         *(weights, gpu.mirror_of(weights), gradients, *averages),
         *(table, len(table), clock, loss_scale, *settings, weights.size),
     )
-
-
-def _table(gpu: Gpu, segments: tuple[Segment, ...]) -> DeviceArray:
-    """The segments in order, in the GPU's memory. They are put there at a run's first step."""
-
-    def fill() -> DeviceArray:
-        table = gpu.empty((len(segments),), source.type_named("update", "Segment").dtype)
-        for index, segment in enumerate(sorted(segments)):
-            gpu.launch("update.set_segment", ONE_THREAD, table, index, segment)
-        return table
-
-    return gpu.constant(segments, fill)

@@ -196,6 +196,15 @@ class CupyDevice(Device):
             raise
         return self._stream.end_capture()
 
+    def seconds(self, graph: Graph) -> float:
+        with self.working():
+            graph.launch()  # this keeps the card busy while Python queues the one that is timed
+            start = self._stream.record()
+            graph.launch()
+            stop = self._stream.record()
+            stop.synchronize()
+            return cupy.cuda.get_elapsed_time(start, stop) / 1000
+
     def connect(self, cluster: Cluster) -> Callable[[int, int], None]:
         """Through NCCL, which goes from GPU to GPU. MPI only introduces them to each other."""
         from cupy.cuda import nccl

@@ -100,6 +100,10 @@ class Device(ABC):
         """
 
     @abstractmethod
+    def seconds(self, graph: Graph) -> float:
+        """How long the device takes over one launch of the graph, by its own clock."""
+
+    @abstractmethod
     def connect(self, cluster: Cluster) -> Callable[[int, int], None]:
         """add_up(address, count), which queues replacing float32 values by their sum over ranks."""
 

@@ -1,6 +1,6 @@
 """What every op is given: the card, its memory, and the means to launch a kernel."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from math import prod
 from typing import cast
@@ -47,7 +47,7 @@ class Gpu:
         self.pack = 16 // self.real.dtype.itemsize  # activations in one access, as in packs.cuh
         self.multiprocessors = device.multiprocessors  # that the fused kernels' grids should fill
         self.launch = Launcher(device, self.real)
-        self._constants: dict[Hashable, DeviceArray] = {}
+        self._tables: dict[Hashable, DeviceArray] = {}
         self._clock = self.empty((1,), source.type_named("memory", "Tick").dtype)
 
     def empty(self, shape: Shape, dtype: DTypeLike | None = None) -> DeviceArray:
@@ -100,13 +100,16 @@ class Gpu:
             self.device.copy_in(array.address, np.ascontiguousarray(values, array.dtype))
             self.refresh_mirror(array)
 
-    def constant(self, key: Hashable, fill: Callable[[], DeviceArray]) -> DeviceArray:
-        """An array that `fill` makes with kernels on first use, and that then never changes."""
-        if key not in self._constants:
-            if self.launch.dry_run:  # no kernel would fill it
-                return fill()
-            self._constants[key] = fill()
-        return self._constants[key]
+    def table(self, file: str, struct: str, rows: tuple[tuple, ...]) -> DeviceArray:
+        """Rows of a struct that `file`.cu defines. They are uploaded once, and then never change.
+
+        A step's first run does that, so its graph need not.
+        """
+        if (struct, rows) not in self._tables:
+            kind = source.type_named(file, struct)
+            values = np.array([kind.pack(row) for row in rows], kind.dtype)
+            self._tables[struct, rows] = self.upload(values)
+        return self._tables[struct, rows]
 
     def _has_16_bits(self, array: DeviceArray) -> bool:
         return self.real is not FP32 and array.dtype == self.real.dtype

@@ -64,12 +64,6 @@ def whole_columns(rows: int, columns: int) -> Grid:
     return Grid((ceil_div(columns, width), 1, 1), (width, BLOCK // width, 1))
 
 
-def tall_columns(rows: int, columns: int) -> Grid:
-    """Like `whole_columns`, for a sum so small that the wait for its loads is all that it costs."""
-    height = min(_power_of_two(ceil_div(rows, 4)), BLOCK // 2)
-    return Grid((ceil_div(columns, BLOCK // height), 1, 1), (BLOCK // height, height, 1))
-
-
 def down_slices(rows: int, channels: int, width: int, blocks: int) -> Grid:
     """About that many blocks at most, whose threads take `width` channels each (slices.cuh)."""
     across, height = ceil_div(channels, SLICE), BLOCK * width // SLICE

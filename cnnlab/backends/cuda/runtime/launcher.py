@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,10 +21,6 @@ _compiled: WeakKeyDictionary[Device, dict[tuple[str, Constants], dict[str, Any]]
 _compiled = WeakKeyDictionary()
 
 
-class EndDryRun(Exception):
-    """Ends a dry run early. The files that come later are compiled on first use."""
-
-
 class Launcher:
     """All launchers on a device share its compiled kernels.
 
@@ -36,7 +31,7 @@ class Launcher:
         self.device = device
         self.real = real
         self._files = _compiled.setdefault(device, {})
-        self.dry_run = False  # see compile_for
+        self.dry_run = False  # see run_dry
         self._wanted: set[tuple[str, Constants]] = set()
 
     def __call__(
@@ -76,23 +71,28 @@ class Launcher:
             self._files[file, constants] = self.device.compile(text, names)
         return self._files[file, constants]
 
-    def compile_for(self, work: Callable[[], None]) -> None:
-        """Compiles the files that `work` needs side by side, instead of one after another.
+    def run_dry(self, work: Callable[[], object]) -> None:
+        """`work` runs, but nothing is launched.
 
-        A dry run finds them: `work` runs, but nothing is launched. Code that keeps a kernel's
-        result for later, or reads it, must therefore look at `dry_run`.
+        Code that keeps a kernel's result for later, or reads it, must therefore look at `dry_run`.
         """
         self.dry_run, self._wanted = True, set()
         try:
-            with suppress(EndDryRun):
-                work()
+            work()
         finally:
             self.dry_run = False
+
+    def compile_for(self, work: Callable[[], object]) -> None:
+        """Compiles the files that `work` needs side by side, instead of one after another.
+
+        A dry run finds them.
+        """
+        self.run_dry(work)
         # Threads are enough, as CuPy lets go of Python's lock while NVRTC runs.
         with ThreadPoolExecutor(machine.thread_count()) as threads:
             list(threads.map(lambda job: self.compile(*job), self._wanted - self._files.keys()))
 
-    def want(self, file: str, constants: Constants) -> None:
+    def want(self, file: str, constants: Constants = ()) -> None:
         """In a dry run, notes a file to compile."""
         self._wanted.add((file, self._with_real(file, constants)))
 

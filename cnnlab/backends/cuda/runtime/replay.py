@@ -56,7 +56,7 @@ class Replayer:
         other = next(iter(self.graphs.values()), None)
         try:
             self.is_capturing = True
-            with _no_garbage_collection():
+            with no_garbage_collection():
                 return self.device.capture(work, sharing=other)
         finally:
             self.is_capturing = False
@@ -80,7 +80,7 @@ def drop_idle_graphs(device: Device) -> bool:
 
 
 @contextmanager
-def _no_garbage_collection() -> Iterator[None]:
+def no_garbage_collection() -> Iterator[None]:
     """Collecting an old graph frees its memory. That waits for the GPU, which spoils a capture."""
     was_enabled = gc.isenabled()
     gc.disable()

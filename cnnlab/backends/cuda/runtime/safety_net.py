@@ -4,14 +4,15 @@ Such a kernel leans on fine points of the card and the compiler, which only that
 each variant first solves a small problem, and must match the plain ops. That waits for the GPU, and
 so happens in the step that runs before a graph is recorded.
 
-trial.py has the problem for a convolution, and block_trial.py for a fused block.
+conv/trial.py has the problem for a convolution, and fused/block_trial.py for a fused block.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 from cnnlab.backends.cuda.runtime.device import Device
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 
 TOLERANCE = 1e-4
 """The largest relative difference that passes. In a trial, right kernels differ by about 1e-7."""
@@ -23,8 +24,17 @@ class KernelMismatch(UserWarning):
     """A tuned or fused kernel gives wrong answers on this device."""
 
 
-def passes(device: Device, variant: str, difference: Callable[[], float]) -> bool:
-    """Whether the variant of that name may be used. Its trial, `difference`, runs only once."""
+def passes(gpu: Gpu, variant: str, difference: Callable[[], float], files: Iterable[str]) -> bool:
+    """Whether the variant of that name may be used. Its trial, `difference`, runs only once.
+
+    `files` are the other kernel files that the trial needs.
+    """
+    if not (device := gpu.device).safety_net:
+        return True
+    if gpu.launch.dry_run:  # the trial comes in the real run
+        for file in files:
+            gpu.launch.want(file)
+        return True
     verdicts = _verdicts.setdefault(device, {})
     if variant not in verdicts:
         found = difference()

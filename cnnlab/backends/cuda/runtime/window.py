@@ -25,6 +25,8 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, g: Geometry, samples: int, channels: int, filters: int) -> "Window":
+        if not g.is_plain:
+            raise ValueError(f"the kernels know only plain windows, not {g}")
         return cls(
             samples, *g.input, channels, *g.kernel, *g.output, filters, *g.stride, *g.padding
         )

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.implicit_gemm import product_of
-from cnnlab.backends.cuda.conv.trial import DIRECTIONS, Trial
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS, product_of
+from cnnlab.backends.cuda.conv.trial import Trial
 from cnnlab.backends.cuda.runtime.real import FP32
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 
 
-def random_window(rng, multiple):
+def random_window(rng, multiple, most_stride=3):
     """Odd sizes, non-square kernels, strides past the kernel, and padding past it too."""
 
     def pair(low, high):
@@ -17,24 +17,24 @@ def random_window(rng, multiple):
 
     while True:
         padding = [pair(0, 3), "same", "valid", "full"][rng.integers(4)]
-        geometry = Geometry.of(pair(1, 9), pair(1, 4), pair(1, 3), padding)
+        geometry = Geometry.of(pair(1, 9), pair(1, 4), pair(1, most_stride), padding)
         if min(geometry.output) > 0:
             channels, filters = (multiple * count for count in pair(1, 6))
             return Window.of(geometry, int(rng.integers(1, 4)), channels, filters)
 
 
-def random_trial(gpu, real, g):
+def random_trial(gpu, g):
     """Unlike the safety net's values, these use every bit of their format."""
-    rng = np.random.default_rng(0)
+    rng, real = np.random.default_rng(0), gpu.real
     arrays = [(real, g.x_shape), (real, g.w_shape), (FP32, (g.K,)), (real, g.y_shape)]
     values = (kind.encode(rng.standard_normal(shape)) for kind, shape in arrays)
-    return Trial(gpu, real, g, *map(gpu.upload, values))
+    return Trial(gpu, g, *map(gpu.upload, values))
 
 
 def by_numpy(trial):
     """(y, dx, dw, db) from the definition, a tap at a time."""
     g = trial.g
-    x, w, b, dy = (trial.floats(array).astype(np.float64) for array in trial[3:])
+    x, w, b, dy = (trial.gpu.download(array).astype(np.float64) for array in trial[2:6])
     ends = (g.P * g.stride_h + g.R, g.Q * g.stride_w + g.S)
     padded = np.pad(x, [(0, 0), (g.top, ends[0]), (g.left, ends[1]), (0, 0)])
     y, dx, dw = np.zeros(g.y_shape) + b, np.zeros_like(padded), np.zeros_like(w)
@@ -66,17 +66,23 @@ def close(found, expected, real=FP32, drift=0.0):
 
 
 def check(trial, kernels, *plan, directions=DIRECTIONS):
-    """Forward runs twice: with the whole epilogue, and bare."""
+    """Forward runs twice: with the whole epilogue, and bare. dx has x added to it."""
     y, dx, dw, db = by_numpy(trial)
-    drift = {one: truncation(trial.real, product_of(one, trial.g).depth) for one in directions}
+    drift = {one: truncation(trial.gpu.real, product_of(one, trial.g).depth) for one in directions}
     if "forward" in directions:
         stored, bare, sums, squares = trial.run(kernels, "forward", *plan)
-        close(stored, np.maximum(y, 0), trial.real, drift["forward"])
+        close(stored, np.maximum(y, 0), trial.gpu.real, drift["forward"])
         close(sums, stored.sum(axis=(0, 1, 2), dtype=float))
         close(squares, np.square(stored, dtype=float).sum(axis=(0, 1, 2)))
-        close(bare, y - trial.floats(trial.b), trial.real, drift["forward"])
+        close(bare, y - trial.gpu.download(trial.b), trial.gpu.real, drift["forward"])
     if "dx" in directions:
-        close(*trial.run(kernels, "dx", *plan), dx, trial.real, drift["dx"])
+        close(
+            *trial.run(kernels, "dx", *plan),
+            dx + trial.gpu.download(trial.x),
+            trial.gpu.real,
+            drift["dx"],
+        )
     if "dw" in directions:
-        for found, expected in zip(trial.run(kernels, "dw", *plan), (dw, db), strict=True):
+        wanted = (dw, db) if trial.has_db else (dw,)
+        for found, expected in zip(trial.run(kernels, "dw", *plan), wanted, strict=True):
             close(found, expected, drift=drift["dw"])

@@ -25,13 +25,13 @@ FAULTS = {
 
 
 def cores_on(device, real):
-    gpu = Gpu(device)
-    return CudaCores(gpu) if real == FP32 else TensorCores(gpu, real)
+    gpu = Gpu(device, real.name)
+    return CudaCores(gpu) if real == FP32 else TensorCores(gpu)
 
 
 def check_all(device, real):
     cores = cores_on(device, real)
-    check(random_trial(cores.gpu, real, G), cores)
+    check(random_trial(cores.gpu, G), cores)
 
 
 @pytest.mark.parametrize("real", [FP32, BF16], ids=["fp32", "bf16"])

@@ -1,43 +1,43 @@
 """Convolution on tensor cores against NumPy in float64."""
 
-from math import prod
-
 import numpy as np
 import pytest
 
 from cnnlab import layers
 from cnnlab.backends.cuda import selftest
 from cnnlab.backends.cuda.conv import mma_tiles
-from cnnlab.backends.cuda.conv.implicit_gemm import product_of
+from cnnlab.backends.cuda.conv.card import Card
 from cnnlab.backends.cuda.conv.plain import Plain
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem, product_of
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.conv.tiles import Plan
-from cnnlab.backends.cuda.conv.trial import DIRECTIONS, window_for
+from cnnlab.backends.cuda.conv.trial import window_for
+from cnnlab.backends.cuda.conv.tuning import Tuner
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.real import BF16, FP16
 from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
 from cnnlab.support import resources
+from scripts.benchmarks.launches import tensor_products
+from tests import stand_in
 from tests.backends.cuda.conv.reference import check, random_trial, random_window
 from tests.devices import open_backend
 from tests.emulator import EmulatedDevice
 from tests.emulator.device import SHARED_LIMITS
 
-EMULATED = ["sm_90-bf16", "sm_90-fp16", "sm_75-fp16"]
+EMULATED = ["sm_90-bf16", "sm_89-fp16", "sm_75-fp16"]
 each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 
 
 def open_cores(name, **options):
     card, precision = name.split("-")
-    real = {"bf16": BF16, "fp16": FP16}[precision]
     if card != "gpu":
         capability = divmod(int(card.removeprefix("sm_")), 10)
         device = EmulatedDevice(capability=capability, multiprocessors=132, **options)
-        return TensorCores(Gpu(device, precision), real)
-    return TensorCores(open_backend("gpu", precision).gpu, real)
+        return TensorCores(Gpu(device, precision))
+    return TensorCores(open_backend("gpu", precision).gpu)
 
 
 @pytest.fixture(params=[*EMULATED, "gpu-bf16", "gpu-fp16"])
@@ -51,7 +51,8 @@ def window(size, channels, filters, kernel=1, stride=1, padding="same", samples=
 
 
 def check_plan(cores, g, direction, plan):
-    check(random_trial(cores.gpu, cores.real, g), cores, plan, directions=[direction])
+    trial = random_trial(cores.gpu, g)._replace(has_db=not plan.tile.skipping)
+    check(trial, cores, plan, directions=[direction])
 
 
 @each_direction
@@ -59,14 +60,14 @@ def test_every_variant_on_random_shapes(cores, direction):
     for number, tile in enumerate(cores.tiles(direction)):
         for seed in range(6):
             rng = np.random.default_rng([seed, number, DIRECTIONS.index(direction)])
-            g = random_window(rng, tile.multiple)
+            g = random_window(rng, tile.multiple, 1 if tile.skipping else 3)
             if tile.narrow_b:
                 g = g._replace(C=int(rng.integers(1, 20)))
             check_plan(cores, g, direction, Plan(tile, splits=1 + seed % 3))
 
 
 @each_direction
-@pytest.mark.parametrize("name", ["sm_90-bf16", "sm_75-fp16"])
+@pytest.mark.parametrize("name", EMULATED)
 def test_several_tiles_with_threads_in_reverse_and_no_bank_conflicts(name, direction):
     cores = open_cores(name, reverse=True, count_conflicts=True)
     for tile in cores.tiles(direction):
@@ -82,7 +83,7 @@ def test_the_selftest_passes(name):
 
 def test_the_plain_kernels(cores):
     g = random_window(np.random.default_rng(0), 1)
-    check(random_trial(cores.gpu, cores.real, g), Plain(cores.gpu, cores.real))
+    check(random_trial(cores.gpu, g), Plain(cores.gpu))
 
 
 # ---- The layers of real networks ----
@@ -127,35 +128,49 @@ def shrunk(g):
 @pytest.mark.parametrize("name", [*EMULATED, "gpu-bf16", "gpu-fp16"])
 @pytest.mark.parametrize("g", LAYERS, ids=lambda g: "-".join(map(str, g[:5] + g[8:10])))
 def test_each_layer_with_the_plan_of_its_real_size(name, g):
-    """A GPU gets the true map and channels. The emulator's two fp16 cards share the directions."""
+    """Hardware gets the true map and channels. A stand-in is the emulator, and cannot afford them.
+
+    The emulator's two fp16 cards share the directions.
+    """
     cores = open_cores(name)
-    small = g._replace(N=2) if name.startswith("gpu") else shrunk(g)
+    is_emulated = name in EMULATED or stand_in.is_active()
+    small = shrunk(g) if is_emulated else g._replace(N=2)
     turn = LAYERS.index(g) + EMULATED.index(name) if name in EMULATED[1:] else None
     for direction in DIRECTIONS if turn is None else [DIRECTIONS[turn % 3]]:
-        plan = cores.plan(direction, g)
-        if name in EMULATED:  # at most one share is left with no depth
-            steps = -(-product_of(direction, small).depth // mma_tiles.STEP)
+        plan = cores.plans(Problem(direction, g))[0]
+        if is_emulated:  # at most one block is left with no depth
+            steps = -(-product_of(direction, small, plan.tile.skipping).depth // mma_tiles.STEP)
             plan = plan._replace(splits=min(plan.splits, steps + 1))
         check_plan(cores, small, direction, plan)
 
 
-@pytest.mark.parametrize(("name", "most"), [("cnn4", 15), ("vgg16", 68)])
-def test_the_launches_of_a_step(name, most):
-    cores, windows = open_cores("sm_90-bf16"), list(layers_of(name))
-    plans = [cores.plan(direction, g) for g in windows for direction in DIRECTIONS]
-    del plans[1]  # the first layer needs no dx
-    assert sum(1 + (plan.splits > 1) for plan in plans) <= most
+CARDS = [(capability, 132, limit) for capability, limit in SHARED_LIMITS.items()]
+CARDS += [((7, 5), 40, 64 * 1024), ((8, 6), 28, 99 * 1024, True), ((8, 9), 128, 99 * 1024, True)]
 
 
-@pytest.mark.parametrize("capability", SHARED_LIMITS)
-def test_every_plan_fits_its_card(capability):
-    cores = open_cores("sm_{}{}-fp16".format(*capability))
+@pytest.mark.parametrize("card", [Card(*facts) for facts in CARDS], ids=str)
+def test_every_plan_fits_its_card_with_at_least_8_warps(card):
+    """test_nvrtc.py shows that the registers allow as many blocks as the tile's launch bounds."""
     for g, direction in ((g, direction) for g in LAYERS for direction in DIRECTIONS):
-        plans, product = cores.plans(direction, g), product_of(direction, g)
-        assert cores.plan(direction, g) in plans
-        for tile, splits in plans:
-            assert tile.shared <= SHARED_LIMITS[capability]
-            assert splits == 1 or splits * prod(product[:2]) * product.phases < 2**26
+        for tile, splits in mma_tiles.ranked_plans(Problem(direction, g), card):
+            blocks = min(tile.resident, card.blocks_that_fit(tile.shared))
+            assert tile.shared <= card.shared_limit and blocks * tile.threads >= 8 * 32
+            product = product_of(direction, g, tile.skipping)
+            assert splits * product.rows * product.columns * product.phases < 2**31
+
+
+@each_direction
+def test_a_tile_that_skips_padding_multiplies_less(direction):
+    """A 3×3 window on a 2×2 map has four real taps. The benchmark's count must be the true one."""
+    cores, g, counts = open_cores("sm_90-bf16"), window(2, 64, 64, 3, samples=128), []
+    g = g._replace(C=128) if direction == "dw" else g
+    oblong = mma_tiles.FLAT if direction == "dw" else mma_tiles.TALL
+    for plan in Plan(oblong, 1), Plan(oblong._replace(skipping=True), 1), Plan(oblong, 5):
+        cores.gpu.device.tensor_products = 0
+        Tuner(cores).runner(Problem(direction, g))(plan)
+        counts.append(cores.gpu.device.tensor_products)
+        assert counts[-1] == tensor_products(direction, g, plan)
+    assert 9 * counts[1] == 4 * counts[0]
 
 
 # ---- Corners ----
@@ -163,7 +178,7 @@ def test_every_plan_fits_its_card(capability):
 
 def test_hundreds_of_partials(cores):
     g = window(16, 3, 8, 3, samples=1)
-    check_plan(cores, g, "dw", cores.plan("dw", g)._replace(splits=300))
+    check_plan(cores, g, "dw", cores.plans(Problem("dw", g))[0]._replace(splits=300))
 
 
 def test_a_large_batch_has_few_parts_of_statistics(monkeypatch):
@@ -179,13 +194,13 @@ def test_arrays_between_16_byte_boundaries(cores):
         cores.gpu.write(moved, cores.gpu.download(array))
         return moved
 
-    trial = random_trial(cores.gpu, cores.real, window(4, 8, 8, 3, samples=2))
+    trial = random_trial(cores.gpu, window(4, 8, 8, 3, samples=2))
     trial = trial._replace(
         **{name: shifted(getattr(trial, name)) for name in ("x", "w", "b", "dy")}
     )
     check(trial, cores)
     with pytest.raises(ValueError, match="16-byte chunks"):
-        cores.dx(trial.dy, trial.w, trial.g, cores.plan("dx", trial.g))
+        trial.run(cores, "dx", cores.plans(Problem("dx", trial.g))[0])
 
 
 @pytest.mark.parametrize("splits", [1, 2])
@@ -194,18 +209,13 @@ def test_nan_travels_through_relu_and_no_further(cores, splits):
     x = np.ones(g.x_shape)
     x[1, ..., 5] = np.nan
     x, w = (gpu.upload(real.encode(values)) for values in (x, -np.ones(g.w_shape)))
-    plan = cores.plan("forward", g)._replace(splits=splits)
+    plan = cores.plans(Problem("forward", g))[0]._replace(splits=splits)
     y, partial = cores.forward(x, w, None, g, relu=True, statistics=True, plan=plan)
     np.testing.assert_array_equal(gpu.download(y)[:, 0, 0, 2], [0, np.nan, 0])
     assert np.isnan(gpu.download(partial)).all()
 
 
 def test_an_empty_batch_has_zero_gradients(cores):
-    trial = random_trial(cores.gpu, cores.real, window(4, 8, 8, 3, samples=0))
+    trial = random_trial(cores.gpu, window(4, 8, 8, 3, samples=0))
     assert trial.run(cores, "dx")[0].shape == (0, 4, 4, 8)
     assert not any(gradient.any() for gradient in trial.run(cores, "dw"))
-
-
-def test_a_card_without_the_format_is_refused():
-    with pytest.raises(ValueError, match="no tensor cores for bf16"):
-        TensorCores(Gpu(EmulatedDevice(capability=(7, 5))), BF16)

@@ -6,6 +6,7 @@ import pytest
 from cnnlab.backends.cuda import selftest
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.plain import Plain
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem, Product
 from cnnlab.backends.cuda.conv.tiles import (
     LARGE,
     SCALAR,
@@ -13,12 +14,9 @@ from cnnlab.backends.cuda.conv.tiles import (
     TALL,
     TILES,
     Plan,
-    Product,
     choose_plan,
 )
-from cnnlab.backends.cuda.conv.trial import DIRECTIONS
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.real import FP32
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from tests.backends.cuda.conv.reference import check, random_trial, random_window
@@ -37,8 +35,8 @@ each_tile = pytest.mark.parametrize("tile", TILES, ids=["large", "tall", "small"
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes(gpu, tile, seed):
     rng = np.random.default_rng([seed, TILES.index(tile)])
-    trial = random_trial(gpu, FP32, random_window(rng, tile.vector))
-    check(trial, Plain(gpu, FP32))
+    trial = random_trial(gpu, random_window(rng, tile.vector))
+    check(trial, Plain(gpu))
     check(trial, CudaCores(gpu), Plan(tile, splits=1 + seed % 3))
 
 
@@ -46,28 +44,26 @@ def test_random_shapes(gpu, tile, seed):
 def test_several_tiles_each_way_with_threads_in_reverse(tile):
     gpu = Gpu(EmulatedDevice(reverse=True))
     g = Window.of(Geometry.of((12, 11), (1, 2), (1, 1), "same"), 1, 132, 136)
-    trial = random_trial(gpu, FP32, g)
+    trial = random_trial(gpu, g)
     check(trial, CudaCores(gpu), Plan(tile, splits=2))
 
 
 def test_more_splits_than_steps(gpu):
-    trial = random_trial(
-        gpu, FP32, Window.of(Geometry.of((3, 3), (2, 2), (1, 1), "valid"), 2, 4, 4)
-    )
+    trial = random_trial(gpu, Window.of(Geometry.of((3, 3), (2, 2), (1, 1), "valid"), 2, 4, 4))
     check(trial, CudaCores(gpu), Plan(SMALL, splits=40))
 
 
 def test_the_plan_of_a_large_gpu():
     gpu = Gpu(EmulatedDevice(multiprocessors=132))
-    trial = random_trial(
-        gpu, FP32, Window.of(Geometry.of((8, 8), (3, 3), (1, 1), "same"), 4, 32, 32)
-    )
+    trial = random_trial(gpu, Window.of(Geometry.of((8, 8), (3, 3), (1, 1), "same"), 4, 32, 32))
     check(trial, CudaCores(gpu), None)
-    assert all(CudaCores(gpu).plan(direction, trial.g).splits > 1 for direction in DIRECTIONS)
+    assert all(
+        CudaCores(gpu).plans(Problem(direction, trial.g))[0].splits > 1 for direction in DIRECTIONS
+    )
 
 
 def test_an_array_between_16_byte_boundaries(gpu):
-    trial = random_trial(gpu, FP32, Window.of(Geometry.of((4, 4), (3, 3), (1, 1), "same"), 1, 4, 4))
+    trial = random_trial(gpu, Window.of(Geometry.of((4, 4), (3, 3), (1, 1), "same"), 1, 4, 4))
     w = gpu.empty((1 + trial.w.size,))[1:].reshape(trial.w.shape)
     gpu.write(w, gpu.download(trial.w))
     check(trial._replace(w=w), CudaCores(gpu), None)

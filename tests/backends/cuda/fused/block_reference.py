@@ -28,7 +28,7 @@ class Case(NamedTuple):
     affine: bool = True
     norm: bool = True
     function: str | None = "relu"
-    pool: tuple | None = None  # (kernel, stride)
+    pool: tuple | None = None  # (kernel, stride), and perhaps a padding
     bias: bool = False
     gamma: bool = True
     frozen: bool = False
@@ -63,7 +63,7 @@ def build(case, rng):
         gamma, dgamma = (gamma, place(channels)) if case.gamma else (None, None)
         norm = Norm(gamma, beta, dgamma, place(channels), mean, 0.5 + np.abs(spread), 0.25, 1e-3)
     if case.pool:
-        pool = Geometry.of(tuple(outer[1:]), *case.pool, "valid")
+        pool = Geometry.of(tuple(outer[1:]), *(*case.pool, "valid")[:3])
     if case.nan:
         x.flat[0] = np.nan
     activation = {"function": case.function, "slope": 0.1}

@@ -82,9 +82,24 @@ def test_affine_blocks_of_random_shapes(device, precision, wide):
         compare(gpu, case._replace(function=function, bias=seed % 4 > 0), seed)
 
 
+@pytest.mark.parametrize(("precision", "wide"), [("fp32", False), ("bf16", True)])
+def test_overlapping_and_padded_pools_of_random_shapes(device, precision, wide):
+    gpu = open_backend(device, precision)
+    for seed in range(16):
+        rng = np.random.default_rng(seed)
+        kernel = rng.integers(1, 4, 2)
+        stride, padding = rng.integers((kernel + 1) // 2, kernel + 1), rng.integers(kernel)
+        pool = tuple(tuple(pair.tolist()) for pair in (kernel, stride, padding))
+        pool = ((3, 3), (2, 2), ["same", (1, 1)][seed % 2]) if seed < 4 else pool
+        case = random_case(rng, wide, pool=pool, affine=True, norm=seed % 3 > 0)
+        compare(gpu, case, seed)
+
+
 HALVE = ((2, 2), (2, 2))
 SPECIAL = {
     "one_value_a_channel": Case((1, 16)),
+    "past_a_small_map": Case((3, 27, 27, 8), affine=False),
+    "past_a_small_map_pooled": Case((3, 27, 27, 8), pool=((3, 3), (2, 2), (1, 1))),
     "dense": Case((9, 40), bias=True),
     "dense_without_norm": Case((9, 40), norm=False, bias=True),
     "left_over_row": Case((1, 31, 31, 8), pool=HALVE),
@@ -177,20 +192,20 @@ def test_the_blocks_of_the_shipped_configs(device):
 
 
 @pytest.mark.parametrize(
-    "pool",
+    ("pool", "can_end_a_block"),
     [
-        Geometry.of((8, 8), (3, 3), (2, 2), "valid"),
-        Geometry.of((8, 8), (2, 2), (2, 2), (1, 0)),
-        Geometry.of((8, 7), (2, 2), (2, 2), "same"),
-        Geometry.of((16, 16), (16, 16), (16, 16), "valid"),
+        (Geometry.of((8, 8), (3, 3), (2, 2), "valid"), True),
+        (Geometry.of((8, 8), (2, 2), (2, 2), (1, 0)), True),
+        (Geometry.of((8, 7), (2, 2), (2, 2), "same"), True),
+        (Geometry.of((8, 8), (3, 3), (1, 1), "valid"), False),
+        (Geometry.of((16, 16), (16, 16), (16, 16), "valid"), False),
     ],
-    ids=["overlapping", "padded", "padded_at_the_end", "too_many_cells"],
+    ids=["overlapping", "padded", "padded_at_the_end", "three_deep", "too_many_cells"],
 )
-def test_other_pools_are_declined(pool):
+def test_other_pools_are_declined(pool, can_end_a_block):
     gpu = open_backend("emulator")
     _, block = build(Case((1, *pool.input, 8)), np.random.default_rng(0))
-    assert gpu.fuse(block) is not None
-    assert gpu.fuse(replace(block, pool=pool)) is None
+    assert (gpu.fuse(replace(block, pool=pool)) is not None) == can_end_a_block
     assert gpu.fuse(PoolNormBlock(block.affine, pool, block.norm)) is None
 
 

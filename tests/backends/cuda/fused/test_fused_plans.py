@@ -78,8 +78,9 @@ def test_a_plan_equals_its_layers(monkeypatch, device, name):
 @pytest.mark.parametrize(
     ("config", "plain_ops"),
     [
-        ("cifar10_fast", {"activate": 1, "scale": 2}),  # the stem's GELU; the head
-        ("resnet18", {"add": 8, "avg_pool": 1, "avg_pool_backward": 1}),  # two dx a block; the head
+        ("cifar10_fast", {"scale": 2}),  # the head
+        ("resnet18", {"avg_pool": 1, "avg_pool_backward": 1}),
+        ("resnet18_imagenet", {"avg_pool": 1, "avg_pool_backward": 1}),
     ],
 )
 def test_what_the_shipped_networks_leave_to_plain_ops(monkeypatch, config, plain_ops):

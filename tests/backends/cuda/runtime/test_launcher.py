@@ -150,8 +150,11 @@ def test_ops_never_wait_for_the_device(idle):
     dy = idle.loss("cross_entropy", y.reshape(2, 4), labels, 0.5, totals, clock)
     idle.conv_backward(dy, x, w, POINTWISE, w, four, need_dx=True)
     idle.clip(four, 1.0)
-    idle.adam(four, four, four, four, [Segment(0, 4, 1.0, 0.0)], clock, (0.9, 0.99), 1e-8, False)
     assert {call[0] for call in idle.device.method_calls} == {"allocate", "compile", "launch"}
+    for _ in range(2):  # only the first uploads the table of segments
+        idle.device.reset_mock()
+        idle.adam(four, four, four, four, [Segment(0, 4, 1, 0)], clock, (0.9, 0.99), 1e-8, False)
+    assert {call[0] for call in idle.device.method_calls} == {"launch"}
 
 
 def test_a_divisor_gives_exact_quotients():

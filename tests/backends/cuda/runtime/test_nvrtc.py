@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab.backends.cuda.conv import mma_tiles, tiles
-from cnnlab.backends.cuda.conv.trial import DIRECTIONS
+from cnnlab.backends.cuda.conv import mma_tiles, stem, tiles
+from cnnlab.backends.cuda.conv.card import Card
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS
+from cnnlab.backends.cuda.ops import muon
 from cnnlab.backends.cuda.runtime import grids, source
 from cnnlab.backends.cuda.runtime.parameters import Enum
 from cnnlab.backends.cuda.runtime.real import BF16, FP16, FP32
@@ -45,15 +47,17 @@ def variants(file, architecture):
     thorough, real = architecture in (75, 90), usual_real(architecture)
     if file in TILED:
         return [FP32.constants + tile.constants for tile in tiles.TILES[: None if thorough else 1]]
+    capability = divmod(architecture, 10)
+    card = Card(capability, 132, SHARED_LIMITS[capability])
     if file in MMA:  # these are close to the limit on registers, so all are compiled everywhere
-        capability = divmod(architecture, 10)
-        card = mma_tiles.Card(capability, 132, SHARED_LIMITS[capability])
         found = mma_tiles.tiles_for(file.removeprefix("mma_"), card)
         return [real.constants + tile.constants for tile in found]
+    if file == "mma_muon":
+        return [real.constants + mma_tiles.fitted(mma_tiles.SMALL, card).constants]
     usual = real.constants if source.uses_real(file) else ()
     if not thorough:
         return [usual]
-    float32 = [FP32.constants] if usual else []
+    float32 = [FP32.constants] if usual and not file.startswith("stem") else []
     return [usual, *float32, *(usual + switch for switch in switches(file) if architecture == 90)]
 
 
@@ -118,6 +122,13 @@ def agreements(file):
         claims += [f"STEP == {mma_tiles.STEP}", f"CHUNK == {mma_tiles.CHUNK}"]
     if file in TILED:
         claims += [f"STEP == {tiles.STEP}", f"THREAD_ROWS == {tiles.THREAD_ROWS}"]
+    if file.startswith("stem"):
+        claims += [f"STEM_THREADS == {stem.THREADS}", f"FILTERS == {stem.FILTERS}"]
+        claims += [
+            f"TAPS == {stem.TAPS}" if "dw" in file else f"sizeof(Slice) == {stem.SLICE_BYTES}"
+        ]
+    if file == "muon":
+        claims += [f"SIDE == {muon.SIDE}"]
     declarations = " ".join(re.findall(r"__global__[^{]*", text))
     used = {"Divisor", "Tick", *re.findall(r"\w+", declarations)} - {"real"}
     for name in used & set(re.findall(r"(?:struct|enum) (\w+)", text)):
@@ -192,5 +203,6 @@ def test_the_stand_in_reads_a_cubin_as_cuobjdump_does(nvrtc, architecture):
     reserved, limits = 1024 * (architecture >= 90), limits_of(cubin)
     expected = {name: (int(count), max(int(size) - reserved, 0)) for name, count, size in rows}
     assert {name: (one.registers, one.shared) for name, one in limits.items()} == expected
-    assert (limits["norm_forward"].threads, limits["statistics"].threads) == (grids.BLOCK, 1024)
-    assert limits["statistics"].shared > 0
+    assert limits["norm_forward"].threads == grids.BLOCK and limits["norm_forward"].shared > 0
+    cubin, _ = build(nvrtc, source.text("probe"), architecture)
+    assert limits_of(cubin)["squares"].threads == 1024  # it has no launch bounds

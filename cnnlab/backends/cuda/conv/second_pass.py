@@ -1,0 +1,76 @@
+"""Adds up the partials of a split-K product (conv_finish.cu)."""
+
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from cnnlab.backends.cuda.conv.plain import MAX_PARTS
+from cnnlab.backends.cuda.runtime import source
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
+from cnnlab.backends.cuda.runtime.grids import BLOCK, Grid, ceil_div, per_value
+
+_RUN = 8  # as in epilogue.cuh
+
+Unfinished = tuple[DeviceArray, DeviceArray] | tuple[None, None]
+"""The partials (splits, size) of a result, and that result."""
+
+
+def finish_forward(
+    gpu: Gpu,
+    partials: DeviceArray,
+    y: DeviceArray,
+    b: DeviceArray | None,
+    relu: bool,
+    statistics: bool,
+) -> DeviceArray | None:
+    """Adds up the partials into y through the epilogue, and returns the statistics."""
+    rows, columns = prod(y.shape[:-1]), y.shape[-1]
+    parts = min(ceil_div(rows, 32), MAX_PARTS)
+    sums = gpu.empty((parts, 2, columns), np.float32) if statistics else None
+    grid = Grid((ceil_div(columns, 64), parts, 1), (BLOCK, 1, 1))
+    gpu.launch("conv_finish.finish", grid, partials, b, y, sums, len(partials), rows, columns, relu)
+    return sums
+
+
+def fold(gpu: Gpu, sums: DeviceArray) -> DeviceArray:
+    """Statistics in fewer parts. Only a convolution that dwarfs this launch has too many."""
+    folded = gpu.empty((min(MAX_PARTS, len(sums)) // 2, *sums.shape[1:]), np.float32)
+    gpu.launch("conv_finish.fold", per_value(folded.size), sums, folded, sums.size, folded.size)
+    return folded
+
+
+@dataclass
+class Gradients:
+    """Those of one layer that were split. One launch finishes them all."""
+
+    dw: Unfinished = (None, None)
+    db: Unfinished = (None, None)
+    dx: Unfinished = (None, None)
+    plus: DeviceArray | None = None  # to add to dx
+
+    def split(
+        self, gpu: Gpu, splits: int, dw: DeviceArray, db: DeviceArray | None
+    ) -> tuple[DeviceArray, DeviceArray | None]:
+        """Room for the partials of dw and db, which a kernel must then fill."""
+        self.dw = (of_dw := gpu.empty((splits, dw.size)), dw)
+        if db is None:
+            return of_dw, None
+        self.db = (of_db := gpu.empty((splits, db.size)), db)
+        return of_dw, of_db
+
+    def finish(self, gpu: Gpu) -> None:
+        arguments, blocks = [], 0
+        for partials, result in self.dw, self.db, self.dx:
+            splits, size = (0, 0) if partials is None else partials.shape
+            # About 4 partials for each thread. dx is large enough to fill the chip with one team.
+            teams = min(1 << (ceil_div(splits, 4) - 1).bit_length(), 64)
+            teams = 1 if partials is self.dx[0] else teams
+            mine = ceil_div(size, BLOCK // teams * _RUN)
+            fields = {"size": size, "splits": splits, "teams": teams, "blocks": mine}
+            arguments += [partials, result, source.struct("conv_finish", "Total", **fields)]
+            blocks += mine
+        if blocks:
+            grid = Grid((blocks, 1, 1), (BLOCK, 1, 1))
+            gpu.launch("conv_finish.finish_gradients", grid, *arguments, self.plus)

@@ -1,0 +1,146 @@
+"""Times each convolution's plans on the card at hand, and keeps the fastest.
+
+The rule in tiles.py and mma_tiles.py only guesses. But a timing differs from run to run, and a plan
+decides in which order a sum is rounded. So `tune: auto` times only the plans that add in the same
+order as the rule's. Whichever of them wins, the run gives the same bits.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+from cnnlab.backends.cuda.conv import plan_cache
+from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
+from cnnlab.backends.cuda.conv.problem import Problem
+from cnnlab.backends.cuda.conv.second_pass import Gradients
+from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda.conv.trial import Trial
+from cnnlab.backends.cuda.runtime.device import Graph
+from cnnlab.backends.cuda.runtime.replay import no_garbage_collection
+from cnnlab.backends.types import Tuning
+
+LONG_RUN = 120
+"""Seconds that a run's convolutions would take at the card's peak, which they never reach.
+From here on, a gain of a few percent repays compiling and timing the other plans."""
+
+ROUNDS = 3
+TURN_SECONDS, MOST_REPEATS = 2e-4, 8  # a turn repeats a short kernel, so that it can be timed
+MARGIN = 0.98  # a plan must take less than this share of the rule's time, or noise would choose
+
+
+class Tuner:
+    def __init__(self, kernels: ImplicitGemm) -> None:
+        self.kernels, self.gpu = kernels, kernels.gpu
+
+    def tune(self, work: Callable[[], None], tuning: Tuning) -> dict[str, str]:
+        """See Backend.tune. A plan comes from `known`, or the cache, or else from a race."""
+        self.kernels.tuned.clear()
+        if tuning.mode is False:
+            return {}
+        is_long = tuning.multiply_adds >= LONG_RUN * self.kernels.products_a_second
+        path = plan_cache.path_for(self.gpu.device)
+        cached = {} if tuning.follows else plan_cache.read(path)
+        may_race = not tuning.follows and (tuning.mode is True or is_long)
+        if not (may_race or cached or tuning.known):
+            return {}
+
+        same_bits, undecided = tuning.mode == "auto", {}
+        for problem in self._problems_of(work):
+            plans, key = self.candidates(problem, same_bits), self._key(problem, same_bits)
+            names = [plans_by_key.get(key) for plans_by_key in (tuning.known, cached)]
+            if found := [plan for name in names for plan in plans if plan.name == name]:
+                self.kernels.tuned[problem] = found[0]
+            elif may_race:
+                undecided[problem] = plans
+        self._race_all(undecided, tuning.progress)
+
+        chosen = {self._key(one, same_bits): plan.name for one, plan in self.kernels.tuned.items()}
+        if undecided:
+            plan_cache.write(path, cached | chosen)
+        return chosen
+
+    def candidates(self, problem: Problem, same_bits: bool) -> list[Plan]:
+        """The rule's plan comes first."""
+        plans = self.kernels.plans(problem)
+        if not same_bits:
+            return list(plans)
+        order = partial(self.kernels.order_of_sums, problem)
+        alike = dict.fromkeys(Plan(plan.tile, plans[0].splits) for plan in plans)
+        return [plan for plan in alike if order(plan) == order(plans[0])]
+
+    def _problems_of(self, work: Callable[[], None]) -> list[Problem]:
+        """A race's arrays are aligned, so it cannot speak for a problem whose arrays are not."""
+        self.kernels.met.clear()
+        self.gpu.launch.run_dry(work)
+        return [problem for problem in self.kernels.met if problem.aligned]
+
+    def _key(self, problem: Problem, same_bits: bool) -> str:
+        direction, g, sums, _ = problem
+        words = [self.gpu.precision, direction, *map(str, g), "sums" * sums, "auto" * same_bits]
+        return " ".join(filter(None, words))
+
+    def _race_all(
+        self, problems: dict[Problem, list[Plan]], progress: Callable[[int, int], None]
+    ) -> None:
+        if not problems:
+            return
+        progress(0, len(problems))
+        self.gpu.launch.compile_for(partial(self._want_kernels, problems))
+        for done, (problem, plans) in enumerate(problems.items(), start=1):
+            self.kernels.tuned[problem] = self._race(problem, plans)
+            progress(done, len(problems))
+
+    def _want_kernels(self, problems: dict[Problem, list[Plan]]) -> None:
+        for problem, plans in problems.items():
+            run = self.runner(problem)
+            for plan in plans:
+                run(plan)
+
+    def _race(self, problem: Problem, plans: list[Plan]) -> Plan:
+        """The plans take turns, so that the card's heat and clock touch all alike."""
+        rule, device = plans[0], self.gpu.device
+        plans = [plan for plan in plans if self.kernels.trusts(problem.direction, plan.tile)]
+        if len(plans) < 2:
+            return plans[0] if plans else rule
+        run, graphs = self.runner(problem), dict[Plan, Graph]()
+        seconds = (
+            prod(problem.g.y_shape) * prod(problem.g.w_shape[1:]) / self.kernels.products_a_second
+        )
+        repeats = min(int(TURN_SECONDS / seconds) + 1, MOST_REPEATS)
+        for plan in plans:
+            run(plan)  # whatever it has yet to compile cannot be recorded
+            with no_garbage_collection():
+                sharing = next(iter(graphs.values()), None)
+                graphs[plan] = device.capture(partial(_repeat, run, plan, repeats), sharing)
+        turns = [{plan: device.seconds(graphs[plan]) for plan in plans} for _ in range(ROUNDS)]
+        best = {plan: min(turn[plan] for turn in turns) for plan in plans}
+        return min(plans, key=lambda plan: best[plan] * (MARGIN if plan == rule else 1))
+
+    def runner(self, problem: Problem) -> Callable[[Plan], None]:
+        """A function that computes the problem by a plan, on arrays of its own.
+
+        Their values are random, as a GPU draws less power on zeros and so runs faster.
+        """
+        gpu, kernels, (direction, g, sums, _) = self.gpu, self.kernels, problem
+        x, w, dy = (gpu.empty_real(shape) for shape in (g.x_shape, g.w_shape, g.y_shape))
+        if not gpu.launch.dry_run:
+            _, _, x, w, _, dy, _ = Trial.random(gpu, g)
+        dw, db = gpu.empty(g.w_shape), gpu.empty((g.K,)) if sums else None
+
+        def run(plan: Plan) -> None:
+            later = Gradients()
+            match direction:
+                case "forward":
+                    kernels.forward(x, w, None, g, False, sums, plan)
+                case "dx":
+                    kernels.dx(dy, w, g, later, None, plan)
+                case "dw":
+                    kernels.dw(dy, x, dw, db, g, later, plan)
+            later.finish(gpu)
+
+        return run
+
+
+def _repeat(run: Callable[[Plan], None], plan: Plan, times: int) -> None:
+    for _ in range(times):
+        run(plan)

@@ -1,0 +1,81 @@
+"""What all optimizers share.
+
+An optimizer holds only its settings. Its running averages belong to the Trainer that uses it.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Array, Clock, Matrix, Segment, Shape
+from cnnlab.support.errors import OptionError
+from cnnlab.support.options import Choice, NonNegative, Options, Text
+
+
+class Buffers(NamedTuple):
+    """What an update works on. The first three hold flat arrays with the same layout."""
+
+    weights: Array
+    gradients: Array
+    slots: dict[str, Array]  # the running averages, by name
+    loss_scale: Array | None = None  # only in fp16
+
+
+class Layout(NamedTuple):
+    """Where in the flat buffers an update works, and with which rate and decay."""
+
+    segments: list[Segment]  # stretches whose weights each move by themselves
+    matrices: list[Matrix]  # for Muon, which moves a whole matrix at once
+
+
+@dataclass
+class Group(Options):
+    """Parameters whose names match a pattern such as `batchnorm*.bias`."""
+
+    match: Text
+    lr_factor: NonNegative = 1.0
+    decay_factor: NonNegative = 1.0
+
+
+@dataclass
+class Optimizer(Choice, family="known optimizer"):
+    lr: NonNegative = 1e-3
+    weight_decay: NonNegative = field(default=0.0, kw_only=True)
+    groups: list[Group] = field(default_factory=list, kw_only=True)
+
+    def slots(self) -> tuple[str, ...]:
+        """The names of the running averages that it keeps for every weight."""
+        raise NotImplementedError
+
+    def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
+        raise NotImplementedError
+
+    @property
+    def clock_lr(self) -> float:
+        """The rate that the schedule scales. Those of a Layout are multiples of it."""
+        return self.lr
+
+    def layout(self, spans: dict[str, slice], filters: dict[str, Shape]) -> Layout:
+        """`spans` places each parameter in the buffers. `filters` are those of convolutions."""
+        segments: list[Segment] = []
+        for name, (lr_factor, decay) in self.settings(spans).items():
+            start, stop = spans[name].start, spans[name].stop
+            if segments and segments[-1][1:] == (start, lr_factor, decay):  # the last one goes on
+                start = segments.pop().start
+            segments.append(Segment(start, stop, lr_factor, decay))
+        return Layout(segments, [])
+
+    def settings(self, names: Collection[str]) -> dict[str, tuple[float, float]]:
+        """Each parameter's factor on the rate, and its decay. Its first matching group counts."""
+        for index, group in enumerate(self.groups):
+            if not any(fnmatchcase(name, group.match) for name in names):
+                problem = f"'{group.match}' matches no trainable parameter of this optimizer."
+                example = f" They have names like {next(iter(names))}." if names else ""
+                raise OptionError(problem + example, "groups", index, "match")
+        settings = {}
+        for name in names:
+            group = next((g for g in self.groups if fnmatchcase(name, g.match)), Group("*"))
+            settings[name] = group.lr_factor, self.weight_decay * group.decay_factor
+        return settings

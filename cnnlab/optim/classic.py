@@ -1,0 +1,70 @@
+"""SGD and Adam, with PyTorch's formulas and defaults. Below, g is the gradient of a weight w."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar
+
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Clock
+from cnnlab.optim.base import Buffers, Layout, Optimizer
+from cnnlab.support.errors import OptionError
+from cnnlab.support.options import Flag, NonNegative, Positive, Share, rule
+
+
+@dataclass
+class SGD(Optimizer, kind="sgd"):
+    """Stochastic gradient descent.
+
+    g ← g + weight_decay · w
+    v ← momentum · v + g
+    w ← w − lr · v, or with Nesterov's look-ahead w ← w − lr · (g + momentum · v)
+    """
+
+    momentum: Share = 0.0
+    nesterov: Flag = field(default=False, kw_only=True)
+
+    def check(self) -> None:
+        if self.nesterov and not self.momentum:
+            raise OptionError("Nesterov's method needs a momentum, such as 0.9.", "nesterov")
+
+    def slots(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
+        w, g, slots, loss_scale = buffers
+        v = slots.get("velocity")
+        ops.sgd(w, g, v, layout.segments, clock, self.momentum, self.nesterov, loss_scale)
+
+
+@dataclass
+class Adam(Optimizer, kind="adam"):
+    """Gives each weight a step size of its own (Kingma and Ba, 2014). At step t:
+
+    g ← g + weight_decay · w
+    m ← β₁ m + (1 − β₁) g          m̂ = m / (1 − β₁ᵗ)
+    v ← β₂ v + (1 − β₂) g²         v̂ = v / (1 − β₂ᵗ)
+    w ← w − lr · m̂ / (√v̂ + eps)
+    """
+
+    betas: Annotated[tuple[Share, Share], rule("two numbers from 0 to below 1")] = (0.9, 0.999)
+    eps: Positive = 1e-8
+
+    decoupled: ClassVar[bool] = False
+
+    def slots(self) -> tuple[str, ...]:
+        return ("mean", "square")
+
+    def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
+        w, g, slots, loss_scale = buffers
+        m, v = slots["mean"], slots["square"]
+        ops.adam(
+            w, g, m, v, layout.segments, clock, self.betas, self.eps, self.decoupled, loss_scale
+        )
+
+
+@dataclass
+class AdamW(Adam, kind="adamw"):
+    """Adam with the decay kept out of the gradient: w ← w (1 − lr · weight_decay) comes first."""
+
+    weight_decay: NonNegative = field(default=0.01, kw_only=True)
+
+    decoupled = True

@@ -1,0 +1,76 @@
+"""Muon (Keller Jordan and others, 2024): momentum, orthogonalised by Newton-Schulz."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import Clock, Matrix, MuonOptions, Shape
+from cnnlab.optim.base import Buffers, Layout, Optimizer
+from cnnlab.optim.classic import AdamW
+from cnnlab.support.errors import OptionError, under
+from cnnlab.support.options import Flag, NonNegative, Share, rule
+
+
+@dataclass
+class Muon(Optimizer, kind="muon"):
+    """Moves a convolution's filters equally far in every direction that their gradient has.
+
+    See the K filters as the rows of a matrix W, and write their gradient as G = U S Qᵀ, its
+    singular value decomposition. Each singular value in S is the strength of one way in which the
+    layer could change. A few are usually far larger than the others. SGD's rate must be small
+    enough for those few, so the layer hardly moves in the many weak directions, though they matter
+    too. Muon steps along U Qᵀ instead: the same directions, all with strength 1.
+
+    A decomposition would be slow, and matrix products can do its work. With A = X Xᵀ,
+
+        X ← 3.4445 X + (−4.7750 A + 2.0315 A²) X
+
+    keeps U and Q, and turns each singular value s into 3.4445 s − 4.7750 s³ + 2.0315 s⁵. That more
+    than triples a small s, and holds a large one between 0.68 and 1.21, which is near enough to 1.
+    This is a step of Newton-Schulz. Dividing X by its norm first makes sure that no s is above 1.
+
+    V ← momentum · V + G
+    X ← G + momentum · V, or V without Nesterov's look-ahead
+    X ← X / (‖X‖ + 10⁻⁷), and then that many `steps` of Newton-Schulz
+    W ← W √K / ‖W‖, with `renormalize`, so that a filter's length stays about 1
+    W ← W (1 − lr · weight_decay) − lr · X
+
+    All other parameters, such as biases and dense layers, are left to the optimizer `rest`.
+    """
+
+    lr: NonNegative = 0.02
+    momentum: Share = 0.95
+    nesterov: Flag = True
+    steps: Annotated[int, rule("a whole number from 1 to 100", ge=1, le=100)] = 5
+    renormalize: Flag = False
+    rest: Optimizer = field(default_factory=AdamW)
+
+    def check(self) -> None:
+        if isinstance(self.rest, Muon):
+            raise OptionError("muon takes only filters, so it cannot take the rest.", "rest")
+
+    def slots(self) -> tuple[str, ...]:
+        """The two work on different parameters, so they can share a buffer."""
+        return tuple(dict.fromkeys(["velocity", *self.rest.slots()]))
+
+    @property
+    def clock_lr(self) -> float:
+        return self.lr or 1.0  # the rest must go on learning if the filters stand still
+
+    def layout(self, spans: dict[str, slice], filters: dict[str, Shape]) -> Layout:
+        matrices = []
+        for name, (lr_factor, decay) in self.settings(filters).items():
+            rows, columns = filters[name][0], math.prod(filters[name][1:])
+            lr_factor *= self.lr / self.clock_lr
+            matrices.append(Matrix(spans[name].start, rows, columns, lr_factor, decay))
+        with under("rest"):
+            rest = self.rest.layout({n: span for n, span in spans.items() if n not in filters}, {})
+        ratio = self.rest.lr / self.clock_lr
+        return Layout([s._replace(lr_factor=s.lr_factor * ratio) for s in rest.segments], matrices)
+
+    def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
+        w, g, slots, loss_scale = buffers
+        options = MuonOptions(self.momentum, self.nesterov, self.steps, self.renormalize)
+        ops.muon(w, g, slots["velocity"], layout.matrices, clock, options, loss_scale)
+        self.rest.update(ops, buffers, layout, clock)
