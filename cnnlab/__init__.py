@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from cnnlab import functional, layers, optim
     from cnnlab.experiment import fit
     from cnnlab.model import Model, load
-    from cnnlab.model.evaluation import evaluate_folder, predict_files
+    from cnnlab.model.evaluation import evaluate_folder
+    from cnnlab.model.image_files import predict_files
     from cnnlab.training.trainer import Trainer
 
 sys.meta_path.insert(0, OldNames())
@@ -40,7 +41,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "fit": "experiment",
     "evaluate_folder": "model.evaluation",
-    "predict_files": "model.evaluation",
+    "predict_files": "model.image_files",
 }
 
 

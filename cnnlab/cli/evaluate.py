@@ -7,7 +7,7 @@ from argparse import Namespace
 from cnnlab.cli.arguments import overrides, set_test_augment
 from cnnlab.model import core_of
 from cnnlab.model.evaluation import load_with_test_set, score
-from cnnlab.support.tables import table
+from cnnlab.support.tables import show_share, table
 from cnnlab.training.progress import show_scores
 
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
     if scores["classes"]:
         shares = ("precision", "recall", "f1")
         rows = [
-            [row["class"], *(f"{row[key]:.2%}" for key in shares), f"{row['samples']:,}"]
+            [row["class"], *(show_share(row[key]) for key in shares), f"{row['samples']:,}"]
             for row in scores["classes"]
         ]
         print(table(["class", "precision", "recall", "F1", "samples"], rows))

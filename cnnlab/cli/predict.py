@@ -1,6 +1,5 @@
 """cnnlab predict. JSON and CSV are printed as they come, so memory does not grow with the files."""
 
-import csv
 import json
 import sys
 from argparse import Namespace
@@ -9,10 +8,11 @@ from typing import Any
 
 from cnnlab.cli.arguments import set_test_augment
 from cnnlab.model import core_of, load
-from cnnlab.model.evaluation import predict_files
+from cnnlab.model.image_files import predict_files
 from cnnlab.support.tables import table
+from cnnlab.support.text import csv_line, printable
 
-HEADER = ["file", "class", "probability"]
+HEADER = ("file", "class", "probability")
 
 
 def run(arguments: Namespace) -> None:
@@ -20,26 +20,41 @@ def run(arguments: Namespace) -> None:
     set_test_augment(model, arguments)
     print(f"backend: {core_of(model).backend_note}", file=sys.stderr)
     results = predict_files(model, arguments.images, arguments.top)
+    # After the last image comes an error if some could not be read. The output is whole even so.
     if arguments.json:
-        for index, result in enumerate(results):
-            print(",\n " if index else "[", json.dumps(result), sep="", end="")
-        print("]")
+        _print_json(results)
     elif arguments.csv:
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        for index, (file, name, p) in enumerate(_rows(results)):
-            if index == 0:  # not before, so that an unreadable first file leaves no output
-                writer.writerow(HEADER)
-            writer.writerow([_as_text(file), _as_text(name), p])
+        _print_csv(results)
     else:
-        print(table(HEADER, [[file, name, f"{p:.2%}"] for file, name, p in _rows(results)], left=2))
+        _print_table(results)
+
+
+def _print_json(results: Iterator[dict[str, Any]]) -> None:
+    print("[", end="")
+    try:
+        for index, result in enumerate(results):
+            print(",\n " * bool(index), json.dumps(result), sep="", end="")
+    finally:
+        print("]")
+
+
+def _print_csv(results: Iterator[dict[str, Any]]) -> None:
+    print(csv_line(HEADER))
+    for row in _rows(results):
+        print(printable(csv_line(row)) if sys.stdout.isatty() else csv_line(row))
+
+
+def _print_table(results: Iterator[dict[str, Any]]) -> None:
+    rows = []
+    try:
+        for file, name, p in _rows(results):
+            rows.append([file, name, f"{p:.2%}"])
+    finally:
+        if rows:
+            print(table(HEADER, rows, left=2))
 
 
 def _rows(results: Iterator[dict[str, Any]]) -> Iterator[tuple[str, str, float]]:
     for result in results:
         for guess in result["predictions"]:
             yield result["file"], guess["class"], guess["probability"]
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

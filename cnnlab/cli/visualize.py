@@ -7,6 +7,7 @@ from pathlib import Path
 from cnnlab.model import load
 from cnnlab.report.visualize import visualize
 from cnnlab.support.errors import InputError
+from cnnlab.support.text import printable
 
 
 def run(arguments: Namespace) -> None:
@@ -18,4 +19,4 @@ def run(arguments: Namespace) -> None:
     print(f"Grad-CAM weighs the {height}×{width} maps of {done.layer}", file=sys.stderr)
     if not done.heat.any():
         print("no place in them speaks for the answer, so the overlay is even", file=sys.stderr)
-    print(done.answer, *done.files, sep="\n")
+    print(printable(done.answer), *done.files, sep="\n")

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -87,3 +87,19 @@ class Dataset:
             "data": f"{sum(len(split.y) for split in splits):,} samples with checksum {data:08x}",
             "inputs": f"inputs with checksum {inputs:08x}",
         }
+
+
+def notes_on_copies(
+    train: Sequence[Hashable],
+    validation: Sequence[Hashable] | None,
+    test: Sequence[Hashable] | None,
+) -> list[str]:
+    """Given a digest of each image. A model may know by heart those that it was trained on."""
+    trained, notes = set(train), []
+    for name, digests in (("validation", validation or ()), ("test", test or ())):
+        if copies := sum(digest in trained for digest in digests):
+            notes.append(
+                f"{copies:,} of the {len(digests):,} {name} images are copies of training images, "
+                f"so the {name} accuracy is too high"
+            )
+    return notes

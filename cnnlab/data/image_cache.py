@@ -16,14 +16,15 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from tqdm import tqdm
 
-from cnnlab.data import download, images
+from cnnlab.data import decoding, download, images
+from cnnlab.data.images import Facts, Fitting, ImageShape
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError
 
@@ -31,24 +32,45 @@ LENGTH_BYTES = 8
 IMAGES_PER_THREAD = 16  # decoded before any is written, which bounds the memory that they take
 ABANDONED_SECONDS = 600  # a draft that nobody has written to for this long is a killed run's
 
-ImageShape = tuple[int, int, int]
-
 
 @dataclass
 class Index:
     decoder: str
     shape: list[int]
-    stamps: list[str]  # for each row, its file's name, size and time of change
-    unreadable: list[int]  # the rows that are blank
+    stamps: list[str] = field(default_factory=list)  # for each row, what tells its file's state
+    facts: list[Facts | None] = field(default_factory=list)  # None where a row is blank
 
 
-def load(folder: Path, files: list[Path], shape: ImageShape) -> tuple[np.ndarray, dict[int, str]]:
-    """Read-only pixels (N, H, W, C) with a row for each file, and why any rows are blank."""
-    cache, stamps = _place(folder), [_stamp(file, folder) for file in files]
-    # A new cache is checked like an old one, since another run may have replaced it already.
-    while (found := _read_if_current(cache, files, stamps, shape)) is None:
-        with _draft_of(cache) as draft:
-            _write(draft, cache, files, stamps, shape)
+@dataclass(frozen=True)
+class Wanted:
+    files: list[Path]
+    stamps: list[str]
+    shape: ImageShape
+    fitting: Fitting
+
+    def index(self) -> Index:
+        """That of an empty cache."""
+        return Index(images.decoder_version(self.fitting), list(self.shape))
+
+    def decode(self, row: int) -> tuple[np.ndarray, Facts] | str:
+        """A file's pixels, or why it has none."""
+        try:
+            return images.read(self.files[row], self.shape, self.fitting)
+        except InputError as error:
+            return str(error)
+
+
+def load(
+    folder: Path, files: list[Path], shape: ImageShape, fitting: Fitting = images.USUAL
+) -> tuple[np.ndarray, list[Facts | str]]:
+    """Read-only pixels (N, H, W, C) with a row for each file, and its facts or why it is blank."""
+    cache = _place(folder)
+    wanted = Wanted(files, [_stamp(file, folder) for file in files], shape, fitting)
+    with decoding.session():
+        # A new cache is checked like an old one, since another run may have replaced it already.
+        while (found := _read_if_current(cache, wanted)) is None:
+            with _draft_of(cache) as draft:
+                _write(draft, cache, wanted)
     return found
 
 
@@ -65,91 +87,97 @@ def _place(folder: Path) -> Path:
 
 
 def _stamp(file: Path, folder: Path) -> str:
+    """Size and time are not enough: an archive gives many files the same, and copying keeps them.
+
+    But no program can set a file's number, or the time at which the system last changed it.
+    """
     name = "/".join(file.parts[len(folder.parts) :])
     try:
         status = file.stat()
     except OSError:  # a broken link, say, which the decoder will report
         return name
-    return f"{name} {status.st_size} {status.st_mtime_ns}"
+    return f"{name} {status.st_size} {status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
 
 
 # ---- Reading ----
 
 
-def _read_if_current(
-    cache: Path, files: list[Path], stamps: list[str], shape: ImageShape
-) -> tuple[np.ndarray, dict[int, str]] | None:
-    pixels, index = _read(cache, shape)
-    if index.stamps != stamps:
+def _read_if_current(cache: Path, wanted: Wanted) -> tuple[np.ndarray, list[Facts | str]] | None:
+    pixels, index = _read(cache, wanted)
+    if index.stamps != wanted.stamps:
         return None
-    problems = {}
-    for row in index.unreadable:  # tried again, as mending a file's permissions keeps its stamp
-        result = _decode(files[row], shape)
-        if not isinstance(result, str):
+    found: list[Facts | str] = []
+    for row, facts in enumerate(index.facts):
+        if facts is not None:
+            found.append(facts)
+        elif isinstance(problem := wanted.decode(row), str):  # it may be mended with the same stamp
+            found.append(problem)
+        else:
             return None
-        problems[row] = result
-    return pixels, problems
+    return pixels, found
 
 
-def _read(cache: Path, shape: ImageShape) -> tuple[np.ndarray, Index]:
+def _read(cache: Path, wanted: Wanted) -> tuple[np.ndarray, Index]:
     """One that is missing, damaged, or from another size or decoder counts as empty."""
-    decoder = images.decoder_version()
-    with suppress(FileNotFoundError, NotADirectoryError, PermissionError, ValueError, TypeError):
-        content = np.asarray(np.memmap(cache, np.uint8, "r"))
+    empty, shape = wanted.index(), wanted.shape
+    with suppress(ValueError, TypeError):
+        content = _mapped(cache)
         length = int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
         pixel_bytes = len(content) - LENGTH_BYTES - length
         if pixel_bytes > 0 and pixel_bytes % math.prod(shape) == 0:
             index = Index(**json.loads(content[pixel_bytes:-LENGTH_BYTES].tobytes()))
-            if (index.decoder, index.shape) == (decoder, list(shape)):
+            rows = zip(index.stamps, index.facts, strict=True)
+            index.facts = [None if facts is None else Facts(*facts) for _, facts in rows]
+            if (index.decoder, index.shape) == (empty.decoder, empty.shape):
                 return content[:pixel_bytes].reshape(len(index.stamps), *shape), index
-    return np.empty((0, *shape), np.uint8), Index(decoder, list(shape), [], [])
+    return np.empty((0, *shape), np.uint8), empty
+
+
+def _mapped(cache: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.memmap(cache, np.uint8, "r"))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return np.empty(0, np.uint8)
+    except OSError as error:
+        raise RunError(
+            f"Cannot map the decoded images in {cache} into memory: {error.strerror}.\n"
+            "Choose a data folder on a local disk with --data-dir or CNNLAB_DATA, or raise the "
+            "limit on virtual memory."
+        ) from error
 
 
 # ---- Writing ----
 
 
-def _write(
-    draft: BinaryIO, cache: Path, files: list[Path], stamps: list[str], shape: ImageShape
-) -> None:
+def _write(draft: BinaryIO, cache: Path, wanted: Wanted) -> None:
     """With plain writes: on a full disk they raise an error, where writing to a map would crash."""
-    unreadable = []
-    for row, image in enumerate(_reuse_or_decode(cache, files, stamps, shape)):
-        if isinstance(image, str):
-            unreadable.append(row)
-            image = np.zeros(shape, np.uint8)
-        draft.write(image.tobytes())
-    index = Index(images.decoder_version(), list(shape), stamps, unreadable)
+    index, blank = wanted.index(), (np.zeros(wanted.shape, np.uint8), None)
+    for image in _reuse_or_decode(cache, wanted):
+        pixels, facts = blank if isinstance(image, str) else image
+        draft.write(pixels.tobytes())
+        index.facts.append(facts)
+    index.stamps = wanted.stamps
     text = json.dumps(vars(index)).encode()
     draft.write(text + len(text).to_bytes(LENGTH_BYTES, "little"))
 
 
-def _reuse_or_decode(
-    cache: Path, files: list[Path], stamps: list[str], shape: ImageShape
-) -> Iterator[np.ndarray | str]:
+def _reuse_or_decode(cache: Path, wanted: Wanted) -> Iterator[tuple[np.ndarray, Facts] | str]:
     """Each file's pixels in turn, or why it has none."""
-    old_pixels, old = _read(cache, shape)
+    old_pixels, old = _read(cache, wanted)
     old_rows = {stamp: row for row, stamp in enumerate(old.stamps)}
-    for row in old.unreadable:
-        del old_rows[old.stamps[row]]
 
-    def fetch(file: Path, stamp: str) -> np.ndarray | str:
-        return old_pixels[old_rows[stamp]] if stamp in old_rows else _decode(file, shape)
+    def fetch(row: int) -> tuple[np.ndarray, Facts] | str:
+        if (was := old_rows.get(wanted.stamps[row])) is not None and (facts := old.facts[was]):
+            return old_pixels[was], facts
+        return wanted.decode(row)
 
     threads = machine.thread_count()  # Pillow lets other threads run while it decodes
-    at_once = threads * IMAGES_PER_THREAD
-    bar = tqdm(desc="decoding", total=len(files), unit=" images", leave=False, disable=None)
+    at_once, rows = threads * IMAGES_PER_THREAD, range(len(wanted.files))
+    bar = tqdm(desc="decoding", total=len(rows), unit=" images", leave=False, disable=None)
     with bar, ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(files), at_once):
-            some = slice(start, start + at_once)
-            yield from pool.map(fetch, files[some], stamps[some])
-            bar.update(len(files[some]))
-
-
-def _decode(file: Path, shape: ImageShape) -> np.ndarray | str:
-    try:
-        return images.read_image(file, shape)
-    except InputError as error:
-        return str(error)
+        for start in rows[::at_once]:
+            yield from pool.map(fetch, some := rows[start : start + at_once])
+            bar.update(len(some))
 
 
 @contextmanager

@@ -1,51 +1,95 @@
-"""Image files to arrays. Training and prediction share this decoder, and so see alike."""
+"""Image files to arrays. Training and prediction share this code, and so see alike."""
 
 from __future__ import annotations
 
+import hashlib
 import importlib
-import os
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from statistics import median
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import numpy as np
 
+from cnnlab.data import decoding
+from cnnlab.data.listing import HEIC_SUFFIXES
 from cnnlab.support.errors import InputError
+from cnnlab.support.options import Options, rule
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
-VERSION = 1  # raise it whenever a change here gives other pixels, so that caches are rebuilt
-MAX_PIXELS = 80_000_000  # decoding takes 4 bytes a pixel or more, however small the file is
+VERSION = 2  # raise it whenever a change here gives other pixels, so that caches are rebuilt
+MOST_NAMED = 50  # unreadable files in one message
 
-HEIC_SUFFIXES = {".heic", ".heif"}
-SUFFIXES = HEIC_SUFFIXES | {
-    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif"),
-    *(".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
-}
-LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}  # and any ".name"
+Fit = Literal["crop", "pad", "stretch"]
+WhiteLevel = Annotated[int, rule("a whole number from 1 to 65535", ge=1, le=65535)]
+ImageShape = tuple[int, int, int]
 
 
-def read_image(path: Path, shape: tuple[int, int, int]) -> np.ndarray:
-    """The picture that a person sees in the file, as uint8 of `shape` (H, W, C).
+@dataclass
+class Fitting(Options):
+    """How a picture of any size and depth becomes a model's input."""
 
-    It is scaled until it just covers H×W, and what sticks out is cropped evenly from both sides.
-    """
-    from PIL import Image, ImageOps
+    fit: Fit = "crop"
+    white_level: WhiteLevel | None = None  # the 16-bit value that is white
+    # Pretrained networks bring these two with them.
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    central_share: Annotated[float, rule("a number from 0.1 to 1", ge=0.1, le=1)] = 1.0
 
+
+USUAL = Fitting()
+
+
+class Facts(NamedTuple):
+    """What the notes on a set of images need to know of each."""
+
+    kept: float  # the share of the picture that cropping to the input's proportions leaves
+    brightest: int | None  # its largest 16-bit value, if that is far below white
+    digest: str  # of its pixels
+
+
+def read_image(path: Path, shape: ImageShape, fitting: Fitting = USUAL) -> np.ndarray:
+    """The picture that a person sees in the file, as uint8 of `shape` (H, W, C)."""
+    with decoding.session():
+        return read(path, shape, fitting)[0]
+
+
+def read(path: Path, shape: ImageShape, fitting: Fitting) -> tuple[np.ndarray, Facts]:
+    """Likewise, but inside a `decoding.session`, which many threads can share."""
     check_decodable([path], shape)
     height, width, channels = shape
-    picture = _decode(path, "RGB" if channels == 3 else "L", side=max(height, width))
-    if picture.size != (width, height):
-        picture = ImageOps.fit(picture, (width, height), Image.Resampling.BICUBIC)
-    return np.array(picture).reshape(shape)
+    mode = "RGB" if channels == 3 else "L"
+    picture, brightest = decoding.decode(path, mode, max(height, width), fitting.white_level)
+    pixels = np.array(_fitted(picture, width, height, fitting)).reshape(shape)
+    widening = picture.width * height / (picture.height * width)
+    kept = min(widening, 1 / widening) if fitting.fit == "crop" else 1.0
+    digest = hashlib.blake2b(pixels.data, digest_size=8).hexdigest()
+    return pixels, Facts(round(kept, 3), brightest, digest)
 
 
-def decoder_version() -> str:
+def _fitted(picture: Picture, width: int, height: int, fitting: Fitting) -> Picture:
+    from PIL import Image, ImageOps
+
+    method, size = Image.Resampling[fitting.interpolation.upper()], (width, height)
+    match fitting.fit:
+        case "crop":  # scaled until it just covers the input, and cut evenly on both sides
+            return ImageOps.fit(picture, size, method, bleed=(1 - fitting.central_share) / 2)
+        case "stretch":
+            return picture.resize(size, method)
+        case "pad":  # scaled until it just fits inside the input, and centred on black
+            scale = min(width / picture.width, height / picture.height)
+            w, h = (max(round(scale * side), 1) for side in picture.size)
+            padded = Image.new(picture.mode, size)
+            padded.paste(picture.resize((w, h), method), ((width - w) // 2, (height - h) // 2))
+            return padded
+
+
+def decoder_version(fitting: Fitting) -> str:
     import PIL
 
-    return f"cnnlab {VERSION}, Pillow {PIL.__version__}"
+    return f"cnnlab {VERSION}, Pillow {PIL.__version__}, {fitting}"
 
 
 def check_decodable(paths: Iterable[Path], shape: tuple[int, ...]) -> None:
@@ -65,101 +109,25 @@ def check_decodable(paths: Iterable[Path], shape: tuple[int, ...]) -> None:
             ) from error
 
 
-def _decode(path: Path, mode: str, side: int) -> Picture:
-    """The upright, opaque, 8-bit picture, for scaling to at most `side` pixels each way."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    try:
-        with Image.open(path) as file:  # reads only the header
-            if file.width * file.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            # A large JPEG can be decoded at a fraction of its size, in a fraction of the time.
-            file.draft(None, (4 * side, 4 * side))
-            # Cameras store the pixels as the sensor lay, with a note of which way is up.
-            upright = ImageOps.exif_transpose(file)
-        if upright.mode == "LAB":  # Pillow cannot go straight from this to grey
-            upright = upright.convert("RGB")
-        return _on_white(_to_8_bits(upright)).convert(mode)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        problem = f"it has more than {MAX_PIXELS:,} pixels. Scale it down"
-    except UnidentifiedImageError:
-        cause = "empty" if path.stat().st_size == 0 else "not an image in a known format"
-        problem = f"it is {cause}. Replace or remove it"
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        problem = str(error.strerror)
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        problem = f"{error}. Replace or remove it"
-    raise InputError(f"Cannot read the image {path}: {problem}.")
+def notes_on(facts: Sequence[Facts]) -> list[str]:
+    """On what harms a quarter of the images or more. A few odd ones do little."""
+    notes, total = [], len(facts)
+    cut = [one.kept for one in facts if one.kept < 0.5]
+    if cut and 4 * len(cut) >= total:
+        notes.append(
+            f"the centre crop drops about {1 - median(cut):.0%} of {len(cut):,} of the {total:,} "
+            "images. To keep all of each, train with --set data.fit=pad or data.fit=stretch"
+        )
+    dim = [one.brightest for one in facts if one.brightest]
+    if dim and 4 * len(dim) >= total:
+        notes.append(
+            f"{len(dim):,} of the {total:,} images have 16-bit values of at most {max(dim):,}, so "
+            "they are read as nearly black. Say which value is white: train with "
+            f"--set data.white_level={2 ** max(dim).bit_length() - 1}"
+        )
+    return notes
 
 
-def _to_8_bits(picture: Picture) -> Picture:
-    """Pillow's own conversion would clip 16-bit greys at 255, leaving an almost white picture."""
-    from PIL import Image
-
-    if not picture.mode.startswith(("I", "F")):
-        return picture
-    values = np.asarray(picture)
-    if picture.mode == "F" or values.min() < 0 or values.max() > 65535:
-        raise ValueError("its pixels are neither 8-bit nor 16-bit values")
-    greys = np.rint(values / np.float32(257)).astype(np.uint8)  # 65535 / 257 = 255
-    if "transparency" in picture.info:
-        greys[values == picture.info["transparency"]] = 255
-    return Image.fromarray(greys)
-
-
-def _on_white(picture: Picture) -> Picture:
-    """Merely dropping the transparency would reveal whatever colour lies under it, often black."""
-    from PIL import Image
-
-    if not picture.has_transparency_data:
-        return picture
-    white = Image.new("RGBA", picture.size, "white")
-    return Image.alpha_composite(white, picture.convert("RGBA"))
-
-
-def find_images(folder: Path) -> list[Path]:
-    """The image files in a folder and in all the folders under it, in sorted order."""
-    return [file for file in find_files(folder) if is_image(file)]
-
-
-def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """Likewise, but images or not."""
-    real = folder.resolve()
-    if real in above:
-        raise InputError(f"{folder} is a link back to a folder above it.\nRemove the link.")
-    found = []
-    for name, is_folder in _visible_entries(folder):
-        found += find_files(folder / name, (*above, real)) if is_folder else [folder / name]
-    return found
-
-
-def subfolders(folder: Path) -> list[str]:
-    return [name for name, is_folder in _visible_entries(folder) if is_folder]
-
-
-def _visible_entries(folder: Path) -> list[tuple[str, bool]]:
-    """Each name and whether it is a folder's, without what operating systems and tools leave."""
-    try:
-        with os.scandir(folder) as entries:  # it tells folders from files without asking for each
-            return sorted(
-                (entry.name, entry.is_dir())
-                for entry in entries
-                if not entry.name.startswith(".") and entry.name.lower() not in LITTER
-            )
-    except OSError as error:
-        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
-
-
-def is_image(file: Path) -> bool:
-    return file.suffix.lower() in SUFFIXES
-
-
-def notes_on_others(files: Iterable[Path]) -> list[str]:
-    """A line on those that are not taken for images, if any: they may be a camera's raw photos."""
-    others = [file for file in files if not is_image(file)]
-    if not others:
-        return []
-    kinds = Counter(file.suffix.lower() or "with none" for file in others).most_common()
-    counts = [f"{count:,} {suffix}" for suffix, count in kinds[:5]] + ["…"] * (len(kinds) > 5)
-    amount = "1 file" if len(others) == 1 else f"{len(others):,} files"
-    return [f"ignored {amount} without an image suffix ({', '.join(counts)}), such as {others[0]}"]
+def first_few(problems: list[str]) -> list[str]:
+    rest = len(problems) - MOST_NAMED
+    return problems[:MOST_NAMED] + [f"… and {rest:,} more."] * (rest > 0)

@@ -1,17 +1,19 @@
 """Your own arrays, saved with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."""
 
+import hashlib
 import io
 import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from cnnlab.data import archives
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.dataset import Dataset, Split, notes_on_copies
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError
 
@@ -30,9 +32,15 @@ def load(path: Path, largest_bytes: float = math.inf) -> Dataset:
     arrays = _read_arrays(path, largest_bytes)
     train, test = _split(arrays, "train", path), _split(arrays, "test", path)
     _check_alike(train, test, path)
-    if train.y.dtype.kind in TEXT:
-        return _number_the_classes(train, test, path)
-    return Dataset(train, test)
+    named = train.y.dtype.kind in TEXT
+    dataset = _number_the_classes(train, test, path) if named else Dataset(train, test)
+    if train.x.ndim == 4:  # vectors, such as XOR's four, repeat by their nature
+        return replace(dataset, notes=notes_on_copies(_digests(train.x), None, _digests(test.x)))
+    return dataset
+
+
+def _digests(images: np.ndarray) -> list[bytes]:
+    return [hashlib.sha256(image.tobytes()).digest() for image in images]
 
 
 def _read_arrays(path: Path, largest_bytes: float) -> dict[str, np.ndarray]:

@@ -1,21 +1,20 @@
 """From a user's inputs to what the first layer sees. A model carries this with it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.backends.types import Shape
 from cnnlab.data.dataset import Rows
+from cnnlab.data.images import Fitting
 from cnnlab.data.normalization import Normalization
+from cnnlab.data.scales import Pixels, pixels_of, range_of
 from cnnlab.data.views import Views
 from cnnlab.layers.base import show_shape
-from cnnlab.support.errors import InputError
-from cnnlab.support.options import Options
-
-# Resampling and noise push 0-1 pixels a little past 1, but not this far.
-BEYOND_UNIT_RANGE = 2
+from cnnlab.support.errors import InputError, OptionError
+from cnnlab.support.options import Number, Options
 
 
 @dataclass
@@ -23,8 +22,14 @@ class Preprocessing(Options):
     """uint8 is divided by 255 and floats are taken as they are; then (x − mean) / std."""
 
     normalization: Normalization | None = None
-    pixels: Literal["0-1", "0-255", "other"] | None = None  # the training images' range, if known
+    pixels: Pixels | None = None  # the training images' scale, if known
     test_augment: Views = field(default_factory=Views)
+    input_range: list[Number] | None = None  # the least and the largest training value, if known
+    images: Fitting = field(default_factory=Fitting)  # how files are read
+
+    def check(self) -> None:
+        if self.input_range is not None and len(self.input_range) != 2:
+            raise OptionError("it must be [least, largest].", "input_range")
 
     def scale_and_offset(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Both steps as x · scale + offset, for each index of the last axis."""
@@ -34,33 +39,10 @@ class Preprocessing(Options):
         return 1 / (std * (255 if x.dtype == np.uint8 else 1)), -mean / std
 
     def learn_range(self, x: np.ndarray) -> None:
-        """Notes the range of the first training images, for `check_range`."""
-        if self.pixels is not None or x.ndim != 4:
-            return
-        if x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1):
-            self.pixels = "0-1"
-        elif x.min() >= 0 and 127 < x.max() <= 255:
-            self.pixels = "0-255"
-        else:
-            self.pixels = "other"
-
-    def check_range(self, x: np.ndarray, name: str) -> None:
-        """Pixels on the wrong scale would give confident nonsense."""
-        if self.pixels == "0-1" and x.dtype != np.uint8 and x.max() > BEYOND_UNIT_RANGE:
-            raise InputError(
-                f"{name} has values up to {x.max():g}, but the model was trained on pixels from "
-                "0 to 1. Only uint8 is divided by 255: pass uint8, or divide by 255 yourself."
-            )
-        if self.pixels == "0-255" and x.dtype == np.uint8:
-            raise InputError(
-                f"{name} is uint8, which is divided by 255, but the model was trained on floats "
-                "from 0 to 255. Pass floats, or train on uint8."
-            )
-        if self.pixels == "0-255" and 0 < x.max() <= 1:
-            raise InputError(
-                f"{name} has values up to {x.max():g}, but the model was trained on floats from "
-                "0 to 255. Multiply by 255."
-            )
+        """Notes the range of the first training inputs, to compare later ones with."""
+        if self.input_range is None and self.pixels is None:
+            self.input_range = list(range_of(x))
+            self.pixels = pixels_of(*self.input_range) if x.ndim == 4 else None
 
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
@@ -68,6 +50,9 @@ def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
         array = values.as_array() if isinstance(values, Rows) else np.asarray(values)
     except ValueError as error:
         raise InputError(f"{name} is not one array: its samples differ in shape.") from error
+    # A DataFrame with columns of different types, such as floats and bools, arrives as objects.
+    if array.dtype == object and all(isinstance(value, Real | np.bool_) for value in array.flat):
+        array = array.astype(np.float64)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} holds {array.dtype.name} values, not real numbers.")
     if array.ndim == 0 or 0 in array.shape:

@@ -1,5 +1,6 @@
 """A config's `data` section, and the data set that it describes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,8 +11,10 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Shape
 from cnnlab.data import cifar, folder, mnist, npz, shapes
 from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.images import Fit, Fitting, WhiteLevel
+from cnnlab.data.names import Labels, composed
 from cnnlab.data.normalization import Normalization
-from cnnlab.support.errors import OptionError, suggest
+from cnnlab.support.errors import InputError, OptionError, suggest
 from cnnlab.support.options import Count, Flag, Options, Share, Text, checked
 from cnnlab.support.randomness import permutation, stream_key
 
@@ -26,6 +29,8 @@ class DataSource(Options):
     normalize: Any = field(default=True, metadata={"either": (Flag, Normalization)})
     augment: Augment = field(default_factory=Augment)
     skip_unreadable: Flag = False
+    fit: Fit = "crop"
+    white_level: WhiteLevel | None = None
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -42,29 +47,41 @@ class DataSource(Options):
             raise OptionError("a classifier needs at least two classes.", "classes")
         first: dict[str, int] = {}
         for index, name in enumerate(self.classes or []):
-            if first.setdefault(name, index) != index:
+            if first.setdefault(composed(name), index) != index:
                 raise OptionError(f"'{name}' is listed twice.", "classes", index)
+
+    @property
+    def fitting(self) -> Fitting:
+        return Fitting(self.fit, self.white_level)
 
     def read(self, shape: Shape) -> Dataset:
         """All samples of the chosen classes. Image files are fitted to `shape`."""
-        dataset = self.read_source(shape)
-        return dataset if self.classes is None else _choose_classes(dataset, self.classes)
+        dataset = self.read_source(shape, self.fitting)
+        if self.classes is not None:
+            return _choose_classes(dataset, self.classes)
+        if self.name == "folder" and dataset.classes and len(dataset.classes) == 1:
+            raise InputError(
+                f"{self.path} has only one class, {dataset.classes[0]}, and a classifier needs "
+                "two.\nName the folder that holds a folder for each class."
+            )
+        return dataset
 
-    def read_test(self, shape: Shape) -> Dataset:
-        """For scoring a model: the data set, with its `test` split chosen and limited.
+    def read_test(
+        self, shape: Shape, fitting: Fitting | None = None, known: Sequence[str] = ()
+    ) -> Dataset:
+        """For scoring a model of the `known` classes: the data, with `test` chosen and limited.
 
         A folder needs no train/ for this, and may lack some of the chosen classes. If it has no
         splits, all of it is the test set.
         """
-        if self.name != "folder" or self.path is None:
-            dataset = self.read(shape)
-        else:
-            path = folder.for_testing(Path(self.path))
-            dataset = replace(self, path=str(path)).read_source(shape)
-            if not dataset.has_splits:
-                dataset = replace(dataset, test=dataset.train, has_splits=path != Path(self.path))
-            if self.classes is not None:
-                dataset = _choose_classes(_allow_absent(dataset, self.classes), self.classes)
+        dataset = self.read_source(shape, fitting or self.fitting, testing=known)
+        if not dataset.has_splits:
+            dataset = replace(dataset, test=dataset.train)
+        if self.classes is not None:
+            dataset = _with_models_names(dataset, self.classes, known)
+            if self.name == "folder":
+                dataset = _allow_absent(dataset, self.classes)
+            dataset = _choose_classes(dataset, self.classes)
         return replace(dataset, test=dataset.test and self._limited(dataset.test))
 
     def divide(self, dataset: Dataset, seed: int) -> Dataset:
@@ -82,7 +99,9 @@ class DataSource(Options):
             notes=notes,
         )
 
-    def read_source(self, shape: Shape) -> Dataset:
+    def read_source(
+        self, shape: Shape, fitting: Fitting, testing: Sequence[str] | None = None
+    ) -> Dataset:
         path = None if self.path is None else Path(self.path)
         if self.name == "shapes":
             return shapes.load()
@@ -102,7 +121,8 @@ class DataSource(Options):
             raise OptionError(
                 "a folder of images needs a model.input of [height, width, channels]."
             )
-        return folder.load(path, (shape[0], shape[1], shape[2]), self.skip_unreadable)
+        size = shape[0], shape[1], shape[2]
+        return folder.load(path, size, self.skip_unreadable, fitting, self.classes, testing)
 
     def _limited(self, split: Split) -> Split:
         if self.limit is None or len(split.x) <= self.limit:
@@ -129,10 +149,26 @@ def relabel(split: Split, new_labels: dict[int, int]) -> Split:
     return relabelled if (y >= 0).all() else relabelled.take(np.flatnonzero(y >= 0))
 
 
+def _with_models_names(dataset: Dataset, chosen: list[str], known: Sequence[str]) -> Dataset:
+    """Where `data.classes` gave names to a file's bare labels in training, they have them again."""
+    labels = [labels_of(split) for split in (dataset.train, dataset.test) if split]
+    named = any(name in Labels(known) and not name.isdecimal() for name in chosen)
+    if dataset.classes is not None or not named or any(some is None for some in labels):
+        return dataset
+    values = np.unique(np.concatenate(labels)).tolist()  # type: ignore[arg-type]
+    if len(values) != len(known):
+        if values[0] != 0 or values[-1] >= len(known):  # do they count from 0, or from 1?
+            return dataset
+        values = list(range(len(known)))
+    new = {value: label for label, value in enumerate(values)}
+    train, test = relabel(dataset.train, new), dataset.test and relabel(dataset.test, new)
+    return replace(dataset, train=train, test=test, classes=list(known))
+
+
 def _allow_absent(dataset: Dataset, chosen: list[str]) -> Dataset:
     """Adds the chosen classes that the data lacks, without samples, unless it lacks them all."""
     present = dataset.classes or []
-    absent = [name for name in chosen if name not in present]
+    absent = [name for name in chosen if name not in Labels(present)]
     return dataset if absent == chosen else replace(dataset, classes=present + absent)
 
 
@@ -148,11 +184,12 @@ def _choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
                 raise OptionError(problem, "classes")
     else:
         raise OptionError("the data's targets are not class labels.", "classes")
+    position, old_labels = Labels(list(known)), list(known.values())
     for index, name in enumerate(chosen):
-        if name not in known:
+        if name not in position:
             problem = f"the data has no class '{name}'. {suggest(name, known)}"
             raise OptionError(problem, "classes", index)
-    new_labels = {known[name]: label for label, name in enumerate(chosen)}
+    new_labels = {old_labels[position[name]]: label for label, name in enumerate(chosen)}
     return replace(
         dataset,
         train=relabel(dataset.train, new_labels),

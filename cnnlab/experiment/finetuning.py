@@ -1,9 +1,11 @@
 """Starting a run from a model that was trained on something else."""
 
+import json
 from pathlib import Path
 
 from cnnlab.config import Config
 from cnnlab.config.model_section import head_of
+from cnnlab.data.names import Labels
 from cnnlab.data.normalization import Normalization
 from cnnlab.interop import hub, pytorch
 from cnnlab.layers.base import Layer
@@ -11,6 +13,7 @@ from cnnlab.losses import BinaryCrossEntropy
 from cnnlab.model import model_file
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError
+from cnnlab.support.log import warn
 
 
 def fit_head(config: Config, classes: int) -> None:
@@ -46,12 +49,33 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
     except InputError as error:
         hint = "" if head else " For other classes, set model.new_head to true."
         raise InputError(f"{path}: {error}{hint}") from error
-    theirs, was = content.description.classes, content.description.preprocessing
-    if not head and theirs != core.classes and sorted(theirs or []) == sorted(core.classes or []):
-        raise InputError(
-            f"{path}: has the same classes in another order. Set data.classes to {theirs}."
-        )
+    if not head:
+        _check_classes(content.description.classes, core, path)
+    was = content.description.preprocessing
+    if was.pixels != core.preprocessing.pixels and "other" in (
+        was.pixels,
+        core.preprocessing.pixels,
+    ):
+        warn(f"note: {path} learned from pixels on another scale than those of this data")
     return _rescaled(was.normalization or Normalization([0], [1]), was.pixels, core)
+
+
+def _check_classes(theirs: list[str] | None, core: ModelCore, path: Path) -> None:
+    """With the old head, each output must keep its class. A class without a name is a number."""
+    numbers = [str(label) for label in range(core.network.class_count)]
+    theirs, ours = theirs or numbers, core.classes or numbers
+    was = Labels(theirs)
+    moved = [name for label, name in enumerate(ours) if was.get(name) not in (None, label)]
+    if moved and all(name in was for name in ours):
+        in_order = json.dumps(sorted(ours, key=was.__getitem__), ensure_ascii=False)
+        raise InputError(
+            f"{path}: has the same classes in another order. Set data.classes to {in_order}."
+        )
+    if moved:
+        warn(
+            f"note: '{moved[0]}' has another output in {path}, so the model must unlearn that. "
+            "Order data.classes to match, or set model.new_head to true"
+        )
 
 
 def _rescaled(normalization: Normalization, pixels: str | None, core: ModelCore) -> Normalization:

@@ -1,8 +1,10 @@
 """From a config to a training loop and its data, with all that could go wrong checked first."""
 
 import math
+from dataclasses import replace
 
 from cnnlab.config import Config
+from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource, labels_of
@@ -43,6 +45,8 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Lo
     loop.fingerprints = dataset.fingerprints()
     core.classes, core.data = dataset.classes, source.plain()
     if not from_checkpoint:
+        notes = scales.notes_on(core.preprocessing.normalization, core.preprocessing.input_range)
+        dataset = replace(dataset, notes=dataset.notes + notes)
         weights, new_head = config.model.weights, config.model.new_head
         inherited = finetuning.start_from(weights, core, new_head) if weights else None
         if source.normalize is True:

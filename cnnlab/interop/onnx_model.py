@@ -18,6 +18,11 @@ INPUT, OUTPUT = "input", "output"
 OPSET, IR_VERSION = 13, 7  # what ONNX Runtime has read since its version 1.6
 MAX_WEIGHT_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB, and the graph needs some
 FLOAT32 = 1  # in ONNX's list of types
+RULES = {
+    "crop": "scale until the image just covers height x width, then crop the centre",
+    "pad": "scale until the image just fits inside height x width, then centre it on black",
+    "stretch": "scale the image to height x width, whatever its proportions",
+}
 
 
 def check_exportable(network: Network) -> None:
@@ -121,12 +126,12 @@ def _metadata(model: Model) -> dict[str, Any]:
     if model.classes is not None:
         metadata["classes"] = model.classes
     if len(model.input_shape) == 3 and model.input_shape[2] in (1, 3):
-        height, width, channels = model.input_shape
+        (height, width, channels), fitting = model.input_shape, core_of(model).preprocessing.images
         metadata["resize"] = {
             "height": height,
             "width": width,
             "channels": "RGB" if channels == 3 else "grey",
-            "interpolation": "bicubic",
-            "rule": "scale until the image just covers height x width, then crop the centre",
+            "rule": RULES[fitting.fit],
+            **fitting.plain(),
         }
     return metadata

@@ -20,7 +20,13 @@ from cnnlab.model.summary import Summary
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.files import as_path
+from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
+
+DIVERGED = (
+    "the model gives NaN or infinite outputs, so its answers and scores mean nothing. "
+    "If its training diverged, train a new one with a lower learning rate."
+)
 
 
 class Model:
@@ -92,7 +98,10 @@ class Model:
         """Probabilities (N, classes), or the outputs themselves for a quadratic loss."""
         core, x = self._core, self._core.checked_inputs(x)
         with core.working():
-            return np.concatenate([core.predictions(batch) for batch in core.infer(x)])
+            predictions = np.concatenate([core.predictions(batch) for batch in core.infer(x)])
+        if not np.isfinite(predictions).all():
+            warn(f"warning: {DIVERGED}")
+        return predictions
 
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
         """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None.
@@ -101,7 +110,10 @@ class Model:
         """
         core, samples = self._core, self._core.checked_samples(x, y)
         with core.working():
-            return core.scores(core.infer(*samples), has_accuracy(samples.y, core.loss))
+            scores = core.scores(core.infer(*samples), has_accuracy(samples.y, core.loss))
+        if not np.isfinite(scores["loss"]):
+            warn(f"warning: {DIVERGED}")
+        return scores
 
     def forward(self, x: ArrayLike) -> np.ndarray:
         """The last layer's output, in inference mode and without preprocessing."""

@@ -16,6 +16,7 @@ from cnnlab import backends
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.backends.types import Array
 from cnnlab.config import Config
+from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.preprocessing import Preprocessing, as_inputs
@@ -30,6 +31,7 @@ from cnnlab.model.inference import Batch, infer
 from cnnlab.model.model_file import Description, ModelFile
 from cnnlab.model.targets import as_targets, check_outputs
 from cnnlab.support.errors import RunError, under
+from cnnlab.support.log import warn
 from cnnlab.support.options import Flag, Seed, checked
 
 
@@ -55,6 +57,7 @@ class ModelCore:
         self.preprocessing = Preprocessing()
         self.classes: list[str] | None = None
         self.data: Any = None  # the `data` section of the config that trained it, if one did
+        self._warned: set[str] = set()
 
         needed = memory.needed_bytes(self.ops, self.network, 1, training=False)
         memory.require(self.ops, needed, "the model", "Use smaller layers or pool more.", "model")
@@ -74,6 +77,8 @@ class ModelCore:
         """Takes the settings of a config that need no data."""
         if config.data is not None and isinstance(config.data.normalize, Normalization):
             self.preprocessing.normalization = config.data.normalize
+        if config.data is not None:
+            self.preprocessing.images = config.data.fitting
         self.preprocessing.test_augment = config.test_augment
         self.tune = config.tune
         if config.fuse != self.fuse:
@@ -115,7 +120,9 @@ class ModelCore:
     def checked_inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
         check_outputs(self.network, self.loss)
         x = as_inputs(x, self.network.input_shape, self.ops.dtype, name)
-        self.preprocessing.check_range(x, name)
+        how = self.preprocessing
+        if doubt := scales.check(x, name, how.pixels, how.input_range):
+            self.warn_once("scale", doubt)
         return x
 
     def checked_targets(self, y: ArrayLike, count: int, name: str = "y") -> np.ndarray:
@@ -124,7 +131,17 @@ class ModelCore:
 
     def checked_samples(self, x: ArrayLike, y: ArrayLike, split: str = "") -> Split:
         x = self.checked_inputs(x, f"x_{split}" if split else "x")
-        return Split(x, self.checked_targets(y, len(x), f"y_{split}" if split else "y"))
+        targets = self.checked_targets(y, len(x), name := f"y_{split}" if split else "y")
+        both_bytes = x.dtype == getattr(y, "dtype", None) == np.uint8
+        if both_bytes and targets[0].size > 1 and targets.max() > 1:
+            problem = f"{name} is uint8 like the inputs, but only inputs are divided by 255."
+            self.warn_once("targets", f"{problem} If the targets are pixels, divide them yourself.")
+        return Split(x, targets)
+
+    def warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warn(f"warning: {text}")
 
     def checked_dataset(self, dataset: Dataset) -> Dataset:
         """The training set comes first, as it tells on what scale the others' pixels must be."""

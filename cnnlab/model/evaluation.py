@@ -1,31 +1,24 @@
-"""Using a saved model: scoring it on a test set, and classifying image files."""
+"""Scoring a saved model on a test set."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cnnlab.config import load_config
-from cnnlab.data import images
 from cnnlab.data.dataset import Split
+from cnnlab.data.names import Labels
 from cnnlab.data.source import DataSource, labels_of, relabel
-from cnnlab.layers.base import show_shape
 from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic
-from cnnlab.model import Model, core_of, from_file, model_file
+from cnnlab.model import DIVERGED, Model, core_of, from_file, model_file
 from cnnlab.model.core import ModelCore
 from cnnlab.model.inference import Batch
 from cnnlab.model.targets import has_accuracy
-from cnnlab.support.errors import InputError, OptionError, suggest, under
+from cnnlab.support.errors import InputError, OptionError, RunError, suggest, under
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
-from cnnlab.support.options import Count, checked
-
-FILES_AT_ONCE = 64
-
-PathName = str | PathLike[str]
 
 
 def load_with_test_set(
@@ -53,42 +46,58 @@ def load_with_test_set(
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
+        how = core_of(model).preprocessing
+        how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
         return model, _test_split(
             model, config.data, asked_for=bool({"data", "data.path"} & set(overrides))
         )
 
 
+def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Files are read as the model's were, except as these keys say."""
+    section = overrides["data"] if isinstance(overrides.get("data"), Mapping) else {}
+    keys = [key for key in ("fit", "white_level") if key in section or f"data.{key}" in overrides]
+    return {key: getattr(source, key) for key in keys}
+
+
 def _test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
     """With the model's labels. A folder without splits is a test set only if it was asked for."""
-    dataset = source.read_test(model.input_shape)
+    how = core_of(model).preprocessing
+    if source.name == "folder":
+        require_pixels(model)
+    dataset = source.read_test(model.input_shape, how.images, class_names(model))
     if dataset.test is None or not (dataset.has_splits or asked_for):
         raise OptionError(
             "there is no test split. Name a folder that holds the classes' folders directly, "
             "with --set data.path=FOLDER."
         )
     limited = [f"data.limit is {source.limit:,}"] if source.limit == len(dataset.test.x) else []
-    _tell(dataset.notes + limited)
+    tell_notes(dataset.notes + limited)
     return _with_models_labels(dataset.test, dataset.classes, model)
 
 
 def _with_models_labels(test: Split, names: list[str] | None, model: Model) -> Split:
     """Matches classes by name. A class without one goes by its number."""
     known = class_names(model)
+    label_of = Labels(known)
     if names is None:
         labels = labels_of(test)
         if model.classes is None or labels is None or not all(map(str.isdecimal, known)):
             return test
         found = {int(label): str(label) for label in np.unique(labels)}
-    elif model.classes is None and len(names) == len(known) and not set(names) & set(known):
+    elif (
+        model.classes is None and len(names) == len(known) and not any(n in label_of for n in names)
+    ):
         return test  # only their order can tell
     else:
         found = dict(enumerate(names))
-    if unknown := [name for name in found.values() if name not in known]:
+    found = {label: name for label, name in found.items() if (test.y == label).any()}
+    if unknown := [name for name in found.values() if name not in label_of]:
         raise OptionError(
             f"the model has no class '{unknown[0]}'. {suggest(unknown[0], known)} "
             "To leave classes out, list the others in data.classes."
         )
-    return relabel(test, {label: known.index(name) for label, name in found.items()})
+    return relabel(test, {label: label_of[name] for label, name in found.items()})
 
 
 def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]:
@@ -140,7 +149,10 @@ def _labels(y: np.ndarray, loss: Loss) -> np.ndarray | None:
 def score(model: Model, test: Split) -> dict[str, Any]:
     """The loss, the accuracy, each class's scores, and the files that were taken for another."""
     core, names = core_of(model), class_names(model)
-    answers = examine(core, core.checked_samples(*test, "test"))
+    x = as_trained(model, test.x) if test.files else test.x
+    answers = examine(core, core.checked_samples(x, test.y, "test"))
+    if not np.isfinite(answers.loss):
+        raise RunError(DIVERGED)
     scores = {"loss": answers.loss, "accuracy": answers.accuracy, "samples": len(answers.x)}
     if answers.plain_accuracy is not None:
         scores["plain_accuracy"] = answers.plain_accuracy
@@ -161,6 +173,8 @@ def class_scores(answers: Answers, names: Sequence[str]) -> list[dict[str, Any]]
     precision   of the samples taken for this class, the share that belong to it
     recall      of the samples that belong to it, the share taken for it
     f1          their harmonic mean
+
+    A class without samples has None for the last two.
     """
     if answers.accuracy is None:
         return []
@@ -174,59 +188,37 @@ def class_scores(answers: Answers, names: Sequence[str]) -> list[dict[str, Any]]
         {
             "class": name,
             "precision": right / max(taken, 1),
-            "recall": right / max(belong, 1),
-            "f1": 2 * right / max(taken + belong, 1),
+            "recall": right / belong if belong else None,
+            "f1": 2 * right / (taken + belong) if belong else None,
             "samples": belong,
         }
         for name, right, taken, belong in zip(names, *counts, strict=True)
     ]
 
 
-def predict_files(
-    model: Model, paths: PathName | Iterable[PathName], top: int = 1
-) -> Iterator[dict[str, Any]]:
-    """The `top` likeliest classes of each image in those files and folders, one image at a time."""
-    top = checked("top", Count, top)
-    if len(model.input_shape) != 3:
-        raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
-    if predicts_values(model):
-        raise InputError("the model predicts values, not classes. Call model.predict from Python.")
-    listed = [paths] if isinstance(paths, str | PathLike) else paths
-    files = [file for path in listed for file in _image_files(as_path(path))]
-    images.check_decodable(files, model.input_shape)
-    return _predictions(model, files, top)
+def require_pixels(model: Model) -> None:
+    """Refuses image files for a model that learned on a scale which no file can be put on."""
+    how = core_of(model).preprocessing
+    if how.pixels != "other":
+        return
+    # An earlier release kept no range, and said "other" for a single pixel of 1.0001.
+    stated = how.input_range is None and how.normalization
+    if stated and all(0 < m < 1 for m in stated.mean) and max(stated.std) < min(stated.mean) + 0.1:
+        return
+    scale = "from {:.4g} to {:.4g}".format(*how.input_range) if how.input_range else "not pixels"
+    raise InputError(
+        f"the model was trained on floats that were {scale}, so it cannot take image files. Scale "
+        "the images in the same way and call model.predict, or train on uint8."
+    )
 
 
-def _predictions(model: Model, files: list[Path], top: int) -> Iterator[dict[str, Any]]:
-    names = class_names(model)
-    for start in range(0, len(files), FILES_AT_ONCE):
-        some = files[start : start + FILES_AT_ONCE]
-        for file, p in zip(some, by_class(model.predict(read_inputs(model, some))), strict=True):
-            likeliest = np.argsort(-p, kind="stable")[:top]
-            guesses = [{"class": names[k], "probability": float(p[k])} for k in likeliest]
-            yield {"file": str(file), "predictions": guesses}
+def as_trained(model: Model, pixels: np.ndarray) -> np.ndarray:
+    """Decoded files, on the scale of the model's training images."""
+    how = core_of(model).preprocessing
+    return np.asarray(pixels, np.float32) if how.pixels == "0-255" else pixels
 
 
-def read_inputs(model: Model, files: Sequence[Path]) -> np.ndarray:
-    """Image files as a batch, with the size and the range of the model's training images."""
-    height, width, channels = model.input_shape
-    x = np.stack([images.read_image(file, (height, width, channels)) for file in files])
-    return x.astype(np.float32) if core_of(model).preprocessing.pixels == "0-255" else x
-
-
-def _image_files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise InputError(f"{path}: there is no such file or folder.")
-    if not path.is_dir():
-        return [path]
-    files = images.find_files(path)
-    _tell(images.notes_on_others(files))
-    if not (files := [file for file in files if images.is_image(file)]):
-        raise InputError(f"{path}: holds no images.")
-    return files
-
-
-def _tell(notes: list[str]) -> None:
+def tell_notes(notes: list[str]) -> None:
     for note in notes:
         warn(f"note: {note}")
 

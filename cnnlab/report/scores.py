@@ -118,7 +118,9 @@ def _each_class(scores: list[dict[str, Any]], split: str) -> Html:
     return section("Each class", explanation, body)
 
 
-def _share(share: float) -> Html:
+def _share(share: float | None) -> Html:
+    if share is None:
+        return join(["n/a"])
     return join([f"{share:.1%}", tag("span.bar", style=f"--share:{share:.0%}")])
 
 

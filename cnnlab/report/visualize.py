@@ -9,7 +9,8 @@ import numpy as np
 from cnnlab.layers.base import show_shape
 from cnnlab.losses import Quadratic
 from cnnlab.model import Model, core_of
-from cnnlab.model.evaluation import by_class, class_names, predicts_values, read_inputs
+from cnnlab.model.evaluation import by_class, class_names, predicts_values
+from cnnlab.model.image_files import read_inputs
 from cnnlab.report import gallery, gradcam, pictures
 from cnnlab.support.errors import InputError
 

@@ -6,6 +6,8 @@ A program can raise that logger's level, or give it handlers of its own.
 import logging
 import sys
 
+from cnnlab.support.text import printable_lines
+
 
 class _StandardError(logging.Handler):
     """Unlike a StreamHandler, it follows `sys.stderr` when a notebook or a test replaces that."""
@@ -22,7 +24,7 @@ _logger.propagate = False  # a handler on the root logger would say everything a
 
 def tell(text: str, level: int = logging.INFO) -> None:
     _logger.disabled = False  # logging's dictConfig turns off every logger that it does not name
-    _logger.log(level, text)
+    _logger.log(level, printable_lines(text))
 
 
 def warn(text: str) -> None:

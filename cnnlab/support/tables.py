@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from html import escape
 
+from cnnlab.support.text import printable
+
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """The first `left` columns are set to the left, and the others, for numbers, to the right."""
-    lines = [header, *rows]
+    lines = [[printable(cell) for cell in line] for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(
@@ -15,6 +17,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -
         ).rstrip()
         for line in lines
     )
+
+
+def show_share(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.2%}"
 
 
 def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -11,7 +11,7 @@ def photos(tmp_path):
         for name in names:
             path = tmp_path / "photos" / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.new("L", (5 + len(written), 9), len(written)).save(path, "PNG")
+            Image.new("L", (15 + len(written), 19), len(written)).save(path, "PNG")
             written.append(name)
         return tmp_path / "photos"
 

@@ -71,8 +71,7 @@ def test_a_train_can_be_a_vehicle(photos):
         (["cat/1.png", "dog/notes.txt"], "no images in .*dog"),
         (["cat/1.png", "stray.png"], "stray.png is in no class"),
         (["train/1.png", "test/1.png"], "1.png is in no class"),
-        (["train/cat/1.png", "dev/cat/1.png"], "dev holds images"),
-        (["Training/cat/1.png", "validation/cat/1.png"], "Training holds images"),
+        (["train/cat/1.png", "extra/cat/1.png"], "extra holds images"),
         (["test/cat/1.png"], "no train folder"),
         (["notes.txt"], "photos has no classes"),
         ([], "photos: No such file"),
@@ -94,7 +93,7 @@ def test_unreadable_files_are_named_together_across_splits(photos):
 
 def test_a_missing_heic_decoder_is_reported_before_decoding(photos, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.delattr(images, "read_image")
+    monkeypatch.delattr(images, "read")
     with pytest.raises(InputError, match="pillow-heif"):
         folder.load(photos("a/1.png", "b/1.heic"), SHAPE)
 
@@ -145,10 +144,10 @@ def test_subsets_and_splits_copy_nothing_and_know_their_files(photos):
 
 
 def test_val_wins_over_the_validation_share(photos):
-    path = photos("train/a/1.png", "train/a/2.png", "val/a/1.png")
+    path = photos("train/a/1.png", "train/b/2.png", "val/a/1.png", "val/b/1.png")
     source = DataSource("folder", str(path), validation=0.5)
     data = source.divide(source.read(SHAPE), seed=0)
-    assert (len(data.train.x), greys_and_labels(data.validation)) == (2, [(2, 0)])
+    assert (len(data.train.x), greys_and_labels(data.validation)) == (2, [(2, 0), (3, 1)])
     assert "data.validation is not used" in data.notes[0]
 
 

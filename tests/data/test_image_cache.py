@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cnnlab.data import folder, images
+from cnnlab.data import decoding, folder, images
 from cnnlab.support.errors import InputError, RunError
 
 SHAPE = (4, 6, 3)
@@ -25,11 +25,11 @@ def path(photos):
 @pytest.fixture
 def load(path, monkeypatch):
     """Gives each image's grey, and the names of the files that had to be decoded."""
-    decoded, read_image = [], images.read_image
+    decoded, read_image = [], images.read
 
-    def watched(file, shape):
+    def watched(file, shape, fitting):
         decoded.append(file.name)
-        return read_image(file, shape)
+        return read_image(file, shape, fitting)
 
     def load(shape=SHAPE):
         decoded.clear()
@@ -37,7 +37,7 @@ def load(path, monkeypatch):
         assert x.shape[1:] == shape
         return x.mean(axis=(1, 2, 3)).tolist(), sorted(decoded)
 
-    monkeypatch.setattr(images, "read_image", watched)
+    monkeypatch.setattr(images, "read", watched)
     return load
 
 
@@ -124,7 +124,7 @@ def test_an_unreadable_file_does_not_waste_the_decoding_of_the_others(path, phot
 
 def test_a_file_that_becomes_readable_unchanged_is_not_left_blank(path, load, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(images, "MAX_PIXELS", 1)
+        patch.setattr(decoding, "MAX_PIXELS", 1)
         with pytest.raises(InputError, match="3 of the 3"):
             load()
     assert load()[0] == [0, 1, 2]
@@ -172,15 +172,15 @@ def test_a_killed_runs_draft_is_removed_and_a_running_ones_is_not(photos, load, 
 
 
 def test_two_runs_at_once_each_get_their_own_size(path, kept, monkeypatch):
-    both_writing, read_image, waited = threading.Barrier(2), images.read_image, set()
+    both_writing, read_image, waited = threading.Barrier(2), images.read, set()
 
-    def meet(file, shape):
+    def meet(file, shape, fitting):
         if file.name == "3.png" and shape not in waited:
             waited.add(shape)
             both_writing.wait(timeout=60)
-        return read_image(file, shape)
+        return read_image(file, shape, fitting)
 
-    monkeypatch.setattr(images, "read_image", meet)
+    monkeypatch.setattr(images, "read", meet)
     shapes = [SHAPE, (5, 5, 1)]
     with ThreadPoolExecutor(2) as pool:
         datasets = list(pool.map(folder.load, [path, path], shapes))

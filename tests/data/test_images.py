@@ -6,11 +6,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image
 
-from cnnlab.data import images
+from cnnlab.data import images, listing
 from cnnlab.support.errors import InputError
 
 NOISE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
+
+
+def find_images(folder):
+    return [file for file in listing.find_files(folder) if listing.is_image(file)]
 
 
 @pytest.fixture
@@ -170,7 +174,7 @@ def test_images_are_found_in_order_and_litter_is_not(tmp_path):
     for name in [*litter, "notes.txt", *reversed(wanted)]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).touch()
-    assert images.find_images(root) == [root / name for name in wanted]
+    assert find_images(root) == [root / name for name in wanted]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
@@ -178,7 +182,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
         (tmp_path / name).mkdir()
     (tmp_path / "store" / "a.png").touch()
     (tmp_path / "photos" / "more").symlink_to(tmp_path / "store")
-    assert images.find_images(tmp_path / "photos") == [tmp_path / "photos" / "more" / "a.png"]
+    assert find_images(tmp_path / "photos") == [tmp_path / "photos" / "more" / "a.png"]
     (tmp_path / "store" / "back").symlink_to(tmp_path / "photos")
     with pytest.raises(InputError, match="back is a link back"):
-        images.find_images(tmp_path / "photos")
+        find_images(tmp_path / "photos")

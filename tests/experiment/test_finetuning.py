@@ -151,7 +151,7 @@ def test_evaluate_does_not_pass_the_training_folder_off_as_a_test_set(base, caps
 
 
 def test_predict_files_reads_only_as_far_as_it_is_asked(base, monkeypatch):
-    monkeypatch.setattr("cnnlab.model.evaluation.FILES_AT_ONCE", 4)
+    monkeypatch.setattr("cnnlab.model.image_files.FILES_AT_ONCE", 4)
     Path("photos/red/zzz.png").touch()
     results = cnnlab.predict_files(base, "photos", top=2)
     first = next(results)

@@ -1,0 +1,124 @@
+"""Which of a data set's folders are its splits, and which its classes."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from cnnlab.data.listing import find_files, is_image, subfolders
+from cnnlab.data.names import Labels
+from cnnlab.support.errors import InputError
+
+SPLITS = {
+    "train": re.compile(r"train(ing)?(set|data|dataset|images)?"),
+    "val": re.compile(r"(val|valid|validate|validation|dev)(set|data|dataset|images)?"),
+    "test": re.compile(r"test(ing|s)?(set|data|dataset|images)?"),
+}
+FILLERS = {"set", "data", "dataset", "images"}
+
+
+def split_folders(path: Path, known: Sequence[str] = ()) -> dict[str, Path]:
+    """The folder of each split that there is. One that holds the classes directly is under "".
+
+    `known` are names of classes, which are never taken for anything else.
+    """
+    path = unwrapped(path, known)
+    names = subfolders(path)
+    if not _are_splits(path, names):
+        _refuse_hidden_splits(path, names)
+        return {"": path}
+    folders: dict[str, Path] = {}
+    for name in names:
+        split, has_images = _split_named(name), any(map(is_image, find_files(path / name)))
+        if has_images and split is None:
+            raise InputError(
+                f"{path / name} holds images, but the splits are train, val and test.\n"
+                "Rename it to one of those, or move it away."
+            )
+        if has_images and split in folders:
+            raise InputError(
+                f"{folders[split]} and {path / name} both look like the {split} split.\n"
+                "Merge them, or move one away."
+            )
+        if split and has_images:
+            folders[split] = path / name
+    folders = {name: path / name for name in names if name in SPLITS} | folders  # even if empty
+    return {split: folders[split] for split in SPLITS if split in folders}
+
+
+def unwrapped(folder: Path, known: Sequence[str] = ()) -> Path:
+    """Steps into a folder's only subfolder, as when photos.zip was unpacked to photos/photos/."""
+    while len(names := subfolders(folder)) == 1 and subfolders(inner := folder / names[0]):
+        is_split = _split_named(names[0]) and not _split_named(folder.name)
+        beside = any(is_image(file) for file in folder.iterdir() if not file.name.startswith("."))
+        if names[0] in Labels(known) or beside or (is_split and not _holds_splits(inner)):
+            break
+        folder = inner
+    return folder
+
+
+def notes_on(folder: Path, classes: list[str]) -> list[str]:
+    """On the classes of a folder without splits, where they may be meant as splits after all."""
+    suspects = [name for name in classes if _only_names_a_split(name) and name.lower() != "train"]
+    if suspects and len(classes) > 2:
+        return [f"{folder / suspects[0]} is taken for a class. If it is a split, move it away"]
+    inside = [subfolders(folder / name) for name in classes]
+    if len(classes) > 1 and len(inside[0]) > 1 and all(names == inside[0] for names in inside):
+        return [
+            f"the classes are {', '.join(classes[:3])}, and each holds the same folders, such as "
+            f"{inside[0][0]}. If those are the classes, name the outer ones train, val and test"
+        ]
+    return []
+
+
+def _words(name: str) -> list[str]:
+    """seg_train, Train-Set and trainImages2017 each have the word train."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _split_named(name: str) -> str | None:
+    words = _words(name)
+    named = [split for split, spelling in SPLITS.items() if any(map(spelling.fullmatch, words))]
+    return named[0] if len(named) == 1 else None
+
+
+def _other_words(name: str) -> set[str]:
+    return {word for word in _words(name) if not _split_named(word)} - FILLERS
+
+
+def _only_names_a_split(name: str) -> bool:
+    return _split_named(name) is not None and not _other_words(name)
+
+
+def _holds_splits(folder: Path) -> bool:
+    return len(names := subfolders(folder)) > 1 and all(map(_split_named, names))
+
+
+def _are_splits(path: Path, names: list[str]) -> bool:
+    """A name is not enough to tell: beside bus and car, train is a class, as is bullet_train."""
+    named = {name: split for name in names if (split := _split_named(name))}
+    nested = [name for name in named if subfolders(path / name)]
+    if any(named[name] == "train" and _only_names_a_split(name) for name in nested):
+        return True
+    if len({named[name] for name in nested}) > 1:
+        return True
+    if len(named) < len(names) or not names:
+        return False
+    if len(names) == 1:
+        return bool(nested) or _only_names_a_split(names[0])
+    # Such as seg_train and seg_test. They must not pass for two classes, even with no folders in.
+    alike = all(_other_words(name) == _other_words(names[0]) for name in names)
+    return alike and (len(set(named.values())) > 1 or _only_names_a_split(names[0]))
+
+
+def _refuse_hidden_splits(path: Path, names: list[str]) -> None:
+    """Splits beside the classes, or inside them, would be trained on."""
+    advice = (
+        f"Arrange the images as in {path / 'train' / 'cat' / '1.jpg'}, with val and test alike."
+    )
+    for name in names:
+        inside = subfolders(path / name)
+        shared = [other for other in inside if other != name and other in names]
+        if len(shared) > 1 or (inside and _only_names_a_split(name)):
+            raise InputError(f"{path / name} looks like a split, but lies among classes.\n{advice}")
+        if len({_split_named(one) for one in inside if _only_names_a_split(one)}) > 1:
+            raise InputError(f"{path / name} looks like a class with splits inside it.\n{advice}")

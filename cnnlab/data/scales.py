@@ -1,0 +1,107 @@
+"""Noticing inputs on another scale than a model learned on, which give confident nonsense.
+
+uint8 is divided by 255 on its way in, so it counts as 0 to 1 here. Other types are not scaled.
+"""
+
+from typing import Literal
+
+import numpy as np
+
+from cnnlab.data.normalization import Normalization
+from cnnlab.support.errors import InputError
+
+Pixels = Literal["0-1", "0-255", "other"]
+
+SLACK = 0.3  # resampling and noise push pixels past the ends of their range, by up to this share
+BEYOND_UNIT_RANGE = 2
+FAR = 20  # a factor between two scales that no ordinary sample explains
+MANY_SAMPLES, MANY_VALUES = 8, 64  # fewer may well be all dark, or all bright
+
+
+def range_of(x: np.ndarray) -> tuple[float, float]:
+    return (0.0, 1.0) if x.dtype == np.uint8 else (float(x.min()), float(x.max()))
+
+
+def pixels_of(least: float, largest: float) -> Pixels:
+    if -SLACK * largest <= least and largest <= 1 + SLACK:
+        return "0-1"
+    if -SLACK * largest <= least and 127 < largest <= 255 * (1 + SLACK):
+        return "0-255"
+    return "other"
+
+
+def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] | None) -> str:
+    """Refuses pixels that are plainly on the wrong scale. If they only seem so, it says why."""
+    problem, given = _wrong_pixels(x, name, pixels), range_of(x)
+    top = 1 if pixels == "0-1" else 255
+    if problem and (trained is None or 0 <= trained[0] <= trained[1] <= top):
+        raise InputError(problem)
+    if problem:
+        return problem
+    if trained is None and pixels == "other":  # an earlier release did not keep the range
+        odd, learned = x.dtype == np.uint8, "floats that were not all from 0 to 1"
+    elif trained or pixels:
+        least, largest = trained or (0, top)
+        odd, learned = _seem_apart(x, given, least, largest), f"{least:.4g} to {largest:.4g}"
+    else:
+        return ""
+    has = "is uint8, which counts as" if x.dtype == np.uint8 else "has values from"
+    return odd * (
+        f"{name} {has} {given[0]:.4g} to {given[1]:.4g}, but the model was trained on {learned}. "
+        "Scale it as the training inputs were."
+    )
+
+
+def _wrong_pixels(x: np.ndarray, name: str, pixels: Pixels | None) -> str:
+    if pixels == "0-1" and x.dtype != np.uint8 and x.max() > BEYOND_UNIT_RANGE:
+        return (
+            f"{name} has values up to {x.max():g}, but the model was trained on pixels from "
+            "0 to 1. Only uint8 is divided by 255: pass uint8, or divide by 255 yourself."
+        )
+    if pixels == "0-255" and x.dtype == np.uint8:
+        return (
+            f"{name} is uint8, which is divided by 255, but the model was trained on floats "
+            "from 0 to 255. Pass floats, or train on uint8."
+        )
+    if pixels == "0-255" and 0 < x.max() <= 1:
+        return (
+            f"{name} has values up to {x.max():g}, but the model was trained on floats from "
+            "0 to 255. Multiply by 255."
+        )
+    return ""
+
+
+def _seem_apart(x: np.ndarray, given: tuple[float, float], least: float, largest: float) -> bool:
+    """One rule for images and vectors of any type, against a training range."""
+    was_unit = pixels_of(least, largest) == "0-1"
+    if x.dtype == np.uint8:
+        return not was_unit
+    size, trained_size = max(map(abs, given)), max(abs(least), abs(largest))
+    if size > FAR * trained_size > 0:
+        return True
+    if x.size < MANY_VALUES or given[0] == given[1]:
+        return False
+    if least >= -SLACK * largest and given[0] < -largest / 2 < 0:  # centred, where training was not
+        return True
+    # Values from 0 to 1 are the usual mistake. Any other narrow range may just be a narrow sample.
+    is_unit = given[0] >= 0 and given[1] <= 1
+    was_centred = least < -SLACK * largest and len(x) >= MANY_SAMPLES
+    return is_unit and (was_centred or trained_size > FAR)
+
+
+def notes_on(normalization: Normalization | None, trained: list[float] | None) -> list[str]:
+    """On a stated mean and std that were meant for another scale than the data has."""
+    if normalization is None or trained is None:
+        return []
+    stated, pixels = max(*normalization.mean, *normalization.std), pixels_of(*trained)
+    if pixels == "0-1" and stated > BEYOND_UNIT_RANGE:
+        return [
+            f"data.normalize has values up to {stated:g}, as for pixels from 0 to 255, but here "
+            "pixels run from 0 to 1. Divide the mean and the std by 255"
+        ]
+    if pixels == "0-255" and stated < 1:
+        return [
+            "data.normalize has values below 1, as for pixels from 0 to 1, but these are floats "
+            "from 0 to 255. Multiply the mean and the std by 255, or save the images as uint8"
+        ]
+    return []

@@ -1,0 +1,116 @@
+"""Classifying image files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cnnlab.data import decoding, images, listing
+from cnnlab.layers.base import show_shape
+from cnnlab.model import DIVERGED, Model, core_of
+from cnnlab.model.evaluation import (
+    as_trained,
+    by_class,
+    class_names,
+    predicts_values,
+    require_pixels,
+    tell_notes,
+)
+from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.files import as_path
+from cnnlab.support.options import Count, checked
+
+FILES_AT_ONCE = 64
+
+PathName = str | PathLike[str]
+
+
+def predict_files(
+    model: Model, paths: PathName | Iterable[PathName], top: int = 1
+) -> Iterator[dict[str, Any]]:
+    """The `top` likeliest classes of each image in those files and folders, one image at a time.
+
+    It goes on past files that cannot be read. After the last image, an error names them.
+    """
+    top = checked("top", Count, top)
+    if len(model.input_shape) != 3:
+        raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
+    if predicts_values(model):
+        raise InputError("the model predicts values, not classes. Call model.predict from Python.")
+    require_pixels(model)
+    images.check_decodable([], model.input_shape)
+    files, problems = [], []
+    for path in [paths] if isinstance(paths, str | PathLike) else paths:
+        place = as_path(path)
+        try:
+            files += _image_files(place)
+        except InputError as error:
+            problems.append(str(error))
+    if not files:
+        _refuse(problems)
+    return _predictions(model, files, top, problems)
+
+
+def read_inputs(model: Model, files: Sequence[Path]) -> np.ndarray:
+    """Image files as a batch, with the size and the range of the model's training images."""
+    require_pixels(model)
+    problems: list[str] = []
+    read = _read(model, files, problems)
+    _refuse(problems)
+    return as_trained(model, np.stack([pixels for _, pixels, _ in read]))
+
+
+def _predictions(
+    model: Model, files: list[Path], top: int, problems: list[str]
+) -> Iterator[dict[str, Any]]:
+    names, facts = class_names(model), []
+    for start in range(0, len(files), FILES_AT_ONCE):
+        if not (read := _read(model, files[start : start + FILES_AT_ONCE], problems)):
+            continue
+        some, pixels, their_facts = zip(*read, strict=True)
+        facts += [one._replace(digest="") for one in their_facts]
+        predictions = by_class(model.predict(as_trained(model, np.stack(pixels))))
+        if not np.isfinite(predictions).all():
+            raise RunError(DIVERGED)
+        for file, p in zip(some, predictions, strict=True):
+            likeliest = np.argsort(-p, kind="stable")[:top]
+            guesses = [{"class": names[k], "probability": float(p[k])} for k in likeliest]
+            yield {"file": str(file), "predictions": guesses}
+    tell_notes(images.notes_on(facts))
+    _refuse(problems)
+
+
+def _read(
+    model: Model, files: Sequence[Path], problems: list[str]
+) -> list[tuple[Path, np.ndarray, images.Facts]]:
+    """Those that can be read. What is wrong with the others is added to `problems`."""
+    (height, width, channels), read = model.input_shape, []
+    fitting = core_of(model).preprocessing.images
+    with decoding.session():
+        for file in files:
+            try:
+                read.append((file, *images.read(file, (height, width, channels), fitting)))
+            except InputError as error:
+                problems.append(str(error))
+    return read
+
+
+def _refuse(problems: list[str]) -> None:
+    if len(problems) > 1:
+        raise InputError("\n".join([f"{len(problems):,} files were left out.", *problems]))
+    if problems:
+        raise InputError(problems[0])
+
+
+def _image_files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise InputError(f"{path}: there is no such file or folder.")
+    if not path.is_dir():
+        return [path]
+    files = listing.find_files(path)
+    tell_notes(listing.notes_on_others(files))
+    if not (files := [file for file in files if listing.is_image(file)]):
+        raise InputError(f"{path}: holds no images.")
+    return files

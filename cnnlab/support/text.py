@@ -1,0 +1,30 @@
+"""Users' text, such as the names of files and classes, where it could be taken for a command."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+# Control characters drive a terminal, and those for right-to-left text reorder a whole line.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+
+def printable(line: str) -> str:
+    """With each control character written out, as in \\x1b."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], line)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def csv_line(cells: Sequence[str | float]) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    safe = [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells]
+    # Some spreadsheets also start a new cell or row at these, unless they stand in quotes.
+    splits = any(re.search("[;\t\r]", str(cell)) for cell in cells)
+    quoting: Any = csv.QUOTE_NONNUMERIC if splits else csv.QUOTE_MINIMAL
+    csv.writer(line := io.StringIO(), quoting=quoting, lineterminator="\n").writerow(safe)
+    return line.getvalue().removesuffix("\n")
