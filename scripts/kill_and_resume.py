@@ -67,7 +67,7 @@ def kill_one(run: Path, delay: float, in_a_save: bool) -> bool:
     wait_for(process, run, "config.yaml")
     time.sleep(delay)
     if in_a_save:
-        wait_for(process, run, ".*.safetensors.partial")
+        wait_for(process, run, ".*.safetensors.*.partial")
     process.kill()
     process.wait()
     return not (run / "result.json").exists()

@@ -5,39 +5,69 @@ import os
 import signal
 import sys
 import traceback
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import TextIO
 
 from cnnlab.cli.arguments import parser
 from cnnlab.cli.imports import run_users_code
 from cnnlab.support import machine
-from cnnlab.support.errors import Error, Interrupted
+from cnnlab.support.errors import Error, Interrupted, RunError, explaining_the_system
 
 
 def main(argv: list[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that lacks "×" or "γάτα"
-    arguments = parser().parse_args(argv)
-    if getattr(arguments, "data_dir", None):
-        os.environ["CNNLAB_DATA"] = arguments.data_dir
+    _set_up_output()
+    debug = False
     try:
-        for name in getattr(arguments, "imports", []):
-            run_users_code(name)
-        import_module(f"cnnlab.cli.{arguments.verb}").run(arguments)
-        sys.stdout.flush()
+        with explaining_the_system(), _flushing_output():
+            arguments = parser().parse_args(argv)
+            debug = arguments.debug
+            _run(arguments)
     except (Error, Interrupted) as error:
         if error.together and machine.place.rank:  # rank 0 says it
             return error.exit_status
         label = "error: " if isinstance(error, Error) else ""
-        return _fail(f"{label}{error}", error.exit_status, arguments.debug)
+        return _fail(f"{label}{error}", error.exit_status, debug)
     except MemoryError as error:
-        return _fail(f"error: out of memory. {error}", 1, arguments.debug)
+        return _fail(f"error: out of memory. {error}", 1, debug)
     except KeyboardInterrupt:
-        return _fail("interrupted", 128 + signal.SIGINT, arguments.debug)
+        return _fail("interrupted", 128 + signal.SIGINT, debug)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         _discard(sys.stdout)
         return 141
     return 0
+
+
+def _run(arguments: Namespace) -> None:
+    if getattr(arguments, "data_dir", None):
+        os.environ["CNNLAB_DATA"] = arguments.data_dir
+    for name in getattr(arguments, "imports", []):
+        run_users_code(name)
+    import_module(f"cnnlab.cli.{arguments.verb}").run(arguments)
+
+
+def _set_up_output() -> None:
+    """A file or a pipe gets UTF-8. A terminal gets escapes for what it lacks, such as "γάτα"."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
+@contextmanager
+def _flushing_output() -> Iterator[None]:
+    """Printed text waits in a buffer, so a full disk may show only now, however the verb ended."""
+    try:
+        yield
+    finally:
+        try:
+            print(end="", flush=True)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            _discard(sys.stdout)
+            raise RunError(f"standard output cannot be written: {error.strerror}.") from error
 
 
 def _fail(message: str, status: int, debug: bool) -> int:

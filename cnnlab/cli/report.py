@@ -4,16 +4,18 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from cnnlab.report.plotting import import_matplotlib
 from cnnlab.report.record import read_record
 from cnnlab.support.errors import Error, RunError
 
 
 def run(arguments: Namespace) -> None:
     record = read_record(Path(arguments.run))
-    if record.left_out:
-        print(f"warning: {record.left_out}", file=sys.stderr)
+    for notice in record.notices:
+        print(f"warning: {notice}", file=sys.stderr)
     try:
-        from cnnlab.report.page import write_report  # and with it matplotlib
+        import_matplotlib()
+        from cnnlab.report.page import write_report
 
         page = write_report(record)
     except Error:

@@ -1,6 +1,5 @@
 """cnnlab train"""
 
-import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,7 +10,7 @@ from cnnlab.experiment import fit
 from cnnlab.model.model_file import LAST
 from cnnlab.support import machine
 from cnnlab.support.cluster import launched
-from cnnlab.support.errors import InputError, Interrupted
+from cnnlab.support.errors import InputError, Interrupted, as_command
 from cnnlab.training.progress import show_scores
 from cnnlab.training.run_folder import CONFIG, require_run
 
@@ -42,9 +41,9 @@ def run(arguments: Namespace) -> None:
 
 def _resume_command(folder: Path, arguments: Namespace) -> str:
     """The run's config.yaml has the rest."""
-    words = ["python", "-m", "cnnlab.train", "--resume", str(folder)]
-    words += ["--data-dir", arguments.data_dir] if arguments.data_dir else []
-    return shlex.join(words + [word for name in arguments.imports for word in ("--import", name)])
+    flags = ["--data-dir", arguments.data_dir] if arguments.data_dir else []
+    flags += [word for name in arguments.imports for word in ("--import", name)]
+    return as_command("python", "-m", "cnnlab.train", "--resume", folder, *flags)
 
 
 def _config_and_output(arguments: Namespace) -> tuple[str | Path, Path | None]:

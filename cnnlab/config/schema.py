@@ -21,6 +21,16 @@ RunName = Annotated[
 ]
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Only in double quotes can YAML escape what is not printable, so that it reads back."""
+        style = None if text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
 @dataclass
 class Training(Options):
     """A config's `train` section."""
@@ -75,6 +85,11 @@ class Config(Options):
 
     def as_yaml(self) -> str:
         """With every default written out, so that it means the same to any later release."""
-        return yaml.safe_dump(
-            self.plain(), sort_keys=False, default_flow_style=None, allow_unicode=True, width=120
+        return yaml.dump(
+            self.plain(),
+            Dumper=_Dumper,
+            sort_keys=False,
+            default_flow_style=None,
+            allow_unicode=True,
+            width=120,
         )

@@ -18,9 +18,10 @@ from cnnlab.experiment.preparation import prepare
 from cnnlab.model import Model, front_of, model_file
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import Summary
+from cnnlab.report.plotting import import_matplotlib
 from cnnlab.report.record import Record
 from cnnlab.support.cluster import Cluster, joined
-from cnnlab.support.errors import Error, InputError, RunError
+from cnnlab.support.errors import Error, InputError, RunError, as_command, explaining_the_system
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
 from cnnlab.training import checkpoint, run_folder, tensorboard
@@ -29,6 +30,7 @@ from cnnlab.training.interruption import Interruption
 from cnnlab.training.listener import Listener
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
+from cnnlab.training.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def fit(
     `overrides` maps dotted keys to values: {"train.epochs": 3}. With `resume`, the run in `output`
     continues if there is one.
     """
-    with joined() as cluster, ExitStack() as locks:
+    with explaining_the_system(), joined() as cluster, ExitStack() as locks:
         with cluster.all_or_none():
             folder = None if output is None else as_path(output)
             if resume and folder is None:
@@ -76,6 +78,7 @@ def fit(
             if cluster.rank == 0 and not resumed:
                 folder = run_folder.claim(folder, settings.name)
                 locks.enter_context(run_folder.locked(folder))
+                locks.enter_context(run_folder.given_up_if_unwritable(folder))
         return _run(settings, loop, dataset, Path(cluster.broadcast(str(folder))), quiet)
 
 
@@ -95,13 +98,13 @@ def _run(config: Config, loop: Loop, dataset: Dataset, folder: Path, quiet: bool
         if cluster.rank:
             _train(config, loop, dataset, [interruption])
         else:
-            recorder = run_folder.Recorder(folder, loop, config)
+            recorder = Recorder(folder, loop, config)
             progress = Progress(config.train.epochs, quiet)
             progress.note(_introduction(loop, dataset, folder))
             for note in dataset.notes:  # even when quiet: they say what was left out
                 warn(f"note: {note}")
             logs = [tensorboard.EventLog(folder)] if config.tensorboard else []
-            _train(config, loop, dataset, [recorder, *logs, progress, interruption])
+            _train(config, loop, dataset, [*logs, recorder, progress, interruption])
         with cluster.all_or_none():
             if cluster.rank == 0:
                 result = _conclude(config, loop, dataset, recorder, progress)
@@ -116,7 +119,7 @@ def _conclude(
     config: Config,
     loop: Loop,
     dataset: Dataset,
-    recorder: run_folder.Recorder,
+    recorder: Recorder,
     progress: Progress,
 ) -> dict[str, Any]:
     """Goes back to the best model, tests it, and writes the result and the report."""
@@ -135,25 +138,25 @@ def _conclude(
 
 def _train(config: Config, loop: Loop, dataset: Dataset, listeners: list[Listener]) -> None:
     loop.listeners, epochs_left = listeners, config.train.epochs - len(loop.history)
-    try:
+    with ExitStack() as closing:  # in their order, and each even if another fails
+        for listener in reversed(listeners):
+            closing.callback(listener.close)
         if epochs_left and (loop.unfinished or not loop.reason_to_stop()):
             loop.core.preprocessing.learn_range(dataset.train.x)  # format 1 did not store it
             loop.run(dataset.train, epochs_left, dataset.validation)
-    finally:
-        for listener in listeners:
-            listener.close()
 
 
 def _write_report(record: Record) -> None:
     """The model and its result are on disk by now, and no failure to draw may undo the run."""
     try:
-        from cnnlab.report.page import write_report  # and with it matplotlib
+        import_matplotlib()
+        from cnnlab.report.page import write_report
 
         write_report(record)
     except Exception as error:
         cause = str(error) if isinstance(error, Error) else f"{error!r}."
         warn(f"warning: the model is saved, but its report could not be written: {cause}")
-        warn(f"To try again: cnnlab report {record.folder}")
+        warn(f"To try again: {as_command('python', '-m', 'cnnlab', 'report', record.folder)}")
 
 
 def _introduction(loop: Loop, dataset: Dataset, folder: Path) -> str:

@@ -1,9 +1,9 @@
 """Pictures of a run and of a model.
 
-record.py       what a report is made from
+record.py       what a report is made from; agreement.py checks that its parts belong together
 page.py         report.html; scores.py and gallery.py give it their sections
 visualize.py    one image's feature maps, and gradcam.py's overlay
-charts.py       plots, with matplotlib
+charts.py       plots, with matplotlib, which plotting.py imports
 pictures.py     arrays as images
 markup.py       HTML, in which users' text stays text; style.py is its CSS
 """

@@ -2,9 +2,10 @@
 
 import io
 import math
+import threading
 import unicodedata
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import matplotlib.style
 import numpy as np
@@ -36,10 +37,16 @@ MOST_MARKERS = 30  # a longer curve is a plain line
 MOST_POINTS = 3000
 LONGEST_NAME = 14
 
+# All threads share the settings. One that began to draw during another's turn would take ours for
+# the user's, and put those back.
+_ONE_AT_A_TIME = threading.RLock()
 
-def drawing() -> AbstractContextManager[None]:
+
+@contextmanager
+def drawing() -> Iterator[None]:
     """Our settings in place of the user's own, which are back as soon as the block ends."""
-    return matplotlib.style.context(["default", SETTINGS])
+    with _ONE_AT_A_TIME, matplotlib.style.context(["default", SETTINGS]):
+        yield
 
 
 def learning_curve(history: list[Row], key: str, test: tuple[int, float] | None) -> bytes:

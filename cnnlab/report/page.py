@@ -11,13 +11,13 @@ from cnnlab.report import charts, gallery, pictures, scores
 from cnnlab.report.markup import Html, document, image, name, section, table, tag, tiles
 from cnnlab.report.record import Record
 from cnnlab.support.files import write_atomically
-from cnnlab.training.run_folder import FIGURES, REPORT
+from cnnlab.training.run_folder import FIGURES, REPORT, REPORT_TITLE
 
 MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
 
 
 def write_report(record: Record) -> Path:
-    page = document(f"{record.config.name}: cnnlab report", _parts(record, record.folder / FIGURES))
+    page = document(f"{record.config.name}{REPORT_TITLE}", _parts(record, record.folder / FIGURES))
     # A class named after a folder may hold bytes that are no letters at all.
     write_atomically(record.folder / REPORT, page.encode(errors="replace"))
     return record.folder / REPORT
@@ -38,7 +38,7 @@ def _parts(record: Record, figures: Path) -> Iterator[Html]:
 
 
 def _heading(record: Record) -> Html:
-    notices = [record.left_out] if record.left_out else []
+    notices = list(record.notices)
     if record.result is None:
         done = f"{len(record.history):,} of its {record.config.train.epochs:,} epochs"
         notices.insert(0, f"This run has not finished: it has done {done}. --resume continues it.")

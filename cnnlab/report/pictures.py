@@ -8,9 +8,10 @@ import math
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
+from cnnlab.report.plotting import import_matplotlib
 from cnnlab.support.errors import RunError
 from cnnlab.support.files import write_atomically
 
@@ -53,7 +54,7 @@ def of_maps(maps: np.ndarray) -> np.ndarray:
 
 
 def colour(shares: np.ndarray, palette: str) -> np.ndarray:
-    return colormaps[palette](shares, bytes=True)[..., :3]
+    return import_matplotlib().colormaps[palette](shares, bytes=True)[..., :3]
 
 
 def resized(picture: np.ndarray, side: int = TILE) -> np.ndarray:
@@ -79,9 +80,16 @@ def sheet(pictures: np.ndarray, columns: int = 8, side: int = TILE) -> np.ndarra
 
 
 def as_png(picture: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(picture).save(file, "PNG")
+    file, info = io.BytesIO(), PngInfo()
+    info.add_text("Software", "cnnlab")
+    Image.fromarray(picture).save(file, "PNG", pnginfo=info)
     return file.getvalue()
+
+
+def is_ours(png: Path) -> bool:
+    """Whether `as_png` made the file."""
+    with png.open("rb") as file:
+        return b"Software\0cnnlab" in file.read(100)
 
 
 def save(folder: Path, name: str, png: bytes) -> bytes:

@@ -1,17 +1,19 @@
 """What a report is made from. A run hands it over as it ends, or it is read from the folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
-from cnnlab.model import Model, core_of, load
+from cnnlab.model import Model, core_of, load, model_file
 from cnnlab.model.evaluation import Answers, examine
-from cnnlab.model.model_file import BEST, LAST
+from cnnlab.model.model_file import BEST, LAST, ModelFile
+from cnnlab.report import agreement
 from cnnlab.support.errors import Error, InputError
 from cnnlab.training import run_folder
-from cnnlab.training.history import Row, best_epoch
+from cnnlab.training.history import History, Row, best_epoch
+from cnnlab.training.run_folder import METRICS, RESULT
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Record:
     model: Model | None = None
     dataset: Dataset | None = None
     test_answers: Answers | None = None
-    left_out: str = ""  # without the model or the data: what the report lacks, and why
+    notices: list[str] = field(default_factory=list)  # what is left out, or does not agree
 
     @property
     def model_epoch(self) -> int:
@@ -36,20 +38,48 @@ def read_record(folder: Path) -> Record:
     config, _ = load_config(folder / run_folder.CONFIG)
     record = Record(folder, config, run_folder.read_history(folder), run_folder.read_result(folder))
     if not any((folder / file).exists() for file in (BEST, LAST)):
-        record.left_out = "All that needs the model is left out, because none has been saved."
+        run_folder.require_room(folder)  # it may be a user's own, that happens to have a config
+        record.notices.append("All that needs the model is left out, because none has been saved.")
         return record
 
     record.model = model = load(folder, "numpy" if config.backend == "numpy" else "auto")
+    last = _catch_up_with_checkpoint(record)
+    if last:
+        record.notices += agreement.of_best_model(folder, last, record.history)
     try:
         dataset = _read_data(config, model)
         record.test_answers = dataset.test and examine(core_of(model), dataset.test)
         record.dataset = dataset
     except Error as error:
-        record.left_out = (
+        record.notices.append(
             "The predictions, the sample images and the feature maps are left out, because the "
             f"run's data cannot be used: {error}"
         )
+        return record
+    if last:
+        record.notices += agreement.of_training_data(dataset, last)
+    if record.result and (found := agreement.of_scores(record.result, record.test_answers, model)):
+        record.notices += found
+        record.result |= agreement.test_scores(record.test_answers)  # those that the page explains
     return record
+
+
+def _catch_up_with_checkpoint(record: Record) -> ModelFile | None:
+    """A crash, or a program that held one of them open, leaves the other files behind it."""
+    try:
+        last = model_file.read(record.folder / LAST)
+        with model_file.reading(record.folder / LAST):
+            history = History.parse((last.training or {}).get("history", []))
+    except InputError as error:
+        record.notices.append(f"The run's files are not checked against its checkpoint: {error}")
+        return None
+    if len(history) > len(record.history):
+        record.history = history
+        record.notices.append(f"{METRICS} is out of date, so the curves are those of {LAST}.")
+    if record.result and record.result.get("epochs") != len(record.history):
+        record.result = None
+        record.notices.append(f"{RESULT} is out of date, so it is not used.")
+    return last
 
 
 def _read_data(config: Config, model: Model) -> Dataset:

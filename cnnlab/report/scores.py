@@ -11,6 +11,7 @@ from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import Answers, by_class, class_names, class_scores
 from cnnlab.report import charts, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
+from cnnlab.support.files import remove
 
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
 SHORT_LIST = 10
@@ -138,6 +139,7 @@ def _mistakes(
     title, names, guesses = "The most confident mistakes", class_names(model), answers.guesses
     confidence, wrong = by_class(answers.predictions).max(axis=1), np.flatnonzero(guesses != labels)
     if not len(wrong):
+        remove(figures / "mistakes.png")  # an earlier report's
         return section(title, f"The model makes no mistake on {split}.")
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     # Under the quadratic loss an output is no probability: it may well pass 1.

@@ -40,9 +40,21 @@ def visualize(model: Model, file: Path, folder: Path) -> Visualization:
     for number, (name, maps) in enumerate(layers.items(), start=1):
         drawn[f"{number:0{digits}}_{gallery.file_name(name)}"] = _sheet(maps)
     drawn["gradcam"] = gradcam.overlay(picture, heat)
+    files = [folder / f"{name}.png" for name in drawn]
+    _require_room(files)
     for name, content in drawn.items():
         pictures.save(folder, name, pictures.as_png(content))
-    return Visualization(answer, str(layer.name), heat, [folder / f"{name}.png" for name in drawn])
+    return Visualization(answer, str(layer.name), heat, files)
+
+
+def _require_room(files: list[Path]) -> None:
+    """The pictures of an earlier image may be replaced, but not a user's own."""
+    for file in files:
+        if file.is_file() and not pictures.is_ours(file):
+            raise InputError(
+                f"{file}: is there already, and has no mark of cnnlab's. "
+                "Move it away, or choose another --output."
+            )
 
 
 def _require_maps(model: Model) -> None:

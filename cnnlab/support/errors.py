@@ -1,5 +1,8 @@
 """The errors that cnnlab raises on purpose. Each message names the cause and the fix."""
 
+import re
+import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -18,6 +21,10 @@ class Error(Exception):
 
 class RunError(Error):
     """The input was fine, but the work failed: a diverged loss, a full disk, a dead mirror."""
+
+
+class HeldFileError(RunError):
+    """Windows does not replace or remove a file that a program such as Excel has open."""
 
 
 class InputError(Error):
@@ -57,8 +64,52 @@ def under(*key: str | int) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def explaining_the_system() -> Iterator[None]:
+    """Turns a refusal of the operating system's that nothing else has explained into an Error."""
+    try:
+        yield
+    except BrokenPipeError:  # no failure: a reader such as `head` has seen enough
+        raise
+    except OSError as error:
+        reason = error.strerror or str(error)
+        if error.filename is None:
+            raise RunError(f"the operating system refused: {reason}.") from error
+        wrong_path = PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError
+        kind = InputError if isinstance(error, wrong_path) else RunError
+        raise kind(f"{error.filename}: cannot be used: {reason}.") from error
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped word, or else all of them."""
     choices = list(choices)
     nearest = get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def as_command(*words: str | Path) -> str:
+    """A command for a message, quoted so that it can be pasted into this system's shell."""
+    quote = _quote_for_cmd if sys.platform == "win32" else _quote_for_sh
+    paths_and_flags = (
+        f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word)
+        for word in words
+    )
+    return " ".join(map(quote, paths_and_flags))
+
+
+def _quote_for_sh(word: str) -> str:
+    """A name's byte that is no letter cannot be printed or pasted, so printf has to make it."""
+    return re.sub(
+        "[\udc80-\udcff]",
+        lambda found: f"""'"$(printf '\\{ord(found[0]) - 0xDC00:o}')"'""",
+        shlex.quote(word),
+    )
+
+
+def _quote_for_cmd(word: str) -> str:
+    """cmd.exe knows only double quotes, and even between those it replaces %NAME%."""
+    if re.fullmatch(r"[\w.:/\\-]+", word):
+        return word
+    parts = word.split("%") if word.count("%") > 1 else [word]
+    # Backslashes before a quote count in pairs.
+    return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' if part else "" for part in parts)

@@ -6,6 +6,7 @@ in the epoch are everything.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ MAY_CHANGE = (
 
 
 def save(path: Path, loop: Loop, config: Config) -> None:
-    model_file.write(path, _capture(loop, config))
+    write(path, capture(loop), config, len(loop.history))
 
 
 def restore(path: Path, loop: Loop, config: Config) -> None:
@@ -46,7 +47,7 @@ def hand_out(loop: Loop, config: Config) -> None:
     """Puts every rank's loop where rank 0's stands, and has them learn together."""
     cluster, content = loop.cluster, None
     if cluster.rank == 0:
-        content = _capture(loop, config)
+        content = _completed(capture(loop), config, len(loop.history))
         content.description = content.description.plain()  # its layers hold the backend's arrays
     content = cluster.broadcast(content)
     with cluster.all_or_none():
@@ -59,10 +60,22 @@ def hand_out(loop: Loop, config: Config) -> None:
     loop.step.join(cluster)
 
 
-def _capture(loop: Loop, config: Config) -> ModelFile:
-    content, (place, tensors) = loop.core.state(), loop.state()
-    content.training, content.training_tensors = {"config": config.plain(), **place}, tensors
+def capture(loop: Loop) -> ModelFile:
+    """A copy of the loop as it stands, to `write` later. It shares the growing history."""
+    content = loop.core.state()
+    content.training, content.training_tensors = loop.state()
     return content
+
+
+def write(path: Path, content: ModelFile, config: Config, epochs: int) -> None:
+    """Saves what was captured after that many epochs."""
+    model_file.write(path, _completed(content, config, epochs))
+
+
+def _completed(content: ModelFile, config: Config, epochs: int) -> ModelFile:
+    place = content.training or {}
+    training = {"config": config.plain(), **place, "history": place["history"][:epochs]}
+    return replace(content, training=training)
 
 
 def _apply(content: ModelFile, loop: Loop, config: Config) -> None:

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM or a closed terminal: finish the step, save, and only then stop."""
+"""Ctrl-C, SIGTERM, SIGUSR1 or a closed terminal: finish the step, save, and only then stop."""
 
 import signal
 import threading
@@ -13,14 +13,15 @@ from cnnlab.training.history import Row
 from cnnlab.training.listener import Listener
 
 ECHO_SECONDS = 0.02  # a wrapper such as `timeout` delivers one signal twice within this time
-HANG_UP = getattr(signal, "SIGHUP", None)  # a closed terminal may send several; Windows sends none
+# A closed terminal sends SIGHUP. SIGUSR1 is for Open MPI, which passes it on to the ranks and lets
+# them finish, but follows a SIGTERM with SIGKILL. Either may come twice. Windows has neither.
+PATIENT = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 
 
 def _stopping_signals() -> list[int]:
-    numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
-    if HANG_UP and signal.getsignal(HANG_UP) == signal.SIG_DFL:  # which it is not under nohup
-        numbers.append(HANG_UP)
-    return numbers
+    """Without those that nohup ignores, or that the caller's program has its own use for."""
+    free = [number for number in PATIENT if signal.getsignal(number) == signal.SIG_DFL]
+    return [signal.SIGINT, signal.SIGTERM, *free]
 
 
 class Interruption(Listener):
@@ -48,7 +49,7 @@ class Interruption(Listener):
             raise Interrupted(number, "after training, which is saved", self.folder)
         if not self.received:
             self.received, self.when = number, time.monotonic()
-        elif number != HANG_UP and time.monotonic() - self.when > ECHO_SECONDS:
+        elif number not in PATIENT and time.monotonic() - self.when > ECHO_SECONDS:
             raise Interrupted(number, "again, so the work since the last save is lost", self.folder)
 
     def wants_pause(self) -> bool:

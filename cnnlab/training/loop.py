@@ -19,7 +19,7 @@ from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Schedule
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, RunError, under
-from cnnlab.support.options import Whole, checked
+from cnnlab.support.options import Text, Whole, checked
 from cnnlab.support.randomness import permutation, stream_key
 from cnnlab.training.history import History, Row, Unfinished, reason_to_stop
 from cnnlab.training.listener import Listener
@@ -51,6 +51,7 @@ class Loop:
         self.plans: dict[str, str] = {}  # that a GPU has timed for the convolutions
         self.cluster = Cluster()
         self.fingerprints: dict[str, str] = {}  # of a run's data, for its checkpoints
+        self.best_checksum: str | None = None  # of the weights that a run keeps as its best
         self.listeners: list[Listener] = []
         self._reported = time.perf_counter()
 
@@ -93,7 +94,8 @@ class Loop:
         """All that a checkpoint needs beside the model: (what goes into JSON, the tensors)."""
         unfinished = self.unfinished and self.unfinished.plain()
         place = {"steps": self.steps_done, "history": self.history, "unfinished": unfinished}
-        return self.fingerprints | place | {"plans": self.plans}, self.step.state()
+        best = {"best": self.best_checksum} if self.best_checksum else {}
+        return self.fingerprints | place | {"plans": self.plans} | best, self.step.state()
 
     def restore(self, saved: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
         """The opposite of `state`."""
@@ -105,6 +107,7 @@ class Loop:
         self.history = History.parse(saved["history"])
         self.unfinished = checked("unfinished", Unfinished | None, saved.get("unfinished"))
         self.plans = {**saved.get("plans", {})}
+        self.best_checksum = checked("best", Text | None, saved.get("best"))
 
     def _tune(self, samples: Samples, epochs: int) -> None:
         def progress(done: int, total: int) -> None:

@@ -6,62 +6,81 @@ import itertools
 import json
 import os
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from cnnlab.config import HEADER, Config, Places, Source, load_config
 from cnnlab.config.earlier import EARLIER
-from cnnlab.config.reader import read_content
-from cnnlab.model import model_file
+from cnnlab.config.reader import read_content, read_file
 from cnnlab.model.model_file import BEST, LAST, reading
-from cnnlab.support.errors import InputError
-from cnnlab.support.files import write_atomically
+from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.files import remove_partials
 from cnnlab.support.log import warn
-from cnnlab.training import checkpoint
-from cnnlab.training.history import Row, best_epoch
-from cnnlab.training.listener import Listener
+from cnnlab.training import best_model, checkpoint
+from cnnlab.training.history import Row
 from cnnlab.training.loop import Loop
 
 CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
 REPORT, FIGURES = "report.html", "figures"
-SAVE_SECONDS = 180  # the most work that a crash in a long epoch can cost
+REPORT_TITLE = ": cnnlab report"  # how the title of every release's report ends
+FIGURE_NAMES = (
+    *("loss", "accuracy", "confusion", "mistakes", "predictions", "fit"),
+    *("batch", "filters", "input", "maps_*"),
+)
+SAVE_SECONDS = 180  # the most work that a crash can cost
 
 
-def _saved(config: Config) -> bytes:
+def config_text(config: Config) -> bytes:
     return HEADER + config.as_yaml().encode()
 
 
 def require_savable(config: Config) -> None:
     """Written out in full, a config is longer and deeper. It must still open, or no run resumes."""
-    read_content(_saved(config), f"with every default written out, the run's {CONFIG}")
+    read_content(config_text(config), f"with every default written out, the run's {CONFIG}")
+    Config.parse(config.plain())  # as a checkpoint's is, with the paths now made absolute
 
 
 def claim(output: Path | None, name: str) -> Path:
     """A folder that no other run has: `output`, or else runs/NAME, runs/NAME-2 and so on."""
-    if output is not None:
-        if not _try_to_claim(output):
-            raise InputError(
-                f"{output}: holds a run or a {CONFIG} already, which is never overwritten. "
-                "Choose another --output"
-                + (", or continue that run with --resume." if (output / LAST).exists() else ".")
-            )
-        return output
-    names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
-    return next(
-        folder for folder in (Path("runs", name) for name in names) if _try_to_claim(folder)
+    if output is None:
+        names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
+        folders = (Path("runs", name) for name in names)
+        return next(one for one in folders if not _files_in_the_way(one) and _try_to_claim(one))
+    _make(output)
+    if not _has_results(output):
+        require_room(output)
+        if _try_to_claim(output) or _has_empty_config(output):
+            return output
+    raise InputError(
+        f"{output}: holds a run or a {CONFIG} already, which is never overwritten. "
+        "Choose another --output"
+        + (", or continue that run with --resume." if (output / LAST).exists() else ".")
     )
 
 
-def _try_to_claim(folder: Path) -> bool:
+def _make(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if any((folder / file).exists() for file in (CONFIG, METRICS, RESULT, LAST, BEST)):
-            return False
     except OSError as error:
         raise InputError(f"{folder}: cannot be a run's folder: {error.strerror}.") from error
+
+
+def _has_results(folder: Path) -> bool:
+    return any(os.path.lexists(folder / file) for file in (METRICS, RESULT, LAST, BEST))
+
+
+def _has_empty_config(folder: Path) -> bool:
+    """A run that was killed as it began leaves one."""
+    return (folder / CONFIG).is_file() and (folder / CONFIG).stat().st_size == 0
+
+
+def _try_to_claim(folder: Path) -> bool:
+    _make(folder)
+    if _has_results(folder):
+        return False
     try:
         (folder / CONFIG).touch(exist_ok=False)  # of two runs that race, only one can create it
     except FileExistsError:
@@ -88,37 +107,71 @@ def reopen(folder: Path, loop: Loop, config: Config) -> None:
     """Continues the run in `folder` from its checkpoint, or from the start if it has none yet."""
     if (folder / LAST).exists():
         checkpoint.restore(folder / LAST, loop, config)
-        _require_best(folder, loop)
+        best_model.require(folder, loop)
     elif (folder / METRICS).exists():
         raise InputError(
             f"{folder}: has finished epochs, but its {LAST} is missing. Put that back, or start a "
             "new run in another folder."
         )
-    elif not (folder / CONFIG).exists() or (folder / RESULT).exists():
-        claim(folder, config.name)
-    elif (text := (folder / CONFIG).read_bytes()).startswith(HEADER):
+    elif _has_only_begun(folder):
         saved, _ = load_config(folder / CONFIG)
         with reading(folder / CONFIG):
             checkpoint.require_same_run(saved, config)
-    elif text:  # the user's own; an empty one is left by a run that was killed as it began
+        require_room(folder)
+    else:
         claim(folder, config.name)
+    for name in (CONFIG, METRICS, RESULT, LAST, BEST):
+        remove_partials(folder / name)
 
 
-def _require_best(folder: Path, loop: Loop) -> None:
-    """The run may end with an earlier epoch's model. If that is lost, the time to say so is now."""
-    best = best_epoch(loop.history)
-    if best is None or _stands_at_best(loop):
-        return
-    if not (folder / BEST).exists():
+def _has_only_begun(folder: Path) -> bool:
+    """Whether it holds a config that cnnlab wrote, unlike a user's own, and nothing later."""
+    config = folder / CONFIG
+    return not _has_results(folder) and config.is_file() and read_file(config).startswith(HEADER)
+
+
+@contextmanager
+def given_up_if_unwritable(folder: Path) -> Iterator[None]:
+    """A new run that could save nothing, as on a full disk, must not block the next try."""
+    try:
+        yield
+    except RunError as error:
+        if isinstance(error.__cause__, OSError) and not (folder / LAST).exists():
+            (folder / CONFIG).unlink(missing_ok=True)
+        raise
+
+
+def _figures(folder: Path) -> list[Path]:
+    """The files in figures/ whose names a report uses."""
+    return [
+        file
+        for file in sorted((folder / FIGURES).glob("*"))  # to macOS, Loss.png is loss.png
+        if any(fnmatch(file.name.lower(), f"{name}.png") for name in FIGURE_NAMES)
+    ]
+
+
+def _files_in_the_way(folder: Path) -> list[Path]:
+    """Those that a report would replace. One that `cnnlab report` wrote there is no loss."""
+    report = [folder / REPORT] if _has_foreign_report(folder) else []
+    return report + _figures(folder)
+
+
+def _has_foreign_report(folder: Path) -> bool:
+    if not os.path.lexists(folder / REPORT):
+        return False
+    if not (folder / REPORT).is_file():
+        return True
+    with (folder / REPORT).open("rb") as file:
+        return f"{REPORT_TITLE}</title>".encode() not in file.read(2000)
+
+
+def require_room(folder: Path) -> None:
+    """For a folder with no saved model, in which no run can have drawn anything yet."""
+    if files := _files_in_the_way(folder):
         raise InputError(
-            f"{folder}: its {BEST}, the model of epoch {best}, is missing. Put that back, or to do "
-            f"without it, copy {LAST} to that name."
+            f"{files[0]}: is there already, and the run's report would replace it. "
+            "Move it away, or give the run another folder with --output."
         )
-    model_file.read(folder / BEST)
-
-
-def _stands_at_best(loop: Loop) -> bool:
-    return not loop.unfinished and best_epoch(loop.history) == len(loop.history)
 
 
 def require_run(folder: Path) -> None:
@@ -165,7 +218,11 @@ def read_result(folder: Path) -> dict[str, Any] | None:
     if not (folder / RESULT).exists():
         return None
     with _parsing(folder / RESULT) as text:
-        return dict(json.loads(text))
+        result = dict(json.loads(text))
+        for key in ("test_loss", "test_accuracy"):
+            if not isinstance(result[key], float | int | None):
+                raise TypeError(f"{key} is not a number")
+        return result
 
 
 @contextmanager
@@ -176,43 +233,3 @@ def _parsing(file: Path) -> Iterator[str]:
         raise InputError(f"{file}: cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, csv.Error) as error:
         raise InputError(f"{file}: is damaged, or was not written by cnnlab ({error}).") from error
-
-
-class Recorder(Listener):
-    """Keeps the folder up to date."""
-
-    def __init__(self, folder: Path, loop: Loop, config: Config) -> None:
-        self.folder, self.loop, self.config = folder, loop, config
-        write_atomically(folder / CONFIG, _saved(config))
-        self.saved = time.monotonic()
-        if loop.history:  # a crash may have come between the checkpoint and these
-            self._write_best_and_metrics()
-
-    def wants_pause(self) -> bool:
-        return time.monotonic() - self.saved > SAVE_SECONDS
-
-    def paused(self) -> None:
-        self._save()
-
-    def epoch_ends(self, row: Row) -> None:
-        self._save()  # first, so that no other file is ever ahead of the checkpoint
-        self._write_best_and_metrics()
-
-    def _save(self) -> None:
-        checkpoint.save(self.folder / LAST, self.loop, self.config)
-        for file in (self.folder / RESULT, self.folder / REPORT):
-            if file.is_file():
-                file.unlink()  # an extended run's are out of date now
-        self.saved = time.monotonic()
-
-    def finish(self, result: dict[str, Any]) -> None:
-        write_atomically(self.folder / RESULT, f"{json.dumps(result, indent=2)}\n".encode())
-
-    def _write_best_and_metrics(self) -> None:
-        if _stands_at_best(self.loop):
-            model_file.write(self.folder / BEST, self.loop.core.state())
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(self.loop.history[-1]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.loop.history)
-        write_atomically(self.folder / METRICS, text.getvalue().encode())

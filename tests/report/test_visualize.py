@@ -73,3 +73,14 @@ def test_what_cannot_be_drawn(capsys, shape, layers, flags, message):
     Image.new("RGB", (4, 4)).save("a.png")
     status, _, err = command(capsys, "visualize", "model.safetensors", "a.png", *flags)
     assert status != 0 and message in err
+
+
+def test_earlier_pictures_are_replaced_but_not_a_users_own():
+    model = cnnlab.Model([L.Conv(1), L.Flatten(), L.Dense(2)], (4, 4, 3), backend="numpy")
+    Image.new("RGB", (4, 4)).save("gradcam.png")
+    mine = Path("gradcam.png").read_bytes()
+    for _ in range(2):
+        visualize(model, Path("gradcam.png"), Path("out"))
+    with pytest.raises(cnnlab.Error, match=r"gradcam\.png: is there already"):
+        visualize(model, Path("gradcam.png"), Path())
+    assert [file.read_bytes() for file in Path().glob("*.png")] == [mine]

@@ -220,8 +220,10 @@ def test_one_ranks_error_reaches_all_and_the_next_run_goes_on(launch, tmp_path):
 @pytest.mark.parametrize("runs", [1, 2])
 def test_a_rank_that_fails_alone_in_training_ends_the_job(launch, tmp_path, runs):
     write_tiny(tmp_path)
-    Path("out/.last.safetensors.partial").mkdir(parents=True)
-    job = launch(2, *[flags("tiny.yaml", "out"), flags("tiny.yaml", "next")][:runs])
+    Path("out").mkdir()
+    Path("out/tensorboard").touch()  # where rank 0 needs a folder after the first epoch
+    failing = flags("tiny.yaml", "out", "tensorboard=true")
+    job = launch(2, *[failing, flags("tiny.yaml", "next")][:runs])
     assert (job.returncode, "cannot be written" in job.stderr) == (1, True)
     assert not Path("next").exists()
 

@@ -199,6 +199,22 @@ def test_a_closed_terminal_saves_but_not_under_nohup(config, monkeypatch):
         signal.signal(signal.SIGHUP, before)
 
 
+def test_sigusr1_saves_and_stops_unless_the_program_has_a_use_for_it(config, monkeypatch, capsys):
+    monkeypatch.setattr("cnnlab.training.interruption.ECHO_SECONDS", -1)
+    during_step(monkeypatch, 3, lambda: [signal.raise_signal(signal.SIGUSR1) for _ in "ab"])
+    stopped = command(capsys, "train", "--config", config, "--output", "out")
+    assert (stopped.status, checkpoint_of("out").training["steps"]) == (128 + signal.SIGUSR1, 3)
+    heard = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+    try:
+        during_step(monkeypatch, 5, lambda: signal.raise_signal(signal.SIGUSR1))
+        resumed = cnnlab.fit(config, output="out", resume=True)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert heard
+    assert_same_run(resumed, cnnlab.fit(config))
+
+
 def test_ctrl_c_that_also_ends_the_reader_of_a_pipe(config):
     words = [sys.executable, "-m", "cnnlab.train", "--config", config, "--output", "out"]
     words += ["--epochs", "9999", "--quiet"]
