@@ -13,8 +13,8 @@ from cnnlab.training.history import Row, best_epoch
 from cnnlab.training.progress import show_scores
 from cnnlab.training.run_folder import RESULT
 
-FULL = ("fp32", "fp64")
-ROUNDING, HALF_ROUNDING = 1e-4, 2e-2  # by which a loss may differ, with 32 bits and with 16
+# The share by which a loss may differ: as the run computed it, and on another backend or precision.
+ROUNDING, OTHER_ROUNDING = 1e-4, 2e-2
 
 
 def of_best_model(folder: Path, last: ModelFile, history: list[Row]) -> list[str]:
@@ -47,7 +47,7 @@ def of_scores(result: dict[str, Any], answers: Answers | None, model: Model) -> 
         return [f"The run had no test set. The test scores here are new, and not in {RESULT}."]
     ops = core_of(model).ops
     then, now = (result.get("backend"), result.get("precision")), (ops.name, ops.precision)
-    rounding = ROUNDING if then[1] in FULL and now[1] in FULL else HALF_ROUNDING
+    rounding = ROUNDING if then == now else OTHER_ROUNDING
     close = math.isclose(loss, answers.loss, rel_tol=rounding, abs_tol=1e-6)
     if close and accuracy == answers.accuracy:
         return []

@@ -4,9 +4,9 @@ import ast
 import re
 import shlex
 import sys
-import tomllib
-from importlib.metadata import packages_distributions
+from importlib.metadata import files, packages_distributions, requires
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -82,6 +82,12 @@ def test_a_key_in_the_wrong_place(capsys):
         assert command(capsys, *words, f"{right}=2").status == 0
 
 
+def test_an_option_without_its_layers_kind(config, capsys):
+    words = ["summary", "--config", config, "--set"]
+    (right,) = advised(capsys, r"as in (.*)\.", *words, "model.layers.0.filters=2")
+    assert command(capsys, *words, f"{right}=2").status == 0
+
+
 def test_a_loss_that_diverges(config, capsys):
     words = ["train", "--config", config, "--set", "optimizer={name: sgd, lr: 1e30}"]
     (key,) = advised(capsys, r"or set (.*)\.", *words)
@@ -101,5 +107,16 @@ def test_the_extra_for_mpi(config, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     monkeypatch.setenv(cluster.SIZE_VARIABLES[0], "2")
     (extra,) = advised(capsys, r'pip install "\.\[(\w+)\]"', "train", "--config", config)
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))
-    assert "mpi4py" in " ".join(project["project"]["optional-dependencies"][extra])
+    assert any(re.match(f'mpi4py.*extra == "{extra}"', line) for line in requires("cnnlab"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="mpich has no wheel for Windows")
+def test_the_package_for_a_machine_without_mpi(config, monkeypatch, capsys):
+    def find_no_library(name):
+        raise (RuntimeError if name == "MPI" else AttributeError)("cannot load MPI library")
+
+    monkeypatch.setitem(sys.modules, "mpi4py", mpi4py := ModuleType("mpi4py"))
+    mpi4py.__getattr__ = find_no_library
+    monkeypatch.setenv(cluster.SIZE_VARIABLES[0], "2")
+    (package,) = advised(capsys, r"pip install (\S+)", "train", "--config", config)
+    assert "mpiexec" in {file.name for file in files(package)}
