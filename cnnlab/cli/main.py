@@ -15,6 +15,7 @@ from cnnlab.cli.arguments import parser
 from cnnlab.cli.imports import run_users_code
 from cnnlab.support import machine
 from cnnlab.support.errors import Error, Interrupted, RunError, explaining_the_system
+from cnnlab.support.text import printable_lines
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -74,7 +75,7 @@ def _fail(message: str, status: int, debug: bool) -> int:
     try:
         if debug:
             traceback.print_exc()
-        print(message, file=sys.stderr, flush=True)
+        print(printable_lines(message), file=sys.stderr, flush=True)
     except OSError:  # the Ctrl-C has also ended `tee`, or the terminal is closed
         _discard(sys.stderr)
     return status

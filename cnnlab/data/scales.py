@@ -42,12 +42,12 @@ def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] 
         odd, learned = x.dtype == np.uint8, "floats that were not all from 0 to 1"
     elif trained or pixels:
         least, largest = trained or (0, top)
-        odd, learned = _seem_apart(x, given, least, largest), f"{least:.4g} to {largest:.4g}"
+        odd, learned = _seem_apart(x, given, least, largest), f"{least:g} to {largest:g}"
     else:
         return ""
     has = "is uint8, which counts as" if x.dtype == np.uint8 else "has values from"
     return odd * (
-        f"{name} {has} {given[0]:.4g} to {given[1]:.4g}, but the model was trained on {learned}. "
+        f"{name} {has} {given[0]:g} to {given[1]:g}, but the model was trained on {learned}. "
         "Scale it as the training inputs were."
     )
 
@@ -83,10 +83,11 @@ def _seem_apart(x: np.ndarray, given: tuple[float, float], least: float, largest
         return False
     if least >= -SLACK * largest and given[0] < -largest / 2 < 0:  # centred, where training was not
         return True
+    if size * FAR * 5 < trained_size:  # more leeway, since one outlier widens the training range
+        return True
     # Values from 0 to 1 are the usual mistake. Any other narrow range may just be a narrow sample.
-    is_unit = given[0] >= 0 and given[1] <= 1
     was_centred = least < -SLACK * largest and len(x) >= MANY_SAMPLES
-    return is_unit and (was_centred or trained_size > FAR)
+    return given[0] >= 0 and given[1] <= 1 + SLACK and (was_centred or trained_size > FAR)
 
 
 def notes_on(normalization: Normalization | None, trained: list[float] | None) -> list[str]:

@@ -27,7 +27,7 @@ def load_with_test_set(
     """A model, and the test split of the data that it was trained on or that `overrides` name."""
     for key in overrides:
         if key.split(".")[0] == "test_augment":
-            raise InputError(f"{key} has a flag of its own: --test-augment '{{flip: true}}'.")
+            raise InputError(f'{key} has a flag of its own: --test-augment "{{flip: true}}".')
         if key.split(".")[0] not in ("data", "backend", "precision", "fuse"):
             raise InputError(f"{key} is fixed by the model. Set data, backend, precision or fuse.")
     file = model_file.find(as_path(path))
@@ -205,7 +205,7 @@ def require_pixels(model: Model) -> None:
     stated = how.input_range is None and how.normalization
     if stated and all(0 < m < 1 for m in stated.mean) and max(stated.std) < min(stated.mean) + 0.1:
         return
-    scale = "from {:.4g} to {:.4g}".format(*how.input_range) if how.input_range else "not pixels"
+    scale = "from {:g} to {:g}".format(*how.input_range) if how.input_range else "not pixels"
     raise InputError(
         f"the model was trained on floats that were {scale}, so it cannot take image files. Scale "
         "the images in the same way and call model.predict, or train on uint8."

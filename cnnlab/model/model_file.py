@@ -27,7 +27,7 @@ from cnnlab.support.errors import InputError, RunError, under
 from cnnlab.support.files import write_atomically
 from cnnlab.support.options import Options, Seed, Text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BEST, LAST = "best.safetensors", "last.safetensors"
 TRAINING_PREFIX = "training/"  # no layer's name has a slash
 

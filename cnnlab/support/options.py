@@ -181,6 +181,10 @@ def _convert_scalar(hint: Any, value: Any) -> Any:
     if base is str and type(value) is not bool and isinstance(value, PathLike | int):
         value = str(value)  # as it would be in YAML
     try:
+        if base is str and isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+            # A file's name may hold bytes that are no letters, which pydantic cannot look at.
+            _adapter(hint).validate_python(value.encode(errors="replace").decode())
+            return value
         result = _adapter(hint).validate_python(
             value.lower() if isinstance(value, str) and base is not str else value
         )

@@ -49,7 +49,7 @@ def test_options_have_their_descriptions_and_defaults(validator):
     epochs = schema["properties"]["train"]["properties"]["epochs"]
     assert (epochs["default"], epochs["description"]) == (10, "a whole number from 1 to 2³¹ − 1")
     assert schema["properties"]["optimizer"]["default"]["betas"] == [0.9, 0.999]
-    adam, *_ = (f for f in schema["properties"]["optimizer"]["anyOf"] if f.get("const") == "adam")
+    adam, *_ = (f for f in schema["definitions"]["optimizer"]["anyOf"] if f.get("const") == "adam")
     assert "Kingma" in adam["description"]
     assert "Cosine(" not in json.dumps(schema), "a signature is no description"
 

@@ -1,11 +1,14 @@
 """The config that a run writes means what the run meant."""
 
+import os
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
+from PIL import Image
 
 import cnnlab
 from cnnlab.config import HEADER, load_config
@@ -34,3 +37,29 @@ def test_a_run_that_an_earlier_release_wrote_with_u0085_resumes(tmp_path, capsys
     assert "\x85" in text
     Path("out/config.yaml").write_bytes(HEADER + text.encode())
     assert command(capsys, "train", "--resume", "out", "--epochs", 2).status == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a name have any bytes")
+def test_bytes_that_are_not_utf8_in_the_datas_path_and_the_runs_name(capsys):
+    odd = os.fsdecode(b"caf\xe9")
+    for shade, name in enumerate(["milk", "tea"]):
+        for split in ("train", "test"):
+            Path(odd, "images", split, name).mkdir(parents=True)
+            image = Image.new("L", (2, 2), 100 * shade + len(split))
+            image.save(Path(odd, "images", split, name, "1.png"))
+    config = Path(odd, f"{odd}.yaml")
+    config.write_text(
+        "data: {name: folder, path: images}\nmodel: {input: [2, 2, 1], layers: [flatten, dense: 2]}"
+    )
+    run = cnnlab.fit(config, {"train.epochs": 1}, quiet=True)
+    assert cnnlab.load(run.folder, "numpy").classes == ["milk", "tea"]
+    assert (
+        len(
+            cnnlab.fit(
+                run.folder / "config.yaml", {"train.epochs": 2}, run.folder, resume=True, quiet=True
+            ).history
+        )
+        == 2
+    )
+    for verb in ("evaluate", "report"):
+        assert command(capsys, verb, run.folder).status == 0
