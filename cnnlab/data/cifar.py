@@ -1,6 +1,7 @@
 """CIFAR-10 and CIFAR-100: 60,000 colour photographs of 32×32 pixels each (Krizhevsky, 2009)."""
 
-import tempfile
+import shutil
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -110,13 +111,15 @@ def _read_data_folder(cifar: Cifar) -> Contents:
 
 def _keep_unpacked(cifar: Cifar, contents: Contents, folder: Path) -> None:
     """Save the binary edition, so that later runs need not spend seconds on decompressing."""
+    # Written under another name and then renamed, so that nobody finds half of it.
+    # download.make_writable_folder says why tempfile does not choose that name.
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
     try:
-        # Written under another name and then renamed, so that nobody finds half of it.
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            draft = Path(scratch, folder.name)
-            draft.mkdir()
-            for name, content in contents.items():
-                (draft / name).write_bytes(content)
-            draft.rename(folder)
+        draft.mkdir()
+        for name, content in contents.items():
+            (draft / name).write_bytes(content)
+        draft.rename(folder)
     except OSError as error:
         warn(f"Not keeping {cifar.title} unpacked in {folder}: {error.strerror}.")
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

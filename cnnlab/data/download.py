@@ -1,7 +1,7 @@
 """The data folder, and downloads into it that are kept only if their SHA-256 is right."""
 
 import os
-import tempfile
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.log import tell
 
 TIMEOUT_SECONDS = 30.0  # of silence from a server; a slow download may take as long as it needs
+RETRIES = 2  # for each server. pooch waits a second before the first, and two before the second
 
 
 def data_folder() -> Path:
@@ -30,7 +31,7 @@ def fetch(name: str, sha256: str, mirrors: Sequence[str], subfolder: str = "") -
         mirrors = [f"{mirror.rstrip('/')}/{subfolder}"]
     urls = [f"{base.rstrip('/')}/{name}" for base in mirrors]
     target = data_folder() / subfolder / name
-    by_hand = f"Download {urls[0]} by hand and save it as {target}"
+    by_hand = f"Download {urls[0]} by hand and save it as {target}\nIts SHA-256 is {sha256}"
 
     if os.environ.get("CNNLAB_OFFLINE", "") not in ("", "0"):
         raise InputError(
@@ -62,9 +63,13 @@ def damaged(title: str, path: Path, reason: str) -> InputError:
 
 
 def make_writable_folder(folder: Path, purpose: str) -> None:
+    # Not with tempfile, which pooch uses too: on Windows, before Python 3.14, it takes a refusal
+    # for a name that is in use, and goes on trying other names for hours.
+    probe = folder / f".{uuid.uuid4().hex}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        probe.touch()
+        probe.unlink()
     except OSError as error:
         raise InputError(
             f"Cannot {purpose} the data folder {folder}: {error.strerror}.\n"
@@ -76,17 +81,29 @@ def _try_download(url: str, sha256: str, target: Path) -> str | None:
     """Return why the download failed, or None if `target` now holds the right file."""
     import pooch
 
-    tell(f"Downloading {url}")
-    pooch.get_logger().setLevel("WARNING")  # or it would repeat that line
-    downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
+    pooch.get_logger().setLevel("WARNING")  # or it would repeat what _download says
+    hashes, urls = {target.name: f"sha256:{sha256}"}, {target.name: url}
+    store = pooch.Pooch(target.parent, "", hashes, urls, retry_if_failed=RETRIES)
     try:
         # pooch writes to a temporary file, and renames it only once the hash has matched.
-        pooch.retrieve(url, f"sha256:{sha256}", target.name, target.parent, downloader=downloader)
+        store.fetch(target.name, downloader=_download)
     except OSError as error:  # network errors are OSErrors too
         return _innermost_cause(error)
     except ValueError:  # how pooch reports a wrong hash
         return "the file that arrived has the wrong SHA-256"
     return None
+
+
+def _download(url: str, temporary: str, store: object) -> None:
+    """One attempt. pooch calls this again if it fails."""
+    import pooch
+
+    tell(f"Downloading {url}")
+    # Only its owner may read a temporary file. Made anew, it has the mode of any other new file,
+    # so that a class can share one data folder.
+    Path(temporary).unlink()
+    downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
+    downloader(url, temporary, store)
 
 
 def _innermost_cause(error: BaseException) -> str:

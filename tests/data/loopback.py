@@ -4,13 +4,19 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from cnnlab.data import download
+
 
 class _Handler(BaseHTTPRequestHandler):
-    """The first part of the path picks the behaviour: good, missing, wrong, cut or stall."""
+    """The first part of the path picks the behaviour: good, missing, wrong, cut or stall.
+
+    `cut-good` is cut at the first request, and good from then on.
+    """
 
     def do_GET(self):
         self.server.requests.append(self.path)
-        behaviour, content = self.path.split("/")[1], self.server.content
+        behaviours, content = self.path.split("/")[1].split("-"), self.server.content
+        behaviour = behaviours[: self.server.requests.count(self.path)][-1]
         if behaviour == "missing":
             self.send_error(404)
             return
@@ -28,8 +34,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(content, monkeypatch):
-    """Allow downloads, and serve `content`. The server has a `url` and a list of `requests`."""
+def serving(content, monkeypatch, retries=0):
+    """Allow downloads, and serve `content`. The server has a `url` and a list of `requests`.
+
+    pooch waits for seconds between its attempts, so a test gets retries only by asking.
+    """
+    monkeypatch.setattr(download, "RETRIES", retries)
     monkeypatch.delenv("CNNLAB_OFFLINE")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:

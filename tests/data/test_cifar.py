@@ -3,16 +3,19 @@ import gzip
 import hashlib
 import io
 import pickle
+import re
 import struct
 import tarfile
+import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cnnlab.data import cifar, cifar_files
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import Error, InputError
 from tests.data.loopback import serving
+from tests.windows_acl import forbid_writing
 
 RECORDS = 4
 NAMES = [f"data_batch_{number}" for number in (1, 2, 3, 4, 5)] + ["test_batch"]
@@ -268,3 +271,28 @@ def test_a_data_folder_that_cannot_be_written_is_still_read(
     assert_is_the_small_set(load(None))
     assert list(archive.parent.iterdir()) == [archive]
     assert "the disk refuses" in capsys.readouterr().err
+
+
+def test_a_folder_that_windows_forbids_is_tried_only_once(small, tmp_path, monkeypatch, capsys):
+    write_archive(tmp_path / "data" / "cifar-10-python.tar.gz", "py")
+    refused = forbid_writing(tmp_path / "data", monkeypatch)
+    assert_is_the_small_set(load(None))
+    assert len(refused) == 1
+    assert "Access is denied" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("offline", [True, False])
+def test_a_download_by_hand_as_the_error_describes_it(small, tmp_path, monkeypatch, offline):
+    content = write_archive(tmp_path / "served.tar.gz", "py").read_bytes()
+    monkeypatch.setattr(cifar.CIFAR10, "sha256", hashlib.sha256(content).hexdigest())
+    with serving(content, monkeypatch) as server:
+        monkeypatch.setenv("CNNLAB_OFFLINE", str(int(offline)))
+        monkeypatch.setenv("CNNLAB_MIRROR", f"{server.url}/{'good' if offline else 'cut-good'}")
+        with pytest.raises(Error) as caught:
+            load(None)
+        advice = r"Download (\S+) by hand and save it as (.+)\nIts SHA-256 is (\w+)"
+        url, target, sha256 = re.search(advice, str(caught.value)).groups()
+        Path(target).parent.mkdir(exist_ok=True)
+        urllib.request.urlretrieve(url, target)
+    assert hashlib.sha256(Path(target).read_bytes()).hexdigest() == sha256
+    assert_is_the_small_set(load(None))

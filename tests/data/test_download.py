@@ -1,11 +1,14 @@
 import hashlib
+import os
 import sys
+import time
 
 import pytest
 
 from cnnlab.data import download
 from cnnlab.support.errors import InputError, RunError
 from tests.data.loopback import serving
+from tests.windows_acl import forbid_writing
 
 CONTENT = bytes(range(256)) * 1000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -13,7 +16,8 @@ SHA256 = hashlib.sha256(CONTENT).hexdigest()
 
 @pytest.fixture
 def server(monkeypatch):
-    with serving(CONTENT, monkeypatch) as server:
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between pooch's attempts
+    with serving(CONTENT, monkeypatch, download.RETRIES) as server:
         yield server
 
 
@@ -44,9 +48,30 @@ def test_a_download_shows_its_progress_on_standard_error(server, tmp_path, capsy
 
 def test_mirrors_are_tried_in_order_until_one_delivers(server):
     path = fetch(server, "missing", "cut", "wrong", "good", "missing")
-    assert server.requests == [f"/{name}/set.gz" for name in ("missing", "cut", "wrong", "good")]
+    asked = [*["missing"] * 3, *["cut"] * 3, *["wrong"] * 3, "good"]
+    assert server.requests == [f"/{name}/set.gz" for name in asked]
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize("behaviour", ["cut-good", "wrong-good", "missing-cut-good", "stall-good"])
+def test_a_download_that_fails_is_tried_again(server, monkeypatch, behaviour):
+    if "stall" in behaviour:
+        monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.5)
+    path = fetch(server, behaviour)
+    assert len(server.requests) == len(behaviour.split("-"))
+    assert list(path.parent.iterdir()) == [path]
+    assert path.read_bytes() == CONTENT
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no umask")
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o002, 0o664), (0o077, 0o600)])
+def test_a_download_has_the_mode_of_any_new_file(server, umask, mode):
+    before = os.umask(umask)
+    try:
+        assert fetch(server, "cut-good").stat().st_mode & 0o777 == mode
+    finally:
+        os.umask(before)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +87,7 @@ def test_a_failed_download_keeps_nothing_and_says_what_to_do(
         fetch(server, behaviour)
     assert f"{server.url}/{behaviour}/set.gz by hand" in str(caught.value)
     assert str(tmp_path / "data" / "set.gz") in str(caught.value)
+    assert f"SHA-256 is {SHA256}" in str(caught.value)
     assert list((tmp_path / "data").iterdir()) == []
 
 
@@ -70,7 +96,7 @@ def test_the_users_mirror_replaces_the_others(server, monkeypatch, slash):
     monkeypatch.setenv("CNNLAB_MIRROR", f"{server.url}/missing{slash}")
     with pytest.raises(RunError):
         fetch(server, "good")
-    assert server.requests == ["/missing/set.gz"]
+    assert server.requests == ["/missing/set.gz"] * 3
 
 
 def test_a_mirror_that_is_no_url_is_named(server, monkeypatch):
@@ -81,7 +107,7 @@ def test_a_mirror_that_is_no_url_is_named(server, monkeypatch):
 
 def test_offline_asks_no_server(server, monkeypatch):
     monkeypatch.setenv("CNNLAB_OFFLINE", "1")
-    with pytest.raises(InputError, match=r"(?s)CNNLAB_OFFLINE.*good/set\.gz by hand"):
+    with pytest.raises(InputError, match=r"(?s)CNNLAB_OFFLINE.*good/set\.gz by hand.*" + SHA256):
         fetch(server, "good")
     assert server.requests == []
 
@@ -91,3 +117,10 @@ def test_a_data_folder_that_cannot_be_written_is_explained(server, tmp_path):
     with pytest.raises(InputError, match=r"(?s)Cannot download into .*data.*--data-dir"):
         fetch(server, "good")
     assert server.requests == []
+
+
+def test_a_folder_that_windows_forbids_is_refused_at_once(server, tmp_path, monkeypatch):
+    refused = forbid_writing(tmp_path / "data", monkeypatch)
+    with pytest.raises(InputError, match=r"Cannot download into .*data: Access is denied"):
+        fetch(server, "good")
+    assert (len(refused), server.requests) == (1, [])
