@@ -61,8 +61,9 @@ def _normalization(config: Config, from_hub: Normalization | None) -> Normalizat
     section = "--set data.name=folder " if config.data is None else ""
     raise InputError(
         "The weights do not say how their inputs were normalised. State it in the config, or with\n"
-        f"  {section}--set 'data.normalize={{mean: [0.485, 0.456, 0.406], "
-        "std: [0.229, 0.224, 0.225]}'\n"
+        # In double quotes, the only ones that Windows's cmd.exe knows.
+        f'  {section}--set "data.normalize={{mean: [0.485, 0.456, 0.406], '
+        'std: [0.229, 0.224, 0.225]}"\n'
         "Those are ImageNet's values, for pixels from 0 to 1. data.normalize=false means none."
     )
 

@@ -15,6 +15,14 @@ from cnnlab.support.options import Text, checked
 PREFIX = "hf:"
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
 
+# By way of the cache, since the weights' file alone would not say how to normalise the inputs.
+HOW_TO_CARRY = """\
+Or run this in Python on a computer that can reach the hub:
+    from huggingface_hub import snapshot_download
+    snapshot_download({repository!r}, allow_patterns={files!r}, cache_dir="hub-cache")
+Copy the folder hub-cache to this computer, and set two environment variables:
+HF_HUB_CACHE to that folder, and CNNLAB_OFFLINE to 1."""
+
 
 def fetch(source: str) -> tuple[Path, Path | None]:
     """The weights of hf:OWNER/NAME, and its config if it has one, in the hub's own cache."""
@@ -22,7 +30,7 @@ def fetch(source: str) -> tuple[Path, Path | None]:
     if weights is None and _offline():
         raise InputError(
             f"{source} is not in the hub's cache, and CNNLAB_OFFLINE forbids a download.\n"
-            f"Unset that, or fetch its {WEIGHTS} elsewhere and give the file."
+            f"Unset that. {_how_to_carry(source)}"
         )
     if weights is None:
         raise InputError(f"{source} has no {WEIGHTS}, the only form of weights that cnnlab reads.")
@@ -78,12 +86,16 @@ def _download(source: str, name: str) -> Path | None:
             return None
         raise RunError(
             f"{source}: the hub cannot be reached, and {name} is not in its cache.\n"
-            "Check the connection, or fetch the weights elsewhere and give the file."
+            f"Check the connection. {_how_to_carry(source)}"
         ) from error
     except errors.EntryNotFoundError:
         return None
     except Exception as error:  # the hub passes on whatever its HTTP library raises
         raise RunError(f"{source}: the download of {name} failed: {error}") from error
+
+
+def _how_to_carry(source: str) -> str:
+    return HOW_TO_CARRY.format(repository=source.removeprefix(PREFIX), files=[WEIGHTS, CONFIG])
 
 
 def _offline() -> bool:

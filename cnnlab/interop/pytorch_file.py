@@ -13,12 +13,19 @@ FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # DataParallel and torch.compile wrap a model, and so put these before each of its names.
 WRAPPERS = ("module.", "_orig_mod.")
 
+# A checkpoint keeps the weights beside the epoch and the optimizer, under a key of its author's
+# choosing. `clone` parts tensors that share their memory, which safetensors refuses.
 HOW_TO_CONVERT = """\
 it is a PyTorch pickle, and reading one can run code. Convert it where PyTorch is installed:
     import torch, safetensors.torch
-    weights = torch.load({path!r}, map_location="cpu", weights_only=True)
-    weights = {{name: tensor.contiguous() for name, tensor in weights.items()}}
-    safetensors.torch.save_file(weights, "weights.safetensors")"""
+    saved = torch.load({path!r}, map_location="cpu", weights_only=True)
+    parts = [part for part in [saved, *saved.values()] if isinstance(part, dict)]
+    weights = max(parts, key=lambda part: sum(map(torch.is_tensor, part.values())))
+    weights = {{name: t.contiguous().clone() for name, t in weights.items() if torch.is_tensor(t)}}
+    safetensors.torch.save_file(weights, "weights.safetensors")
+Of a checkpoint, that takes the first part with the most tensors. For another: weights = saved[KEY].
+If torch.load refuses a file that you trust, write weights_only=False.
+If the file is a whole model, also put .state_dict() at the end of that line."""
 
 
 def read(path: Path) -> dict[str, np.ndarray]:

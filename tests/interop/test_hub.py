@@ -1,10 +1,13 @@
 """hf:OWNER/NAME, with the hub's real client on a cache of our making, or else with a stand-in."""
 
 import json
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 from huggingface_hub import constants, errors
 
@@ -13,7 +16,9 @@ from cnnlab.config import load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.interop import pytorch
 from cnnlab.model import core_of
-from tests.interop.test_import import SMALL, refusal, run, write_config, write_small
+from tests.interop.loopback_hub import hub_serving
+from tests.interop.test_import import SMALL, code_in, refusal, run, write_config, write_small
+from tests.running import command, tinted
 
 SOURCE = "hf:someone/small"
 TIMM = {"pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}}
@@ -111,6 +116,7 @@ def test_offline_asks_only_the_cache(capsys, monkeypatch, snapshot, offline, onl
         (errors.RepositoryNotFoundError, 2, "is not on the hub"),
         (errors.EntryNotFoundError, 2, "has no model.safetensors"),
         (errors.LocalEntryNotFoundError, 1, "cannot be reached"),
+        (errors.LocalEntryNotFoundError, 1, "snapshot_download('someone/small', "),
         (ConnectionResetError, 1, "the download of model.safetensors failed"),
     ],
 )
@@ -123,6 +129,27 @@ def test_a_download_that_fails(capsys, monkeypatch, failure, status, words):
     outcome = run(capsys, weights=SOURCE)
     assert outcome.status == status
     assert words in outcome.err
+
+
+def test_fine_tuning_without_a_connection_as_the_error_describes_it(capsys, monkeypatch, snapshot):
+    files = {file.name: file.read_bytes() for file in snapshot.iterdir()}
+    shutil.rmtree("cache")
+    x, y = tinted(12)
+    np.savez("tiny.npz", x_train=x[:, :4], y_train=y, x_test=x[:, :4], y_test=y)
+    write_config(SMALL, name="npz", path="tiny.npz", normalize=True)
+    train = ["train", "--config", "net.yaml", "--epochs", "1", "--backend", "numpy"]
+    train += ["--output", "out", "--set", f"model.weights={SOURCE}", "--set", "model.new_head=true"]
+    error = command(capsys, *train).err
+    assert "CNNLAB_OFFLINE forbids a download" in error
+
+    with hub_serving(files) as variables:
+        subprocess.run([sys.executable, "-c", code_in(error)], env=variables, check=True)
+    shutil.copytree("hub-cache", "carried")
+    shutil.rmtree("hub-cache")
+    assert "HF_HUB_CACHE to that folder, and CNNLAB_OFFLINE to 1" in error
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "carried")  # read from the variable on import
+    assert command(capsys, *train).status == 0
+    assert core_of(cnnlab.load("out", "numpy")).preprocessing.normalization == THEIRS
 
 
 def test_the_missing_extra_is_named(capsys, monkeypatch):

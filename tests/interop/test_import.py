@@ -1,19 +1,21 @@
 """Imported weights give PyTorch's logits, and what would not is refused."""
 
+import argparse
 import importlib
 import json
+import re
 import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import cnnlab
 from cnnlab.config import load_config
 from cnnlab.interop import pytorch
 from cnnlab.model import core_of
-from tests.running import command
+from tests.running import assert_same_bits, command
 
 SMALL = [{"conv": 4}, "relu", "flatten", {"dense": 3}]
 SMALL_SHAPES = {"0.weight": (4, 3, 3, 3), "0.bias": (4,), "3.weight": (3, 96), "3.bias": (3,)}
@@ -175,6 +177,7 @@ def test_normalisation_is_never_guessed_and_the_advice_works(capsys, data):
     Path("net.yaml").write_text(json.dumps(config))
     write_small()
     advice = next(line for line in refusal(capsys).splitlines() if "--set" in line)
+    assert "'" not in advice  # cmd.exe would pass it on as a letter
     assert "std [0.229, 0.224, 0.225]" in run(capsys, *shlex.split(advice)).out
 
 
@@ -249,7 +252,55 @@ def test_a_pickle_is_refused_and_the_advice_works(capsys, torch, zipped):
     state = {name: torch.ones(shape) for name, shape in SMALL_SHAPES.items()}
     torch.save(state, "theirs.pth", _use_new_zipfile_serialization=zipped)
     error = refusal(capsys, weights="theirs.pth")
-    exec("\n".join(line.strip() for line in error.splitlines()[1:]), {})
+    exec(code_in(error), {})
+    assert run(capsys, weights="weights.safetensors").status == 0
+
+
+def code_in(error):
+    return "\n".join(line.strip() for line in error.splitlines() if line.startswith("    "))
+
+
+def saved_by_pytorch(torch, form):
+    """What a training script might save, and the weights in it."""
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(96, 3))
+    optimizer = {"state": {0: {"momentum_buffer": torch.ones(4)}}, "param_groups": [{"lr": 0.1}]}
+    state = model.to(memory_format=torch.channels_last).state_dict()
+    averaged = {name: tensor + 1 for name, tensor in state.items()}
+    shared = state | {"3.bias": state["0.bias"][:3]}
+    return {
+        "state_dict": ({"epoch": 3, "model": "small", "state_dict": state}, state),
+        "any key": ({"optimizer": optimizer, "loss": torch.ones(1), "net": state}, state),
+        "flat": ({"epoch": 3, **state}, state),
+        "shared memory": (shared, shared),
+        "first of two": ({"model": state, "ema": averaged}, state),
+        "second of two": ({"model": state, "ema": averaged}, averaged),
+        "objects": ({"args": argparse.Namespace(lr=0.1), "model_state_dict": state}, state),
+        "whole model": (model, state),
+    }[form]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("state_dict", "any key", "flat", "shared memory"),
+        *("first of two", "second of two", "objects", "whole model"),
+    ],
+)
+def test_the_advice_converts_a_checkpoint(capsys, torch, form):
+    write_config(SMALL)
+    saved, expected = saved_by_pytorch(torch, form)
+    torch.save(saved, "it's.pth")
+    error = refusal(capsys, weights="it's.pth")
+    start, load, parts, choice, *rest = code_in(error).splitlines()
+    if form == "second of two":
+        choice = re.search(r"weights = \S+\[KEY\]", error)[0].replace("KEY", "'ema'")
+    if form in ("objects", "whole model"):
+        load = load.replace("weights_only=True", re.search(r"write (\S+)\.", error)[1])
+    if form == "whole model":
+        load += re.search(r"put (\S+) at the end", error)[1]
+    exec("\n".join([start, load, parts, choice, *rest]), {})
+    assert_same_bits(load_file("weights.safetensors"), {n: t.numpy() for n, t in expected.items()})
     assert run(capsys, weights="weights.safetensors").status == 0
 
 
