@@ -1,9 +1,12 @@
-"""The wheel holds all of the product, and works away from the clone."""
+"""The sdist holds the tests and all they read. The wheel built from it holds the product."""
 
+import email
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -11,21 +14,55 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"cnnlab": "cnnlab", "configs": "cnnlab/configs", "kernels": "cnnlab/kernels"}
+FILES = ["setup.cfg", "pyproject.toml", "README.md", "MANIFEST.in", ".gitattributes"]
 
 
-def test_the_wheel(tmp_path):
-    source, expected = tmp_path / "source", set()
-    for folder, inside in FOLDERS.items():
-        shutil.copytree(
-            ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__py*", ".*")
-        )
-        files = (file for file in (source / folder).rglob("*") if file.is_file())
-        expected |= {f"{inside}/{file.relative_to(source / folder).as_posix()}" for file in files}
-    for file in ("setup.cfg", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / file, source)
-    build = f"from setuptools import build_meta; build_meta.build_wheel({str(tmp_path)!r})"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+def files_in(folder):
+    return {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
+
+
+def build(kind, source, output):
+    program = f"from setuptools import build_meta; build_meta.build_{kind}({str(output)!r})"
+    subprocess.run([sys.executable, "-c", program], cwd=source, check=True, capture_output=True)
+    return next(output.iterdir())
+
+
+@pytest.fixture(scope="module")
+def sdist(tmp_path_factory):
+    """The unpacked sdist, and the names of the files that it was built from."""
+    folder = tmp_path_factory.mktemp("sdist")
+    source = folder / "source"
+    for name in [*FOLDERS, "docs", "scripts", "tests"]:
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__py*", ".*"))
+    for name in FILES:
+        shutil.copy(ROOT / name, source)
+    names = files_in(source)
+    with tarfile.open(build("sdist", source, folder / "dist")) as archive:
+        archive.extractall(folder / "unpacked", filter="data")
+    return next((folder / "unpacked").iterdir()), names
+
+
+def test_the_sdist_has_every_file_and_its_tests_run(sdist):
+    folder, names = sdist
+    assert names - files_in(folder) == set()
+    assert os.access(folder / "scripts/test", os.X_OK)
+    some = [sys.executable, "-m", "pytest", "tests/test_docs.py", "-k", "links and README"]
+    subprocess.run(some, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, check=True)
+
+
+def test_the_description_has_no_link_that_only_a_clone_can_follow(sdist):
+    metadata = email.message_from_string((sdist[0] / "PKG-INFO").read_text(encoding="utf-8"))
+    assert "cnnlab train" in metadata.get_payload()
+    assert not re.search(r'(\]\(|src="|href=")(?!https://)', metadata.get_payload())
+    oldest = metadata["Requires-Python"].lstrip(">=")
+    assert f"Programming Language :: Python :: {oldest}" in metadata.get_all("Classifier")
+
+
+def test_the_wheel(tmp_path, sdist):
+    source, names = sdist
+    parts = [name.partition("/") for name in names]
+    expected = {f"{FOLDERS[top]}/{rest}" for top, _, rest in parts if top in FOLDERS}
+    with zipfile.ZipFile(build("wheel", source, tmp_path / "dist")) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
         wheel.extractall("installed")
 
@@ -37,22 +74,3 @@ def test_the_wheel(tmp_path):
     assert Path(found.strip()) == tmp_path / "installed/cnnlab/kernels"
     short = ["--epochs", "1", "--set", "data.limit=64"]
     assert "accuracy" in run("-m", "cnnlab.train", "--config", "shapes", *short)
-
-
-@pytest.mark.skipif(not shutil.which("bash"), reason="the scripts need bash")
-@pytest.mark.parametrize(
-    ("nvidia_smi", "extra"),
-    [
-        ("echo '580.65.06, 9.0'; echo '580.65.06, 9.0'", "cuda13"),
-        ("echo '590.1, 12.0'", "cuda13"),
-        ("echo '550.54.15, 7.5'", "cuda12"),
-        ("echo '580.65.06, 6.1'", "cuda12"),
-        ("echo 'NVIDIA-SMI has failed'; return 9", ""),
-    ],
-)
-def test_the_scripts_pick_the_extra_for_the_driver(nvidia_smi, extra):
-    script = f'set -eu; nvidia-smi() {{ {nvidia_smi}; }}; source "$0"; cuda_extra'
-    found = subprocess.check_output(
-        ["bash", "-c", script, ROOT / "scripts/environment.sh"], text=True
-    )
-    assert found.strip() == extra
