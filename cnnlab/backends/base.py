@@ -186,7 +186,7 @@ class Backend(ABC):
 
     @abstractmethod
     def conv(self, x: Array, w: Array, b: Array | None, geometry: Geometry) -> Array:
-        """x (N, H, W, C) correlated with w (K, R, S, C), plus b (K,): y (N, P, Q, K)."""
+        """x (N, H, W, C) correlated with w (K, R, S, C / groups), plus b (K,): y (N, P, Q, K)."""
 
     @abstractmethod
     def conv_backward(
@@ -282,6 +282,31 @@ class Backend(ABC):
         them too.
         """
 
+    # ---- Normalisation within a sample ----
+
+    @abstractmethod
+    def group_norm(
+        self, x: Array, groups: int, gamma: Array, beta: Array, eps: float
+    ) -> tuple[Array, Any]:
+        """(γ x̂ + β, the statistics in a private form) for x (N, L, C), with γ and β (C,).
+
+        x̂ has mean 0 and variance 1 over the L × C / groups values of each sample and group. That
+        is accurate even if the mean dwarfs the spread. Layer norm is the case L = groups = 1.
+        """
+
+    @abstractmethod
+    def group_norm_backward(
+        self,
+        dy: Array,
+        x: Array,
+        groups: int,
+        statistics: Any,
+        gamma: Array,
+        dgamma: Array | None,
+        dbeta: Array | None,
+    ) -> Array:
+        """Writes `dgamma` and `dbeta` where given, and returns dx."""
+
     # ---- Element by element, or along the last axis ----
 
     @abstractmethod
@@ -292,7 +317,7 @@ class Backend(ABC):
     def activate_backward(
         self, function: Function, dy: Array, kept: Array, slope: float = 0.0
     ) -> Array:
-        """dy · φ′(x). `kept` is x for leaky_relu and gelu, and y = φ(x) for the others."""
+        """dy · φ′(x). `kept` is y = φ(x) where KEEPS_OUTPUT says so, and otherwise x."""
 
     @abstractmethod
     def softmax(self, x: Array) -> Array: ...
@@ -311,6 +336,30 @@ class Backend(ABC):
     def add(self, a: Array, b: Array) -> Array: ...
 
     @abstractmethod
+    def scale_channels(self, x: Array, w: Array) -> Array:
+        """x times the parameter w (C,), along the last axis."""
+
+    @abstractmethod
+    def scale_channels_backward(self, dy: Array, x: Array, w: Array, dw: Array | None) -> Array:
+        """Writes `dw` where given, and returns dx."""
+
+    @abstractmethod
+    def gate(self, x: Array, g: Array) -> Array:
+        """x · g, where the activations g have the shape of x, or are (N, C) for x (N, H, W, C)."""
+
+    @abstractmethod
+    def gate_backward(self, dy: Array, x: Array, g: Array) -> tuple[Array, Array]:
+        """(dx, dg)"""
+
+    @abstractmethod
+    def concat(self, parts: Sequence[Array]) -> Array:
+        """The parts, joined along their last axis."""
+
+    @abstractmethod
+    def split(self, x: Array, widths: Sequence[int]) -> list[Array]:
+        """The parts of those widths that `concat` would join into x."""
+
+    @abstractmethod
     def product(self, x: Array, group: int) -> Array:
         """The product of each run of `group` values along the last axis."""
 
@@ -318,11 +367,14 @@ class Backend(ABC):
     def product_backward(self, dy: Array, x: Array, group: int) -> Array: ...
 
     @abstractmethod
-    def dropout(self, x: Array, rate: float, key: int, clock: Clock) -> Array:
+    def dropout(
+        self, x: Array, rate: float, key: int, clock: Clock, whole_samples: bool = False
+    ) -> Array:
         """x / (1 − rate) where kept, else 0.
 
         Value j of sample i is kept if random_bits(sample_key, j) ≥ int(rate · 2³²), where
-        sample_key = random_bits(random_bits(key, epoch), position + i).
+        sample_key = random_bits(random_bits(key, epoch), position + i). With `whole_samples`, all
+        of a sample's values share the fate of its first.
         """
 
     # ---- The loss ----

@@ -10,8 +10,11 @@ Pair = tuple[int, int]
 class Geometry:
     """Output cell (p, q) sees the input cells (p·stride − padding + r, q·stride − padding + s).
 
-    r and s run over the kernel. A cell outside the input is padding, so only the padding at the
-    top and the left is recorded: `output` implies the rest.
+    r and s run over the kernel, in steps of `dilation`. A cell outside the input is padding, so
+    only the padding at the top and the left is recorded: `output` implies the rest.
+
+    With G `groups`, the channels and the filters are each cut into G equal runs, and a filter sees
+    only the channels of its own run. Only a convolution has a dilation or groups.
     """
 
     input: Pair
@@ -19,23 +22,43 @@ class Geometry:
     stride: Pair
     padding: Pair
     output: Pair
+    dilation: Pair = (1, 1)
+    groups: int = 1
+
+    @property
+    def reach(self) -> Pair:
+        """The height and width of the input that one window spans."""
+        return _reach(self.kernel, self.dilation)
 
     @property
     def is_plain(self) -> bool:
-        """Whether every field with a default has that value, so that the formula above is all.
+        """Whether every field with a default has that value: no dilation, and one group.
 
         A fast path asks this first. It then declines any option that is added to this class later,
-        such as a dilation, instead of ignoring it.
+        instead of ignoring it.
         """
         return all(getattr(self, option.name) == option.default for option in fields(self)[5:])
 
     @classmethod
-    def of(cls, input: Pair, kernel: Pair, stride: Pair, padding: Pair | str) -> "Geometry":
+    def of(
+        cls,
+        input: Pair,
+        kernel: Pair,
+        stride: Pair,
+        padding: Pair | str,
+        dilation: Pair = (1, 1),
+        groups: int = 1,
+    ) -> "Geometry":
         """`padding` is a pair, or valid, full or same. An output below 1 means it does not fit."""
         paddings = (padding, padding) if isinstance(padding, str) else padding
-        top, height = _axis(input[0], kernel[0], stride[0], paddings[0])
-        left, width = _axis(input[1], kernel[1], stride[1], paddings[1])
-        return cls(input, kernel, stride, (top, left), (height, width))
+        reach = _reach(kernel, dilation)
+        top, height = _axis(input[0], reach[0], stride[0], paddings[0])
+        left, width = _axis(input[1], reach[1], stride[1], paddings[1])
+        return cls(input, kernel, stride, (top, left), (height, width), dilation, groups)
+
+
+def _reach(kernel: Pair, dilation: Pair) -> Pair:
+    return (kernel[0] - 1) * dilation[0] + 1, (kernel[1] - 1) * dilation[1] + 1
 
 
 def _axis(size: int, kernel: int, stride: int, padding: int | str) -> Pair:

@@ -7,8 +7,24 @@ Array = Any
 """An array in the backend's memory."""
 
 Shape = tuple[int, ...]
-Function = Literal["relu", "leaky_relu", "gelu", "sigmoid", "tanh"]
-KEEPS_OUTPUT = {"relu": True, "leaky_relu": False, "gelu": False, "sigmoid": True, "tanh": True}
+Function = Literal[
+    "relu",
+    "leaky_relu",
+    "relu6",
+    "gelu",
+    "exact_gelu",
+    "silu",
+    "hardswish",
+    "sigmoid",
+    "hardsigmoid",
+    "tanh",
+]
+KEEPS_OUTPUT = {
+    **dict.fromkeys(("relu", "sigmoid", "tanh"), True),
+    **dict.fromkeys(("leaky_relu", "gelu", "exact_gelu", "silu"), False),
+    # In 16 bits, a y just short of the bend would be rounded onto it.
+    **dict.fromkeys(("relu6", "hardswish", "hardsigmoid"), False),
+}
 """Where φ′ can be had from y = φ(x), backward gets y and not x: the next layer keeps it anyway."""
 
 LossKind = Literal["cross_entropy", "binary_cross_entropy", "quadratic"]

@@ -52,5 +52,5 @@ def _matching(network: Network, pattern: str) -> list[Layer]:
     named = [layer for layer in walk(network.layers) if matches(layer)]
     if found := [layer for layer in walk(named) if layer.parameters]:
         return found
-    names = [str(layer.name) for layer in network.layers if layer.parameters or layer.branches()]
+    names = [str(layer.name) for layer in network.layers if layer.parameters or layer.inside()]
     raise OptionError(f"'{pattern}' names no layer with parameters. {suggest(pattern, names)}")

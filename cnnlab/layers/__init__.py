@@ -1,10 +1,22 @@
 """The layers, each with the options of its YAML kind, and `Layer`, the base of your own."""
 
-from cnnlab.layers.activations import GELU, LeakyReLU, ReLU, Sigmoid, Softmax, Tanh
+from cnnlab.layers.activations import (
+    GELU,
+    HardSigmoid,
+    HardSwish,
+    LeakyReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Tanh,
+)
 from cnnlab.layers.base import Layer
+from cnnlab.layers.containers import Concat, Gate, Repeat
 from cnnlab.layers.conv import Conv
 from cnnlab.layers.dense import Dense
-from cnnlab.layers.norm import BatchNorm
+from cnnlab.layers.norm import BatchNorm, ChannelScale, GroupNorm, LayerNorm
 from cnnlab.layers.pool import AvgPool, GlobalAvgPool, MaxPool
 from cnnlab.layers.residual import Residual
 from cnnlab.layers.simple import Dropout, Flatten, Product, Scale
@@ -13,18 +25,28 @@ __all__ = [
     "GELU",
     "AvgPool",
     "BatchNorm",
+    "ChannelScale",
+    "Concat",
     "Conv",
     "Dense",
     "Dropout",
     "Flatten",
+    "Gate",
     "GlobalAvgPool",
+    "GroupNorm",
+    "HardSigmoid",
+    "HardSwish",
     "Layer",
+    "LayerNorm",
     "LeakyReLU",
     "MaxPool",
     "Product",
     "ReLU",
+    "ReLU6",
+    "Repeat",
     "Residual",
     "Scale",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "Tanh",

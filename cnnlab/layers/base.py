@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Self
 
@@ -11,7 +12,7 @@ from cnnlab.backends.types import Array, Clock, Shape
 from cnnlab.layers.initialization import Init
 from cnnlab.layers.kinds import FIRST_KINDS, exact_name, find
 from cnnlab.layers.parameters import Parameter
-from cnnlab.support.errors import InputError, OptionError, under
+from cnnlab.support.errors import InputError, Key, OptionError, under
 from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show, spelling
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
@@ -91,6 +92,17 @@ class Layer(Choice, family="kind of layer"):
     def branches(self) -> dict[str, list["Layer"]]:
         """The lists of layers inside this one, by option."""
         return {}
+
+    def inside(self) -> dict[Key, list["Layer"]]:
+        """Those lists by their place in a config, where one option may hold several."""
+        return {(option,): branch for option, branch in self.branches().items()}
+
+    def holding(self, lists: list[list["Layer"]]) -> Self:
+        """A copy with other lists inside. It shares this layer's parameters."""
+        other = copy(self)
+        for option, branch in zip(self.branches(), lists, strict=True):
+            setattr(other, option, branch)
+        return other
 
     def declare(
         self, name: str, shape: Shape, init: Init | float, statistic: bool = False
@@ -199,5 +211,5 @@ def walk(layers: Sequence[Layer]) -> Iterator[Layer]:
     """Every layer in reading order: a container, then what it holds."""
     for layer in layers:
         yield layer
-        for branch in layer.branches().values():
+        for branch in layer.inside().values():
             yield from walk(branch)

@@ -1,14 +1,16 @@
 """The convolution layer."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
 from cnnlab.layers.initialization import Init
 from cnnlab.layers.window import Padding, Size, slide
-from cnnlab.support.options import Count, Flag
+from cnnlab.support.options import Count, Flag, rule
+
+Groups = Annotated[Count | Literal["depthwise"], rule("a whole number above 0, or depthwise")]
 
 
 @dataclass
@@ -17,6 +19,10 @@ class Conv(Learner, kind="conv"):
 
     A filter is as deep as the input, and is not flipped: as in every framework, this is what
     mathematicians call correlation.
+
+    With G `groups`, the channels and the filters are each cut into G runs, and a filter sees only
+    the C / G channels of its own run. That divides the weights and the work by G. `depthwise` means
+    G = C: each filter sees one channel. `dilation` spreads a filter's cells that far apart.
     """
 
     filters: Count
@@ -25,10 +31,19 @@ class Conv(Learner, kind="conv"):
     padding: Padding = "same"
     bias: Flag = True
     init: Literal[Init, "whitening"] = "he"
+    groups: Groups = field(default=1, kw_only=True)
+    dilation: Size = field(default=1, kw_only=True)
 
     def build(self, shape: Shape) -> Shape:
-        self.geometry = slide(self, shape, self.kernel, self.stride, self.padding)
-        patch = (*self.geometry.kernel, shape[2])
+        groups = shape[-1] if self.groups == "depthwise" else self.groups
+        window = self.kernel, self.stride, self.padding, self.dilation
+        self.geometry = slide(self, shape, *window, groups)
+        if shape[2] % groups or self.filters % groups:
+            raise self.misfit(
+                f"its {shape[2]} channels and its {self.filters} filters do not both divide into "
+                f"{groups} groups. Change filters or groups."
+            )
+        patch = (*self.geometry.kernel, shape[2] // groups)
         if self.init == "whitening":
             self._check_whitening(patch)
         # Whitening needs the training data (whitening.py). Until then random weights stand in.
@@ -38,6 +53,8 @@ class Conv(Learner, kind="conv"):
         return (*self.geometry.output, self.filters)
 
     def _check_whitening(self, patch: Shape) -> None:
+        if not self.geometry.is_plain:
+            raise self.misfit("whitening takes neither groups nor a dilation.")
         if self.filters not in (values := math.prod(patch), 2 * values):
             raise self.misfit(
                 f"whitening gives a filter for each of a patch's {values} values. Set filters to "
@@ -49,7 +66,8 @@ class Conv(Learner, kind="conv"):
     def forward(self, x: Array, ctx: Context) -> Array:
         """y[p, q, k] = b[k] + Σ x[h, w, c] · W[k, r, s, c] over r, s and c,
 
-        where h = p · stride − padding + r and w = q · stride − padding + s.
+        where h = p · stride − padding + r · dilation, and w follows from q and s alike.
+        With groups, c runs over the channels of the group that filter k is in.
         """
         ctx.save(self, x)
         return ctx.ops.conv(x, self.w.value, value_of(self.b), self.geometry)

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.chain import build_all
+from cnnlab.layers.containers import Repeat
 from cnnlab.support.errors import OptionError, under
 from cnnlab.support.options import Count, Options
+
+MOST_LAYERS = 100_000  # with every repeat written out
 
 
 @dataclass
@@ -24,6 +27,8 @@ class Architecture(Options):
             )
         if not self.layers:
             raise OptionError("a model needs at least one layer.", "layers")
+        if _count(self.layers) > MOST_LAYERS:
+            raise OptionError(f"written out, there are more than {MOST_LAYERS:,} layers.", "layers")
 
 
 class Network:
@@ -46,6 +51,13 @@ class Network:
             raise OptionError(f"there are {len(classes)} names for {self.class_count} classes.")
 
 
+def _count(layers: list[Layer]) -> int:
+    return sum(
+        1 + (one.times if isinstance(one, Repeat) else 1) * sum(map(_count, one.inside().values()))
+        for one in layers
+    )
+
+
 def _check_whitening(layers: list[Layer]) -> None:
     for index, layer in enumerate(layers):
         for one in walk([layer]):
@@ -62,6 +74,8 @@ def _give_names(layers: list[Layer], counts: Counter[str], taken: set[str]) -> N
         if layer.name in taken:
             raise OptionError(f"the name '{layer.name}' is taken. Give each layer its own.", index)
         taken.add(layer.name)
-        for option, branch in layer.branches().items():
-            with under(index, layer.kind, option):
+        if isinstance(layer, Repeat):
+            layer.write_out()
+        for key, branch in layer.inside().items():
+            with under(index, layer.kind, *key):
                 _give_names(branch, counts, taken)

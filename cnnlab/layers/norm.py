@@ -1,17 +1,20 @@
-"""Batch normalisation (Ioffe and Szegedy, 2015), with PyTorch's definitions."""
+"""Normalisation, with PyTorch's definitions. The kinds differ in which values share a mean."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated
 
 from cnnlab.backends.block import Norm
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
-from cnnlab.support.options import Flag, Positive, rule
+from cnnlab.support.options import Count, Flag, Number, Positive, rule
 
 
 @dataclass
 class BatchNorm(Learner, kind="batchnorm"):
     """Gives each channel mean 0 and variance 1, then a learned scale γ and shift β.
+
+    It is the work of Ioffe and Szegedy (2015).
 
     Training uses the batch's own mean and variance and keeps running averages of them. Those
     averages serve for inference, for a frozen layer, and for a batch with one value a channel,
@@ -53,3 +56,86 @@ class BatchNorm(Learner, kind="batchnorm"):
         return ctx.ops.normalize_backward(
             dy, x, mean, variance, gamma, self.eps, from_batch, dgamma, self.beta.grad
         )
+
+
+@dataclass
+class _SampleNorm(Learner):
+    """Normalises within each sample, so training and inference are alike at any batch size."""
+
+    def layout(self) -> tuple[int, int, float]:
+        """(the pixels that share their statistics, the groups of channels, eps)"""
+        raise NotImplementedError
+
+    def build(self, shape: Shape) -> Shape:
+        self.gamma = self.declare("weight", shape[-1:], 1.0)
+        self.beta = self.declare("bias", shape[-1:], 0.0)
+        return shape
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        """y = γ x̂ + β, where x̂ = (x − μ) / σ and σ = √(variance + eps)."""
+        pixels, groups, eps = self.layout()
+        rows = x.reshape(-1, pixels, x.shape[-1])
+        y, statistics = ctx.ops.group_norm(rows, groups, self.gamma.value, self.beta.value, eps)
+        ctx.save(self, rows, statistics)
+        return y.reshape(*x.shape)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """∂L/∂β = Σ dy,  ∂L/∂γ = Σ dy x̂,  ∂L/∂x = (g − mean(g) − x̂ · mean(g x̂)) / σ with g = γ dy.
+
+        The means are over the values that share μ and σ.
+        """
+        (rows, statistics), groups = ctx.restore(self), self.layout()[1]
+        learned = self.gamma.value, self.gamma.grad, self.beta.grad
+        dx = ctx.ops.group_norm_backward(
+            dy.reshape(*rows.shape), rows, groups, statistics, *learned
+        )
+        return dx.reshape(*dy.shape)
+
+
+@dataclass
+class LayerNorm(_SampleNorm, kind="layernorm"):
+    """Gives each pixel's channels, or a vector, mean 0 and variance 1 (Ba and others, 2016)."""
+
+    eps: Positive = 1e-5
+
+    def layout(self) -> tuple[int, int, float]:
+        return 1, 1, self.eps
+
+
+@dataclass
+class GroupNorm(_SampleNorm, kind="groupnorm"):
+    """Gives each run of channels mean 0 and variance 1 over a sample's map (Wu and He, 2018)."""
+
+    groups: Count
+    eps: Positive = 1e-5
+
+    def build(self, shape: Shape) -> Shape:
+        if shape[-1] % self.groups:
+            raise self.misfit(f"{shape[-1]} channels do not divide into {self.groups} groups.")
+        return super().build(shape)
+
+    def layout(self) -> tuple[int, int, float]:
+        return math.prod(self.input_shape[:-1]), self.groups, self.eps
+
+
+@dataclass
+class ChannelScale(Learner, kind="channel_scale"):
+    """y = w x, with a learned factor for each channel.
+
+    A small `start` at the end of a residual branch lets a deep network begin as a shallow one.
+    """
+
+    start: Number = 1.0
+
+    def build(self, shape: Shape) -> Shape:
+        self.w = self.declare("weight", shape[-1:], self.start)
+        return shape
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        ctx.save(self, x)
+        return ctx.ops.scale_channels(x, self.w.value)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """∂L/∂w = Σ dy x,  ∂L/∂x = w dy."""
+        (x,) = ctx.restore(self)
+        return ctx.ops.scale_channels_backward(dy, x, self.w.value, self.w.grad)

@@ -21,16 +21,26 @@ def map_size(layer: Layer, shape: Shape) -> Pair:
     return shape[0], shape[1]
 
 
-def slide(layer: Layer, shape: Shape, kernel: Size, stride: Size, padding: Padding) -> Geometry:
+def slide(
+    layer: Layer,
+    shape: Shape,
+    kernel: Size,
+    stride: Size,
+    padding: Padding,
+    dilation: Size = 1,
+    groups: int = 1,
+) -> Geometry:
     """Where the layer's window goes on a map of that shape."""
     geometry = Geometry.of(
         map_size(layer, shape),
         _pair(kernel),
         _pair(stride),
         padding if isinstance(padding, str) else _pair(padding),
+        _pair(dilation),
+        groups,
     )
     if min(geometry.output) < 1:
-        height, width = geometry.kernel
+        height, width = geometry.reach
         raise layer.misfit(
             f"its {height}×{width} window does not fit, so the map shrinks to nothing. "
             "Remove a pool or a stride before it, add padding, or use a larger input."

@@ -4,7 +4,6 @@ The plan is a list of layers of its own. Names, summaries and model files never 
 """
 
 from collections.abc import Sequence
-from copy import copy
 from typing import Any
 
 from cnnlab.backends.base import Backend
@@ -22,6 +21,7 @@ from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import Context, Layer, grad_of, value_of
 from cnnlab.layers.chain import backward_all, forward_all
+from cnnlab.layers.containers import written_out
 
 STAGES = ((Conv, Dense), BatchNorm, Activation, MaxPool)
 """A block takes at most one layer of each, in this order."""
@@ -85,6 +85,7 @@ def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = Tru
     if not fuse:
         return list(layers)
     planned: list[Layer] = []
+    layers = written_out(list(layers))
     while layers:
         first, count = _plan_first(layers, ops, training)
         planned.append(first)
@@ -101,13 +102,16 @@ def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[
         case [Residual() as residual, Activation() as activation, *_]:
             if both := _plan_residual(residual, activation, ops, training):
                 return both, 2
-    return _with_planned_branches(layers[0], ops, training), 1
+    inside = [plan(branch, ops, training) for branch in layers[0].inside().values()]
+    return layers[0].holding(inside), 1
 
 
 def _plan_residual(
     residual: Residual, activation: Activation, ops: Backend, training: bool
 ) -> Layer | None:
-    match residual.layers:
+    if residual.drop and training:
+        return None
+    match written_out(residual.layers):
         case [*start, Conv() | Dense() as affine, BatchNorm() as norm]:
             end: list[Layer] = [affine, norm, activation]
         case [*start, BatchNorm() as norm]:
@@ -152,7 +156,7 @@ def _block(layers: Sequence[Layer], residual: bool = False) -> Block:
             case BatchNorm():
                 norm = layer.arrays()
             case Activation():
-                activation = {"function": layer.kind, "slope": layer.negative_slope()}
+                activation = {"function": layer.function, "slope": layer.negative_slope()}
             case MaxPool():
                 pool = layer.geometry
             case _:
@@ -164,10 +168,3 @@ def _block(layers: Sequence[Layer], residual: bool = False) -> Block:
     if norm:
         return NormBlock(affine, norm, pool, **activation)
     return AffineBlock(affine, pool, **activation)
-
-
-def _with_planned_branches(layer: Layer, ops: Backend, training: bool) -> Layer:
-    planned = copy(layer)  # it shares the parameters
-    for option, branch in layer.branches().items():
-        setattr(planned, option, plan(branch, ops, training))
-    return planned

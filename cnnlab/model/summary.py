@@ -73,7 +73,7 @@ def _memory(values: int) -> str:
 def _rows(layers: Sequence[Layer]) -> Iterator[Row]:
     """In the order in which the outputs are computed: a residual block follows its branches."""
     for layer in layers:
-        for branch in layer.branches().values():
+        for branch in layer.inside().values():
             yield from _rows(branch)
         learned = [p for p in layer.parameters if not p.statistic]
         biases = sum(p.size for p in learned if p.name.endswith(".bias"))

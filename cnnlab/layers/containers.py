@@ -1,0 +1,135 @@
+"""Layers that hold other layers: concat, gate and repeat. residual.py has one more."""
+
+from copy import copy, deepcopy
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Self
+
+from cnnlab.backends.types import Array, Shape
+from cnnlab.layers.base import Context, Layer, show_shape
+from cnnlab.layers.chain import backward_all, build_all, forward_all
+from cnnlab.support.errors import Key, OptionError, under
+from cnnlab.support.options import Count
+
+
+@dataclass
+class Concat(Layer, kind="concat"):
+    """Gives one input to several branches, and joins their outputs along the channels.
+
+    An empty branch is the input itself.
+    """
+
+    branches: list[list[Layer]] = field()  # type: ignore[assignment]
+
+    def check(self) -> None:
+        if not self.branches:
+            raise OptionError("it needs a branch. Write [] for the input itself.", "branches")
+
+    def inside(self) -> dict[Key, list[Layer]]:
+        return {("branches", index): branch for index, branch in enumerate(self.branches)}
+
+    def holding(self, lists: list[list[Layer]]) -> Self:
+        other = copy(self)
+        other.branches = lists
+        return other
+
+    def build(self, shape: Shape) -> Shape:
+        shapes = []
+        for key, branch in self.inside().items():
+            with under(self.kind, *key):
+                shapes.append(build_all(branch, shape))
+        if len({one[:-1] for one in shapes}) > 1:
+            raise self.misfit(
+                f"its branches give {' and '.join(map(show_shape, shapes))}, which cannot be "
+                "joined. They may differ only in their channels."
+            )
+        self.widths = [one[-1] for one in shapes]
+        return (*shapes[0][:-1], sum(self.widths))
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        """y = [branch₁(x), branch₂(x), …]"""
+        return ctx.ops.concat([forward_all(branch, x, ctx) for branch in self.branches])
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """Each branch gets its own channels of dy, and x gets the sum of what they hand back."""
+        need_dx, parts = (
+            ctx.need_dx,
+            zip(self.branches, ctx.ops.split(dy, self.widths), strict=True),
+        )
+        each = [backward_all(branch, part, ctx, need_dx) for branch, part in parts]
+        return reduce(ctx.ops.add, each) if need_dx else None
+
+
+@dataclass
+class Gate(Layer, kind="gate"):
+    """Multiplies its input by what its layers make of that input.
+
+    Their output has the input's shape, or is a vector with a factor for each channel. The second
+    is squeeze-and-excitation (Hu and others, 2018): the whole picture says which channels matter.
+    """
+
+    layers: list[Layer]
+
+    def branches(self) -> dict[str, list[Layer]]:
+        return {"layers": self.layers}
+
+    def build(self, shape: Shape) -> Shape:
+        with under(self.kind, "layers"):
+            factors = build_all(self.layers, shape)
+        if factors not in (shape, shape[-1:]):
+            raise self.misfit(
+                f"its layers give {show_shape(factors)}. They must give the input's shape, or "
+                f"{show_shape(shape[-1:])} with a factor for each channel."
+            )
+        return shape
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        """y = x · g, where g = layers(x)."""
+        g = forward_all(self.layers, x, ctx)
+        ctx.save(self, x, g)
+        return ctx.ops.gate(x, g)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """∂L/∂g = dy · x, summed over the pixels that share a factor.
+
+        x acts twice, so ∂L/∂x = dy · g + what the layers hand back for ∂L/∂g.
+        """
+        need_dx = ctx.need_dx
+        direct, dg = ctx.ops.gate_backward(dy, *ctx.restore(self))
+        through_g = backward_all(self.layers, dg, ctx, need_dx)
+        return ctx.ops.add(direct, through_g) if need_dx else None
+
+
+@dataclass
+class Repeat(Layer, kind="repeat"):
+    """Its layers, that many times over. Each copy has weights of its own.
+
+    With `times: 1` and a name it makes a stage, which `freeze` and `optimizer.groups` can name.
+    """
+
+    times: Count
+    layers: list[Layer]
+    has_own_values = False
+
+    def branches(self) -> dict[str, list[Layer]]:
+        return {"layers": self.layers}
+
+    def write_out(self) -> None:
+        """Makes the copies. A network does this before it names its layers."""
+        self.layers, self.times = [deepcopy(one) for one in self.layers * self.times], 1
+
+    def build(self, shape: Shape) -> Shape:
+        with under(self.kind, "layers"):
+            return build_all(self.layers, shape)
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        return forward_all(self.layers, x, ctx)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        return backward_all(self.layers, dy, ctx, ctx.need_dx)
+
+
+def written_out(layers: list[Layer]) -> list[Layer]:
+    """The layers with each `repeat` among them replaced by what it holds."""
+    each = (written_out(one.layers) if isinstance(one, Repeat) else [one] for one in layers)
+    return [layer for some in each for layer in some]
