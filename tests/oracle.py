@@ -5,6 +5,8 @@ and test_oracle.py holds it against PyTorch in turn. An op that takes dy returns
 Σ y·dy by each input).
 """
 
+import math
+
 import numpy as np
 
 # ---- Windows. A `case` is a Case from backends/sliding.py. ----
@@ -22,11 +24,20 @@ def _unpadded(x, case):
 def _taps(padded, case):
     """For each place (r, s) in the window, a view of the cell there in every window."""
     for r, s in np.ndindex(case.kernel):
-        ends = (padded.shape[1] - case.kernel[0] + r + 1, padded.shape[2] - case.kernel[1] + s + 1)
-        yield (r, s), padded[:, r : ends[0] : case.stride[0], s : ends[1] : case.stride[1]]
+        h, w = r * case.dilation[0], s * case.dilation[1]
+        ends = (padded.shape[1] - case.reach(0) + h + 1, padded.shape[2] - case.reach(1) + w + 1)
+        yield (r, s), padded[:, h : ends[0] : case.stride[0], w : ends[1] : case.stride[1]]
 
 
 def conv(case, x, w, b, dy):
+    """Each group is a convolution of its own."""
+    b, axes = np.broadcast_to(b, len(w)), (3, 0, 0, 3)
+    groups = (np.split(a, case.groups, axis) for a, axis in zip((x, w, b, dy), axes, strict=True))
+    y, dx, dw, db = zip(*(_one_group(case, *one) for one in zip(*groups, strict=True)), strict=True)
+    return np.concatenate(y, 3), np.concatenate(dx, 3), np.concatenate(dw), np.concatenate(db)
+
+
+def _one_group(case, x, w, b, dy):
     padded = _padded(x, case)
     y, dx, dw = np.zeros_like(dy), np.zeros_like(padded), np.zeros_like(w)
     for ((r, s), cells), (_, dcells) in zip(_taps(padded, case), _taps(dx, case), strict=True):
@@ -76,12 +87,52 @@ def batch_norm(x, gamma, beta, dy, eps, running=None):
     return y, dx, (dy * centred / sigma).sum(axis=others), dy.sum(axis=others)
 
 
+def group_norm(x, groups, gamma, beta, dy, eps):
+    """x is (N, L, C). Each sample's group is normalised as batch norm would a channel."""
+
+    def as_channels(values):
+        by_group = values.reshape(*x.shape[:2], groups, -1)
+        return by_group.transpose(1, 3, 0, 2).reshape(-1, len(x) * groups)
+
+    def as_samples(values):
+        return values.reshape(x.shape[1], -1, len(x), groups).transpose(2, 0, 3, 1).reshape(x.shape)
+
+    x_hat, dx = map(as_samples, batch_norm(as_channels(x), 1, 0, as_channels(dy * gamma), eps)[:2])
+    return gamma * x_hat + beta, dx, (dy * x_hat).sum(axis=(0, 1)), dy.sum(axis=(0, 1))
+
+
+def scale_channels(x, w, dy):
+    return x * w, dy * w, (dy * x).reshape(-1, len(w)).sum(axis=0)
+
+
+def gate(x, g, dy):
+    if g.shape == x.shape:
+        return x * g, dy * g, dy * x
+    return x * g[:, None, None], dy * g[:, None, None], (dy * x).sum(axis=(1, 2))
+
+
+def _normal_share(x):
+    """Φ(x). For x + ih it is Φ(x) + ih times the normal density, which is Φ's definition."""
+    share = np.vectorize(math.erfc)(-x.real / np.sqrt(2)) / 2
+    density = np.exp(-(x.real**2) / 2) / np.sqrt(2 * np.pi)
+    return share + 1j * x.imag * density if np.iscomplexobj(x) else share
+
+
+def _held(x, low, high):
+    return np.where(x.real <= low, low, np.where(x.real >= high, high, x))
+
+
 ACTIVATIONS = {
     "relu": lambda x, slope: np.where(x.real > 0, x, 0),
     "leaky_relu": lambda x, slope: np.where(x.real > 0, x, slope * x),
     "gelu": lambda x, slope: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "sigmoid": lambda x, slope: (1 + np.tanh(x / 2)) / 2,
     "tanh": lambda x, slope: np.tanh(x),
+    "relu6": lambda x, slope: _held(x, 0, 6),
+    "exact_gelu": lambda x, slope: x * _normal_share(x),
+    "silu": lambda x, slope: x * (1 + np.tanh(x / 2)) / 2,
+    "hardswish": lambda x, slope: x * _held(x + 3, 0, 6) / 6,
+    "hardsigmoid": lambda x, slope: _held(x + 3, 0, 6) / 6,
 }
 
 

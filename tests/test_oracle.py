@@ -29,7 +29,8 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("case", test_conv.CASES.values(), ids=test_conv.CASES)
 def test_conv(torch, F, normal, case):
     def conv(x, w, b):
-        return from_torch(F.conv2d(case.to_torch(torch, x), w.permute(0, 3, 1, 2), b, case.stride))
+        options = case.stride, 0, case.dilation, case.groups
+        return from_torch(F.conv2d(case.to_torch(torch, x), w.permute(0, 3, 1, 2), b, *options))
 
     *inputs, dy = (normal(*s) for s in (case.x_shape, case.w_shape, [case.filters], case.y_shape))
     assert_same(oracle.conv(case, *inputs, dy), differentiate(torch, conv, inputs, dy))
@@ -70,14 +71,34 @@ def test_batch_norm(torch, F, normal, from_batch):
     assert_same(oracle.batch_norm(*inputs, dy, 0.01, running), expected)
 
 
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_group_norm(torch, F, normal, groups):
+    def group_norm(x, gamma, beta):
+        return F.group_norm(x.transpose(1, 2), groups, gamma, beta, 0.01).transpose(1, 2)
+
+    x, gamma, beta, dy = 1 + 2 * normal(3, 5, 6), normal(6), normal(6), normal(3, 5, 6)
+    expected = differentiate(torch, group_norm, [x, gamma, beta], dy)
+    assert_same(oracle.group_norm(x, groups, gamma, beta, dy, 0.01), expected)
+
+
+def test_gates_and_scales(torch, normal):
+    x, dy, w, g = normal(2, 3, 4, 5), normal(2, 3, 4, 5), normal(5), normal(2, 5)
+    assert_same(oracle.scale_channels(x, w, dy), differentiate(torch, torch.mul, [x, w], dy))
+    assert_same(oracle.gate(x, x + 1, dy), differentiate(torch, torch.mul, [x, x + 1], dy))
+    expected = differentiate(torch, lambda x, g: x * g.view(2, 1, 1, 5), [x, g], dy)
+    assert_same(oracle.gate(x, g, dy), expected)
+
+
 @pytest.mark.parametrize("function", oracle.ACTIVATIONS)
 def test_activations(torch, F, normal, function):
     options = {"leaky_relu": {"negative_slope": 0.2}, "gelu": {"approximate": "tanh"}}
 
     def activate(x):
-        return getattr(F, function)(x, **options.get(function, {}))
+        if function == "hardsigmoid":  # the gradient of PyTorch's own has 1/6 only in float32
+            return F.relu6(x + 3) / 6
+        return getattr(F, function.removeprefix("exact_"))(x, **options.get(function, {}))
 
-    x, dy = np.append(2 * normal(95), [0, -20, 20, -1e4, 1e4]), normal(100)
+    x, dy = np.append(2 * normal(92), [0, -3, 3, 6, -20, 20, -1e4, 1e4]), normal(100)
     assert_same(oracle.activation(function, x, dy, 0.2), differentiate(torch, activate, [x], dy))
 
 

@@ -15,10 +15,13 @@ class Case(NamedTuple):
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] | str = "valid"
     filters: int | None = None  # None for pooling
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
 
     @property
     def geometry(self):
-        return Geometry.of(self.input, self.kernel, self.stride, self.padding)
+        window = self.kernel, self.stride, self.padding, self.dilation
+        return Geometry.of(self.input, *window, self.groups)
 
     @property
     def x_shape(self):
@@ -26,15 +29,18 @@ class Case(NamedTuple):
 
     @property
     def w_shape(self):
-        return (self.filters, *self.kernel, self.channels)
+        return (self.filters, *self.kernel, self.channels // self.groups)
 
     @property
     def y_shape(self):
         return (self.count, *self.geometry.output, self.filters or self.channels)
 
+    def reach(self, axis):
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
     def margins(self, axis):
         """The padding (before, after), worked out apart from Geometry so as to check it too."""
-        size, kernel, stride = self.input[axis], self.kernel[axis], self.stride[axis]
+        size, kernel, stride = self.input[axis], self.reach(axis), self.stride[axis]
         if self.padding == "same":
             last_start = (size - 1) // stride * stride
             total = max(last_start + kernel - size, 0)
@@ -72,4 +78,21 @@ def random_case(seed, pooling):
             filters=None if pooling else number(1, 19),
         )
         if min(case.geometry.output) >= 1:
+            return case
+
+
+def random_grouped_case(seed):
+    """A convolution with groups, a dilation or both. Every third is depthwise."""
+    rng = np.random.default_rng(seed)
+    while True:
+        groups, depth, filters, *dilation = rng.integers(1, [7, 6, 6, 4, 4]).tolist()
+        if seed % 3 == 0:
+            groups, depth, filters = 3 * groups, 1, 1 + seed % 2
+        case = random_case(4 * rng.integers(1000) + seed % 4, pooling=False)._replace(
+            channels=groups * depth,
+            filters=groups * filters,
+            dilation=tuple(dilation) if seed % 5 < 3 else (1, 1),
+            groups=groups,
+        )
+        if min(case.geometry.output) >= 1 and not case.geometry.is_plain:
             return case

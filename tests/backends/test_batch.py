@@ -159,6 +159,15 @@ def test_dropout_keeps_the_values_that_its_key_picks(backend, bench, shape, rate
     bench.check(backend.dropout(bench.input(x), rate, KEY, backend.clock(tick)), expected)
 
 
+@pytest.mark.parametrize("shape", [(9, 1), (12, 5, 4, 7)], ids=shape_name)
+def test_dropout_of_whole_samples_follows_their_first_value(backend, bench, shape):
+    x, tick = bench.normal(*shape), Tick(epoch=2, position=96)
+    kept = [bits(KEY, tick.epoch, tick.position + i, 0) >= 2**31 for i in range(len(x))]
+    assert 0 < sum(kept) < len(x)
+    y = backend.dropout(bench.input(x), 0.5, KEY, backend.clock(tick), whole_samples=True)
+    bench.check(y, [2 * sample * keep for sample, keep in zip(x, kept, strict=True)])
+
+
 def test_dropout_drops_its_share_whatever_the_size_of_the_batch(backend, bench):
     ones = bench.input(np.ones((8, 2500)))
     whole = backend.download(backend.dropout(ones, 0.3, KEY, backend.clock(Tick(position=8))))

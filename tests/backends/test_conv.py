@@ -8,7 +8,7 @@ import pytest
 
 from tests import oracle
 from tests.backends.bench import shape_name
-from tests.backends.sliding import Case, random_case
+from tests.backends.sliding import Case, random_case, random_grouped_case
 
 CASES = {
     "first_layer": Case(2, (32, 32), 3, (3, 3), padding="same", filters=32),
@@ -39,6 +39,22 @@ CASES = {
     "wide_many_tiles": Case(140, (3, 2), 32, (3, 3), padding="same", filters=32),
     "very_wide": Case(16, (2, 3), 130, (3, 3), padding="same", filters=129),
     **{f"random{seed}": random_case(seed, pooling=False) for seed in range(32)},
+    "dilated": Case(2, (9, 8), 5, (3, 3), padding="same", filters=4, dilation=(2, 3)),
+    "dilated_wide": Case(4, (8, 8), 24, (3, 3), padding="same", filters=24, dilation=(2, 2)),
+    "dilated_by_its_stride": Case(2, (9, 8), 3, (2, 2), (2, 2), filters=4, dilation=(2, 2)),
+    "grouped": Case(3, (6, 7), 32, (3, 3), padding="same", filters=32, groups=8),
+    "grouped_halving": Case(2, (8, 7), 16, (3, 3), (2, 2), (1, 1), 24, groups=2),
+    "grouped_pointwise": Case(2, (5, 4), 12, (1, 1), filters=18, groups=3),
+    "depthwise_with_more_filters": Case(2, (6, 5), 8, (3, 3), (1, 1), "same", 16, groups=8),
+    "depthwise_odd_channels": Case(3, (5, 9), 13, (3, 3), (1, 1), "same", 13, groups=13),
+    "depthwise_small_map": Case(5, (2, 1), 8, (7, 7), (1, 1), "same", 8, groups=8),
+    **{
+        f"depthwise{k}_stride{s}": Case(
+            2, (9, 10), 16, (k, k), (s, s), (k // 2,) * 2, 16, groups=16
+        )
+        for k, s in itertools.product([3, 5, 7], [1, 2])
+    },
+    **{f"random_grouped{seed}": random_grouped_case(seed) for seed in range(12)},
 }
 DENSE = [(1, 1, 1), (1, 37, 10), (5, 1, 3), (7, 129, 1), (128, 64, 4), (67, 33, 131), (3, 4099, 5)]
 WANTED = list(itertools.product([False, True], repeat=3))  # (dw, db, dx)
@@ -46,7 +62,7 @@ WANTED = list(itertools.product([False, True], repeat=3))  # (dw, db, dx)
 
 def slack(case):
     """Winograd's transforms magnify rounding errors."""
-    wide = min(case.channels, case.filters) >= 32
+    wide = case.geometry.is_plain and min(case.channels, case.filters) >= 32
     return 5 if wide and (case.kernel, case.stride) == ((3, 3), (1, 1)) else 1
 
 
@@ -86,7 +102,7 @@ def test_conv_and_its_gradients(backend, bench, name):
     check_wanted(bench, backward, (True, True, True), gradients, slack(case))
 
 
-@pytest.mark.parametrize("name", ["halving", "wide_full"])
+@pytest.mark.parametrize("name", ["halving", "wide_full", "grouped", "depthwise3_stride2"])
 def test_conv_without_a_bias_or_some_gradients(backend, bench, name):
     case = CASES[name]
     (x, w, b, dy), (y, *gradients) = conv_problem(bench, case)
@@ -105,7 +121,7 @@ def test_conv_correlates_and_does_not_flip_the_kernel(backend, bench):
     bench.check_exactly(y, np.reshape([1245.5, 2356.5, 4578.5, 5689.5], (1, 2, 2, 1)))
 
 
-@pytest.mark.parametrize("name", ["first_layer", "wide_two_by_two"])
+@pytest.mark.parametrize("name", ["first_layer", "wide_two_by_two", "depthwise3_stride1"])
 def test_conv_gives_the_same_bits_every_time(backend, bench, name):
     case = CASES[name]
     x, w, dy = (bench.input(bench.normal(*s)) for s in (case.x_shape, case.w_shape, case.y_shape))

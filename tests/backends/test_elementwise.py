@@ -37,6 +37,11 @@ def test_activations_at_zero(backend, bench, function):
     check_activation(backend, bench, function, np.array([[0.0, -0.0, 2**-20, -(2**-20)]]))
 
 
+@pytest.mark.parametrize("function", ["relu6", "hardswish", "hardsigmoid"])
+def test_hard_activations_at_their_bends(backend, bench, function):
+    check_activation(backend, bench, function, np.add.outer([-(2**-10), 0, 2**-10], [-3, 3, 6]))
+
+
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_activations_far_from_zero(backend, bench, function):
     check_activation(backend, bench, function, np.array([[-1e4, -100, -20, 20, 100, 1e4]]))
@@ -83,6 +88,37 @@ def test_scale_and_add(backend, bench, shape):
     a, b = bench.normal(*shape), bench.normal(*shape)
     bench.check(backend.scale(bench.input(a), -0.3), -0.3 * a)
     bench.check(backend.add(bench.input(a), bench.input(b)), a + b)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=shape_name)
+def test_scale_channels_and_its_gradients(backend, bench, shape):
+    values = bench.normal(*shape), bench.normal(shape[-1]), bench.normal(*shape)
+    (x, w, dy), (y, dx, dw) = map(bench.input, values), oracle.scale_channels(*values)
+    bench.check(backend.scale_channels(x, w), y)
+    bench.check(backend.scale_channels_backward(dy, x, w, None), dx)
+    bench.check(backend.scale_channels_backward(dy, x, w, place := bench.place(shape[-1])), dx)
+    bench.check(place, dw)
+
+
+@pytest.mark.parametrize("by_channel", [False, True], ids=["by_value", "by_channel"])
+@pytest.mark.parametrize("shape", [*SHAPES, (2, 1, 1, 5)], ids=shape_name)
+def test_gate_and_its_gradients(backend, bench, shape, by_channel):
+    factors = (shape[0], shape[-1]) if by_channel else shape
+    values = bench.normal(*shape), bench.normal(*factors), bench.normal(*shape)
+    x, g, dy = map(bench.input, values)
+    found = backend.gate(x, g), *backend.gate_backward(dy, x, g)
+    for array, expected in zip(found, oracle.gate(*values), strict=True):
+        bench.check(array, expected)
+
+
+@pytest.mark.parametrize("widths", [[3], [1, 1], [8, 16], [5, 1, 8, 2]], ids=shape_name)
+@pytest.mark.parametrize("shape", [(1,), (7,), (3, 5, 4)], ids=shape_name)
+def test_concat_and_split(backend, bench, shape, widths):
+    parts = [bench.normal(*shape, width) for width in widths]
+    whole = np.concatenate(parts, axis=-1)
+    bench.check_exactly(backend.concat([bench.input(part) for part in parts]), whole)
+    for array, part in zip(backend.split(bench.input(whole), widths), parts, strict=True):
+        bench.check_exactly(array, part)
 
 
 def test_an_array_can_be_added_to_itself(backend, bench):

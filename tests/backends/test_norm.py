@@ -1,4 +1,4 @@
-"""The ops of batch normalisation, against the oracle."""
+"""The ops of normalisation, against the oracle."""
 
 import itertools
 
@@ -91,6 +91,43 @@ def test_one_sample_normalizes_to_beta_and_has_no_gradient(backend, bench):
     bench.check(backend.normalize(x, mean, variance, None, bench.input(beta), 0.1), [beta])
     dx = backend.normalize_backward(dy, x, mean, variance, None, 0.1, True, None, None)
     bench.check(dx, np.zeros((1, 5)), size=1)
+
+
+# (samples, pixels, channels, groups). One pixel and one group make a layer norm.
+GROUPS = [(1, 1, 1, 1), (70, 1, 40, 1), (9, 1, 3, 1), (3, 1, 1031, 1), (5, 1, 12, 3)]
+GROUPS += [(3, 35, 12, 4), (2, 9, 7, 7), (2, 20, 16, 1), (1, 4099, 6, 2)]
+
+
+def check_group_norm(backend, bench, sizes, mean, wanted=(True, True)):
+    (*shape, groups), channels = sizes, sizes[2]
+    x, dy = bench.normal(*shape, mean=mean, spread=2), bench.normal(*shape, mean=0.5)
+    gamma, beta = bench.normal(channels), bench.normal(channels)
+    expected = oracle.group_norm(x, groups, gamma, beta, dy, EPS)
+    x, gamma, beta, dy = map(bench.input, (x, gamma, beta, dy))
+    y, statistics = backend.group_norm(x, groups, gamma, beta, EPS)
+    places = [bench.place(channels) if want else None for want in wanted]
+    dx = backend.group_norm_backward(dy, x, groups, statistics, gamma, *places)
+    # Rounding a large mean to the backend's type moves every x̂ by that much.
+    slack = max(1, mean / 100)
+    for array, values in zip((y, dx, *places), expected, strict=True):
+        if array is not None:
+            bench.check(array, values, slack=slack, size=max(np.abs(values).max(), 1))
+
+
+@pytest.mark.parametrize("sizes", GROUPS, ids=shape_name)
+def test_group_norm_and_its_gradients(backend, bench, sizes):
+    check_group_norm(backend, bench, sizes, mean=1)
+
+
+@pytest.mark.parametrize("sizes", [(70, 1, 40, 1), (3, 35, 12, 4)], ids=shape_name)
+def test_group_norm_when_the_mean_dwarfs_the_spread(backend, bench, sizes):
+    check_group_norm(backend, bench, sizes, mean=1e4)
+
+
+@pytest.mark.parametrize("sizes", [(7, 1, 8, 1), (3, 5, 12, 4)], ids=shape_name)
+def test_group_norm_without_some_gradients(backend, bench, sizes):
+    for wanted in (False, False), (True, False), (False, True):
+        check_group_norm(backend, bench, sizes, 1, wanted)
 
 
 @pytest.mark.parametrize("count", [1, 7, 70_001])

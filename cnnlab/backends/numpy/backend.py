@@ -10,6 +10,7 @@ from cnnlab.backends.base import Backend
 from cnnlab.backends.block import Block, Fused
 from cnnlab.backends.numpy import (
     batch,
+    branches,
     conv,
     elementwise,
     fused,
@@ -17,6 +18,7 @@ from cnnlab.backends.numpy import (
     muon,
     norm,
     pool,
+    sample_norm,
     threads,
     update,
 )
@@ -77,6 +79,8 @@ class NumpyBackend(Backend):
     moments = staticmethod(norm.moments)
     normalize = staticmethod(norm.normalize)
     normalize_backward = staticmethod(norm.normalize_backward)
+    group_norm = staticmethod(sample_norm.group_norm)
+    group_norm_backward = staticmethod(sample_norm.group_norm_backward)
 
     activate = staticmethod(elementwise.activate)
     activate_backward = staticmethod(elementwise.activate_backward)
@@ -87,6 +91,13 @@ class NumpyBackend(Backend):
     product = staticmethod(elementwise.product)
     product_backward = staticmethod(elementwise.product_backward)
     dropout = staticmethod(elementwise.dropout)
+
+    scale_channels = staticmethod(branches.scale_channels)
+    scale_channels_backward = staticmethod(branches.scale_channels_backward)
+    gate = staticmethod(branches.gate)
+    gate_backward = staticmethod(branches.gate_backward)
+    concat = staticmethod(branches.concat)
+    split = staticmethod(branches.split)
 
     loss = staticmethod(loss.loss)
 

@@ -8,6 +8,7 @@ import numpy as np
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import scratch, winograd
 from cnnlab.backends.numpy.channels import channel_sums, in_each_channel
+from cnnlab.backends.numpy.grouped import Grouped
 from cnnlab.backends.numpy.im2col import Im2col
 from cnnlab.backends.numpy.threads import each_chunk, each_share, sum_chunks
 
@@ -34,6 +35,8 @@ class Convolution(Protocol):
 
 
 def choose(w: np.ndarray, geometry: Geometry, count: int) -> Convolution:
+    if not geometry.is_plain:
+        return Grouped(w, geometry)
     if winograd.wins(count, w, geometry):
         return winograd.Winograd(w, geometry, count)
     return Im2col(w, geometry)

@@ -4,7 +4,7 @@ from typing import assert_never
 
 import numpy as np
 
-from cnnlab.backends.numpy.elementwise import sigmoid
+from cnnlab.backends.numpy.activations import sigmoid
 from cnnlab.backends.types import LossKind, Tick
 
 

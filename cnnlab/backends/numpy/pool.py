@@ -135,7 +135,7 @@ def add_planes(planes: np.ndarray, geometry: Geometry, dx: np.ndarray) -> None:
     """The transpose of `_planes`: each cell of dx becomes the sum of its places in the planes."""
     planes = planes.reshape(*geometry.kernel, *planes.shape[1:])
     covered = extent(geometry)
-    if geometry.kernel == geometry.stride and geometry.padding == (0, 0):
+    if geometry.kernel == geometry.reach == geometry.stride and geometry.padding == (0, 0):
         height, width = geometry.input
         if covered[0] <= height and covered[1] <= width:  # each cell has one place at most
             if covered != geometry.input:

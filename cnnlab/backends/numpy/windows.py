@@ -8,7 +8,7 @@ from cnnlab.backends.numpy import scratch
 
 def extent(geometry: Geometry) -> Pair:
     """The height and width that the windows cover, padding included."""
-    (p, q), (r, s), (down, across) = geometry.output, geometry.kernel, geometry.stride
+    (p, q), (r, s), (down, across) = geometry.output, geometry.reach, geometry.stride
     return (p - 1) * down + r, (q - 1) * across + s
 
 
@@ -41,9 +41,16 @@ def padded(x: np.ndarray, geometry: Geometry, value: float = 0.0) -> np.ndarray:
 def windows(frame: np.ndarray, geometry: Geometry) -> np.ndarray:
     """A view (N, P, Q, R, S, C) of a contiguous, padded map: [n, p, q] is the window at (p, q)."""
     image, row, column, channel = frame.strides
-    down, across = geometry.stride
+    (down, across), (rows_apart, columns_apart) = geometry.stride, geometry.dilation
     shape = (len(frame), *geometry.output, *geometry.kernel, frame.shape[3])
-    strides = (image, row * down, column * across, row, column, channel)
+    strides = (
+        image,
+        row * down,
+        column * across,
+        row * rows_apart,
+        column * columns_apart,
+        channel,
+    )
     return np.ndarray(shape, frame.dtype, frame, strides=strides)
 
 

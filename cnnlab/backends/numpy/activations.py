@@ -1,0 +1,157 @@
+"""Each activation φ and its derivative φ′. The formulas stand with the layers.
+
+Those with many steps work in place, because a fresh array costs more than the arithmetic.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cnnlab.backends.numpy import scratch
+from cnnlab.backends.types import Function
+
+GELU_SCALE = math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715
+
+NORMAL_SERIES = (
+    7.97884941e-1,
+    3.63330844e-2,
+    -3.25947446e-5,
+    -5.53063167e-5,
+    3.96477313e-6,
+    -1.32266276e-7,
+    1.75627733e-9,
+)
+"""NumPy has no erf. But the usual GELU's gate, with these seven terms in place of its two, is the
+normal distribution's Φ to within 3·10⁻⁸. They were fitted to make that largest error smallest."""
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def apply(function: Function, x: np.ndarray, slope: float, out: np.ndarray) -> None:
+    """out = φ(x). They may be the same array."""
+    formulas: dict[str, Callable[[], object]] = {
+        # clip is twice as fast as maximum(x, 0), whose loop for a scalar is not vectorised.
+        "relu": lambda: x.clip(0, np.inf, out=out),
+        "leaky_relu": lambda: np.add(x.clip(0, np.inf), slope * x.clip(-np.inf, 0), out=out),
+        "relu6": lambda: x.clip(0, 6, out=out),
+        "gelu": lambda: np.multiply(x, _gelu_gate(x), out=out),
+        "exact_gelu": lambda: np.multiply(x, _normal_share(x), out=out),
+        "silu": lambda: np.divide(x, _one_over_sigmoid(x), out=out),
+        "hardswish": lambda: np.multiply(x, _hardsigmoid(x, scratch.empty_like(x)), out=out),
+        "sigmoid": lambda: np.divide(1, _one_over_sigmoid(x), out=out),
+        "hardsigmoid": lambda: _hardsigmoid(x, out),
+        "tanh": lambda: np.tanh(x, out=out),
+    }
+    formulas[function]()
+
+
+def derivative(function: Function, kept: np.ndarray, slope: float) -> np.ndarray:
+    """φ′, from y where KEEPS_OUTPUT says so and otherwise from x. True stands for 1."""
+    formulas: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "relu": lambda y: y > 0,
+        "leaky_relu": lambda x: (x > 0) + (x <= 0) * x.dtype.type(slope),
+        "relu6": lambda x: _between(x, 0, 6),
+        "gelu": _gelu_slope,
+        "exact_gelu": _exact_gelu_slope,
+        "silu": _silu_slope,
+        "hardswish": _hardswish_slope,
+        "sigmoid": lambda y: y * (1 - y),
+        "hardsigmoid": lambda x: _between(x, -3, 3) * x.dtype.type(1 / 6),
+        "tanh": lambda y: 1 - y * y,
+    }
+    return formulas[function](kept)
+
+
+def sigmoid(x: np.ndarray) -> np.ndarray:
+    """1 / (1 + e⁻ˣ). Where e⁻ˣ overflows the result is 0, as it should be."""
+    return 1 / _one_over_sigmoid(x)
+
+
+def _one_over_sigmoid(x: np.ndarray) -> np.ndarray:
+    result = np.negative(x, out=scratch.empty_like(x))
+    np.exp(result, out=result)
+    result += 1
+    return result
+
+
+def _silu_slope(x: np.ndarray) -> np.ndarray:
+    """σ (1 + x (1 − σ))"""
+    share = _one_over_sigmoid(x)
+    np.divide(1, share, out=share)
+    slope = np.subtract(1, share, out=scratch.empty_like(x))
+    slope *= x
+    slope += 1
+    slope *= share
+    return slope
+
+
+def _between(x: np.ndarray, low: float, high: float) -> np.ndarray:
+    inside = x > low
+    inside &= x < high
+    return inside
+
+
+def _hardsigmoid(x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    np.multiply(x, 1 / 6, out=out)
+    out += 0.5
+    return out.clip(0, 1, out=out)
+
+
+def _hardswish_slope(x: np.ndarray) -> np.ndarray:
+    slope = np.multiply(x, 1 / 3, out=scratch.empty_like(x))
+    slope += 0.5
+    slope *= _between(x, -3, 3)
+    slope += x >= 3
+    return slope
+
+
+def _tanh_gate(x: np.ndarray, series: Sequence[float]) -> np.ndarray:
+    """½ + ½ tanh u, where u = series₀ x + series₁ x³ + series₂ x⁵ + …, by Horner's rule."""
+    square = np.square(x, out=scratch.empty_like(x))
+    gate = np.multiply(square, series[-1], out=scratch.empty_like(x) if series[2:] else square)
+    for term in series[-2:0:-1]:
+        gate += term
+        gate *= square
+    gate += series[0]
+    gate *= x
+    np.tanh(gate, out=gate)
+    gate *= 0.5
+    gate += 0.5
+    return gate
+
+
+def _gelu_gate(x: np.ndarray) -> np.ndarray:
+    """g, with u = √(2/π) (x + 0.044715 x³): the share of x that passes."""
+    return _tanh_gate(x, (GELU_SCALE, GELU_SCALE * GELU_CUBIC))
+
+
+def _gelu_slope(x: np.ndarray) -> np.ndarray:
+    """(x g)′ = g + x g′ = g (1 + 2 u′ x (1 − g))"""
+    gate, slope = _gelu_gate(x), np.square(x, out=scratch.empty_like(x))
+    slope *= 6 * GELU_SCALE * GELU_CUBIC
+    slope += 2 * GELU_SCALE
+    slope *= x
+    slope *= np.subtract(1, gate, out=scratch.empty_like(x))
+    slope += 1
+    slope *= gate
+    return slope
+
+
+def _normal_share(x: np.ndarray) -> np.ndarray:
+    """Φ(x). Float64 is for checking gradients, so it takes Python's slow but exact function."""
+    if x.dtype == np.float64:
+        return _erfc(x / -math.sqrt(2)) / 2
+    return _tanh_gate(x, NORMAL_SERIES)
+
+
+def _exact_gelu_slope(x: np.ndarray) -> np.ndarray:
+    """Φ(x) + x e^(−x²/2) / √(2π)"""
+    slope = np.square(x, out=scratch.empty_like(x))
+    slope *= -0.5
+    np.exp(slope, out=slope)
+    slope *= x
+    slope *= 1 / math.sqrt(2 * math.pi)
+    slope += _normal_share(x)
+    return slope
