@@ -13,15 +13,6 @@ __device__ __forceinline__ bool is_whole(const void* run, int count) {
     return count >= RUN && (unsigned long long)run % 16 == 0;
 }
 
-__device__ __forceinline__ void load_four_floats(float* values, const float* memory) {
-    float4 v = *(const float4*)memory;
-    values[0] = v.x, values[1] = v.y, values[2] = v.z, values[3] = v.w;
-}
-
-__device__ __forceinline__ void store_four_floats(float* memory, const float* values) {
-    *(float4*)memory = make_float4(values[0], values[1], values[2], values[3]);
-}
-
 // Past the edge, the values are 0.
 __device__ __forceinline__ void load_run(float* values, const float* memory, int count) {
     if (is_whole(memory, count)) {

@@ -17,15 +17,7 @@
 // d = x − the channel's first value.
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) distance_sums(
     const real* __restrict__ x, float* __restrict__ partial, int pixels, int channels) {
-    int c = my_channel();
-    Sums sums{};
-    if (c < channels) {
-        Values origin = load(x + c);
-        for_my_rows(pixels, [&](int pixel) {
-            add_distances(sums, load(x + pixel * channels + c), origin);
-        });
-    }
-    write_partial(sums, partial, channels);
+    write_partial(sum_distances(x, pixels, channels), partial, channels);
 }
 
 // ---- Forward. The parameters from `partial` to `momentum` are those of find_moments. ----

@@ -5,17 +5,6 @@
 #include "functions.cuh"
 #include "slices.cuh"
 
-// Adds a pixel to Σ d and Σ d², from which the mean and the variance follow. d = x − origin, and
-// with the channel's first value as the origin it stays small even if the mean dwarfs the spread.
-__device__ __forceinline__ void add_distances(Sums& sums, const Values& x, const Values& origin) {
-#pragma unroll
-    for (int j = 0; j < WIDTH; j++) {
-        float d = x[j] - origin[j];
-        sums.first[j] += d;
-        sums.second[j] += d * d;
-    }
-}
-
 // Those of a thread's channels. The variance is the biased one.
 struct Moments {
     Values mean, variance;
@@ -115,13 +104,7 @@ __device__ __forceinline__ Sums finish_sums(
         sums = read_partial(partial, parts, channels);
     else if (dbeta)
         sums = sum_over_block(my_channel() < channels ? first_pass() : Sums{});
-    int c = my_channel();
-    if (c >= channels || first_row() > 0) return sums;
-#pragma unroll
-    for (int j = 0; j < WIDTH; j++) {
-        if (dbeta) dbeta[c + j] = sums.first[j];
-        if (dgamma) dgamma[c + j] = sums.second[j];
-    }
+    store_sums(sums, dbeta, dgamma, channels);
     return sums;
 }
 

@@ -46,6 +46,7 @@ __device__ inline int thread_index() { return blockIdx.x * blockDim.x + threadId
 // Whether `a` replaces `b` in a search for the first largest value. NaN wins, so that it travels.
 __device__ inline bool beats(float a, float b) { return !(a <= b) & (b == b); }
 
+__device__ inline float square(float x) { return x * x; }
 __device__ inline float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 // keep · *old + take · value. What is not kept is not read, as it may hold anything.

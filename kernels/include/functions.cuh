@@ -2,21 +2,37 @@
 #pragma once
 #include "common.cuh"
 
-enum Function { RELU, LEAKY_RELU, GELU, SIGMOID, TANH, IDENTITY };
+enum Function {
+    RELU, LEAKY_RELU, GELU, SIGMOID, TANH, RELU6, EXACT_GELU, SILU, HARDSWISH, HARDSIGMOID,
+    IDENTITY  // the last
+};
 
-// gelu(x) = x g, with the gate g = ½ (1 + tanh u) and u = √(2/π) (x + 0.044715 x³)
+constexpr float LOG2_E = 1.4426950409f;  // eˣ = 2^(x · LOG2_E)
+
+// 1 / (1 + 2ᵖ). A GPU has an instruction for 2ˣ and one for 1 / x, so this is far cheaper than
+// `sigmoid` or tanhf. Its instruction for tanh would be cheaper still, but has only 11 right bits.
+__device__ inline float soft_step(float p) { return __fdividef(1.0f, 1.0f + exp2f(p)); }
+
+// Four of the functions are x times a gate between 0 and 1.
+//
+// gelu's is ½ (1 + tanh u) = 1 / (1 + e⁻²ᵘ), with u = √(2/π) (x + 0.044715 x³).
 constexpr float ROOT_2_OVER_PI = 0.7978845608f;
 constexpr float CUBIC = 0.044715f;
 
-// The gate is also 1 / (1 + e⁻²ᵘ). A GPU has an instruction for 2ˣ and one for 1 / x, so this is
-// far cheaper than tanhf. Its instruction for tanh would be cheaper still, but has only 11 right
-// bits.
 __device__ inline float gelu_gate(float x) {
-    constexpr float TO_POWER = -2.0f * ROOT_2_OVER_PI * 1.4426950409f;  // the last is 1 / ln 2
-    return __fdividef(1.0f, 1.0f + exp2f(x * (TO_POWER + TO_POWER * CUBIC * (x * x))));
+    constexpr float TO_POWER = -2.0f * ROOT_2_OVER_PI * LOG2_E;
+    return soft_step(x * (TO_POWER + TO_POWER * CUBIC * (x * x)));
 }
 
-// φ(x). All threads take the same branch, so the switch costs little.
+// exact_gelu's is Φ(x) = ½ (1 + erf(x / √2)), silu's the sigmoid, and hardswish's the hardsigmoid.
+__device__ inline float exact_gelu_gate(float x) { return 0.5f + 0.5f * erff(x * 0.7071067812f); }
+__device__ inline float silu_gate(float x) { return soft_step(x * -LOG2_E); }
+
+// fminf and fmaxf would turn NaN into a number.
+__device__ inline float relu6(float x) { return x < 0.0f ? 0.0f : x > 6.0f ? 6.0f : x; }
+__device__ inline float hardsigmoid(float x) { return relu6(x + 3.0f) * (1.0f / 6.0f); }
+
+// φ(x). Each caller knows the function when it is compiled, so the switch costs nothing.
 __device__ inline float value_of(Function function, float x, float slope) {
     switch (function) {
         case RELU: return x < 0.0f ? 0.0f : x;  // fmaxf would turn NaN into 0
@@ -24,12 +40,17 @@ __device__ inline float value_of(Function function, float x, float slope) {
         case GELU: return x * gelu_gate(x);
         case SIGMOID: return sigmoid(x);
         case TANH: return tanhf(x);
+        case RELU6: return relu6(x);
+        case EXACT_GELU: return x * exact_gelu_gate(x);
+        case SILU: return x * silu_gate(x);
+        case HARDSWISH: return x * hardsigmoid(x);
+        case HARDSIGMOID: return hardsigmoid(x);
         case IDENTITY: return x;
     }
     no_such_case();
 }
 
-// φ′(x). `kept` is x for leaky_relu and gelu, and φ(x) for the others.
+// φ′(x). `kept` is φ(x) for relu, sigmoid and tanh, and x for the others.
 __device__ inline float derivative_of(Function function, float kept, float slope) {
     switch (function) {
         case RELU: return kept > 0.0f ? 1.0f : 0.0f;
@@ -41,6 +62,18 @@ __device__ inline float derivative_of(Function function, float kept, float slope
         }
         case SIGMOID: return kept * (1.0f - kept);
         case TANH: return 1.0f - kept * kept;
+        case RELU6: return kept > 0.0f && kept < 6.0f ? 1.0f : 0.0f;
+        case EXACT_GELU: {  // Φ + x e^(−x²/2) / √(2π)
+            float density = 0.5f * ROOT_2_OVER_PI * exp2f(-0.5f * LOG2_E * (kept * kept));
+            return exact_gelu_gate(kept) + kept * density;
+        }
+        case SILU: {
+            float g = silu_gate(kept);
+            return g * (1.0f + kept * (1.0f - g));
+        }
+        case HARDSWISH:
+            return kept <= -3.0f ? 0.0f : kept >= 3.0f ? 1.0f : kept * (1.0f / 3.0f) + 0.5f;
+        case HARDSIGMOID: return fabsf(kept) < 3.0f ? 1.0f / 6.0f : 0.0f;
         case IDENTITY: return 1.0f;
     }
     no_such_case();
@@ -52,6 +85,11 @@ __device__ inline float derivative_at(Function function, float x, float slope) {
         case RELU:  // x and φ(x) are positive together
         case LEAKY_RELU:
         case GELU:
+        case RELU6:
+        case EXACT_GELU:
+        case SILU:
+        case HARDSWISH:
+        case HARDSIGMOID:
         case IDENTITY: return derivative_of(function, x, slope);
         case SIGMOID:
         case TANH: return derivative_of(function, value_of(function, x, slope), slope);

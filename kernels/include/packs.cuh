@@ -17,17 +17,29 @@ struct Pack {
     __device__ float operator[](int j) const { return values[j]; }
 };
 
-// `size` is 1, or PACK at an address that is a multiple of 16.
+// `size` is 1, 4 or PACK, at an address that is a multiple of the pack's bytes.
 template <int size>
 __device__ __forceinline__ Pack<size> load_pack(const real* memory) {
     Pack<size> pack;
     if constexpr (size == 1) {
         pack[0] = to_float(*memory);
     } else if constexpr (size == 4) {
-        float4 v = *(const float4*)memory;
-        pack[0] = v.x, pack[1] = v.y, pack[2] = v.z, pack[3] = v.w;
+        load_four_reals(pack.values, memory);
     } else {
         load_eight(pack.values, memory);
+    }
+    return pack;
+}
+
+// The same for parameters, which are float32 in every precision.
+template <int size>
+__device__ __forceinline__ Pack<size> load_floats(const float* memory) {
+    Pack<size> pack;
+    if constexpr (size == 1) {
+        pack[0] = *memory;
+    } else {
+#pragma unroll
+        for (int j = 0; j < size; j += 4) load_four_floats(pack.values + j, memory + j);
     }
     return pack;
 }
@@ -37,7 +49,7 @@ __device__ __forceinline__ void store_pack(real* memory, const Pack<size>& pack)
     if constexpr (size == 1)
         *memory = to_real(pack[0]);
     else if constexpr (size == 4)
-        *(float4*)memory = make_float4(pack[0], pack[1], pack[2], pack[3]);
+        store_four_reals(memory, pack.values);
     else
         store_eight(memory, pack.values);
 }

@@ -17,6 +17,16 @@
 #define REAL REAL_FP32
 #endif
 
+// From or to an address that is a multiple of 16.
+__device__ __forceinline__ void load_four_floats(float* values, const float* memory) {
+    float4 v = *(const float4*)memory;
+    values[0] = v.x, values[1] = v.y, values[2] = v.z, values[3] = v.w;
+}
+
+__device__ __forceinline__ void store_four_floats(float* memory, const float* values) {
+    *(float4*)memory = make_float4(values[0], values[1], values[2], values[3]);
+}
+
 #if REAL == REAL_FP32
 
 using real = float;
@@ -24,7 +34,15 @@ using real = float;
 __device__ __forceinline__ float to_float(real x) { return x; }
 __device__ __forceinline__ real to_real(float x) { return x; }
 
-// Eight neighbours, from or to an address that is a multiple of 16.
+// Four or eight neighbours, from or to an address that is a multiple of 16.
+__device__ __forceinline__ void load_four_reals(float* values, const real* memory) {
+    load_four_floats(values, memory);
+}
+
+__device__ __forceinline__ void store_four_reals(real* memory, const float* values) {
+    store_four_floats(memory, values);
+}
+
 __device__ __forceinline__ void load_eight(float* values, const real* memory) {
     float4 a = ((const float4*)memory)[0], b = ((const float4*)memory)[1];
     values[0] = a.x, values[1] = a.y, values[2] = a.z, values[3] = a.w;
@@ -60,6 +78,17 @@ __device__ __forceinline__ float2 unpack_pair(unsigned pair) {
 
 __device__ __forceinline__ float to_float(real x) { return unpack_pair(x.bits).x; }
 __device__ __forceinline__ real to_real(float x) { return {(unsigned short)pack_pair(x, 0.0f)}; }
+
+// Four neighbours, from or to an address that is a multiple of 8.
+__device__ __forceinline__ void load_four_reals(float* values, const real* memory) {
+    uint2 pairs = *(const uint2*)memory;
+    float2 a = unpack_pair(pairs.x), b = unpack_pair(pairs.y);
+    values[0] = a.x, values[1] = a.y, values[2] = b.x, values[3] = b.y;
+}
+
+__device__ __forceinline__ void store_four_reals(real* memory, const float* values) {
+    *(uint2*)memory = make_uint2(pack_pair(values[0], values[1]), pack_pair(values[2], values[3]));
+}
 
 // Eight neighbours, from or to an address that is a multiple of 16.
 __device__ __forceinline__ void load_eight(float* values, const real* memory) {

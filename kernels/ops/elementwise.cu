@@ -3,16 +3,22 @@
 #include "packs.cuh"
 #include "random.cuh"
 
-// ReLU is so cheap that choosing the function anew for each value would cost more than it does.
+// Calls visit(function, j) for each j of a pack. Choosing the function anew for each value would
+// cost more than most functions do. Unrolled, the outer loop has a copy of the inner one for each.
+template <class Visit>
+__device__ __forceinline__ void for_my_values(Function function, Visit visit) {
+#pragma unroll
+    for (int number = 0; number <= IDENTITY; number++) {
+        if (number != function) continue;
+#pragma unroll
+        for (int j = 0; j < PACK; j++) visit((Function)number, j);
+    }
+}
+
 extern "C" __global__ void activate(
     Function function, const real* __restrict__ x, real* __restrict__ y, float slope, int count) {
     auto v = load_mine(x, count);
-    if (function == RELU) {
-        for (int j = 0; j < PACK; j++) v[j] = value_of(RELU, v[j], slope);
-    } else {
-#pragma unroll
-        for (int j = 0; j < PACK; j++) v[j] = value_of(function, v[j], slope);
-    }
+    for_my_values(function, [&](Function phi, int j) { v[j] = value_of(phi, v[j], slope); });
     store_mine(y, count, v);
 }
 
@@ -20,12 +26,8 @@ extern "C" __global__ void activate_backward(
     Function function, const real* __restrict__ dy, const real* __restrict__ kept,
     real* __restrict__ dx, float slope, int count) {
     auto gradient = load_mine(dy, count), v = load_mine(kept, count);
-    if (function == RELU) {
-        for (int j = 0; j < PACK; j++) gradient[j] *= derivative_of(RELU, v[j], slope);
-    } else {
-#pragma unroll
-        for (int j = 0; j < PACK; j++) gradient[j] *= derivative_of(function, v[j], slope);
-    }
+    for_my_values(function,
+                  [&](Function phi, int j) { gradient[j] *= derivative_of(phi, v[j], slope); });
     store_mine(dx, count, gradient);
 }
 
@@ -43,17 +45,25 @@ extern "C" __global__ void add(
     store_mine(y, count, sum);
 }
 
+extern "C" __global__ void multiply(
+    const real* __restrict__ a, const real* __restrict__ b, real* __restrict__ y, int count) {
+    auto v = load_mine(a, count), other = load_mine(b, count);
+    for (int j = 0; j < PACK; j++) v[j] *= other[j];
+    store_mine(y, count, v);
+}
+
 // Keeps a value, times `gain`, if its random bits reach the threshold. A sample has `width` values.
+// With `whole_samples` they all take the bits of the first.
 extern "C" __global__ void dropout(
     const real* __restrict__ x, real* __restrict__ y, const Tick* __restrict__ clock,
-    unsigned key, unsigned threshold, float gain, Divisor width, int count) {
+    unsigned key, unsigned threshold, float gain, bool whole_samples, Divisor width, int count) {
     unsigned epoch_key = random_bits(key, clock->epoch);
     auto v = load_mine(x, count);
 #pragma unroll
     for (int j = 0; j < PACK; j++) {
         int i = first_of_mine() + j;
         unsigned sample_key = random_bits(epoch_key, clock->position + i / width);
-        v[j] *= random_bits(sample_key, i % width) >= threshold ? gain : 0.0f;
+        v[j] *= random_bits(sample_key, whole_samples ? 0 : i % width) >= threshold ? gain : 0.0f;
     }
     store_mine(y, count, v);
 }

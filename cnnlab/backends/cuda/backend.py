@@ -17,6 +17,8 @@ from cnnlab.backends.cuda.fused.choose import fused_kernels
 from cnnlab.backends.cuda.fused.guarded import Guarded
 from cnnlab.backends.cuda.ops import (
     batch,
+    channels,
+    concat,
     elementwise,
     loss,
     loss_scale,
@@ -24,6 +26,7 @@ from cnnlab.backends.cuda.ops import (
     norm,
     own_layers,
     pool,
+    sample_norm,
     update,
 )
 from cnnlab.backends.cuda.runtime.device import Device
@@ -140,6 +143,17 @@ class CudaBackend(Backend):
     blend = _with_gpu(norm.blend)
     normalize = _with_gpu(norm.normalize)
     normalize_backward = _with_gpu(norm.normalize_backward)
+
+    group_norm = _with_gpu(sample_norm.group_norm)
+    group_norm_backward = _with_gpu(sample_norm.group_norm_backward)
+
+    scale_channels = _with_gpu(channels.scale_channels)
+    scale_channels_backward = _with_gpu(channels.scale_channels_backward)
+    gate = _with_gpu(channels.gate)
+    gate_backward = _with_gpu(channels.gate_backward)
+
+    split = _with_gpu(concat.split)
+    concat = _with_gpu(concat.concat)
 
     activate = _with_gpu(elementwise.activate)
     activate_backward = _with_gpu(elementwise.activate_backward)

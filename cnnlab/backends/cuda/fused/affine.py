@@ -6,10 +6,11 @@ import numpy as np
 
 from cnnlab.backends.block import AffineBlock, Fused
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
-from cnnlab.backends.cuda.fused.slices import Slices, pool_constants
+from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.ops.elementwise import activate_backward
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.slices import Slices
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import KEEPS_OUTPUT, Function
 

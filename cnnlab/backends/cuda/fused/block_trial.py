@@ -25,7 +25,7 @@ from cnnlab.backends.block import (
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.fused.choose import fused_kernels
-from cnnlab.backends.cuda.fused.slices import pool_constants
+from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
@@ -39,6 +39,9 @@ _MAP = (27, 31)
 _POOL = Geometry.of(_MAP, (2, 3), (2, 3), "valid")
 _OVERLAPPING = Geometry.of(_MAP, (3, 3), (2, 2), (1, 1))
 _ONE_CELL = Geometry.of(_MAP, (1, 1), (1, 1), "valid")
+
+# Their bends lie at ±3 or 6, which a norm's output reaches only with a larger γ.
+_GAINS: dict[Function | None, int] = {"relu6": 4, "hardswish": 4, "hardsigmoid": 4}
 
 _NAMES = {
     AffineBlock: "affine",
@@ -129,6 +132,7 @@ class BlockTrial:
         rng, channels = np.random.default_rng(0), self.channels
         signs = np.array([rng.choice([-1, 1], channels) for _ in range(3)] + [[1] * channels])
         values = (rng.uniform(0.5, 1, signs.shape) * signs).astype(np.float32)
+        values[0] *= _GAINS.get(self.variant.function, 1)
         gamma, beta, mean, variance = (ops.upload(row.astype(ops.dtype)) for row in values)
         frozen = self.mode == "frozen"
         dgamma, dbeta = (None if frozen else ops.zeros((channels,)) for _ in range(2))

@@ -7,8 +7,8 @@ from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.affine import FusedActivation, FusedPool
 from cnnlab.backends.cuda.fused.norm import FusedNorm
 from cnnlab.backends.cuda.fused.pool_norm import FusedPoolNorm
+from cnnlab.backends.cuda.fused.pools import lies_apart
 from cnnlab.backends.cuda.fused.residual import FusedNormAdd
-from cnnlab.backends.cuda.fused.slices import lies_apart
 from cnnlab.backends.geometry import Geometry
 
 _MOST_CELLS = 255  # of a window: winners.cuh numbers them in a byte, and needs one number more

@@ -13,11 +13,12 @@ import numpy as np
 
 from cnnlab.backends.block import Fused, NormBlock
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
-from cnnlab.backends.cuda.fused.slices import Slices, pool_constants
+from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.ops.elementwise import fixed_function
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.real import FP32
+from cnnlab.backends.cuda.runtime.slices import Slices
 
 SMALL_MAP = 2048
 """Up to this many pixels in a batch, one block for each slice makes both backward passes."""

@@ -9,9 +9,9 @@ import numpy as np
 from cnnlab.backends.block import NormBlock, PoolNormBlock
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.norm import FindMoments, FusedNorm, Saved
-from cnnlab.backends.cuda.fused.slices import Slices
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.slices import Slices
 
 
 class FusedPoolNorm(FusedNorm):

@@ -11,8 +11,8 @@ from typing import Any
 from cnnlab.backends.block import Fused, NormBlock, ResidualBlock
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.norm import FusedNorm, Saved
-from cnnlab.backends.cuda.fused.slices import Slices
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.slices import Slices
 
 
 class FusedNormAdd(Fused):

@@ -61,6 +61,12 @@ def add(gpu: Gpu, a: DeviceArray, b: DeviceArray) -> DeviceArray:
     return y
 
 
+def multiply(gpu: Gpu, a: DeviceArray, b: DeviceArray) -> DeviceArray:
+    y = gpu.empty_real(a.shape)
+    gpu.launch("elementwise.multiply", _per_pack(gpu, a.size), a, b, y, a.size)
+    return y
+
+
 def product(gpu: Gpu, x: DeviceArray, group: int) -> DeviceArray:
     y = gpu.empty_real((*x.shape[:-1], x.shape[-1] // group))
     gpu.launch("elementwise.product", per_value(y.size), x, y, group, y.size)
@@ -73,10 +79,13 @@ def product_backward(gpu: Gpu, dy: DeviceArray, x: DeviceArray, group: int) -> D
     return dx
 
 
-def dropout(gpu: Gpu, x: DeviceArray, rate: float, key: int, clock: DeviceArray) -> DeviceArray:
+def dropout(
+    gpu: Gpu, x: DeviceArray, rate: float, key: int, clock: DeviceArray, whole_samples: bool = False
+) -> DeviceArray:
     y, grid = gpu.empty_real(x.shape), _per_pack(gpu, x.size)
     threshold, gain, width = int(rate * 2**32), 1 / (1 - rate), prod(x.shape[1:])
-    gpu.launch("elementwise.dropout", grid, x, y, clock, key, threshold, gain, width, x.size)
+    settings = key, threshold, gain, whole_samples, width
+    gpu.launch("elementwise.dropout", grid, x, y, clock, *settings, x.size)
     return y
 
 

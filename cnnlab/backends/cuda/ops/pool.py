@@ -1,12 +1,17 @@
 """Max and average pooling (kernels/ops/pool.cu)."""
 
+from math import prod
+
 import numpy as np
 
+from cnnlab.backends.cuda.ops import channels
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import per_value
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
+
+_MOST_CELLS = 64  # that one thread should add up, if their window is the whole map
 
 
 def max_pool(gpu: Gpu, x: DeviceArray, geometry: Geometry) -> tuple[DeviceArray, DeviceArray]:
@@ -27,6 +32,8 @@ def max_pool_backward(
 
 def avg_pool(gpu: Gpu, x: DeviceArray, geometry: Geometry) -> DeviceArray:
     g = pool_window(x, geometry)
+    if _is_a_large_map(geometry):
+        return channels.average(gpu, x).reshape(g.y_shape)
     y = gpu.empty_real(g.y_shape)
     gpu.launch("pool.avg_pool", per_value(y.size), x, y, g)
     return y
@@ -34,11 +41,20 @@ def avg_pool(gpu: Gpu, x: DeviceArray, geometry: Geometry) -> DeviceArray:
 
 def avg_pool_backward(gpu: Gpu, dy: DeviceArray, geometry: Geometry) -> DeviceArray:
     g = pool_window(dy, geometry)
+    if _is_a_large_map(geometry):
+        return channels.average_backward(gpu, dy, g.H, g.W)
     dx = gpu.empty_real(g.x_shape)
     gpu.launch("pool.avg_pool_backward", per_value(dx.size), dy, dx, g)
     return dx
 
 
 def pool_window(images: DeviceArray, geometry: Geometry) -> Window:
-    channels = images.shape[-1]
-    return Window.of(geometry, len(images), channels, channels)
+    if not geometry.is_plain:
+        raise ValueError(f"a pool has only plain windows, not {geometry}")
+    return Window.of(geometry, len(images), images.shape[-1], images.shape[-1])
+
+
+def _is_a_large_map(geometry: Geometry) -> bool:
+    """Whether its only window is all of one, as in a gate. A thread a value would leave few."""
+    is_whole = geometry == Geometry.of(geometry.input, geometry.input, geometry.stride, "valid")
+    return is_whole and prod(geometry.input) > _MOST_CELLS

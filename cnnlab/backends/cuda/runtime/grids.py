@@ -34,14 +34,19 @@ def per_four(count: int) -> Grid:
     return per_value(ceil_div(count, 4))
 
 
-def per_row(rows: int) -> Grid:
-    """A warp for each row (rows.cuh)."""
-    return Grid((ceil_div(rows, BLOCK // WARP), 1, 1), (WARP, BLOCK // WARP, 1))
+def per_row(rows: int, team: int = WARP) -> Grid:
+    """A team of threads for each row (rows.cuh)."""
+    return Grid((ceil_div(rows, BLOCK // team), 1, 1), (team, BLOCK // team, 1))
+
+
+def team_for(count: int) -> int:
+    """The smallest team with that many members, or else the largest."""
+    return min(_power_of_two(count), WARP)
 
 
 def all_rows(rows: int, columns: int) -> Grid:
     """One block for all rows (rows.cuh), with the largest teams that leave no row waiting."""
-    team = min(_power_of_two(columns), WARP, max(_MOST_THREADS // _power_of_two(rows), 1))
+    team = min(team_for(columns), max(_MOST_THREADS // _power_of_two(rows), 1))
     threads = min(ceil_div(max(rows, 1) * team, WARP) * WARP, _MOST_THREADS)
     return Grid((1, 1, 1), (team, threads // team, 1))
 
@@ -64,11 +69,11 @@ def whole_columns(rows: int, columns: int) -> Grid:
     return Grid((ceil_div(columns, width), 1, 1), (width, BLOCK // width, 1))
 
 
-def down_slices(rows: int, channels: int, width: int, blocks: int) -> Grid:
+def down_slices(rows: int, channels: int, width: int, blocks: int, samples: int = 1) -> Grid:
     """About that many blocks at most, whose threads take `width` channels each (slices.cuh)."""
     across, height = ceil_div(channels, SLICE), BLOCK * width // SLICE
-    down = max(min(ceil_div(rows, height), blocks // across), 1)
-    return Grid((across, down, 1), (SLICE // width, height, 1))
+    down = max(min(ceil_div(rows, height), blocks // (across * max(samples, 1))), 1)
+    return Grid((across, down, samples), (SLICE // width, height, 1))
 
 
 def _power_of_two(count: int) -> int:

@@ -29,7 +29,7 @@ RESIDUAL = NORM._replace(residual=True)
 FAULTS = {
     "pool_forward": (POOL, "best.y[j] > 0.0f", "best.y[j] >= 0.0f"),
     "pool_backward": (POOL, "winners, pixel, c, g));", "winners, pixel & ~1, c, g));"),
-    "distance_sums": (NORM, "origin = load(x + c)", "origin = load(x + channels + c)"),
+    "distance_sums": (NORM, "load(x + my_start(", "load(x + channels + my_start("),
     "norm_forward": (NORM, "v * unbiased", "v"),
     "norm_pool_forward": (NORM_POOL, "(winning_x + i, best.x)", "(winning_x + i, best.y)"),
     "norm_gradient_sums": (NORM, "sums = gradient_sums<PHI>", "sums = gradient_sums<IDENTITY>"),

@@ -1,8 +1,10 @@
-// How the fused kernels share out a matrix (pixels, channels).
+// How a kernel that keeps something for each channel shares out a matrix (pixels, channels).
 //
 // A block takes a slice of 32 channels. Each of its threads keeps to a few neighbouring channels,
 // which it loads in one access, and walks down the rows (columns.cuh). So it works out those
 // channels' constants once, and sums over its rows in registers.
+//
+// Where each sample is a matrix of its own, blockIdx.z says which. Otherwise that is 0.
 #pragma once
 #include "columns.cuh"
 #include "packs.cuh"
@@ -42,10 +44,42 @@ __device__ __forceinline__ void for_my_rows(int rows, Visit visit) {
     for (; row < rows; row += step) visit(row);
 }
 
-// Batch normalisation always sums two things over a channel's pixels.
+// Where this thread's channels are in the first row of its matrix.
+__device__ inline int my_start(int rows, int channels) {
+    return blockIdx.z * rows * channels + my_channel();
+}
+
+// Calls visit(i) with the index of this thread's channels in each of its rows.
+template <class Visit>
+__device__ __forceinline__ void for_my_places(int rows, int channels, Visit visit) {
+    int start = my_start(rows, channels);
+    for_my_rows(rows, [&](int row) { visit(start + row * channels); });
+}
+
+// A normalisation always sums two things over a channel's pixels.
 struct Sums {
     Values first, second;
 };
+
+// Adds a pixel to Σ d and Σ d², from which the mean and the variance follow. d = x − origin, and
+// with the channel's first value as the origin it stays small even if the mean dwarfs the spread.
+__device__ __forceinline__ void add_distances(Sums& sums, const Values& x, const Values& origin) {
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        float d = x[j] - origin[j];
+        sums.first[j] += d;
+        sums.second[j] += d * d;
+    }
+}
+
+// This thread's share of those sums.
+__device__ __forceinline__ Sums sum_distances(const real* x, int rows, int channels) {
+    Sums sums{};
+    if (my_channel() >= channels) return sums;
+    Values origin = load(x + my_start(rows, channels));
+    for_my_places(rows, channels, [&](int i) { add_distances(sums, load(x + i), origin); });
+    return sums;
+}
 
 // Σ over the rows of term(row, which of the two sums, channel in the slice), for this thread's
 // channels. Every thread of the block must call it, and only once.
@@ -85,15 +119,15 @@ __device__ __forceinline__ Sums sum_over_block(Sums mine) {
         DOWN, [](int row, int which, int channel) { return all[row][which * SLICE + channel]; });
 }
 
-// Writes that as the block's row of partial (gridDim.y, 2, channels).
+// Writes that as the block's row of partial (gridDim.z, gridDim.y, 2, channels).
 __device__ __forceinline__ void write_partial(Sums mine, float* partial, int channels) {
     Sums sums = sum_over_block(mine);
-    int c = my_channel();
+    int c = my_channel(), part = blockIdx.z * gridDim.y + blockIdx.y;
     if (c >= channels || threadIdx.y > 0) return;
 #pragma unroll
     for (int j = 0; j < WIDTH; j++) {
-        partial[2 * blockIdx.y * channels + c + j] = sums.first[j];
-        partial[(2 * blockIdx.y + 1) * channels + c + j] = sums.second[j];
+        partial[2 * part * channels + c + j] = sums.first[j];
+        partial[(2 * part + 1) * channels + c + j] = sums.second[j];
     }
 }
 
@@ -104,4 +138,16 @@ __device__ __forceinline__ Sums read_partial(const float* partial, int parts, in
         int c = min((int)blockIdx.x * SLICE + channel, channels - 1);  // a slice may be short
         return partial[(2 * part + which) * channels + c];
     });
+}
+
+// One thread for each channel writes finished sums to those of the two arrays that are not null.
+__device__ __forceinline__ void store_sums(
+    const Sums& sums, float* first, float* second, int channels) {
+    int c = my_channel();
+    if (c >= channels || first_row() > 0) return;
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) {
+        if (first) first[c + j] = sums.first[j];
+        if (second) second[c + j] = sums.second[j];
+    }
 }
