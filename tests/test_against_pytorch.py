@@ -107,3 +107,60 @@ def test_a_real_network_has_pytorchs_outputs_and_gradients(torch, Twin, network)
     assert loss == pytest.approx(their_loss.item(), rel=1e-10)
     for name, gradient in gradients.items():
         np.testing.assert_allclose(gradient, twin.tensor(name, grad=True), atol=1e-9, err_msg=name)
+
+
+def random_layers(name, rng, channels):
+    """The layers of that name, with random options. `channels` is a multiple of 6."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    kernel, stride, apart = pick(1, 3, 5, 7), pick(1, 2), pick(2, 3)
+    window, squeeze = (kernel, stride, kernel // 2), [L.GlobalAvgPool(), L.Dense(channels)]
+    depthwise = L.Conv(channels, *window, groups="depthwise")
+    return {
+        "grouped": [L.Conv(6 * pick(1, 2, 3), *window, groups=pick(2, 3, 6))],
+        "depthwise": [depthwise],
+        "dilated": [L.Conv(6, 3, stride, apart, dilation=apart, groups=pick(1, 2))],
+        "activations": [L.Concat([[L.SiLU()], [L.GELU(exact=True)], [L.Scale(3), L.ReLU6()]])],
+        "hard": [L.Scale(2), L.Concat([[L.HardSwish()], [L.HardSigmoid()]])],
+        "layernorm": [L.LayerNorm(pick(1e-6, 0.1))],
+        "groupnorm": [L.GroupNorm(pick(1, 2, 3), pick(1e-5, 0.1))],
+        "channel_scale": [L.ChannelScale(0.3)],
+        "concat": [L.Concat([[L.Conv(pick(1, 5, 8))], [], [L.Tanh()]])],
+        "gate": [L.Gate([*squeeze, L.Sigmoid()]), L.Gate([L.Conv(channels, 1), L.Tanh()])],
+        "repeat": [L.Repeat(pick(2, 3), [L.Residual([L.Conv(channels, 1), L.Tanh()])])],
+        "mobile": [depthwise, L.BatchNorm(), pick(L.ReLU6(), L.SiLU(), L.HardSwish())],
+    }[name]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("grouped", "depthwise", "dilated", "activations", "hard", "layernorm", "groupnorm"),
+        *("channel_scale", "concat", "gate", "repeat", "mobile"),
+    ],
+)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_layer_has_pytorchs_gradients_on_random_shapes(
+    torch, Twin, monkeypatch, backend, name, seed
+):
+    rng = np.random.default_rng([seed, *name.encode()])
+    count, height, width, sixes = rng.integers([2, 3, 3, 1], [6, 12, 12, 5]).tolist()
+    # The first convolution's gradient passes through the layers under test, so it checks their dx.
+    layers = [L.Conv(6 * sixes), *random_layers(name, rng, 6 * sixes), L.Flatten(), L.Dense(3)]
+    model = Model(layers, (height, width, 2), backend=use_backend(monkeypatch, backend))
+    state = model.state_dict()
+    model.load_state_dict(
+        {k: v + 0.1 * rng.random(v.shape) * (v.ndim == 1) for k, v in state.items()}
+    )
+    twin, (x, y) = Twin(model).double(), samples(count, model.input_shape, 3)
+
+    loss, gradients = model.gradients(x, y)
+    their_loss = torch_loss(torch, twin, x, y)
+    their_loss.backward()
+    assert loss == pytest.approx(their_loss.item(), rel=1e-4)
+    size = max(np.abs(gradient).max() for gradient in gradients.values())
+    for key, gradient in gradients.items():
+        np.testing.assert_allclose(gradient, twin.tensor(key, True), 0, 2e-5 * size, err_msg=key)

@@ -11,6 +11,7 @@ import numpy as np
 
 from cnnlab import layers as L
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Shape
 from cnnlab.interop.onnx_graph import Graph
 
 
@@ -30,7 +31,7 @@ def _window(geometry: Geometry) -> dict[str, Any]:
     """ONNX lists the padding as top, left, bottom, right."""
     g = geometry
     overhang = [
-        (g.output[axis] - 1) * g.stride[axis] + g.kernel[axis] - g.padding[axis] - g.input[axis]
+        (g.output[axis] - 1) * g.stride[axis] + g.reach[axis] - g.padding[axis] - g.input[axis]
         for axis in (0, 1)
     ]
     # The end is padded like the start, unless `same` lets the last window stick out further.
@@ -39,7 +40,9 @@ def _window(geometry: Geometry) -> dict[str, Any]:
 
 
 def _conv(graph: Graph, layer: L.Conv, x: str) -> str:
-    return graph.add("Conv", x, *_weights(graph, layer), **_window(layer.geometry))
+    g = layer.geometry
+    options = {"group": g.groups, "dilations": g.dilation, **_window(g)}
+    return graph.add("Conv", x, *_weights(graph, layer), **options)
 
 
 def _maxpool(graph: Graph, layer: L.MaxPool, x: str) -> str:
@@ -68,8 +71,73 @@ def _batchnorm(graph: Graph, layer: L.BatchNorm, x: str) -> str:
     return graph.add("BatchNormalization", x, *ones, *_weights(graph, layer), epsilon=layer.eps)
 
 
+def _layernorm(graph: Graph, layer: L.LayerNorm, x: str) -> str:
+    shape = layer.input_shape
+    if len(shape) == 1:
+        return _scale_and_shift(graph, layer, _standardize(graph, x, shape, shape[0], layer.eps))
+    x_hat = _standardize(graph, graph.channels_last(x), shape, shape[2], layer.eps)
+    return _scale_and_shift(graph, layer, graph.channels_first(x_hat))
+
+
+def _groupnorm(graph: Graph, layer: L.GroupNorm, x: str) -> str:
+    """With the channels first, the values of a group lie together."""
+    *map_size, channels = layer.input_shape
+    run = math.prod(layer.input_shape) // layer.groups
+    x_hat = _standardize(graph, x, (channels, *map_size), run, layer.eps)
+    return _scale_and_shift(graph, layer, x_hat)
+
+
+def _standardize(graph: Graph, x: str, shape: Shape, run: int, eps: float) -> str:
+    """Gives each `run` of values mean 0 and variance 1. A sample of x has that shape.
+
+    It is one operator, so that a quantiser finds no variance + eps to round to 0.
+    """
+    runs, one, zero = _reshape(graph, x, (1, run)), graph.constant([1]), graph.constant([0])
+    return _reshape(graph, graph.add("InstanceNormalization", runs, one, zero, epsilon=eps), shape)
+
+
+def _reshape(graph: Graph, x: str, shape: Shape) -> str:
+    """The first axis takes whatever is left."""
+    return graph.add("Reshape", x, graph.constant([-1, *shape], np.int64))
+
+
+def _scale_and_shift(graph: Graph, layer: L.Layer, x: str) -> str:
+    gamma, beta = _channel_weights(graph, layer)
+    return graph.add("Add", graph.add("Mul", x, gamma), beta)
+
+
+def _channel_weights(graph: Graph, layer: L.Layer) -> list[str]:
+    """Beside a map they must be C×1×1, to line up with its channels."""
+    shape = (-1, 1, 1) if len(layer.input_shape) == 3 else (-1,)
+    names = [parameter.name for parameter in layer.parameters]
+    return [graph.constant(graph.tensors[name].reshape(shape), name=name) for name in names]
+
+
+def _channel_scale(graph: Graph, layer: L.ChannelScale, x: str) -> str:
+    return graph.add("Mul", x, *_channel_weights(graph, layer))
+
+
+def _relu6(graph: Graph, layer: L.ReLU6, x: str) -> str:
+    return graph.add("Clip", x, graph.constant(0), graph.constant(6))
+
+
+def _hardsigmoid(graph: Graph, layer: L.Layer, x: str) -> str:
+    return graph.add("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+
+
 def _gelu(graph: Graph, layer: L.GELU, x: str) -> str:
-    """x · ½ (1 + tanh u) with u = √(2/π) (x + 0.044715 x³). Opset 13 has no Gelu of its own."""
+    """Opset 13 has no Gelu of its own."""
+    return _exact_gelu(graph, x) if layer.exact else _tanh_gelu(graph, x)
+
+
+def _exact_gelu(graph: Graph, x: str) -> str:
+    """x (1 + erf(x / √2)) · ½, in the order that ONNX Runtime knows and runs as one."""
+    erf = graph.add("Erf", graph.add("Div", x, graph.constant(math.sqrt(2))))
+    return _times(graph, graph.add("Mul", x, graph.add("Add", erf, graph.constant(1))), 0.5)
+
+
+def _tanh_gelu(graph: Graph, x: str) -> str:
+    """x · ½ (1 + tanh u) with u = √(2/π) (x + 0.044715 x³)."""
     cube = graph.add("Mul", graph.add("Mul", x, x), x)
     inner = graph.add("Add", x, _times(graph, cube, 0.044715))
     tanh = graph.add("Tanh", _times(graph, inner, math.sqrt(2 / math.pi)))
@@ -92,6 +160,17 @@ def _residual(graph: Graph, layer: L.Residual, x: str) -> str:
     return graph.add("Add", *branches)
 
 
+def _concat(graph: Graph, layer: L.Concat, x: str) -> str:
+    return graph.add("Concat", *(translate_all(graph, one, x) for one in layer.branches), axis=1)
+
+
+def _gate(graph: Graph, layer: L.Gate, x: str) -> str:
+    g = translate_all(graph, layer.layers, x)
+    if layer.layers and layer.layers[-1].output_shape != layer.input_shape:
+        g = _reshape(graph, g, (layer.input_shape[-1], 1, 1))
+    return graph.add("Mul", x, g)
+
+
 TRANSLATORS: dict[str, Callable[[Graph, Any, str], str]] = {
     "conv": _conv,
     "maxpool": _maxpool,
@@ -100,14 +179,24 @@ TRANSLATORS: dict[str, Callable[[Graph, Any, str], str]] = {
     "flatten": _flatten,
     "dense": _dense,
     "batchnorm": _batchnorm,
+    "layernorm": _layernorm,
+    "groupnorm": _groupnorm,
+    "channel_scale": _channel_scale,
     "dropout": lambda graph, layer, x: graph.add("Identity", x),
     "relu": lambda graph, layer, x: graph.add("Relu", x),
     "leaky_relu": lambda graph, layer, x: graph.add("LeakyRelu", x, alpha=layer.slope),
+    "relu6": _relu6,
     "gelu": _gelu,
+    "silu": lambda graph, layer, x: graph.add("Mul", x, graph.add("Sigmoid", x)),
+    "hardswish": lambda graph, layer, x: graph.add("Mul", x, _hardsigmoid(graph, layer, x)),
+    "hardsigmoid": _hardsigmoid,
     "sigmoid": lambda graph, layer, x: graph.add("Sigmoid", x),
     "tanh": lambda graph, layer, x: graph.add("Tanh", x),
     "softmax": lambda graph, layer, x: graph.add("Softmax", x, axis=1),
     "scale": lambda graph, layer, x: _times(graph, x, layer.factor),
     "product": _product,
     "residual": _residual,
+    "concat": _concat,
+    "gate": _gate,
+    "repeat": lambda graph, layer, x: translate_all(graph, layer.layers, x),
 }

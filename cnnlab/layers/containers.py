@@ -52,10 +52,8 @@ class Concat(Layer, kind="concat"):
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         """Each branch gets its own channels of dy, and x gets the sum of what they hand back."""
-        need_dx, parts = (
-            ctx.need_dx,
-            zip(self.branches, ctx.ops.split(dy, self.widths), strict=True),
-        )
+        need_dx = ctx.need_dx
+        parts = zip(self.branches, ctx.ops.split(dy, self.widths), strict=True)
         each = [backward_all(branch, part, ctx, need_dx) for branch, part in parts]
         return reduce(ctx.ops.add, each) if need_dx else None
 

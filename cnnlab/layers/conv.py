@@ -49,6 +49,7 @@ class Conv(Learner, kind="conv"):
         # Whitening needs the training data (whitening.py). Until then random weights stand in.
         init = "uniform" if self.init == "whitening" else self.init
         self.w = self.declare("weight", (self.filters, *patch), init)
+        self.w.groups = groups
         self.b = self.declare("bias", (self.filters,), 0.0) if self.bias else None
         return (*self.geometry.output, self.filters)
 

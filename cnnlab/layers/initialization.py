@@ -14,11 +14,11 @@ from cnnlab.backends.types import Shape
 Init = Literal["he", "glorot", "uniform", "identity"]
 
 
-def draw(rule: Init, shape: Shape, key: int) -> np.ndarray:
+def draw(rule: Init, shape: Shape, key: int, groups: int = 1) -> np.ndarray:
     """he        normal with variance 2 / fan-in, as a ReLU drops half of the signal
     glorot    normal with variance 2 / (fan-in + fan-out)
     uniform   within ±1 / √fan-in, as in PyTorch
-    identity  the same, except that output c copies input c
+    identity  the same, except that output c of each group copies input c of that group
     """
     generator, size = np.random.default_rng(key), math.prod(shape)
     fan_in, fan_out = size // shape[0], size // shape[-1]
@@ -28,7 +28,8 @@ def draw(rule: Init, shape: Shape, key: int) -> np.ndarray:
         return values
     values = (2 * generator.random(shape, np.float32) - 1) / math.sqrt(fan_in)
     if rule == "identity":
-        _copy_inputs(values)
+        for group in np.split(values, groups):
+            _copy_inputs(group)
     return values
 
 

@@ -30,6 +30,7 @@ class Parameter:
     trainable: bool
     statistic: bool = False  # measured from the data, not learned, as a running mean is
     for_ops: bool = True  # if not, a user's own layer reads it through `ctx.xp`
+    groups: int = 1  # of a convolution's filters
     value: Array = None
     grad: Array = None  # a built-in layer gets none unless it is trainable
 
@@ -39,7 +40,7 @@ class Parameter:
 
     def initial_value(self, seed: int) -> np.ndarray:
         if isinstance(self.init, str):
-            return draw(self.init, self.shape, stream_key(seed, self.name))
+            return draw(self.init, self.shape, stream_key(seed, self.name), self.groups)
         return np.full(self.shape, self.init)
 
 

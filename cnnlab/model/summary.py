@@ -71,7 +71,7 @@ def _memory(values: int) -> str:
 
 
 def _rows(layers: Sequence[Layer]) -> Iterator[Row]:
-    """In the order in which the outputs are computed: a residual block follows its branches."""
+    """In the order in which the outputs are computed: a container follows its branches."""
     for layer in layers:
         for branch in layer.inside().values():
             yield from _rows(branch)

@@ -13,6 +13,7 @@ from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.layers.chain import backward_all, forward_all
+from cnnlab.layers.containers import written_out
 from cnnlab.model import Model, core_of
 from cnnlab.report import pictures
 
@@ -22,7 +23,7 @@ SMALLEST_SIDE = 4  # a coarser map says next to nothing about where
 def choose_layer(model: Model) -> Layer:
     """The last layer whose maps are large enough, or else the last with the largest.
 
-    Never one inside a residual block, since part of the signal goes around it.
+    Never one inside a residual, a concat or a gate, since part of the signal goes around it.
     """
     layers = [layer for layer in _up_to_scores(model) if len(layer.output_shape) == 3]
     side = min(SMALLEST_SIDE, max(min(layer.output_shape[:2]) for layer in layers))
@@ -45,7 +46,7 @@ def grad_cam(model: Model, x: np.ndarray, layer: Layer, direction: np.ndarray) -
 
 def _up_to_scores(model: Model) -> list[Layer]:
     """Under the quadratic loss a final softmax or sigmoid is still part of the model's body."""
-    body = core_of(model).body
+    body = written_out(core_of(model).body)
     return body[:-1] if len(body) > 1 and body[-1].kind in ("softmax", "sigmoid") else body
 
 

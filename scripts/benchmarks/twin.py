@@ -4,20 +4,61 @@ from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from cnnlab import Model, optim
 from cnnlab import layers as L
+from cnnlab.layers.containers import written_out
 from cnnlab.model import core_of
 from scripts.benchmarks.twin_muon import TwinMuon
 
+IN_PLACE = {
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "silu": nn.SiLU,
+    "hardswish": nn.Hardswish,
+    "hardsigmoid": nn.Hardsigmoid,
+}
+"""These overwrite their input where they may, as they do in timm's and torchvision's networks."""
+
 
 class Residual(nn.Module):
-    def __init__(self, layers: nn.Module, shortcut: nn.Module) -> None:
+    def __init__(self, layers: nn.Module, shortcut: nn.Module, drop: float) -> None:
         super().__init__()
-        self.layers, self.shortcut = layers, shortcut
+        self.layers, self.shortcut, self.drop = layers, shortcut, drop
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.layers(x) + self.shortcut(x)
+        main = self.layers(x)
+        if self.drop and self.training:
+            main = main * F.dropout(x.new_ones(len(x), *[1] * (main.ndim - 1)), self.drop)
+        return main + self.shortcut(x)
+
+
+class Concat(nn.ModuleList):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([branch(x) for branch in self], 1)
+
+
+class Gate(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        g = super().forward(x)
+        return x * (g if g.ndim == x.ndim else g[:, :, None, None])
+
+
+class LayerNorm(nn.LayerNorm):
+    """Over the channels, as timm does it. Under channels_last that moves nothing."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class ChannelScale(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.weight.view(-1, *[1] * (x.ndim - 2))
 
 
 class Function(nn.Module):
@@ -85,12 +126,12 @@ class Twin(nn.Module):
 
     def _sequence(self, layers: list) -> nn.Sequential:
         modules: list[nn.Module] = []
-        for layer in layers:
-            # ReLU works in place where it may, as it does in torchvision's networks.
+        for layer in written_out(layers):
             may_overwrite = bool(modules) and isinstance(
                 modules[-1], nn.Conv2d | nn.Linear | nn.BatchNorm2d | Residual
             )
-            module = nn.ReLU(may_overwrite) if isinstance(layer, L.ReLU) else self._module(layer)
+            kind = IN_PLACE.get(layer.kind)
+            module = kind(may_overwrite) if kind else self._module(layer)
             self.named[layer.name] = module
             modules.append(module)
         return nn.Sequential(*modules)
@@ -99,9 +140,8 @@ class Twin(nn.Module):
         channels = layer.input_shape[-1]
         match layer:
             case L.Conv(geometry=g):  # PyTorch pads both sides alike, so `same` needs an odd kernel
-                return nn.Conv2d(
-                    channels, layer.filters, g.kernel, g.stride, g.padding, bias=layer.bias
-                )
+                window = g.kernel, g.stride, g.padding, g.dilation
+                return nn.Conv2d(channels, layer.filters, *window, g.groups, layer.bias)
             case L.Dense():
                 return nn.Linear(channels, layer.units, layer.bias)
             case L.BatchNorm():
@@ -109,6 +149,12 @@ class Twin(nn.Module):
                 norm = kind(channels, layer.eps, layer.momentum)
                 norm.weight.requires_grad_(layer.scale)
                 return norm
+            case L.LayerNorm():
+                return LayerNorm(channels, layer.eps)
+            case L.GroupNorm():
+                return nn.GroupNorm(layer.groups, channels, layer.eps)
+            case L.ChannelScale():
+                return ChannelScale(channels)
             case L.MaxPool(geometry=g):
                 return nn.MaxPool2d(g.kernel, g.stride, g.padding)
             case L.AvgPool(geometry=g):
@@ -118,7 +164,11 @@ class Twin(nn.Module):
             case L.Flatten():  # in cnnlab's order, which under channels_last moves nothing
                 return Function(lambda x: x.movedim(1, -1).flatten(1))
             case L.Residual():
-                return Residual(self._sequence(layer.layers), self._sequence(layer.shortcut))
+                return Residual(*map(self._sequence, (layer.layers, layer.shortcut)), layer.drop)
+            case L.Concat():
+                return Concat(map(self._sequence, layer.branches))
+            case L.Gate():
+                return Gate(*self._sequence(layer.layers))
             case L.Scale():
                 return Function(lambda x: x * layer.factor)
             case L.Product():
@@ -128,7 +178,7 @@ class Twin(nn.Module):
             case L.LeakyReLU():
                 return nn.LeakyReLU(layer.slope)
             case L.GELU():
-                return nn.GELU("tanh")
+                return nn.GELU("none" if layer.exact else "tanh")
             case L.Softmax():
                 return nn.Softmax(1)
         return {"sigmoid": nn.Sigmoid, "tanh": nn.Tanh}[layer.kind]()

@@ -22,7 +22,7 @@ from cnnlab.model import core_of
 from cnnlab.support import resources
 from tests.running import command, tinted, write_tiny
 
-BUILT_IN = {kind for kind, member in L.Layer.kinds.items() if member.built_in}
+BUILT_IN = {member.kind for member in L.Layer.kinds.values() if member.built_in}
 SMALL_CONFIGS = [
     name
     for name in resources.shipped_configs()
@@ -52,6 +52,16 @@ CASES = {
         L.Flatten(),
         L.Residual([]),
     ],
+    "conv, grouped": [L.Conv(6, groups="depthwise"), L.Conv(4, 2, 2, groups=2)],
+    "conv, dilated": [L.Conv(2, dilation=(1, 3)), L.Conv(2, 2, 2, dilation=(3, 2))],
+    "smooth activations": [L.GELU(exact=True), L.Conv(3), L.SiLU()],
+    "hard activations": [L.Scale(4), L.Concat([[L.ReLU6()], [L.HardSwish()], [L.HardSigmoid()]])],
+    "layernorm": [L.LayerNorm(0.3), L.Flatten(), L.LayerNorm()],
+    "groupnorm": [L.Conv(6), L.GroupNorm(2, 0.3), L.Flatten(), L.GroupNorm(4)],
+    "channel_scale": [L.ChannelScale(), L.Flatten(), L.ChannelScale()],
+    "concat": [L.Concat([[L.Conv(2)], []]), L.Flatten(), L.Concat([[], [L.Dense(2)]])],
+    "gates": [L.Gate([L.Conv(3), L.Tanh()]), L.Gate([L.GlobalAvgPool(), L.Dense(3)]), L.Gate([])],
+    "repeat and drop": [L.Repeat(2, [L.Residual([L.Conv(3)], drop=0.5), L.Repeat(2, [])])],
     "awkward names": [L.Conv(2, name="output"), L.ReLU(name="output.weight")],
 }
 

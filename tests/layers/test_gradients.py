@@ -29,6 +29,21 @@ CASES = {
     "product": [L.Flatten(), L.Dense(6), L.Sigmoid(), L.Product(3)],
     "residual": [L.Residual([L.Conv(4), L.BatchNorm(), L.ReLU()])],
     "residual, shortcut": [L.Residual([L.Conv(2, stride=2)], [L.Conv(2, 1, 2), L.BatchNorm()])],
+    "conv, grouped and dilated": [L.Conv(6, 2, (1, 2), groups=2, dilation=(2, 1))],
+    "conv, depthwise": [L.Conv(4, groups="depthwise"), L.Conv(8, 5, 2, groups="depthwise")],
+    "relu6": [L.Scale(4), L.ReLU6()],
+    "gelu, exact": [L.GELU(exact=True)],
+    "silu": [L.SiLU()],
+    "hardswish": [L.Scale(2), L.HardSwish()],
+    "hardsigmoid": [L.Scale(2), L.HardSigmoid()],
+    "layernorm": [L.LayerNorm(), L.Flatten(), L.LayerNorm(trainable=False)],
+    "groupnorm": [L.GroupNorm(2), L.Flatten(), L.GroupNorm(3)],
+    "channel_scale": [L.ChannelScale(0.5), L.Flatten(), L.ChannelScale()],
+    "concat": [L.Concat([[L.Conv(2), L.Tanh()], [], [L.Concat([[], [L.Conv(1, 1)]])]])],
+    "gate": [L.Gate([L.Conv(4), L.Sigmoid()]), L.Gate([])],
+    "gate, by channel": [L.Gate([L.GlobalAvgPool(), L.Dense(4), L.Sigmoid()])],
+    "repeat": [L.Repeat(2, [L.Conv(4), L.Repeat(2, [L.BatchNorm()]), L.Tanh()])],
+    "residual, drop": [L.Residual([L.Conv(4), L.BatchNorm()], drop=0.5), L.ReLU()],
     "conv, frozen": [L.Conv(3, trainable=False), L.ReLU(), L.MaxPool(2)],
     "block": [L.BatchNorm(), L.ReLU(), L.MaxPool(2)],
 }
@@ -63,7 +78,7 @@ def test_layer(case):
 def test_the_cases_cover_every_kind():
     covered = {layer.kind for layers in CASES.values() for layer in walk(layers)}
     assert covered == {getattr(L, name).kind for name in L.__all__ if name != "Layer"}
-    built_in = {kind for kind, cls in Layer.kinds.items() if cls.built_in}
+    built_in = {cls.kind for cls in Layer.kinds.values() if cls.built_in}
     assert covered == built_in
 
 
