@@ -10,7 +10,7 @@ from cnnlab.backends import BackendName, Precision, cuda
 from cnnlab.backends.cuda.runtime import safety_net
 from cnnlab.backends.cuda.runtime.precision import reals_of
 from cnnlab.backends.cuda.runtime.real import Real
-from cnnlab.backends.cuda.selftest import block_differences, differences
+from cnnlab.backends.cuda.selftest import block_differences, differences, grouped_differences
 from cnnlab.layers.base import Layer
 from cnnlab.model import Model
 from cnnlab.training.trainer import Trainer
@@ -29,17 +29,18 @@ class Check(NamedTuple):
 
 
 def numpy_checks() -> Iterator[Check]:
-    networks = _smooth_layers(), _kinked_layers()
+    networks = _smooth_layers(), _kinked_layers(), _branching_layers()
     found = [_gradient_difference(layers, "numpy", "fp32") for layers in networks]
     yield Check("NumPy's gradients in fp32", float(np.max(found)))
 
 
 def cuda_checks() -> Iterator[Check]:
-    """Four for each precision that the card has, and one of training."""
+    """Six for each precision that the card has, and one of training."""
     for real in reversed(reals_of(cuda.open_gpu().device)):
         precision = cast(Precision, real.name)
         gpu = cuda.open_gpu(precision).gpu
         yield _trials("the tuned convolutions against the plain one", differences(gpu), real)
+        yield _trials("the grouped, depthwise and dilated ones", grouped_differences(gpu), real)
         yield _trials("the fused blocks against the plain ops", block_differences(gpu), real)
 
         # Rounding moves each value by about ε. It also flips about a share ε of the ReLUs and pool
@@ -47,6 +48,7 @@ def cuda_checks() -> Iterator[Check]:
         for name, layers, tolerance in [
             ("a smooth network", _smooth_layers(), 8 * real.epsilon),
             ("ReLUs and max pools", _kinked_layers(), 4 * real.epsilon**0.5),
+            ("groups, gates and branches", _branching_layers(), 8 * real.epsilon),
         ]:
             difference = _gradient_difference(layers, "cuda", precision)
             tolerance = FLOAT32_TOLERANCE if precision == "fp32" else tolerance
@@ -74,6 +76,19 @@ def _kinked_layers() -> list[Layer]:
         *(L.Conv(32), L.ReLU(), L.MaxPool(2)),
         *(L.Conv(32, bias=False), L.BatchNorm(), L.ReLU(), L.MaxPool(2)),
         *(L.Flatten(), L.Dense(32), L.ReLU(), L.Dense(5)),
+    ]
+
+
+def _branching_layers() -> list[Layer]:
+    """Smooth too."""
+    excite = L.Gate([L.GlobalAvgPool(), L.Dense(8), L.SiLU(), L.Dense(16), L.Sigmoid()])
+    depthwise = L.Conv(16, groups="depthwise")
+    grouped = L.Conv(16, groups=4, dilation=2)
+    return [
+        L.Conv(16, padding="full"),
+        L.Residual([depthwise, L.LayerNorm(), excite, L.ChannelScale()], drop=0.25),
+        *(L.AvgPool(2), L.Concat([[grouped, L.GELU(exact=True)], []]), L.GroupNorm(4)),
+        *(L.Flatten(), L.Dense(5)),
     ]
 
 

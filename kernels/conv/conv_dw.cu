@@ -7,8 +7,9 @@
 #include "patches.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) conv_dw(
-    const float* dy, const float* x, float* dw, Window g) {
-    int windows = g.N * g.P * g.Q, taps = g.R * g.S * g.C;
+    const float* dy, const float* x, float* dw, Window g, Band band) {
+    int windows = g.N * g.P * g.Q, taps = g.R * g.S * band.width;
     RowMajor result{dw, g.K * taps, taps, nullptr};
-    multiply(GradientsByChannel{dy, g.K}, PatchesByTap{x, g}, result, g.K, taps, windows);
+    PatchesByTap patches{x, g, band.width, band_start(band, tile_top(taps))};
+    multiply(GradientsByChannel{dy, g.K}, patches, result, g.K, taps, windows);
 }

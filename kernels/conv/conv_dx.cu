@@ -14,9 +14,9 @@ struct CellsOfPhase {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) conv_dx(
-    const float* dy, const float* w, float* dx, Window g, PhaseSize size) {
-    Phase phase(blockIdx.y, g, size);
+    const float* dy, const float* w, float* dx, Window g, PhaseSize size, Band band) {
+    Phase phase(blockIdx.y, g, size, band.width);
     CellsOfPhase result{dx, g.N * g.H * g.W * g.C, phase};
-    multiply(GradientsByCell{dy, phase}, WeightsByChannel{w, phase}, result, phase.rows(), g.C,
-             phase.depth());
+    GradientsByCell gradients{dy, phase, band_start(band, tile_left(g.C))};
+    multiply(gradients, WeightsByChannel{w, phase}, result, phase.rows(), g.C, phase.depth());
 }

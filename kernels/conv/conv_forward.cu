@@ -5,8 +5,9 @@
 #include "patches.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) conv_forward(
-    const float* x, const float* w, MAY_BE_NULL const float* b, float* y, Window g) {
-    int windows = g.N * g.P * g.Q, taps = g.R * g.S * g.C;
+    const float* x, const float* w, MAY_BE_NULL const float* b, float* y, Window g, Band band) {
+    int windows = g.N * g.P * g.Q, taps = g.R * g.S * band.width;
     RowMajor result{y, windows * g.K, g.K, b};
-    multiply(PatchesByWindow{x, g}, Filters{w, taps}, result, windows, g.K, taps);
+    PatchesByWindow patches{x, g, band.width, band_start(band, tile_left(g.K))};
+    multiply(patches, Filters{w, taps}, result, windows, g.K, taps);
 }

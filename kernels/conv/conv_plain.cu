@@ -1,26 +1,42 @@
 // Convolution as it is defined: one thread for each value of the result.
 //
 // These kernels are here to be read first, and to check the tuned ones against. Training uses one
-// only in place of a tuned kernel that has failed that check (implicit_gemm.py). They are slow
-// because each multiplication loads both of its factors from memory.
+// only in place of a tuned kernel that has failed that check, or where none takes a layer
+// (implicit_gemm.py). They are slow because each multiplication loads both of its factors from
+// memory.
 #include "real.cuh"
 #include "window.cuh"
 
-// y[n, p, q, k] = b[k] + Σ over r, s, c of x[n, row, column, c] · w[k, r, s, c]
+// The cell of x on which window (p, q) lays its tap (r, s).
+__device__ inline int row_under(int p, int r, const Window& g) {
+    return p * g.stride_h - g.top + r * g.dilation_h;
+}
+
+__device__ inline int column_under(int q, int s, const Window& g) {
+    return q * g.stride_w - g.left + s * g.dilation_w;
+}
+
+// Those of one group. With a single group, they are C and K.
+__device__ inline int group_channels(const Window& g) { return g.C / g.groups; }
+__device__ inline int group_filters(const Window& g) { return g.K / g.groups; }
+
+// y[n, p, q, k] = b[k] + Σ over r, s, c of x[n, row, column, first + c] · w[k, r, s, c], where
+// `first` is the first channel of filter k's group.
 extern "C" __global__ void plain_forward(
     const real* x, const real* w, MAY_BE_NULL const float* b, real* y, Window g, bool relu) {
     int i = thread_index();
     if (i >= g.N * g.P * g.Q * g.K) return;
     auto [n, p, q, k] = cell_at(i, g.P, g.Q, g.K);
+    int channels = group_channels(g), first = k / group_filters(g) * channels;
 
     float sum = b ? b[k] : 0.0f;
     for (int r = 0; r < g.R; r++) {
         for (int s = 0; s < g.S; s++) {
-            int row = p * g.stride_h - g.top + r, column = q * g.stride_w - g.left + s;
+            int row = row_under(p, r, g), column = column_under(q, s, g);
             if (!within(row, g.H) || !within(column, g.W)) continue;
-            for (int c = 0; c < g.C; c++)
-                sum += to_float(x[((n * g.H + row) * g.W + column) * g.C + c]) *
-                       to_float(w[((k * g.R + r) * g.S + s) * g.C + c]);
+            for (int c = 0; c < channels; c++)
+                sum += to_float(x[((n * g.H + row) * g.W + column) * g.C + first + c]) *
+                       to_float(w[((k * g.R + r) * g.S + s) * channels + c]);
         }
     }
     y[i] = to_real(relu && sum < 0.0f ? 0.0f : sum);
@@ -28,41 +44,47 @@ extern "C" __global__ void plain_forward(
 
 // dx[n, row, column, c] = Σ over r, s, k of dy[n, p, q, k] · w[k, r, s, c], where (p, q) is the
 // window, if there is one, whose tap (r, s) lies on that cell. It also gets `plus` added.
+// k runs over the filters of channel c's group, and w counts c from that group's first channel.
 extern "C" __global__ void plain_dx(
     const real* dy, const real* w, MAY_BE_NULL const real* plus, real* dx, Window g) {
     int i = thread_index();
     if (i >= g.N * g.H * g.W * g.C) return;
     auto [n, row, column, c] = cell_at(i, g.H, g.W, g.C);
+    int channels = group_channels(g), filters = group_filters(g);
+    int first = c / channels * filters, own = c % channels;
 
     float sum = 0.0f;
     for (int r = 0; r < g.R; r++) {
         for (int s = 0; s < g.S; s++) {
-            int down = row + g.top - r, across = column + g.left - s;
+            int down = row + g.top - r * g.dilation_h, across = column + g.left - s * g.dilation_w;
             if (down < 0 || across < 0 || down % g.stride_h || across % g.stride_w) continue;
             int p = down / g.stride_h, q = across / g.stride_w;
             if (p >= g.P || q >= g.Q) continue;
-            for (int k = 0; k < g.K; k++)
+            for (int k = first; k < first + filters; k++)
                 sum += to_float(dy[((n * g.P + p) * g.Q + q) * g.K + k]) *
-                       to_float(w[((k * g.R + r) * g.S + s) * g.C + c]);
+                       to_float(w[((k * g.R + r) * g.S + s) * channels + own]);
         }
     }
     dx[i] = to_real(plus ? sum + to_float(plus[i]) : sum);
 }
 
-// dw[k, r, s, c] = Σ over n, p, q of dy[n, p, q, k] · x[n, row, column, c]
+// dw[k, r, s, c] = Σ over n, p, q of dy[n, p, q, k] · x[n, row, column, first + c]
 extern "C" __global__ void plain_dw(const real* dy, const real* x, float* dw, Window g) {
     int i = thread_index();
-    if (i >= g.K * g.R * g.S * g.C) return;
-    auto [k, r, s, c] = cell_at(i, g.R, g.S, g.C);
+    int channels = group_channels(g);
+    if (i >= g.K * g.R * g.S * channels) return;
+    int c = i % channels, tap = i / channels;
+    int s = tap % g.S, r = tap / g.S % g.R, k = tap / g.S / g.R;
+    int first = k / group_filters(g) * channels;
 
     float sum = 0.0f;
     for (int n = 0; n < g.N; n++) {
         for (int p = 0; p < g.P; p++) {
             for (int q = 0; q < g.Q; q++) {
-                int row = p * g.stride_h - g.top + r, column = q * g.stride_w - g.left + s;
+                int row = row_under(p, r, g), column = column_under(q, s, g);
                 if (!within(row, g.H) || !within(column, g.W)) continue;
                 sum += to_float(dy[((n * g.P + p) * g.Q + q) * g.K + k]) *
-                       to_float(x[((n * g.H + row) * g.W + column) * g.C + c]);
+                       to_float(x[((n * g.H + row) * g.W + column) * g.C + first + c]);
             }
         }
     }

@@ -13,7 +13,7 @@
 //   They land in a second buffer, so a step needs one barrier.
 // - Accesses are 16 bytes wide where the channel counts allow, and nothing in the loop divides.
 // - Where there are too few tiles to fill the chip, blocks along z each take a part of the depth
-//   and write a result of their own. sums.cu then adds those up.
+//   and write a result of their own. conv_finish.cu then adds those up.
 //
 // tiles.py defines these when it compiles a kernel:
 //     TILE_ROWS, TILE_COLUMNS   a block's part of the result
@@ -176,6 +176,19 @@ __device__ __forceinline__ void store_sums(
     }
 }
 
+// Where tile blockIdx.x starts, in a result with that many columns.
+__device__ inline int tiles_across(int columns) {
+    return (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
+}
+
+__device__ inline int tile_top(int columns) {
+    return blockIdx.x / tiles_across(columns) * TILE_ROWS;
+}
+
+__device__ inline int tile_left(int columns) {
+    return blockIdx.x % tiles_across(columns) * TILE_COLUMNS;
+}
+
 // Computes tile blockIdx.x over part blockIdx.z of the depth.
 template <class A, class B, class Result>
 __device__ __forceinline__ void multiply(
@@ -183,9 +196,7 @@ __device__ __forceinline__ void multiply(
     __shared__ __align__(16) Slab<TILE_ROWS> slabs_a[2];
     __shared__ __align__(16) Slab<TILE_COLUMNS> slabs_b[2];
 
-    int tiles_across = (columns + TILE_COLUMNS - 1) / TILE_COLUMNS;
-    int top = blockIdx.x / tiles_across * TILE_ROWS;
-    int left = blockIdx.x % tiles_across * TILE_COLUMNS;
+    int top = tile_top(columns), left = tile_left(columns);
     int span = (depth + STEP * gridDim.z - 1) / (STEP * gridDim.z) * STEP;
     int start = blockIdx.z * span, stop = min(start + span, depth);
 

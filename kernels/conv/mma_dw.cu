@@ -17,15 +17,17 @@ __device__ __forceinline__ void multiply_one_tap(
     multiply(gradients, cells, tile, windows.depth());
 }
 
-// dw is (gridDim.z, K, R, S, C) and db is (gridDim.z, K): a partial for each part of the depth.
-// db needs every window, so a SKIPPING kernel cannot give it.
+// dw is (gridDim.z, K, R, S, band) and db is (gridDim.z, K): a partial for each part of the
+// depth. db needs every window, so a SKIPPING kernel cannot give it.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_dw(
-    const real* dy, const real* x, float* dw, MAY_BE_NULL float* db, Window g, Divisor N) {
-    Tile tile(g.K, SKIPPING ? g.C : g.R * g.S * g.C);
+    const real* dy, const real* x, float* dw, MAY_BE_NULL float* db, Window g, Divisor N,
+    Band band) {
+    Tile tile(g.K, SKIPPING ? g.C : g.R * g.S * band.width);
     if constexpr (SKIPPING)
         multiply_one_tap(dy, x, g, N, tile);
     else
-        multiply(GradientsByChannel{dy, g.K}, PatchesByTap{x, g}, tile, g.N * g.P * g.Q,
+        multiply(GradientsByChannel{dy, g.K},
+                 PatchesByTap{x, g, band.width, band_start(band, tile.top)}, tile, g.N * g.P * g.Q,
                  db ? db + blockIdx.z * g.K : nullptr);
     store_partial(dw, tile);
 }

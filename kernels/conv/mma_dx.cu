@@ -18,13 +18,14 @@ __device__ __forceinline__ void multiply_one_cell(
 // writes only `partials`, which holds gridDim.z arrays of dx's shape.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_dx(
     const real* dy, const real* w, MAY_BE_NULL const real* plus, real* dx,
-    MAY_BE_NULL float* partials, Window g, PhaseSize size) {
-    Phase phase(blockIdx.y, g, size);
+    MAY_BE_NULL float* partials, Window g, PhaseSize size, Band band) {
+    Phase phase(blockIdx.y, g, size, band.width);
     Tile tile(SKIPPING ? g.N : phase.rows(), g.C);
     if constexpr (SKIPPING)
         multiply_one_cell(dy, w, g, tile);
     else
-        multiply(GradientsByCell{dy, phase}, WeightsByChannel{w, phase}, tile, phase.depth());
+        multiply(GradientsByCell{dy, phase, band_start(band, tile.left)},
+                 WeightsByChannel{w, phase}, tile, phase.depth());
 
     int mine = blockIdx.z * g.N * g.H * g.W * g.C;
     for_each_run(tile, [&](int row, int column, float* run) {

@@ -17,13 +17,14 @@ __device__ __forceinline__ void multiply_one_window(
 // A split product writes only `partials`. `statistics` has a part for each row of tiles.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_forward(
     const real* x, const real* w, MAY_BE_NULL const float* b, real* y,
-    MAY_BE_NULL float* statistics, MAY_BE_NULL float* partials, Window g, bool relu) {
-    int taps = g.R * g.S * g.C;
+    MAY_BE_NULL float* statistics, MAY_BE_NULL float* partials, Window g, bool relu, Band band) {
+    int taps = g.R * g.S * band.width;
     Tile tile(SKIPPING ? g.N : g.N * g.P * g.Q, g.K);
     if constexpr (SKIPPING)
         multiply_one_window(x, w, g, tile);
     else
-        multiply(PatchesByWindow{x, g}, Filters{w, taps}, tile, taps);
+        multiply(PatchesByWindow{x, g, band.width, band_start(band, tile.left)},
+                 Filters{w, taps}, tile, taps);
     if (partials) return store_partial(partials, tile);
 
     Epilogue epilogue(b, relu, statistics, tile.left + TileBoard::my_column(), g.K);

@@ -1,6 +1,7 @@
 // The matrix of patches that im2col would build, found in x instead. It has a row for each window
-// (n, p, q) and a column for each tap (r, s, c).
+// (n, p, q) and a column for each tap (r, s, c). With groups, c runs over a band of the channels.
 #pragma once
+#include "band.cuh"
 #include "implicit.cuh"
 
 // A window's top left cell, which may lie in the padding.
@@ -8,7 +9,7 @@ struct Corner {
     int offset, row, column;
 };
 
-// A value's place within any window.
+// A value's place within any window. r and s count cells of x, so they include the dilation.
 struct Tap {
     int offset, r, s;
 };
@@ -19,10 +20,9 @@ __device__ __forceinline__ Corner corner_of(int window, const Window& g) {
     return {((n * g.H + row) * g.W + column) * g.C, row, column};
 }
 
-__device__ __forceinline__ Tap tap_of(int tap, const Window& g) {
-    int cell = tap / g.C, r = cell / g.S, s = cell % g.S;
-    // (r·W + s)·C + c, where tap = (r·S + s)·C + c
-    return {tap + r * ((g.W - g.S) * g.C), r, s};
+__device__ __forceinline__ Tap tap_of(int tap, const Divisor& channels, const Window& g) {
+    int cell = tap / channels, r = cell / g.S * g.dilation_h, s = cell % g.S * g.dilation_w;
+    return {(r * g.W + s) * g.C + tap % channels, r, s};
 }
 
 __device__ __forceinline__ Place find_in_x(Corner corner, Tap tap, const Window& g) {
@@ -38,10 +38,16 @@ struct PatchesByWindow {
     using Line = Corner;
     const real* values;
     const Window& g;
+    const Divisor& channels;  // of the band
+    int first_channel;
 
-    __device__ Line line(int window) const { return corner_of(window, g); }
+    __device__ Line line(int window) const {
+        Corner corner = corner_of(window, g);
+        return {corner.offset + first_channel, corner.row, corner.column};
+    }
+
     __device__ Place find(Line corner, int tap) const {
-        return find_in_x(corner, tap_of(tap, g), g);
+        return find_in_x(corner, tap_of(tap, channels, g), g);
     }
 };
 
@@ -75,8 +81,14 @@ struct PatchesByTap {
     using Line = Tap;
     const real* values;
     const Window& g;
+    const Divisor& channels;  // of the band
+    int first_channel;
 
-    __device__ Line line(int tap) const { return tap_of(tap, g); }
+    __device__ Line line(int number) const {
+        Tap tap = tap_of(number, channels, g);
+        return {tap.offset + first_channel, tap.r, tap.s};
+    }
+
     __device__ Place find(Line tap, int window) const {
         return find_in_x(corner_of(window, g), tap, g);
     }

@@ -6,7 +6,11 @@
 // would add zeros. So the cells are sorted into stride_h · stride_w phases: those of one phase are
 // a stride apart, and meet the same taps. Each phase is a product of its own, like the one above,
 // over its cells (n, i, j) and its taps (u, v, k). blockIdx.y is the phase.
+//
+// A dilation multiplies r and s. It would change which taps a phase meets, so it is taken only
+// along an axis with stride 1. With groups, k runs over a band of the filters.
 #pragma once
+#include "band.cuh"
 #include "implicit.cuh"
 
 // The sizes of the largest phase. In the others, the last cell or tap may not exist.
@@ -15,7 +19,7 @@ struct PhaseSize {
 };
 
 // A phase along one axis. Its cell i is first_cell + i · stride, its tap u is first_tap + u ·
-// stride, and the window that lays that tap on that cell is first_window + i − u.
+// stride, and the window that lays that tap on that cell is first_window + i − u · dilation.
 struct Axis {
     int first_cell, first_tap, first_window;
 
@@ -28,11 +32,13 @@ struct Axis {
 struct Phase {
     const Window& g;
     const PhaseSize& size;
+    const Divisor& filters;  // of the band
     Axis down, across;
 
-    __device__ Phase(int number, const Window& g, const PhaseSize& size)
+    __device__ Phase(int number, const Window& g, const PhaseSize& size, const Divisor& filters)
         : g(g),
           size(size),
+          filters(filters),
           down(number / g.stride_w, g.top, g.stride_h),
           across(number % g.stride_w, g.left, g.stride_w) {}
 
@@ -40,7 +46,7 @@ struct Phase {
 
     __device__ int depth() const {
         int taps_down = (g.R - down.first_tap + g.stride_h - 1) / g.stride_h;
-        return across.first_tap < g.S ? taps_down * size.taps_across * g.K : 0;
+        return across.first_tap < g.S ? taps_down * size.taps_across * filters : 0;
     }
 
     // The row (n, i, j) of the product.
@@ -66,8 +72,8 @@ struct Phase {
     };
 
     __device__ Tap tap(int d) const {
-        int u = d / g.K / size.taps_across, v = d / g.K % size.taps_across;
-        return {u, v, d % g.K, down.first_tap + u * g.stride_h, across.first_tap + v * g.stride_w};
+        int u = d / filters / size.taps_across, v = d / filters % size.taps_across, k = d % filters;
+        return {u, v, k, down.first_tap + u * g.stride_h, across.first_tap + v * g.stride_w};
     }
 };
 
@@ -76,6 +82,7 @@ struct GradientsByCell {
     static constexpr bool ALONG_DEPTH = true;
     const real* values;
     const Phase& phase;
+    int first_filter;  // of the band
 
     // The window of the phase's first tap.
     struct Line {
@@ -86,14 +93,15 @@ struct GradientsByCell {
         const Window& g = phase.g;
         auto [n, i, j] = phase.cell(row);
         int p = phase.down.first_window + i, q = phase.across.first_window + j;
-        return {((n * g.P + p) * g.Q + q) * g.K, p, q};
+        return {((n * g.P + p) * g.Q + q) * g.K + first_filter, p, q};
     }
 
     __device__ Place find(Line first, int d) const {
         const Window& g = phase.g;
         auto [u, v, k, r, s] = phase.tap(d);
-        bool exists = within(first.p - u, g.P) & within(first.q - v, g.Q) & (s < g.S);
-        return {first.offset - (u * g.Q + v) * g.K + k, exists};
+        int up = u * g.dilation_h, back = v * g.dilation_w;
+        bool exists = within(first.p - up, g.P) & within(first.q - back, g.Q) & (s < g.S);
+        return {first.offset - (up * g.Q + back) * g.K + k, exists};
     }
 };
 

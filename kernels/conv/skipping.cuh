@@ -1,4 +1,5 @@
-// Convolution of a small map, without the products that padding makes zero. It takes stride 1 only.
+// Convolution of a small map, without the products that padding makes zero. It takes stride 1 only,
+// with no dilation and no groups.
 //
 // On a 2×2 map, five of a 3×3 window's nine taps lie in the padding. patches.cuh multiplies them
 // all the same, since the rows of one tile are different windows, which lack different taps.

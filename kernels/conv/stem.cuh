@@ -44,7 +44,7 @@ __device__ inline Spot window_spot(int window, const Window& g) {
 
 __device__ inline Spot tap_spot(int number, const Window& g) {
     if (number >= g.R * g.S * g.C) return {0, NO_SUCH_TAP};
-    Tap tap = tap_of(number, g);
+    Tap tap = tap_of(number, g.C, g);
     return {2 * tap.offset, 1u << tap.r | 1u << (16 + tap.s)};
 }
 

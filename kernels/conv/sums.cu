@@ -1,4 +1,4 @@
-// Column sums: a bias's gradient, and the second pass of a matrix product that was split.
+// Column sums: the first stage of a bias's gradient in float32.
 #include "columns.cuh"
 
 // x (rows, columns) → sums (gridDim.y, columns)

@@ -17,6 +17,15 @@ struct Pack {
     __device__ float operator[](int j) const { return values[j]; }
 };
 
+__device__ __forceinline__ Pack<4> widen(FourReals reals) {
+    float4 v = to_float4(reals);
+    return {{v.x, v.y, v.z, v.w}};
+}
+
+__device__ __forceinline__ FourReals narrow(const Pack<4>& pack) {
+    return to_four_reals(make_float4(pack[0], pack[1], pack[2], pack[3]));
+}
+
 // `size` is 1, 4 or PACK, at an address that is a multiple of the pack's bytes.
 template <int size>
 __device__ __forceinline__ Pack<size> load_pack(const real* memory) {
@@ -24,7 +33,7 @@ __device__ __forceinline__ Pack<size> load_pack(const real* memory) {
     if constexpr (size == 1) {
         pack[0] = to_float(*memory);
     } else if constexpr (size == 4) {
-        load_four_reals(pack.values, memory);
+        pack = widen(*(const FourReals*)memory);
     } else {
         load_eight(pack.values, memory);
     }
@@ -49,7 +58,7 @@ __device__ __forceinline__ void store_pack(real* memory, const Pack<size>& pack)
     if constexpr (size == 1)
         *memory = to_real(pack[0]);
     else if constexpr (size == 4)
-        store_four_reals(memory, pack.values);
+        *(FourReals*)memory = narrow(pack);
     else
         store_eight(memory, pack.values);
 }

@@ -34,15 +34,13 @@ using real = float;
 __device__ __forceinline__ float to_float(real x) { return x; }
 __device__ __forceinline__ real to_real(float x) { return x; }
 
-// Four or eight neighbours, from or to an address that is a multiple of 16.
-__device__ __forceinline__ void load_four_reals(float* values, const real* memory) {
-    load_four_floats(values, memory);
-}
+// Four neighbours as they lie in memory, which one access moves.
+using FourReals = float4;
 
-__device__ __forceinline__ void store_four_reals(real* memory, const float* values) {
-    store_four_floats(memory, values);
-}
+__device__ __forceinline__ float4 to_float4(FourReals v) { return v; }
+__device__ __forceinline__ FourReals to_four_reals(float4 v) { return v; }
 
+// Eight neighbours, from or to an address that is a multiple of 16.
 __device__ __forceinline__ void load_eight(float* values, const real* memory) {
     float4 a = ((const float4*)memory)[0], b = ((const float4*)memory)[1];
     values[0] = a.x, values[1] = a.y, values[2] = a.z, values[3] = a.w;
@@ -79,15 +77,16 @@ __device__ __forceinline__ float2 unpack_pair(unsigned pair) {
 __device__ __forceinline__ float to_float(real x) { return unpack_pair(x.bits).x; }
 __device__ __forceinline__ real to_real(float x) { return {(unsigned short)pack_pair(x, 0.0f)}; }
 
-// Four neighbours, from or to an address that is a multiple of 8.
-__device__ __forceinline__ void load_four_reals(float* values, const real* memory) {
-    uint2 pairs = *(const uint2*)memory;
+// Four neighbours as they lie in memory, which one access moves.
+using FourReals = uint2;
+
+__device__ __forceinline__ float4 to_float4(FourReals pairs) {
     float2 a = unpack_pair(pairs.x), b = unpack_pair(pairs.y);
-    values[0] = a.x, values[1] = a.y, values[2] = b.x, values[3] = b.y;
+    return make_float4(a.x, a.y, b.x, b.y);
 }
 
-__device__ __forceinline__ void store_four_reals(real* memory, const float* values) {
-    *(uint2*)memory = make_uint2(pack_pair(values[0], values[1]), pack_pair(values[2], values[3]));
+__device__ __forceinline__ FourReals to_four_reals(float4 v) {
+    return make_uint2(pack_pair(v.x, v.y), pack_pair(v.z, v.w));
 }
 
 // Eight neighbours, from or to an address that is a multiple of 16.

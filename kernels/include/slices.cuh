@@ -20,10 +20,15 @@
 #define OVERLAPPING 0
 #endif
 
-constexpr int WIDTH = WIDE ? PACK : 1;  // a thread's channels
-constexpr int SLICE = 32;               // a block's channels, as in grids.py
-constexpr int ACROSS = SLICE / WIDTH;   // blockDim.x
-constexpr int DOWN = BLOCK / ACROSS;    // blockDim.y
+// A kernel that is short of registers can give its threads less than 16 bytes.
+#ifndef WIDEST
+#define WIDEST PACK
+#endif
+
+constexpr int WIDTH = WIDE ? WIDEST : 1;  // a thread's channels
+constexpr int SLICE = 32;                 // a block's channels, as in grids.py
+constexpr int ACROSS = SLICE / WIDTH;     // blockDim.x
+constexpr int DOWN = BLOCK / ACROSS;      // blockDim.y
 
 using Values = Pack<WIDTH>;
 

@@ -4,6 +4,8 @@
 
 // An R×S window slides over x (N, H, W, C) and gives y (N, P, Q, K).
 // Output cell (p, q) sees the input cells (p·stride_h − top + r, q·stride_w − left + s).
+// In a convolution, r and s are first multiplied by the dilation, and a filter sees only the
+// channels of its own group.
 struct Window {
     int N;
     Divisor H, W, C;
@@ -11,6 +13,7 @@ struct Window {
     Divisor P, Q, K;
     Divisor stride_h, stride_w;
     int top, left;
+    int dilation_h, dilation_w, groups;
 };
 
 // Whether 0 ≤ i < size. As an unsigned number a negative i is huge, so one comparison does.

@@ -48,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) scale_channels_backward(
     real* __restrict__ dx, float* __restrict__ partial, int pixels, int channels) {
     int c = my_channel();
     Values dw{};
-    if (c < channels) dw = multiply_backward(dy, x, load_floats<WIDTH>(w + c), dx, pixels, channels);
+    if (c < channels)
+        dw = multiply_backward(dy, x, load_floats<WIDTH>(w + c), dx, pixels, channels);
     write_partial({dw, {}}, partial, channels);
 }
 

@@ -33,17 +33,13 @@ __device__ __forceinline__ void for_my_weights(const Segment* table, int segment
     }
 }
 
-struct __align__(4 * sizeof(real)) FourReals {
-    real values[4];
-};
-
 // The mirror is laid out like the weights, so it is aligned wherever they are.
 __device__ __forceinline__ void store_weights(float* weights, real* mirror, int count, Four w) {
     store_four(weights, count, w);
     if (!mirror) return;
     int i = first_of_four();
     if (fits_one_access(weights, count)) {
-        *(FourReals*)(mirror + i) = {{to_real(w[0]), to_real(w[1]), to_real(w[2]), to_real(w[3])}};
+        *(FourReals*)(mirror + i) = to_four_reals(make_float4(w[0], w[1], w[2], w[3]));
         return;
     }
     for (int j = 0; j < 4; j++)

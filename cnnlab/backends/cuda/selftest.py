@@ -4,8 +4,11 @@ Each function gives the largest relative difference from the plain ops for each 
 right kernel stays within safety_net.TOLERANCE. If one gives NaN, so is its difference.
 """
 
+from itertools import product
+
 from cnnlab.backends.block import AffineBlock, NormBlock, PoolNormBlock, ResidualBlock
 from cnnlab.backends.cuda.conv.convolutions import tuned_kernels
+from cnnlab.backends.cuda.conv.depthwise import SIZES, STRIDES, Depthwise
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS
 from cnnlab.backends.cuda.conv.stem import Stem
 from cnnlab.backends.cuda.fused.block_trial import Variant, fused_difference
@@ -23,12 +26,15 @@ KINDS_OF_BLOCK = (
 )
 """Each other activation is compiled apart. The safety net checks those that a network uses."""
 
+MOBILE_BLOCKS = tuple(Variant(NormBlock, phi) for phi in ("relu6", "hardswish", "silu", None))
+"""Those of MobileNet and EfficientNet, whose channels are always a multiple of 8."""
+
 
 def differences(gpu: Gpu) -> dict[str, float]:
     """The convolutions and Muon's products, by names such as "bf16 dx 128x64"."""
     cores = tuned_kernels(gpu)
     found = {
-        f"{gpu.precision} {direction} {tile.name}": cores.difference(direction, tile)
+        cores.name(direction, tile, False): cores.difference(direction, tile)
         for direction in DIRECTIONS
         for tile in cores.tiles(direction)
     }
@@ -39,7 +45,21 @@ def differences(gpu: Gpu) -> dict[str, float]:
     return found
 
 
+def grouped_differences(gpu: Gpu) -> dict[str, float]:
+    """The convolutions with groups or a dilation, and the depthwise ones."""
+    cores, depthwise = tuned_kernels(gpu), Depthwise(gpu)
+    general = {
+        cores.name(direction, tile, True): cores.difference(direction, tile, general=True)
+        for direction in DIRECTIONS
+        for tile in cores.tiles(direction)
+        if not tile.skipping
+    }
+    variants = product(DIRECTIONS, SIZES, STRIDES)
+    return general | {depthwise.name(*one): depthwise.difference(*one) for one in variants}
+
+
 def block_differences(gpu: Gpu) -> dict[str, float]:
     """The fused blocks, by names such as "bf16 batch norm + relu narrow"."""
-    variants = (kind._replace(wide=wide) for kind in KINDS_OF_BLOCK for wide in (True, False))
+    variants = [kind._replace(wide=wide) for kind in KINDS_OF_BLOCK for wide in (True, False)]
+    variants += MOBILE_BLOCKS
     return {f"{gpu.precision} {one.name}": fused_difference(gpu, one) for one in variants}

@@ -258,22 +258,27 @@ def test_the_self_test_covers_each_precision_and_notices_a_mismatch(monkeypatch)
     use_card(monkeypatch, (7, 5))
     wrong = {"fp32": {"fp32 dx a": 0.0}, "fp16": {"fp16 dx a": 0.0, "fp16 dw b": np.nan}}
     monkeypatch.setattr(selftest, "differences", lambda gpu: wrong[gpu.precision])
+    grouped = {"fp32": {"fp32 dx c": 1.0}, "fp16": {"fp16 dx c": 0.0}}
+    monkeypatch.setattr(selftest, "grouped_differences", lambda gpu: grouped[gpu.precision])
     monkeypatch.setattr(selftest, "block_differences", lambda gpu: {"sum": gpu.real.epsilon})
     monkeypatch.setattr(selftest, "_gradient_difference", lambda *_: 0.01)
     monkeypatch.setattr(selftest, "_training_difference", lambda name: {"adam": 0.01}.get(name, 0))
     failed = [check.name for check in selftest.cuda_checks() if not check.passed]
     assert failed == [
+        "the grouped, depthwise and dilated ones: fp32 dx c",
         "the GPU's gradients in fp32 for a smooth network",
         "the GPU's gradients in fp32 for ReLUs and max pools",
+        "the GPU's gradients in fp32 for groups, gates and branches",
         "the tuned convolutions against the plain one: fp16 dw b",
         "the fused blocks against the plain ops: sum",
         "the GPU's gradients in fp16 for a smooth network",
+        "the GPU's gradients in fp16 for groups, gates and branches",
         "the GPU's replayed steps in fp32, with SGD and Adam",
     ]
 
 
 def test_the_self_tests_networks_pass(device, monkeypatch):
     use_backend(monkeypatch, device)
-    monkeypatch.setattr(selftest, "differences", lambda gpu: {"tested elsewhere": 0.0})
-    monkeypatch.setattr(selftest, "block_differences", lambda gpu: {"tested elsewhere": 0.0})
+    for trials in "differences", "grouped_differences", "block_differences":
+        monkeypatch.setattr(selftest, trials, lambda gpu: {"tested elsewhere": 0.0})
     assert [check for check in selftest.cuda_checks() if not check.passed] == []

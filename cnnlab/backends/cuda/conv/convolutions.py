@@ -2,8 +2,10 @@
 
 from cnnlab.backends.block import Affine
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
+from cnnlab.backends.cuda.conv.depthwise import Depthwise
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.plain import Forward, Plain
+from cnnlab.backends.cuda.conv.problem import Direction
 from cnnlab.backends.cuda.conv.second_pass import Gradients
 from cnnlab.backends.cuda.conv.stem import Stem
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
@@ -28,6 +30,7 @@ class Convolutions:
 
     def __init__(self, kernels: ImplicitGemm | Plain) -> None:
         self.gpu, self.kernels, self.stem = kernels.gpu, kernels, Stem(kernels.gpu)
+        self.depthwise = Depthwise(kernels.gpu)
 
     def is_stem(self, a: Affine) -> bool:
         """Whether the stem's own kernels take this layer."""
@@ -49,7 +52,8 @@ class Convolutions:
         g, w = _window(len(x), a), self.gpu.as_real(a.w)
         if self.is_stem(a) and self.stem.trusts_forward(function):
             return self.stem.forward(x, w, a.b, g, function, slope, statistics)
-        y, sums = self.kernels.forward(x, w, a.b, g, function == "relu", statistics)
+        kernels = self._kernels_for("forward", g, x, a.b)
+        y, sums = kernels.forward(x, w, a.b, g, function == "relu", statistics)
         if function is not None and function != "relu":
             y = activate(self.gpu, function, y, slope)
         return y if a.geometry else y.reshape(g.N, g.K), sums
@@ -67,12 +71,22 @@ class Convolutions:
         if a.dw is not None or a.db is not None:  # db comes as a by-product of dw
             is_stem = self.is_stem(a) and dy.address % 16 == 0 and self.stem.trusts_dw()
             dw = gpu.empty(g.w_shape) if a.dw is None else a.dw
-            (self.stem if is_stem else self.kernels).dw(dy, x, dw, a.db, g, later)
+            kernels = self.stem if is_stem else self._kernels_for("dw", g, dy, x)
+            kernels.dw(dy, x, dw, a.db, g, later)
         if need_dx:
-            dx = self.kernels.dx(dy, gpu.as_real(a.w), g, later, plus).reshape(x.shape)
+            w = gpu.as_real(a.w)
+            dx = self._kernels_for("dx", g, dy, plus).dx(dy, w, g, later, plus).reshape(x.shape)
         later.finish(gpu)
         return dx
 
+    def _kernels_for(
+        self, direction: Direction, g: Window, *arrays: DeviceArray | None
+    ) -> ImplicitGemm | Depthwise | Plain:
+        if isinstance(self.kernels, ImplicitGemm) and self.depthwise.takes(g, *arrays):
+            return self.depthwise if self.depthwise.trusts(direction, g) else self.kernels.plain
+        return self.kernels
+
 
 def _window(samples: int, a: Affine) -> Window:
-    return Window.of(a.geometry or ONE_CELL, samples, a.w.shape[-1], len(a.w))
+    geometry = a.geometry or ONE_CELL
+    return Window.of(geometry, samples, a.w.shape[-1] * geometry.groups, len(a.w))

@@ -7,9 +7,9 @@ import numpy as np
 from cnnlab.backends.cuda.conv.card import CYCLES_A_SECOND
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.plain import Forward
-from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, product_of
+from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, band_of, product_of
 from cnnlab.backends.cuda.conv.second_pass import Gradients, finish_forward
-from cnnlab.backends.cuda.conv.tiles import TILES, Plan, Tiling, choose_plan, choose_splits
+from cnnlab.backends.cuda.conv.tiles import TILES, Plan, Tiling, choose_plan, choose_splits, suits
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.grids import down_columns
 from cnnlab.backends.cuda.runtime.window import Window
@@ -27,8 +27,9 @@ class CudaCores(ImplicitGemm):
         direction, g, _, aligned = problem
         product, size = product_of(direction, g), self.gpu.device.multiprocessors
         vectors = aligned and g.C % 4 == 0 and g.K % 4 == 0
-        rule = choose_plan(product, vectors, size)
-        others = (tile for tile in TILES if (tile.vector == 4) == vectors and tile != rule.tile)
+        able = tuple(tile for tile in TILES if suits(tile, direction, g))
+        rule = choose_plan(product, vectors, size, able)
+        others = (tile for tile in able if (tile.vector == 4) == vectors and tile != rule.tile)
         return rule, *(Plan(tile, choose_splits(product, tile, size)) for tile in others)
 
     def _forward(
@@ -93,7 +94,7 @@ class CudaCores(ImplicitGemm):
         self.gpu.launch(
             f"conv_{direction}.conv_{direction}",
             plan.grid(direction, g),
-            *(*inputs, partials, g, *more),
+            *(*inputs, partials, g, *more, band_of(direction, g)),
             constants=plan.tile.constants,
             alignment=4 * plan.tile.multiple,
         )

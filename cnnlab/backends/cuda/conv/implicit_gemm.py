@@ -6,13 +6,20 @@ the plain kernel before its first use on a device (safety_net.py).
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from functools import partial
 from math import prod
 
+from cnnlab.backends.cuda.conv import bands
 from cnnlab.backends.cuda.conv.plain import Forward, Plain
-from cnnlab.backends.cuda.conv.problem import Direction, Problem
+from cnnlab.backends.cuda.conv.problem import Direction, Problem, is_a_product
 from cnnlab.backends.cuda.conv.second_pass import Gradients
-from cnnlab.backends.cuda.conv.tiles import Plan, Tiling
-from cnnlab.backends.cuda.conv.trial import Trial, largest_difference, window_for
+from cnnlab.backends.cuda.conv.tiles import Plan, Tiling, suits
+from cnnlab.backends.cuda.conv.trial import (
+    Trial,
+    general_window_for,
+    largest_difference,
+    window_for,
+)
 from cnnlab.backends.cuda.runtime import safety_net
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
@@ -49,7 +56,8 @@ class ImplicitGemm(ABC):
         parts to Σy and Σy² of each channel of y as stored. Otherwise they are None."""
         expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
         if plan := self._trusted(Problem("forward", g, statistics, self._aligned(x, w)), plan):
-            return self._forward(x, w, b, g, relu, statistics, plan)
+            banded = bands.forward_weights(self.gpu, w, g)
+            return self._forward(x, banded, b, g, relu, statistics, plan)
         return self.plain.forward(x, w, b, g, relu, statistics)
 
     def dx(
@@ -64,7 +72,7 @@ class ImplicitGemm(ABC):
         """dx + `plus`. It is complete only after `later.finish`."""
         expect((dy, g.y_shape), (w, g.w_shape), (plus, g.x_shape))
         if plan := self._trusted(Problem("dx", g, False, self._aligned(dy, w)), plan):
-            return self._dx(dy, w, g, later, plus, plan)
+            return self._dx(dy, bands.dx_weights(self.gpu, w, g), g, later, plus, plan)
         return self.plain.dx(dy, w, g, later, plus)
 
     def dw(
@@ -79,31 +87,50 @@ class ImplicitGemm(ABC):
     ) -> None:
         """Overwrites dw, and db if it is given. They are complete only after `later.finish`."""
         expect((dy, g.y_shape), (x, g.x_shape), (dw, g.w_shape), (db, (g.K,)))
-        if plan := self._trusted(Problem("dw", g, db is not None, self._aligned(dy, x, dw)), plan):
-            return self._dw(dy, x, dw, db, g, later, plan)
-        return self.plain.dw(dy, x, dw, db, g, later)
+        plan = self._trusted(Problem("dw", g, db is not None, self._aligned(dy, x, dw)), plan)
+        if plan is None:
+            self.plain.dw(dy, x, dw, db, g, later)
+        elif g.groups == 1:
+            self._dw(dy, x, dw, db, g, later, plan)
+        else:
+            banded, now = bands.room_for_dw(self.gpu, g), Gradients()
+            self._dw(dy, x, banded, db, g, now, plan)
+            now.finish(self.gpu)
+            bands.keep_own(self.gpu, banded, dw, g)
 
     def _aligned(self, *arrays: DeviceArray) -> bool:
         return all(array.address % 16 == 0 for array in arrays if array.dtype == self.real.dtype)
 
     def _trusted(self, problem: Problem, plan: Plan | None) -> Plan | None:
-        """The plan to use, or None if its kernel gives wrong answers."""
+        """The plan to use, or None if there is none or its kernel gives wrong answers."""
+        if not is_a_product(problem.direction, problem.g):
+            return None
         if self.gpu.launch.dry_run:
             self.met[problem] = None
         plan = plan or self.tuned.get(problem) or self.plans(problem)[0]
-        return plan if self._on_trial or self.trusts(problem.direction, plan.tile) else None
+        if not suits(plan.tile, problem.direction, problem.g):
+            raise ValueError(f"the plan {plan.name} does not suit {problem.g}")
+        return plan if self._on_trial or self.trusts(problem, plan.tile) else None
 
     # ---- The safety net ----
 
-    def trusts(self, direction: Direction, tile: Tiling) -> bool:
-        variant = f"tuned convolution kernel ({self.real.name} {direction} {tile.name})"
-        return safety_net.passes(
-            self.gpu, variant, lambda: self.difference(direction, tile), PLAIN_FILES
-        )
+    def trusts(self, problem: Problem, tile: Tiling) -> bool:
+        """A dilation or groups call for a second trial, which other layers are spared."""
+        trials = [False] if problem.g.is_plain else [False, True]
+        return all(self._passes(problem.direction, tile, general) for general in trials)
 
-    def difference(self, direction: Direction, tile: Tiling) -> float:
+    def _passes(self, direction: Direction, tile: Tiling, general: bool) -> bool:
+        variant = f"tuned convolution kernel ({self.name(direction, tile, general)})"
+        difference = partial(self.difference, direction, tile, general)
+        return safety_net.passes(self.gpu, variant, difference, PLAIN_FILES)
+
+    def name(self, direction: Direction, tile: Tiling, general: bool) -> str:
+        return f"{self.real.name} {direction} {tile.name}" + " with dilation or groups" * general
+
+    def difference(self, direction: Direction, tile: Tiling, general: bool = False) -> float:
         """The largest relative difference between a variant, split or not, and the plain kernel."""
-        trial = Trial.random(self.gpu, window_for(direction, tile))
+        g = general_window_for(direction, tile) if general else window_for(direction, tile)
+        trial = Trial.random(self.gpu, g)
         trial = trial._replace(has_db=not tile.skipping)
         self._on_trial = True
         try:

@@ -15,7 +15,7 @@ from cnnlab.backends.cuda.conv.problem import (
     is_worth_skipping,
     product_of,
 )
-from cnnlab.backends.cuda.conv.tiles import Plan, count_tiles
+from cnnlab.backends.cuda.conv.tiles import Plan, count_tiles, suits
 from cnnlab.backends.cuda.runtime.grids import WARP, ceil_div
 from cnnlab.backends.cuda.runtime.real import Constants
 
@@ -113,6 +113,7 @@ def ranked_plans(problem: Problem, card: Card) -> tuple[Plan, ...]:
         tile
         for tile in tiles_for(problem.direction, card)
         if tile.narrow_a >= narrow_a and tile.narrow_b >= narrow_b
+        if suits(tile, problem.direction, problem.g)
         if not tile.skipping or is_worth_skipping(problem)
     ]
     fewest = min(tile.narrow_a + tile.narrow_b for tile in able)

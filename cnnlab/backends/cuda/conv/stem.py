@@ -28,9 +28,9 @@ class Stem:
         self.gpu = gpu
 
     def takes(self, g: Window) -> bool:
-        """A few channels in, whole runs of filters out, and a window whose taps fit a bit mask."""
+        """A few channels in, whole runs of filters out, and a plain window that fits a bit mask."""
         is_small = g.C <= 4 and max(g.R, g.S) <= 15 and g.R * g.S * g.C <= 256
-        return self.gpu.real is not FP32 and is_small and g.K % 8 == 0
+        return self.gpu.real is not FP32 and g.is_plain and is_small and g.K % 8 == 0
 
     def forward(
         self,

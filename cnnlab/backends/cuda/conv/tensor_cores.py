@@ -9,7 +9,7 @@ from cnnlab.backends.cuda.conv.card import CYCLES_A_SECOND, Card
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.mma_tiles import MmaTile, narrow_matrices, ranked_plans, tiles_for
 from cnnlab.backends.cuda.conv.plain import MAX_PARTS, Forward
-from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, product_of
+from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, band_of, product_of
 from cnnlab.backends.cuda.conv.second_pass import Gradients, finish_forward, fold
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.runtime.array import DeviceArray
@@ -97,13 +97,14 @@ class TensorCores(ImplicitGemm):
     def _multiply(self, direction: Direction, plan: Plan, g: Window, *arguments: Any) -> None:
         """The first two arguments are the tensors of A and B."""
         tile = plan.tile
-        if not isinstance(tile, MmaTile) or (tile.skipping and (g.stride_h, g.stride_w) != (1, 1)):
+        if not isinstance(tile, MmaTile):
             raise ValueError(f"the plan {plan.name} does not suit {g} on tensor cores")
         narrow, needed = (tile.narrow_a, tile.narrow_b), narrow_matrices(Problem(direction, g))
         for array, gathers, must in zip(arguments[:2], narrow, needed, strict=True):
             if not gathers and (must or array.address % 16):
                 raise ValueError(f"{tile.name} cannot read {array.shape} in 16-byte chunks")
         kernel, grid = f"mma_{direction}.mma_{direction}", plan.grid(direction, g)
+        arguments += (band_of(direction, g),)
         self.gpu.launch(kernel, grid, *arguments, constants=tile.constants, shared=tile.shared)
 
     def _floats(self, *shape: int) -> DeviceArray:

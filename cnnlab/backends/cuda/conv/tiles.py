@@ -6,7 +6,8 @@ The rule here picks a plan from the product's shape and the GPU's size. tuning.p
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from cnnlab.backends.cuda.conv.problem import Direction, Product, product_of
+from cnnlab.backends.cuda.conv import bands
+from cnnlab.backends.cuda.conv.problem import Direction, Product, can_skip, product_of
 from cnnlab.backends.cuda.runtime.grids import Grid, ceil_div
 from cnnlab.backends.cuda.runtime.real import Constants
 from cnnlab.backends.cuda.runtime.window import Window
@@ -93,25 +94,34 @@ class Plan(NamedTuple):
         return Grid(blocks, (self.tile.threads, 1, 1))
 
 
+def suits(tile: Tiling, direction: Direction, g: Window) -> bool:
+    """Whether the tile takes such a window. With groups, its lines must all share one band."""
+    if tile.skipping:
+        return can_skip(g)
+    return g.groups == 1 or (tile.rows if direction == "dw" else tile.columns) == bands.LINES
+
+
 def count_tiles(product: Product, tile: Tiling) -> int:
     """How many cover one result."""
     return ceil_div(product.rows, tile.rows) * ceil_div(product.columns, tile.columns)
 
 
 @lru_cache(maxsize=1024)
-def choose_plan(product: Product, vectors: bool, multiprocessors: int) -> Plan:
+def choose_plan(
+    product: Product, vectors: bool, multiprocessors: int, tiles: tuple[Tile, ...] = TILES
+) -> Plan:
     """`vectors` says whether the tensors can be read 16 bytes at a time."""
-    tile = _choose_tile(product) if vectors else SCALAR
+    tile = _choose_tile(product, tiles) if vectors else SCALAR
     return Plan(tile, choose_splits(product, tile, multiprocessors))
 
 
-def _choose_tile(product: Product) -> Tile:
+def _choose_tile(product: Product, tiles: tuple[Tile, ...]) -> Tile:
     """The largest, as it reuses values most, unless much more of it hangs over the edge."""
 
     def area(tile: Tile) -> int:
         return count_tiles(product, tile) * tile.rows * tile.columns
 
-    return next(tile for tile in (LARGE, TALL, SMALL) if area(tile) <= 1.15 * area(SMALL))
+    return next(tile for tile in tiles if area(tile) <= 1.15 * area(SMALL))
 
 
 def choose_splits(product: Product, tile: Tile, multiprocessors: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnlab.backends.cuda.conv.problem import Direction
 from cnnlab.backends.cuda.conv.second_pass import Gradients
-from cnnlab.backends.cuda.conv.tiles import Plan, Tiling
+from cnnlab.backends.cuda.conv.tiles import Plan, Tiling, suits
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import FP32, Real
@@ -37,6 +37,17 @@ def window_for(direction: Direction, tile: Tiling) -> Window:
         "dw": (6, 16 + extra, rows),
     }
     return Window.of(_STRIDED, *sizes[direction])
+
+
+def general_window_for(direction: Direction, tile: Tiling) -> Window:
+    """Dilated, and grouped if the tile takes that. Its two bands then start at different places.
+
+    Its 42 windows a sample reach just past one tile.
+    """
+    groups = 17 if tile.multiple == 1 else 16
+    geometry = Geometry.of((6, 7), (3, 2), (1, 1), "same", (2, 3), groups)
+    g = Window.of(geometry, tile.rows // 42 + 1, 6 * groups, 5 * groups)
+    return g if suits(tile, direction, g) else g._replace(C=16, K=24, groups=1)
 
 
 def eighths(gpu: Gpu, shape: Shape, seed: int, real: Real | None = None) -> DeviceArray:

@@ -75,8 +75,11 @@ class Tuner:
         return [problem for problem in self.kernels.met if problem.aligned]
 
     def _key(self, problem: Problem, same_bits: bool) -> str:
+        """A plain window's options are left out, so older checkpoints still find their plans."""
         direction, g, sums, _ = problem
-        words = [self.gpu.precision, direction, *map(str, g), "sums" * sums, "auto" * same_bits]
+        sizes = g[: g._fields.index("dilation_h")] if g.is_plain else g
+        words = [self.gpu.precision, direction, *map(str, sizes)]
+        words += ["sums" * sums, "auto" * same_bits]
         return " ".join(filter(None, words))
 
     def _race_all(
@@ -99,7 +102,7 @@ class Tuner:
     def _race(self, problem: Problem, plans: list[Plan]) -> Plan:
         """The plans take turns, so that the card's heat and clock touch all alike."""
         rule, device = plans[0], self.gpu.device
-        plans = [plan for plan in plans if self.kernels.trusts(problem.direction, plan.tile)]
+        plans = [plan for plan in plans if self.kernels.trusts(problem, plan.tile)]
         if len(plans) < 2:
             return plans[0] if plans else rule
         run, graphs = self.runner(problem), dict[Plan, Graph]()

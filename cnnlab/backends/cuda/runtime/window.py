@@ -1,5 +1,6 @@
 """A Geometry with the sizes of a batch, as kernels/include/window.cuh takes it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from cnnlab.backends.geometry import Geometry
@@ -22,14 +23,24 @@ class Window(NamedTuple):
     stride_w: int
     top: int
     left: int
+    dilation_h: int = 1
+    dilation_w: int = 1
+    groups: int = 1
 
     @classmethod
     def of(cls, g: Geometry, samples: int, channels: int, filters: int) -> "Window":
-        if not g.is_plain:
-            raise ValueError(f"the kernels know only plain windows, not {g}")
-        return cls(
-            samples, *g.input, channels, *g.kernel, *g.output, filters, *g.stride, *g.padding
-        )
+        if not replace(g, dilation=(1, 1), groups=1).is_plain:
+            raise ValueError(f"the kernels do not know all the options of {g}")
+        sizes = samples, *g.input, channels, *g.kernel, *g.output, filters
+        return cls(*sizes, *g.stride, *g.padding, *g.dilation, g.groups)
+
+    @property
+    def is_dilated(self) -> bool:
+        return (self.dilation_h, self.dilation_w) != (1, 1)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.is_dilated and self.groups == 1
 
     @property
     def x_shape(self) -> Shape:
@@ -37,7 +48,7 @@ class Window(NamedTuple):
 
     @property
     def w_shape(self) -> Shape:
-        return self.K, self.R, self.S, self.C
+        return self.K, self.R, self.S, self.C // self.groups
 
     @property
     def y_shape(self) -> Shape:

@@ -35,16 +35,22 @@ def by_numpy(trial):
     """(y, dx, dw, db) from the definition, a tap at a time."""
     g = trial.g
     x, w, b, dy = (trial.gpu.download(array).astype(np.float64) for array in trial[2:6])
-    ends = (g.P * g.stride_h + g.R, g.Q * g.stride_w + g.S)
+    # Each filter gets zeros for the channels of the other groups.
+    own = np.arange(g.K)[:, None] * g.groups // g.K == np.arange(g.C) * g.groups // g.C
+    own = np.broadcast_to(own[:, None, None], (g.K, g.R, g.S, g.C))
+    w = np.where(own, np.tile(w, g.groups), 0)
+    ends = (g.P * g.stride_h + g.R * g.dilation_h, g.Q * g.stride_w + g.S * g.dilation_w)
     padded = np.pad(x, [(0, 0), (g.top, ends[0]), (g.left, ends[1]), (0, 0)])
     y, dx, dw = np.zeros(g.y_shape) + b, np.zeros_like(padded), np.zeros_like(w)
     for r, s in np.ndindex(g.R, g.S):
-        rows = slice(r, r + g.P * g.stride_h, g.stride_h)
-        columns = slice(s, s + g.Q * g.stride_w, g.stride_w)
+        top, left = r * g.dilation_h, s * g.dilation_w
+        rows = slice(top, top + g.P * g.stride_h, g.stride_h)
+        columns = slice(left, left + g.Q * g.stride_w, g.stride_w)
         y += np.tensordot(padded[:, rows, columns], w[:, r, s].T, 1)
         dx[:, rows, columns] += np.tensordot(dy, w[:, r, s], 1)
         dw[:, r, s] = dy.reshape(-1, g.K).T @ padded[:, rows, columns].reshape(-1, g.C)
-    return y, dx[:, g.top : g.top + g.H, g.left : g.left + g.W], dw, dy.sum(axis=(0, 1, 2))
+    dx = dx[:, g.top : g.top + g.H, g.left : g.left + g.W]
+    return y, dx, dw[own].reshape(g.w_shape), dy.sum(axis=(0, 1, 2))
 
 
 def truncation(real, depth):

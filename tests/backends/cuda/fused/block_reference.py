@@ -12,6 +12,7 @@ import numpy as np
 from cnnlab.backends.block import Affine, AffineBlock, Norm, NormBlock, PoolNormBlock, ResidualBlock
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
+from cnnlab.backends.types import KEEPS_OUTPUT
 from tests.backends.cuda.rounding import (
     FLOAT32,
     activations,
@@ -116,7 +117,7 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
         y, winners = cpu.max_pool(activated, pool)
         dy = cpu.max_pool_backward(dy, winners, pool)
     if function:
-        kept = z if function in ("leaky_relu", "gelu") else activated
+        kept = activated if KEEPS_OUTPUT[function] else z
         dy = cpu.activate_backward(function, dy, kept, block.slope)
     dz = dy
     if n:

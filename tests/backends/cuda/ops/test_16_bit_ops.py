@@ -6,7 +6,7 @@ import pytest
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
-from cnnlab.backends.types import Segment, Tick
+from cnnlab.backends.types import KEEPS_OUTPUT, Segment, Tick
 from tests.backends.cuda.rounding import (
     activations,
     check_activations,
@@ -43,12 +43,12 @@ def draw(gpu):
     return both
 
 
-@pytest.mark.parametrize("function", ["relu", "leaky_relu", "gelu", "sigmoid", "tanh"])
+@pytest.mark.parametrize("function", KEEPS_OUTPUT)
 def test_activations(gpu, cpu, draw, function):
     (x, gpu_x), (dy, gpu_dy) = draw(), draw()
     y, gpu_y = cpu.activate(function, x, 0.1), gpu.activate(function, gpu_x, 0.1)
     check_activations(gpu, gpu_y, y)
-    kept, gpu_kept = (x, gpu_x) if function in ("leaky_relu", "gelu") else (rounded(gpu, y), None)
+    kept, gpu_kept = (rounded(gpu, y), None) if KEEPS_OUTPUT[function] else (x, gpu_x)
     found = gpu.activate_backward(function, gpu_dy, gpu_kept or activations(gpu, kept), 0.1)
     check_activations(gpu, found, cpu.activate_backward(function, dy, kept, 0.1))
 
@@ -104,6 +104,54 @@ def test_batch_normalisation(gpu, cpu, draw):
     check_activations(gpu, dx, cpu.normalize_backward(dy, x, *moments, gamma, 1e-3, True, *sums))
     for array, expected in zip((*gpu_moments, *gpu_sums), (*moments, *sums), strict=True):
         check_floats(gpu, array, expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [((70, 1, 40), 1), ((3, 1, 776), 1), ((3, 150, 40), 10), ((5, 1, 16), 2)],
+    ids=["short_rows", "long_rows", "groups", "groups_of_a_vector"],
+)
+def test_norms_within_a_sample(gpu, cpu, draw, shape, groups):
+    (x, gpu_x), (dy, gpu_dy), channels = draw(shape), draw(shape), shape[-1]
+    (gamma, _), (beta, _) = draw(channels), draw(channels)
+    y, statistics = cpu.group_norm(x, groups, gamma, beta, 1e-3)
+    gpu_y, kept = gpu.group_norm(gpu_x, groups, floats(gpu, gamma), floats(gpu, beta), 1e-3)
+    check_activations(gpu, gpu_y, y)
+
+    sums, gpu_sums = np.zeros((2, channels)), [gpu.gpu.empty((channels,)) for _ in range(2)]
+    dx = gpu.group_norm_backward(gpu_dy, gpu_x, groups, kept, floats(gpu, gamma), *gpu_sums)
+    check_activations(gpu, dx, cpu.group_norm_backward(dy, x, groups, statistics, gamma, *sums))
+    for array, expected in zip(gpu_sums, sums, strict=True):
+        check_floats(gpu, array, expected)
+
+
+def test_a_number_for_each_channel(gpu, draw):
+    """Two blocks share each sample's map."""
+    shape = 2, 11, 13, 40
+    (x, gpu_x), (dy, gpu_dy), (g, gpu_g) = draw(shape), draw(shape), draw((2, 40))
+    w, dw, factors = floats(gpu, g[0]), gpu.gpu.empty((40,)), g[:, None, None]
+    check_activations(gpu, gpu.scale_channels(gpu_x, w), x * g[0])
+    check_activations(gpu, gpu.scale_channels_backward(gpu_dy, gpu_x, w, dw), dy * g[0])
+    check_floats(gpu, dw, (dy * x).sum(axis=(0, 1, 2)))
+
+    check_activations(gpu, gpu.gate(gpu_x, gpu_g), x * factors)
+    check_activations(gpu, gpu.gate(gpu_x, gpu_dy), x * dy)
+    dx, dg = gpu.gate_backward(gpu_dy, gpu_x, gpu_g)
+    check_activations(gpu, dx, dy * factors)
+    check_activations(gpu, dg, (dy * x).sum(axis=(1, 2)))
+
+    whole = Geometry.of(shape[1:3], shape[1:3], (1, 1), "valid")
+    check_activations(gpu, gpu.avg_pool(gpu_x, whole), x.mean(axis=(1, 2), keepdims=True))
+    dx = gpu.avg_pool_backward(gpu_g.reshape(2, 1, 1, 40), whole)
+    check_activations(gpu, dx, np.broadcast_to(factors / (11 * 13), shape))
+
+
+@pytest.mark.parametrize("widths", [(8, 24, 16), (8, 3, 5)], ids=["wide", "narrow"])
+def test_concat_and_split(gpu, draw, widths):
+    parts, gpu_parts = zip(*(draw((3, 7, width)) for width in widths), strict=True)
+    whole = gpu.concat(gpu_parts)
+    np.testing.assert_array_equal(gpu.download(whole), np.concatenate(parts, axis=-1))
+    np.testing.assert_equal([gpu.download(part) for part in gpu.split(whole, widths)], list(parts))
 
 
 def test_a_dense_layer_rounds_its_weights_but_not_its_bias_or_their_gradients(gpu, draw):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab.backends.cuda.conv import mma_tiles, stem, tiles
+from cnnlab.backends.cuda.conv import bands, depthwise, mma_tiles, stem, tiles
 from cnnlab.backends.cuda.conv.card import Card
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS
 from cnnlab.backends.cuda.ops import muon
@@ -54,6 +54,11 @@ def variants(file, architecture):
         return [real.constants + tile.constants for tile in found]
     if file == "mma_muon":
         return [real.constants + mma_tiles.fitted(mma_tiles.SMALL, card).constants]
+    if file == "depthwise":  # the first, 7×7 at stride 1, needs the most registers
+        sizes = sorted(depthwise.SIZES, reverse=True)
+        shapes = [depthwise.constants(size, step) for size in sizes for step in depthwise.STRIDES]
+        found = [real.constants + shape for shape in shapes[: None if architecture == 90 else 1]]
+        return found + [FP32.constants + shapes[0]] * thorough
     usual = real.constants if source.uses_real(file) else ()
     if not thorough:
         return [usual]
@@ -127,6 +132,10 @@ def agreements(file):
         claims += [
             f"TAPS == {stem.TAPS}" if "dw" in file else f"sizeof(Slice) == {stem.SLICE_BYTES}"
         ]
+    if file == "depthwise":
+        claims += [f"WIDTH == {depthwise.WIDTH}", f"CELLS == {depthwise.CELLS}"]
+    if file == "banded":
+        claims += [f"BAND_LINES == {bands.LINES}", f"BAND_MULTIPLE == {bands.MULTIPLE}"]
     if file == "muon":
         claims += [f"SIDE == {muon.SIDE}"]
     declarations = " ".join(re.findall(r"__global__[^{]*", text))
