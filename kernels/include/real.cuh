@@ -17,12 +17,28 @@
 #define REAL REAL_FP32
 #endif
 
+// From or to an address that is a multiple of 16.
+__device__ __forceinline__ void load_four_floats(float* values, const float* memory) {
+    float4 v = *(const float4*)memory;
+    values[0] = v.x, values[1] = v.y, values[2] = v.z, values[3] = v.w;
+}
+
+__device__ __forceinline__ void store_four_floats(float* memory, const float* values) {
+    *(float4*)memory = make_float4(values[0], values[1], values[2], values[3]);
+}
+
 #if REAL == REAL_FP32
 
 using real = float;
 
 __device__ __forceinline__ float to_float(real x) { return x; }
 __device__ __forceinline__ real to_real(float x) { return x; }
+
+// Four neighbours as they lie in memory, which one access moves.
+using FourReals = float4;
+
+__device__ __forceinline__ float4 to_float4(FourReals v) { return v; }
+__device__ __forceinline__ FourReals to_four_reals(float4 v) { return v; }
 
 // Eight neighbours, from or to an address that is a multiple of 16.
 __device__ __forceinline__ void load_eight(float* values, const real* memory) {
@@ -60,6 +76,18 @@ __device__ __forceinline__ float2 unpack_pair(unsigned pair) {
 
 __device__ __forceinline__ float to_float(real x) { return unpack_pair(x.bits).x; }
 __device__ __forceinline__ real to_real(float x) { return {(unsigned short)pack_pair(x, 0.0f)}; }
+
+// Four neighbours as they lie in memory, which one access moves.
+using FourReals = uint2;
+
+__device__ __forceinline__ float4 to_float4(FourReals pairs) {
+    float2 a = unpack_pair(pairs.x), b = unpack_pair(pairs.y);
+    return make_float4(a.x, a.y, b.x, b.y);
+}
+
+__device__ __forceinline__ FourReals to_four_reals(float4 v) {
+    return make_uint2(pack_pair(v.x, v.y), pack_pair(v.z, v.w));
+}
 
 // Eight neighbours, from or to an address that is a multiple of 16.
 __device__ __forceinline__ void load_eight(float* values, const real* memory) {
