@@ -22,10 +22,9 @@ import pytest
 import cnnlab
 from cnnlab.config import load_config
 from cnnlab.data import cifar, images, mnist, npz
-from cnnlab.interop import pytorch_file
-from cnnlab.model import model_file
 from cnnlab.support import machine
-from tests.model.test_model_file import FORMATS, parts_of, sealed
+from cnnlab.weights import model_file, pytorch_file
+from tests.weights.test_model_file import FORMATS, parts_of, sealed
 
 MEMORY = 60_000_000  # what the process may take, beyond its code
 TOO_MUCH = 80  # MB

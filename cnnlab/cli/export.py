@@ -5,11 +5,12 @@ from pathlib import Path
 
 from cnnlab.cli.arguments import set_test_augment
 from cnnlab.interop import destination, onnx_check, onnx_model
-from cnnlab.interop.extras import require
 from cnnlab.layers.network import Network
-from cnnlab.model import Model, from_file, model_file
+from cnnlab.model import Model, from_file
 from cnnlab.model.targets import check_outputs
+from cnnlab.support.extras import require
 from cnnlab.support.files import write_atomically
+from cnnlab.weights import model_file
 
 
 def run(arguments: Namespace) -> None:

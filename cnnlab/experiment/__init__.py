@@ -15,7 +15,7 @@ from cnnlab.config import Config, Source
 from cnnlab.data.class_table import class_table
 from cnnlab.data.dataset import Dataset
 from cnnlab.experiment.preparation import prepare
-from cnnlab.model import Model, front_of, model_file
+from cnnlab.model import Model, front_of
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import Summary
 from cnnlab.report.plotting import import_matplotlib
@@ -31,6 +31,7 @@ from cnnlab.training.listener import Listener
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
 from cnnlab.training.recorder import Recorder
+from cnnlab.weights import model_file
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from cnnlab.config import Config
 from cnnlab.config.model_section import head_of
 from cnnlab.data.names import Labels
 from cnnlab.data.normalization import Normalization
-from cnnlab.interop import hub, pytorch
 from cnnlab.layers.base import Layer
 from cnnlab.losses import BinaryCrossEntropy
-from cnnlab.model import model_file
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.log import warn
+from cnnlab.weights import hub, model_file, pytorch
 
 
 def fit_head(config: Config, classes: int) -> None:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from cnnlab.interop import onnx_model
-from cnnlab.interop.extras import require
 from cnnlab.interop.onnx_graph import Graph
 from cnnlab.layers.base import walk
 from cnnlab.model import Model, core_of
 from cnnlab.support.errors import RunError
+from cnnlab.support.extras import require
 
 SAMPLES = 3
 TOLERANCE = 1e-4  # as a share of the largest value compared

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from cnnlab.data.views import View
-from cnnlab.interop.extras import require
 from cnnlab.interop.onnx_graph import Graph
 from cnnlab.interop.onnx_layers import TRANSLATORS, translate_all
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
 from cnnlab.model import Model, core_of
 from cnnlab.support.errors import InputError
+from cnnlab.support.extras import require
 
 INPUT, OUTPUT = "input", "output"
 OPSET, IR_VERSION = 13, 7  # what ONNX Runtime has read since its version 1.6

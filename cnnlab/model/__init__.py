@@ -13,15 +13,16 @@ from cnnlab.config import Source, load_config
 from cnnlab.layers.base import Layer, Trace
 from cnnlab.layers.network import Architecture
 from cnnlab.losses import Loss
-from cnnlab.model import inspection, model_file
+from cnnlab.model import inspection
 from cnnlab.model.core import ModelCore
-from cnnlab.model.model_file import Description, ModelFile
 from cnnlab.model.summary import Summary
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
+from cnnlab.weights import model_file
+from cnnlab.weights.model_file import Description, ModelFile
 
 DIVERGED = (
     "the model gives NaN or infinite outputs, so its answers and scores mean nothing. "

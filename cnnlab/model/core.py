@@ -28,11 +28,11 @@ from cnnlab.layers.parameters import Parameters, download_all, write_all
 from cnnlab.losses import Loss, LossMeter
 from cnnlab.model import fusion, memory
 from cnnlab.model.inference import Batch, infer
-from cnnlab.model.model_file import Description, ModelFile
 from cnnlab.model.targets import as_targets, check_outputs
 from cnnlab.support.errors import RunError, under
 from cnnlab.support.log import warn
 from cnnlab.support.options import Flag, Seed, checked
+from cnnlab.weights.model_file import Description, ModelFile
 
 
 class ModelCore:

@@ -12,13 +12,14 @@ from cnnlab.data.dataset import Split
 from cnnlab.data.names import Labels
 from cnnlab.data.source import DataSource, labels_of, relabel
 from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic
-from cnnlab.model import DIVERGED, Model, core_of, from_file, model_file
+from cnnlab.model import DIVERGED, Model, core_of, from_file
 from cnnlab.model.core import ModelCore
 from cnnlab.model.inference import Batch
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError, RunError, suggest, under
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
+from cnnlab.weights import model_file
 
 
 def load_with_test_set(

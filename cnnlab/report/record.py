@@ -6,14 +6,15 @@ from typing import Any
 
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
-from cnnlab.model import Model, core_of, load, model_file
+from cnnlab.model import Model, core_of, load
 from cnnlab.model.evaluation import Answers, examine
-from cnnlab.model.model_file import BEST, LAST, ModelFile
 from cnnlab.report import agreement
 from cnnlab.support.errors import Error, InputError
 from cnnlab.training import run_folder
 from cnnlab.training.history import History, Row, best_epoch
 from cnnlab.training.run_folder import METRICS, RESULT
+from cnnlab.weights import model_file
+from cnnlab.weights.model_file import BEST, LAST, ModelFile
 
 
 @dataclass

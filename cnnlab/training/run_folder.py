@@ -15,13 +15,13 @@ from typing import Any
 from cnnlab.config import HEADER, Config, Places, Source, load_config
 from cnnlab.config.earlier import EARLIER
 from cnnlab.config.reader import read_content, read_file
-from cnnlab.model.model_file import BEST, LAST, reading
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.files import remove_partials
 from cnnlab.support.log import warn
 from cnnlab.training import best_model, checkpoint
 from cnnlab.training.history import Row
 from cnnlab.training.loop import Loop
+from cnnlab.weights.model_file import BEST, LAST, reading
 
 CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
 REPORT, FIGURES = "report.html", "figures"

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import cnnlab
-from cnnlab.model import model_file
 from cnnlab.training import run_folder
 from cnnlab.training.step import Step
+from cnnlab.weights import model_file
 from scripts import kill_and_resume
 from tests.devices import use_backend
 from tests.running import assert_same_bits, command, scores, tinted, write_tiny

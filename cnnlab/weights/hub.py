@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.data.normalization import Normalization
-from cnnlab.interop.extras import require
 from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.extras import require
 from cnnlab.support.options import Text, checked
 
 PREFIX = "hf:"

@@ -19,8 +19,9 @@ import cnnlab
 from cnnlab import Error
 from cnnlab.layers import Layer
 from cnnlab.layers.base import walk
-from cnnlab.model import core_of, model_file
+from cnnlab.model import core_of
 from cnnlab.support.files import write_atomically
+from cnnlab.weights import model_file
 from tests.running import assert_same_bits, tinted
 
 FORMATS = Path(__file__).parents[1] / "formats"
