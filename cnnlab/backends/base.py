@@ -242,20 +242,25 @@ class Backend(ABC):
     ) -> tuple[Array, Array, bool]:
         """The mean and variance to normalise x with, and whether they are x's own.
 
-        While `learning`, x's own also move the running averages. With m values in a channel:
-
-            running_mean ← (1 − momentum) running_mean + momentum · mean
-            running_var  ← (1 − momentum) running_var  + momentum · variance · m / (m − 1)
+        While `learning`, x's own also move the running averages.
         """
         m = prod(x.shape[:-1])
         if not norm.from_batch(training, m):
             return norm.running_mean, norm.running_var, False
         mean, variance = self.moments(x)
         if learning:
-            keep, unbiased = 1 - norm.momentum, m / (m - 1)
-            self.blend(norm.running_mean, keep, mean, norm.momentum)
-            self.blend(norm.running_var, keep, variance, norm.momentum * unbiased)
+            self.remember(norm, mean, variance, m)
         return mean, variance, True
+
+    def remember(self, norm: Norm, mean: Array, variance: Array, m: int) -> None:
+        """Moves the running averages towards the statistics of a batch with m values a channel.
+
+        running_mean ← (1 − momentum) running_mean + momentum · mean
+        running_var  ← (1 − momentum) running_var  + momentum · variance · m / (m − 1)
+        """
+        keep, unbiased = 1 - norm.momentum, m / (m - 1)
+        self.blend(norm.running_mean, keep, mean, norm.momentum)
+        self.blend(norm.running_var, keep, variance, norm.momentum * unbiased)
 
     @abstractmethod
     def normalize(

@@ -37,7 +37,12 @@ class Geometry:
         A fast path asks this first. It then declines any option that is added to this class later,
         instead of ignoring it.
         """
-        return all(getattr(self, option.name) == option.default for option in fields(self)[5:])
+        return self.has_only()
+
+    def has_only(self, *known: str) -> bool:
+        """The same question for a fast path that does take the options of those names."""
+        others = (option for option in fields(self)[5:] if option.name not in known)
+        return all(getattr(self, option.name) == option.default for option in others)
 
     @classmethod
     def of(

@@ -4,7 +4,7 @@ Those with many steps work in place, because a fresh array costs more than the a
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -37,10 +37,10 @@ def apply(function: Function, x: np.ndarray, slope: float, out: np.ndarray) -> N
         "leaky_relu": lambda: np.add(x.clip(0, np.inf), slope * x.clip(-np.inf, 0), out=out),
         "relu6": lambda: x.clip(0, 6, out=out),
         "gelu": lambda: np.multiply(x, _gelu_gate(x), out=out),
-        "exact_gelu": lambda: np.multiply(x, _normal_share(x), out=out),
-        "silu": lambda: np.divide(x, _one_over_sigmoid(x), out=out),
+        "exact_gelu": lambda: np.multiply(x, _normal_share(x, _squared(x)), out=out),
+        "silu": lambda: np.multiply(x, _sigmoid(x, scratch.empty_like(x)), out=out),
         "hardswish": lambda: np.multiply(x, _hardsigmoid(x, scratch.empty_like(x)), out=out),
-        "sigmoid": lambda: np.divide(1, _one_over_sigmoid(x), out=out),
+        "sigmoid": lambda: np.copyto(out, sigmoid(x)),
         "hardsigmoid": lambda: _hardsigmoid(x, out),
         "tanh": lambda: np.tanh(x, out=out),
     }
@@ -64,22 +64,50 @@ def derivative(function: Function, kept: np.ndarray, slope: float) -> np.ndarray
     return formulas[function](kept)
 
 
+def apply_with_slopes(function: Function, x: np.ndarray, slope: float, out: np.ndarray) -> None:
+    """Turns x into φ(x), and writes φ′(x) to `out`. Two of them share most of that work."""
+    if function == "silu":  # φ′ = σ + φ (1 − σ)
+        share = _sigmoid(x, scratch.empty_like(x))
+        x *= share
+        np.subtract(1, share, out=out)
+        out *= x
+        out += share
+    elif function == "exact_gelu":
+        square = np.square(x, out=out)
+        share = _normal_share(x, square)
+        np.add(_times_density(x, square), share, out=out)
+        x *= share
+    else:
+        out[...] = derivative(function, x, slope)
+        apply(function, x, slope, x)
+
+
+def arrays_in_use(function: Function) -> int:
+    """How many arrays a formula passes over again and again. They should all stay in the cache."""
+    return 1 if function in ("relu", "relu6") else 4
+
+
 def sigmoid(x: np.ndarray) -> np.ndarray:
     """1 / (1 + e⁻ˣ). Where e⁻ˣ overflows the result is 0, as it should be."""
-    return 1 / _one_over_sigmoid(x)
+    return 1 / (1 + np.exp(-x))
 
 
-def _one_over_sigmoid(x: np.ndarray) -> np.ndarray:
-    result = np.negative(x, out=scratch.empty_like(x))
-    np.exp(result, out=result)
-    result += 1
-    return result
+def _sigmoid(x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """½ + ½ tanh(x / 2), which is quicker. Its error is small next to 1, but not next to a tiny σ."""
+    return _gate(np.multiply(x, 0.5, out=out))
+
+
+def _gate(u: np.ndarray) -> np.ndarray:
+    """Turns u into ½ + ½ tanh u."""
+    np.tanh(u, out=u)
+    u *= 0.5
+    u += 0.5
+    return u
 
 
 def _silu_slope(x: np.ndarray) -> np.ndarray:
     """σ (1 + x (1 − σ))"""
-    share = _one_over_sigmoid(x)
-    np.divide(1, share, out=share)
+    share = _sigmoid(x, scratch.empty_like(x))
     slope = np.subtract(1, share, out=scratch.empty_like(x))
     slope *= x
     slope += 1
@@ -107,29 +135,22 @@ def _hardswish_slope(x: np.ndarray) -> np.ndarray:
     return slope
 
 
-def _tanh_gate(x: np.ndarray, series: Sequence[float]) -> np.ndarray:
-    """½ + ½ tanh u, where u = series₀ x + series₁ x³ + series₂ x⁵ + …, by Horner's rule."""
-    square = np.square(x, out=scratch.empty_like(x))
-    gate = np.multiply(square, series[-1], out=scratch.empty_like(x) if series[2:] else square)
-    for term in series[-2:0:-1]:
-        gate += term
-        gate *= square
-    gate += series[0]
-    gate *= x
-    np.tanh(gate, out=gate)
-    gate *= 0.5
-    gate += 0.5
-    return gate
+def _squared(x: np.ndarray) -> np.ndarray:
+    return np.square(x, out=scratch.empty_like(x))
 
 
 def _gelu_gate(x: np.ndarray) -> np.ndarray:
-    """g, with u = √(2/π) (x + 0.044715 x³): the share of x that passes."""
-    return _tanh_gate(x, (GELU_SCALE, GELU_SCALE * GELU_CUBIC))
+    """g = ½ + ½ tanh u with u = √(2/π) (x + 0.044715 x³): the share of x that passes."""
+    u = _squared(x)
+    u *= GELU_SCALE * GELU_CUBIC
+    u += GELU_SCALE
+    u *= x
+    return _gate(u)
 
 
 def _gelu_slope(x: np.ndarray) -> np.ndarray:
     """(x g)′ = g + x g′ = g (1 + 2 u′ x (1 − g))"""
-    gate, slope = _gelu_gate(x), np.square(x, out=scratch.empty_like(x))
+    gate, slope = _gelu_gate(x), _squared(x)
     slope *= 6 * GELU_SCALE * GELU_CUBIC
     slope += 2 * GELU_SCALE
     slope *= x
@@ -139,19 +160,31 @@ def _gelu_slope(x: np.ndarray) -> np.ndarray:
     return slope
 
 
-def _normal_share(x: np.ndarray) -> np.ndarray:
-    """Φ(x). Float64 is for checking gradients, so it takes Python's slow but exact function."""
+def _normal_share(x: np.ndarray, square: np.ndarray) -> np.ndarray:
+    """Φ(x), given x² too. Float64 is for checking, so it takes Python's slow but exact function."""
     if x.dtype == np.float64:
         return _erfc(x / -math.sqrt(2)) / 2
-    return _tanh_gate(x, NORMAL_SERIES)
+    u = np.multiply(square, NORMAL_SERIES[-1], out=scratch.empty_like(x))
+    for term in NORMAL_SERIES[-2:0:-1]:  # Horner's rule
+        u += term
+        u *= square
+    u += NORMAL_SERIES[0]
+    u *= x
+    return _gate(u)
+
+
+def _times_density(x: np.ndarray, square: np.ndarray) -> np.ndarray:
+    """Turns `square`, which is x², into x e^(−x²/2) / √(2π). 2ˣ is quicker than eˣ."""
+    square *= -0.5 / math.log(2)
+    np.exp2(square, out=square)
+    square *= x
+    square *= 1 / math.sqrt(2 * math.pi)
+    return square
 
 
 def _exact_gelu_slope(x: np.ndarray) -> np.ndarray:
     """Φ(x) + x e^(−x²/2) / √(2π)"""
-    slope = np.square(x, out=scratch.empty_like(x))
-    slope *= -0.5
-    np.exp(slope, out=slope)
-    slope *= x
-    slope *= 1 / math.sqrt(2 * math.pi)
-    slope += _normal_share(x)
+    square = _squared(x)
+    slope = _normal_share(x, square)
+    slope += _times_density(x, square)
     return slope

@@ -5,9 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.channels import channel_sums, in_each_channel
+from cnnlab.backends.numpy.channels import (
+    along,
+    by_channel,
+    column_sums,
+    in_each_channel,
+    long_rows,
+    map_sums,
+    rows_per_sum,
+)
 from cnnlab.backends.numpy.elementwise import multiply
-from cnnlab.backends.numpy.threads import each_chunk, per_chunk
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk, per_piece, sum_chunks
 from cnnlab.backends.numpy.windows import copy_runs
 
 
@@ -46,25 +54,43 @@ def scale_channels(x: np.ndarray, w: np.ndarray) -> np.ndarray:
 def scale_channels_backward(
     dy: np.ndarray, x: np.ndarray, w: np.ndarray, dw: np.ndarray | None
 ) -> np.ndarray:
-    if dw is not None:
-        dw[...] = channel_sums(multiply(dy, x))
-    return scale_channels(dy, w)
+    if dw is None:
+        return scale_channels(dy, w)
+    deltas, rows = long_rows(dy), long_rows(x)
+    dx, factors = scratch.empty_like(rows), along(rows, w)
+
+    def work(some: slice) -> np.ndarray:
+        sums = column_sums(np.multiply(deltas[some], rows[some], out=dx[some]))
+        np.multiply(deltas[some], factors, out=dx[some])
+        return sums
+
+    dw[...] = by_channel(sum_chunks(work, len(rows), rows_per_sum(rows)), len(w))
+    return dx.reshape(x.shape)
 
 
 def gate(x: np.ndarray, g: np.ndarray) -> np.ndarray:
     if g.shape == x.shape:
         return multiply(x, g)
     y = scratch.empty_like(x)
-    each_chunk(
-        lambda some: np.multiply(x[some], g[some, None, None], out=y[some]),
-        len(x),
-        per_chunk(x[0].size),
-    )
+    each_chunk(lambda some: _by_image(x[some], g[some], y[some]), len(x), per_chunk(x[0].size))
     return y
 
 
 def gate_backward(dy: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    dg = multiply(dy, x)
-    if g.shape != x.shape:
-        dg = dg.sum(axis=(1, 2), dtype=np.float64).astype(x.dtype)
-    return gate(dy, g), dg
+    if g.shape == x.shape:
+        return multiply(dy, g), multiply(dy, x)
+    dx, dg = scratch.empty_like(x), np.empty_like(g)
+
+    def work(some: slice) -> None:
+        dg[some] = map_sums(np.multiply(dy[some], x[some], out=dx[some]))
+        _by_image(dy[some], g[some], dx[some])
+
+    each_chunk(work, len(x), per_piece(x[0].size))
+    return dx, dg
+
+
+def _by_image(x: np.ndarray, g: np.ndarray, out: np.ndarray) -> None:
+    """out = x · g, for x (N, H, W, C) and g (N, C)."""
+    shape = (len(x), *long_rows(x[0]).shape)
+    factors = np.tile(g, shape[2] // g.shape[1])[:, None]
+    np.multiply(x.reshape(shape), factors, out=out.reshape(shape))

@@ -1,19 +1,38 @@
 """Arithmetic with one number for each channel, at the speed of long contiguous rows."""
 
-import math
+from functools import lru_cache
 
 import numpy as np
 
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 
 ROW_VALUES = 8192  # NumPy broadcasts along shorter rows through a buffer, at half the speed
+RUN_PIXELS = 512
 
 
 def long_rows(x: np.ndarray) -> np.ndarray:
     """x (…, C) as a matrix with many pixels to a row."""
     channels = x.shape[-1]
-    wanted = 1 << ((ROW_VALUES - 1) // channels).bit_length()
-    return x.reshape(-1, math.gcd(x.size // channels, wanted) * channels)
+    return x.reshape(-1, _pixels_in_row(x.size // channels, channels) * channels)
+
+
+@lru_cache(maxsize=4096)
+def _pixels_in_row(pixels: int, channels: int) -> int:
+    """The fewest that make a row long enough and divide the pixels evenly, or else the most."""
+    least = -(-ROW_VALUES // channels)
+    enough = (count for count in range(least, 4 * least) if pixels % count == 0)
+    return next(enough, 0) or largest_divisor(pixels, least)
+
+
+@lru_cache(maxsize=4096)
+def largest_divisor(number: int, most: int) -> int:
+    return next(count for count in range(max(min(number, most), 1), 0, -1) if number % count == 0)
+
+
+def in_runs(x: np.ndarray) -> np.ndarray:
+    """x (…, C) as maps of one row, (runs, 1, pixels, C), for work that takes each pixel alone."""
+    channels = x.shape[-1]
+    return x.reshape(-1, 1, largest_divisor(x.size // channels, RUN_PIXELS), channels)
 
 
 def along(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -43,6 +62,13 @@ def rows_per_sum(rows: np.ndarray) -> int:
 def column_sums(rows: np.ndarray) -> np.ndarray:
     """As a matrix-vector product, which is several times faster than sum(axis=0)."""
     return np.ones(len(rows), rows.dtype) @ rows
+
+
+def map_sums(x: np.ndarray) -> np.ndarray:
+    """(N, H, W, C) → (N, C). Down and then across, so that no sum is long enough to lose digits."""
+    count, height, width, channels = x.shape
+    columns = np.ones(height, x.dtype) @ x.reshape(count, height, -1)
+    return np.ones(width, x.dtype) @ columns.reshape(count, width, channels)
 
 
 def by_channel(sums: np.ndarray, channels: int) -> np.ndarray:

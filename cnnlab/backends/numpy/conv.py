@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import scratch, winograd
-from cnnlab.backends.numpy.channels import channel_sums, in_each_channel
+from cnnlab.backends.numpy import depthwise, elementwise, fourier, pointwise, scratch, winograd
+from cnnlab.backends.numpy.channels import along, channel_sums, in_each_row, long_rows
 from cnnlab.backends.numpy.grouped import Grouped
 from cnnlab.backends.numpy.im2col import Im2col
 from cnnlab.backends.numpy.threads import each_chunk, each_share, sum_chunks
@@ -35,6 +35,12 @@ class Convolution(Protocol):
 
 
 def choose(w: np.ndarray, geometry: Geometry, count: int) -> Convolution:
+    if pointwise.takes(geometry):
+        return pointwise.Pointwise(w, geometry)
+    if fourier.wins(w, geometry):
+        return fourier.Fourier(w, geometry)
+    if depthwise.takes(w, geometry):
+        return depthwise.Depthwise(w, geometry)
     if not geometry.is_plain:
         return Grouped(w, geometry)
     if winograd.wins(count, w, geometry):
@@ -43,17 +49,20 @@ def choose(w: np.ndarray, geometry: Geometry, count: int) -> Convolution:
 
 
 def conv(x: np.ndarray, w: np.ndarray, b: np.ndarray | None, geometry: Geometry) -> np.ndarray:
-    y = scratch.empty((len(x), *geometry.output, len(w)), x.dtype)
+    result = scratch.empty((len(x), *geometry.output, len(w)), x.dtype)
+    x, geometry = pointwise.regrouped(x, geometry)
+    y = result.reshape(len(x), *geometry.output, len(w))
+    biases = None if b is None else along(long_rows(y[:1]), b)
     convolution = choose(w, geometry, len(x))
     convolution.prepare(backward=False)
 
     def work(images: slice) -> None:
         convolution.forward(x[images], y[images])
-        if b is not None:
-            in_each_channel(np.add, y[images], b, out=y[images])
+        if biases is not None:
+            in_each_row(np.add, y[images], biases, out=y[images])
 
     each_chunk(work, len(x), convolution.images_at_once)
-    return y
+    return result
 
 
 def conv_backward(
@@ -67,8 +76,10 @@ def conv_backward(
 ) -> np.ndarray | None:
     if db is not None:
         db[...] = channel_sums(dy)
-    convolution = choose(w, geometry, len(x))
-    return backward_in_chunks(convolution, lambda images: dy[images], x, dw, need_dx)
+    runs, geometry = pointwise.regrouped(x, geometry)
+    dy, convolution = dy.reshape(len(runs), *geometry.output, -1), choose(w, geometry, len(runs))
+    dx = backward_in_chunks(convolution, lambda images: dy[images], runs, dw, need_dx)
+    return None if dx is None else dx.reshape(x.shape)
 
 
 def backward_in_chunks(
@@ -77,15 +88,22 @@ def backward_in_chunks(
     x: np.ndarray,
     dw: np.ndarray | None,
     need_dx: bool,
+    other: np.ndarray | None = None,
 ) -> np.ndarray | None:
-    """Asks for dy a few images at a time, so that a fused block can make it in the cache."""
+    """Asks for dy a few images at a time, so that a fused block can make it in the cache.
+
+    Any `other` gradient of x is added to dx.
+    """
     dx = scratch.empty_like(x) if need_dx else None
     if need_dx:
         convolution.prepare(backward=True)
 
     def work(images: slice) -> np.ndarray:
         some_dx = None if dx is None else dx[images]
-        return convolution.backward(dy_of(images), x[images], some_dx, dw is not None)
+        term = convolution.backward(dy_of(images), x[images], some_dx, dw is not None)
+        if other is not None and some_dx is not None:
+            elementwise.add(some_dx, other.reshape(x.shape)[images], out=some_dx)
+        return term
 
     total = sum_chunks(work, len(x), convolution.images_at_once)
     if dw is not None:

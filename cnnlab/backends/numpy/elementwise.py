@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from cnnlab.backends.numpy import activations, scratch
-from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, per_chunk
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk
 from cnnlab.backends.types import Function, Tick
 from cnnlab.support.randomness import random_bits
 
@@ -13,16 +13,32 @@ from cnnlab.support.randomness import random_bits
 def activate(
     function: Function, x: np.ndarray, slope: float = 0.0, out: np.ndarray | None = None
 ) -> np.ndarray:
-    return _in_chunks(lambda x, out: activations.apply(function, x, slope, out), x, out=out)
+    def formula(x: np.ndarray, out: np.ndarray) -> None:
+        activations.apply(function, x, slope, out)
+
+    return _in_chunks(formula, x, out=out, arrays_in_use=activations.arrays_in_use(function))
+
+
+def activate_with_slopes(function: Function, x: np.ndarray, slope: float, out: np.ndarray) -> None:
+    """Turns x into φ(x), and writes φ′(x) to `out`."""
+
+    def formula(x: np.ndarray, out: np.ndarray) -> None:
+        activations.apply_with_slopes(function, x, slope, out)
+
+    _in_chunks(formula, x, out=out, arrays_in_use=activations.arrays_in_use(function))
 
 
 def activate_backward(
-    function: Function, dy: np.ndarray, kept: np.ndarray, slope: float = 0.0
+    function: Function,
+    dy: np.ndarray,
+    kept: np.ndarray,
+    slope: float = 0.0,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
     def formula(dy: np.ndarray, kept: np.ndarray, out: np.ndarray) -> None:
         np.multiply(dy, activations.derivative(function, kept, slope), out=out)
 
-    return _in_chunks(formula, dy, kept)
+    return _in_chunks(formula, dy, kept, out=out, arrays_in_use=activations.arrays_in_use(function))
 
 
 def softmax(x: np.ndarray) -> np.ndarray:
@@ -39,12 +55,12 @@ def scale(x: np.ndarray, factor: float) -> np.ndarray:
     return _in_chunks(lambda x, out: np.multiply(x, factor, out=out), x)
 
 
-def add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return _in_chunks(np.add, a, b)
+def add(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return _in_chunks(np.add, a, b, out=out)
 
 
-def multiply(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return _in_chunks(np.multiply, a, b)
+def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return _in_chunks(np.multiply, a, b, out=out)
 
 
 def product(x: np.ndarray, group: int) -> np.ndarray:
@@ -78,7 +94,10 @@ def dropout(
 
 
 def _in_chunks(
-    formula: Callable[..., object], *arrays: np.ndarray, out: np.ndarray | None = None
+    formula: Callable[..., object],
+    *arrays: np.ndarray,
+    out: np.ndarray | None = None,
+    arrays_in_use: int = 1,
 ) -> np.ndarray:
     """`out` or a new array, filled by formula(*arrays, out=…) a chunk at a time."""
     flat = [array.reshape(-1) for array in arrays]
@@ -86,6 +105,6 @@ def _in_chunks(
     each_chunk(
         lambda some: formula(*(array[some] for array in flat), out=out[some]),
         out.size,
-        CHUNK_VALUES,
+        per_chunk(arrays_in_use),
     )
     return out.reshape(arrays[0].shape)

@@ -11,6 +11,7 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import scratch
+from cnnlab.backends.numpy.channels import map_sums
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk
 from cnnlab.backends.numpy.windows import copy_runs, extent, overlap, padded, windows
 
@@ -95,6 +96,9 @@ def max_pool_backward(dy: np.ndarray, winners: np.ndarray, geometry: Geometry) -
 
 def avg_pool(x: np.ndarray, geometry: Geometry) -> np.ndarray:
     y = scratch.empty((len(x), *geometry.output, x.shape[3]), x.dtype)
+    if _is_global(geometry):
+        each_chunk(lambda some: _map_means(x[some], y[some]), len(x), per_chunk(x[0].size))
+        return y
     cells = _is_input(geometry).sum(axis=0, dtype=x.dtype)
 
     def work(images: slice) -> None:
@@ -107,6 +111,10 @@ def avg_pool(x: np.ndarray, geometry: Geometry) -> np.ndarray:
 
 def avg_pool_backward(dy: np.ndarray, geometry: Geometry) -> np.ndarray:
     dx = scratch.empty((len(dy), *geometry.input, dy.shape[3]), dy.dtype)
+    if _is_global(geometry):
+        shares = dy / math.prod(geometry.input)
+        each_chunk(lambda some: copy_runs(dx[some], shares[some]), len(dy), per_chunk(dx[0].size))
+        return dx
     cells = _is_input(geometry).sum(axis=0, dtype=dy.dtype)
 
     def work(images: slice) -> None:
@@ -116,6 +124,15 @@ def avg_pool_backward(dy: np.ndarray, geometry: Geometry) -> np.ndarray:
 
     each_chunk(work, len(dy), per_chunk(dx[0].size))
     return dx
+
+
+def _is_global(geometry: Geometry) -> bool:
+    """Whether its one window is the whole map, which then needs no planes."""
+    return geometry == Geometry(geometry.input, geometry.input, geometry.stride, (0, 0), (1, 1))
+
+
+def _map_means(x: np.ndarray, y: np.ndarray) -> None:
+    np.divide(map_sums(x), math.prod(x.shape[1:3]), out=y[:, 0, 0])
 
 
 def _by_cell(frame: np.ndarray, geometry: Geometry) -> np.ndarray:

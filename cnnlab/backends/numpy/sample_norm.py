@@ -1,8 +1,9 @@
-"""Normalisation within a sample: group norm, and layer norm as its simplest case."""
+"""Normalisation within a sample: group norm, whose simplest case has a path of its own."""
 
 import numpy as np
 
 from cnnlab.backends.numpy import scratch
+from cnnlab.backends.numpy.layer_norm import layer_norm, layer_norm_backward
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 
 
@@ -10,6 +11,9 @@ def group_norm(
     x: np.ndarray, groups: int, gamma: np.ndarray, beta: np.ndarray, eps: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The statistics are (2, N, groups): μ and 1 / σ."""
+    if x.shape[1] == groups == 1:
+        y, statistics = layer_norm(x[:, 0], gamma, beta, eps)
+        return y[:, None], statistics[..., None]
     y, statistics = scratch.empty_like(x), np.empty((2, len(x), groups), x.dtype)
 
     def work(some: slice) -> None:
@@ -33,7 +37,20 @@ def group_norm_backward(
     dgamma: np.ndarray | None,
     dbeta: np.ndarray | None,
 ) -> np.ndarray:
-    """dx = (g − mean(g) − x̂ · mean(g x̂)) / σ, where g = γ dy."""
+    if x.shape[1] == groups == 1:
+        dx, sums = layer_norm_backward(dy[:, 0], x[:, 0], statistics[..., 0], gamma)
+    else:
+        dx, sums = _backward(dy, x, groups, statistics, gamma)
+    for place, values in zip((dgamma, dbeta), sums, strict=True):
+        if place is not None:
+            place[...] = values
+    return dx.reshape(x.shape)
+
+
+def _backward(
+    dy: np.ndarray, x: np.ndarray, groups: int, statistics: np.ndarray, gamma: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """dx = (g − mean(g) − x̂ · mean(g x̂)) / σ with g = γ dy; and dγ above dβ."""
     dx = scratch.empty_like(x)
 
     def work(some: slice) -> np.ndarray:
@@ -46,11 +63,7 @@ def group_norm_backward(
         g *= factor
         return np.stack([one.sum(axis=(0, 1), dtype=np.float64) for one in (both, dy[some])])
 
-    sums = sum_chunks(work, len(x), per_chunk(4 * x[0].size))
-    for place, values in zip((dgamma, dbeta), sums, strict=True):
-        if place is not None:
-            place[...] = values
-    return dx
+    return dx, sum_chunks(work, len(x), per_chunk(4 * x[0].size))
 
 
 def _group_means(x: np.ndarray, groups: int) -> np.ndarray:

@@ -143,7 +143,7 @@ def test_a_convolution_into_the_pools_planes(kind, data, workers, frozen):
         y, saved = block.forward(x, training=True, learning=True)
         dx = block.backward(dy, saved, need_dx=True)
         np.testing.assert_array_equal(block.forward(x, training=False, learning=False)[0], y)
-        assert isinstance(block._convolution(w, case.count), kind)
+        assert isinstance(block._convolution(w, case.geometry, case.count), kind)
     z = oracle.conv(case, x, w, b, np.zeros(case.y_shape))[0]
     halving = Case(case.count, case.geometry.output, len(w), (2, 2), (2, 2))
     pooled_y, dz = oracle.max_pool(halving, np.maximum(z, 0), dy)
