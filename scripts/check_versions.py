@@ -1,7 +1,7 @@
 """Runs the tests at either end of the versions that setup.cfg declares.
 
 python3.11 scripts/check_versions.py lowest    the oldest Python, and every package at its floor
-python3.15 scripts/check_versions.py newest    the newest Python, and the newest packages
+python3.14 scripts/check_versions.py newest    the newest Python, and the newest packages
 
 Other arguments, such as --quick, go to pytest. It installs afresh each time, so CI does not run it.
 """

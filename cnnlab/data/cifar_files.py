@@ -7,6 +7,7 @@ a pickle of the same numbers, which is turned into the binary edition as it is r
 
 import tarfile
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -43,6 +44,9 @@ class Cifar:
     def find(self, path: Path) -> Path | None:
         """The folder of batches, or else the archive, that is at `path` or inside it."""
         try:
+            # From Python 3.14 on, is_file answers False for any error, such as a closed folder.
+            with suppress(FileNotFoundError, NotADirectoryError):
+                (path / self.folders[0]).stat()
             for folder in [*(path / name for name in self.folders), path]:
                 if self._files_in(folder):
                     return folder

@@ -296,3 +296,8 @@ def test_a_download_by_hand_as_the_error_describes_it(small, tmp_path, monkeypat
         urllib.request.urlretrieve(url, target)
     assert hashlib.sha256(Path(target).read_bytes()).hexdigest() == sha256
     assert_is_the_small_set(load(None))
+
+
+def test_a_path_that_the_system_refuses_is_not_called_empty(tmp_path):
+    with pytest.raises(InputError, match="Cannot look for CIFAR-10"):
+        load(tmp_path / ("x" * 300))
