@@ -2,7 +2,7 @@
 
 Others are followed where their errors are tested:
 - advice to install something, with the real pip, in scripts/follow_advice.py;
-- a download by hand, in data/test_cifar.py, and the hub's cache, in interop/test_hub.py;
+- a download by hand, in data/test_cifar.py, and the hub's cache, in weights/test_hub.py;
 - converting a checkpoint, and stating a normalisation, in interop/test_import.py;
 - the command that resumes, in training/test_interruption.py;
 - CNNLAB_MPI=0, in training/test_cluster.py;

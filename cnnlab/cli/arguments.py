@@ -19,7 +19,7 @@ SHORTHANDS = {
 }
 
 FLAGS: dict[str, dict[str, Any]] = {
-    "model": {"metavar": "MODEL", "help": "a .safetensors file, or a run's folder"},
+    "model": {"metavar": "MODEL", "help": "a .safetensors file, a run's folder, or hf:timm/NAME"},
     "images": {"metavar": "IMAGE_OR_FOLDER", "nargs": "+"},
     "image": {"metavar": "IMAGE"},
     "run": {"metavar": "RUN", "help": "a run's folder"},
@@ -60,6 +60,7 @@ FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "OPTIONS",
         "help": "replace the model's test-time augmentation: '{flip: true, shift: 1}', or false",
     },
+    "--int8": {"action": "store_true", "help": "store 8-bit weights, calibrated on the run's data"},
     "--json": {"action": "store_true", "help": "print JSON"},
     "--csv": {"action": "store_true", "help": "print CSV"},
     "--debug": {"action": "store_true", "help": "show the traceback of an error"},
@@ -89,7 +90,7 @@ VERBS = {
     "import": ("turn PyTorch weights into a model", "--config --set --weights --output"),
     "export": (
         "write a model as ONNX, with its preprocessing",
-        "model --output --test-augment --import",
+        "model --output --int8 --set --data-dir --test-augment --import",
     ),
     "schema": ("print the JSON Schema of a config, for an editor", "--import"),
     "configs": ("list the shipped configs, or print one", "name"),

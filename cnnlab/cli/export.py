@@ -1,44 +1,67 @@
 """cnnlab export"""
 
 from argparse import Namespace
-from pathlib import Path
 
-from cnnlab.cli.arguments import set_test_augment
-from cnnlab.interop import destination, onnx_check, onnx_model
+import numpy as np
+
+from cnnlab.cli.arguments import overrides, set_test_augment
+from cnnlab.interop import destination, int8, onnx_check, onnx_model
 from cnnlab.layers.network import Network
 from cnnlab.model import Model, from_file
+from cnnlab.model.evaluation import by_class, predicts_values
 from cnnlab.model.targets import check_outputs
+from cnnlab.support.errors import InputError
 from cnnlab.support.extras import require
 from cnnlab.support.files import write_atomically
-from cnnlab.weights import model_file
+from cnnlab.support.log import warn
+from cnnlab.weights import model_file, sources
+
+TOLERABLE_LOSS = 0.03  # of accuracy
 
 
 def run(arguments: Namespace) -> None:
-    file = model_file.find(Path(arguments.model))
+    file, content = sources.read(arguments.model)
     output = destination.choose(arguments.output, ".onnx")
     destination.protect(output, file)
+    if arguments.set and not arguments.int8:
+        raise InputError("--set names the data for --int8. Add that, or leave --set out.")
     for package in ("onnx", "onnxruntime"):
         require(package, "onnx")
 
-    model = _load(file)
-    set_test_augment(model, arguments)
-    graph = onnx_model.translate(model)
-    content = onnx_model.serialize(graph, model)
-    difference = onnx_check.check(content, graph, model)
-    write_atomically(output, content)
-
-    shape = "×".join(map(str, ["N", *model.input_shape]))
-    print(
-        f"{output}: takes {onnx_model.input_type(model)} {shape}; "
-        f"ONNX Runtime differs from predict by {difference:.1e}"
-    )
-
-
-def _load(file: Path) -> Model:
-    """On NumPy and in float32, wherever and however it was trained."""
-    content = model_file.read(file)
     with model_file.reading(file):
         network = Network(content.description.model)
         onnx_model.check_exportable(network)
         check_outputs(network, content.description.loss)
-    return from_file(file, content, "numpy", "fp32")
+    model = from_file(file, content, "numpy", "fp32")  # wherever and however it was trained
+    set_test_augment(model, arguments)
+    data = int8.data_for(arguments.model, overrides(arguments)) if arguments.int8 else None
+
+    graph = onnx_model.translate(model)
+    written = onnx_model.serialize(graph, model)
+    difference = onnx_check.check(written, graph, model)
+    outcome = f"ONNX Runtime differs from predict by {difference:.1e}"
+    if data:
+        floats, written = written, int8.quantize(written, model, data.calibration)
+        outcome = _compare(floats, written, model, data)
+    write_atomically(output, written)
+    shape = "×".join(map(str, ["N", *model.input_shape]))
+    print(f"{output}: takes {onnx_model.input_type(model)} {shape}; {outcome}")
+
+
+def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
+    before, after = (int8.outputs(content, model, data.x) for content in (floats, small))
+    lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
+    samples = f"{len(before):,} {data.split} samples"
+    if predicts_values(model):
+        return f"{lines[0]}\nthe outputs differ by up to {np.abs(before - after).max():.3g} on {samples}"
+    guesses = [by_class(outputs).argmax(axis=1) for outputs in (before, after)]
+    kept = (guesses[0] == guesses[1]).mean()
+    lines.append(f"the two give the same class for {kept:.2%} of {samples}")
+    lost = 1 - kept
+    if data.labels is not None:
+        was, now = ((some == data.labels).mean() for some in guesses)
+        lines.append(f"accuracy: float32 {was:.2%}, int8 {now:.2%}")
+        lost = was - now
+    if lost > TOLERABLE_LOSS:
+        warn("note: this network loses much in 8 bits. Consider float32, or another network")
+    return "\n".join(lines)

@@ -12,13 +12,32 @@ from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.interop import destination
 from cnnlab.model.targets import check_outputs
 from cnnlab.support.errors import InputError, under
-from cnnlab.weights import model_file, pytorch
+from cnnlab.weights import hub, model_file, pytorch, sources
 
 
 def run(arguments: Namespace) -> None:
-    config, places = load_config(config_of(arguments), overrides(arguments))
     if arguments.weights is None:
         raise InputError("--weights is missing. Give a .safetensors file, or hf:OWNER/NAME.")
+    if arguments.config is None and hub.is_source(arguments.weights):
+        _import_whole(arguments)
+    else:
+        _import_into_config(arguments)
+
+
+def _import_whole(arguments: Namespace) -> None:
+    """A model that names its architecture brings all that it needs."""
+    if arguments.set:
+        raise InputError(
+            "--set changes a config, and there is none. Leave it out, or add --config."
+        )
+    output = destination.choose(arguments.output, ".safetensors")
+    file, content = sources.read(arguments.weights)
+    destination.protect(output, file)
+    _write(output, content)
+
+
+def _import_into_config(arguments: Namespace) -> None:
+    config, places = load_config(config_of(arguments), overrides(arguments))
     output, network = destination.choose(arguments.output, ".safetensors"), config.network
     with places.blame():
         check_outputs(network, config.loss)
@@ -37,8 +56,13 @@ def run(arguments: Namespace) -> None:
         Preprocessing(normalization, pixels, config.test_augment),
         config.data and config.data.plain(),
     )
-    model_file.write(output, model_file.ModelFile(description, weights.tensors))
-    print(f"{output}: {len(weights.tensors)} tensors; normalisation: {_show(normalization)}")
+    _write(output, model_file.ModelFile(description, weights.tensors))
+
+
+def _write(output: Path, content: model_file.ModelFile) -> None:
+    model_file.write(output, content)
+    normalization = _show(content.description.preprocessing.normalization)
+    print(f"{output}: {len(content.tensors)} tensors; normalisation: {normalization}")
 
 
 def _own_classes(config: Config) -> list[str] | None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from cnnlab import zoo
+
 EARLIER: dict[str, list[dict[str, Any]]] = {
     "cifar10_fast": [
         {
@@ -14,6 +16,12 @@ EARLIER: dict[str, list[dict[str, Any]]] = {
             },
             "schedule": {"name": "linear", "warmup": 0.23, "start": 0.2, "end": 0},
             "train": {"epochs": 12, "batch_size": 1024, "drop_last": True},
+        }
+    ],
+    "finetune": [
+        {
+            **{f"model.{key}": value for key, value in zoo.architecture("resnet18").items()},
+            "model.freeze": ["conv1", "batchnorm1", "block1_*", "block2_*"],
         }
     ],
 }

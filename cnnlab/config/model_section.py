@@ -1,11 +1,11 @@
 """A config's `model` section: an architecture, and how to start it from another model."""
 
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 from cnnlab.layers import Dense
-from cnnlab.layers.base import Layer, head_index, walk
+from cnnlab.layers.base import Layer, head_index
 from cnnlab.layers.network import Architecture, Network
+from cnnlab.layers.patterns import named_by
 from cnnlab.support.errors import OptionError, suggest, under
 from cnnlab.support.options import Flag, Text
 
@@ -42,15 +42,7 @@ def head_of(layers: list[Layer]) -> Dense | None:
 
 
 def _matching(network: Network, pattern: str) -> list[Layer]:
-    """Layers with parameters. `conv1.*` is taken too, as it covers all of a layer's parameters."""
-
-    def matches(layer: Layer) -> bool:
-        names = [parameter.name for parameter in layer.parameters]
-        whole = bool(names) and all(fnmatchcase(name, pattern) for name in names)
-        return whole or fnmatchcase(str(layer.name), pattern.removesuffix(".*"))
-
-    named = [layer for layer in walk(network.layers) if matches(layer)]
-    if found := [layer for layer in walk(named) if layer.parameters]:
+    if found := named_by(network, pattern):
         return found
     names = [str(layer.name) for layer in network.layers if layer.parameters or layer.inside()]
     raise OptionError(f"'{pattern}' names no layer with parameters. {suggest(pattern, names)}")

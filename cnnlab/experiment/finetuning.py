@@ -28,7 +28,7 @@ def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | 
     """Loads the weights, and returns the normalisation that they were trained with, if known."""
     head = head_of(core.network.layers) if new_head else None
     try:
-        if not source.startswith(hub.PREFIX):
+        if not hub.is_source(source):
             return _load_own(Path(source), core, head)
         pretrained = pytorch.read(source, core.network, without=head)
         core.load_weights(core.weights() | pretrained.tensors)

@@ -1,11 +1,17 @@
 """Runs an exported model in ONNX Runtime, and compares it with the model that it came from."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 
 from cnnlab.interop import onnx_model
 from cnnlab.interop.onnx_graph import Graph
 from cnnlab.layers.base import walk
 from cnnlab.model import Model, core_of
+from cnnlab.support import machine
 from cnnlab.support.errors import RunError
 from cnnlab.support.extras import require
 
@@ -36,7 +42,7 @@ def _check_layers(
     largest, drift = 0.0, 0.0
     for name, found in zip(graph.layer_outputs, _run(content, x)[1:], strict=True):
         # These squeeze their input into a small range, but not the rounding that came with it.
-        if kinds[name] in ("softmax", "sigmoid", "tanh"):
+        if kinds[name] in ("softmax", "sigmoid", "hardsigmoid", "tanh"):
             drift = max(drift, ROUNDING * largest)
         found = found[: len(x)]  # any further views of the images follow them
         found = found.transpose(0, 2, 3, 1) if found.ndim == 4 else found
@@ -67,14 +73,29 @@ def _random_inputs(model: Model) -> np.ndarray:
     return ((x - offset) / scale).astype(np.float32)
 
 
-def _run(content: bytes, x: np.ndarray) -> list[np.ndarray]:
+def session(content: bytes, optimized: Path | None = None) -> Any:
+    """The model in ONNX Runtime. That can also write it, after its portable optimisations."""
     runtime = require("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1  # enough for a few samples, and within any CPU quota
+    options.intra_op_num_threads = machine.thread_count()  # it would not heed a CPU quota itself
+    if optimized:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(optimized)
+    with _explained():
+        return runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def _run(content: bytes, x: np.ndarray) -> list[np.ndarray]:
+    loaded = session(content)
+    with _explained():
+        return loaded.run(None, {onnx_model.INPUT: x})
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        return session.run(None, {onnx_model.INPUT: x})
+        yield
     except Exception as error:  # its errors have no base class of their own
         problem = f"ONNX Runtime cannot run the model, so nothing was written: {error}"
         raise RunError(problem) from error

@@ -1,12 +1,13 @@
 """Layers that hold other layers: concat, gate and repeat. residual.py has one more."""
 
+import re
 from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Self
 
 from cnnlab.backends.types import Array, Shape
-from cnnlab.layers.base import Context, Layer, show_shape
+from cnnlab.layers.base import Context, Layer, show_shape, walk
 from cnnlab.layers.chain import backward_all, build_all, forward_all
 from cnnlab.support.errors import Key, OptionError, under
 from cnnlab.support.options import Count
@@ -102,7 +103,8 @@ class Gate(Layer, kind="gate"):
 class Repeat(Layer, kind="repeat"):
     """Its layers, that many times over. Each copy has weights of its own.
 
-    With `times: 1` and a name it makes a stage, which `freeze` and `optimizer.groups` can name.
+    A name inside that ends in a number counts on: block2_2, block2_3 and so on. With `times: 1` and
+    a name of its own, it makes a block that `freeze` and `optimizer.groups` can name.
     """
 
     times: Count
@@ -114,7 +116,12 @@ class Repeat(Layer, kind="repeat"):
 
     def write_out(self) -> None:
         """Makes the copies. A network does this before it names its layers."""
-        self.layers, self.times = [deepcopy(one) for one in self.layers * self.times], 1
+        copies = [deepcopy(self.layers) for _ in range(self.times)]
+        for count, layers in enumerate(copies[1:], start=1):
+            for layer in walk(layers):
+                if numbered := re.fullmatch(r"(.*?)(\d{1,9})", layer.name or ""):
+                    layer.name = f"{numbered[1]}{int(numbered[2]) + count}"
+        self.layers, self.times = [layer for layers in copies for layer in layers], 1
 
     def build(self, shape: Shape) -> Shape:
         with under(self.kind, "layers"):

@@ -11,7 +11,7 @@ import numpy as np
 
 from cnnlab.backends.types import Shape
 
-Init = Literal["he", "glorot", "uniform", "identity"]
+Init = Literal["he", "glorot", "uniform", "identity", "zero"]
 
 
 def draw(rule: Init, shape: Shape, key: int, groups: int = 1) -> np.ndarray:
@@ -19,7 +19,10 @@ def draw(rule: Init, shape: Shape, key: int, groups: int = 1) -> np.ndarray:
     glorot    normal with variance 2 / (fan-in + fan-out)
     uniform   within ±1 / √fan-in, as in PyTorch
     identity  the same, except that output c of each group copies input c of that group
+    zero      only for a last layer: before others, all its units would learn the same
     """
+    if rule == "zero":
+        return np.zeros(shape, np.float32)
     generator, size = np.random.default_rng(key), math.prod(shape)
     fan_in, fan_out = size // shape[0], size // shape[-1]
     if rule in ("he", "glorot"):

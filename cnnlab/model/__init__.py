@@ -21,7 +21,7 @@ from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
-from cnnlab.weights import model_file
+from cnnlab.weights import model_file, sources
 from cnnlab.weights.model_file import Description, ModelFile
 
 DIVERGED = (
@@ -176,9 +176,11 @@ def front_of(core: ModelCore) -> Model:
 def load(
     path: str | PathLike[str], backend: BackendName = "auto", precision: Precision | None = None
 ) -> Model:
-    """A saved model: a file, or a run's folder (its best model if it has one, else its last)."""
-    file = model_file.find(as_path(path))
-    return from_file(file, model_file.read(file), backend, precision)
+    """A saved model: a file, or a run's folder (its best model if it has one, else its last).
+
+    "hf:timm/NAME" is a pretrained one from the Hugging Face Hub.
+    """
+    return from_file(*sources.read(path), backend, precision)
 
 
 def _rebuild(

@@ -6,6 +6,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -72,6 +73,14 @@ class ModelCore:
         self.fuse = fuse
         self.training_plan = fusion.plan(self.body, self.ops, training=True, fuse=fuse)
         self.inference_plan = fusion.plan(self.body, self.ops, training=False, fuse=fuse)
+
+    def part(self, layers: slice) -> "ModelCore":
+        """Some of the layers as a model, which shares the weights. Only the first preprocesses."""
+        part = copy(self)
+        part.body = self.body[layers]
+        part.preprocessing = Preprocessing() if layers.start else self.preprocessing
+        part.plan(self.fuse)
+        return part
 
     def configure(self, config: Config) -> None:
         """Takes the settings of a config that need no data."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.config import load_config
+from cnnlab.config import Places, load_config
 from cnnlab.data.dataset import Split
 from cnnlab.data.names import Labels
 from cnnlab.data.source import DataSource, labels_of, relabel
@@ -19,20 +19,28 @@ from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError, RunError, suggest, under
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
-from cnnlab.weights import model_file
+from cnnlab.weights import sources
 
 
 def load_with_test_set(
     path: str | PathLike[str], overrides: Mapping[str, Any]
 ) -> tuple[Model, Split]:
     """A model, and the test split of the data that it was trained on or that `overrides` name."""
+    model, source, places = load_with_source(path, overrides)
+    with places.blame(), under("data"):
+        return model, _test_split(model, source, bool({"data", "data.path"} & set(overrides)))
+
+
+def load_with_source(
+    path: str | PathLike[str], overrides: Mapping[str, Any]
+) -> tuple[Model, DataSource, Places]:
+    """A model, its config's `data` section after `overrides`, and where those keys came from."""
     for key in overrides:
         if key.split(".")[0] == "test_augment":
             raise InputError(f'{key} has a flag of its own: --test-augment "{{flip: true}}".')
         if key.split(".")[0] not in ("data", "backend", "precision", "fuse"):
             raise InputError(f"{key} is fixed by the model. Set data, backend, precision or fuse.")
-    file = model_file.find(as_path(path))
-    content = model_file.read(file)
+    file, content = sources.read(path)
     saved = {key: content.description.plain()[key] for key in ("model", "data")}
     if saved["data"] and overrides.get("data.name", saved["data"]["name"]) != saved["data"]["name"]:
         saved["data"] = None  # its path and classes belong to the other source
@@ -47,11 +55,9 @@ def load_with_test_set(
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
-        how = core_of(model).preprocessing
-        how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
-        return model, _test_split(
-            model, config.data, asked_for=bool({"data", "data.path"} & set(overrides))
-        )
+    how = core_of(model).preprocessing
+    how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
+    return model, config.data, places
 
 
 def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,10 +80,10 @@ def _test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
         )
     limited = [f"data.limit is {source.limit:,}"] if source.limit == len(dataset.test.x) else []
     tell_notes(dataset.notes + limited)
-    return _with_models_labels(dataset.test, dataset.classes, model)
+    return with_models_labels(dataset.test, dataset.classes, model)
 
 
-def _with_models_labels(test: Split, names: list[str] | None, model: Model) -> Split:
+def with_models_labels(test: Split, names: list[str] | None, model: Model) -> Split:
     """Matches classes by name. A class without one goes by its number."""
     known = class_names(model)
     label_of = Labels(known)
@@ -135,11 +141,14 @@ def examine(core: ModelCore, samples: Split) -> Answers:
 
     with core.working():
         scores = core.scores(noting_predictions(), has_accuracy(y, core.loss))
-    labels = None if scores["accuracy"] is None else _labels(y, core.loss)
+    labels = labels_in(y, core.loss)
     return Answers(x, y, np.concatenate(found).reshape(len(x), -1), labels=labels, **scores)
 
 
-def _labels(y: np.ndarray, loss: Loss) -> np.ndarray | None:
+def labels_in(y: np.ndarray, loss: Loss) -> np.ndarray | None:
+    """Each sample's class, if the checked targets give each exactly one."""
+    if not has_accuracy(y, loss):
+        return None
     if y.ndim == 1:
         return y
     if isinstance(loss, BinaryCrossEntropy) and y.shape[1] > 1:

@@ -3,7 +3,7 @@
 An optimizer holds only its settings. Its running averages belong to the Trainer that uses it.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -30,9 +30,16 @@ class Layout(NamedTuple):
     matrices: list[Matrix]  # for Muon, which moves a whole matrix at once
 
 
+Members = Callable[[str], Collection[str]]
+"""For a pattern of layers' names, the names of the parameters inside those layers."""
+
+
 @dataclass
 class Group(Options):
-    """Parameters whose names match a pattern such as `batchnorm*.bias`."""
+    """Parameters whose names match a pattern such as `batchnorm*.bias`.
+
+    A pattern that matches no parameter may name layers or blocks instead, such as `block4_*`.
+    """
 
     match: Text
     lr_factor: NonNegative = 1.0
@@ -57,25 +64,27 @@ class Optimizer(Choice, family="known optimizer"):
         """The rate that the schedule scales. Those of a Layout are multiples of it."""
         return self.lr
 
-    def layout(self, spans: dict[str, slice], filters: dict[str, Shape]) -> Layout:
+    def layout(
+        self, spans: dict[str, slice], filters: dict[str, Shape], members: Members = lambda _: ()
+    ) -> Layout:
         """`spans` places each parameter in the buffers. `filters` are those of convolutions."""
         segments: list[Segment] = []
-        for name, (lr_factor, decay) in self.settings(spans).items():
+        for name, (lr_factor, decay) in self.settings(spans, members).items():
             start, stop = spans[name].start, spans[name].stop
             if segments and segments[-1][1:] == (start, lr_factor, decay):  # the last one goes on
                 start = segments.pop().start
             segments.append(Segment(start, stop, lr_factor, decay))
         return Layout(segments, [])
 
-    def settings(self, names: Collection[str]) -> dict[str, tuple[float, float]]:
+    def settings(self, names: Collection[str], members: Members) -> dict[str, tuple[float, float]]:
         """Each parameter's factor on the rate, and its decay. Its first matching group counts."""
+        group_of: dict[str, Group] = {}
         for index, group in enumerate(self.groups):
-            if not any(fnmatchcase(name, group.match) for name in names):
+            matched = [name for name in names if fnmatchcase(name, group.match)]
+            if not (matched := matched or [name for name in members(group.match) if name in names]):
                 problem = f"'{group.match}' matches no trainable parameter of this optimizer."
                 example = f" They have names like {next(iter(names))}." if names else ""
                 raise OptionError(problem + example, "groups", index, "match")
-        settings = {}
-        for name in names:
-            group = next((g for g in self.groups if fnmatchcase(name, g.match)), Group("*"))
-            settings[name] = group.lr_factor, self.weight_decay * group.decay_factor
-        return settings
+            group_of = dict.fromkeys(matched, group) | group_of
+        groups = {name: group_of.get(name) or Group("*") for name in names}
+        return {n: (g.lr_factor, self.weight_decay * g.decay_factor) for n, g in groups.items()}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Clock, Matrix, MuonOptions, Shape
-from cnnlab.optim.base import Buffers, Layout, Optimizer
+from cnnlab.optim.base import Buffers, Layout, Members, Optimizer
 from cnnlab.optim.classic import AdamW
 from cnnlab.support.errors import OptionError, under
 from cnnlab.support.options import Flag, NonNegative, Share, rule
@@ -58,14 +58,17 @@ class Muon(Optimizer, kind="muon"):
     def clock_lr(self) -> float:
         return self.lr or 1.0  # the rest must go on learning if the filters stand still
 
-    def layout(self, spans: dict[str, slice], filters: dict[str, Shape]) -> Layout:
+    def layout(
+        self, spans: dict[str, slice], filters: dict[str, Shape], members: Members = lambda _: ()
+    ) -> Layout:
         matrices = []
-        for name, (lr_factor, decay) in self.settings(filters).items():
+        for name, (lr_factor, decay) in self.settings(filters, members).items():
             rows, columns = filters[name][0], math.prod(filters[name][1:])
             lr_factor *= self.lr / self.clock_lr
             matrices.append(Matrix(spans[name].start, rows, columns, lr_factor, decay))
         with under("rest"):
-            rest = self.rest.layout({n: span for n, span in spans.items() if n not in filters}, {})
+            others = {name: span for name, span in spans.items() if name not in filters}
+            rest = self.rest.layout(others, {}, members)
         ratio = self.rest.lr / self.clock_lr
         return Layout([s._replace(lr_factor=s.lr_factor * ratio) for s in rest.segments], matrices)
 

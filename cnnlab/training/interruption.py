@@ -52,6 +52,10 @@ class Interruption(Listener):
         elif number not in PATIENT and time.monotonic() - self.when > ECHO_SECONDS:
             raise Interrupted(number, "again, so the work since the last save is lost", self.folder)
 
+    def computed_features(self, done: int, total: int) -> None:
+        if self.received and self.cluster.size == 1:  # several ranks stop at their first step
+            raise Interrupted(self.received, "before any new step", self.folder)
+
     def wants_pause(self) -> bool:
         return bool(self.received)
 

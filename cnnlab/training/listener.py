@@ -9,6 +9,9 @@ class Listener:
     def tuned(self, done: int, total: int) -> None:
         """A GPU has timed the plans of that many of its problems. The first call says 0."""
 
+    def computed_features(self, done: int, total: int) -> None:
+        """The frozen layers have seen that many samples, once and for all epochs."""
+
     def epoch_begins(self, epoch: int, samples: int) -> None:
         """`epoch` counts from 1."""
 

@@ -21,6 +21,7 @@ from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.options import Text, Whole, checked
 from cnnlab.support.randomness import permutation, stream_key
+from cnnlab.training import features
 from cnnlab.training.history import History, Row, Unfinished, reason_to_stop
 from cnnlab.training.listener import Listener
 from cnnlab.training.step import Step
@@ -72,11 +73,17 @@ class Loop:
             self._augment.check_shape(core.network.input_shape)
         whiten(core, x)
         with core.working():
+            began, fixed = time.perf_counter(), features.fixed_layers(core, self._augment, len(x))
+            if fixed:
+                x = self._features(fixed, x)
+                validation = validation and Split(self._features(fixed, validation.x), validation.y)
+                core = core.part(slice(fixed, None))
+            self.step.core, spent = core, time.perf_counter() - began if fixed else 0
             how = core.preprocessing, self._augment, core.seed, self._streamed(x, y)
             samples = Samples(core.ops, x, y, *how)
             self._tune(samples, epochs)
             while len(self.history) < last:
-                row = self._epoch(samples, last, has_accuracy(y, core.loss))
+                row, spent = self._epoch(samples, last, has_accuracy(y, core.loss), spent), 0
                 self.step.adopt_statistics()
                 if validation is not None:
                     row |= validate(core, validation, self.cluster)
@@ -109,18 +116,25 @@ class Loop:
         self.plans = {**saved.get("plans", {})}
         self.best_checksum = checked("best", Text | None, saved.get("best"))
 
+    def _features(self, layers: int, x: np.ndarray) -> np.ndarray:
+        def progress(done: int) -> None:
+            for listener in self.listeners:
+                listener.computed_features(done, len(x))
+
+        return features.compute(self.core, layers, x, progress)
+
     def _tune(self, samples: Samples, epochs: int) -> None:
         def progress(done: int, total: int) -> None:
             for listener in self.listeners:
                 listener.tuned(done, total)
 
-        each = 3 * sum(layer.macs() for layer in walk(self.core.network.layers))  # three directions
+        each = 3 * sum(layer.macs() for layer in walk(self.step.core.body))  # three directions
         multiply_adds = each * samples.count * epochs / self.cluster.size
         tuning = Tuning(self.core.tune, multiply_adds, self.plans, progress=progress)
         self.plans = self.plans | self.step.tune(samples, self._batch_size(samples.count), tuning)
 
-    def _epoch(self, samples: Samples, epochs: int, classifying: bool) -> Row:
-        """Runs an epoch, or what is left of one."""
+    def _epoch(self, samples: Samples, epochs: int, classifying: bool, spent: float) -> Row:
+        """Runs an epoch, or what is left of one. `spent` seconds of work before it count as its."""
         epoch, batch_size = len(self.history), self._batch_size(samples.count)
         used = samples.count - (samples.count % batch_size if self._training.drop_last else 0)
         positions = range(0, used, batch_size * self._training.accumulate)
@@ -131,7 +145,7 @@ class Loop:
 
         for listener in self.listeners:
             listener.epoch_begins(epoch + 1, used)
-        began = time.perf_counter() - before.seconds
+        began = time.perf_counter() - before.seconds - spent
         if self._shuffle:
             key = stream_key(self.core.seed, f"shuffle {epoch}")
             samples.reorder(permutation(key, samples.count))

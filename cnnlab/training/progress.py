@@ -43,6 +43,13 @@ class Progress(TuningProgress):
         super().__init__(quiet)
         self.epochs = epochs
 
+    def computed_features(self, done: int, total: int) -> None:
+        if self.bar is None or self.bar.disable:  # a bar that has been closed is disabled
+            self.bar = tqdm(desc="features", total=total, leave=False, disable=self.quiet or None)
+        self.bar.update(done - self.bar.n)
+        if done == total:
+            self.close()
+
     def epoch_begins(self, epoch: int, samples: int) -> None:
         self.bar = tqdm(
             desc=f"epoch {epoch}/{self.epochs}",

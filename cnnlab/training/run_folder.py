@@ -14,8 +14,9 @@ from typing import Any
 
 from cnnlab.config import HEADER, Config, Places, Source, load_config
 from cnnlab.config.earlier import EARLIER
+from cnnlab.config.model_section import head_of
 from cnnlab.config.reader import read_content, read_file
-from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.errors import Error, InputError, RunError
 from cnnlab.support.files import remove_partials
 from cnnlab.support.log import warn
 from cnnlab.training import best_model, checkpoint
@@ -98,9 +99,16 @@ def load_for(
     for earlier in EARLIER.get(str(source), []) if resumed and is_shipped else []:
         with suppress(InputError):  # the run did not begin with this text
             config, places = load_config(source, {**earlier, **(overrides or {})})
-            checkpoint.require_same_run(load_config(Path(str(resumed), CONFIG))[0], config)
+            saved = load_config(Path(str(resumed), CONFIG))[0]
+            heads = [head_of(one.model.layers) for one in (saved, config)]
+            if config.model.new_head and heads[0] and heads[1]:
+                heads[0].units = heads[1].units  # the run has fitted its head to its classes
+            checkpoint.require_same_run(saved, config)
             return config, places
-    return load_config(source, overrides)
+    if resumed:  # it needs its first weights no more, and their name may be enough
+        with suppress(Error):
+            return load_config(source, overrides, download=True)
+    return load_config(source, overrides, download=not resumed)
 
 
 def reopen(folder: Path, loop: Loop, config: Config) -> None:

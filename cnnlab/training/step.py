@@ -11,6 +11,7 @@ from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, walk
 from cnnlab.layers.parameters import download_all, write_all
+from cnnlab.layers.patterns import named_by
 from cnnlab.losses import Loss, LossMeter
 from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
@@ -32,7 +33,9 @@ class Step:
         if not self.parameters.trainable:
             raise OptionError("no layer has trainable parameters.", "model", "layers")
         with under("optimizer"):
-            self.layout = optimizer.layout(self.parameters.spans, self.parameters.filters)
+            self.layout = optimizer.layout(
+                self.parameters.spans, self.parameters.filters, self._members
+            )
         flat = (self.parameters.size,)
         self.slots = {name: self.ops.zeros(flat) for name in optimizer.slots()}
         # The step's gradient: that of its only batch, or the sum of several.
@@ -46,6 +49,10 @@ class Step:
         self.replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
         # A recorded step reads the memory of its data set, so it must not outlive that set.
         self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
+
+    def _members(self, pattern: str) -> list[str]:
+        layers = named_by(self.core.network, pattern)
+        return [parameter.name for layer in layers for parameter in layer.parameters]
 
     def use_loss(self, loss: Loss) -> None:
         if loss is not self.meter.loss:

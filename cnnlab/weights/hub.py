@@ -4,16 +4,20 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cnnlab.data.images import Fitting
 from cnnlab.data.normalization import Normalization
-from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.errors import Error, InputError, RunError
 from cnnlab.support.extras import require
-from cnnlab.support.options import Text, checked
+from cnnlab.support.options import Count, Text, checked
 
 PREFIX = "hf:"
 WEIGHTS, CONFIG = "model.safetensors", "config.json"
+IMAGENET_NAMES = "hf:microsoft/resnet-50"  # timm's models have none, and this one's are in order
+FITS: dict[str, Any] = {"center": "crop", "squash": "stretch", "border": "pad"}
 
 # By way of the cache, since the weights' file alone would not say how to normalise the inputs.
 HOW_TO_CARRY = """\
@@ -21,11 +25,32 @@ Or run this in Python on a computer that can reach the hub:
     from huggingface_hub import snapshot_download
     snapshot_download({repository!r}, allow_patterns={files!r}, cache_dir="hub-cache")
 Copy the folder hub-cache to this computer, and set two environment variables:
-HF_HUB_CACHE to that folder, and CNNLAB_OFFLINE to 1."""
+HF_HUB_CACHE to that folder, and CNNLAB_OFFLINE to 1.
+A folder that holds just those two files also serves, in place of hf:{repository}."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the config.json of one of timm's models says about it."""
+
+    architecture: str
+    outputs: int
+    input: list[int]
+    fitting: Fitting
+    knows_imagenet: bool
+
+
+def is_source(source: str) -> bool:
+    """Whether it is hf:OWNER/NAME, or a folder with a copy of such a model's two files."""
+    return source.startswith(PREFIX) or all(
+        os.path.lexists(Path(source, name)) for name in (WEIGHTS, CONFIG)
+    )
 
 
 def fetch(source: str) -> tuple[Path, Path | None]:
     """The weights of hf:OWNER/NAME, and its config if it has one, in the hub's own cache."""
+    if not source.startswith(PREFIX):
+        return Path(source, WEIGHTS), Path(source, CONFIG)
     weights = _download(source, WEIGHTS)
     if weights is None and _offline():
         raise InputError(
@@ -35,6 +60,45 @@ def fetch(source: str) -> tuple[Path, Path | None]:
     if weights is None:
         raise InputError(f"{source} has no {WEIGHTS}, the only form of weights that cnnlab reads.")
     return weights, _download(source, CONFIG)
+
+
+def fetch_config(source: str) -> Path | None:
+    """None if it has none or, offline, if the cache has none."""
+    return _download(source, CONFIG) if source.startswith(PREFIX) else Path(source, CONFIG)
+
+
+def architecture(config: Path) -> str | None:
+    with _reading(config) as settings:
+        return checked("architecture", Text | None, settings.get("architecture"))
+
+
+def card(config: Path) -> Card | None:
+    """None if it names no architecture, as only timm's do."""
+    with _reading(config) as settings:
+        if "architecture" not in settings:
+            return None
+        if settings.get("model_args") or settings.get("global_pool", "avg") != "avg":
+            raise InputError("its model_args or global_pool change the architecture.")
+        section = settings.get("pretrained_cfg", settings)
+        channels, *size = checked("input_size", list[Count], section.get("input_size"))
+        fit, method = FITS[section.get("crop_mode", "center")], section.get("interpolation")
+        fitting = Fitting(fit, None, method or "bicubic", min(section.get("crop_pct", 1), 1))
+        outputs = checked("num_classes", Count, settings.get("num_classes"))
+        imagenet = outputs == 1000 and "in1k" in section.get("tag", "in1k")
+        name = checked("architecture", Text, settings["architecture"])
+        return Card(name, outputs, [*size, channels], fitting, imagenet)
+
+
+def imagenet_classes() -> list[str] | None:
+    """None if the list cannot be had. A name that occurs twice gets its number the second time."""
+    try:
+        config = fetch_config(IMAGENET_NAMES)
+    except Error:
+        return None
+    names = config and classes(config, 1000)
+    if not names:
+        return None
+    return [f"{name} {k}" if name in names[:k] else name for k, name in enumerate(names)]
 
 
 def normalization(config: Path, channels: int) -> Normalization | None:
@@ -64,7 +128,7 @@ def _reading(config: Path) -> Iterator[Any]:
     """Gives the file's settings, and names the file in whatever they make go wrong."""
     try:
         yield json.loads(config.read_bytes())
-    except (InputError, OSError, ValueError, TypeError, AttributeError) as error:
+    except (InputError, OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise InputError(f"{config}: cannot be used: {error}") from error
 
 

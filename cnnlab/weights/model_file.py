@@ -4,11 +4,13 @@ docs/resuming.md gives the format, and docs/limits.md the limits. Reading one ne
 """
 
 import json
+import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from typing import Any, Self
 
 import numpy as np
@@ -66,9 +68,10 @@ class ModelFile:
 
 def find(path: Path) -> Path:
     """The file itself, or a run folder's best model if it has one, else its last."""
-    with reading(path):
-        for file in [path / BEST, path / LAST] if path.is_dir() else [path]:
-            if file.is_file():
+    # `stat` says why a path cannot be looked at, where `is_file` would only say no.
+    with reading(path), suppress(FileNotFoundError, NotADirectoryError):
+        for file in [path / BEST, path / LAST] if S_ISDIR(path.stat().st_mode) else [path]:
+            if os.path.lexists(file) and S_ISREG(file.stat().st_mode):
                 return file
     raise InputError(f"{path}: no model is there. Give a .safetensors file or a run's folder.")
 
@@ -176,7 +179,10 @@ def _read_whole(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
 
 def _version(metadata: dict[str, str]) -> int:
     if "cnnlab_format" not in metadata:
-        raise InputError("this safetensors file was not written by cnnlab.")
+        raise InputError(
+            "this safetensors file was not written by cnnlab. If it is from the Hugging Face Hub, "
+            "put its config.json beside it and name their folder. Otherwise use cnnlab import."
+        )
     if (version := int(metadata["cnnlab_format"])) > FORMAT_VERSION:
         raise InputError(
             f"it has format {version}, and this cnnlab reads up to {FORMAT_VERSION}. "

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.data.normalization import Normalization
+from cnnlab.layers import ChannelScale
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Network
 from cnnlab.support.errors import InputError
@@ -30,9 +31,10 @@ def read(source: str, network: Network, without: Layer | None = None) -> Pretrai
     have any number of outputs, and its tensors and class names are left out.
     """
     pytorch_layout.check(network)
-    file, config = hub.fetch(source) if source.startswith(hub.PREFIX) else (Path(source), None)
+    file, config = hub.fetch(source) if hub.is_source(source) else (Path(source), None)
+    architecture = hub.architecture(config) if config else None
     try:
-        tensors = _convert(pytorch_file.read(file), network, without)
+        tensors = _convert(pytorch_file.read(file), network, without, architecture)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
     if config is None:
@@ -42,10 +44,11 @@ def read(source: str, network: Network, without: Layer | None = None) -> Pretrai
 
 
 def _convert(
-    theirs: dict[str, np.ndarray], network: Network, without: Layer | None
+    theirs: dict[str, np.ndarray], network: Network, without: Layer | None, architecture: str | None
 ) -> dict[str, np.ndarray]:
     """Takes each tensor out of `theirs`, so that what stays there is left over."""
-    pairs = pytorch_names.pair(network, sorted({name.rpartition(".")[0] for name in theirs}))
+    modules = sorted({name.rpartition(".")[0] for name in theirs})
+    pairs = pytorch_names.pair(network, modules, architecture)
     maps, ours, problems = pytorch_layout.flattened_maps(network), {}, _unnamed(network, pairs)
     for layer, module in pairs:
         replaced, flattened = (
@@ -56,8 +59,11 @@ def _convert(
             theirs.pop(f"{module}.bias", None)
         for parameter in layer.parameters[:1] if replaced else layer.parameters:
             name = f"{module}.{parameter.name.rpartition('.')[2]}"
+            name = module if isinstance(layer, ChannelScale) else name  # a tensor by itself
             shape = pytorch_layout.their_shape(layer, parameter.shape, module, flattened)
             tensor = theirs.pop(name, None)
+            if tensor is not None and not flattened:
+                tensor = pytorch_layout.as_layer_has_it(tensor, shape)
             if replaced and tensor is not None:
                 shape = (*tensor.shape[:1], *shape[1:])
             if tensor is None:

@@ -10,8 +10,8 @@ from cnnlab.support.errors import InputError
 from cnnlab.weights import model_file
 
 FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
-# DataParallel and torch.compile wrap a model, and so put these before each of its names.
-WRAPPERS = ("module.", "_orig_mod.")
+# DataParallel, torch.compile and Lightning wrap a model, and so put these before each of its names.
+WRAPPERS = ("module.", "_orig_mod.", "model.")
 
 # A checkpoint keeps the weights beside the epoch and the optimizer, under a key of its author's
 # choosing. `clone` parts tensors that share their memory, which safetensors refuses.

@@ -8,8 +8,9 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Shape
-from cnnlab.layers import AvgPool, BatchNorm, Conv, Dense, Flatten, Layer, Product, Residual
+from cnnlab.layers import AvgPool, Conv, Dense, Flatten, GroupNorm, Layer, Product
 from cnnlab.layers.base import walk
+from cnnlab.layers.containers import written_out
 from cnnlab.layers.network import Network
 from cnnlab.layers.pool import Pool
 from cnnlab.support.errors import InputError
@@ -22,7 +23,7 @@ def flattened_maps(network: Network) -> dict[str | None, Shape]:
     """
     maps: dict[str | None, Shape] = {}
     shape: Shape = ()
-    for layer in network.layers:
+    for layer in written_out(network.layers):
         if isinstance(layer, Flatten) and len(layer.input_shape) == 3:
             shape = layer.input_shape
         if shape:
@@ -40,11 +41,20 @@ def their_shape(layer: Layer, shape: Shape, module: str, flattened: Shape | None
     return (shape[0], shape[3], shape[1], shape[2]) if len(shape) == 4 else shape
 
 
+def as_layer_has_it(tensor: np.ndarray, shape: Shape) -> np.ndarray:
+    """A 1×1 convolution is a dense layer for each pixel, and either may be stored as the other."""
+    if tensor.ndim == 4 and len(shape) == 2 and tensor.shape[2:] == (1, 1):
+        return tensor[:, :, 0, 0]
+    if tensor.ndim == 2 and shape[2:] == (1, 1):
+        return tensor[:, :, None, None]
+    return tensor
+
+
 def rearrange(layer: Layer, tensor: np.ndarray, flattened: Shape | None) -> np.ndarray:
     """A PyTorch tensor's values in cnnlab's order. The caller gives them their shape."""
     if isinstance(layer, Conv) and tensor.ndim == 4:
         return tensor.transpose(0, 2, 3, 1)
-    if flattened and (isinstance(layer, BatchNorm) or tensor.ndim > 1):  # a dense bias is per unit
+    if flattened and (not isinstance(layer, Dense) or tensor.ndim > 1):  # a dense bias is per unit
         height, width, channels = flattened
         return tensor.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
     return tensor
@@ -62,12 +72,12 @@ def check(network: Network) -> None:
                 f"{layer.name} has padding, which PyTorch counts in an average and cnnlab does not."
             )
     maps = flattened_maps(network)
-    for layer in network.layers:
+    for layer in written_out(network.layers):
         height, width, channels = maps.get(layer.name, (1, 1, 1))
         if height * width == 1 or channels == 1 or isinstance(layer, Dense):
             continue  # the two orders are one, or the layer's weights make up for it
-        last = layer is network.layers[-1]
-        if last or isinstance(layer, Product | Residual) or not layer.built_in:
+        last = layer is written_out(network.layers)[-1]
+        if last or layer.inside() or isinstance(layer, Product | GroupNorm) or not layer.built_in:
             raise InputError(
                 f"{layer.name} works on a flattened map, whose order differs in PyTorch. "
                 "Only a dense layer after flatten can make up for that."
@@ -79,8 +89,8 @@ def _check_same_padding(layer: Conv | Pool) -> None:
     ours = layer.geometry
     if isinstance(layer, Conv) and ours.stride == (1, 1):
         return  # here PyTorch has a padding="same" of its own, with the same rule
-    usual = ((ours.kernel[0] - 1) // 2, (ours.kernel[1] - 1) // 2)
-    if ours != Geometry.of(ours.input, ours.kernel, ours.stride, usual):
+    usual = ((ours.reach[0] - 1) // 2, (ours.reach[1] - 1) // 2)
+    if ours != Geometry.of(ours.input, ours.kernel, ours.stride, usual, ours.dilation, ours.groups):
         number = usual[0] if usual[0] == usual[1] else list(usual)
         raise InputError(
             f"{layer.name} has `same` padding, which puts its windows elsewhere than PyTorch's. "

@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import pairwise
 
+from cnnlab import zoo
 from cnnlab.layers import BatchNorm, Conv, Dense, Dropout, Flatten, Layer, Residual
+from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
 from cnnlab.support.errors import InputError
 
@@ -20,8 +22,16 @@ PARTS = ["", "features", "pre_logits.fc1", "pre_logits.fc2", "classifier", "head
 PART_AND_NUMBERS = re.compile(r"(.*?)((?:(?:^|\.)\d+)*)", re.DOTALL)
 
 
-def pair(network: Network, modules: Collection[str]) -> Pairs:
-    """Each layer that has tensors, with its module's name. Every one must have a name."""
+def pair(network: Network, modules: Collection[str], architecture: str | None = None) -> Pairs:
+    """Each layer that has tensors, with its module's name. Every one must have a name.
+
+    `architecture` is the one that the weights say they are for, if they do.
+    """
+    if architecture and zoo.knows(architecture):
+        layers = [layer for layer in walk(network.layers) if layer.parameters]
+        kinds, names = zip(*zoo.modules(architecture), strict=True)
+        if tuple(layer.kind for layer in layers) == kinds:
+            return list(zip(layers, names, strict=True))
     if any(isinstance(layer, Residual) for layer in network.layers):
         return _resnet(network)
     return _numbered(network, modules)

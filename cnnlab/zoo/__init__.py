@@ -44,5 +44,7 @@ def listed() -> str:
 def _parts(name: str, classes: int) -> list[Part]:
     if not knows(name):
         nearest = "".join(f" Did you mean {n}?" for n in get_close_matches(name, BUILDERS, 1, 0.85))
-        raise InputError(f"cnnlab does not know the architecture {name}.{nearest} It knows:\n{listed()}")
+        raise InputError(
+            f"cnnlab does not know the architecture {name}.{nearest} It knows:\n{listed()}"
+        )
     return BUILDERS[name.removeprefix(PREFIX)](classes)

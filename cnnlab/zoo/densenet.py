@@ -4,7 +4,7 @@ Where a residual block adds its result to its input, a dense block appends it. E
 all that came before, and needs to make only a few new channels, the `growth`. Between stages, a
 transition halves the channels and the map's side.
 
-Batch norm comes before each convolution, so that every block can scale the shared channels its own way.
+Batch norm comes before each convolution, so each block scales the shared channels its own way.
 """
 
 from functools import partial

@@ -1,8 +1,8 @@
 """MobileNetV2 (Sandler and others, 2018) and MobileNetV3 (Howard and others, 2019), for phones.
 
 V2 is a plain stack of inverted residual blocks: see inverted.py. V3's sizes were found by a search
-that timed each candidate on a phone. It adds gates, and hardswish where the maps are small. Its last
-wide layer stands after the pool, where it works on one pixel and not on 49.
+that timed each candidate on a phone. It adds gates, and hardswish where the maps are small. Its
+last wide layer stands after the pool, where it works on one pixel and not on 49.
 
 A number in the name, such as the 100 of mobilenetv2_100, is the width as a percentage.
 """
@@ -14,7 +14,15 @@ from cnnlab.zoo.inverted import Block, body, excitation, repeated, rounded, stem
 from cnnlab.zoo.parts import Part, batchnorm, block, conv, dense, head, simple
 
 # expansion, channels, blocks, stride
-V2 = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
+V2 = [
+    (1, 16, 1, 1),
+    (6, 24, 2, 2),
+    (6, 32, 3, 2),
+    (6, 64, 4, 2),
+    (6, 96, 3, 1),
+    (6, 160, 3, 2),
+    (6, 320, 1, 1),
+]
 
 
 def v2(width: float, depth: float, classes: int) -> list[Part]:

@@ -15,8 +15,8 @@ def config_text(name: str) -> str:
     name = name.removeprefix(zoo.PREFIX)
     model = zoo.architecture(name)
     lines = [
-        f"# The architecture that timm calls {name}, untrained. To train it, add `data`, and give",
-        "# the head an output for each class.",
+        f"# The architecture that timm calls {name}, untrained.",
+        "# To train it, add `data`, and give the head an output for each class.",
         f"name: {name}",
         "model:",
         f"  input: {model['input']}",
@@ -43,7 +43,7 @@ def _with_repeats(layers: list[Any]) -> list[Any]:
             units[-1].append(layer)
         else:
             units.append([layer])
-    written = []
+    written: list[Any] = []
     for _, run in groupby(units, lambda unit: str(unit).replace(_name(unit[0]), "")):
         first, *rest = run
         written += [{"cnnlab.repeat": {"times": 1 + len(rest), "layers": first}}] if rest else first

@@ -1,7 +1,7 @@
 """ResNet (He, Zhang, Ren and Sun, 2015) and ResNeXt (Xie and others, 2016).
 
-Each block adds a correction to its input: y = x + f(x). The gradient passes the sum unchanged, so it
-reaches the first of a hundred layers as easily as the last.
+Each block adds a correction to its input: y = x + f(x). The gradient passes the sum unchanged, so
+it reaches the first of a hundred layers as easily as the last.
 
 From 50 layers on, f is a bottleneck. A 1×1 convolution cuts the channels to a quarter, the costly
 3×3 works on those few, and another 1×1 restores them. ResNeXt splits that 3×3 into groups, and
@@ -12,7 +12,13 @@ from functools import partial
 
 from cnnlab.zoo.parts import Part, batchnorm, conv, head, residual, simple
 
-BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+BLOCKS = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
 
 
 def basic(at: str, width: int, stride: int) -> list[Part]:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,7 +135,7 @@ def test_numbered_folders_keep_a_models_outputs_or_say_how(photos, capsys):
     with pytest.raises(InputError, match="another order") as caught:
         fit(path, 12, weights="first.safetensors")
     remedy = str(caught.value).partition("data.classes to ")[2].rstrip(".")
-    with open("c.yaml", "w") as file:
+    with Path("c.yaml").open("w") as file:
         file.write(
             f"data: {{name: folder, path: photos, classes: {remedy}}}\n"
             "model: {input: [4, 4, 3], layers: [flatten, dense: 12], weights: first.safetensors}"
@@ -144,7 +145,7 @@ def test_numbered_folders_keep_a_models_outputs_or_say_how(photos, capsys):
 
 def test_a_class_that_moves_to_another_output_is_noted(photos, capsys):
     first = fit(path := photos(*pets("")))
-    os.rename(path / "dog", path / "bird")
+    (path / "dog").rename(path / "bird")
     fit(path, weights=str(first.folder))
     assert "note: 'cat' has another output" in capsys.readouterr().err
 
@@ -207,7 +208,7 @@ def test_the_cache_notices_files_of_equal_name_size_and_time(tmp_path, change):
     assert greys() == [10, 200]
     if change == "folders swap":
         for old, new in ("ax", "ba", "xb"):
-            os.rename(tmp_path / "photos" / old, tmp_path / "photos" / new)
+            (tmp_path / "photos" / old).rename(tmp_path / "photos" / new)
     elif os.name == "nt":
         pytest.skip("Windows does not say when a file was last changed, only what was set")
     else:

@@ -16,8 +16,8 @@ from cnnlab.config import load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.model import core_of
 from cnnlab.weights import pytorch
-from tests.interop.loopback_hub import hub_serving
 from tests.running import command, tinted
+from tests.weights.loopback_hub import hub_serving
 from tests.weights.test_import import SMALL, code_in, refusal, run, write_config, write_small
 
 SOURCE = "hf:someone/small"

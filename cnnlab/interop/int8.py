@@ -1,0 +1,111 @@
+"""An ONNX file with 8-bit weights, a quarter of the size, made by ONNX Runtime's quantiser.
+
+Each filter's weights become whole numbers from −127 to 127, with a float to scale them by. The
+maps between the layers need such scales too, which are found by running some training images.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cnnlab.data.dataset import Split
+from cnnlab.interop import onnx_check, onnx_model
+from cnnlab.model import Model, core_of
+from cnnlab.model.evaluation import (
+    as_trained,
+    class_names,
+    labels_in,
+    load_with_source,
+    require_pixels,
+    with_models_labels,
+)
+from cnnlab.support.errors import OptionError, RunError, under
+from cnnlab.support.extras import require
+
+CALIBRATION_SAMPLES = 200
+BATCH = 8
+
+
+class Data(NamedTuple):
+    calibration: np.ndarray  # training samples
+    split: str  # the one on which the two files are compared: held out, if there is such a one
+    x: np.ndarray
+    labels: np.ndarray | None  # None unless each sample has one of the model's classes
+
+
+def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
+    """The data of the run that made the model, or those that `overrides` name."""
+    model, source, places = load_with_source(path, {**overrides, "backend": "numpy"})
+    core, names = core_of(model), class_names(model)
+    with places.blame(), under("data"):
+        if source.name == "folder":
+            require_pixels(model)
+        dataset = source.read_test(model.input_shape, core.preprocessing.images, names)
+        if not dataset.has_splits:
+            dataset = replace(dataset, test=None)
+        dataset = source.divide(dataset, core.seed)
+    splits = {"test": dataset.test, "validation": dataset.validation, "training": dataset.train}
+    name, split = next((name, split) for name, split in splits.items() if split)
+    labels = None
+    with suppress(OptionError):  # any photos can calibrate a model, even of classes that it lacks
+        split = with_models_labels(split, dataset.classes, model)
+        labels = labels_in(core.checked_targets(split.y, len(split.y)), core.loss)
+
+    def checked(some: Split) -> np.ndarray:
+        return core.checked_inputs(as_trained(model, some.x) if some.files else some.x)
+
+    return Data(checked(dataset.train), name, checked(split), labels)
+
+
+def quantize(content: bytes, model: Model, x: np.ndarray) -> bytes:
+    """`content` is the model's float32 file, and `x` are samples as `predict` takes them."""
+    onnx, tools = require("onnx", "onnx"), require("onnxruntime.quantization", "onnx")
+    rows = np.unique(np.linspace(0, len(x) - 1, CALIBRATION_SAMPLES).astype(int))
+    batches = _batches(model, x[rows])
+
+    class Reader:
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(batches, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        folded, small = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
+        # This folds each batch norm into its convolution, whose output is then rounded only once.
+        onnx_check.session(content, optimized=folded)
+        logging.disable(logging.WARNING)  # it advises the root logger to do what was just done
+        try:
+            tools.quantize_static(
+                folded,
+                small,
+                Reader(),
+                op_types_to_quantize=["Conv", "Gemm"],
+                per_channel=True,
+                activation_type=tools.QuantType.QUInt8,
+            )
+        except Exception as error:  # its errors have no base class of their own
+            raise RunError(f"ONNX Runtime cannot quantise the model: {error}") from error
+        finally:
+            logging.disable(logging.NOTSET)
+        return onnx.load(small).SerializeToString()
+
+
+def outputs(content: bytes, model: Model, x: np.ndarray) -> np.ndarray:
+    session = onnx_check.session(content)
+    return np.concatenate([session.run(None, batch)[0] for batch in _batches(model, x)])
+
+
+def _batches(model: Model, x: np.ndarray) -> Iterator[dict[str, Any]]:
+    """In the type that the file takes, which is uint8 even if the run had floats from 0 to 1."""
+    taken = onnx_model.input_type(model)
+    for start in range(0, len(x), BATCH):
+        some = x[start : start + BATCH]
+        if taken == np.uint8 != some.dtype:
+            some = np.rint(some * 255).clip(0, 255)
+        elif some.dtype == np.uint8 != taken:
+            some = some / 255
+        yield {onnx_model.INPUT: some.astype(taken)}

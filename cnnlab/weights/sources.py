@@ -1,0 +1,83 @@
+"""Wherever a model is asked for, it may be a file, a run's folder or a model on the hub."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cnnlab import zoo
+from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.layers.base import walk
+from cnnlab.layers.network import Architecture, Network
+from cnnlab.losses import CrossEntropy
+from cnnlab.support.errors import InputError
+from cnnlab.support.files import as_path
+from cnnlab.support.log import warn
+from cnnlab.weights import hub, model_file, pytorch
+from cnnlab.weights.model_file import Description, ModelFile
+
+
+def read(source: str | os.PathLike[str]) -> tuple[Path, ModelFile]:
+    """The file that holds the weights, and the whole model."""
+    path = as_path(source)
+    name = source if isinstance(source, str) and source.startswith(hub.PREFIX) else str(path)
+    if hub.is_source(name):
+        return _from_hub(name)
+    file = model_file.find(path)
+    return file, model_file.read(file)
+
+
+def architecture(source: str, download: bool) -> dict[str, Any] | None:
+    """The `input` and `layers` that these weights are for, or None if they do not say.
+
+    Without `download`, timm/ARCHITECTURE.TAG is known by its name alone, at its usual input size.
+    """
+    if not hub.is_source(source):
+        return _thawed(read(source)[1].description.model)
+    named = source.removeprefix(hub.PREFIX).partition(".")[0]
+    is_telling = source.startswith(hub.PREFIX + zoo.PREFIX) and zoo.knows(named)
+    if is_telling and not download:
+        return zoo.architecture(named)
+    card = _card(source)
+    return _architecture(card, source) if card else None
+
+
+def _card(source: str) -> hub.Card | None:
+    config = hub.fetch_config(source) or hub.fetch(source)[1]  # which says why it is missing
+    return hub.card(config) if config else None
+
+
+def _architecture(card: hub.Card, source: str) -> dict[str, Any]:
+    try:
+        return zoo.architecture(card.architecture, card.outputs) | {"input": card.input}
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+def _thawed(saved: Architecture) -> dict[str, Any]:
+    """What an earlier run kept frozen can learn again. Only a whitening layer is meant not to."""
+    for layer in walk(saved.layers):
+        if hasattr(layer, "trainable") and getattr(layer, "init", None) != "whitening":
+            layer.trainable = True
+    return saved.plain()
+
+
+def _from_hub(source: str) -> tuple[Path, ModelFile]:
+    if (card := _card(source)) is None:  # before the weights, which may take long
+        raise InputError(
+            f"{source} names no architecture in a {hub.CONFIG}, as timm's models do. Describe its "
+            f"layers in a config, and run cnnlab import. The known ones are:\n{zoo.listed()}"
+        )
+    network = Network(Architecture.parse(_architecture(card, source)))
+    found = pytorch.read(source, network)
+    if found.normalization is None:
+        raise InputError(f"{source}: its {hub.CONFIG} does not state the inputs' mean and std.")
+    if found.classes is None and card.knows_imagenet:
+        found = replace(found, classes=hub.imagenet_classes())
+        if found.classes is None:
+            warn(f"note: classes are numbers, as their names in {hub.IMAGENET_NAMES} cannot be had")
+    how = Preprocessing(found.normalization, "0-1", input_range=[0, 1], images=card.fitting)
+    description = Description(
+        network.architecture, CrossEntropy(), "fp32", 0, found.classes, how, None
+    )
+    return found.file, ModelFile(description, found.tensors)

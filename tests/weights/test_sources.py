@@ -1,0 +1,168 @@
+"""A hub model wherever a model is accepted, from a folder that holds its two files."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+from safetensors.numpy import save_file
+
+import cnnlab
+from cnnlab import zoo
+from cnnlab.config import load_config
+from cnnlab.data.images import Fitting
+from cnnlab.layers.base import walk
+from cnnlab.model import core_of
+from cnnlab.weights import hub
+from tests.running import assert_same_bits, command, tinted
+
+NAME = "mobilenetv2_035"
+HOW = {"input_size": [3, 32, 32], "mean": [0.5], "std": [0.25], "interpolation": "bilinear"}
+CARD = {"architecture": NAME, "num_classes": 1000, "pretrained_cfg": HOW | {"crop_pct": 0.5}}
+FORMAT_2 = Path(__file__).parents[1] / "formats/2"
+
+
+@pytest.fixture(scope="module")
+def original():
+    """With running statistics that keep a signal alive through the random weights."""
+    model = cnnlab.Model(zoo.architecture(NAME)["layers"], (32, 32, 3), backend="numpy")
+    x = np.random.default_rng(0).standard_normal((240, 32, 32, 3))
+    cnnlab.Trainer(model, {"name": "sgd", "lr": 0}, 8).fit(x, np.zeros(240, int))
+    return model
+
+
+@pytest.fixture(autouse=True)
+def folder(original, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "no-cache")
+    ours, theirs = original.state_dict(), {}
+    layers = [one for one in walk(core_of(original).network.layers) if one.parameters]
+    for layer, (_, module) in zip(layers, zoo.modules(NAME), strict=True):
+        for name in (parameter.name for parameter in layer.parameters):
+            tensor = ours[name].transpose(0, 3, 1, 2) if ours[name].ndim == 4 else ours[name]
+            theirs[module + name.removeprefix(layer.name)] = np.ascontiguousarray(tensor)
+    Path("copy").mkdir()
+    save_file(theirs, "copy/model.safetensors")
+    Path("copy/config.json").write_text(json.dumps(CARD))
+    for index, (image, label) in enumerate(zip(*tinted(12), strict=True)):
+        Path(f"photos/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(f"photos/{label}/{index}.png")
+
+
+def test_it_brings_its_size_normalisation_crop_and_interpolation(original, capsys):
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save("a.png")
+    centre = pixels[None, 16:48, 16:48]
+    expected = original.predict((centre / 255 - 0.5) / 0.25)[0]
+
+    assert command(capsys, "import", "--weights", "copy", "--output", "m.safetensors").status == 0
+    for source in ("copy", "m.safetensors"):
+        done = command(capsys, "predict", source, "a.png", "--json")
+        (best,) = json.loads(done.out)[0]["predictions"]
+        assert (best["class"], best["probability"]) == (
+            str(expected.argmax()),
+            pytest.approx(expected.max(), rel=1e-3),
+        )
+        assert ("classes are numbers" in done.err) == (source == "copy")
+    images = core_of(cnnlab.load("m.safetensors")).preprocessing.images
+    assert images == Fitting("crop", None, "bilinear", 0.5)
+    assert command(capsys, "export", "copy", "--output", "m.onnx").status == 0
+    assert command(capsys, "visualize", "copy", "a.png", "--output", "maps").status == 0
+
+
+def test_imagenets_names_come_from_another_models_config(monkeypatch):
+    names = {str(label): "crane" if label in (3, 7) else f"c{label}" for label in range(1000)}
+    Path("names.json").write_text(json.dumps({"id2label": names}))
+    monkeypatch.setattr(hub, "_download", lambda source, name: Path("names.json"))
+    assert cnnlab.load("copy").classes[2:8] == ["c2", "crane", "c4", "c5", "c6", "crane 7"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "vit_tiny"}, "does not know the architecture vit_tiny.*resnet50"),
+        ({"architecture": "mobilenetv2_050"}, "the weights do not fit"),
+        ({"model_args": {"act_layer": "gelu"}}, "model_args"),
+        ({"pretrained_cfg": {"input_size": [3, 32, 32]}}, "mean and std"),
+        ({"pretrained_cfg": HOW | {"interpolation": "lanczos"}}, "config.json.*lanczos"),
+    ],
+)
+def test_what_cannot_be_built_is_refused(change, message):
+    Path("copy/config.json").write_text(json.dumps(CARD | change))
+    with pytest.raises(cnnlab.Error, match=f"(?s){message}"):
+        cnnlab.load("copy")
+
+
+def finetune(output="run", resume=False, **more):
+    keys = {"data.path": "photos", "model.weights": "copy", "train.epochs": 1, "backend": "numpy"}
+    keys |= {key.replace("__", "."): value for key, value in more.items()}
+    return cnnlab.fit("finetune", keys, output, resume=resume, quiet=True)
+
+
+def test_finetune_takes_it_by_its_weights_alone(original):
+    before, run = original.state_dict(), finetune(optimizer__lr=0, data__validation=0)
+    assert not run.model.state_dict()["head.weight"].any()
+    run = finetune("learned", train__batch_size=4)
+    after = run.model.state_dict()
+    assert after["head.weight"].shape == (3, 1280)
+    moved = [n for n in after if "head" not in n and not np.array_equal(after[n], before[n])]
+    assert moved[0] == "conv19.weight"  # the stem and the first six blocks have 18
+    assert_same_bits(cnnlab.fit("learned/config.yaml", quiet=True).model.state_dict(), after)
+
+    # A model of one's own lends its layers too, and what it had frozen can learn again.
+    again = finetune("again", model__weights="learned", model__freeze=[], train__batch_size=4)
+    assert not np.array_equal(again.model.state_dict()["conv1.weight"], before["conv1.weight"])
+
+
+def test_groups_take_the_patterns_that_freeze_takes(original):
+    groups = [{"match": pattern, "lr_factor": 0} for pattern in ("stem", "block[1-4]_*")]
+    after = finetune(model__freeze=[], optimizer__groups=groups, train__batch_size=4)
+    before, after = original.state_dict(), after.model.state_dict()
+    weights = [name for name in after if re.fullmatch(r"conv\d+\.weight", name)]
+    assert [n for n in weights if not np.array_equal(after[n], before[n])] == weights[-1:]
+
+
+def test_finetune_needs_no_download_to_be_shown_or_to_start_from_nothing(capsys):
+    assert "11,689,512" in command(capsys, "summary", "--config", "finetune").out
+    other = {"model.weights": "hf:timm/efficientnet_b1.ft_in1k"}
+    assert load_config("finetune", other)[0].network.input_shape == (240, 240, 3)
+    changed = {"model.layers.0.conv.filters": 64, "model.weights": None, "model.input": [32, 32, 3]}
+    network = load_config("finetune", changed)[0].network
+    assert (network.input_shape, network.layers[-2].init) == ((32, 32, 3), "he")
+
+
+def test_a_run_of_the_earlier_finetune_resumes():
+    keys = {"model.weights": None, "model.input": [32, 32, 3], "data.path": "photos"}
+    shutil.copy(FORMAT_2 / "finetune.yaml", "finetune.yaml")
+    cnnlab.fit("finetune.yaml", keys | {"train.epochs": 1}, "run", quiet=True)
+    run = cnnlab.fit("finetune", keys | {"train.epochs": 2}, "run", resume=True, quiet=True)
+    assert len(run.history) == 2
+
+
+def test_int8_is_smaller_and_reports_both_accuracies(capsys):
+    layers = [
+        {"conv": 32},
+        "batchnorm",
+        "relu",
+        {"conv": 64},
+        "relu",
+        "global_avgpool",
+        {"dense": 3},
+    ]
+    config = {
+        "data": {"name": "folder", "path": "photos", "validation": 0.25},
+        "model": {"input": [6, 6, 3], "layers": layers},
+        "train": {"epochs": 10, "batch_size": 3},
+    }
+    run = cnnlab.fit(config, quiet=True)
+    out = command(capsys, "export", run.folder, "--output", "m.onnx", "--int8").out
+    assert "100.00% of 3 validation samples\naccuracy: float32 100.00%, int8 100.00%" in out
+    assert command(capsys, "export", run.folder, "--output", "floats.onnx").status == 0
+    assert Path("m.onnx").stat().st_size < 0.4 * Path("floats.onnx").stat().st_size
+    assert {entry.key for entry in onnx.load("m.onnx").metadata_props} >= {"classes", "resize"}
+
+    done = command(capsys, "export", "copy", "--output", "m.onnx", "--int8")
+    assert (done.status, "no data set is recorded" in done.err) == (2, True)
