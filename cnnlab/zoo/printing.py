@@ -1,5 +1,6 @@
 """An architecture as a config that a person can read and edit."""
 
+import re
 from itertools import groupby
 from typing import Any
 
@@ -7,7 +8,6 @@ import yaml
 
 from cnnlab import zoo
 
-WIDTH = 100
 USUAL = {"stride": 1, "groups": 1, "bias": True, "shortcut": []}  # options that need no saying
 
 
@@ -21,7 +21,7 @@ def config_text(name: str) -> str:
         "model:",
         f"  input: {model['input']}",
         "  layers:",
-        *_lines(_with_repeats(_trimmed(model["layers"])), indent=4),
+        *(f"    {line}" for one in _with_repeats(_trimmed(model["layers"])) for line in _lines(one)),
     ]
     return "\n".join(lines) + "\n"
 
@@ -54,29 +54,39 @@ def _name(layer: Any) -> str:
     return next(iter(layer.values())).get("name", "") if isinstance(layer, dict) else ""
 
 
-def _lines(items: list[Any], indent: int) -> list[str]:
-    """Each layer on one line if it fits there. Otherwise each of its options has its own."""
-    lines, margin = [], " " * indent
-    for item in items:
-        if isinstance(item, list):  # one of concat's branches
-            lines += [f"{margin}-", *_lines(item, indent + 2)] if item else [f"{margin}- []"]
-            continue
-        if isinstance(item, str):
-            lines.append(f"{margin}- {item}")
-            continue
-        ((kind, options),) = item.items()
-        holds = any(isinstance(value, list) for value in options.values())
-        if len(line := f"{margin}- {kind}: {_flow(options)}") <= WIDTH or not holds:
-            lines.append(line)
-            continue
-        lines.append(f"{margin}- {kind}:")
-        for key, value in options.items():
-            if isinstance(value, list):
-                lines += [f"{margin}    {key}:", *_lines(value, indent + 6)]
-            else:
-                lines.append(f"{margin}    {key}: {value}")
+def _lines(layer: Any) -> list[str]:
+    """One of the model's layers. A block has a line for each option, and for each convolution."""
+    if isinstance(layer, str):
+        return [f"- {layer}"]
+    ((kind, options),) = layer.items()
+    if not _holds(layer):
+        return [f"- {_flow(layer)}"]
+    lines = [f"- {kind}:"]
+    for key, value in options.items():
+        if not isinstance(value, list):
+            lines.append(f"    {key}: {value}")
+        elif options.get("times", 1) > 1:
+            lines += [f"    {key}:", *(f"      {line}" for one in value for line in _lines(one))]
+        else:
+            lines += [f"    {key}:", *(f"      {line}" for line in _listed(value))]
     return lines
 
 
-def _flow(options: dict[str, Any]) -> str:
-    return yaml.safe_dump(options, default_flow_style=True, sort_keys=False, width=10**6).strip()
+def _listed(layers: list[Any]) -> list[str]:
+    """[a, b, c], with a new line before each layer that has options."""
+    text = ""
+    for layer in layers:
+        words = "\n ".join(_listed(layer)) if isinstance(layer, list) else _flow(layer)
+        text += ("" if not text else ", " if isinstance(layer, str) else ",\n ") + words
+    return f"[{text}]".splitlines()
+
+
+def _holds(layer: dict[str, Any]) -> bool:
+    return any(isinstance(value, list) for value in next(iter(layer.values())).values())
+
+
+def _flow(layer: Any) -> str:
+    if isinstance(layer, str):
+        return layer
+    text = yaml.safe_dump(layer, default_flow_style=True, sort_keys=False, width=10**6)
+    return re.sub(r"\{dense: \{units: (\d+)\}\}", r"dense: \1", text.strip()[1:-1])

@@ -39,7 +39,7 @@ def test_a_printed_config_is_the_architecture(capsys, name):
     assert Summary(printed).total["parameters"] == PARAMETERS[name]
     assert Summary(printed).total == Summary(built).total
     assert [p.name for p in printed.parameters] == [p.name for p in built.parameters]
-    assert len(text.splitlines()) < 250
+    assert len(text.splitlines()) < 160
 
     # The same patterns name every layer but the head, each once, in every family.
     patterns = ["stem", *(f"block{stage}_*" for stage in range(1, 6))]

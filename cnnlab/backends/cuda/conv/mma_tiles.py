@@ -74,7 +74,7 @@ def fitted(tile: MmaTile, card: Card) -> MmaTile:
     With fewer, the tensor cores stand idle whenever a warp waits. Where shared memory is short, a
     tile gives up a stage so that a second block fits, or else it has 8 warps by itself.
     """
-    if card.is_large:
+    if card.is_large and card.blocks_that_fit(tile.shared) * tile.threads >= 8 * WARP:
         return tile
     # Before sm_80 there is no asynchronous copy, and a slab on its way waits in registers instead.
     stages = [3, 2] if card.capability >= (8, 0) else [2]
