@@ -24,7 +24,6 @@ from cnnlab.support import machine
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError
 
-_SHARED_WITHOUT_ASKING = 48 * 1024
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
@@ -160,7 +159,8 @@ class CupyDevice(Device):
         # CuPy passes a struct by value if it comes as a NumPy array of one element.
         values = [np.asarray(value) if type(value) is np.void else value for value in arguments]
         with self.working():
-            if shared > _SHARED_WITHOUT_ASKING and shared > kernel.max_dynamic_shared_size_bytes:
+            # Without asking, a kernel may have 48 KB less what its __shared__ arrays take.
+            if shared and shared > kernel.max_dynamic_shared_size_bytes:
                 kernel.max_dynamic_shared_size_bytes = shared
             kernel(grid, block, tuple(values), shared_mem=shared)
 

@@ -51,6 +51,15 @@ def test_a_kernel_is_allowed_all_the_shared_memory_that_the_card_has(gpu):
     assert kernel.max_dynamic_shared_size_bytes == device.shared_limit
 
 
+def test_a_kernels_own_arrays_count_towards_the_48_kb(gpu):
+    own = "__shared__ volatile int own[4096]; own[threadIdx.x] = 1;"  # 16 KB
+    device = gpu.device
+    kernel = device.compile(f'extern "C" __global__ void idle() {{ {own} }}', ["idle"])["idle"]
+    device.launch(kernel, (1, 1, 1), (1, 1, 1), [], shared=40 * 1024)
+    device.synchronize()
+    assert (kernel.shared_size_bytes, kernel.max_dynamic_shared_size_bytes) == (16384, 40 * 1024)
+
+
 def test_a_streamed_and_replayed_run_equals_an_eager_one(gpu, cupy, monkeypatch):
     monkeypatch.setattr("cnnlab.training.loop.REPORT_SECONDS", np.inf)  # the host runs ahead
     eager, replayed = trainer("cuda", "mixed", replays=False), trainer("cuda", "mixed")
