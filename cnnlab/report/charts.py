@@ -1,11 +1,17 @@
 """Plots, as PNG. They never go through pyplot, so a notebook's own figures are not disturbed."""
 
+# ruff: noqa: E402
 import io
 import math
 import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
+
+from cnnlab.report.plotting import import_matplotlib
+
+import_matplotlib()  # before the imports below, which MPLBACKEND could otherwise break
 
 import matplotlib.style
 import numpy as np
@@ -42,6 +48,14 @@ LONGEST_NAME = 14
 _ONE_AT_A_TIME = threading.RLock()
 
 
+class Plot(Figure):
+    """A notebook shows a plain Figure as a picture only after pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        with drawing():
+            return as_png(self)
+
+
 @contextmanager
 def drawing() -> Iterator[None]:
     """Our settings in place of the user's own, which are back as soon as the block ends."""
@@ -53,27 +67,52 @@ def learning_curve(history: list[Row], key: str, test: tuple[int, float] | None)
     """The "loss" or the "accuracy" by epoch. `test` is the final model's epoch and score."""
     with drawing():
         figure, axes = _plot("epoch", key)
-        epochs, shown = [row["epoch"] for row in history], []
-        marker = "o" if len(epochs) <= MOST_MARKERS else ""
-        curves = [("training", key, BLUE), ("validation", f"validation_{key}", ORANGE)]
-        for label, column, colour in curves:
-            if column in history[0]:
-                values = [row[column] for row in history]
-                axes.plot(epochs, values, color=colour, marker=marker, markersize=4, label=label)
-                shown += values
-        if test is not None:
-            axes.plot(*test, "D", color=GREEN, label="test")
-        if len(epochs) == 1:
-            axes.set(xlim=(epochs[0] - 0.9, epochs[0] + 0.9))
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
-        if key == "accuracy":
-            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-        elif 0 < 50 * min(shown) < max(shown):  # a linear axis would hide all but the first fall
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.tick_params(which="minor", labelleft=False)
-        _legend(axes)
-        return _as_png(figure)
+        draw_history(axes, history, key, test)
+        return as_png(figure)
+
+
+def draw_history(
+    axes: Axes, history: list[Row], key: str, test: tuple[int, float] | None = None
+) -> None:
+    for label, column, colour in (
+        ("training", key, BLUE),
+        ("validation", f"validation_{key}", ORANGE),
+    ):
+        if points := by_epoch(history, column):
+            draw_curve(axes, points, color=colour, label=label)
+    scale_to_curves(axes, key)
+    if test is not None:
+        axes.plot(*test, "D", color=GREEN, label="test")
+    legend(axes)
+
+
+def by_epoch(history: list[Row], column: str) -> dict[int, float]:
+    """A column's values, in the epochs that have one."""
+    return {row["epoch"]: row[column] for row in history if row.get(column) is not None}
+
+
+def draw_curve(axes: Axes, points: dict[int, float], **style: Any) -> None:
+    marker = "o" if len(points) <= MOST_MARKERS else ""
+    axes.plot(list(points), list(points.values()), marker=marker, markersize=4, **style)
+
+
+def scale_to_curves(axes: Axes, key: str) -> None:
+    """Chooses the ticks and the scales for the curves of "loss" or "accuracy" that are drawn."""
+    epochs, values = np.concatenate([line.get_xydata() for line in axes.lines]).T
+    if epochs.min() == epochs.max():
+        axes.set(xlim=(epochs[0] - 0.9, epochs[0] + 0.9))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
+    if key == "accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    else:
+        scale_to_losses(axes, values)
+
+
+def scale_to_losses(axes: Axes, losses: np.ndarray) -> None:
+    if 0 < 50 * losses.min() < losses.max():  # a linear axis would hide all but the first fall
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.tick_params(axis="y", which="minor", labelleft=False)
 
 
 def predictions_against_targets(targets: np.ndarray, predictions: np.ndarray) -> bytes:
@@ -82,8 +121,8 @@ def predictions_against_targets(targets: np.ndarray, predictions: np.ndarray) ->
         _dots(axes, targets.ravel(), predictions.ravel(), BLUE, "samples")
         ends = [targets.min(), targets.max()]
         axes.plot(ends, ends, "--", color=GREY, linewidth=1, label="perfect")
-        _legend(axes)
-        return _as_png(figure)
+        legend(axes)
+        return as_png(figure)
 
 
 def fitted_curve(x: np.ndarray, y: np.ndarray, grid: np.ndarray, curve: np.ndarray) -> bytes:
@@ -92,8 +131,8 @@ def fitted_curve(x: np.ndarray, y: np.ndarray, grid: np.ndarray, curve: np.ndarr
         figure, axes = _plot("input", "output")
         _dots(axes, x.repeat(y.shape[1]), y.ravel(), BLUE, "samples")
         axes.plot(grid, curve, color=ORANGE, linewidth=2)[0].set_label("model")
-        _legend(axes)
-        return _as_png(figure)
+        legend(axes)
+        return as_png(figure)
 
 
 def confusion_matrix(counts: np.ndarray, shares: np.ndarray, names: Sequence[str]) -> bytes:
@@ -112,7 +151,7 @@ def confusion_matrix(counts: np.ndarray, shares: np.ndarray, names: Sequence[str
         axes.set_yticks(range(len(names)), labels)
         axes.tick_params(length=0, labelcolor=INK)
         axes.spines[:].set_visible(False)
-        return _as_png(figure)
+        return as_png(figure)
 
 
 def confusion_dots(cells: np.ndarray, shares: np.ndarray, classes: int) -> bytes:
@@ -131,7 +170,7 @@ def confusion_dots(cells: np.ndarray, shares: np.ndarray, classes: int) -> bytes
         axes.spines[:].set_visible(True)
         label = "share of the true class"
         figure.colorbar(dots, label=label, format=PercentFormatter(xmax=1), shrink=0.8)
-        return _as_png(figure)
+        return as_png(figure)
 
 
 def captioned(pictures: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
@@ -145,18 +184,24 @@ def captioned(pictures: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
             axes.imshow(picture)
             axes.set_axis_off()
             axes.text(0.5, -0.04, caption, size=8, ha="center", va="top", transform=axes.transAxes)
-        return _as_png(figure)
+        return as_png(figure)
 
 
 def drawable(name: str, label: int) -> str:
     """A class's name, cut to fit. If the font would garble it, its label stands in for it."""
-    font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
-    for letter in name:
-        right_to_left = unicodedata.bidirectional(letter) in ("R", "AL")
-        if right_to_left or not letter.isprintable() or not font.get_char_index(ord(letter)):
-            return f"class {label}"
+    if not can_draw(name):
+        return f"class {label}"
     # Two long names may start alike, so the label goes with what is left of one.
     return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 4]}… ({label})"
+
+
+def can_draw(text: str) -> bool:
+    font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
+    for letter in text:
+        right_to_left = unicodedata.bidirectional(letter) in ("R", "AL")
+        if right_to_left or not letter.isprintable() or not font.get_char_index(ord(letter)):
+            return False
+    return True
 
 
 def _plot(
@@ -173,12 +218,12 @@ def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str, label: str) -> 
     axes.scatter(x[some], y[some], 12, colour, alpha=0.5, linewidths=0, label=label)
 
 
-def _legend(axes: Axes) -> None:
+def legend(axes: Axes) -> None:
     """Above the plot, where it can hide nothing."""
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2, handlelength=1)
 
 
-def _as_png(figure: Figure) -> bytes:
+def as_png(figure: Figure) -> bytes:
     file = io.BytesIO()
     FigureCanvasAgg(figure).print_png(file)
     return file.getvalue()
