@@ -12,30 +12,40 @@ from cnnlab.support.errors import Error
 from cnnlab.support.moved import OldNames
 
 if TYPE_CHECKING:
-    from cnnlab import functional, layers, optim
+    from cnnlab import functional, layers, losses, optim
+    from cnnlab.data.loading import load_data
     from cnnlab.experiment import fit
     from cnnlab.model import Model, load
     from cnnlab.model.evaluation import evaluate_folder
     from cnnlab.model.image_files import predict_files
+    from cnnlab.report.comparison import compare
+    from cnnlab.training.callbacks import Callback
     from cnnlab.training.trainer import Trainer
 
 sys.meta_path.insert(0, OldNames())
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "Error",
     "Model",
     "Trainer",
+    "compare",
     "evaluate_folder",
     "fit",
     "functional",
     "layers",
     "load",
+    "load_data",
+    "losses",
     "optim",
     "predict_files",
 ]
 
 _HOMES = {
+    "Callback": "training.callbacks",
+    "compare": "report.comparison",
+    "load_data": "data.loading",
     "Model": "model",
     "load": "model",
     "Trainer": "training.trainer",

@@ -6,31 +6,57 @@ with that function their gradient is simply ŷ − t, and no logarithm of a roun
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 
 from cnnlab.backends.base import Backend
-from cnnlab.backends.types import Array, Clock, LossKind
-from cnnlab.support.errors import OptionError
+from cnnlab.backends.types import Array, Clock, LossKind, Shape
+from cnnlab.support.errors import InputError
+from cnnlab.support.kinds import Naming
 from cnnlab.support.options import Choice, NonNegative, Share, rule
 
 ClassWeights = Annotated[
     list[NonNegative] | Literal["balanced"], rule("a list of numbers, 0 or more, or balanced")
 ]
 
+# Never add to these: users may own any other name by now.
+FIRST_KINDS = frozenset({"cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"})
+NAMING = Naming("loss", "loss", FIRST_KINDS)
+
 
 @dataclass
 class Loss(Choice, family="loss"):
+    """Its fields are its YAML options. A loss of your own has two methods:
+
+    @dataclass
+    class Quartic(cnnlab.losses.Loss, kind="quartic"):
+        def forward(self, output, target, xp):
+            return ((output - target) ** 4).sum(axis=1)
+
+        def backward(self, output, target, xp):
+            return 4 * (output - target) ** 3
+    """
+
     reduction: Literal["mean", "sum"] = field(default="mean", kw_only=True)
 
-    kind: ClassVar[LossKind]
-    final: ClassVar[str | None] = None  # the kind of layer that this loss applies by itself
+    # The kind of layer that this loss applies by itself.
+    final: ClassVar[Literal["softmax", "sigmoid"] | None] = None
+    built_in: ClassVar[bool] = False  # True for those that each backend computes in one op
+    capturable: ClassVar[bool] = False  # a user's own loss may promise to suit a CUDA graph
 
-    def check(self) -> None:
-        if getattr(self, "kind", None) not in get_args(LossKind):
-            known = ", ".join(get_args(LossKind))
-            raise OptionError(f"the backends cannot compute {type(self).__name__}. Use {known}.")
+    def forward(self, output: Any, target: Any, xp: Any) -> Any:
+        """Each sample's loss, (N,). `xp` is NumPy or CuPy, and labels arrive as one-hot rows."""
+        raise NotImplementedError
+
+    def backward(self, output: Any, target: Any, xp: Any) -> Any:
+        """The gradient of each sample's loss by its output, shaped like `output`."""
+        raise NotImplementedError
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """Otherwise predictions are the last layer's outputs, and targets may be any numbers."""
+        return self.final is not None
 
     def weight(self, samples: int) -> float:
         """What each of that many samples counts for in their total."""
@@ -38,11 +64,30 @@ class Loss(Choice, family="loss"):
 
     def finish(self, ops: Backend, z: Array) -> Array:
         """The prediction ŷ."""
-        return z
+        return z if self.final is None else ops.probabilities(self.final, z)
 
     def fitted(self, targets: np.ndarray, outputs: int) -> "Loss":
         """With any option that depends on the training set worked out."""
         return self
+
+    def __init_subclass__(cls, kind: str = "") -> None:
+        super().__init_subclass__()
+        NAMING.register(Loss, cls, kind)
+
+    def __post_init__(self) -> None:
+        cls = type(self)
+        for method in "forward", "backward":
+            if not self.built_in and getattr(cls, method) is getattr(Loss, method):
+                problem = f"cnnlab cannot compute {cls.__name__}."
+                raise InputError(f"{problem} Give it a method {method}(self, output, target, xp).")
+        super().__post_init__()
+
+    @classmethod
+    def lookup(cls, name: Any) -> type[Self]:
+        return NAMING.find(cls.kinds, name)
+
+    def plain(self) -> Any:
+        return super().plain() | {"name": NAMING.exact_name(self)}
 
 
 @dataclass
@@ -55,9 +100,6 @@ class CrossEntropy(Loss, kind="cross_entropy"):
     label_smoothing: Share = 0.0
     class_weights: ClassWeights | None = None
     final = "softmax"
-
-    def finish(self, ops: Backend, z: Array) -> Array:
-        return ops.probabilities("softmax", z)
 
     def fitted(self, targets: np.ndarray, outputs: int) -> "Loss":
         """Balanced weights give each class the same total, and an average sample a weight of 1."""
@@ -75,13 +117,20 @@ class BinaryCrossEntropy(Loss, kind="binary_cross_entropy"):
 
     final = "sigmoid"
 
-    def finish(self, ops: Backend, z: Array) -> Array:
-        return ops.probabilities("sigmoid", z)
-
 
 @dataclass
 class Quadratic(Loss, kind="quadratic"):
     """L = ½ ‖ŷ − t‖², so that ∂L/∂ŷ = ŷ − t."""
+
+
+@dataclass
+class MeanSquaredError(Loss, kind="mse"):
+    """L = Σₖ (ŷₖ − tₖ)² / K over a sample's K outputs, so that ∂L/∂ŷ = 2 (ŷ − t) / K."""
+
+
+@dataclass
+class MeanAbsoluteError(Loss, kind="mae"):
+    """L = Σₖ |ŷₖ − tₖ| / K over a sample's K outputs, so that ∂L/∂ŷ = sign(ŷ − t) / K."""
 
 
 class LossMeter:
@@ -103,10 +152,13 @@ class LossMeter:
     def add(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
         """Scores a batch, and returns ∂L/∂z with each sample counted at `weight`."""
         self.samples += z.shape[0]
-        rows = z.reshape(z.shape[0], -1)
-        gradient = self.ops.loss(
-            self.loss.kind,
-            rows,
+        add = self._add_built_in if self.loss.built_in else self._add_own
+        return add(z, targets, weight, clock).reshape(z.shape)
+
+    def _add_built_in(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
+        return self.ops.loss(
+            cast(LossKind, self.loss.kind),
+            z.reshape(z.shape[0], -1),
             targets,
             weight,
             self.totals,
@@ -115,7 +167,21 @@ class LossMeter:
             self.class_weights,
             self.loss_scale,
         )
-        return gradient.reshape(z.shape)
+
+    def _add_own(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
+        """The user's methods get, and give back, arrays of `xp`. The backend does the rest."""
+        ops, loss, rows = self.ops, self.loss, z.reshape(z.shape[0], -1)
+        if (placeholder := ops.placeholder(z.shape)) is not None:
+            return placeholder
+        output = ops.to_xp(z)
+        target = ops.to_xp(ops.target_values(targets, rows.shape[1]).reshape(z.shape))
+        with ops.running_layer(loss.kind):
+            losses = loss.forward(output, target, ops.xp)
+            _require_shape(losses, z.shape[:1], f"{loss.kind}: forward", "a loss for each sample")
+            gradient = loss.backward(output, target, ops.xp)
+            _require_shape(gradient, z.shape, f"{loss.kind}: backward", "a value for each output")
+            given = losses, gradient.reshape(rows.shape)
+            return ops.own_loss(*given, rows, targets, weight, self.totals, clock, self.loss_scale)
 
     def download(self) -> list[float]:
         """The sum of the losses, the right answers, and the first step with no finite loss or 0."""
@@ -131,3 +197,10 @@ class LossMeter:
         """Starts again: from nothing, or from the sum of what was downloaded earlier."""
         self.ops.write(self.totals, np.reshape(parts, (-1, 3)).sum(axis=0))
         self.samples = samples
+
+
+def _require_shape(result: Any, shape: Shape, method: str, meaning: str) -> None:
+    found = getattr(result, "shape", None)
+    if found != shape:
+        what = f"a {type(result).__name__}" if found is None else f"shape {found}"
+        raise InputError(f"{method} must return {meaning}, an array of shape {shape}, not {what}.")

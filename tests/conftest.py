@@ -23,6 +23,7 @@ SLOW_PATHS = [
         "test_limits.py",
         "test_mutations.py",
         "test_notebook.py",
+        "test_teaching_notebooks.py",
         "test_packaging.py",
     ),
 ]

@@ -163,6 +163,10 @@ def loss(kind, z, t, smoothing=0.0, class_weights=1.0):
     """The sum of the samples' losses, and its gradient. The targets t are values (N, K)."""
     if kind == "quadratic":
         return np.square(z - t).sum() / 2, z - t
+    if kind == "mse":
+        return np.square(z - t).sum() / z.shape[1], 2 * (z - t) / z.shape[1]
+    if kind == "mae":
+        return np.abs(z - t).sum() / z.shape[1], (1.0 * (z > t) - (z < t)) / z.shape[1]
     if kind == "binary_cross_entropy":
         total = (t * np.logaddexp(0, -z) + (1 - t) * np.logaddexp(0, z)).sum()
         return total, ACTIVATIONS["sigmoid"](z, 0) - t
@@ -182,6 +186,13 @@ def sgd(w, g, state, lr, weight_decay, momentum, nesterov):
     g = g + weight_decay * w
     v = state["v"] = momentum * state.get("v", 0) + g
     w -= lr * (g + momentum * v if nesterov else v)
+
+
+def rmsprop(w, g, state, lr, weight_decay, alpha, eps, momentum):
+    g = g + weight_decay * w
+    s = state["s"] = alpha * state.get("s", 0) + (1 - alpha) * g * g
+    v = state["v"] = momentum * state.get("v", 0) + g / (np.sqrt(s) + eps)
+    w -= lr * v
 
 
 def adam(w, g, state, lr, weight_decay, betas, eps, decoupled):

@@ -115,7 +115,7 @@ class Backend(ABC):
         """A function that replaces a flat array by its sum over the ranks. All must ask at once."""
         return cluster.add_up
 
-    # ---- For a user's own layer ----
+    # ---- For a user's own layer or loss ----
 
     @property
     def xp(self) -> Any:
@@ -405,12 +405,36 @@ class Backend(ABC):
         cross_entropy          −Σₖ cₖ ((1 − smoothing) tₖ + smoothing / K) ln softmax(outputs)ₖ
         binary_cross_entropy   −Σₖ tₖ ln σ(outputsₖ) + (1 − tₖ) ln(1 − σ(outputsₖ))
         quadratic              ½ Σₖ (outputsₖ − tₖ)²
+        mse                    Σₖ (outputsₖ − tₖ)² / K
+        mae                    Σₖ |outputsₖ − tₖ| / K
 
         `totals` is three float64: the sum of the losses; the number of right answers; and the
         first step whose loss was not finite, or 0. A sample is right if its first largest output
         is at its first largest target. But where K = 1, or binary cross-entropy has values as
         targets, each output is a yes or no of its own, worth 1/K: right if (output > threshold)
-        = (t > ½), the threshold being 0 for a logit and ½ for the quadratic loss.
+        = (t > ½), the threshold being 0 for a logit and ½ for any other output.
+        """
+
+    @abstractmethod
+    def target_values(self, targets: Array, classes: int) -> Array:
+        """The values t (N, K) that `loss` takes these targets for, in `self.dtype`."""
+
+    @abstractmethod
+    def own_loss(
+        self,
+        losses: Any,
+        gradient: Any,
+        outputs: Array,
+        targets: Array,
+        scale: float,
+        totals: Array,
+        clock: Clock,
+        loss_scale: Array | None = None,
+    ) -> Array:
+        """`loss`, where a user's code has computed the `xp` arrays losses (N,) and gradient (N, K).
+
+        The gradient is scaled before it is rounded to the backend's precision. Right answers are
+        counted as for the quadratic loss.
         """
 
     def new_loss_scale(self) -> Array | None:
@@ -460,6 +484,22 @@ class Backend(ABC):
         loss_scale: Array | None = None,
     ) -> None:
         """Step number `clock.step` of torch.optim.Adam, or with `decoupled` of AdamW."""
+
+    @abstractmethod
+    def rmsprop(
+        self,
+        weights: Array,
+        gradients: Array,
+        square: Array,
+        velocity: Array | None,
+        segments: Sequence[Segment],
+        clock: Clock,
+        alpha: float,
+        eps: float,
+        momentum: float,
+        loss_scale: Array | None = None,
+    ) -> None:
+        """One step of torch.optim.RMSprop. `velocity` is None without momentum."""
 
     @abstractmethod
     def muon(

@@ -27,7 +27,7 @@ KEEPS_OUTPUT = {
 }
 """Where φ′ can be had from y = φ(x), backward gets y and not x: the next layer keeps it anyway."""
 
-LossKind = Literal["cross_entropy", "binary_cross_entropy", "quadratic"]
+LossKind = Literal["cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"]
 
 
 class Tick(NamedTuple):

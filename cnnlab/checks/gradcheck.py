@@ -20,13 +20,14 @@ import numpy as np
 from cnnlab.backends.types import Tick
 from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import forward_all
-from cnnlab.layers.parameters import Parameter
-from cnnlab.losses import LossMeter, Quadratic
+from cnnlab.losses import LossMeter
 from cnnlab.model import Model, core_of, inspection
 from cnnlab.model.core import ModelCore
 
 SAMPLES = 4
 DIRECTIONS = 2
+LOSS_BATCHES = 8  # for a user's own loss, whose formula may have cases that few samples reach
+LOSS = "loss"  # the name of that loss's row
 TOLERANCE = 1e-4
 # A step across a kink, such as ReLU's, spoils the difference; a shorter one then stops before it.
 # A wrong gradient is wrong at every step.
@@ -50,7 +51,8 @@ class Row(NamedTuple):
 def check(model: Model) -> list[Row]:
     """A row for each trainable parameter of a float64 NumPy model, whose weights it changes.
 
-    The layers' own methods and the fused blocks are different code, so it checks both.
+    The layers' own methods and the fused blocks are different code, so it checks both. A user's
+    own loss gets the last row, which checks its gradient apart from the layers'.
     """
     core, generator = core_of(model), np.random.default_rng(0)
     for parameter in core.parameters.trainable:
@@ -62,6 +64,8 @@ def check(model: Model) -> list[Row]:
         core.plan(fuse)
         for row in _rows(core, x, y, generator):
             rows[row.name].append(row)
+    if not core.loss.built_in:
+        rows[LOSS] = [_loss_row(core, generator) for _ in range(LOSS_BATCHES)]
     return [_worst(some) for some in rows.values()]
 
 
@@ -69,16 +73,25 @@ def _rows(
     core: ModelCore, x: np.ndarray, y: np.ndarray, generator: np.random.Generator
 ) -> Iterator[Row]:
     _, gradients = inspection.gradients(core, x, y)
+    y = core.checked_targets(y, SAMPLES)
     for index, layer in enumerate(core.training_plan):
         # A layer's weights cannot change what comes before it, so the loss starts from its input.
         loss = partial(_loss, core, core.training_plan[index:], x, y)
         for parameter in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
             for _ in range(DIRECTIONS):
-                d = generator.standard_normal(parameter.shape) / math.sqrt(parameter.size)
-                yield _along(loss, parameter, gradients[parameter.name], d)._replace(
-                    fused=core.fuse
-                )
+                name, w = parameter.name, parameter.value
+                yield _along(loss, name, w, gradients[name], generator)._replace(fused=core.fuse)
         x = _forward(core, [layer], x)
+
+
+def _loss_row(core: ModelCore, generator: np.random.Generator) -> Row:
+    """Here the network's outputs take the place of w."""
+    x, y = _random_batch(core, generator)
+    z, y = _forward(core, core.training_plan, x).copy(), core.checked_targets(y, SAMPLES)
+    with core.working():
+        weight = core.loss.weight(SAMPLES)
+        gradient = LossMeter(core.loss, core.ops).add(z.copy(), y, weight, Tick())
+    return _along(partial(_loss, core, [], z, y), LOSS, z, gradient, generator)
 
 
 def _worst(rows: list[Row]) -> Row:
@@ -87,10 +100,15 @@ def _worst(rows: list[Row]) -> Row:
 
 
 def _along(
-    loss: Callable[[], float], parameter: Parameter, gradient: np.ndarray, d: np.ndarray
+    loss: Callable[[], float],
+    name: str,
+    w: np.ndarray,
+    gradient: np.ndarray,
+    generator: np.random.Generator,
 ) -> Row:
-    w, claimed = parameter.value, float(np.vdot(gradient, d))
-    start, rows = w.copy(), []
+    """Moves w along a random direction d, and then puts it back."""
+    d = generator.standard_normal(w.shape) / math.sqrt(w.size)
+    start, claimed, rows = w.copy(), float(np.vdot(gradient, d)), []
     for step in STEPS:
         w[...] = start + step * d
         above = loss()
@@ -102,7 +120,7 @@ def _along(
         # for gradients that are truly 0, where the difference is nothing but the loss's rounding.
         typical = float(np.linalg.norm(gradient)) / math.sqrt(w.size)
         scale = max(typical, abs(measured), 1e-5 * abs(above), 1e-300)
-        rows.append(Row(parameter.name, claimed, measured, abs(measured - claimed) / scale))
+        rows.append(Row(name, claimed, measured, abs(measured - claimed) / scale))
         if rows[-1].passed:
             break
     return min(rows, key=lambda row: row.error)
@@ -123,10 +141,17 @@ def _loss(core: ModelCore, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray
 
 
 def _random_batch(core: ModelCore, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    x, shape = (
-        generator.standard_normal((SAMPLES, *core.network.input_shape)),
-        core.network.output_shape,
-    )
-    if isinstance(core.loss, Quadratic):
-        return x, core.checked_targets(generator.standard_normal((SAMPLES, *shape)), SAMPLES)
-    return x, core.checked_targets(generator.integers(max(shape[0], 2), size=SAMPLES), SAMPLES)
+    x = generator.standard_normal((SAMPLES, *core.network.input_shape))
+    return x, _random_targets(core, generator)
+
+
+def _random_targets(core: ModelCore, generator: np.random.Generator) -> np.ndarray:
+    loss, shape = core.loss, core.network.output_shape
+    if loss.built_in and not loss.gives_probabilities:
+        return generator.standard_normal((SAMPLES, *shape))
+    classes = max(shape[-1], 2)
+    ends_in_probabilities = core.network.layers[-1].kind in ("softmax", "sigmoid")
+    if loss.gives_probabilities or (ends_in_probabilities and len(shape) == 1):
+        return generator.integers(classes, size=SAMPLES)
+    # A user's own loss may be for values or for classes. Shares that add up to 1 suit both.
+    return generator.dirichlet(np.ones(classes), (SAMPLES, *shape[:-1]))[..., : shape[-1]]

@@ -23,6 +23,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "images": {"metavar": "IMAGE_OR_FOLDER", "nargs": "+"},
     "image": {"metavar": "IMAGE"},
     "run": {"metavar": "RUN", "help": "a run's folder"},
+    "runs": {"metavar": "RUN", "nargs": "+", "help": "a run's folder, or a folder of runs"},
     "name": {"metavar": "NAME", "nargs": "?", "help": "the config to print"},
     "--config": {"metavar": "FILE_OR_NAME", "help": "a YAML file, or a shipped name such as cnn4"},
     "--set": {
@@ -30,6 +31,17 @@ FLAGS: dict[str, dict[str, Any]] = {
         "action": "append",
         "default": [],
         "help": "change a key of the config, as in data.limit=1000; may be repeated",
+    },
+    "--vary": {
+        "metavar": "KEY=A,B",
+        "action": "append",
+        "default": [],
+        "help": "try each of these values, as in optimizer.lr=0.1,0.01; may be repeated",
+    },
+    "--split": {
+        "choices": ["train", "validation", "test"],
+        "default": "test",
+        "help": "the samples to score (default: test)",
     },
     "--epochs": {"metavar": "N", "help": "sets train.epochs"},
     "--batch-size": {"metavar": "N", "help": "sets train.batch_size"},
@@ -50,7 +62,7 @@ FLAGS: dict[str, dict[str, Any]] = {
         "dest": "imports",
         "action": "append",
         "default": [],
-        "help": "run this Python code first, for the layers that it defines; may be repeated",
+        "help": "run this Python code first, for its layers and losses; may be repeated",
     },
     "--weights": {"metavar": "FILE", "help": "PyTorch weights as .safetensors, or hf:OWNER/NAME"},
     "--print-config": {"action": "store_true", "help": "print the resolved config and stop"},
@@ -72,10 +84,20 @@ VERBS = {
         "--config --set --epochs --batch-size --lr --seed --backend --precision --data-dir "
         "--output --resume --import --print-config --quiet",
     ),
+    "sweep": (
+        "train a run for each combination of some values, and compare them",
+        "--config --vary --output --set --epochs --batch-size --lr --seed --backend --precision "
+        "--data-dir --import --quiet",
+    ),
+    "compare": ("show how runs differ in their settings and results", "runs --json --output"),
+    "profile": (
+        "time each block of a network, forward and backward",
+        "--config --set --batch-size --backend --precision --import --json",
+    ),
     "summary": ("show each layer's shape and counts", "--config --set --import --json"),
     "evaluate": (
-        "score a model on the test split",
-        "model --set --backend --precision --data-dir --test-augment --import --json",
+        "score a model on a split, or list its samples by their loss",
+        "model --split --set --backend --precision --data-dir --test-augment --import --json --csv",
     ),
     "predict": (
         "classify images",

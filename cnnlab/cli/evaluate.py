@@ -5,17 +5,25 @@ import sys
 from argparse import Namespace
 
 from cnnlab.cli.arguments import overrides, set_test_augment
+from cnnlab.cli.printing import print_csv
 from cnnlab.model import core_of
-from cnnlab.model.evaluation import load_with_test_set, score
+from cnnlab.model.evaluation import score
+from cnnlab.model.sample_losses import COLUMNS, worst_first
+from cnnlab.model.splits import load_with_split
 from cnnlab.support.tables import show_share, table
 from cnnlab.training.progress import show_scores
 
 
 def run(arguments: Namespace) -> None:
-    model, test = load_with_test_set(arguments.model, overrides(arguments))
+    model, samples, origins = load_with_split(
+        arguments.model, overrides(arguments), arguments.split
+    )
     set_test_augment(model, arguments)
     print(f"backend: {core_of(model).backend_note}", file=sys.stderr)
-    scores = score(model, test)
+    if arguments.csv:
+        print_csv(COLUMNS, worst_first(model, samples, origins))
+        return
+    scores = score(model, samples, arguments.split)
     if arguments.json:
         print(json.dumps(scores, indent=2))
         return

@@ -5,16 +5,13 @@ from argparse import Namespace
 import numpy as np
 
 from cnnlab.cli.arguments import overrides, set_test_augment
-from cnnlab.interop import destination, int8, onnx_check, onnx_model
-from cnnlab.layers.network import Network
-from cnnlab.model import Model, from_file
+from cnnlab.interop import destination, export, int8, onnx_model
+from cnnlab.model import Model
 from cnnlab.model.evaluation import by_class, predicts_values
-from cnnlab.model.targets import check_outputs
 from cnnlab.support.errors import InputError
-from cnnlab.support.extras import require
 from cnnlab.support.files import write_atomically
 from cnnlab.support.log import warn
-from cnnlab.weights import model_file, sources
+from cnnlab.weights import sources
 
 TOLERABLE_LOSS = 0.03  # of accuracy
 
@@ -25,20 +22,12 @@ def run(arguments: Namespace) -> None:
     destination.protect(output, file)
     if arguments.set and not arguments.int8:
         raise InputError("--set names the data for --int8. Add that, or leave --set out.")
-    for package in ("onnx", "onnxruntime"):
-        require(package, "onnx")
 
-    with model_file.reading(file):
-        network = Network(content.description.model)
-        onnx_model.check_exportable(network)
-        check_outputs(network, content.description.loss)
-    model = from_file(file, content, "numpy", "fp32")  # wherever and however it was trained
+    model = export.exportable(file, content)
     set_test_augment(model, arguments)
     data = int8.data_for(arguments.model, overrides(arguments)) if arguments.int8 else None
 
-    graph = onnx_model.translate(model)
-    written = onnx_model.serialize(graph, model)
-    difference = onnx_check.check(written, graph, model)
+    written, difference = export.as_onnx(model)
     outcome = f"ONNX Runtime differs from predict by {difference:.1e}"
     if data:
         floats, written = written, int8.quantize(written, model, data.calibration)
@@ -53,7 +42,8 @@ def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
     lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
     samples = f"{len(before):,} {data.split} samples"
     if predicts_values(model):
-        return f"{lines[0]}\nthe outputs differ by up to {np.abs(before - after).max():.3g} on {samples}"
+        gap = np.abs(before - after).max()
+        return f"{lines[0]}\nthe outputs differ by up to {gap:.3g} on {samples}"
     guesses = [by_class(outputs).argmax(axis=1) for outputs in (before, after)]
     kept = (guesses[0] == guesses[1]).mean()
     lines.append(f"the two give the same class for {kept:.2%} of {samples}")

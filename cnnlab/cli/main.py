@@ -14,7 +14,13 @@ from typing import TextIO
 from cnnlab.cli.arguments import parser
 from cnnlab.cli.imports import run_users_code
 from cnnlab.support import machine
-from cnnlab.support.errors import Error, Interrupted, RunError, explaining_the_system
+from cnnlab.support.errors import (
+    Error,
+    Interrupted,
+    RunError,
+    explaining_the_system,
+    on_command_line,
+)
 from cnnlab.support.text import printable_lines
 
 
@@ -22,7 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     _set_up_output()
     debug = False
     try:
-        with explaining_the_system(), _flushing_output():
+        with on_command_line(), explaining_the_system(), _flushing_output():
             arguments = parser().parse_args(argv)
             debug = arguments.debug
             _run(arguments)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from cnnlab.cli.arguments import set_test_augment
+from cnnlab.cli.printing import print_csv
 from cnnlab.model import core_of, load
 from cnnlab.model.image_files import predict_files
 from cnnlab.support.tables import table
-from cnnlab.support.text import csv_line, printable
 
 HEADER = ("file", "class", "probability")
 
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         _print_json(results)
     elif arguments.csv:
-        _print_csv(results)
+        print_csv(HEADER, _rows(results))
     else:
         _print_table(results)
 
@@ -36,12 +36,6 @@ def _print_json(results: Iterator[dict[str, Any]]) -> None:
             print(",\n " * bool(index), json.dumps(result), sep="", end="")
     finally:
         print("]")
-
-
-def _print_csv(results: Iterator[dict[str, Any]]) -> None:
-    print(csv_line(HEADER))
-    for row in _rows(results):
-        print(printable(csv_line(row)) if sys.stdout.isatty() else csv_line(row))
 
 
 def _print_table(results: Iterator[dict[str, Any]]) -> None:

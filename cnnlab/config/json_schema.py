@@ -1,7 +1,7 @@
 """The JSON Schema of a config, from which an editor completes keys and marks mistakes.
 
 It is made from the same dataclasses that read a config, so it has every option, and every kind of
-layer that has been imported. Rules that join several options, such as shapes, are not in it.
+layer and loss that has been imported. It has no rules that join several options, such as shapes.
 """
 
 import inspect
@@ -17,8 +17,8 @@ from cnnlab.config.schema import Config
 from cnnlab.data.source import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
-from cnnlab.layers.kinds import plain_names
 from cnnlab.optim import Optimizer
+from cnnlab.support.kinds import plain_names
 from cnnlab.support.options import Choice, Options
 
 Schema = dict[str, Any]
@@ -73,8 +73,9 @@ def _option(option: Field[Any], hint: Any) -> Schema:
 
 def _choice(family: type[Choice]) -> Schema:
     """`adam`, or `{name: adam, lr: 0.1}`."""
-    forms = _bare_names(family.kinds)
-    for kind, member in family.kinds.items():
+    kinds = _by_every_name(family)
+    forms = _bare_names(kinds)
+    for kind, member in kinds.items():
         form = _mapping(member)
         form.update(type="object", required=["name", *_required(member)])
         form["properties"] = {"name": {"const": kind}, **form["properties"]}
@@ -84,7 +85,7 @@ def _choice(family: type[Choice]) -> Schema:
 
 def _layer() -> Schema:
     """`kind`, or a mapping whose one key is the kind."""
-    kinds = Layer.kinds | plain_names(Layer.kinds)
+    kinds = _by_every_name(Layer)
     with_options = {
         "type": "object",
         "properties": {kind: _layer_options(member) for kind, member in kinds.items()},
@@ -102,6 +103,10 @@ def _layer_options(member: type[Layer]) -> Schema:
     if not first or _required(member) not in ([], first):
         return options
     return {**_description(member), "anyOf": [options["properties"][first[0]], options]}
+
+
+def _by_every_name(family: type[Choice]) -> dict[str, Any]:
+    return family.kinds | plain_names(family.kinds)
 
 
 def _bare_names(kinds: dict[str, Any]) -> list[Schema]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cnnlab.support import machine
-from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.errors import InputError, RunError, data_folder_setting
 from cnnlab.support.log import tell
 
 TIMEOUT_SECONDS = 30.0  # of silence from a server; a slow download may take as long as it needs
@@ -73,7 +73,7 @@ def make_writable_folder(folder: Path, purpose: str) -> None:
     except OSError as error:
         raise InputError(
             f"Cannot {purpose} the data folder {folder}: {error.strerror}.\n"
-            "Choose a folder that you can write to, with --data-dir or CNNLAB_DATA."
+            f"Choose a folder that you can write to, with {data_folder_setting()}."
         ) from error
 
 

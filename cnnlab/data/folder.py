@@ -10,7 +10,7 @@ from cnnlab.data import image_cache, images, layout, listing
 from cnnlab.data.dataset import Dataset, Rows, Split, notes_on_copies
 from cnnlab.data.images import Fitting
 from cnnlab.data.names import Labels, composed
-from cnnlab.support.errors import InputError, suggest
+from cnnlab.support.errors import InputError, setting, suggest
 
 FilesByClass = dict[str, list[Path]]
 
@@ -154,7 +154,7 @@ def _report(problems: dict[int, str], total: int, skip_unreadable: bool) -> list
     share = f"{len(problems):,} of the {total:,} images"
     if skip_unreadable:
         return [f"skipped {share}:", *(f"  {line}" for line in lines)]
-    advice = "To go on without them, add --set data.skip_unreadable=true."
+    advice = f"To go on without them, run with {setting('data.skip_unreadable', True)}."
     raise InputError("\n".join([f"{share} cannot be read.", *lines, advice]))
 
 

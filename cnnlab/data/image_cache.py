@@ -26,7 +26,7 @@ from tqdm import tqdm
 from cnnlab.data import decoding, download, images
 from cnnlab.data.images import Facts, Fitting, ImageShape
 from cnnlab.support import machine
-from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.errors import InputError, RunError, data_folder_setting
 
 LENGTH_BYTES = 8
 IMAGES_PER_THREAD = 16  # decoded before any is written, which bounds the memory that they take
@@ -80,7 +80,7 @@ def _place(folder: Path) -> Path:
     if data_folder.resolve().is_relative_to(folder):
         raise InputError(
             f"The data folder {data_folder} lies within {folder}, among the images.\n"
-            "Choose another for their decoded copy, with --data-dir or CNNLAB_DATA."
+            f"Choose another for their decoded copy, with {data_folder_setting()}."
         )
     digest = hashlib.sha256(os.fsencode(folder)).hexdigest()
     return data_folder / "decoded" / f"{folder.name[:40]}-{digest[:16]}.pixels"
@@ -141,7 +141,7 @@ def _mapped(cache: Path) -> np.ndarray:
     except OSError as error:
         raise RunError(
             f"Cannot map the decoded images in {cache} into memory: {error.strerror}.\n"
-            "Choose a data folder on a local disk with --data-dir or CNNLAB_DATA, or raise the "
+            f"Choose a data folder on a local disk with {data_folder_setting()}, or raise the "
             "limit on virtual memory."
         ) from error
 
@@ -195,7 +195,7 @@ def _draft_of(cache: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise RunError(
             f"Cannot write the decoded images to {cache}: {error.strerror}.\n"
-            "Make room there, or choose another data folder with --data-dir or CNNLAB_DATA."
+            f"Make room there, or choose another data folder with {data_folder_setting()}."
         ) from error
     finally:
         draft.unlink(missing_ok=True)

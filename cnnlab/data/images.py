@@ -14,7 +14,7 @@ import numpy as np
 
 from cnnlab.data import decoding
 from cnnlab.data.listing import HEIC_SUFFIXES
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import InputError, setting
 from cnnlab.support.options import Options, rule
 
 if TYPE_CHECKING:
@@ -116,14 +116,14 @@ def notes_on(facts: Sequence[Facts]) -> list[str]:
     if cut and 4 * len(cut) >= total:
         notes.append(
             f"the centre crop drops about {1 - median(cut):.0%} of {len(cut):,} of the {total:,} "
-            "images. To keep all of each, train with --set data.fit=pad or data.fit=stretch"
+            f"images. To keep all of each, train with {setting('data.fit', 'pad')}, or stretch"
         )
     dim = [one.brightest for one in facts if one.brightest]
     if dim and 4 * len(dim) >= total:
         notes.append(
             f"{len(dim):,} of the {total:,} images have 16-bit values of at most {max(dim):,}, so "
             "they are read as nearly black. Say which value is white: train with "
-            f"--set data.white_level={2 ** max(dim).bit_length() - 1}"
+            f"{setting('data.white_level', 2 ** max(dim).bit_length() - 1)}"
         )
     return notes
 

@@ -14,7 +14,7 @@ from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.images import Fit, Fitting, WhiteLevel
 from cnnlab.data.names import Labels, composed
 from cnnlab.data.normalization import Normalization
-from cnnlab.support.errors import InputError, OptionError, suggest
+from cnnlab.support.errors import InputError, OptionError, suggest, worded
 from cnnlab.support.options import Count, Flag, Options, Share, Text, checked
 from cnnlab.support.randomness import permutation, stream_key
 
@@ -90,7 +90,7 @@ class DataSource(Options):
         if self.validation and validation is not None:
             notes = [*notes, "val/ is the validation split, so data.validation is not used"]
         elif self.validation:
-            train, validation = _hold_out(dataset, self.validation, stream_key(seed, "validation"))
+            train, validation = hold_out(train, self.validation, seed, dataset.classes is not None)
         return replace(
             dataset,
             train=self._limited(train),
@@ -114,7 +114,8 @@ class DataSource(Options):
         if self.name == "fashion_mnist":
             return mnist.load(mnist.FASHION_MNIST, path)
         if path is None:
-            raise OptionError(f"{self.name} needs a path. Add one, or pass --set data.path=PATH.")
+            flag = worded(", or pass --set data.path=PATH", "")
+            raise OptionError(f"{self.name} needs a path. Add one{flag}.")
         if self.name == "npz":
             return npz.load(path)
         if len(shape) != 3:
@@ -199,11 +200,10 @@ def _choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
     )
 
 
-def _hold_out(dataset: Dataset, share: float, key: int) -> tuple[Split, Split]:
+def hold_out(split: Split, share: float, seed: int, are_classes: bool) -> tuple[Split, Split]:
     """The training split, divided into the samples to train on and those to validate on."""
-    split = dataset.train
-    order = _fair_order(split, key)
-    if dataset.classes is not None:  # each class's last sample stays, or it could not be learned
+    order = _fair_order(split, stream_key(seed, "validation"))
+    if are_classes:  # each class's last sample stays, or it could not be learned
         _, from_end = np.unique(split.y[order[::-1]], axis=0, return_index=True)
         order = np.delete(order, len(order) - 1 - from_end)
     held = order[: round(share * len(split.x))]

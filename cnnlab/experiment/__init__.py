@@ -4,7 +4,7 @@ Under MPI rank 0 leads: it alone downloads, prints and writes. The others follow
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
@@ -21,16 +21,25 @@ from cnnlab.model.summary import Summary
 from cnnlab.report.plotting import import_matplotlib
 from cnnlab.report.record import Record
 from cnnlab.support.cluster import Cluster, joined
-from cnnlab.support.errors import Error, InputError, RunError, as_command, explaining_the_system
+from cnnlab.support.errors import (
+    Error,
+    InputError,
+    RunError,
+    as_command,
+    explaining_the_system,
+    worded,
+)
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
 from cnnlab.training import checkpoint, run_folder, tensorboard
+from cnnlab.training.callbacks import AnyCallback, Callbacks
 from cnnlab.training.history import History, best_epoch
 from cnnlab.training.interruption import Interruption
 from cnnlab.training.listener import Listener
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
 from cnnlab.training.recorder import Recorder
+from cnnlab.training.trainer import trainer_of
 from cnnlab.weights import model_file
 
 
@@ -49,17 +58,23 @@ def fit(
     *,
     resume: bool = False,
     quiet: bool = False,
+    callbacks: Iterable[AnyCallback] = (),
 ) -> Run:
     """Trains as `cnnlab train` does. `config` is a path, a shipped name or a dict.
 
-    `overrides` maps dotted keys to values: {"train.epochs": 3}. With `resume`, the run in `output`
-    continues if there is one.
+    run = cnnlab.fit("cnn4", {"train.epochs": 3})
+    run.result["test_accuracy"], run.history.plot(), run.model
+
+    `overrides` maps dotted keys to values. With `resume`, the run in `output` continues if there is
+    one. `callbacks` are as for `Trainer.fit`.
     """
+    calls = Callbacks(None, callbacks)
     with explaining_the_system(), joined() as cluster, ExitStack() as locks:
         with cluster.all_or_none():
             folder = None if output is None else as_path(output)
             if resume and folder is None:
-                raise InputError("resuming needs a run's folder: give --resume RUN, or --output.")
+                how = worded("--resume RUN, or --output", "output")
+                raise InputError(f"resuming needs a run's folder: give {how}.")
             resumed = folder if resume and folder is not None and folder.is_dir() else None
             settings, places = run_folder.load_for(resumed, config, overrides)
             if cluster.rank == 0:
@@ -80,6 +95,8 @@ def fit(
                 folder = run_folder.claim(folder, settings.name)
                 locks.enter_context(run_folder.locked(folder))
                 locks.enter_context(run_folder.given_up_if_unwritable(folder))
+        calls.trainer = trainer_of(loop)
+        loop.listeners = [calls]
         return _run(settings, loop, dataset, Path(cluster.broadcast(str(folder))), quiet)
 
 
@@ -138,7 +155,8 @@ def _conclude(
 
 
 def _train(config: Config, loop: Loop, dataset: Dataset, listeners: list[Listener]) -> None:
-    loop.listeners, epochs_left = listeners, config.train.epochs - len(loop.history)
+    loop.listeners += listeners
+    epochs_left = config.train.epochs - len(loop.history)
     with ExitStack() as closing:  # in their order, and each even if another fails
         for listener in reversed(listeners):
             closing.callback(listener.close)

@@ -10,7 +10,6 @@ from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource, labels_of
 from cnnlab.experiment import finetuning
 from cnnlab.layers.base import head_index, show_shape
-from cnnlab.losses import Quadratic
 from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import check_outputs
 from cnnlab.support.cluster import Cluster
@@ -78,7 +77,7 @@ def _class_count(config: Config, dataset: Dataset) -> int | None:
     """None where the targets are not labels from 0; if that is a mistake, their check says so."""
     if dataset.classes is not None:
         return len(dataset.classes)
-    if isinstance(config.loss, Quadratic) and math.prod(config.network.output_shape) == 1:
+    if not config.loss.gives_probabilities and math.prod(config.network.output_shape) == 1:
         return None
     splits = [split for split in (dataset.train, dataset.test) if split is not None]
     labels = [found for split in splits if (found := labels_of(split)) is not None]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import InputError, worded
 
 
 def choose(output: str | None, suffix: str) -> Path:
@@ -10,7 +10,9 @@ def choose(output: str | None, suffix: str) -> Path:
         raise InputError(f"--output is missing. Try --output model{suffix}.")
     path = Path(output)
     if path.suffix.lower() != suffix or path.is_dir():
-        raise InputError(f"{path}: --output must name a file that ends in {suffix}.")
+        raise InputError(
+            f"{path}: {worded('--output', 'path')} must name a file that ends in {suffix}."
+        )
     if not path.parent.is_dir():
         raise InputError(f"{path}: there is no folder {path.parent}. Make it first.")
     return path

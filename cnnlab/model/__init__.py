@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
 from cnnlab.layers.base import Layer, Trace
-from cnnlab.layers.network import Architecture
+from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
-from cnnlab.model import inspection
+from cnnlab.model import embedding, inspection
 from cnnlab.model.core import ModelCore
 from cnnlab.model.summary import Summary
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError
-from cnnlab.support.files import as_path
+from cnnlab.support.files import as_path, write_atomically
 from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
 from cnnlab.weights import model_file, sources
@@ -31,7 +31,11 @@ DIVERGED = (
 
 
 class Model:
-    """Arrays in and out are NumPy, and images are N×H×W×C, on either backend.
+    """A network with its weights. Arrays in and out are NumPy, and images are N×H×W×C.
+
+    model = cnnlab.Model([L.Conv(16), L.ReLU(), L.Flatten(), L.Dense(10)], (32, 32, 3))
+    cnnlab.Trainer(model, "adam").fit(x, y, epochs=5)
+    probabilities = model.predict(x)
 
     With `fuse=False` every layer runs its own `forward` and `backward`, which is slower.
     `tune` says whether a GPU times its convolutions' plans before it trains.
@@ -59,7 +63,10 @@ class Model:
 
     @classmethod
     def from_config(cls, config: Source, overrides: Mapping[str, Any] | None = None) -> "Model":
-        """The untrained model of a config: a path, a shipped name or a dict. It reads no data."""
+        """The untrained model of a config: a path, a shipped name or a dict. It reads no data.
+
+        model = cnnlab.Model.from_config("cnn4", {"seed": 1})
+        """
         c, places = load_config(config, overrides)
         with places.blame():
             model = cls(c.network.layers, c.model.input, c.loss, c.backend, c.precision, c.seed)
@@ -74,6 +81,11 @@ class Model:
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self._core.network.input_shape
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Copies of the layers, each with its `name` and `output_shape`, but without weights."""
+        return Network(self._core.network.architecture).layers
 
     @property
     def classes(self) -> list[str] | None:
@@ -96,7 +108,10 @@ class Model:
     # ---- Using the model ----
 
     def predict(self, x: ArrayLike) -> np.ndarray:
-        """Probabilities (N, classes), or the outputs themselves for a quadratic loss."""
+        """Probabilities (N, classes), or the outputs themselves for a quadratic loss.
+
+        labels = model.predict(x).argmax(axis=1)
+        """
         core, x = self._core, self._core.checked_inputs(x)
         with core.working():
             predictions = np.concatenate([core.predictions(batch) for batch in core.infer(x)])
@@ -107,6 +122,8 @@ class Model:
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
         """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None.
 
+        model.evaluate(x, y)["accuracy"]
+
         With test-time augmentation there is also "plain_accuracy", the accuracy without it.
         """
         core, samples = self._core, self._core.checked_samples(x, y)
@@ -116,44 +133,103 @@ class Model:
             warn(f"warning: {DIVERGED}")
         return scores
 
+    def preprocess(self, x: ArrayLike) -> np.ndarray:
+        """What `predict` feeds the first layer, as in model.activations(model.preprocess(x))."""
+        return embedding.outputs_of(self._core, [], x, self.input_shape)
+
+    def embed(self, x: ArrayLike, layer: str | None = None) -> np.ndarray:
+        """What the last dense layer is given for each sample, or a named layer's output.
+
+        features = model.embed(x)
+
+        It preprocesses as `predict` does, and works a batch at a time.
+        """
+        return embedding.embed(self._core, x, layer)
+
     def forward(self, x: ArrayLike) -> np.ndarray:
-        """The last layer's output, in inference mode and without preprocessing."""
+        """The last layer's output, in inference mode and without preprocessing.
+
+        model.forward(model.preprocess(x))
+        """
         return inspection.forward(self._core, x)
 
     def activations(self, x: ArrayLike) -> dict[str, np.ndarray]:
-        """Every layer's output by its name, in inference mode and without preprocessing."""
+        """Every layer's output by its name, in inference mode and without preprocessing.
+
+        maps = model.activations(model.preprocess(x))["conv1"]
+        """
         return inspection.activations(self._core, x)
 
     def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
         """The loss of one batch, and its gradient for each trainable parameter.
 
-        It runs in training mode, without preprocessing, and changes nothing.
+        loss, gradients = model.gradients(model.preprocess(x), y)
+
+        It runs in training mode, without preprocessing, and changes nothing. So it always draws the
+        same dropout mask. To train in a loop of your own, call `Trainer.step`.
         """
         return inspection.gradients(self._core, x, y)
 
     def trace(self, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
-        """The pass that `gradients` makes, layer by layer: each one's signal, output and delta."""
+        """The pass that `gradients` makes, layer by layer: each one's signal, output and delta.
+
+        model.trace(model.preprocess(x), y)["conv1"].delta
+        """
         return inspection.trace(self._core, x, y)
 
     def summary(self, batch_size: int = 128) -> Summary:
-        """Each layer's shape and counts, and the memory they take. Print it for a table."""
+        """Each layer's shape and counts, and the memory they take. Print it for a table.
+
+        print(model.summary())
+        """
         return Summary(self._core.network, checked("batch_size", Count, batch_size))
 
     # ---- Its weights ----
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """A copy of every tensor, by name."""
+        """A copy of every tensor, by name.
+
+        filters = model.state_dict()["conv1.weight"]
+        """
         return self._core.weights()
 
     def load_state_dict(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """Replaces every tensor. The names and shapes must be exactly those of `state_dict`."""
+        """Replaces every tensor. The names and shapes must be exactly those of `state_dict`.
+
+        model.load_state_dict(other.state_dict())
+        """
         if not isinstance(tensors, Mapping):
             raise InputError("load_state_dict takes a dict of arrays. cnnlab.load opens a file.")
         self._core.load_weights(tensors)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Writes one safetensors file, which is all that `cnnlab.load` needs."""
+        """Writes one safetensors file, which is all that `cnnlab.load` needs.
+
+        model.save("model.safetensors")
+        """
         model_file.write(as_path(path), self._core.state())
+
+    # Exporting and reporting stand above the model, so they are imported only when asked for.
+
+    def export(self, path: str | PathLike[str]) -> None:
+        """Writes an ONNX file that gives what `predict` gives, as in model.export("m.onnx")."""
+        from cnnlab.interop import destination, export
+
+        output = destination.choose(str(as_path(path)), ".onnx")
+        content, _ = export.as_onnx(export.exportable(Path("the model"), self._core.state()))
+        write_atomically(output, content)
+
+    def report(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        path: str | PathLike[str] = "report.html",
+        history: Sequence[dict[str, Any]] | None = None,
+    ) -> None:
+        """Writes a page on how it does with these samples: model.report(x, y, "report.html")."""
+        from cnnlab.report.page import write_model_report
+
+        write_model_report(self, x, y, as_path(path), history)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is built anew: copied one by one, views would leave their buffer."""
@@ -178,7 +254,8 @@ def load(
 ) -> Model:
     """A saved model: a file, or a run's folder (its best model if it has one, else its last).
 
-    "hf:timm/NAME" is a pretrained one from the Hugging Face Hub.
+    model = cnnlab.load("runs/cnn4")
+    model = cnnlab.load("hf:timm/resnet18.a1_in1k")  # pretrained, from the Hugging Face Hub
     """
     return from_file(*sources.read(path), backend, precision)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from cnnlab.config import Places, load_config
 from cnnlab.data.dataset import Split
 from cnnlab.data.names import Labels
 from cnnlab.data.source import DataSource, labels_of, relabel
-from cnnlab.losses import BinaryCrossEntropy, Loss, Quadratic
+from cnnlab.losses import BinaryCrossEntropy, Loss
 from cnnlab.model import DIVERGED, Model, core_of, from_file
 from cnnlab.model.core import ModelCore
 from cnnlab.model.inference import Batch
@@ -22,19 +23,13 @@ from cnnlab.support.log import warn
 from cnnlab.weights import sources
 
 
-def load_with_test_set(
-    path: str | PathLike[str], overrides: Mapping[str, Any]
-) -> tuple[Model, Split]:
-    """A model, and the test split of the data that it was trained on or that `overrides` name."""
-    model, source, places = load_with_source(path, overrides)
-    with places.blame(), under("data"):
-        return model, _test_split(model, source, bool({"data", "data.path"} & set(overrides)))
-
-
 def load_with_source(
-    path: str | PathLike[str], overrides: Mapping[str, Any]
+    path: str | PathLike[str], overrides: Mapping[str, Any], keep_limit: bool = False
 ) -> tuple[Model, DataSource, Places]:
-    """A model, its config's `data` section after `overrides`, and where those keys came from."""
+    """A model, its config's `data` section after `overrides`, and where those keys came from.
+
+    The run's `limit` does not apply to data at another path, unless it is to be kept.
+    """
     for key in overrides:
         if key.split(".")[0] == "test_augment":
             raise InputError(f'{key} has a flag of its own: --test-augment "{{flip: true}}".')
@@ -44,7 +39,7 @@ def load_with_source(
     saved = {key: content.description.plain()[key] for key in ("model", "data")}
     if saved["data"] and overrides.get("data.name", saved["data"]["name"]) != saved["data"]["name"]:
         saved["data"] = None  # its path and classes belong to the other source
-    if saved["data"] and "data.path" in overrides:
+    if saved["data"] and "data.path" in overrides and not keep_limit:
         saved["data"] = saved["data"] | {"limit": None}
     config, places = load_config(saved, overrides)
     places[()] = str(file)
@@ -67,7 +62,7 @@ def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict
     return {key: getattr(source, key) for key in keys}
 
 
-def _test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
+def read_test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
     """With the model's labels. A folder without splits is a test set only if it was asked for."""
     how = core_of(model).preprocessing
     if source.name == "folder":
@@ -110,7 +105,7 @@ def with_models_labels(test: Split, names: list[str] | None, model: Model) -> Sp
 def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]:
     """What `cnnlab evaluate --json` prints, for a folder of classes or for its test/."""
     source = DataSource("folder", str(as_path(folder).resolve()))
-    return score(model, _test_split(model, source, asked_for=True))
+    return score(model, read_test_split(model, source, asked_for=True))
 
 
 @dataclass(frozen=True)
@@ -124,6 +119,7 @@ class Answers:
     accuracy: float | None  # None for regression
     labels: np.ndarray | None  # each sample's true class, if each has exactly one
     plain_accuracy: float | None = None  # without test-time augmentation, where that is on
+    files: list[Path] | None = None  # each sample's, if they come from a folder
 
     @property
     def guesses(self) -> np.ndarray:
@@ -142,7 +138,8 @@ def examine(core: ModelCore, samples: Split) -> Answers:
     with core.working():
         scores = core.scores(noting_predictions(), has_accuracy(y, core.loss))
     labels = labels_in(y, core.loss)
-    return Answers(x, y, np.concatenate(found).reshape(len(x), -1), labels=labels, **scores)
+    predictions = np.concatenate(found).reshape(len(x), -1)
+    return Answers(x, y, predictions, labels=labels, files=samples.files, **scores)
 
 
 def labels_in(y: np.ndarray, loss: Loss) -> np.ndarray | None:
@@ -156,11 +153,15 @@ def labels_in(y: np.ndarray, loss: Loss) -> np.ndarray | None:
     return by_class(y).argmax(axis=1)
 
 
-def score(model: Model, test: Split) -> dict[str, Any]:
+def checked_for(model: Model, samples: Split, split: str = "") -> Split:
+    x = as_trained(model, samples.x) if samples.files else samples.x
+    return core_of(model).checked_samples(x, samples.y, split)
+
+
+def score(model: Model, test: Split, split: str = "test") -> dict[str, Any]:
     """The loss, the accuracy, each class's scores, and the files that were taken for another."""
     core, names = core_of(model), class_names(model)
-    x = as_trained(model, test.x) if test.files else test.x
-    answers = examine(core, core.checked_samples(x, test.y, "test"))
+    answers = examine(core, checked_for(model, test, split))
     if not np.isfinite(answers.loss):
         raise RunError(DIVERGED)
     scores = {"loss": answers.loss, "accuracy": answers.accuracy, "samples": len(answers.x)}
@@ -234,7 +235,7 @@ def tell_notes(notes: list[str]) -> None:
 
 
 def predicts_values(model: Model) -> bool:
-    return isinstance(core_of(model).loss, Quadratic) and model.classes is None
+    return not core_of(model).loss.gives_probabilities and model.classes is None
 
 
 def by_class(predictions: np.ndarray) -> np.ndarray:

@@ -32,6 +32,9 @@ def predict_files(
 ) -> Iterator[dict[str, Any]]:
     """The `top` likeliest classes of each image in those files and folders, one image at a time.
 
+    for result in cnnlab.predict_files(model, "photos", top=2):
+        print(result["file"], result["predictions"])
+
     It goes on past files that cannot be read. After the last image, an error names them.
     """
     top = checked("top", Count, top)

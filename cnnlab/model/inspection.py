@@ -66,8 +66,20 @@ def trace(core: ModelCore, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
 
 
 def _as_floats(core: ModelCore, x: ArrayLike) -> np.ndarray:
-    dtype = core.ops.dtype
-    return as_inputs(x, core.network.input_shape, dtype).astype(dtype, copy=False)
+    x = as_inputs(x, core.network.input_shape, core.ops.dtype)
+    if _seems_raw(x, core.preprocessing):
+        advice = "Pass model.preprocess(x), or for features call model.embed(x)."
+        core.warn_once("raw", f"this method does not scale or normalise as predict does. {advice}")
+    return x.astype(core.ops.dtype, copy=False)
+
+
+def _seems_raw(x: np.ndarray, how: Preprocessing) -> bool:
+    """Normalised images have values below 0, unless they are all brighter than the mean."""
+    if x.dtype == np.uint8:
+        return bool(how.normalization or how.pixels == "0-1")
+    centred = how.normalization is not None and min(how.normalization.mean) > 0
+    top = 255 if how.pixels == "0-255" else 1
+    return centred and x.ndim == 4 and 0 <= x.min() < x.max() and (x.max() <= top or x.max() > 20)
 
 
 def _one_batch(core: ModelCore, x: np.ndarray, y: np.ndarray | None, copies: int = 1) -> Samples:

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from cnnlab.data.preprocessing import as_finite, as_numbers
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.layers.network import Network
-from cnnlab.losses import CrossEntropy, Loss, Quadratic
+from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.support.errors import InputError, OptionError
 
 
 def check_outputs(network: Network, loss: Loss) -> None:
     """Raises an OptionError at the last layer if the loss cannot take what it gives."""
-    if isinstance(loss, Quadratic):
+    if not loss.gives_probabilities:
         return
     last, shape = network.layers[-1], network.output_shape
     problem = ""
@@ -53,7 +53,7 @@ def as_targets(
     if one_each and (outputs > 1 or yes_or_no):
         return _as_labels(y.reshape(count), network.class_count, name)
     y = as_finite(y.reshape(count, outputs), dtype, name)
-    if not isinstance(loss, Quadratic) and (y.min() < 0 or y.max() > 1):
+    if loss.gives_probabilities and (y.min() < 0 or y.max() > 1):
         raise InputError(
             f"{name} runs from {y.min():g} to {y.max():g}, but {loss.kind} needs targets from "
             "0 to 1. Labels count from 0; to predict any number, use the quadratic loss."
@@ -68,7 +68,7 @@ def as_targets(
 
 def has_accuracy(targets: np.ndarray, loss: Loss) -> bool:
     """Regression has no right or wrong answers."""
-    return targets.ndim == 1 or not isinstance(loss, Quadratic)
+    return targets.ndim == 1 or loss.gives_probabilities
 
 
 def _as_labels(y: np.ndarray, classes: int, name: str) -> np.ndarray:

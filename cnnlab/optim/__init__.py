@@ -2,7 +2,7 @@
 
 from cnnlab.optim.base import Group as Group
 from cnnlab.optim.base import Optimizer as Optimizer
-from cnnlab.optim.classic import SGD, Adam, AdamW
+from cnnlab.optim.classic import SGD, Adam, AdamW, RMSprop
 from cnnlab.optim.muon import Muon
 
-__all__ = ["SGD", "Adam", "AdamW", "Muon"]
+__all__ = ["SGD", "Adam", "AdamW", "Muon", "RMSprop"]

@@ -1,4 +1,4 @@
-"""SGD and Adam, with PyTorch's formulas and defaults. Below, g is the gradient of a weight w."""
+"""SGD, RMSprop and Adam, with PyTorch's formulas and defaults. g is the gradient of a weight w."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
@@ -33,6 +33,32 @@ class SGD(Optimizer, kind="sgd"):
         w, g, slots, loss_scale = buffers
         v = slots.get("velocity")
         ops.sgd(w, g, v, layout.segments, clock, self.momentum, self.nesterov, loss_scale)
+
+
+@dataclass
+class RMSprop(Optimizer, kind="rmsprop"):
+    """Divides each gradient by the root of its recent mean square: `RMSprop(1e-3, momentum=0.9)`.
+
+    g ← g + weight_decay · w
+    s ← alpha · s + (1 − alpha) g²
+    v ← momentum · v + g / (√s + eps)
+    w ← w − lr · v
+    """
+
+    lr: NonNegative = 1e-2
+    alpha: Share = 0.99
+    eps: Positive = 1e-8
+    momentum: Share = 0.0
+
+    def slots(self) -> tuple[str, ...]:
+        return ("square", "velocity") if self.momentum else ("square",)
+
+    def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
+        w, g, slots, loss_scale = buffers
+        s, v = slots["square"], slots.get("velocity")
+        ops.rmsprop(
+            w, g, s, v, layout.segments, clock, self.alpha, self.eps, self.momentum, loss_scale
+        )
 
 
 @dataclass

@@ -1,11 +1,12 @@
 """Schedules: what the learning rate is multiplied by at each step."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from cnnlab.support.errors import OptionError
-from cnnlab.support.options import Choice, Count, NonNegative, Positive, Share
+from cnnlab.support.options import Choice, Count, NonNegative, Positive, Share, Whole
 
 
 @dataclass
@@ -13,6 +14,17 @@ class Schedule(Choice, family="schedule"):
     """Rises in a straight line over the first `warmup` share of the steps, then follows a curve."""
 
     warmup: Share = field(default=0.0, kw_only=True)
+
+    watches_validation: ClassVar[bool] = False
+    follows_progress: ClassVar[bool] = False  # whether `curve` depends on how long the run is
+
+    @property
+    def needs_length(self) -> bool:
+        return self.follows_progress or self.warmup > 0
+
+    def level(self, history: Sequence[Mapping[str, Any]]) -> float:
+        """A further factor, for the whole epoch that follows those in the history."""
+        return 1.0
 
     @classmethod
     def lookup(cls, name: Any) -> type["Schedule"]:
@@ -54,6 +66,8 @@ class Step(Schedule, kind="step"):
 
 @dataclass
 class Cosine(Schedule, kind="cosine"):
+    follows_progress = True
+
     def curve(self, progress: float, epoch: int) -> float:
         return (1 + math.cos(math.pi * progress)) / 2
 
@@ -64,6 +78,7 @@ class Linear(Schedule, kind="linear"):
 
     start: NonNegative = 0.0
     end: NonNegative = 0.0
+    follows_progress = True
 
     def check(self) -> None:
         if self.start and not self.warmup:
@@ -74,3 +89,24 @@ class Linear(Schedule, kind="linear"):
 
     def curve(self, progress: float, epoch: int) -> float:
         return 1 - (1 - self.end) * progress
+
+
+@dataclass
+class Plateau(Constant, kind="plateau"):
+    """Multiplies by `factor` when the validation loss has not fallen for over `patience` epochs.
+
+    As in PyTorch, a fall counts if it is more than a ten-thousandth of the lowest loss so far.
+    """
+
+    factor: Positive = 0.1
+    patience: Whole = 10
+    watches_validation = True
+
+    def level(self, history: Sequence[Mapping[str, Any]]) -> float:
+        """Worked out afresh from the history, so that a checkpoint needs nothing more."""
+        level, lowest, waited = 1.0, math.inf, 0
+        for loss in (row["validation_loss"] for row in history):
+            lowest, waited = (loss, 0) if loss < lowest * (1 - 1e-4) else (lowest, waited + 1)
+            if waited > self.patience:
+                level, waited = level * self.factor, 0
+        return level

@@ -1,6 +1,6 @@
 """Plots that are handed to the user as a matplotlib Figure, to show, to change or to save."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -53,19 +53,18 @@ def plot_search(
         return figure
 
 
-def plot_together(groups: Mapping[str, Histories], dpi: int = SCREEN_DPI) -> "Figure":
+def plot_together(groups: Sequence[tuple[str, Histories]]) -> "Figure":
     """A colour for each name. Several histories under one name are shown as mean ± deviation."""
-    rows = [row for histories in groups.values() for history in histories for row in history]
+    rows = [row for _, histories in groups for history in histories for row in history]
     with charts.drawing():
         figure, panels = _panels(rows)
-        figure.set_dpi(dpi)
         colours = _colours(len(groups))
         for key, axes in panels.items():
-            for histories, colour in zip(groups.values(), colours, strict=True):
+            for (_, histories), colour in zip(groups, colours, strict=True):
                 _draw_mean(axes, histories, key, colour, "-")
                 _draw_mean(axes, histories, f"validation_{key}", colour, "--")
             charts.scale_to_curves(axes, key)
-        labels = [_label(name, number) for number, name in enumerate(groups, start=1)]
+        labels = [_label(name, number) for number, (name, _) in enumerate(groups, start=1)]
         entries = [(label, colour, "-") for label, colour in zip(labels, colours, strict=True)]
         if any("validation_loss" in row for row in rows):
             entries += [("training", GREY, "-"), ("validation", GREY, "--")]

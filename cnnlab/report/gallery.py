@@ -25,7 +25,7 @@ def evenly(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
-def training_images(model: Model, x: np.ndarray, augment: Augment, figures: Path) -> Html:
+def training_images(model: Model, x: np.ndarray, augment: Augment, figures: Path | None) -> Html:
     if not augment:
         title, explanation = "Training images", "This run does not augment them."
         shown = pictures.of_images(x[evenly(len(x), 2 * COLUMNS)])
@@ -53,7 +53,7 @@ def augmented(model: Model, x: np.ndarray, augment: Augment, epoch: int) -> np.n
     return (batch - offset) / scale
 
 
-def filters(model: Model, figures: Path) -> Html:
+def filters(model: Model, figures: Path | None) -> Html:
     """The first layer's weights, if they can be laid over the image. Otherwise nothing."""
     layers = (
         layer for layer in walk(core_of(model).network.layers) if isinstance(layer, Conv | Dense)
@@ -77,7 +77,7 @@ def filters(model: Model, figures: Path) -> Html:
     return section("First-layer filters", explanation, body)
 
 
-def feature_maps(model: Model, x: np.ndarray, figures: Path) -> Html:
+def feature_maps(model: Model, x: np.ndarray, figures: Path | None, which: str) -> Html:
     """Some of the maps for the batch of one image `x`. A network of dense layers has none."""
     layers = [(key, maps) for key, maps in all_maps(model, x).items() if maps[..., 0].size > 1]
     if not layers:
@@ -93,7 +93,7 @@ def feature_maps(model: Model, x: np.ndarray, figures: Path) -> Html:
     png = pictures.as_png(pictures.resized(pictures.of_images(x)[0], 224))
     sample = tag("div.sample", image(pictures.save(figures, "input", png), "the input image"))
     explanation = (
-        "What the layers make of this training image. Each map runs from its lowest value "
+        f"What the layers make of {which}. Each map runs from its lowest value "
         "(purple) to its highest (yellow). For all the maps of any image, use cnnlab visualize."
     )
     return section("Feature maps", explanation, sample, tag("div.pair", *cards))

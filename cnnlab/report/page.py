@@ -1,16 +1,23 @@
 """A run's report.html: one page that needs no other file, with its figures beside it as PNG."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from os import PathLike
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from cnnlab.data.dataset import Dataset
-from cnnlab.model import Model, core_of
-from cnnlab.model.evaluation import examine
+from cnnlab.model import DIVERGED, Model, core_of
+from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores
 from cnnlab.report.markup import Html, document, image, name, section, table, tag, tiles
 from cnnlab.report.record import Record
-from cnnlab.support.files import write_atomically
+from cnnlab.report.saving import save_page
+from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.files import as_path, write_atomically
+from cnnlab.training.history import Row
 from cnnlab.training.run_folder import FIGURES, REPORT, REPORT_TITLE
 
 MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
@@ -23,11 +30,49 @@ def write_report(record: Record) -> Path:
     return record.folder / REPORT
 
 
+def write_model_report(
+    model: Model,
+    x: ArrayLike,
+    y: ArrayLike,
+    path: str | PathLike[str],
+    history: Sequence[Row] | None = None,
+) -> Path:
+    """The page for a model without a run, scored on those samples. It writes no other file."""
+    core, page = core_of(model), as_path(path)
+    if not isinstance(history, Sequence | None) or not all(map(_is_epoch, history or [])):
+        raise InputError("history must be what Trainer.fit returned, or None.")
+    answers = examine(core, core.checked_samples(x, y))
+    if not np.isfinite(answers.loss):
+        raise RunError(DIVERGED)
+    parts = _model_parts(model, answers, list(history or []))
+    save_page(page, "A model", REPORT_TITLE, parts)
+    return page
+
+
+def _is_epoch(row: object) -> bool:
+    return isinstance(row, dict) and {"epoch", "loss"} <= row.keys()
+
+
+def _model_parts(model: Model, answers: Answers, history: list[Row]) -> Iterator[Html]:
+    summary, samples = Summary(core_of(model).network), f"the {len(answers.x):,} given samples"
+    values = {} if answers.accuracy is None else {"accuracy": f"{answers.accuracy:.2%}"}
+    values |= {"loss": f"{answers.loss:#.4g}", "parameters": f"{summary.total['parameters']:,}"}
+    explanation = tag("p.explanation", f"The scores are those on {samples}.")
+    yield tag("header", tag("h1", "A model"), explanation, tiles(values))
+    if history:
+        yield _learning_curves(history, {}, None)
+    yield from scores.sections(model, answers, samples, None)
+    yield _architecture(summary)
+    if len(model.input_shape) == 3:
+        yield gallery.filters(model, None)
+        yield gallery.feature_maps(model, answers.x[:1], None, "the first image")
+
+
 def _parts(record: Record, figures: Path) -> Iterator[Html]:
     model, dataset = record.model, record.dataset
     yield _heading(record)
     if record.history:
-        yield _learning_curves(record, figures)
+        yield _learning_curves(record.history, _test_points(record), figures)
     if model is not None and dataset is not None:
         yield from _scores(record, model, dataset, figures)
     yield _architecture(Summary(record.config.network))
@@ -97,13 +142,18 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _learning_curves(record: Record, figures: Path) -> Html:
+def _test_points(record: Record) -> dict[str, tuple[int, float]]:
+    found = {key: _test_score(record, key) for key in ("loss", "accuracy")}
+    return {key: (record.model_epoch, score) for key, score in found.items() if score is not None}
+
+
+def _learning_curves(
+    history: list[Row], tests: dict[str, tuple[int, float]], figures: Path | None
+) -> Html:
     plots = []
     for key in ("loss", "accuracy"):
-        if record.history[0][key] is not None:  # regression has no accuracy
-            score = _test_score(record, key)
-            test = None if score is None else (record.model_epoch, score)
-            png = charts.learning_curve(record.history, key, test)
+        if charts.by_epoch(history, key):  # regression has no accuracy
+            png = charts.learning_curve(history, key, tests.get(key))
             plots.append(image(pictures.save(figures, key, png), f"the {key} in each epoch"))
     explanation = (
         "A training score is the mean over an epoch, while the weights are still changing. If it "
@@ -146,4 +196,4 @@ def _gallery(record: Record, model: Model, figures: Path) -> list[Html]:
         return [filters]
     x = record.dataset.train.x
     batch = gallery.training_images(model, x, record.config.data.augment, figures)
-    return [batch, filters, gallery.feature_maps(model, x[:1], figures)]
+    return [batch, filters, gallery.feature_maps(model, x[:1], figures, "this training image")]

@@ -92,8 +92,10 @@ def is_ours(png: Path) -> bool:
         return b"Software\0cnnlab" in file.read(100)
 
 
-def save(folder: Path, name: str, png: bytes) -> bytes:
-    """Writes NAME.png, and hands the PNG back for a page to show."""
+def save(folder: Path | None, name: str, png: bytes) -> bytes:
+    """Writes NAME.png if there is a folder for it, and hands the PNG back for a page to show."""
+    if folder is None:
+        return png
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,17 +1,18 @@
 """The report's sections on the model's answers: which are wrong, and how."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.losses import Quadratic
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import Answers, by_class, class_names, class_scores
 from cnnlab.report import charts, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
 from cnnlab.support.files import remove
+from cnnlab.support.text import printable
 
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
 SHORT_LIST = 10
@@ -19,7 +20,7 @@ MISTAKES = 16
 SHARES = ("precision", "recall", "f1")
 
 
-def sections(model: Model, answers: Answers, split: str, figures: Path) -> list[Html]:
+def sections(model: Model, answers: Answers, split: str, figures: Path | None) -> list[Html]:
     """`split` says in words which samples were answered."""
     if answers.accuracy is None:
         return [_regression(model, answers, split, figures)]
@@ -43,7 +44,7 @@ def _class(label: int, text: str) -> Html:
 
 
 def _confusion(
-    labels: np.ndarray, guesses: np.ndarray, names: Sequence[str], split: str, figures: Path
+    labels: np.ndarray, guesses: np.ndarray, names: Sequence[str], split: str, figures: Path | None
 ) -> Html:
     # Only the cells that are not empty: with 1,000 classes, nearly all of the million are.
     cells, counts = np.unique(np.column_stack([labels, guesses]), axis=0, return_counts=True)
@@ -133,26 +134,32 @@ class Mistake(NamedTuple):
     true: int
     guess: int
     confidence: str
+    origin: str  # its file, or else its row in words
 
 
 def _mistakes(
-    model: Model, answers: Answers, labels: np.ndarray, split: str, figures: Path
+    model: Model, answers: Answers, labels: np.ndarray, split: str, figures: Path | None
 ) -> Html:
     title, names, guesses = "The most confident mistakes", class_names(model), answers.guesses
     confidence, wrong = by_class(answers.predictions).max(axis=1), np.flatnonzero(guesses != labels)
     if not len(wrong):
-        remove(figures / "mistakes.png")  # an earlier report's
+        if figures is not None:
+            remove(figures / "mistakes.png")  # an earlier report's
         return section(title, f"The model makes no mistake on {split}.")
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     # Under the quadratic loss an output is no probability: it may well pass 1.
-    form = ".2f" if isinstance(core_of(model).loss, Quadratic) else ".0%"
-    mistakes = [Mistake(i, labels[i], guesses[i], format(confidence[i], form)) for i in worst]
+    form = ".0%" if core_of(model).loss.gives_probabilities else ".2f"
+    origins = _origins(answers, worst)
+    mistakes = [
+        Mistake(i, labels[i], guesses[i], format(confidence[i], form), origin)
+        for i, origin in zip(worst, origins, strict=True)
+    ]
     if answers.x.ndim == 4:
         body = _mistake_pictures(mistakes, pictures.of_images(answers.x[worst]), names, figures)
     else:
         rows = [
             [str(row), _class(true, names[true]), _class(guess, names[guess]), sure]
-            for row, true, guess, sure in mistakes
+            for row, true, guess, sure, _ in mistakes
         ]
         body = table(["sample", "true class", "predicted", "confidence"], rows)
     explanation = (
@@ -162,14 +169,23 @@ def _mistakes(
     return section(title, explanation, body)
 
 
+def _origins(answers: Answers, rows: np.ndarray) -> list[str]:
+    """A file is named from the folder that holds all of the split's."""
+    if not answers.files:
+        return [f"sample {row}" for row in rows]
+    top = os.path.commonpath([file.parent for file in answers.files])
+    return [answers.files[row].relative_to(top).as_posix() for row in rows]
+
+
 def _mistake_pictures(
-    mistakes: list[Mistake], images: np.ndarray, names: Sequence[str], figures: Path
+    mistakes: list[Mistake], images: np.ndarray, names: Sequence[str], figures: Path | None
 ) -> Html:
     shown, cards, captions = [pictures.resized(picture, 192) for picture in images], [], []
-    for picture, (row, true, guess, sure) in zip(shown, mistakes, strict=True):
+    for picture, (_, true, guess, sure, origin) in zip(shown, mistakes, strict=True):
         lines = tag("div", "is ", name(names[true])), tag("div", f"{sure} ", name(names[guess]))
-        photo = image(pictures.as_png(picture), f"sample {row}")
-        cards.append(tag("figure", photo, tag("figcaption", *lines), title=f"sample {row}"))
+        photo = image(pictures.as_png(picture), origin)
+        caption = tag("figcaption", *lines, tag("bdi.origin", printable(origin)))
+        cards.append(tag("figure", photo, caption, title=origin))
         truth, answer = (charts.drawable(names[label], label) for label in (true, guess))
         captions.append(f"is {truth}\n{sure} {answer}")
     pictures.save(figures, "mistakes", charts.captioned(shown, captions))
@@ -179,7 +195,7 @@ def _mistake_pictures(
 # ---- Regression ----
 
 
-def _regression(model: Model, answers: Answers, split: str, figures: Path) -> Html:
+def _regression(model: Model, answers: Answers, split: str, figures: Path | None) -> Html:
     targets = answers.y.astype(np.float64)
     errors = answers.predictions - targets
     numbers = {

@@ -45,6 +45,8 @@ img { display: block; width: 100%; max-width: 42rem; }
 .gallery img { border-radius: 4px; }
 .gallery figcaption div { display: flex; gap: .3em; white-space: nowrap; }
 .gallery .name { color: var(--ink); font-weight: 600; }
+.origin { display: block; font-size: .75rem; overflow-wrap: anywhere; }
+.wide img { max-width: none; }
 .sample { width: 7rem; margin-bottom: 1rem; }
 .name {
   display: inline-block; max-width: min(18rem, 26vw); vertical-align: bottom;
@@ -63,6 +65,10 @@ tfoot { font-weight: 600; }
   display: inline-block; width: 5rem; height: .5rem; margin-left: .6rem; border-radius: 2px;
   background: linear-gradient(to right, var(--blue) var(--share), var(--rule) 0);
 }
+
+.runs th { white-space: normal; }
+.runs td { font-size: .85rem; }
+.runs td:first-child { min-width: 9rem; white-space: normal; overflow-wrap: anywhere; }
 
 .confusion { width: auto; }
 .confusion tr { border: 0; }

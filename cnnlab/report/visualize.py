@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.layers.base import show_shape
-from cnnlab.losses import Quadratic
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import by_class, class_names, predicts_values
 from cnnlab.model.image_files import read_inputs
@@ -81,7 +80,7 @@ def _answer(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
         direction[0] = 1 if label else -1
     else:
         direction[label] = 1
-    form = ".4g" if isinstance(core_of(model).loss, Quadratic) else ".2%"
+    form = ".2%" if core_of(model).loss.gives_probabilities else ".4g"
     return f"{class_names(model)[label]} ({confidence[label]:{form}})", direction
 
 

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 HEAD_START_SECONDS = 3
 _ALONE = "To train separate copies instead, set CNNLAB_MPI=0."
+_working_alone = ContextVar("working alone", default=False)
 
 
 class Cluster:
@@ -111,9 +113,19 @@ def joined() -> Iterator[Cluster]:
         raise
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside the block this rank trains by itself, on its own share of the cores or its own GPU."""
+    before = _working_alone.set(True)
+    try:
+        yield
+    finally:
+        _working_alone.reset(before)
+
+
 def launched() -> int:
     """How many processes were started to train together."""
-    if os.environ.get("CNNLAB_MPI") == "0":
+    if _working_alone.get() or os.environ.get("CNNLAB_MPI") == "0":
         return 1
     return next((int(os.environ[name]) for name in SIZE_VARIABLES if os.environ.get(name)), 1)
 

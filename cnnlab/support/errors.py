@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -12,8 +13,17 @@ Key = tuple[str | int, ...]
 """A place in a config, such as ("model", "layers", 3, "filters")."""
 
 
+_uses_flags = ContextVar("uses_flags", default=False)
+
+
 class Error(Exception):
-    """The base of every deliberate error."""
+    """The base of every deliberate error.
+
+    try:
+        model = cnnlab.load(path)
+    except cnnlab.Error as error:
+        print(error)
+    """
 
     exit_status = 1
     together = False  # whether every MPI rank raises it at the same point
@@ -78,6 +88,30 @@ def explaining_the_system() -> Iterator[None]:
         wrong_path = PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError
         kind = InputError if isinstance(error, wrong_path) else RunError
         raise kind(f"{error.filename}: cannot be used: {reason}.") from error
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Inside this block, messages speak of flags. Elsewhere they speak of Python's arguments."""
+    token = _uses_flags.set(True)
+    try:
+        yield
+    finally:
+        _uses_flags.reset(token)
+
+
+def worded(with_flags: str, in_python: str) -> str:
+    return with_flags if _uses_flags.get() else in_python
+
+
+def setting(key: str, value: str | int) -> str:
+    """How the user would set that key of a config."""
+    text = str(value).lower() if isinstance(value, bool) else value
+    return worded(f"--set {key}={text}", f"{key} set to {value!r}")
+
+
+def data_folder_setting() -> str:
+    return worded("--data-dir or CNNLAB_DATA", "the environment variable CNNLAB_DATA")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

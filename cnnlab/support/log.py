@@ -22,6 +22,12 @@ _logger.setLevel(_logger.level or logging.INFO)  # unless the program has set on
 _logger.propagate = False  # a handler on the root logger would say everything a second time
 
 
+def is_watched() -> bool:
+    """Whether standard error is a terminal or a notebook, where a bar can redraw itself."""
+    in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
+    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+
+
 def tell(text: str, level: int = logging.INFO) -> None:
     _logger.disabled = False  # logging's dictConfig turns off every logger that it does not name
     _logger.log(level, printable_lines(text))

@@ -20,7 +20,7 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def csv_line(cells: Sequence[str | float]) -> str:
+def csv_line(cells: Sequence[Any]) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     safe = [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells]
     # Some spreadsheets also start a new cell or row at these, unless they stand in quotes.

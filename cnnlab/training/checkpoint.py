@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.config import Config
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import InputError, worded
 from cnnlab.support.options import show
 from cnnlab.training.loop import Loop
 from cnnlab.weights import model_file
@@ -95,7 +95,8 @@ def require_same_run(saved: Config, config: Config) -> None:
         if key not in MAY_CHANGE:
             raise InputError(
                 f"this run has {key} = {show(was)}, not {show(now)}. To continue it as it is, "
-                "give --resume RUN alone. To change that, start a new run in another folder."
+                f"give {worded('--resume RUN alone', 'its own config.yaml')}. To change that, "
+                "start a new run in another folder."
             )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.options import NonNegative, Number, Options, Whole
 from cnnlab.support.tables import html_table
 
@@ -11,25 +11,51 @@ Row = dict[str, Any]
 """One epoch of the history."""
 
 COLUMNS = {"epoch", "loss", "accuracy", "lr", "seconds", "images_per_second"}
+OWN = COLUMNS | {"validation_loss", "validation_accuracy"}  # callbacks may add others
+
+
+class UnknownColumn(InputError, KeyError):
+    __str__ = InputError.__str__  # a KeyError would put the message in quotes
 
 
 class History(list[Row]):
-    """A dict for each epoch. A notebook shows it as a table."""
+    """A dict for each epoch. A notebook shows it as a table.
+
+    history[-1]["loss"], history["loss"], history.plot()
+    """
+
+    def __getitem__(self, key: Any) -> Any:
+        """An epoch's row by its index, or a column by its name."""
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        if self and key not in (columns := columns_of(self)):
+            raise UnknownColumn(f"the history has no column '{key}'. {suggest(key, columns)}")
+        return [row.get(key) for row in self]
+
+    def plot(self) -> Any:
+        """The loss and the accuracy by epoch, as a matplotlib Figure."""
+        from cnnlab.report.curves import plot_history
+
+        return plot_history(self)
 
     @classmethod
     def parse(cls, rows: Any) -> "History":
         """From a checkpoint's JSON."""
         for epoch, row in enumerate(rows, start=1):
-            if not (_is_row(row, epoch) and row.keys() == rows[0].keys()):
+            if not (_is_row(row, epoch) and row.keys() & OWN == rows[0].keys() & OWN):
                 raise InputError(f"it is damaged: its record of epoch {epoch} makes no sense.")
         return cls(rows)
 
     def _repr_html_(self) -> str:
-        columns = list(dict.fromkeys(key for row in self for key in row))
-        cells = [[_show(row.get(key)) for key in columns] for row in self]
+        columns = columns_of(self)
+        cells = [[show_value(row.get(key)) for key in columns] for row in self]
         if len(cells) > 40:
             cells[20:-20] = [["…"] * len(columns)]
         return html_table(columns, cells)
+
+
+def columns_of(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
 
 
 def _is_row(row: Any, epoch: int) -> bool:
@@ -38,11 +64,14 @@ def _is_row(row: Any, epoch: int) -> bool:
     return all(
         isinstance(value, float) or key == "epoch" or (value is None and "accuracy" in key)
         for key, value in row.items()
+        if key in OWN
     )
 
 
-def _show(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def show_value(value: Any) -> str:
+    if not isinstance(value, float):
+        return "" if value is None else str(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 @dataclass

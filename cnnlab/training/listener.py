@@ -18,6 +18,9 @@ class Listener:
     def progressed(self, samples: int, loss: float, accuracy: float | None) -> None:
         """The epoch's figures so far."""
 
+    def step_ends(self) -> None:
+        """The update has been asked for. A GPU may still be working on it."""
+
     def wants_pause(self) -> bool:
         """Asked after each step. If any listener on any rank says yes, all hear `paused`."""
         return False

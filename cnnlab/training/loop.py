@@ -24,6 +24,7 @@ from cnnlab.support.randomness import permutation, stream_key
 from cnnlab.training import features
 from cnnlab.training.history import History, Row, Unfinished, reason_to_stop
 from cnnlab.training.listener import Listener
+from cnnlab.training.single_steps import Feeder
 from cnnlab.training.step import Step
 from cnnlab.training.validation import validate
 from cnnlab.training.whitening import whiten
@@ -44,7 +45,7 @@ class Loop:
         shuffle: bool = True,
     ) -> None:
         self.core, self.step = core, Step(core, optimizer, training)
-        self._optimizer, self._schedule, self._augment = optimizer, schedule, augment
+        self._optimizer, self.schedule, self._augment = optimizer, schedule, augment
         self._training, self._shuffle = training, shuffle
         self.history = History()
         self.steps_done = 0
@@ -53,6 +54,9 @@ class Loop:
         self.cluster = Cluster()
         self.fingerprints: dict[str, str] = {}  # of a run's data, for its checkpoints
         self.best_checksum: str | None = None  # of the weights that a run keeps as its best
+        self.total_epochs: int | None = None  # that the schedule spans, if not just those asked for
+        self.stopping = False  # a callback has asked for it
+        self._feeder = Feeder(core, augment)
         self.listeners: list[Listener] = []
         self._reported = time.perf_counter()
 
@@ -63,6 +67,9 @@ class Loop:
         if self._training.patience is not None and not validating:
             problem = "it watches the validation loss, but there is no validation set."
             raise OptionError(problem, "train", "patience")
+        if self.schedule.watches_validation and not validating:
+            problem = f"{self.schedule.kind} follows the validation loss, but there is no such set."
+            raise OptionError(problem, "schedule")
         own = self._own_batch_size(len(targets))
         self.core.require_batch(own, "train", "batch_size", extra_copies=self._extra_copies())
 
@@ -72,6 +79,7 @@ class Loop:
         with under("augment"):
             self._augment.check_shape(core.network.input_shape)
         whiten(core, x)
+        self.stopping, span = False, self.total_epochs or last
         with core.working():
             began, fixed = time.perf_counter(), features.fixed_layers(core, self._augment, len(x))
             if fixed:
@@ -83,7 +91,7 @@ class Loop:
             samples = Samples(core.ops, x, y, *how)
             self._tune(samples, epochs)
             while len(self.history) < last:
-                row, spent = self._epoch(samples, last, has_accuracy(y, core.loss), spent), 0
+                row, spent = self._epoch(samples, span, has_accuracy(y, core.loss), spent), 0
                 self.step.adopt_statistics()
                 if validation is not None:
                     row |= validate(core, validation, self.cluster)
@@ -91,10 +99,40 @@ class Loop:
                 self.history.append(row)
                 for listener in self.listeners:
                     listener.epoch_ends(row)
+                self.stopping = any(self.cluster.gather(self.stopping))
                 if self.reason_to_stop():
                     break
 
+    def single_step(self, batch: Split, lr: float | None) -> float:
+        """Learns from a batch that is not part of any epoch, and returns its loss."""
+        core, step, count = self.core, self.step, len(batch.y)
+        size = self._batch_size(count) if self._training.accumulate > 1 else count
+        if self._feeder.is_new(batch):
+            with under("augment"):
+                self._augment.check_shape(core.network.input_shape)
+            core.require_batch(size, extra_copies=self._extra_copies())
+            whiten(core, batch.x)
+        step.core = core
+        step.use_loss(core.loss)
+        with core.working():
+            self.steps_done += 1
+            rate = self._optimizer.clock_lr if lr is None else lr
+            samples, tick = self._feeder.feed(batch, self.steps_done, rate)
+            step.meter.reset()
+            step.run(samples, tick, count, size)
+            return step.meter.read()[0]
+
+    def like_it(self, core: ModelCore) -> "Loop":
+        """A new loop with the same settings, for another model."""
+        return Loop(core, self._optimizer, self.schedule, self._augment, self._training)
+
+    def step_size(self, samples: int) -> int:
+        """The samples that one update learns from."""
+        return min(self._batch_size(samples) * self._training.accumulate, samples)
+
     def reason_to_stop(self) -> str | None:
+        if self.stopping:
+            return "a callback asked for it"
         return reason_to_stop(self.history, self._training.tolerance, self._training.patience)
 
     def state(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -140,8 +178,10 @@ class Loop:
         positions = range(0, used, batch_size * self._training.accumulate)
         before, self.unfinished = self.unfinished or Unfinished(), None
 
+        level, step = self.schedule.level(self.history), len(positions) - 1
+
         def factor(step: int) -> float:
-            return self._schedule.at(epoch * len(positions) + step, len(positions), epochs)
+            return level * self.schedule.at(epoch * len(positions) + step, len(positions), epochs)
 
         for listener in self.listeners:
             listener.epoch_begins(epoch + 1, used)
@@ -156,7 +196,11 @@ class Loop:
             self.steps_done += 1
             tick = Tick(self.steps_done, epoch, position, self._optimizer.clock_lr * factor(step))
             self.step.run(samples, tick, min(positions.step, used - position), batch_size)
-            self._between_steps(step + 1, began, classifying)
+            for listener in self.listeners:
+                listener.step_ends()
+            if not self._between_steps(step + 1, began, classifying):
+                used = self.step.meter.samples
+                break
 
         loss, accuracy, _ = self._report(classifying)
         seconds = time.perf_counter() - began
@@ -164,16 +208,17 @@ class Loop:
             "epoch": epoch + 1,
             "loss": loss,
             "accuracy": accuracy,
-            "lr": self._optimizer.lr * factor(len(positions) - 1),
+            "lr": self._optimizer.lr * factor(step),
             "seconds": seconds,
             "images_per_second": used / seconds,
         }
 
-    def _between_steps(self, steps: int, began: float, classifying: bool) -> None:
-        """Reports and pauses when it is time. Ranks have different clocks, so they take a vote."""
+    def _between_steps(self, steps: int, began: float, classifying: bool) -> bool:
+        """Reports and pauses when it is time, and says whether to go on. The ranks take a vote."""
         report = time.perf_counter() - self._reported > REPORT_SECONDS
         pause = any(listener.wants_pause() for listener in self.listeners)
-        report, pause = map(any, zip(*self.cluster.gather((report, pause)), strict=True))
+        votes = self.cluster.gather((report, pause, self.stopping))
+        report, pause, self.stopping = map(any, zip(*votes, strict=True))
         if report or pause:
             _, _, totals = self._report(classifying)
         if pause:
@@ -182,6 +227,7 @@ class Loop:
             for listener in self.listeners:
                 listener.paused()
             self.unfinished = None
+        return not self.stopping
 
     def _report(self, classifying: bool) -> tuple[float, float | None, list[list[float]]]:
         """The epoch's loss and accuracy so far, and each rank's totals."""

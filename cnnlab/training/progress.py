@@ -4,8 +4,8 @@ import time
 
 from tqdm import tqdm
 
-from cnnlab.support.log import tell
-from cnnlab.training.history import Row
+from cnnlab.support.log import is_watched, tell
+from cnnlab.training.history import OWN, Row, show_value
 from cnnlab.training.listener import Listener
 
 
@@ -13,7 +13,7 @@ class TuningProgress(Listener):
     """A bar while a GPU times its plans, on a terminal, and a line before and after."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self.quiet = quiet
+        self.quiet, self.has_no_bars = quiet, quiet or not is_watched()  # logs must stay readable
         self.bar: tqdm | None = None
 
     def note(self, text: str) -> None:
@@ -24,7 +24,7 @@ class TuningProgress(Listener):
         if done == 0:
             self.note(f"tuning: timing the plans of {total} products on this card")
             self._began = time.perf_counter()
-            self.bar = tqdm(desc="tuning", total=total, leave=False, disable=self.quiet or None)
+            self.bar = tqdm(desc="tuning", total=total, leave=False, disable=self.has_no_bars)
         elif self.bar is not None:
             self.bar.update()
         if done == total:
@@ -45,7 +45,7 @@ class Progress(TuningProgress):
 
     def computed_features(self, done: int, total: int) -> None:
         if self.bar is None or self.bar.disable:  # a bar that has been closed is disabled
-            self.bar = tqdm(desc="features", total=total, leave=False, disable=self.quiet or None)
+            self.bar = tqdm(desc="features", total=total, leave=False, disable=self.has_no_bars)
         self.bar.update(done - self.bar.n)
         if done == total:
             self.close()
@@ -58,7 +58,7 @@ class Progress(TuningProgress):
             bar_format="{l_bar}{bar}| {remaining} left, {rate_noinv_fmt}{postfix}",
             unit_scale=True,
             leave=False,
-            disable=self.quiet or None,  # None: only on a terminal, so that logs stay readable
+            disable=self.has_no_bars,
         )
 
     def progressed(self, samples: int, loss: float, accuracy: float | None) -> None:
@@ -72,6 +72,7 @@ class Progress(TuningProgress):
         if "validation_loss" in row:
             scores = show_scores(row["validation_loss"], row["validation_accuracy"])
             parts.append(f"validation {scores}")
+        parts += [f"{key} {show_value(value)}" for key, value in row.items() if key not in OWN]
         parts.append(f"{row['images_per_second']:,.0f} images/s, {row['seconds']:.1f} s")
         self.note(f"epoch {row['epoch']}/{self.epochs}: {'; '.join(parts)}")
 

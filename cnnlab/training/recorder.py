@@ -4,8 +4,6 @@ A checkpoint and metrics.csv both hold the whole history. Written after each of 
 cost n² rows. So a quick epoch's checkpoint waits in memory, and a later one takes its place.
 """
 
-import csv
-import io
 import json
 import math
 import time
@@ -13,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cnnlab.config import Config
-from cnnlab.support.errors import HeldFileError, RunError, as_command
+from cnnlab.support.errors import HeldFileError, InputError, RunError, as_command
 from cnnlab.support.files import remove, write_atomically
 from cnnlab.support.log import warn
+from cnnlab.support.text import csv_line
 from cnnlab.training import best_model, checkpoint, run_folder
-from cnnlab.training.history import Row
+from cnnlab.training.history import Row, columns_of
 from cnnlab.training.listener import Listener
 from cnnlab.training.loop import Loop
 from cnnlab.training.run_folder import CONFIG, METRICS, REPORT, RESULT
@@ -59,6 +58,9 @@ class Recorder(Listener):
         self._save(is_best=False)
 
     def epoch_ends(self, row: Row) -> None:
+        for key, value in row.items():
+            if not (isinstance(key, str) and isinstance(value, int | float | str | None)):
+                raise InputError(f"a run can save only numbers and text, not the column {key!r}.")
         if is_best := _validation_loss(row) < self.lowest_loss:
             self.lowest_loss, self.best = _validation_loss(row), None
             self.loop.best_checksum = best_model.checksum(self.loop.core.weights())
@@ -125,12 +127,11 @@ class Recorder(Listener):
     def _write_metrics(self, history: list[Row]) -> None:
         if not history:
             return
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(history[-1]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(history)
+        columns = columns_of(history)
+        lines = [columns, *([row.get(key) for key in columns] for row in history)]
+        text = "".join(f"{csv_line(line)}\n" for line in lines)
         try:
-            write_atomically(self.folder / METRICS, text.getvalue().encode())
+            write_atomically(self.folder / METRICS, text.encode())
             self.held.discard(METRICS)
         except HeldFileError as error:
             self._go_on_without(METRICS, error)

@@ -16,11 +16,11 @@ from cnnlab.config import HEADER, Config, Places, Source, load_config
 from cnnlab.config.earlier import EARLIER
 from cnnlab.config.model_section import head_of
 from cnnlab.config.reader import read_content, read_file
-from cnnlab.support.errors import Error, InputError, RunError
+from cnnlab.support.errors import Error, InputError, RunError, worded
 from cnnlab.support.files import remove_partials
 from cnnlab.support.log import warn
 from cnnlab.training import best_model, checkpoint
-from cnnlab.training.history import Row
+from cnnlab.training.history import OWN, Row
 from cnnlab.training.loop import Loop
 from cnnlab.weights.model_file import BEST, LAST, reading
 
@@ -57,8 +57,12 @@ def claim(output: Path | None, name: str) -> Path:
             return output
     raise InputError(
         f"{output}: holds a run or a {CONFIG} already, which is never overwritten. "
-        "Choose another --output"
-        + (", or continue that run with --resume." if (output / LAST).exists() else ".")
+        f"Choose another {worded('--output', 'output')}"
+        + (
+            f", or continue that run with {worded('--resume', 'resume=True')}."
+            if (output / LAST).exists()
+            else "."
+        )
     )
 
 
@@ -178,7 +182,7 @@ def require_room(folder: Path) -> None:
     if files := _files_in_the_way(folder):
         raise InputError(
             f"{files[0]}: is there already, and the run's report would replace it. "
-            "Move it away, or give the run another folder with --output."
+            f"Move it away, or give the run another folder with {worded('--output', 'output')}."
         )
 
 
@@ -217,7 +221,13 @@ def read_history(folder: Path) -> list[Row]:
 
 
 def _as_numbers(row: dict[str, str]) -> Row:
-    numbers = {key: float(value) if value else None for key, value in row.items()}
+    numbers: Row = {
+        key: float(value) if value else None for key, value in row.items() if key in OWN
+    }
+    for key in (key for key in row if key not in OWN):  # a callback's column may hold text
+        numbers[key] = row[key] or None
+        with suppress(ValueError):
+            numbers[key] = float(row[key])
     return numbers | {"epoch": int(row["epoch"]), "loss": float(row["loss"])}
 
 

@@ -47,6 +47,7 @@ class Step:
         self.meter = LossMeter(core.loss, self.ops, self.loss_scale)
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
         self.replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
+        self.replays &= core.loss.built_in or core.loss.capturable  # or their own loss does
         # A recorded step reads the memory of its data set, so it must not outlive that set.
         self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
 

@@ -34,7 +34,11 @@ class EventLog(Listener):
         from tensorboardX.proto.summary_pb2 import Summary
 
         scores = {name: value for name, value in row.items() if name != "epoch"}
-        values = [Summary.Value(tag=n, simple_value=v) for n, v in scores.items() if v is not None]
+        values = [
+            Summary.Value(tag=n, simple_value=v)
+            for n, v in scores.items()
+            if isinstance(v, int | float)
+        ]
         event = Event(wall_time=time.time(), step=row["epoch"], summary=Summary(value=values))
         try:
             if self.writer is None:

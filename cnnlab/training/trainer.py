@@ -1,24 +1,42 @@
 """`Trainer`, as users call it. It checks what it is given, and loop.py does the work."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from numbers import Real
 from typing import Any, Literal, NoReturn
 
 from numpy.typing import ArrayLike
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.config.schema import Training
-from cnnlab.model import Model, core_of
+from cnnlab.data.dataset import Split
+from cnnlab.data.source import hold_out
+from cnnlab.model import Model, core_of, front_of
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Schedule
-from cnnlab.support.errors import InputError
-from cnnlab.support.options import Count, Flag, checked
+from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.log import is_watched
+from cnnlab.support.options import Count, Flag, NonNegative, Share, checked
+from cnnlab.training import rate_search
+from cnnlab.training.callbacks import AnyCallback, Callbacks
 from cnnlab.training.history import History
+from cnnlab.training.keeping import KeepBest
 from cnnlab.training.loop import Loop
-from cnnlab.training.progress import TuningProgress
+from cnnlab.training.progress import Progress, TuningProgress
 
 
 class Trainer:
-    """Trains a model in place. The keyword arguments are the config keys of the same names."""
+    """Trains a model in place. Most keyword arguments are the config keys of the same names.
+
+    trainer = cnnlab.Trainer(model, "adam", schedule="cosine", total_epochs=10, keep_best=True)
+    history = trainer.fit(x, y, epochs=10, validation=0.1)
+
+    total_epochs   what the schedule spans, however many calls of `fit` they take
+    keep_best      `fit` ends with the weights of the lowest validation loss
+    progress       a bar and a line for each epoch; by default only in a terminal or a notebook
+    """
 
     def __init__(
         self,
@@ -34,7 +52,12 @@ class Trainer:
         tolerance: float | None = None,
         patience: int | None = None,
         drop_last: bool = False,
+        total_epochs: int | None = None,
+        keep_best: bool = False,
+        progress: bool | None = None,
     ) -> None:
+        if not isinstance(model, Model):
+            raise InputError("model must be a cnnlab.Model.")
         self.model = model
         self._loop = Loop(
             core_of(model),
@@ -44,7 +67,10 @@ class Trainer:
             Training(1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last),
             checked("shuffle", Flag, shuffle),
         )
-        self._loop.listeners.append(TuningProgress())
+        self._loop.total_epochs = checked("total_epochs", Count | None, total_epochs)
+        self._keeper = KeepBest(core_of(model)) if checked("keep_best", Flag, keep_best) else None
+        self._progress = checked("progress", Flag | None, progress)
+        self._busy = False
 
     @property
     def history(self) -> History:
@@ -55,27 +81,140 @@ class Trainer:
     def history(self, rows: History) -> None:
         self._loop.history = rows
 
+    @property
+    def steps(self) -> int:
+        """The updates so far."""
+        return self._loop.steps_done
+
+    @property
+    def loss(self) -> float | None:
+        """The mean loss of the current epoch so far. Reading it makes a GPU's host wait."""
+        meter = self._loop.step.meter
+        return meter.read()[0] if meter.samples else None
+
     def fit(
         self,
         x: ArrayLike,
         y: ArrayLike,
         epochs: int = 1,
-        validation: tuple[ArrayLike, ArrayLike] | None = None,
+        validation: tuple[ArrayLike, ArrayLike] | float | None = None,
+        *,
+        callbacks: Iterable[AnyCallback] = (),
     ) -> History:
         """Trains for up to `epochs` more epochs, and returns the history: a dict for every epoch.
 
-        The schedule spans all the epochs so far, those of earlier calls too.
+        history = trainer.fit(x, y, epochs=5, validation=0.1, callbacks=[log])
+
+        `validation` is a pair (x, y), or the share of the samples to hold out. A callback is a
+        `cnnlab.Callback`, or a function of (trainer, row) that is called after each epoch.
         """
-        core, epochs = self._loop.core, checked("epochs", Count, epochs)
-        train, held_out = core.checked_samples(x, y), None
-        self._loop.prepare_for(train.y, validation is not None)
-        core.preprocessing.learn_range(train.x)
-        if validation is not None:
-            if not isinstance(validation, tuple | list) or len(validation) != 2:
-                raise InputError("validation must be a pair of arrays: (x, y).")
-            held_out = core.checked_samples(*validation, "validation")
-        self._loop.run(train, epochs, held_out)
+        loop, epochs = self._loop, checked("epochs", Count, epochs)
+        with self._training():
+            self._check_length(epochs)
+            train, held_out = self._samples(x, y, validation)
+            shown = is_watched() if self._progress is None else self._progress
+            last = loop.total_epochs or len(loop.history) + epochs
+            progress = Progress(last, False) if shown else TuningProgress(self._progress is False)
+            kept = [self._keeper] if self._keeper else []
+            loop.listeners = [*kept, Callbacks(self, callbacks), progress]
+            for keeper in kept:
+                keeper.put_last()
+            try:
+                loop.run(train, epochs, held_out)
+            finally:
+                progress.close()
+            for keeper in kept:
+                keeper.put_best()
         return History(dict(row) for row in self.history)
+
+    def step(self, x: ArrayLike, y: ArrayLike, *, lr: float | None = None) -> float:
+        """One whole training step on this batch, for a loop of your own. It returns the loss.
+
+        for start in range(0, len(x), 32):
+            loss = trainer.step(x[start : start + 32], y[start : start + 32])
+
+        It follows no schedule. The rate is `lr`, or else the optimizer's.
+        """
+        loop, lr = self._loop, checked("lr", NonNegative | None, lr)
+        with self._training():
+            batch = loop.core.checked_samples(x, y)
+            if getattr(loop.core.loss, "class_weights", None) == "balanced":
+                raise InputError("one batch cannot balance the classes. List the class_weights.")
+            loop.core.preprocessing.learn_range(batch.x)
+            if self._keeper:
+                self._keeper.put_last()
+            loss = loop.single_step(batch, lr)
+        if not math.isfinite(loss):
+            raise RunError(f"the loss became NaN or infinite at step {self.steps}. Lower lr.")
+        return loss
+
+    def find_lr(self, x: ArrayLike, y: ArrayLike) -> rate_search.RateSearch:
+        """Trains a copy of the model for up to 120 steps, at ever higher rates.
+
+        search = trainer.find_lr(x, y)
+        search.suggestion, search.plot()
+        """
+        samples = self._loop.core.checked_samples(x, y)
+        trial = self._loop.like_it(core_of(deepcopy(self.model)))
+        trial.core.fit_loss(samples.y)
+        size = trial.step_size(len(samples.y))
+        return rate_search.search(trial.single_step, samples, size, trial.core.seed)
+
+    def stop(self) -> None:
+        """For a callback: `fit` ends now. An epoch that is under way still gets its row."""
+        self._loop.stopping = True
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a Trainer cannot be copied. Copy its model, or resume a run's folder.")
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        if self._busy:
+            raise InputError("a callback cannot call fit or step on the trainer that calls it.")
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
+
+    def _check_length(self, epochs: int) -> None:
+        loop, done = self._loop, len(self.history)
+        if loop.total_epochs and done + epochs > loop.total_epochs:
+            raise InputError(
+                f"{done} epochs are done, and {epochs} more would pass total_epochs="
+                f"{loop.total_epochs}. Ask for fewer, or make a new Trainer."
+            )
+        if done and not loop.total_epochs and loop.schedule.needs_length:
+            loop.core.warn_once(
+                "schedule",
+                f"the {loop.schedule.kind} schedule ran its course in the last fit, so this one "
+                "gets only its tail. Give Trainer total_epochs to spread it over several calls.",
+            )
+
+    def _samples(self, x: ArrayLike, y: ArrayLike, validation: Any) -> tuple[Split, Split | None]:
+        core, held_out = self._loop.core, None
+        train = core.checked_samples(x, y)
+        if isinstance(validation, Real):
+            share = checked("validation", Share, validation)
+            if share:
+                train, held_out = hold_out(train, share, core.seed, are_classes=train.y.ndim == 1)
+            validation = None
+        elif not (
+            validation is None or (isinstance(validation, tuple | list) and len(validation) == 2)
+        ):
+            raise InputError("validation must be a pair of arrays, (x, y), or a share such as 0.1.")
+        validating = validation is not None or held_out is not None
+        if self._keeper and not validating:
+            raise InputError("keep_best watches the validation loss, so give fit a validation.")
+        self._loop.prepare_for(train.y, validating)
+        core.preprocessing.learn_range(train.x)
+        if validation is not None:
+            held_out = core.checked_samples(validation[0], validation[1], "validation")
+        return train, held_out
+
+
+def trainer_of(loop: Loop) -> Trainer:
+    """What the callbacks of a run from a config are given. The run itself does the training."""
+    trainer = Trainer.__new__(Trainer)
+    vars(trainer).update(model=front_of(loop.core), _loop=loop, _busy=True)
+    return trainer

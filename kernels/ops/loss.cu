@@ -6,9 +6,12 @@
 #include "loss_scale.cuh"
 #include "rows.cuh"
 
-enum LossKind { CROSS_ENTROPY, BINARY_CROSS_ENTROPY, QUADRATIC };
+enum LossKind { CROSS_ENTROPY, BINARY_CROSS_ENTROPY, QUADRATIC, MSE, MAE };
 
 constexpr int MOST_THREADS = 1024;  // in a block
+
+// A label stands for a one-hot row of targets, or for the target itself if there is just one.
+__device__ inline float target_of(int label, int k, int K) { return K == 1 ? label : label == k; }
 
 // A sample's K outputs z and targets t, and where its gradient goes.
 struct Sample {
@@ -18,7 +21,7 @@ struct Sample {
     int K;
     real* dz;
 
-    __device__ float t(int k) const { return values ? values[k] : K == 1 ? label : label == k; }
+    __device__ float t(int k) const { return values ? values[k] : target_of(label, k, K); }
 };
 
 // Each loss writes scale · ∂loss/∂z, and returns this member's part of the loss.
@@ -53,13 +56,25 @@ __device__ inline float binary_cross_entropy(Sample s, float scale) {
     return loss;
 }
 
-// loss = ½ Σ (z − t)², and ∂loss/∂z = z − t.
-__device__ inline float quadratic(Sample s, float scale) {
+// loss = factor · Σ (z − t)², and ∂loss/∂z = 2 factor · (z − t).
+__device__ inline float squared_errors(Sample s, float scale, float factor) {
     float loss = 0.0f;
     for (int k = member(); k < s.K; k += team_size()) {
         float error = s.z[k] - s.t(k);
-        loss += 0.5f * error * error;
-        s.dz[k] = to_real(scale * error);
+        loss += factor * error * error;
+        s.dz[k] = to_real(scale * (2.0f * factor) * error);
+    }
+    return loss;
+}
+
+// loss = Σ |z − t| / K, and ∂loss/∂z = sign(z − t) / K.
+__device__ inline float absolute_errors(Sample s, float scale) {
+    float loss = 0.0f;
+    for (int k = member(); k < s.K; k += team_size()) {
+        float error = s.z[k] - s.t(k);
+        float sign = error > 0.0f ? 1.0f : error < 0.0f ? -1.0f : error;  // 0 and NaN stay
+        loss += fabsf(error) / s.K;
+        s.dz[k] = to_real(scale * sign / s.K);
     }
     return loss;
 }
@@ -69,7 +84,9 @@ __device__ inline float loss_of(
     switch (kind) {
         case CROSS_ENTROPY: return cross_entropy(s, largest, scale, smoothing, c);
         case BINARY_CROSS_ENTROPY: return binary_cross_entropy(s, scale);
-        case QUADRATIC: return quadratic(s, scale);
+        case QUADRATIC: return squared_errors(s, scale, 0.5f);
+        case MSE: return squared_errors(s, scale, 1.0f / s.K);
+        case MAE: return absolute_errors(s, scale);
     }
     no_such_case();
 }
@@ -79,7 +96,8 @@ __device__ inline double rightness(Sample s, LossKind kind, int choice) {
     bool yes_or_no = s.K == 1 || (kind == BINARY_CROSS_ENTROPY && s.values);
     if (!yes_or_no) return choice == (s.values ? first_largest(s.values, s.K).index : s.label);
 
-    float threshold = kind == QUADRATIC ? 0.5f : 0.0f, right = 0.0f;
+    bool logits = kind == CROSS_ENTROPY || kind == BINARY_CROSS_ENTROPY;
+    float threshold = logits ? 0.0f : 0.5f, right = 0.0f;
     for (int k = member(); k < s.K; k += team_size())
         right += (s.z[k] > threshold) == (s.t(k) > 0.5f);
     return (double)sum_across_team(right) / s.K;
@@ -119,21 +137,20 @@ __device__ inline void record(Score score, double* totals, const Tick* clock) {
     if (!finite && totals[2] == 0) totals[2] = clock->step;
 }
 
+// Calls formula(n, sample, its largest output) for each sample, and adds up the scores.
+//
 // The targets are either `labels` (N,) or `values` (N, K). Several blocks cannot all add to the
 // totals, so they leave their sums in scores (gridDim.x, 2).
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) loss(
-    LossKind kind, const real* __restrict__ outputs, MAY_BE_NULL const int* __restrict__ labels,
-    MAY_BE_NULL const float* __restrict__ values,
-    MAY_BE_NULL const float* __restrict__ class_weights, real* __restrict__ gradient,
-    MAY_BE_NULL double* scores, double* totals, const Tick* clock,
-    MAY_BE_NULL const float* loss_scale, float scale, float smoothing, int N, int K) {
-    scale *= factor_of(loss_scale);
+template <class Formula>
+__device__ __forceinline__ void score_samples(
+    Formula formula, LossKind kind, const real* outputs, const int* labels, const float* values,
+    real* gradient, double* scores, double* totals, const Tick* clock, int N, int K) {
     Score score{};
     for (int n = my_row(); n < N; n += gridDim.x * blockDim.y) {
         Sample s{{outputs + n * K}, values ? values + n * K : nullptr, labels ? labels[n] : 0, K,
                  gradient + n * K};
         Largest top = first_largest(s.z, K);
-        score.loss += loss_of(kind, s, top.value, scale, smoothing, class_weights);
+        score.loss += formula(n, s, top.value);
         double right = rightness(s, kind, top.index);
         if (member() == 0) score.right += right;
     }
@@ -142,6 +159,43 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) loss(
     if (!scores) return record(score, totals, clock);
     scores[2 * blockIdx.x] = score.loss;
     scores[2 * blockIdx.x + 1] = score.right;
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) loss(
+    LossKind kind, MAY_BE_NULL const float* __restrict__ class_weights, float smoothing,
+    const real* __restrict__ outputs, MAY_BE_NULL const int* __restrict__ labels,
+    MAY_BE_NULL const float* __restrict__ values, real* __restrict__ gradient,
+    MAY_BE_NULL double* scores, double* totals, const Tick* clock,
+    MAY_BE_NULL const float* loss_scale, float scale, int N, int K) {
+    scale *= factor_of(loss_scale);
+    auto formula = [&](int, Sample s, float largest) {
+        return loss_of(kind, s, largest, scale, smoothing, class_weights);
+    };
+    score_samples(formula, kind, outputs, labels, values, gradient, scores, totals, clock, N, K);
+}
+
+// A user's own code has computed the losses (N,) and their gradients (N, K), in float32. Scaling
+// those before they are rounded is what keeps a small one from vanishing in fp16.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) own_loss(
+    const float* __restrict__ own_losses, const float* __restrict__ own_gradient,
+    const real* __restrict__ outputs, MAY_BE_NULL const int* __restrict__ labels,
+    MAY_BE_NULL const float* __restrict__ values, real* __restrict__ gradient,
+    MAY_BE_NULL double* scores, double* totals, const Tick* clock,
+    MAY_BE_NULL const float* loss_scale, float scale, int N, int K) {
+    scale *= factor_of(loss_scale);
+    auto copy = [&](int n, Sample s, float) {
+        for (int k = member(); k < K; k += team_size())
+            s.dz[k] = to_real(scale * own_gradient[n * K + k]);
+        return member() == 0 ? own_losses[n] : 0.0f;
+    };
+    score_samples(copy, QUADRATIC, outputs, labels, values, gradient, scores, totals, clock, N, K);
+}
+
+// The targets (N, K) that the labels (N,) stand for. count = N · K.
+extern "C" __global__ void target_values(
+    const int* __restrict__ labels, float* __restrict__ values, int K, int count) {
+    int i = thread_index();
+    if (i < count) values[i] = target_of(labels[i / K], i % K, K);
 }
 
 // For one block, after a loss that took `parts` blocks.

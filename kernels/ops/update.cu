@@ -97,6 +97,29 @@ extern "C" __global__ void adam(
     store_four(square, count, v);
 }
 
+// g ← g + decay · w;  s ← α s + (1 − α) g²;  v ← momentum · v + g / (√s + eps);  w ← w − lr · v,
+// where rate = 1 − α.
+extern "C" __global__ void rmsprop(
+    float* __restrict__ weights, MAY_BE_NULL real* __restrict__ mirror,
+    const float* __restrict__ gradients, float* __restrict__ square,
+    MAY_BE_NULL float* __restrict__ velocity, const Segment* __restrict__ table, int segments,
+    const Tick* __restrict__ clock, MAY_BE_NULL const float* __restrict__ loss_scale, float rate,
+    float eps, float momentum, int count) {
+    float unscale = unscale_of(loss_scale), lr = clock->lr;
+    if (unscale == 0.0f) return;
+    Four w = load_four(weights, count), g = load_four(gradients, count);
+    Four s = load_four(square, count), v = velocity ? load_four(velocity, count) : Four{};
+    for_my_weights(table, segments, [&](int j, Segment segment) {
+        g[j] = unscale * g[j] + segment.weight_decay * w[j];
+        s[j] = (1.0f - rate) * s[j] + rate * g[j] * g[j];
+        v[j] = momentum * v[j] + g[j] / (sqrtf(s[j]) + eps);
+        w[j] -= lr * segment.lr_factor * v[j];
+    });
+    store_weights(weights, mirror, count, w);
+    store_four(square, count, s);
+    if (velocity) store_four(velocity, count, v);
+}
+
 // Clipping sees the gradients as one long column. First stage: partial (gridDim.y,) gets Σ g².
 // It is summed in float64, because the square of a gradient that needs clipping may overflow.
 extern "C" __global__ void sum_of_squares(

@@ -5,9 +5,9 @@ import pytest
 
 from cnnlab.backends.types import Tick
 from tests import oracle
-from tests.backends.bench import shape_name
+from tests.backends.bench import differentiate, shape_name
 
-KINDS = ["cross_entropy", "binary_cross_entropy", "quadratic"]
+KINDS = ["cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"]
 SHAPES = [(1, 2), (7, 4), (128, 10), (5, 33), (1031, 3), (3, 1000)]
 SCALE = 0.37
 
@@ -44,7 +44,7 @@ def right_answers(kind, outputs, targets):
     classes = outputs.shape[1]
     t = as_values(targets, classes)
     if classes == 1 or (kind == "binary_cross_entropy" and targets.ndim == 2):
-        threshold = 0.5 if kind == "quadratic" else 0
+        threshold = 0 if kind.endswith("cross_entropy") else 0.5
         return np.sum((outputs > threshold) == (t > 0.5)) / classes
     return np.sum(outputs.argmax(axis=1) == t.argmax(axis=1))
 
@@ -65,7 +65,7 @@ def test_loss_gradient_and_totals(bench, kind, form, shape):
 
 
 @pytest.mark.parametrize("form", ["labels", "values"])
-@pytest.mark.parametrize("kind", ["binary_cross_entropy", "quadratic"])
+@pytest.mark.parametrize("kind", KINDS[1:])
 def test_a_single_output_is_a_yes_or_no(bench, kind, form):
     check_loss(bench, kind, bench.normal(101, 1), random_targets(bench, form, 101, 1))
 
@@ -78,6 +78,37 @@ def test_label_smoothing_and_class_weights(bench, form, smoothing, weighted):
         options["class_weights"] = np.array([0.5, 2, 0, 1, 3.25])
     targets = random_targets(bench, form, 19, 5)
     check_loss(bench, "cross_entropy", bench.normal(19, 5), targets, **options)
+
+
+def test_the_absolute_error_has_no_slope_at_0_and_passes_nan_on(bench):
+    gradient, _ = run_loss(bench, "mae", np.array([[1, np.nan, 3, -1]]), np.ones((1, 4)))
+    bench.check(gradient, SCALE / 4 * np.array([[0, np.nan, 1, -1]]))
+
+
+@pytest.mark.parametrize(("kind", "function"), [("mse", "mse_loss"), ("mae", "l1_loss")])
+def test_the_oracles_mean_errors_are_pytorchs(torch, kind, function):
+    z, t = np.random.default_rng(0).standard_normal((2, 9, 4))
+    z[0] = t[0]
+    mean = getattr(torch.nn.functional, function)
+    theirs = differentiate(torch, lambda z: len(z) * mean(z, torch.tensor(t)), [z], 1.0)
+    for ours, expected in zip(oracle.loss(kind, z, t), theirs, strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(9, 1), (5, 33), (17, 1000)], ids=shape_name)
+@pytest.mark.parametrize("form", ["labels", "values"])
+def test_a_users_own_loss_is_scaled_and_recorded(backend, bench, form, shape):
+    outputs, targets = bench.normal(*shape), random_targets(bench, form, *shape)
+    bench.check_exactly(
+        backend.target_values(bench.input(targets), shape[1]), as_values(targets, shape[1])
+    )
+    losses, gradient = bench.normal(shape[0], mean=3), bench.normal(*shape)
+    totals, clock = backend.zeros((3,), np.float64), backend.clock(Tick())
+    given = backend.xp.asarray(losses), backend.xp.asarray(np.asfortranarray(gradient))
+    arrays = bench.input(outputs), bench.input(targets)
+    bench.check(backend.own_loss(*given, *arrays, SCALE, totals, clock), SCALE * gradient)
+    expected = [losses.sum(), right_answers("quadratic", outputs, targets), 0]
+    assert backend.download(totals) == pytest.approx(expected, rel=bench.tolerance)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cnnlab import optim
 from cnnlab.backends.types import Segment, Tick
 from tests import oracle
 
@@ -28,6 +29,10 @@ SGD_OPTIONS = {
     "plain": {"momentum": 0.0, "nesterov": False},
     "momentum": {"momentum": 0.9, "nesterov": False},
     "nesterov": {"momentum": 0.8, "nesterov": True},
+}
+RMSPROP_OPTIONS = {
+    "defaults": {"alpha": 0.99, "eps": 1e-8, "momentum": 0.0},
+    "momentum": {"alpha": 0.8, "eps": 0.1, "momentum": 0.9},
 }
 ADAM_OPTIONS = {
     "defaults": {"betas": (0.9, 0.999), "eps": 1e-8},
@@ -82,6 +87,31 @@ def test_sgd_follows_the_oracle(backend, bench, options, layout):
 @pytest.mark.parametrize("decoupled", [False, True], ids=["adam", "adamw"])
 def test_adam_follows_the_oracle(backend, bench, decoupled, options, layout):
     follow_adam(backend, bench, LAYOUTS[layout], ADAM_OPTIONS[options], decoupled)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", RMSPROP_OPTIONS)
+def test_rmsprop_follows_the_oracle(backend, bench, name, layout):
+    (size, segments), options = LAYOUTS[layout], RMSPROP_OPTIONS[name]
+    square = bench.state(np.zeros(size))
+    velocity = bench.state(np.zeros(size)) if options["momentum"] else None
+
+    def update(weights, gradients, clock):
+        backend.rmsprop(weights, gradients, square, velocity, segments, clock, **options)
+
+    follow(bench, LAYOUTS[layout], oracle.rmsprop, options, update)
+
+
+@pytest.mark.parametrize("options", [{}, RMSPROP_OPTIONS["momentum"] | {"weight_decay": 0.3}])
+def test_the_oracles_rmsprop_and_the_defaults_are_pytorchs(torch, options):
+    w, *gradients = np.random.default_rng(0).standard_normal((11, 30))
+    theirs, state, ours = torch.tensor(w), {}, optim.RMSprop(**options)
+    optimizer = torch.optim.RMSprop([theirs], **options)
+    for g in gradients:
+        theirs.grad = torch.tensor(g)
+        optimizer.step()
+        oracle.rmsprop(w, g, state, ours.lr, ours.weight_decay, ours.alpha, ours.eps, ours.momentum)
+    np.testing.assert_allclose(w, theirs.numpy(), rtol=1e-12)
 
 
 @pytest.mark.parametrize("layout", [LONG, MANY], ids=["long", "many"])

@@ -173,6 +173,9 @@ class CudaBackend(Backend):
     clip = _with_gpu(update.clip)
     sgd = _with_gpu(update.sgd)
     adam = _with_gpu(update.adam)
+    rmsprop = _with_gpu(update.rmsprop)
     muon = _with_gpu(muon.muon)
 
+    target_values = _with_gpu(loss.target_values)
+    own_loss = _with_gpu(loss.own_loss)
     loss = _with_gpu(loss.loss)

@@ -99,10 +99,15 @@ class NumpyBackend(Backend):
     concat = staticmethod(branches.concat)
     split = staticmethod(branches.split)
 
+    def target_values(self, targets: np.ndarray, classes: int) -> np.ndarray:
+        return loss.target_values(targets, classes, self.dtype)
+
+    own_loss = staticmethod(loss.own_loss)
     loss = staticmethod(loss.loss)
 
     blend = staticmethod(update.blend)
     clip = staticmethod(update.clip)
     sgd = staticmethod(update.sgd)
     adam = staticmethod(update.adam)
+    rmsprop = staticmethod(update.rmsprop)
     muon = staticmethod(muon.muon)

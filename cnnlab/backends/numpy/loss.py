@@ -1,4 +1,4 @@
-"""The losses. Each function returns the samples' losses (N,) and their gradients (N, K)."""
+"""The losses. Each formula returns the samples' losses (N,) and their gradients (N, K)."""
 
 from typing import assert_never
 
@@ -19,7 +19,7 @@ def loss(
     class_weights: np.ndarray | None = None,
     loss_scale: None = None,
 ) -> np.ndarray:
-    t = _as_values(targets, outputs)
+    t = target_values(targets, outputs.shape[1], outputs.dtype)
     match kind:
         case "cross_entropy":
             losses, gradient = _cross_entropy(outputs, t, smoothing, class_weights)
@@ -27,26 +27,50 @@ def loss(
             losses, gradient = _binary_cross_entropy(outputs, t)
         case "quadratic":
             losses, gradient = _quadratic(outputs, t)
+        case "mse":
+            losses, gradient = _mse(outputs, t)
+        case "mae":
+            losses, gradient = _mae(outputs, t)
         case _:
             assert_never(kind)
+    _record(losses, _rightness(kind, outputs, targets), totals, clock)
+    return gradient * scale
 
+
+def own_loss(
+    losses: np.ndarray,
+    gradient: np.ndarray,
+    outputs: np.ndarray,
+    targets: np.ndarray,
+    scale: float,
+    totals: np.ndarray,
+    clock: Tick,
+    loss_scale: None = None,
+) -> np.ndarray:
+    _record(losses, _rightness("quadratic", outputs, targets), totals, clock)
+    return np.ascontiguousarray(gradient, outputs.dtype) * scale
+
+
+def target_values(targets: np.ndarray, classes: int, dtype: np.dtype) -> np.ndarray:
+    if targets.ndim == 2:
+        return targets
+    labels = targets[:, None]
+    return (labels if classes == 1 else labels == np.arange(classes)).astype(dtype)
+
+
+def _rightness(kind: LossKind, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """1 or 0 for a choice among classes; for separate yes-or-no answers, the share that's right."""
     if outputs.shape[1] == 1 or (kind == "binary_cross_entropy" and targets.ndim == 2):
-        threshold = 0.5 if kind == "quadratic" else 0.0
-        right = ((outputs > threshold) == (t > 0.5)).mean(axis=1)
-    else:
-        right = outputs.argmax(axis=1) == t.argmax(axis=1)
+        threshold = 0.0 if kind in ("cross_entropy", "binary_cross_entropy") else 0.5
+        return ((outputs > threshold) == (targets.reshape(outputs.shape) > 0.5)).mean(axis=1)
+    return outputs.argmax(axis=1) == (targets if targets.ndim == 1 else targets.argmax(axis=1))
+
+
+def _record(losses: np.ndarray, right: np.ndarray, totals: np.ndarray, clock: Tick) -> None:
     total = losses.sum(dtype=np.float64)
     totals[:2] += total, right.sum()
     if not np.isfinite(total) and totals[2] == 0:
         totals[2] = clock.step
-    return gradient * scale
-
-
-def _as_values(targets: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    if targets.ndim == 2:
-        return targets
-    labels, classes = targets[:, None], outputs.shape[1]
-    return (labels if classes == 1 else labels == np.arange(classes)).astype(outputs.dtype)
 
 
 def _cross_entropy(
@@ -69,3 +93,13 @@ def _binary_cross_entropy(logits: np.ndarray, t: np.ndarray) -> tuple[np.ndarray
 def _quadratic(outputs: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     error = outputs - t
     return 0.5 * (error * error).sum(axis=1), error
+
+
+def _mse(outputs: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    error = outputs - t
+    return (error * error).mean(axis=1), 2 * error / t.shape[1]
+
+
+def _mae(outputs: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    error = outputs - t
+    return np.abs(error).mean(axis=1), np.sign(error) / t.shape[1]

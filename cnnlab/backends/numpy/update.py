@@ -93,6 +93,37 @@ def adam(
     flush_now_and_then([weights, mean, square], segments, clock)
 
 
+def rmsprop(
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    square: np.ndarray,
+    velocity: np.ndarray | None,
+    segments: Sequence[Segment],
+    clock: Tick,
+    alpha: float,
+    eps: float,
+    momentum: float,
+    loss_scale: None = None,
+) -> None:
+    def work(some: slice, lr: float, decay: float) -> None:
+        w, s, step = weights[some], square[some], scratch.empty_like(weights[some])
+        g = _with_decay(gradients[some], w, decay)
+        s *= alpha
+        s += np.multiply(np.multiply(g, 1 - alpha, out=step), g, out=step)
+        np.sqrt(s, out=step)
+        step += eps
+        direction = np.divide(g, step, out=step)
+        if velocity is not None:
+            direction = velocity[some]
+            direction *= momentum
+            direction += step
+        w -= np.multiply(direction, lr, out=step)
+
+    _each_slice(work, segments, clock)
+    averages = [square] if velocity is None else [square, velocity]
+    flush_now_and_then([weights, *averages], segments, clock)
+
+
 def flush_now_and_then(arrays: list[np.ndarray], segments: Sequence[Segment], clock: Tick) -> None:
     """Sets subnormal numbers to 0, since many processors are far slower with them.
 

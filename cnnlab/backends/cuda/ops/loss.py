@@ -1,5 +1,7 @@
 """The loss, its gradient and the running totals (kernels/ops/loss.cu)."""
 
+from typing import Any
+
 import numpy as np
 
 from cnnlab.backends.cuda.runtime.array import DeviceArray
@@ -23,6 +25,51 @@ def loss(
     class_weights: DeviceArray | None = None,
     loss_scale: DeviceArray | None = None,
 ) -> DeviceArray:
+    formula = (kind, class_weights, smoothing)
+    return _score(gpu, "loss.loss", formula, outputs, targets, scale, totals, clock, loss_scale)
+
+
+def own_loss(
+    gpu: Gpu,
+    losses: Any,
+    gradient: Any,
+    outputs: DeviceArray,
+    targets: DeviceArray,
+    scale: float,
+    totals: DeviceArray,
+    clock: DeviceArray,
+    loss_scale: DeviceArray | None = None,
+) -> DeviceArray:
+    given = (as_floats(gpu, losses), as_floats(gpu, gradient))
+    return _score(gpu, "loss.own_loss", given, outputs, targets, scale, totals, clock, loss_scale)
+
+
+def as_floats(gpu: Gpu, values: Any) -> DeviceArray:
+    """Any `xp` array as float32, for a kernel to read. It may share the memory."""
+    memory = gpu.device.borrow(gpu.device.xp.ascontiguousarray(values, gpu.dtype))
+    return DeviceArray(memory.ptr, values.shape, gpu.dtype, memory)
+
+
+def target_values(gpu: Gpu, targets: DeviceArray, classes: int) -> DeviceArray:
+    if targets.ndim == 2:
+        return targets
+    values = gpu.empty((len(targets), classes))
+    gpu.launch("loss.target_values", per_value(values.size), targets, values, classes, values.size)
+    return values
+
+
+def _score(
+    gpu: Gpu,
+    kernel: str,
+    first_arguments: tuple[Any, ...],
+    outputs: DeviceArray,
+    targets: DeviceArray,
+    scale: float,
+    totals: DeviceArray,
+    clock: DeviceArray,
+    loss_scale: DeviceArray | None,
+) -> DeviceArray:
+    """Launches either kernel. They differ only in their first arguments."""
     samples, classes = outputs.shape
     labels, values = (targets, None) if targets.ndim == 1 else (None, targets)
     gradient = gpu.empty_real(outputs.shape)
@@ -32,9 +79,8 @@ def loss(
         grid = per_row(samples)
         scores = gpu.empty((grid.blocks[0], 2), np.float64)
 
-    arrays = (outputs, labels, values, class_weights, gradient, scores, totals, clock)
-    settings = (loss_scale, scale, smoothing, samples, classes)
-    gpu.launch("loss.loss", grid, kind, *arrays, *settings)
+    arrays = (outputs, labels, values, gradient, scores, totals, clock, loss_scale)
+    gpu.launch(kernel, grid, *first_arguments, *arrays, scale, samples, classes)
     if scores is not None:
         gpu.launch("loss.add_to_totals", per_value(BLOCK), scores, totals, clock, len(scores))
     return gradient

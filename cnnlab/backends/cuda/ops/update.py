@@ -52,6 +52,23 @@ def adam(
     _update(gpu, "adam", (weights, gradients, mean, square), segments, clock, loss_scale, *settings)
 
 
+def rmsprop(
+    gpu: Gpu,
+    weights: DeviceArray,
+    gradients: DeviceArray,
+    square: DeviceArray,
+    velocity: DeviceArray | None,
+    segments: Sequence[Segment],
+    clock: DeviceArray,
+    alpha: float,
+    eps: float,
+    momentum: float,
+    loss_scale: DeviceArray | None = None,
+) -> None:
+    arrays = weights, gradients, square, velocity
+    _update(gpu, "rmsprop", arrays, segments, clock, loss_scale, 1 - alpha, eps, momentum)
+
+
 def _update(
     gpu: Gpu,
     optimizer: str,

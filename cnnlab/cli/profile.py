@@ -1,0 +1,81 @@
+"""cnnlab profile"""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from cnnlab.backends.augmentation import Augment
+from cnnlab.checks import stopwatch
+from cnnlab.checks.profiling import Block, Pass, profile
+from cnnlab.cli.arguments import config_of, overrides
+from cnnlab.config import load_config
+from cnnlab.model import Model, core_of
+from cnnlab.support.errors import InputError
+from cnnlab.support.log import warn
+from cnnlab.support.tables import table
+
+HEADER = ("block", "output", "forward ms", "GFLOP/s", "backward ms", "GFLOP/s", "share")
+DIRECTIONS = ("forward", "backward")
+
+
+def run(arguments: Namespace) -> None:
+    config, places = load_config(config_of(arguments), overrides(arguments))
+    if (batch_size := config.train.batch_size) == "full":
+        raise InputError("the batch size is 'full', but profile reads no data. Add --batch-size N.")
+    core = core_of(Model.from_config(config_of(arguments), overrides(arguments)))
+    print(f"backend: {core.backend_note}; batches of {batch_size:,}", file=sys.stderr)
+    with places.blame():
+        blocks = profile(core, batch_size, config.data.augment if config.data else Augment())
+    if stopwatch.is_emulated(core.ops):
+        warn("note: this card is a stand-in, which says nothing about speed, so nothing is timed")
+    if once := [block for block in blocks if not block.training]:
+        last = once[-1].layers[-1].name
+        warn(f"note: the blocks up to {last} run once for each sample, and not in every epoch")
+
+    rows, total = [_row(block) for block in blocks], _passes(blocks)
+    if arguments.json:
+        how = {"backend": core.ops.name, "precision": core.ops.precision, "batch_size": batch_size}
+        print(json.dumps({**how, "blocks": rows, "total": total}, indent=2))
+        return
+    cells = [
+        [" + ".join(row["layers"]), "×".join(map(str, row["output_shape"])), *_cells(row, total)]
+        for row in rows
+    ]
+    print(table(HEADER, [*cells, ["total", "", *_cells(total, total)]]))
+
+
+def _row(block: Block) -> dict[str, Any]:
+    names, shape = [layer.name for layer in block.layers], block.layers[-1].output_shape
+    return {"layers": names, "output_shape": list(shape), **_passes([block])}
+
+
+def _passes(blocks: Sequence[Block]) -> dict[str, Any]:
+    return {
+        "forward": _together([block.forward for block in blocks]),
+        "backward": _together([block.backward for block in blocks if block.backward]),
+    }
+
+
+def _together(passes: Sequence[Pass]) -> dict[str, Any] | None:
+    if not passes:
+        return None
+    flops, times = sum(one.flops for one in passes), [one.seconds for one in passes]
+    seconds = None if None in times else sum(filter(None, times))
+    speed = flops / seconds / 1e9 if flops and seconds else None
+    return {"seconds": seconds, "flops": flops, "gflops_per_second": speed}
+
+
+def _cells(row: dict[str, Any], total: dict[str, Any]) -> list[str]:
+    if row["forward"]["seconds"] is None:
+        return ["n/a"] * 5
+    cells = []
+    for one in (row[direction] for direction in DIRECTIONS):
+        cells.append(f"{1000 * one['seconds']:,.3f}" if one else "")
+        cells.append(f"{speed:,.1f}" if (speed := one and one["gflops_per_second"]) else "")
+    return [*cells, f"{_seconds(row) / _seconds(total):.1%}"]
+
+
+def _seconds(row: dict[str, Any]) -> float:
+    return sum(row[direction]["seconds"] for direction in DIRECTIONS if row[direction])

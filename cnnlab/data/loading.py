@@ -1,0 +1,60 @@
+"""`load_data`: a config's data sources, as arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cnnlab.data.dataset import Split
+from cnnlab.data.source import DataSource
+from cnnlab.support.errors import InputError
+from cnnlab.support.files import as_path
+from cnnlab.support.log import warn
+from cnnlab.support.options import Count, Seed, checked
+
+
+@dataclass(frozen=True, repr=False)
+class Data:
+    """Each split is a pair (x, y), or None."""
+
+    train: Split
+    validation: Split | None
+    test: Split | None
+    classes: list[str] | None
+
+    def __repr__(self) -> str:
+        splits = {"train": self.train, "validation": self.validation, "test": self.test}
+        sizes = [f"{name}={split and split.x.shape}" for name, split in splits.items()]
+        return f"Data({', '.join(sizes)}, classes={self.classes})"
+
+
+def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, **keys: Any) -> Data:
+    """A data set in memory, with its pixels as they are stored. `keys` are those of `data`.
+
+    data = cnnlab.load_data("cifar10", classes=["cat", "dog"], validation=0.1)
+    data = cnnlab.load_data("folder", path="photos", input=(64, 64, 3))
+    x, y = data.train
+
+    `input` is the shape that image files are fitted to. `seed` picks the validation split.
+    """
+    source = DataSource.from_mapping({"name": name, **keys})
+    source.path = source.path and str(as_path(source.path).resolve())
+    if source.name == "folder" and input is None:
+        raise InputError("a folder's images need a size, as in input=(64, 64, 3).")
+    if source.augment or not isinstance(source.normalize, bool):
+        warn("warning: load_data neither augments nor normalises. Trainer takes augment.")
+    shape = tuple(checked("input", list[Count] | None, input) or ())
+    dataset = source.divide(source.read(shape), checked("seed", Seed, seed))
+    if shape and dataset.train.x.shape[1:] != shape:
+        raise InputError(
+            f"only image files are fitted to input, and {name} is {dataset.train.x.shape}."
+        )
+    for note in dataset.notes:
+        warn(f"note: {note}")
+
+    def in_memory(split: Split) -> Split:
+        return Split(np.array(split.x), split.y)  # a copy, as a source may keep its own
+
+    validation, test = (split and in_memory(split) for split in (dataset.validation, dataset.test))
+    return Data(in_memory(dataset.train), validation, test, dataset.classes)

@@ -1,0 +1,111 @@
+"""A run for each combination of some values. Under MPI, each run is one rank's."""
+
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from cnnlab.config import Config, Source, load_config
+from cnnlab.config.reader import read_file
+from cnnlab.experiment import fit
+from cnnlab.experiment.grid import Combination
+from cnnlab.model.targets import check_outputs
+from cnnlab.support.cluster import Cluster, alone
+from cnnlab.support.errors import Error, InputError, Interrupted, OptionError
+from cnnlab.support.log import tell, warn
+from cnnlab.training import run_folder
+from cnnlab.training.interruption import Interruption
+from cnnlab.training.run_folder import CONFIG
+
+
+class Sweep:
+    """Making one checks every run's config, and writes nothing."""
+
+    def __init__(self, source: Source, runs: list[Combination], folder: Path) -> None:
+        self.source, self.runs, self.folder = source, runs, folder
+        self.configs: dict[str, Config] = {}
+        first_with: dict[str, str] = {}
+        for run in runs:
+            self.configs[run.name] = config = _checked(source, run)
+            if (text := config.as_yaml()) in first_with:
+                raise InputError(f"{first_with[text]} and {run.name} are the same run. Keep one.")
+            first_with[text] = run.name
+
+    def train(self, cluster: Cluster, quiet: bool) -> dict[str, str]:
+        """Trains what is left to train. Returns, by name, why each run that failed did so."""
+        if cluster.size > 1:
+            with cluster.all_or_none():
+                if cluster.rank == 0:
+                    self._fetch_data()
+        failures, signal = {}, 0
+        try:
+            for index in range(cluster.rank, len(self.runs), cluster.size):
+                if problem := self._train_one(index, cluster, quiet):
+                    failures[self.runs[index].name] = problem
+        except KeyboardInterrupt as stop:
+            signal = getattr(stop, "exit_status", 130) - 128
+        return self._wait_for_all(cluster, failures, signal)
+
+    def _fetch_data(self) -> None:
+        """Only rank 0 downloads. If it cannot, the runs that need that data will each say why."""
+        sources = {
+            (config.data.name, config.data.path): (config.data, config.network.input_shape)
+            for config in self.configs.values()
+            if config.data is not None
+        }
+        for source, shape in sources.values():
+            with suppress(Error, OSError):
+                source.read(shape)
+
+    def _train_one(self, index: int, cluster: Cluster, quiet: bool) -> str | None:
+        """Returns what went wrong, if anything did."""
+        name, overrides = self.runs[index]
+        try:
+            is_done = self._is_done(name)
+            if not quiet:
+                where = f" on rank {cluster.rank}" if cluster.size > 1 else ""
+                tell(f"run {index + 1} of {len(self.runs)}{where}: {name}{' is done' * is_done}")
+            if not is_done:
+                silent = quiet or cluster.size > 1  # several ranks' bars would mix
+                with alone():
+                    fit(self.source, overrides, self.folder / name, resume=True, quiet=silent)
+        except Exception as error:  # even a bug in a user's own layer costs only this run
+            is_explained = isinstance(error, Error)
+            warn(f"{name} failed: {error if is_explained else traceback.format_exc()}")
+            return str(error) if is_explained else repr(error)
+        return None
+
+    def _is_done(self, name: str) -> bool:
+        """With just this config. About any other, `fit` decides."""
+        folder, config = self.folder / name, self.configs[name]
+        result = run_folder.read_result(folder)
+        if result is None or result.get("epochs") != len(run_folder.read_history(folder)):
+            return False
+        is_same = read_file(folder / CONFIG) == run_folder.config_text(config)
+        return is_same and result["epochs"] == config.train.epochs
+
+    def _wait_for_all(
+        self, cluster: Cluster, failures: dict[str, str], signal: int
+    ) -> dict[str, str]:
+        """A rank that a signal killed here would take the others with it, before they saved."""
+        with (waiting := Interruption(self.folder, cluster)).listening():
+            each = cluster.gather(failures)
+            signal = max(cluster.gather(signal or waiting.received))
+        if signal:
+            stop = Interrupted(signal, "", self.folder, together=True)
+            stop.args = (f"interrupted. The same command continues the sweep in {self.folder}.",)
+            raise stop
+        found = {name: problem for some in each for name, problem in some.items()}
+        return {run.name: found[run.name] for run in self.runs if run.name in found}
+
+
+def _checked(source: Source, run: Combination) -> Config:
+    try:
+        config, places = load_config(source, run.overrides)
+        with places.blame():
+            if config.data is None:
+                raise OptionError("'data' is missing, and training needs it.")
+            check_outputs(config.network, config.loss)
+        run_folder.require_savable(config)
+    except InputError as error:
+        raise InputError(f"{run.name}: {error}") from error
+    return config

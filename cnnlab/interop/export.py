@@ -1,0 +1,29 @@
+"""From a model to an ONNX file that is known to agree with it."""
+
+from pathlib import Path
+
+from cnnlab.interop import onnx_check, onnx_model
+from cnnlab.layers.network import Network
+from cnnlab.model import Model, from_file
+from cnnlab.model.targets import check_outputs
+from cnnlab.support.extras import require
+from cnnlab.weights import model_file
+from cnnlab.weights.model_file import ModelFile
+
+
+def exportable(file: Path, content: ModelFile) -> Model:
+    """On NumPy and in float32, wherever and however it was trained."""
+    for package in ("onnx", "onnxruntime"):
+        require(package, "onnx")
+    with model_file.reading(file):
+        network = Network(content.description.model)
+        onnx_model.check_exportable(network)
+        check_outputs(network, content.description.loss)
+    return from_file(file, content, "numpy", "fp32")
+
+
+def as_onnx(model: Model) -> tuple[bytes, float]:
+    """The file's bytes, and how far ONNX Runtime then differs from `predict`."""
+    graph = onnx_model.translate(model)
+    content = onnx_model.serialize(graph, model)
+    return content, onnx_check.check(content, graph, model)

@@ -1,0 +1,63 @@
+"""Each sample's own loss. The highest are the model's worst mistakes, or else wrong labels."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from cnnlab.data.dataset import Split
+from cnnlab.losses import LossMeter
+from cnnlab.model import DIVERGED, Model, core_of
+from cnnlab.model.core import ModelCore
+from cnnlab.model.evaluation import by_class, checked_for, class_names, labels_in
+from cnnlab.model.targets import has_accuracy
+from cnnlab.support.errors import RunError
+
+COLUMNS = ("file", "label", "prediction", "probability", "loss")
+
+Cells = tuple[str | float, ...]
+
+
+def worst_first(model: Model, samples: Split, origins: Sequence[str | int]) -> list[Cells]:
+    """A row of COLUMNS for each sample."""
+    core, samples = core_of(model), checked_for(model, samples)
+    predictions, losses = _predictions_and_losses(core, samples)
+    if not np.isfinite(losses).all():
+        raise RunError(DIVERGED)
+    answers = list(_answers(model, samples.y, predictions))
+    order = np.argsort(-losses, kind="stable")
+    return [(origins[row], *answers[row], _rounded(losses[row])) for row in order]
+
+
+def _predictions_and_losses(core: ModelCore, samples: Split) -> tuple[np.ndarray, np.ndarray]:
+    """A meter keeps only a total, so it is given one sample at a time."""
+    meter, predictions, losses = LossMeter(core.loss, core.ops), [], []
+    with core.working():
+        for batch in core.infer(*samples):
+            predictions.append(core.predictions(batch))
+            for row in range(batch.outputs.shape[0]):
+                one = slice(row, row + 1)
+                meter.reset()
+                meter.add(batch.outputs[one], batch.targets[one], 1.0, batch.clock)
+                losses.append(meter.read()[0])
+    return np.concatenate(predictions).reshape(len(losses), -1), np.array(losses)
+
+
+def _answers(model: Model, y: np.ndarray, predictions: np.ndarray) -> Iterator[Cells]:
+    """Each sample's label, its prediction, and the probability of that. Not all have all three."""
+    loss = core_of(model).loss
+    if not has_accuracy(y, loss):
+        for target, value in zip(y, predictions, strict=True):
+            yield (_rounded(target[0]), _rounded(value[0]), "") if len(value) == 1 else ("", "", "")
+        return
+    names = np.array(class_names(model), object)
+    if (labels := labels_in(y, loss)) is None:  # a sample may be in several classes
+        for target, p in zip(y, predictions, strict=True):
+            yield " | ".join(names[target > 0.5]), " | ".join(names[p > 0.5]), ""
+        return
+    for label, p in zip(labels, by_class(predictions), strict=True):
+        yield names[label], names[p.argmax()], _rounded(p.max())
+
+
+def _rounded(value: float) -> float:
+    """To the digits that float32 has."""
+    return float(f"{value:.7g}")

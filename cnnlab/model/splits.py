@@ -1,0 +1,96 @@
+"""One split of a saved model's data, with each sample's place in its source."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cnnlab.data.dataset import Dataset, Rows, Split
+from cnnlab.data.source import DataSource
+from cnnlab.model import Model, core_of
+from cnnlab.model.evaluation import (
+    load_with_source,
+    read_test_split,
+    require_pixels,
+    tell_notes,
+    with_models_labels,
+)
+from cnnlab.support.errors import OptionError, under
+from cnnlab.support.files import as_path
+from cnnlab.support.log import warn
+from cnnlab.weights import model_file
+
+
+class Chosen(NamedTuple):
+    model: Model
+    samples: Split  # with the model's labels
+    origins: list[str] | list[int]  # each one's file, or its index in the array that it came from
+
+
+class _Numbered(DataSource):
+    """Its samples remember their rows, however they are then chosen, held out and limited."""
+
+    def read_source(self, *arguments: Any, **keywords: Any) -> Dataset:
+        dataset = super().read_source(*arguments, **keywords)
+        train, test, validation = dataset.train, dataset.test, dataset.validation
+        return replace(
+            dataset,
+            train=_numbered(train),
+            test=test and _numbered(test),
+            validation=validation and _numbered(validation),
+        )
+
+
+def _numbered(split: Split) -> Split:
+    if isinstance(split.x, Rows):
+        return split
+    return Split(Rows(split.x, np.arange(len(split.x))).as_array(), split.y)
+
+
+def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], split: str) -> Chosen:
+    """A model, and "train", "validation" or "test" of its own data or of that in `overrides`."""
+    model, source, places = load_with_source(path, overrides, keep_limit=split != "test")
+    source = _Numbered.parse(source.plain())
+    with places.blame(), under("data"):
+        if split == "test":
+            samples = read_test_split(model, source, bool({"data", "data.path"} & set(overrides)))
+        else:
+            samples = _as_divided(model, source, split, as_path(path))
+    if files := samples.files:
+        return Chosen(model, samples, [str(file) for file in files])
+    rows = samples.x
+    assert isinstance(rows, Rows)  # _Numbered has seen to that
+    return Chosen(model, Split(np.asarray(rows), samples.y), rows.rows.tolist())
+
+
+def _as_divided(model: Model, source: DataSource, split: str, path: Path) -> Split:
+    """The seed and the labels decide which samples are held out, so the run's come out again."""
+    core = core_of(model)
+    if source.name == "folder":
+        require_pixels(model)
+    how = core.preprocessing.images
+    source = replace(source, fit=how.fit, white_level=how.white_level)
+    dataset = source.read(model.input_shape)
+    is_drawn = source.validation and dataset.validation is None
+    dataset = source.divide(dataset, core.seed)
+    samples = dataset.train if split == "train" else dataset.validation
+    if samples is None:
+        raise OptionError("there is no validation split, as the run held no samples out.")
+    tell_notes(dataset.notes)
+    if is_drawn and _has_changed(dataset, path):
+        warn(
+            "warning: the data is not what the run had, so other samples are held out now. "
+            "The model may have learned from some of the validation split."
+        )
+    return with_models_labels(samples, dataset.classes, model)
+
+
+def _has_changed(dataset: Dataset, path: Path) -> bool:
+    """Only a run's checkpoint can tell."""
+    last = path.with_name(model_file.LAST) if path.name == model_file.BEST else path
+    last = last / model_file.LAST if last.is_dir() else last
+    saved = (model_file.read(last).training or {}) if last.is_file() else {}
+    return any(saved.get(key, now) != now for key, now in dataset.fingerprints().items())

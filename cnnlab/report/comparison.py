@@ -1,0 +1,130 @@
+"""Several runs side by side: the settings that differ, the results and the curves."""
+
+import json
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from cnnlab.report.differences import Values, differences
+from cnnlab.report.groups import Group, Spread, by_seed, under_name
+from cnnlab.report.trials import RESULTS, Trial, find_trials
+from cnnlab.support.errors import InputError
+from cnnlab.support.tables import html_table, table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LONGEST_VALUE = 40
+NOTHING = "-"
+
+
+def compare(runs: Mapping[Any, Any] | Iterable[Any] | str | PathLike[str]) -> "Comparison":
+    """A table of runs, with the settings that differ and the results. `.plot()` draws the curves.
+
+        cnnlab.compare({"slow": history, "fast": "runs/cnn4"}).plot()
+
+    Each is a history, a run's folder, what `cnnlab.fit` returned, or a list of these with one for
+    each seed. A sweep's folder stands for its runs. Without names, pass a list.
+    """
+    if not isinstance(runs, Mapping):
+        return Comparison(by_seed(find_trials(runs, "runs")))
+    named = [under_name(str(name), find_trials(run, str(name))) for name, run in runs.items()]
+    if not named:
+        raise InputError("runs: is empty, so there is nothing to compare.")
+    return Comparison([group for groups in named for group in groups])
+
+
+class Comparison:
+    """Prints as a table, with a row for each run or set of seeds. `as_dict` gives the numbers."""
+
+    def __init__(self, groups: list[Group]) -> None:
+        self.groups = groups
+        known = {row: group.settings for row, group in enumerate(groups) if group.settings}
+        self.differences = dict(differences(known)) if known else {}
+
+    def plot(self) -> "Figure":
+        """The loss and the accuracy by epoch, in a colour for each row."""
+        from cnnlab.report.curves import plot_together
+
+        return plot_together([(g.name, [t.history for t in g.trials]) for g in self.groups])
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `cnnlab compare --json` prints."""
+        groups = [
+            {
+                "name": group.name,
+                "settings": {key: of[row] for key, of in self.differences.items() if row in of},
+                "results": {key: one and one._asdict() for key, one in group.results().items()},
+                "runs": [_described(trial) for trial in group.trials],
+            }
+            for row, group in enumerate(self.groups)
+        ]
+        return {"keys": list(self.differences), "groups": groups}
+
+    def __repr__(self) -> str:
+        columns = self.setting_columns() | self.result_columns()
+        rows = list(zip(*columns.values(), strict=True))
+        return table(list(columns), rows, left=1 + len(self.differences))
+
+    def _repr_html_(self) -> str:
+        columns = self.setting_columns() | self.result_columns()
+        return html_table(list(columns), list(zip(*columns.values(), strict=True)))
+
+    def setting_columns(self) -> dict[str, list[str]]:
+        """The cells under each heading: the names, then each key that differs."""
+        names = [_name(group) for group in self.groups]
+        cells = {key: _show_values(of, len(names)) for key, of in self.differences.items()}
+        return {"run": names, **cells}
+
+    def result_columns(self) -> dict[str, list[str]]:
+        """Those that some row has."""
+        results = [group.results() for group in self.groups]
+        return {
+            _heading(key): [_show_result(key, row[key]) for row in results]
+            for key in RESULTS
+            if any(row[key] for row in results)
+        }
+
+
+def _described(trial: Trial) -> dict[str, Any]:
+    return {
+        "name": trial.name,
+        "folder": trial.folder and str(trial.folder),
+        "seed": (trial.settings or {}).get("seed"),
+        "finished": trial.finished,
+        **trial.results(),
+    }
+
+
+def _name(group: Group) -> str:
+    if len(group.trials) > 1:
+        return f"{group.name} ({len(group.trials)} runs)"
+    return group.name if group.trials[0].finished else f"{group.name} (unfinished)"
+
+
+def _heading(key: str) -> str:
+    return f"training {key}" if key in ("loss", "accuracy") else key.replace("_", " ")
+
+
+def _show_values(values: Values, rows: int) -> list[str]:
+    """Values that no cell can hold, such as whole networks, are only numbered."""
+    texts = {row: _as_text(value) for row, value in values.items()}
+    lists = [texts[row] for row, value in values.items() if not isinstance(value, str)]
+    if any(len(text) > LONGEST_VALUE for text in lists):
+        variants = list(dict.fromkeys(texts.values()))
+        texts = {row: f"variant {variants.index(text) + 1}" for row, text in texts.items()}
+    return [texts.get(row, NOTHING) for row in range(rows)]
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _show_result(key: str, spread: Spread | None) -> str:
+    if spread is None:
+        return NOTHING
+    mean, deviation = spread
+    if key in ("epochs", "seconds"):
+        return f"{mean:g}" if key == "epochs" else f"{mean:,.1f}"
+    form, rougher = (".2%", ".2%") if key.endswith("accuracy") else ("#.4g", ".2g")
+    return format(mean, form) + ("" if deviation is None else f" ± {deviation:{rougher}}")

@@ -1,0 +1,115 @@
+"""What is compared: runs read from their folders, and histories from Python."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cnnlab.config import HEADER
+from cnnlab.config.reader import read_content, read_file
+from cnnlab.support.errors import InputError
+from cnnlab.support.files import as_path
+from cnnlab.training import run_folder
+from cnnlab.training.history import Row, best_epoch
+from cnnlab.training.run_folder import CONFIG, METRICS
+
+EPOCH_SCORES = ("loss", "accuracy", "validation_loss", "validation_accuracy")
+TEST_SCORES = ("test_loss", "test_accuracy")
+RESULTS = ("epochs", *EPOCH_SCORES, *TEST_SCORES, "seconds")
+WITHOUT_EFFECT = ("name", "tensorboard")  # keys that change no result
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One training. A bare history has no folder, and nothing is known of its settings."""
+
+    name: str
+    history: list[Row]
+    folder: Path | None = None
+    settings: dict[str, Any] | None = None
+    result: dict[str, Any] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.folder is None or self.result is not None
+
+    def results(self) -> dict[str, float | None]:
+        """Of the epoch with the lowest validation loss, or else of the last."""
+        best, result = best_epoch(self.history), self.result or {}
+        row = next((row for row in reversed(self.history) if best in (None, row["epoch"])), {})
+        seconds = [row["seconds"] for row in self.history if row.get("seconds") is not None]
+        return {
+            "epochs": len(self.history),
+            **{key: row.get(key) for key in EPOCH_SCORES},
+            **{key: result.get(key) for key in TEST_SCORES},
+            "seconds": sum(seconds) if seconds else None,
+        }
+
+
+def find_trials(given: Any, name: str) -> list[Trial]:
+    """Those of a history, a run, a folder, or a list of these. A bare history gets the `name`."""
+    given = getattr(given, "folder", given)  # what cnnlab.fit returns
+    if isinstance(given, str | PathLike):
+        return _in_folder(as_path(given))
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+        raise InputError(
+            f"{name}: expected a history or a run's folder, but got a {type(given).__name__}."
+        )
+    if not (items := list(given)):
+        raise InputError(f"{name}: is empty, so there is nothing to compare.")
+    if all(isinstance(row, Mapping) and {"epoch", "loss"} <= row.keys() for row in items):
+        return [Trial(name, [dict(row) for row in items])]  # a copy, as training may go on
+    found = [find_trials(item, f"{name} {number}") for number, item in enumerate(items, start=1)]
+    return _told_apart([trial for some in found for trial in some])
+
+
+def _in_folder(folder: Path) -> list[Trial]:
+    """The run that it is, or else those directly under it."""
+    if not folder.exists():
+        raise InputError(f"{folder}: there is no such folder.")
+    if _is_run(folder):
+        return [_read(folder)]
+    runs = [child for child in sorted(folder.glob("*")) if _is_run(child)]
+    if not runs:
+        raise InputError(f"{folder}: is neither a run's folder nor a folder of runs.")
+    return [_read(run) for run in runs]
+
+
+def _is_run(folder: Path) -> bool:
+    """A user's own folder may hold a config.yaml too."""
+    config = folder / CONFIG
+    return config.is_file() and (
+        (folder / METRICS).exists() or read_file(config).startswith(HEADER)
+    )
+
+
+def _read(folder: Path) -> Trial:
+    history, result = run_folder.read_history(folder), run_folder.read_result(folder)
+    if result is not None and result.get("epochs") != len(history):
+        result = None  # the run has been resumed since
+    return Trial(folder.resolve().name, history, folder, _settings(folder / CONFIG), result)
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    """As plain data, so that a run with a user's own layers needs none of their code."""
+    content = read_file(file)
+    if not isinstance(read_content(content, str(file))[0], dict):  # which also applies the limits
+        raise InputError(f"{file}: is damaged, or was not written by cnnlab.")
+    try:
+        settings = yaml.safe_load(content)
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{file}: is damaged, or was not written by cnnlab ({error}).") from error
+    return {key: value for key, value in settings.items() if key not in WITHOUT_EFFECT}
+
+
+def _told_apart(trials: list[Trial]) -> list[Trial]:
+    """A folder that is named twice counts once. Folders of one name go by their paths."""
+    once = {one.folder.resolve() if one.folder else id(one): one for one in trials}.values()
+    names = [one.name for one in once]
+    return [
+        replace(one, name=str(one.folder)) if one.folder and names.count(one.name) > 1 else one
+        for one in once
+    ]

@@ -1,0 +1,59 @@
+"""Finding a learning rate by raising it at every step until the loss blows up (Smith, 2015)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cnnlab.data.dataset import Split
+from cnnlab.support.errors import RunError
+from cnnlab.support.randomness import permutation, stream_key
+
+RATES = np.geomspace(1e-6, 100, 120).tolist()
+SMOOTHING = 0.8  # the share of the average so far that each step keeps
+BLOWN_UP = 4  # times the first loss
+
+
+@dataclass(frozen=True)
+class RateSearch:
+    """`suggestion` is the rate at which the loss had made half of its fall.
+
+    It is at most a tenth of the rate with the lowest loss, which is already close to blowing up.
+    """
+
+    suggestion: float
+    rates: list[float] = field(repr=False)
+    losses: list[float] = field(repr=False)  # smoothed
+
+    def plot(self) -> Any:
+        """The loss at each rate, as a matplotlib Figure."""
+        from cnnlab.report.curves import plot_search
+
+        return plot_search(self.rates, self.losses, self.suggestion)
+
+
+def search(
+    step: Callable[[Split, float], float], samples: Split, batch_size: int, seed: int
+) -> RateSearch:
+    """`step` learns from a batch at a rate, and returns the loss that it had before."""
+    order = permutation(stream_key(seed, "rate search"), len(samples.y))
+    average, losses = 0.0, list[float]()
+    for done, rate in enumerate(RATES):
+        rows = order.take(range(done * batch_size, (done + 1) * batch_size), mode="wrap")
+        if not math.isfinite(loss := step(samples.take(rows), rate)):
+            break
+        average = SMOOTHING * average + (1 - SMOOTHING) * loss
+        losses.append(average / (1 - SMOOTHING ** (done + 1)))  # as in Adam, undo the start at 0
+        if done >= 10 and losses[-1] > BLOWN_UP * max(losses[:10]):
+            break
+    if len(losses) <= 10:
+        raise RunError(
+            "the loss is NaN or infinite even at the lowest rates. Normalise the inputs."
+        )
+    lowest = 10 + int(np.argmin(losses[10:]))  # the first few average too few batches to count
+    halfway = (losses[9] + losses[lowest]) / 2
+    half = max(index for index in range(9, lowest + 1) if index == 9 or losses[index] >= halfway)
+    suggestion = min(RATES[half], RATES[lowest] / 10)
+    return RateSearch(float(f"{suggestion:.2g}"), RATES[: len(losses)], losses)
