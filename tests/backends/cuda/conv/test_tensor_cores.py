@@ -58,7 +58,7 @@ def check_plan(cores, g, direction, plan):
 @each_direction
 def test_every_variant_on_random_shapes(cores, direction):
     for number, tile in enumerate(cores.tiles(direction)):
-        for seed in range(6):
+        for seed in range(3 if tile.skipping else 6):  # they are slow to emulate
             rng = np.random.default_rng([seed, number, DIRECTIONS.index(direction)])
             g = random_window(rng, tile.multiple, 1 if tile.skipping else 3)
             if tile.narrow_b:
@@ -115,13 +115,14 @@ LAYERS = sorted(
 )
 
 
-def shrunk(g):
+def shrunk(g, skipping):
     """A like problem that the emulator can afford: fewer samples, and no huge map or depth."""
-    if g.H > 32:
-        cut = (g.H - 28) // g.stride_h
+    # A skipping tile holds one pixel of many samples, so the emulator pays for a tile per pixel.
+    if g.H > (3 if skipping else 32):
+        cut = (g.H - (3 if skipping else 28)) // g.stride_h
         size, output = g.H - cut * g.stride_h, g.P - cut
         g = g._replace(H=size, W=size, P=output, Q=output)
-    most = 40 if g.H > 16 else 136 if g.H > 1 else 264
+    most = 40 if g.H > 16 else 72 if skipping else 136 if g.H > 1 else 264
     return g._replace(N=2 if g.H < 8 else 1, C=min(g.C, most), K=min(g.K, most))
 
 
@@ -134,10 +135,10 @@ def test_each_layer_with_the_plan_of_its_real_size(name, g):
     """
     cores = open_cores(name)
     is_emulated = name in EMULATED or stand_in.is_active()
-    small = shrunk(g) if is_emulated else g._replace(N=2)
     turn = LAYERS.index(g) + EMULATED.index(name) if name in EMULATED[1:] else None
     for direction in DIRECTIONS if turn is None else [DIRECTIONS[turn % 3]]:
         plan = cores.plans(Problem(direction, g))[0]
+        small = shrunk(g, plan.tile.skipping) if is_emulated else g._replace(N=2)
         if is_emulated:  # at most one block is left with no depth
             steps = -(-product_of(direction, small, plan.tile.skipping).depth // mma_tiles.STEP)
             plan = plan._replace(splits=min(plan.splits, steps + 1))

@@ -1,6 +1,7 @@
 """NVRTC compiles every kernel for real. That takes no GPU and no driver."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -49,7 +50,7 @@ def variants(file, architecture):
         return [FP32.constants + tile.constants for tile in tiles.TILES[: None if thorough else 1]]
     capability = divmod(architecture, 10)
     card = Card(capability, 132, SHARED_LIMITS[capability])
-    if file in MMA:  # these are close to the limit on registers, so all are compiled everywhere
+    if file in MMA:  # these are close to the limit on registers, so every tile counts
         found = mma_tiles.tiles_for(file.removeprefix("mma_"), card)
         return [real.constants + tile.constants for tile in found]
     if file == "mma_muon":
@@ -66,6 +67,14 @@ def variants(file, architecture):
     return [usual, *float32, *(usual + switch for switch in switches(file) if architecture == 90)]
 
 
+def has_its_turn(file, number, architecture):
+    """To save minutes, the four architectures that are nearest to another share their variants."""
+    sharing = [80, 86, 100, 120]
+    if os.environ.get("CNNLAB_TEST_EVERY_VARIANT") or architecture not in sharing:
+        return True
+    return sharing[(FILES.index(file) + number) % len(sharing)] == architecture
+
+
 VARIANTS = [
     pytest.param(
         file,
@@ -75,7 +84,8 @@ VARIANTS = [
     )
     for file in FILES
     for architecture in ARCHITECTURES
-    for constants in variants(file, architecture)
+    for number, constants in enumerate(variants(file, architecture))
+    if has_its_turn(file, number, architecture)
 ]
 
 
