@@ -22,7 +22,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.block import Block, Fused, Norm
+from cnnlab.backends.block import Block, Fused, MlpBlock, Norm
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import (
     Array,
@@ -147,6 +147,10 @@ class Backend(ABC):
         """
         return None
 
+    def fuse_mlp(self, block: MlpBlock) -> Fused | None:
+        """The same for a block with two layers of weights."""
+        return None
+
     # ---- Batches ----
 
     def stream(self, values: np.ndarray, rows: int) -> Array:
@@ -226,6 +230,10 @@ class Backend(ABC):
 
     @abstractmethod
     def avg_pool_backward(self, dy: Array, geometry: Geometry) -> Array: ...
+
+    def avg_pool_backward_plus(self, dy: Array, geometry: Geometry, other: Array) -> Array:
+        """`avg_pool_backward`, with `other` added to dx. It may write the sum over `other`."""
+        return self.add(other, self.avg_pool_backward(dy, geometry))
 
     # ---- Batch normalisation. The last axis is the channel; the others are summed over. ----
 

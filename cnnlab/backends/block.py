@@ -90,6 +90,16 @@ class ResidualBlock(_Block):
 Block = AffineBlock | NormBlock | PoolNormBlock | ResidualBlock
 
 
+@dataclass(frozen=True)
+class MlpBlock(_Block):
+    """affine → activation → affine → channel scale, where the last may be missing"""
+
+    first: Affine
+    second: Affine
+    scale: Array | None
+    dscale: Array | None
+
+
 class Fused(ABC):
     @abstractmethod
     def forward(self, x: Array, training: bool, learning: bool) -> tuple[Array, Any]:
@@ -100,5 +110,8 @@ class Fused(ABC):
         """Writes the gradients of the block's parameters, and returns dx if it is needed."""
 
     def backward_plus(self, ops: Any, dy: Array, saved: Any, other: Array) -> Array:
-        """`backward`, with `other` added to dx. A block may be able to do that as it stores dx."""
+        """`backward`, with `other` added to dx. It may write the sum over `other`.
+
+        A block may be able to add as it stores dx.
+        """
         return ops.add(self.backward(dy, saved, True), other)

@@ -12,14 +12,24 @@ from cnnlab.backends.block import (
     AffineBlock,
     Block,
     Fused,
+    MlpBlock,
     NormBlock,
     PoolNormBlock,
     ResidualBlock,
 )
 from cnnlab.backends.types import Array
-from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
+from cnnlab.layers import (
+    BatchNorm,
+    ChannelScale,
+    Conv,
+    Dense,
+    Gate,
+    GlobalAvgPool,
+    MaxPool,
+    Residual,
+)
 from cnnlab.layers.activations import Activation
-from cnnlab.layers.base import Context, Layer, grad_of, value_of
+from cnnlab.layers.base import Context, Layer, grad_of, value_of, walk
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.layers.containers import written_out
 
@@ -72,12 +82,41 @@ class FusedResidual(Layer):
         ctx.need_dx = need_dx or any(layer.learns() for layer in self.start)
         main, side = self.end.backward(dy, ctx)
         side = backward_all(self.shortcut, side, ctx, need_dx)
+        is_ours = all(one.built_in for one in walk(self.shortcut))  # so `side` may be overwritten
         match self.start:
-            case [FusedLayer() as first, *rest] if need_dx:  # the sum needs no pass of its own
+            case [FusedLayer() as first, *rest] if need_dx and is_ours:  # it adds as it stores dx
                 main = backward_all(rest, main, ctx, need_dx)
                 return first.fused.backward_plus(ctx.ops, main, ctx.restore(first)[0], side)
         main = backward_all(self.start, main, ctx, need_dx)
         return ctx.ops.add(main, side) if need_dx else None
+
+
+class FusedGate(Layer):
+    """Stands for a gate that starts with a global average pool, as squeeze-and-excitation does.
+
+    What that pool hands back is the same at every pixel, so it need not be stored as a map.
+    """
+
+    def __init__(self, name: str | None, pool: GlobalAvgPool, rest: list[Layer]) -> None:
+        super().__init__(name=name)
+        self.pool, self.rest = pool, rest
+
+    def branches(self) -> dict[str, list[Layer]]:
+        return {"layers": [self.pool, *self.rest]}
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        g = forward_all([self.pool, *self.rest], x, ctx)
+        ctx.save(self, x, g)
+        return ctx.ops.gate(x, g)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        need_dx = ctx.need_dx
+        direct, dg = ctx.ops.gate_backward(dy, *ctx.restore(self))
+        dmeans = backward_all(self.rest, dg, ctx, need_dx)
+        if not need_dx:
+            return None
+        dmeans = dmeans.reshape(dy.shape[0], 1, 1, -1)
+        return ctx.ops.avg_pool_backward_plus(dmeans, self.pool.geometry, direct)
 
 
 def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = True) -> list[Layer]:
@@ -95,6 +134,8 @@ def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = Tru
 
 def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[Layer, int]:
     """The plan's next layer, and how many of the `layers` it stands for."""
+    if mlp := _plan_mlp(layers, ops):
+        return mlp
     for count in range(_block_length(layers), 1, -1):
         if fused := ops.fuse(_block(layers[:count]), training):
             return FusedLayer(layers[:count], fused), count
@@ -102,8 +143,25 @@ def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[
         case [Residual() as residual, Activation() as activation, *_]:
             if both := _plan_residual(residual, activation, ops, training):
                 return both, 2
+        case [Gate(layers=[GlobalAvgPool() as pool, *rest]) as gate, *_]:
+            return FusedGate(gate.name, pool, plan(rest, ops, training)), 1
     inside = [plan(branch, ops, training) for branch in layers[0].inside().values()]
     return layers[0].holding(inside), 1
+
+
+def _plan_mlp(layers: Sequence[Layer], ops: Backend) -> tuple[Layer, int] | None:
+    """Not if the second convolution starts a block of its own."""
+    match layers:
+        case [Conv() as first, Activation() as activation, Conv() as second, *rest]:
+            if _block_length(layers[2:]) > 1:
+                return None
+        case _:
+            return None
+    scale = rest[0].w if rest and isinstance(rest[0], ChannelScale) else None
+    arrays = _affine(first), _affine(second), value_of(scale), grad_of(scale)
+    block = MlpBlock(*arrays, function=activation.function, slope=activation.negative_slope())
+    count, fused = 4 if scale else 3, ops.fuse_mlp(block)
+    return (FusedLayer(layers[:count], fused), count) if fused else None
 
 
 def _plan_residual(
@@ -150,9 +208,7 @@ def _block(layers: Sequence[Layer], residual: bool = False) -> Block:
     for layer in layers:
         match layer:
             case Conv() | Dense():
-                geometry = layer.geometry if isinstance(layer, Conv) else None
-                w, b = layer.w, layer.b
-                affine = Affine(w.value, value_of(b), w.grad, grad_of(b), geometry)
+                affine = _affine(layer)
             case BatchNorm():
                 norm = layer.arrays()
             case Activation():
@@ -168,3 +224,8 @@ def _block(layers: Sequence[Layer], residual: bool = False) -> Block:
     if norm:
         return NormBlock(affine, norm, pool, **activation)
     return AffineBlock(affine, pool, **activation)
+
+
+def _affine(layer: Conv | Dense) -> Affine:
+    geometry = layer.geometry if isinstance(layer, Conv) else None
+    return Affine(layer.w.value, value_of(layer.b), layer.w.grad, grad_of(layer.b), geometry)

@@ -10,7 +10,7 @@ import cnnlab
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import fused, pooled, winograd
+from cnnlab.backends.numpy import fused_conv, pooled, winograd
 from tests.devices import BACKENDS, use_backend
 from tests.running import command, tinted, write_tiny
 
@@ -62,7 +62,7 @@ def test_it_may_change_on_resuming(calls, tmp_path):
     assert len(run.history) == 2 and "conv1.backward" in calls
 
 
-@pytest.mark.parametrize(("owner", "verdict"), [(L.Conv, "WRONG"), (fused.FusedConv, "fused")])
+@pytest.mark.parametrize(("owner", "verdict"), [(L.Conv, "WRONG"), (fused_conv.FusedConv, "fused")])
 def test_gradcheck_finds_a_wrong_backward_in_either_plan(capsys, monkeypatch, owner, verdict):
     right = owner.backward
     monkeypatch.setattr(owner, "backward", lambda self, dy, *rest: right(self, 1.01 * dy, *rest))

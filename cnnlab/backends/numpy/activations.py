@@ -14,17 +14,12 @@ from cnnlab.backends.types import Function
 GELU_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
 
-NORMAL_SERIES = (
-    7.97884941e-1,
-    3.63330844e-2,
-    -3.25947446e-5,
-    -5.53063167e-5,
-    3.96477313e-6,
-    -1.32266276e-7,
-    1.75627733e-9,
-)
-"""NumPy has no erf. But the usual GELU's gate, with these seven terms in place of its two, is the
-normal distribution's Φ to within 3·10⁻⁸. They were fitted to make that largest error smallest."""
+NORMAL_FRACTION = (3.06959393, -125.006573, 54.0156964, 8.47986228, 8.37913029)
+"""NumPy has no erf. But the normal distribution's Φ(x) is within 10⁻⁶ of ½ + ½ tanh u, where
+
+    u = x (a + b / (x² + c + d / (x² + e)))
+
+These are a to e, fitted to make the largest error smallest. The usual GELU's u leaves 2·10⁻⁴."""
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
@@ -93,7 +88,7 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def _sigmoid(x: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """½ + ½ tanh(x / 2), which is quicker. Its error is small next to 1, but not next to a tiny σ."""
+    """½ + ½ tanh(x / 2), which is quicker, but inexact next to a σ that is itself tiny."""
     return _gate(np.multiply(x, 0.5, out=out))
 
 
@@ -164,11 +159,13 @@ def _normal_share(x: np.ndarray, square: np.ndarray) -> np.ndarray:
     """Φ(x), given x² too. Float64 is for checking, so it takes Python's slow but exact function."""
     if x.dtype == np.float64:
         return _erfc(x / -math.sqrt(2)) / 2
-    u = np.multiply(square, NORMAL_SERIES[-1], out=scratch.empty_like(x))
-    for term in NORMAL_SERIES[-2:0:-1]:  # Horner's rule
-        u += term
-        u *= square
-    u += NORMAL_SERIES[0]
+    a, b, c, d, e = NORMAL_FRACTION
+    u = np.add(square, e, out=scratch.empty_like(x))
+    np.divide(d, u, out=u)
+    u += square
+    u += c
+    np.divide(b, u, out=u)
+    u += a
     u *= x
     return _gate(u)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cnnlab.backends.base import Backend
-from cnnlab.backends.block import Block, Fused
+from cnnlab.backends.block import Block, Fused, MlpBlock
 from cnnlab.backends.numpy import (
     batch,
     branches,
@@ -15,6 +15,7 @@ from cnnlab.backends.numpy import (
     elementwise,
     fused,
     loss,
+    mlp,
     muon,
     norm,
     pool,
@@ -63,6 +64,9 @@ class NumpyBackend(Backend):
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         return fused.fuse(self, block, training)
 
+    def fuse_mlp(self, block: MlpBlock) -> Fused | None:
+        return mlp.FusedMlp(block) if mlp.takes(block) else None
+
     gather_inputs = staticmethod(batch.gather_inputs)
     gather_targets = staticmethod(batch.gather_targets)
 
@@ -75,6 +79,7 @@ class NumpyBackend(Backend):
     max_pool_backward = staticmethod(pool.max_pool_backward)
     avg_pool = staticmethod(pool.avg_pool)
     avg_pool_backward = staticmethod(pool.avg_pool_backward)
+    avg_pool_backward_plus = staticmethod(pool.avg_pool_backward_plus)
 
     moments = staticmethod(norm.moments)
     normalize = staticmethod(norm.normalize)

@@ -41,6 +41,13 @@ def describe_blas() -> str:
     return "; ".join(found) or np.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 
 
+@cache
+def has_small_kernel() -> bool:
+    """Whether BLAS does small products in place. Any other would rearrange each one's operands."""
+    kernels = {library.get("architecture") for library in _libraries().info()}
+    return bool(kernels & {"SkylakeX", "Cooperlake", "SapphireRapids"})
+
+
 def warm_up() -> None:
     """One product that is wide and deep enough to write to the start of BLAS's work area.
 

@@ -10,12 +10,13 @@ from cnnlab.backends.numpy.channels import (
     by_channel,
     column_sums,
     in_each_channel,
+    in_each_image,
     long_rows,
     map_sums,
     rows_per_sum,
 )
 from cnnlab.backends.numpy.elementwise import multiply
-from cnnlab.backends.numpy.threads import each_chunk, per_chunk, per_piece, sum_chunks
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 from cnnlab.backends.numpy.windows import copy_runs
 
 
@@ -72,7 +73,11 @@ def gate(x: np.ndarray, g: np.ndarray) -> np.ndarray:
     if g.shape == x.shape:
         return multiply(x, g)
     y = scratch.empty_like(x)
-    each_chunk(lambda some: _by_image(x[some], g[some], y[some]), len(x), per_chunk(x[0].size))
+    each_chunk(
+        lambda some: in_each_image(np.multiply, x[some], g[some], y[some]),
+        len(x),
+        per_chunk(x[0].size),
+    )
     return y
 
 
@@ -83,14 +88,7 @@ def gate_backward(dy: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[np.ndar
 
     def work(some: slice) -> None:
         dg[some] = map_sums(np.multiply(dy[some], x[some], out=dx[some]))
-        _by_image(dy[some], g[some], dx[some])
+        in_each_image(np.multiply, dy[some], g[some], dx[some])
 
-    each_chunk(work, len(x), per_piece(x[0].size))
+    each_chunk(work, len(x), per_chunk(x[0].size))
     return dx, dg
-
-
-def _by_image(x: np.ndarray, g: np.ndarray, out: np.ndarray) -> None:
-    """out = x · g, for x (N, H, W, C) and g (N, C)."""
-    shape = (len(x), *long_rows(x[0]).shape)
-    factors = np.tile(g, shape[2] // g.shape[1])[:, None]
-    np.multiply(x.reshape(shape), factors, out=out.reshape(shape))

@@ -54,6 +54,13 @@ def in_each_row(op: np.ufunc, x: np.ndarray, row: np.ndarray, out: np.ndarray) -
     each_chunk(lambda some: op(rows[some], row, out=out[some]), len(rows), size)
 
 
+def in_each_image(op: np.ufunc, x: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    """The same for x (N, H, W, C) and values (N, C)."""
+    shape = (len(x), *long_rows(x[0]).shape)
+    repeated = np.tile(values, shape[2] // values.shape[1])[:, None]
+    op(x.reshape(shape), repeated, out=out.reshape(shape))
+
+
 def rows_per_sum(rows: np.ndarray) -> int:
     """A chunk's worth, but not so many that float32 loses digits in adding them one by one."""
     return min(per_chunk(rows.shape[1]), 2048)

@@ -1,5 +1,6 @@
-"""Convolution and dense layers. The shapes alone pick the algorithm, so a run repeats exactly."""
+"""Convolution and dense layers. No timing picks the algorithm, so a run repeats exactly."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -36,7 +37,7 @@ class Convolution(Protocol):
 
 def choose(w: np.ndarray, geometry: Geometry, count: int) -> Convolution:
     if pointwise.takes(geometry):
-        return pointwise.Pointwise(w, geometry)
+        return pointwise.Pointwise(w, math.prod(geometry.input))
     if fourier.wins(w, geometry):
         return fourier.Fourier(w, geometry)
     if depthwise.takes(w, geometry):
@@ -48,7 +49,14 @@ def choose(w: np.ndarray, geometry: Geometry, count: int) -> Convolution:
     return Im2col(w, geometry)
 
 
-def conv(x: np.ndarray, w: np.ndarray, b: np.ndarray | None, geometry: Geometry) -> np.ndarray:
+def conv(
+    x: np.ndarray,
+    w: np.ndarray,
+    b: np.ndarray | None,
+    geometry: Geometry,
+    look: Callable[[slice, np.ndarray], None] = lambda images, y: None,
+) -> np.ndarray:
+    """A fused block may `look` at each chunk of y while that is in the cache."""
     result = scratch.empty((len(x), *geometry.output, len(w)), x.dtype)
     x, geometry = pointwise.regrouped(x, geometry)
     y = result.reshape(len(x), *geometry.output, len(w))
@@ -60,6 +68,7 @@ def conv(x: np.ndarray, w: np.ndarray, b: np.ndarray | None, geometry: Geometry)
         convolution.forward(x[images], y[images])
         if biases is not None:
             in_each_row(np.add, y[images], biases, out=y[images])
+        look(images, y[images])
 
     each_chunk(work, len(x), convolution.images_at_once)
     return result
@@ -92,23 +101,25 @@ def backward_in_chunks(
 ) -> np.ndarray | None:
     """Asks for dy a few images at a time, so that a fused block can make it in the cache.
 
-    Any `other` gradient of x is added to dx.
+    If `other` is given, dx is added to it.
     """
-    dx = scratch.empty_like(x) if need_dx else None
+    dx = scratch.empty_like(x) if need_dx and other is None else None
     if need_dx:
         convolution.prepare(backward=True)
 
     def work(images: slice) -> np.ndarray:
         some_dx = None if dx is None else dx[images]
+        if other is not None:
+            some_dx = scratch.empty_like(total_dx := other.reshape(x.shape)[images])
         term = convolution.backward(dy_of(images), x[images], some_dx, dw is not None)
         if other is not None and some_dx is not None:
-            elementwise.add(some_dx, other.reshape(x.shape)[images], out=some_dx)
+            elementwise.add(total_dx, some_dx, out=total_dx)
         return term
 
     total = sum_chunks(work, len(x), convolution.images_at_once)
     if dw is not None:
         convolution.finish(total, dw)
-    return dx
+    return dx if other is None else other
 
 
 def dense(x: np.ndarray, w: np.ndarray, b: np.ndarray | None) -> np.ndarray:

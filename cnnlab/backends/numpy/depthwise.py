@@ -33,7 +33,7 @@ def takes(w: np.ndarray, geometry: Geometry) -> bool:
 
 
 class Span(NamedTuple):
-    """Through tap number j of `taps`, cell number i of `cells` sees first + i · step + j · apart."""
+    """Through the jth of the `taps`, the ith of the `cells` sees first + i · step + j · apart."""
 
     cells: slice
     taps: slice
@@ -99,7 +99,8 @@ class Depthwise:
         return len(self.w) < MANY_CHANNELS and columns.step == 1
 
     def _spans(self, backward: bool) -> Iterator[tuple[Span, Span]]:
-        return itertools.product(*(_spans(self.geometry, axis, backward) for axis in (0, 1)))
+        rows, columns = (_spans(self.geometry, axis, backward) for axis in (0, 1))
+        return itertools.product(rows, columns)
 
 
 @lru_cache(maxsize=256)

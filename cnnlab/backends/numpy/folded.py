@@ -5,10 +5,10 @@ mean μ and the covariance matrix Σ:
 
     mean of z = W μ          variance of z = the diagonal of W Σ Wᵀ
 
-They are known before z is, and the norm folds into the filters as it does in inference: y = a z + c.
+They are known before z is, so the norm folds into the filters as in inference: y = a z + c.
 
-On the way back, let g = ∂L/∂y. Batch norm hands on dz = a (g − mean(g)) + b W (x − μ), where a and b
-have a value for each filter (norm.py). With G = Σ g (x − μ)ᵀ over the m pixels, that gives
+Going back, let g = ∂L/∂y. Batch norm hands on dz = a (g − mean(g)) + b W (x − μ), where a and
+b have a value for each filter (norm.py). With G = Σ g (x − μ)ᵀ over the m pixels, that gives
 
     Σ g (z − mean of z) = the row sums of W ⊙ G, from which b follows
     dW = Σ dz xᵀ = a G + m b W Σ
@@ -28,10 +28,11 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import conv, norm, pointwise, scratch
 from cnnlab.backends.numpy.channels import along, column_sums, in_each_row, in_runs, long_rows
 from cnnlab.backends.numpy.fused_conv import FusedConv
-from cnnlab.backends.numpy.threads import each_chunk, per_piece, sum_chunks
+from cnnlab.backends.numpy.panels import Product
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 
 LEAST_WIDENING = 4
-MOST_CHANNELS = 256  # with more, Σ costs more than the passes over z that it saves
+MOST_CHANNELS = 128  # with more, Σ costs more than the passes over z that it saves
 LEAST_PIXELS = 16  # for each channel; with fewer, so do the products with W
 
 
@@ -45,6 +46,8 @@ class Saved(NamedTuple):
     w_sigma: np.ndarray  # W Σ
     variance: np.ndarray
     folded: FusedConv
+    dw: np.ndarray  # where it writes Σ g xᵀ
+    db: np.ndarray  # and Σ g
     of_folded: Any  # what that saved
 
 
@@ -81,20 +84,18 @@ class FoldedNorm(Fused):
         if learning:  # a bias moves the mean, and has no other effect
             self.ops.remember(n, mean if a.b is None else mean + a.b, variance, m)
         block = replace(self.block, norm=replace(n, running_mean=mean, running_var=variance))
-        affine = Affine(a.w, None, np.empty_like(a.w), np.empty_like(mean), self.geometry)
-        y, saved = (folded := FusedConv(block, affine, self.geometry)).forward(
-            x, training, learning
-        )
-        return y, Saved(inputs, mu, w_sigma, variance, folded, saved)
+        dw, db = np.empty_like(a.w), np.empty_like(mean)
+        folded = FusedConv(block, Affine(a.w, None, dw, db, self.geometry), self.geometry)
+        y, saved = folded.forward(x, training, learning)
+        return y, Saved(inputs, mu, w_sigma, variance, folded, dw, db, saved)
 
     def backward(self, dy: np.ndarray, saved: Any, need_dx: bool) -> Any:
         if not isinstance(saved, Saved):
             return self.otherwise.backward(dy, saved, need_dx)
         result = saved.folded.backward(dy, saved.of_folded, need_dx)
         w, a, n, m = self.w, self.affine, self.block.norm, dy.size // len(self.w)
-        sum_g = saved.folded.affine.db
-        G = saved.folded.affine.dw.reshape(w.shape) - np.outer(sum_g, saved.mu)
-        sums, centre = np.array([sum_g, np.vecdot(w, G)], np.float64), np.zeros(len(w))
+        G = saved.dw.reshape(w.shape) - np.outer(saved.db, saved.mu)
+        sums, centre = np.array([saved.db, np.vecdot(w, G)], np.float64), np.zeros(len(w))
         slopes = norm.Slopes.of(sums, m, centre, saved.variance, n.gamma, n.eps, n.dgamma, n.dbeta)
         scale, b, c = (values.astype(w.dtype) for values in slopes)
         if a.dw is not None:
@@ -126,10 +127,10 @@ def _mean_and_covariance(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _add_product(dx: np.ndarray, x: np.ndarray, matrix: np.ndarray, shift: np.ndarray) -> None:
     """dx += x · matrix + shift, for each pixel."""
     runs, targets = in_runs(x), in_runs(dx)
-    shifts = along(long_rows(runs[:1]), shift)
+    times_matrix, shifts = Product(matrix, runs.shape[2]), along(long_rows(runs[:1]), shift)
 
     def work(some: slice) -> None:
-        product = np.matmul(runs[some], matrix, out=scratch.empty_like(runs[some]))
+        times_matrix(runs[some], product := scratch.empty_like(runs[some]))
         in_each_row(np.add, product, shifts, out=product)
         targets[some] += product
 
@@ -137,4 +138,4 @@ def _add_product(dx: np.ndarray, x: np.ndarray, matrix: np.ndarray, shift: np.nd
 
 
 def _runs_at_once(runs: np.ndarray) -> int:
-    return per_piece(2 * runs[0].size)
+    return per_chunk(2 * runs[0].size)

@@ -14,7 +14,6 @@ back needs only one transform of dy.
 """
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,7 +24,7 @@ from cnnlab.backends.numpy import depthwise, scratch
 
 LEAST_TAPS = 25
 MOST_CELLS = 16  # of a tile's side; a longer tile has fewer points for each cell, but costs more
-POINT_VALUES = 1 << 17  # in an array of points, of which four must stay in the cache
+POINT_VALUES = 1 << 18  # in an array of points, of which a few must stay in the cache
 CHANNEL_STEP = 16  # fills the widest vector registers
 MOST_CHANNELS = 64
 
@@ -41,45 +40,49 @@ def wins(w: np.ndarray, geometry: Geometry) -> bool:
     )
 
 
-class Tile(NamedTuple):
-    inputs: slice
-    BT: np.ndarray  # (points, inputs), with no columns for the padding
-    outputs: slice
-    A: np.ndarray  # (points, outputs)
+class Axis(NamedTuple):
+    """A map's cells along one axis, cut into tiles of `size` outputs.
+
+    A tile's inputs reach `halo` cells further at each end. A lone tile has none: it leaves out the
+    padding's columns of Bᵀ instead.
+    """
+
+    tiles: int
+    size: int
+    halo: int
+    BT: np.ndarray  # (points, size + 2 · halo)
+    G: np.ndarray  # (points, taps)
+    A: np.ndarray  # (points, size)
     AT: np.ndarray
 
 
-class Axis(NamedTuple):
-    G: np.ndarray  # (points, taps)
-    tiles: list[Tile]
-
-
 class Fourier:
-    """A Convolution (conv.py). It takes a few channels and a row of tiles at a time."""
+    """A Convolution (conv.py). It takes a few channels of one column of tiles at a time.
+
+    Such a strip is first transformed across, into rows (N, H, points across · C). Those are long
+    enough for the larger transform, down, to run at full speed.
+    """
 
     def __init__(self, w: np.ndarray, geometry: Geometry) -> None:
         self.w = w[..., 0].transpose(1, 2, 0)
         self.down, self.across = (_axis(geometry.input[i], w.shape[i + 1], w.dtype) for i in (0, 1))
-        points = len(self.down.G) * len(self.across.G) * len(self.across.tiles)
-        fitting = POINT_VALUES // points // CHANNEL_STEP * CHANNEL_STEP
-        width = min(max(fitting, CHANNEL_STEP), MOST_CHANNELS)
+        points = len(self.down.G) * len(self.across.G) * self.down.tiles
+        fitting = min(max(POINT_VALUES // points, CHANNEL_STEP), MOST_CHANNELS)
+        width = CHANNEL_STEP * math.ceil(len(w) / math.ceil(len(w) / fitting) / CHANNEL_STEP)
         self.channels = [slice(first, first + width) for first in range(0, len(w), width)]
         self.images_at_once = max(POINT_VALUES // (points * width), 1)
 
     def prepare(self, backward: bool) -> None:
-        """U = G w Gᵀ for each run of channels, repeated for each tile of a row."""
-        w, down, across = self.w[::-1, ::-1] if backward else self.w, self.down.G, self.across.G
-        self.U = []
-        for some in self.channels:
-            halfway = np.tile(across @ w[..., some].copy(), (1, len(self.across.tiles), 1))
-            self.U.append(down @ halfway.reshape(len(w), -1))
+        """U = G w Gᵀ for each run of channels: (points down, points across · C)."""
+        w = self.w[::-1, ::-1] if backward else self.w
+        halfway = (self.across.G @ w[..., some].copy() for some in self.channels)
+        self.U = [self.down.G @ rows.reshape(len(w), -1) for rows in halfway]
 
     def forward(self, x: np.ndarray, y: np.ndarray) -> None:
         for some, U in zip(self.channels, self.U, strict=True):
-            rows = self._room(y[..., some])
-            for tile, V in self._points(x[..., some]):
-                np.matmul(tile.AT, np.multiply(V, U, out=V), out=rows[:, tile.outputs])
-            self._from_rows(rows, y[..., some])
+            for strip in range(self.across.tiles):
+                V = self._to_points(x[..., some], strip, with_halo=True)
+                self._from_points(np.multiply(V, U, out=V), strip, y[..., some])
 
     def backward(
         self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray | None, need_dw: bool
@@ -87,74 +90,62 @@ class Fourier:
         """The term is the flipped filters' gradient, (R, S, C)."""
         term = np.zeros(self.w.shape, dy.dtype)
         for index, some in enumerate(self.channels):
-            rows = self._rows(x[..., some], halo=False) if need_dw else self._room(x[..., some])
-            for tile, V in self._points(dy[..., some]):
+            for strip in range(self.across.tiles):
+                V = self._to_points(dy[..., some], strip, with_halo=True)
                 if need_dw:
-                    term[..., some] += self._filter_gradient(tile, rows, V)
-                if dx is not None:  # these rows of x have served, so those of dx take their place
-                    V *= self.U[index]
-                    np.matmul(tile.AT, V, out=rows[:, tile.outputs])
-            if dx is not None:
-                self._from_rows(rows, dx[..., some])
+                    M = self._to_points(x[..., some], strip, with_halo=False)
+                    term[..., some] += self._to_taps(np.multiply(M, V, out=M))
+                if dx is not None:
+                    self._from_points(np.multiply(V, self.U[index], out=V), strip, dx[..., some])
         return term
 
     def finish(self, total: np.ndarray, dw: np.ndarray) -> None:
         dw[..., 0] = total[::-1, ::-1].transpose(2, 0, 1)
 
-    def _filter_gradient(self, tile: Tile, rows: np.ndarray, V: np.ndarray) -> np.ndarray:
-        """Gᵀ [(A x Aᵀ) ⊙ V] G, added up over a row of tiles."""
-        M = np.matmul(tile.A, rows[:, tile.outputs], out=scratch.empty_like(V))
-        M *= V
-        halfway = (self.down.G.T @ M).reshape(len(M), len(self.w), -1, *self._points_shape(M))
-        return (self.across.G.T @ halfway).sum(axis=(0, 2))
+    def _to_points(self, maps: np.ndarray, strip: int, with_halo: bool) -> np.ndarray:
+        """Bᵀ maps B, or without the halo A maps Aᵀ: (N, tiles, points down, points across · C)."""
+        (count, height, width, channels), down, across = maps.shape, self.down, self.across
+        top, left = (down.halo, across.halo) if with_halo else (0, 0)
+        first, second = (across.BT, down.BT) if with_halo else (across.A, down.A)
+        rows = scratch.empty(
+            (count, down.tiles * down.size + 2 * top, len(first), channels), maps.dtype
+        )
+        rows[:, :top] = rows[:, top + height :] = 0
+        start = strip * across.size - left
+        cells = maps[:, :, max(start, 0) : start + first.shape[1]]
+        np.matmul(first[:, max(-start, 0) : width - start], cells, out=rows[:, top : top + height])
+        (image, row, *_), values = rows.strides, len(first) * channels
+        strides = image, down.size * row, row, rows.itemsize
+        tiles = np.ndarray(
+            (count, down.tiles, second.shape[1], values), rows.dtype, rows, 0, strides
+        )
+        V = scratch.empty((count, down.tiles, len(second), values), maps.dtype)
+        return np.matmul(second, tiles, out=V)
 
-    def _points_shape(self, rows: np.ndarray) -> tuple[int, int]:
-        """(points, channels) of one tile in one row."""
-        points = len(self.across.G)
-        return points, rows.shape[2] // (points * len(self.across.tiles))
+    def _from_points(self, M: np.ndarray, strip: int, maps: np.ndarray) -> None:
+        """That strip of the maps = Aᵀ M A."""
+        (count, height, _, channels), down, across = maps.shape, self.down, self.across
+        rows = scratch.empty((count, down.tiles, down.size, M.shape[3]), M.dtype)
+        np.matmul(down.AT, M, out=rows)
+        rows = rows.reshape(count, -1, len(across.G), channels)[:, :height]
+        cells = maps[:, :, strip * across.size : (strip + 1) * across.size]
+        np.matmul(across.AT[: cells.shape[2]], rows, out=cells)
 
-    def _points(self, maps: np.ndarray) -> Iterator[tuple[Tile, np.ndarray]]:
-        """Each row of tiles, and its V = Bᵀ maps B: (N, points down, tiles · points across · C)."""
-        rows = self._rows(maps, halo=True)
-        V = scratch.empty((len(maps), len(self.down.G), rows.shape[2]), maps.dtype)
-        for tile in self.down.tiles:
-            yield tile, np.matmul(tile.BT, rows[:, tile.inputs], out=V)
-
-    def _rows(self, maps: np.ndarray, halo: bool) -> np.ndarray:
-        """Each row transformed across: by Bᵀ, which takes in a tile's `halo`, or else by A."""
-        rows = self._room(maps)
-        for tile, points in self._by_tile(rows):
-            matrix, cells = (tile.BT, tile.inputs) if halo else (tile.A, tile.outputs)
-            np.matmul(matrix, maps[:, :, cells], out=points)
-        return rows
-
-    def _from_rows(self, rows: np.ndarray, maps: np.ndarray) -> None:
-        for tile, points in self._by_tile(rows):
-            np.matmul(tile.AT, points, out=maps[:, :, tile.outputs])
-
-    def _room(self, maps: np.ndarray) -> np.ndarray:
-        """(N, H, tiles · points across · C)"""
-        values = len(self.across.tiles) * len(self.across.G) * maps.shape[3]
-        return scratch.empty((*maps.shape[:2], values), maps.dtype)
-
-    def _by_tile(self, rows: np.ndarray) -> Iterator[tuple[Tile, np.ndarray]]:
-        view = rows.reshape(*rows.shape[:2], -1, *self._points_shape(rows))
-        return ((tile, view[:, :, index]) for index, tile in enumerate(self.across.tiles))
+    def _to_taps(self, M: np.ndarray) -> np.ndarray:
+        """Gᵀ M G, added up over the images and the tiles: (R, S, C)."""
+        halfway = np.tile(self.down.G, (len(M) * M.shape[1], 1)).T @ M.reshape(-1, M.shape[3])
+        return self.across.G.T @ halfway.reshape(len(halfway), len(self.across.G), -1)
 
 
 @lru_cache(maxsize=256)
 def _axis(cells: int, taps: int, dtype: np.dtype) -> Axis:
     """Even tiles. The transform wraps around, so its period must keep a tile's inputs apart."""
-    padding, size = taps // 2, math.ceil(cells / math.ceil(cells / MOST_CELLS))
-    period = size + (padding if size == cells else 2 * padding)  # a lone tile's ends share zeros
+    tiles, padding = math.ceil(cells / MOST_CELLS), taps // 2
+    size, halo = math.ceil(cells / tiles), padding if tiles > 1 else 0
+    period = size + padding + halo  # the two ends of a lone tile can share their zeros
     BT, G, A = (matrix.astype(dtype) for matrix in _matrices(size, taps, period))
-    tiles = []
-    for first in range(0, cells, size):
-        start, stop = max(first - padding, 0), min(first + size + padding, cells)
-        inside, ours = BT[:, start - first + padding :][:, : stop - start], A[:, : cells - first]
-        outputs = slice(first, first + size)
-        tiles.append(Tile(slice(start, stop), inside.copy(), outputs, ours.copy(), ours.T.copy()))
-    return Axis(G, tiles)
+    BT = BT[:, padding - halo : padding + size + halo].copy()
+    return Axis(tiles, size, halo, BT, G, A, A.T.copy())
 
 
 def _matrices(size: int, taps: int, period: int) -> list[np.ndarray]:
@@ -163,7 +154,8 @@ def _matrices(size: int, taps: int, period: int) -> list[np.ndarray]:
     The frequencies f and −f of a real signal are conjugates, so one of them does for both. Its
     product of complex numbers takes three real ones:
 
-        (a + ib)(c + id) = (k₁ − k₃) + i (k₁ + k₂),   k₁ = (a + b) c,  k₂ = a (d − c),  k₃ = b (c + d)
+        (a + ib)(c + id) = (k₁ − k₃) + i (k₁ + k₂)
+        k₁ = (a + b) c      k₂ = a (d − c)      k₃ = b (c + d)
     """
     points = []
     for frequency in range(period // 2 + 1):

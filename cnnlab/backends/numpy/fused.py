@@ -34,7 +34,7 @@ def _convolution_and_norm(
     affine = block.affine
     if affine is None or (geometry := affine.geometry) is None:
         return None
-    if not training:
+    if not training or (affine.dw is None and block.norm.dbeta is None):  # both are frozen
         return FusedConv(block, affine, geometry)
     if isinstance(block, NormBlock) and block.pool:
         return None

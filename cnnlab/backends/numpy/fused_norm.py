@@ -1,9 +1,10 @@
 """Batch norm and the rest of its block, in two passes over the data each way.
 
-The batch's statistics need all of a convolution's output, so that runs first. On the way back it
-gets its gradient a chunk at a time, straight from the norm.
+A convolution before it adds no pass of its own. Each chunk of its output is measured while it is in
+the cache, and on the way back each chunk of its gradient is made there.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import conv, norm, pointwise, scratch
 from cnnlab.backends.numpy.channels import along, channel_sums, in_each_row, in_runs, long_rows
 from cnnlab.backends.numpy.tail import Tail
-from cnnlab.backends.numpy.threads import each_chunk, per_chunk, per_piece
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk
 
 
 class FusedNorm(Fused):
@@ -25,14 +26,32 @@ class FusedNorm(Fused):
 
     def forward(self, x: Any, training: bool, learning: bool) -> tuple[np.ndarray, Any]:
         x, shortcut = x if isinstance(self.block, ResidualBlock) else (x, None)
-        a, n = self.affine, self.norm
-        z = conv.conv(x, a.w, a.b, a.geometry) if a and a.geometry else x
-        statistics = self.ops.statistics(z, n, training, learning)
-        scale, shift = norm.scale_and_shift(*statistics[:2], n.gamma, n.beta, n.eps)
+        n, (z, statistics) = self.norm, self._measured(x, training, learning)
+        mean, variance, _ = statistics
+        scale, shift = norm.scale_and_shift(mean, variance, n.gamma, n.beta, n.eps)
         runs = in_runs(z)
         tail = Tail(self.block, runs.shape, z.dtype, shift, training, shortcut)
-        _through(tail, runs, scale, per_piece(runs[0].size))
+        _through(tail, runs, scale, per_chunk(runs[0].size))
         return tail.y.reshape(z.shape), (x, z, statistics, tail)
+
+    def _measured(self, x: np.ndarray, training: bool, learning: bool) -> Any:
+        """(z, its statistics), where z is what the norm gets."""
+        a, n = self.affine, self.norm
+        if a is None or a.geometry is None:
+            return x, self.ops.statistics(x, n, training, learning)
+        m = len(x) * math.prod(a.geometry.output)
+        if not n.from_batch(training, m):
+            return conv.conv(x, a.w, a.b, a.geometry), (n.running_mean, n.running_var, False)
+        parts: dict[int, tuple[int, np.ndarray, np.ndarray]] = {}
+
+        def look(images: slice, z: np.ndarray) -> None:
+            parts[images.start] = (z.size, *norm.moments(z))
+
+        z = conv.conv(x, a.w, a.b, a.geometry, look)
+        mean, variance = norm.joint_moments([parts[first] for first in sorted(parts)])
+        if learning:
+            self.ops.remember(n, mean, variance, m)
+        return z, (mean, variance, True)
 
     def backward(self, dy: np.ndarray, saved: Any, need_dx: bool) -> Any:
         return self._backward(dy, saved, need_dx, None)

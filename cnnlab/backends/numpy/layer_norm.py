@@ -8,7 +8,7 @@ import numpy as np
 
 from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.channels import column_sums
-from cnnlab.backends.numpy.threads import each_chunk, per_piece, sum_chunks
+from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 
 
 def layer_norm(
@@ -56,7 +56,7 @@ def layer_norm_backward(
 
 def _rows_at_once(x: np.ndarray) -> int:
     """Not so many that float32 loses digits in adding them up."""
-    return min(per_piece(2 * x.shape[1]), 4096)
+    return min(per_chunk(2 * x.shape[1]), 4096)
 
 
 def _outer(column: np.ndarray, row: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -27,6 +27,17 @@ def moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean.astype(x.dtype), variance.astype(x.dtype)
 
 
+def joint_moments(parts: list[tuple[int, np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Those of a whole, from the (size, mean, variance) of each part.
+
+    Its variance is the parts' mean variance plus the variance of their means.
+    """
+    sizes, means, variances = (np.array(column, np.float64) for column in zip(*parts, strict=True))
+    shares, dtype = sizes / sizes.sum(), parts[0][1].dtype
+    mean = shares @ means
+    return mean.astype(dtype), (shares @ (variances + (means - mean) ** 2)).astype(dtype)
+
+
 def rough_mean(x: np.ndarray) -> np.ndarray:
     pixels = x.reshape(-1, x.shape[-1])
     return pixels[:: len(pixels) // 64 | 1].mean(axis=0, dtype=np.float64)

@@ -10,20 +10,20 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.channels import in_runs, largest_divisor
-from cnnlab.backends.numpy.im2col import SMALL_MATRIX, SMALL_PRODUCT
-from cnnlab.backends.numpy.threads import per_piece
+from cnnlab.backends.numpy.channels import in_runs
+from cnnlab.backends.numpy.panels import Product, rows_in_block
+from cnnlab.backends.numpy.threads import per_chunk
 
 LEAST_PIXELS = 1024  # in a chunk; with fewer, the product does too little for each weight it reads
-LEAST_BLOCK = 48
 
 
 def takes(geometry: Geometry) -> bool:
-    return geometry == Geometry(geometry.input, (1, 1), (1, 1), (0, 0), geometry.input)
+    window = geometry.kernel, geometry.stride, geometry.padding, geometry.output
+    return geometry.is_plain and window == ((1, 1), (1, 1), (0, 0), geometry.input)
 
 
 def regrouped(x: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, Geometry]:
-    """x as runs of pixels and their geometry, if the convolution is pointwise. Else both as given."""
+    """x as runs of pixels and their geometry for a pointwise convolution; else as given."""
     if not takes(geometry):
         return x, geometry
     runs = in_runs(x)
@@ -31,40 +31,33 @@ def regrouped(x: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, Geometry]:
 
 
 class Pointwise:
-    """A Convolution (conv.py)."""
+    """A Convolution (conv.py), for images of so many pixels."""
 
-    def __init__(self, w: np.ndarray, geometry: Geometry) -> None:
-        self.w, pixels = w.reshape(len(w), -1), geometry.input[0] * geometry.input[1]
-        self.images_at_once = max(per_piece(pixels * sum(self.w.shape)), -(-LEAST_PIXELS // pixels))
-        # BLAS is quickest on products so small that it need not rearrange their operands.
-        block = largest_divisor(pixels, SMALL_PRODUCT // w.size)
-        self.block = block if block >= LEAST_BLOCK else None
+    def __init__(self, w: np.ndarray, pixels: int) -> None:
+        self.w, self.pixels = w.reshape(len(w), -1), pixels
+        self.images_at_once = max(per_chunk(pixels * sum(self.w.shape)), -(-LEAST_PIXELS // pixels))
 
     def prepare(self, backward: bool) -> None:
-        if not backward:
-            self.transposed = self.w.T.copy() if self.w.size < SMALL_MATRIX else self.w.T
+        self.product = Product(self.w if backward else self.w.T, self.pixels)
 
     def forward(self, x: np.ndarray, y: np.ndarray) -> None:
         """y = x wᵀ"""
-        np.matmul(self._matrices(x), self.transposed, out=self._matrices(y))
+        self.product(x, y)
 
     def backward(
         self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray | None, need_dw: bool
     ) -> np.ndarray:
         """dx = dy w and dw = dyᵀ x"""
-        deltas = self._matrices(dy)
         if dx is not None:
-            np.matmul(deltas, self.w, out=self._matrices(dx))
+            self.product(dy, dx)
         if not need_dw:
             return np.zeros(0)
+        # A block's term must be small beside the block, or adding them up takes what is saved.
+        block = rows_in_block(self.pixels, 2 * self.w.size) or len(x) * self.pixels
+        deltas, inputs = (maps.reshape(-1, block, maps.shape[3]) for maps in (dy, x))
         terms = scratch.empty((len(deltas), *self.w.shape), dy.dtype)
-        np.matmul(deltas.swapaxes(1, 2), self._matrices(x), out=terms)
+        np.matmul(deltas.swapaxes(1, 2), inputs, out=terms)
         return terms[0] if len(terms) == 1 else terms.sum(axis=0)
 
     def finish(self, total: np.ndarray, dw: np.ndarray) -> None:
         dw[...] = total.reshape(dw.shape)
-
-    def _matrices(self, maps: np.ndarray) -> np.ndarray:
-        """(blocks, pixels, C)"""
-        channels = maps.shape[3]
-        return maps.reshape(-1, self.block or maps.size // channels, channels)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.channels import map_sums
+from cnnlab.backends.numpy import elementwise, scratch
+from cnnlab.backends.numpy.channels import in_each_image, map_sums
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk
 from cnnlab.backends.numpy.windows import copy_runs, extent, overlap, padded, windows
 
@@ -124,6 +124,18 @@ def avg_pool_backward(dy: np.ndarray, geometry: Geometry) -> np.ndarray:
 
     each_chunk(work, len(dy), per_chunk(dx[0].size))
     return dx
+
+
+def avg_pool_backward_plus(dy: np.ndarray, geometry: Geometry, other: np.ndarray) -> np.ndarray:
+    if not _is_global(geometry):
+        return elementwise.add(other, avg_pool_backward(dy, geometry), out=other)
+    shares = dy[:, 0, 0] / math.prod(geometry.input)
+    each_chunk(
+        lambda some: in_each_image(np.add, other[some], shares[some], out=other[some]),
+        len(dy),
+        per_chunk(other[0].size),
+    )
+    return other
 
 
 def _is_global(geometry: Geometry) -> bool:

@@ -76,10 +76,14 @@ class Tail:
         """dy · φ′ for those images, in their part of the `room_for_gradient` if that is given."""
         if not self.function:
             return dy[images]
-        out = None if room is None else room[images]
+        return self.times_slopes(dy[images], images, None if room is None else room[images])
+
+    def times_slopes(self, values: np.ndarray, images: slice, out: np.ndarray | None) -> np.ndarray:
+        """`values` times the φ′ of those images."""
         if self.slopes is not None:
-            return elementwise.multiply(dy[images], self.slopes[images], out)
-        return elementwise.activate_backward(self.function, dy[images], self.y[images], out=out)
+            return elementwise.multiply(values, self.slopes[images], out)
+        assert self.function
+        return elementwise.activate_backward(self.function, values, self.y[images], out=out)
 
     def back_through_pool(self, dy: np.ndarray, images: slice) -> np.ndarray:
         if self.winners is None or not self.pool:

@@ -95,11 +95,6 @@ def per_chunk(values_each: int) -> int:
     return max(1, CHUNK_VALUES // values_each)
 
 
-def per_piece(values_each: int) -> int:
-    """The same for work that passes over its values many times, and so needs the nearer cache."""
-    return per_chunk(2 * values_each)
-
-
 def _chunks(count: int, size: int) -> list[slice]:
     """Even slices, and if that costs little, as many as will keep every thread busy to the end."""
     needed, threads = -(-count // size), _this_thread.threads

@@ -5,6 +5,8 @@ import numpy as np
 from cnnlab.backends.geometry import Geometry, Pair
 from cnnlab.backends.numpy import scratch
 
+LONG_ROW = 2048  # values; with fewer, it is quicker to fill a whole frame than its four edges
+
 
 def extent(geometry: Geometry) -> Pair:
     """The height and width that the windows cover, padding included."""
@@ -33,7 +35,12 @@ def padded(x: np.ndarray, geometry: Geometry, value: float = 0.0) -> np.ndarray:
         return x
     frame = scratch.empty((len(x), height, width, x.shape[3]), x.dtype)
     in_map, in_frame = overlap(x.shape[1:3], geometry.padding, (height, width))
-    frame[...] = value
+    _, rows, columns = in_frame
+    if x.shape[2] * x.shape[3] < LONG_ROW:
+        frame[...] = value
+    else:
+        frame[:, : rows.start] = frame[:, rows.stop :] = value
+        frame[:, rows, : columns.start] = frame[:, rows, columns.stop :] = value
     frame[in_frame] = x[in_map]
     return frame
 
