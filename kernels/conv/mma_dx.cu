@@ -27,12 +27,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) mma_dx(
         multiply(GradientsByCell{dy, phase, band_start(band, tile.left)},
                  WeightsByChannel{w, phase}, tile, phase.depth());
 
-    int mine = blockIdx.z * g.N * g.H * g.W * g.C;
     for_each_run(tile, [&](int row, int column, float* run) {
         Place place = SKIPPING ? Place{tile.offset(row, 0), true} : phase.find_in_dx(row);
         if (!place.exists) return;
-        int i = place.offset + column;
-        if (partials) return store_run(partials + mine + i, run, g.C - column);
+        int i = place.offset + column, mine = blockIdx.z * g.N * g.H * g.W * g.C;
+        if (partials) return store_run(partials + (mine + i), run, g.C - column);
         add_run(run, plus, i, g.C - column);
         store_rounded_run(dx + i, run, g.C - column);
     });

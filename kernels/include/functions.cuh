@@ -24,8 +24,22 @@ __device__ inline float gelu_gate(float x) {
     return soft_step(x * (TO_POWER + TO_POWER * CUBIC * (x * x)));
 }
 
-// exact_gelu's is Φ(x) = ½ (1 + erf(x / √2)), silu's the sigmoid, and hardswish's the hardsigmoid.
-__device__ inline float exact_gelu_gate(float x) { return 0.5f + 0.5f * erff(x * 0.7071067812f); }
+// exact_gelu's is the normal distribution's Φ(x), whose derivative is this density.
+__device__ inline float density(float x) {
+    return 0.5f * ROOT_2_OVER_PI * exp2f(-0.5f * LOG2_E * (x * x));
+}
+
+// Φ(−|x|) = density(x) · a polynomial in t, to within 3·10⁻⁷ (Abramowitz and Stegun, 26.2.17).
+// That takes fewer registers than erff, and φ′ needs the density anyway.
+__device__ inline float exact_gelu_gate(float x) {
+    float t = __fdividef(1.0f, 1.0f + 0.2316419f * fabsf(x));
+    float higher = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+    float polynomial = t * (0.319381530f + t * (-0.356563782f + t * higher));
+    // With fmaf written out, every kernel rounds alike.
+    return x < 0.0f ? polynomial * density(x) : fmaf(-polynomial, density(x), 1.0f);
+}
+
+// silu's is the sigmoid, and hardswish's the hardsigmoid.
 __device__ inline float silu_gate(float x) { return soft_step(x * -LOG2_E); }
 
 // fminf and fmaxf would turn NaN into a number.
@@ -63,10 +77,7 @@ __device__ inline float derivative_of(Function function, float kept, float slope
         case SIGMOID: return kept * (1.0f - kept);
         case TANH: return 1.0f - kept * kept;
         case RELU6: return kept > 0.0f && kept < 6.0f ? 1.0f : 0.0f;
-        case EXACT_GELU: {  // Φ + x e^(−x²/2) / √(2π)
-            float density = 0.5f * ROOT_2_OVER_PI * exp2f(-0.5f * LOG2_E * (kept * kept));
-            return exact_gelu_gate(kept) + kept * density;
-        }
+        case EXACT_GELU: return exact_gelu_gate(kept) + kept * density(kept);
         case SILU: {
             float g = silu_gate(kept);
             return g * (1.0f + kept * (1.0f - g));

@@ -27,7 +27,10 @@ def constants(size: int, stride: int) -> Constants:
 
 
 class Depthwise:
-    """It has the three methods of ImplicitGemm, and needs no plan."""
+    """It has the three methods of ImplicitGemm, and needs no plan.
+
+    At most `most_parts` blocks share a slice of channels, and each leaves partial sums.
+    """
 
     def __init__(self, gpu: Gpu, most_parts: int = MAX_PARTS) -> None:
         self.gpu, self.most_parts = gpu, most_parts
@@ -37,8 +40,8 @@ class Depthwise:
         return (
             g.groups == g.C == g.K
             and g.C % WIDTH == 0
-            and g.R == g.S in SIZES
-            and g.stride_h == g.stride_w in STRIDES
+            and (g.R == g.S and g.R in SIZES)
+            and (g.stride_h == g.stride_w and g.stride_h in STRIDES)
             and not g.is_dilated
             and all(array is None or array.address % 16 == 0 for array in arrays)
         )
@@ -84,9 +87,8 @@ class Depthwise:
         expect((dy, g.y_shape), (x, g.x_shape), (dw, g.w_shape), (db, (g.K,)))
         across = ceil_div(g.Q * g.stride_w, CELLS)
         grid = self._grid(g, g.N * g.P * across)
-        self._launch(
-            "dw", grid, g, dy, x, *later.split(self.gpu, grid.blocks[1], dw, db), g, across
-        )
+        partials = later.split(self.gpu, grid.blocks[1], dw, db)
+        self._launch("dw", grid, g, dy, x, *partials, g, across)
 
     def _grid(self, g: Window, strips: int) -> Grid:
         blocks = min(_BLOCKS * self.gpu.multiprocessors, self.most_parts * ceil_div(g.C, SLICE))

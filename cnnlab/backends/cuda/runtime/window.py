@@ -1,6 +1,5 @@
 """A Geometry with the sizes of a batch, as kernels/include/window.cuh takes it."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from cnnlab.backends.geometry import Geometry
@@ -29,7 +28,7 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, g: Geometry, samples: int, channels: int, filters: int) -> "Window":
-        if not replace(g, dilation=(1, 1), groups=1).is_plain:
+        if not g.has_only("dilation", "groups"):
             raise ValueError(f"the kernels do not know all the options of {g}")
         sizes = samples, *g.input, channels, *g.kernel, *g.output, filters
         return cls(*sizes, *g.stride, *g.padding, *g.dilation, g.groups)

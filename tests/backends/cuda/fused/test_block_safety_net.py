@@ -58,6 +58,12 @@ def test_a_wrong_kernel_warns_once_and_the_results_stay_right(kernel):
     assert not set(device.launches) & set(FAULTS)
 
 
+def test_the_trial_reaches_the_upper_bend_of_relu6():
+    device = Saboteur("norm_forward", "x > 6.0f ? 6.0f : x", "x", safety_net=True)
+    with pytest.warns(KernelMismatch, match=r"batch norm \+ relu6"):
+        compare(CudaBackend(device), NORM._replace(function="relu6"))
+
+
 def test_a_16_bit_run_goes_on_with_the_plain_ops_in_its_graph(monkeypatch):
     histories = []
     for wrong in "best.x", "best.y":

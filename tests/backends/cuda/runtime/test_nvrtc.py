@@ -27,6 +27,9 @@ FILES = sorted(path.stem for path in source.files().values() if path.suffix == "
 TILED = [f"conv_{direction}" for direction in DIRECTIONS]
 MMA = [f"mma_{direction}" for direction in DIRECTIONS]
 
+# elementwise.cu compiles these. In the fused kernels exact_gelu, which has more to do, stands in.
+LIGHT_FUNCTIONS = ("relu6", "silu", "hardswish", "hardsigmoid")
+
 
 def usual_real(architecture):
     """sm_75 has only fp16. sm_89 stands for the later cards in fp16, as sm_86 is much like it."""
@@ -38,8 +41,10 @@ def switches(file):
     text = source.text(file)
     for name, default in re.findall(r"#ifndef (\w+)\n#define \1 (\d+)\n", text):
         cast = re.search(rf"= \((\w+)\){name};", text)
-        count = len(source.type_named(file, cast[1]).names) if cast else 2
-        yield from (((name, value),) for value in range(count) if value != int(default))
+        meanings = source.type_named(file, cast[1]).names if cast else ["off", "on"]
+        for value, meaning in enumerate(meanings):
+            if value != int(default) and meaning not in LIGHT_FUNCTIONS:
+                yield ((name, value),)
 
 
 def variants(file, architecture):
