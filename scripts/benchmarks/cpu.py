@@ -31,6 +31,7 @@ from scripts.benchmarks import workloads
 from scripts.benchmarks.turns import Contestant, Result, race
 from scripts.benchmarks.workloads import Workload, first_step_seconds, step_seconds_on_ranks
 
+ZOO = ("resnet50", "mobilenetv2_100", "efficientnet_b0", "convnext_atto")
 WORKLOADS = [
     Workload("cnn4", 128),
     Workload("vgg16", 128),
@@ -38,6 +39,7 @@ WORKLOADS = [
     Workload("cifar10_fast", 128),
     Workload("cifar10_fast", 1024),
     Workload("vgg16_imagenet", 8),
+    *(Workload(network, 32) for network in ZOO),
     Workload("cnn4", 256, training=False),
     Workload("vgg16", 256, training=False),
 ]

@@ -17,6 +17,7 @@ from scripts.benchmarks.workloads import Workload
 
 PARTS = (
     "steps",
+    "zoo",
     "compiled",
     "accuracy",
     "accuracy-compiled",
@@ -28,6 +29,7 @@ PARTS = (
 ALONE = ("tuning", "kernels", "start")  # without PyTorch
 WORKLOADS = [Workload("cnn4", 128), Workload("vgg16", 128)]
 LARGE = [Workload("vgg16", 1024)]
+ZOO = [Workload("resnet50", 64), Workload("mobilenetv2_100", 64)]
 RECIPE = "cifar10_fast"
 
 
@@ -47,6 +49,8 @@ def report(part: str, rounds: int) -> Iterator[str]:
     match part:
         case "steps":
             yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["eager", "graphed"], rounds)
+        case "zoo":
+            yield from gpu_steps.report(gpu, ZOO, ["eager", "graphed"], rounds)
         case "compiled":
             yield from gpu_steps.report(gpu, WORKLOADS + LARGE, ["compiled"], rounds)
         case "accuracy" | "accuracy-compiled":

@@ -81,6 +81,11 @@ def test_steps(capsys, torch, torch_cuda, device):
     assert torch.backends.cudnn.benchmark
 
 
+def test_zoo(capsys, torch_cuda):
+    verdict = printed(capsys, "zoo")[-1][0]
+    assert re.fullmatch(r"speed-up over eager/graphed: sgd.yaml at 2 \S+×/\S+×", verdict)
+
+
 def test_a_graph_is_warmed_up_on_its_own_stream_before_capture(torch_cuda, monkeypatch):
     from scripts.benchmarks import gpu_peer
 

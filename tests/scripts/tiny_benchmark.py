@@ -43,6 +43,7 @@ def shrink(monkeypatch):
     Path("recipe.yaml").write_text(RECIPE)
     monkeypatch.setattr(gpu, "WORKLOADS", [Workload("adam.yaml", 2)])
     monkeypatch.setattr(gpu, "LARGE", [Workload("sgd.yaml", 3)])
+    monkeypatch.setattr(gpu, "ZOO", [Workload("sgd.yaml", 2)])
     monkeypatch.setattr(gpu, "RECIPE", "recipe.yaml")
     monkeypatch.setattr(gpu_timing, "REPEATS", 2)
     monkeypatch.setattr(gpu_tuning, "TURN_SECONDS", 0)
