@@ -21,7 +21,11 @@ def config_text(name: str) -> str:
         "model:",
         f"  input: {model['input']}",
         "  layers:",
-        *(f"    {line}" for one in _with_repeats(_trimmed(model["layers"])) for line in _lines(one)),
+        *(
+            f"    {line}"
+            for one in _with_repeats(_trimmed(model["layers"]))
+            for line in _lines(one)
+        ),
     ]
     return "\n".join(lines) + "\n"
 

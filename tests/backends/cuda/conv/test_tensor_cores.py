@@ -118,7 +118,7 @@ LAYERS = sorted(
 def shrunk(g, skipping):
     """A like problem that the emulator can afford: fewer samples, and no huge map or depth."""
     # A skipping tile holds one pixel of many samples, so the emulator pays for a tile per pixel.
-    if g.H > (3 if skipping else 32):
+    if (3 if skipping else 32) < g.H:
         cut = (g.H - (3 if skipping else 28)) // g.stride_h
         size, output = g.H - cut * g.stride_h, g.P - cut
         g = g._replace(H=size, W=size, P=output, Q=output)
