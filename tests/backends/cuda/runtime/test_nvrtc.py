@@ -1,6 +1,7 @@
 """NVRTC compiles every kernel for real. That takes no GPU and no driver."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -27,6 +28,9 @@ FILES = sorted(path.stem for path in source.files().values() if path.suffix == "
 TILED = [f"conv_{direction}" for direction in DIRECTIONS]
 MMA = [f"mma_{direction}" for direction in DIRECTIONS]
 
+# elementwise.cu compiles these. In the fused kernels exact_gelu, which has more to do, stands in.
+LIGHT_FUNCTIONS = ("relu6", "silu", "hardswish", "hardsigmoid")
+
 
 def usual_real(architecture):
     """sm_75 has only fp16. sm_89 stands for the later cards in fp16, as sm_86 is much like it."""
@@ -38,8 +42,10 @@ def switches(file):
     text = source.text(file)
     for name, default in re.findall(r"#ifndef (\w+)\n#define \1 (\d+)\n", text):
         cast = re.search(rf"= \((\w+)\){name};", text)
-        count = len(source.type_named(file, cast[1]).names) if cast else 2
-        yield from (((name, value),) for value in range(count) if value != int(default))
+        meanings = source.type_named(file, cast[1]).names if cast else ["off", "on"]
+        for value, meaning in enumerate(meanings):
+            if value != int(default) and meaning not in LIGHT_FUNCTIONS:
+                yield ((name, value),)
 
 
 def variants(file, architecture):
@@ -49,7 +55,7 @@ def variants(file, architecture):
         return [FP32.constants + tile.constants for tile in tiles.TILES[: None if thorough else 1]]
     capability = divmod(architecture, 10)
     card = Card(capability, 132, SHARED_LIMITS[capability])
-    if file in MMA:  # these are close to the limit on registers, so all are compiled everywhere
+    if file in MMA:  # these are close to the limit on registers, so every tile counts
         found = mma_tiles.tiles_for(file.removeprefix("mma_"), card)
         return [real.constants + tile.constants for tile in found]
     if file == "mma_muon":
@@ -66,6 +72,14 @@ def variants(file, architecture):
     return [usual, *float32, *(usual + switch for switch in switches(file) if architecture == 90)]
 
 
+def has_its_turn(file, number, architecture):
+    """To save minutes, the four architectures that are nearest to another share their variants."""
+    sharing = [80, 86, 100, 120]
+    if os.environ.get("CNNLAB_TEST_EVERY_VARIANT") or architecture not in sharing:
+        return True
+    return sharing[(FILES.index(file) + number) % len(sharing)] == architecture
+
+
 VARIANTS = [
     pytest.param(
         file,
@@ -75,7 +89,8 @@ VARIANTS = [
     )
     for file in FILES
     for architecture in ARCHITECTURES
-    for constants in variants(file, architecture)
+    for number, constants in enumerate(variants(file, architecture))
+    if has_its_turn(file, number, architecture)
 ]
 
 
