@@ -23,6 +23,8 @@ def correlate2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
     full    every position where w touches x: (Rx + Rw − 1) × (Cx + Cw − 1) values
     same    the middle of that, as large as x; an odd extra row or column of zeros goes at the end
     valid   only the positions where w lies within x
+
+    Example: correlate2d([[1, 2], [3, 4]], [[1, -1]], "valid")  # [[-1], [-1]]
     """
     x, w = _as_matrix(x, "x"), _as_matrix(w, "w")
     geometry = Geometry.of(_size(x), _size(w), (1, 1), checked("mode", Mode, mode))
@@ -37,7 +39,10 @@ def correlate2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
 
 
 def convolve2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
-    """y[p, q] = Σ x[p − r, q − s] · w[r, s]: correlation with w turned by half a circle."""
+    """y[p, q] = Σ x[p − r, q − s] · w[r, s]: correlation with w turned by half a circle.
+
+    Example: convolve2d([[1, 2], [3, 4]], [[1, -1]], "valid")  # [[1], [1]]
+    """
     mode = checked("mode", Mode, mode)
     full = correlate2d(x, _as_matrix(w, "w")[::-1, ::-1], "full" if mode == "same" else mode)
     if mode != "same":

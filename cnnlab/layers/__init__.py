@@ -20,6 +20,7 @@ from cnnlab.layers.norm import BatchNorm, ChannelScale, GroupNorm, LayerNorm
 from cnnlab.layers.pool import AvgPool, GlobalAvgPool, MaxPool
 from cnnlab.layers.residual import Residual
 from cnnlab.layers.simple import Dropout, Flatten, Product, Scale
+from cnnlab.support import options
 
 __all__ = [
     "GELU",
@@ -51,3 +52,5 @@ __all__ = [
     "Softmax",
     "Tanh",
 ]
+
+options.shorten_help(Layer, *Layer.kinds.values())

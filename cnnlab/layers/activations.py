@@ -32,12 +32,18 @@ class Activation(Layer):
 
 @dataclass
 class ReLU(Activation, kind="relu"):
-    """φ(x) = max(x, 0).  φ′ is 1 where x > 0, and 0 elsewhere."""
+    """φ(x) = max(x, 0).  φ′ is 1 where x > 0, and 0 elsewhere.
+
+    Example: [Conv(8), ReLU()]
+    """
 
 
 @dataclass
 class LeakyReLU(Activation, kind="leaky_relu"):
-    """φ(x) = x where x > 0, and slope · x elsewhere.  φ′ is 1 or the slope."""
+    """φ(x) = x where x > 0, and slope · x elsewhere.  φ′ is 1 or the slope.
+
+    Example: LeakyReLU(0.1)
+    """
 
     slope: Number = 0.01
 
@@ -47,7 +53,10 @@ class LeakyReLU(Activation, kind="leaky_relu"):
 
 @dataclass
 class ReLU6(Activation, kind="relu6"):
-    """φ(x) = min(max(x, 0), 6).  φ′ is 1 where 0 < x < 6. A bounded output suits 8-bit numbers."""
+    """φ(x) = min(max(x, 0), 6).  φ′ is 1 where 0 < x < 6. A bounded output suits 8-bit numbers.
+
+    Example: [Conv(8), ReLU6()]
+    """
 
 
 @dataclass
@@ -58,6 +67,8 @@ class GELU(Activation, kind="gelu"):
 
     That g is close to the normal distribution's Φ(x) = ½ (1 + erf(x / √2)), which `exact` takes.
     Then φ′ = Φ(x) + x e^(−x²/2) / √(2π).
+
+    Example: GELU(exact=True)
     """
 
     exact: Flag = field(default=False, kw_only=True)
@@ -69,7 +80,10 @@ class GELU(Activation, kind="gelu"):
 
 @dataclass
 class SiLU(Activation, kind="silu"):
-    """φ(x) = x σ(x), where σ is the sigmoid.  φ′ = σ (1 + x (1 − σ))."""
+    """φ(x) = x σ(x), where σ is the sigmoid.  φ′ = σ (1 + x (1 − σ)).
+
+    Example: [Conv(8), SiLU()]
+    """
 
 
 @dataclass
@@ -77,27 +91,41 @@ class HardSwish(Activation, kind="hardswish"):
     """φ(x) = x · hardsigmoid(x): SiLU without an exponential.
 
     φ′ is 0 up to −3, then x / 3 + ½, and 1 from 3 on.
+
+    Example: [Conv(8), HardSwish()]
     """
 
 
 @dataclass
 class Sigmoid(Activation, kind="sigmoid"):
-    """φ(x) = 1 / (1 + e⁻ˣ).  φ′ = y (1 − y)."""
+    """φ(x) = 1 / (1 + e⁻ˣ).  φ′ = y (1 − y).
+
+    Example: [Flatten(), Dense(1), Sigmoid()]
+    """
 
 
 @dataclass
 class HardSigmoid(Activation, kind="hardsigmoid"):
-    """φ(x) = x / 6 + ½, held between 0 and 1.  φ′ is 1/6 where −3 < x < 3."""
+    """φ(x) = x / 6 + ½, held between 0 and 1.  φ′ is 1/6 where −3 < x < 3.
+
+    Example: [Conv(8), HardSigmoid()]
+    """
 
 
 @dataclass
 class Tanh(Activation, kind="tanh"):
-    """φ(x) = tanh x.  φ′ = 1 − y²."""
+    """φ(x) = tanh x.  φ′ = 1 − y².
+
+    Example: [Conv(8), Tanh()]
+    """
 
 
 @dataclass
 class Softmax(Layer, kind="softmax"):
-    """Turns scores into probabilities, along the last axis."""
+    """Turns scores into probabilities, along the last axis.
+
+    Example: [Flatten(), Dense(10), Softmax()]
+    """
 
     has_own_values, keeps_features = False, True
 

@@ -63,7 +63,15 @@ class Context:
 class Layer(Choice, family="kind of layer"):
     """A function with a derivative. Its fields are its YAML options.
 
-    Shapes leave out the batch axis; arrays have it.
+    Shapes leave out the batch axis; arrays have it. A layer of your own looks like this:
+
+    @dataclass
+    class Double(Layer, kind="double"):
+        def forward(self, x, ctx):
+            return 2 * x
+
+        def backward(self, dy, ctx):
+            return 2 * dy
     """
 
     name: Name | None = field(default=None, kw_only=True)

@@ -18,6 +18,8 @@ class Concat(Layer, kind="concat"):
     """Gives one input to several branches, and joins their outputs along the channels.
 
     An empty branch is the input itself.
+
+    Example: Concat([[], [Conv(8), ReLU()]])  # adds 8 channels to those that came in
     """
 
     branches: list[list[Layer]] = field()  # type: ignore[assignment]
@@ -65,6 +67,8 @@ class Gate(Layer, kind="gate"):
 
     Their output has the input's shape, or is a vector with a factor for each channel. The second
     is squeeze-and-excitation (Hu and others, 2018): the whole picture says which channels matter.
+
+    Example: Gate([GlobalAvgPool(), Dense(3), Sigmoid()])  # for 3 channels
     """
 
     layers: list[Layer]
@@ -105,6 +109,8 @@ class Repeat(Layer, kind="repeat"):
 
     A name inside that ends in a number counts on: block2_2, block2_3 and so on. With `times: 1` and
     a name of its own, it makes a block that `freeze` and `optimizer.groups` can name.
+
+    Example: Repeat(3, [Conv(16), ReLU()])
     """
 
     times: Count

@@ -23,6 +23,8 @@ class Conv(Learner, kind="conv"):
     With G `groups`, the channels and the filters are each cut into G runs, and a filter sees only
     the C / G channels of its own run. That divides the weights and the work by G. `depthwise` means
     G = C: each filter sees one channel. `dilation` spreads a filter's cells that far apart.
+
+    Example: Conv(32, kernel=5, stride=2)
     """
 
     filters: Count

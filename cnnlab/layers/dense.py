@@ -10,7 +10,10 @@ from cnnlab.support.options import Count, Flag
 
 @dataclass
 class Dense(Learner, kind="dense"):
-    """Every unit sees every input. W is units × inputs."""
+    """Every unit sees every input. W is units × inputs.
+
+    Example: [Flatten(), Dense(10)]
+    """
 
     units: Count
     bias: Flag = True

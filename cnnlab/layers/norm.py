@@ -19,6 +19,8 @@ class BatchNorm(Learner, kind="batchnorm"):
     Training uses the batch's own mean and variance and keeps running averages of them. Those
     averages serve for inference, for a frozen layer, and for a batch with one value a channel,
     which has no variance.
+
+    Example: [Conv(32, bias=False), BatchNorm(), ReLU()]  # β does what a bias would
     """
 
     momentum: Annotated[float, rule("a number from 0 to 1", ge=0, le=1)] = 0.1
@@ -94,7 +96,10 @@ class _SampleNorm(Learner):
 
 @dataclass
 class LayerNorm(_SampleNorm, kind="layernorm"):
-    """Gives each pixel's channels, or a vector, mean 0 and variance 1 (Ba and others, 2016)."""
+    """Gives each pixel's channels, or a vector, mean 0 and variance 1 (Ba and others, 2016).
+
+    Example: [Conv(32), LayerNorm(eps=1e-6)]
+    """
 
     eps: Positive = 1e-5
 
@@ -104,7 +109,10 @@ class LayerNorm(_SampleNorm, kind="layernorm"):
 
 @dataclass
 class GroupNorm(_SampleNorm, kind="groupnorm"):
-    """Gives each run of channels mean 0 and variance 1 over a sample's map (Wu and He, 2018)."""
+    """Gives each run of channels mean 0 and variance 1 over a sample's map (Wu and He, 2018).
+
+    Example: [Conv(32), GroupNorm(8)]  # 8 runs of 4 channels
+    """
 
     groups: Count
     eps: Positive = 1e-5
@@ -123,6 +131,8 @@ class ChannelScale(Learner, kind="channel_scale"):
     """y = w x, with a learned factor for each channel.
 
     A small `start` at the end of a residual branch lets a deep network begin as a shallow one.
+
+    Example: Residual([Conv(3), ChannelScale(1e-6)])
     """
 
     start: Number = 1.0

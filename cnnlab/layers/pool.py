@@ -29,6 +29,11 @@ class Pool(Layer):
 
 @dataclass
 class MaxPool(Pool, kind="maxpool"):
+    """Keeps each window's largest value, in each channel.
+
+    Example: MaxPool(3, stride=2, padding=1)
+    """
+
     def forward(self, x: Array, ctx: Context) -> Array:
         """y = the window's largest value. Padding never wins."""
         y, winners = ctx.ops.max_pool(x, self.geometry)
@@ -43,6 +48,11 @@ class MaxPool(Pool, kind="maxpool"):
 
 @dataclass
 class AvgPool(Pool, kind="avgpool"):
+    """Keeps each window's mean, in each channel.
+
+    Example: AvgPool(2)  # halves the height and the width
+    """
+
     def forward(self, x: Array, ctx: Context) -> Array:
         """y = the mean of the window's cells. Padding is not counted."""
         return ctx.ops.avg_pool(x, self.geometry)
@@ -54,7 +64,10 @@ class AvgPool(Pool, kind="avgpool"):
 
 @dataclass
 class GlobalAvgPool(Layer, kind="global_avgpool"):
-    """Average pooling with the whole map as its one window: H×W×C → C."""
+    """Average pooling with the whole map as its one window: H×W×C → C.
+
+    Example: [GlobalAvgPool(), Dense(10)]
+    """
 
     def build(self, shape: Shape) -> Shape:
         self.geometry = slide(self, shape, map_size(self, shape), 1, 0)

@@ -16,6 +16,8 @@ class Residual(Layer, kind="residual"):
 
     In training, a share `drop` of the samples skip `layers`, and the others' branch is divided by
     1 − drop to keep its mean. That is stochastic depth (Huang and others, 2016).
+
+    Example: Residual([Conv(8), ReLU(), Conv(8)], shortcut=[Conv(8, kernel=1)])
     """
 
     layers: list[Layer]

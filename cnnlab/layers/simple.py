@@ -11,7 +11,10 @@ from cnnlab.support.randomness import stream_key
 
 @dataclass
 class Flatten(Layer, kind="flatten"):
-    """A map as a vector, in height, width, channel order. No value moves."""
+    """A map as a vector, in height, width, channel order. No value moves.
+
+    Example: [Flatten(), Dense(10)]
+    """
 
     has_own_values, keeps_features = False, True
 
@@ -27,7 +30,10 @@ class Flatten(Layer, kind="flatten"):
 
 @dataclass
 class Dropout(Layer, kind="dropout"):
-    """In training, zeroes a random share of the values and scales the rest to keep the mean."""
+    """In training, zeroes a random share of the values and scales the rest to keep the mean.
+
+    Example: Dropout(0.2)
+    """
 
     rate: Share = 0.5
     has_own_values, keeps_features = False, True
@@ -49,7 +55,10 @@ class Dropout(Layer, kind="dropout"):
 
 @dataclass
 class Scale(Layer, kind="scale"):
-    """y = factor · x, and so ∂L/∂x = factor · dy."""
+    """y = factor · x, and so ∂L/∂x = factor · dy.
+
+    Example: Scale(0.125)
+    """
 
     factor: Number
     has_own_values, keeps_features = False, True
@@ -63,7 +72,10 @@ class Scale(Layer, kind="scale"):
 
 @dataclass
 class Product(Layer, kind="product"):
-    """Multiplies each run of `group` features: the Π of a ΣΠ network."""
+    """Multiplies each run of `group` features: the Π of a ΣΠ network.
+
+    Example: [Flatten(), Dense(6), Product(2)]  # three products of two
+    """
 
     group: Count
 

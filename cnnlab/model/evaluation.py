@@ -103,7 +103,10 @@ def with_models_labels(test: Split, names: list[str] | None, model: Model) -> Sp
 
 
 def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]:
-    """What `cnnlab evaluate --json` prints, for a folder of classes or for its test/."""
+    """What `cnnlab evaluate --json` prints, for a folder of classes or for its test/.
+
+    cnnlab.evaluate_folder(model, "more_photos")["accuracy"]
+    """
     source = DataSource("folder", str(as_path(folder).resolve()))
     return score(model, read_test_split(model, source, asked_for=True))
 

@@ -17,6 +17,8 @@ class SGD(Optimizer, kind="sgd"):
     g ← g + weight_decay · w
     v ← momentum · v + g
     w ← w − lr · v, or with Nesterov's look-ahead w ← w − lr · (g + momentum · v)
+
+    Example: SGD(lr=0.1, momentum=0.9)
     """
 
     momentum: Share = 0.0
@@ -37,12 +39,14 @@ class SGD(Optimizer, kind="sgd"):
 
 @dataclass
 class RMSprop(Optimizer, kind="rmsprop"):
-    """Divides each gradient by the root of its recent mean square: `RMSprop(1e-3, momentum=0.9)`.
+    """Divides each gradient by the root of its recent mean square.
 
     g ← g + weight_decay · w
     s ← alpha · s + (1 − alpha) g²
     v ← momentum · v + g / (√s + eps)
     w ← w − lr · v
+
+    Example: RMSprop(lr=1e-3, momentum=0.9)
     """
 
     lr: NonNegative = 1e-2
@@ -69,6 +73,8 @@ class Adam(Optimizer, kind="adam"):
     m ← β₁ m + (1 − β₁) g          m̂ = m / (1 − β₁ᵗ)
     v ← β₂ v + (1 − β₂) g²         v̂ = v / (1 − β₂ᵗ)
     w ← w − lr · m̂ / (√v̂ + eps)
+
+    Example: Adam(lr=1e-3)
     """
 
     betas: Annotated[tuple[Share, Share], rule("two numbers from 0 to below 1")] = (0.9, 0.999)
@@ -89,7 +95,10 @@ class Adam(Optimizer, kind="adam"):
 
 @dataclass
 class AdamW(Adam, kind="adamw"):
-    """Adam with the decay kept out of the gradient: w ← w (1 − lr · weight_decay) comes first."""
+    """Adam with the decay kept out of the gradient: w ← w (1 − lr · weight_decay) comes first.
+
+    Example: AdamW(lr=1e-3, weight_decay=0.05)
+    """
 
     weight_decay: NonNegative = field(default=0.01, kw_only=True)
 

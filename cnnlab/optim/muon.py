@@ -37,6 +37,8 @@ class Muon(Optimizer, kind="muon"):
     W ← W (1 − lr · weight_decay) − lr · X
 
     All other parameters, such as biases and dense layers, are left to the optimizer `rest`.
+
+    Example: Muon(lr=0.02, rest=SGD(lr=0.1, momentum=0.9))
     """
 
     lr: NonNegative = 0.02

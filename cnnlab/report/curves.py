@@ -1,7 +1,7 @@
 """Plots that are handed to the user as a matplotlib Figure, to show, to change or to save."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -115,7 +115,7 @@ def _label(name: str, number: int) -> str:
     return f" {name}" if name.startswith("_") else name  # matplotlib would leave that one out
 
 
-def _legend_below(figure: "Figure", entries: list[tuple[str, str, str]]) -> None:
+def _legend_below(figure: "Figure", entries: list[tuple[str, str, Any]]) -> None:
     """The figure grows by the legend's height, so that many names do not squeeze the curves."""
     from matplotlib.lines import Line2D
 

@@ -7,6 +7,7 @@ annotation converts and checks its value, so YAML and Python meet the same rules
 import re
 from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache, reduce
+from inspect import Signature, signature
 from operator import or_
 from os import PathLike
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
@@ -114,6 +115,14 @@ class Choice(Options):
 
     def plain(self) -> Any:
         return {"name": self.kind, **super().plain()}
+
+
+def shorten_help(*classes: type[Options]) -> None:
+    """`help` then shows their options and defaults without the annotations, which fill a screen."""
+    for cls in classes:
+        full = signature(cls.__init__)
+        bare = [one.replace(annotation=one.empty) for one in full.parameters.values()]
+        vars(cls.__init__)["__signature__"] = Signature(bare)
 
 
 def look_up(members: dict[str, Any], name: Any, family: str) -> Any:

@@ -128,7 +128,7 @@ class Recorder(Listener):
         if not history:
             return
         columns = columns_of(history)
-        lines = [columns, *([row.get(key) for key in columns] for row in history)]
+        lines: list[list[Any]] = [columns, *([row.get(key) for key in columns] for row in history)]
         text = "".join(f"{csv_line(line)}\n" for line in lines)
         try:
             write_atomically(self.folder / METRICS, text.encode())

@@ -30,11 +30,15 @@ NO_NORM = TINY.replace("    - batchnorm\n", "")
 
 
 @pytest.fixture
-def launch():
+def mpiexec():
     mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
     if not (mpiexec and find_spec("mpi4py")):
         missing("mpi4py or mpiexec is not installed (pip install mpi4py mpich)")
+    return mpiexec
 
+
+@pytest.fixture
+def launch(mpiexec):
     def launch(ranks, *runs, environment=None):
         Path("runs.json").write_text(json.dumps(runs))
         words = [
@@ -264,3 +268,13 @@ def test_only_rank_0_downloads(monkeypatch):
     monkeypatch.setattr(machine, "place", machine.Place(rank=1))
     with pytest.raises(cnnlab.Error, match="rank 1 finds no set"):
         download.fetch("set.gz", "0" * 64, ["http://127.0.0.1"])
+
+
+def test_the_ranks_share_out_a_sweeps_runs(mpiexec, tmp_path):
+    words = ["-m", "cnnlab", "sweep", "--config", write_tiny(tmp_path), "--vary", "seed=0,1"]
+    words = [mpiexec, "-n", "2", sys.executable, *words, "--output", "out"]
+    one_thread = os.environ | {"CNNLAB_THREADS": "1"}
+    done = subprocess.run(words, env=one_thread, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0 and done.stdout.count("(2 runs)") == 1
+    assert "run 1 of 2 on rank 0" in done.stderr and "run 2 of 2 on rank 1" in done.stderr
+    assert_alike("out/seed=1", cnnlab.fit("tiny.yaml", {"seed": 1}, quiet=True).folder, 1e-4)
