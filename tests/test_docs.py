@@ -48,7 +48,8 @@ def run_command(line):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_examples(page, monkeypatch):
-    monkeypatch.setattr(Layer, "kinds", dict(Layer.kinds))
+    for family in Layer, Loss:
+        monkeypatch.setattr(family, "kinds", dict(family.kinds))
     monkeypatch.setattr(sys, "path", list(sys.path))
     Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype="u1")).save(
         "photo.png"

@@ -210,7 +210,7 @@ def test_an_npz_of_python_objects(works, advice, tmp_path, key, pattern):
 def test_an_unreadable_image(works, advice):
     write_photos()
     Path("photos/a/bad.png").write_text("not a picture")
-    works(f"{FOLDER} " + advice(FOLDER, r"add (--set \S+)\.\n"))
+    works(f"{FOLDER} " + advice(FOLDER, r"run with (--set \S+)\.\n"))
 
 
 @pytest.mark.parametrize("data_folder", ["tiny.npz", "photos/a"], ids=["a file", "among images"])
@@ -251,7 +251,7 @@ def test_a_report_that_could_not_be_written(works, capsys, monkeypatch, reports)
         patches.setattr("cnnlab.report.page.write_report", lambda record: 1 / 0)
         said = command(capsys, *TRAIN.split(), "--output", "run").err
     monkeypatch.setattr("cnnlab.report.page._parts", lambda *_: [])  # drawing takes seconds
-    works(found(r"To try again: cnnlab (.+)", said))
+    works(found(r"To try again: python -m cnnlab (.+)", said))
     assert Path("run/report.html").exists()
 
 

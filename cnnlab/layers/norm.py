@@ -132,7 +132,7 @@ class ChannelScale(Learner, kind="channel_scale"):
 
     A small `start` at the end of a residual branch lets a deep network begin as a shallow one.
 
-    Example: Residual([Conv(3), ChannelScale(1e-6)])
+    Example: [Conv(8), ChannelScale(1e-6)]
     """
 
     start: Number = 1.0
