@@ -22,7 +22,7 @@ from PIL import Image
 import cnnlab
 from cnnlab import Error
 from cnnlab.config import load_config, overrides
-from cnnlab.data import cifar, images, mnist, npz
+from cnnlab.data import cifar, decoding, images, mnist, npz
 from cnnlab.model import core_of, memory
 from cnnlab.weights import model_file, pytorch_file
 from tests.data import test_cifar, test_cifar100, test_mnist
@@ -294,7 +294,8 @@ def test_idx_files(monkeypatch, pack):
     ],
 )
 def test_images(monkeypatch, name, mode):
-    monkeypatch.setattr(images, "MAX_PIXELS", 100_000)  # larger ones are only slower
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 100_000)  # larger ones are only slower
+    monkeypatch.setattr(decoding, "MAX_JPEG_PIXELS", 100_000)
     exif = Image.Exif()
     exif[0x0112] = 6  # taken sideways
     Image.frombytes(mode, (8, 6), random.Random(0).randbytes(192)).save(name, exif=exif)

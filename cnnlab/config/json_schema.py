@@ -13,6 +13,7 @@ import pydantic
 import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
+from cnnlab.config.model_section import ModelSection
 from cnnlab.config.schema import Config
 from cnnlab.data.source import DataSource
 from cnnlab.data.views import Views
@@ -22,6 +23,7 @@ from cnnlab.support.kinds import plain_names
 from cnnlab.support.options import Choice, Options
 
 Schema = dict[str, Any]
+WEIGHTS = {"required": ["weights"]}
 
 
 def config_schema() -> Schema:
@@ -45,6 +47,9 @@ def _value(hint: Any) -> Schema:
     if hint is DataSource:
         section = _mapping(DataSource)
         return {"anyOf": [section["properties"]["name"], section]}
+    if hint is ModelSection:  # its weights may bring the input and the layers
+        section = _mapping(ModelSection)
+        return section | {"required": [], "anyOf": [{"required": section["required"]}, WEIGHTS]}
     if hint is Views:
         return {"anyOf": [_mapping(Views), {"const": False}]}
     if isinstance(hint, type) and issubclass(hint, Options):

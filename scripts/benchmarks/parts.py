@@ -21,17 +21,14 @@ USUAL = {
     "start": {"start": 40},
 }
 PARTS = USUAL | {
+    "zoo": {"zoo": 240},
     "compiled": {"compiled": 420},
     "accuracy-compiled": {"accuracy-compiled": 420},
     "tuning": {"tuning": 120},
     "sanitizer": {"memcheck": 90, "variants": 120, "racecheck": 210},
 }
-RACES = (
-    "steps",
-    "compiled",
-    "accuracy",
-    "accuracy-compiled",
-)  # against PyTorch; the summary shows their tables
+# These are against PyTorch, and the summary shows their tables.
+RACES = ("steps", "zoo", "compiled", "accuracy", "accuracy-compiled")
 
 # A stand-in card is far too slow for whole runs. It goes through each stage at a tiny size.
 CUT_DOWN = ["--epochs=1", "--set=data.limit=12", "--set=train.batch_size=4"]

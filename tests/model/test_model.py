@@ -216,7 +216,7 @@ def test_a_copy_trains_as_the_model_does_and_apart_from_it(duplicate):
         (lambda: small([3]), "not one layer"),
         (lambda: small([*LAYERS, L.Softmax(), L.Dropout()]).predict(tinted(1)[0]), "twice"),
         (lambda: small().save("."), "is a folder"),
-        (lambda: small().save("x" * 250), "cannot be written"),
+        (lambda: small().save("x" * 300), "cannot be written"),
         (lambda: cnnlab.load("x" * 300), "cannot be read"),
         (lambda: small().load_state_dict("m.safetensors"), "takes a dict"),
         (lambda: cnnlab.fit("cnn4", "runs/x"), "overrides is a dict"),

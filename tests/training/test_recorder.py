@@ -1,5 +1,6 @@
 """When a run saves, and what it does about files that are held, foreign or the user's own."""
 
+import logging
 import os
 import shlex
 import shutil
@@ -302,7 +303,9 @@ def test_a_run_without_validation_takes_no_best_model(config):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there can a name have any bytes")
-def test_a_run_in_a_folder_whose_name_is_not_utf8(config):
+def test_a_run_in_a_folder_whose_name_is_not_utf8(config, monkeypatch):
+    logger = logging.getLogger("cnnlab")  # pytest's workers cannot send a log that holds this name
+    monkeypatch.setattr(logger, "handlers", logger.handlers[:1])
     folder = os.fsdecode(b"caf\xe9")
     cnnlab.fit(config, QUICK | {"tensorboard": True}, folder)
     run = cnnlab.fit(config, QUICK | {"train.epochs": 4}, folder, resume=True)

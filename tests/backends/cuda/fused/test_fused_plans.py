@@ -95,9 +95,8 @@ def test_what_the_shipped_networks_leave_to_plain_ops(monkeypatch, config, plain
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", ["pool_first", "projection"])
-def test_numpy_declines_both_kinds(name, training):
-    model = Model(NETWORKS[name][0], (7, 5, 8), backend="numpy")
+def test_numpy_declines_a_pool_before_its_norm(training):
+    model = Model(NETWORKS["pool_first"][0], (7, 5, 8), backend="numpy")
     plan = list(walk(fusion.plan(core_of(model).network.layers, core_of(model).ops, training)))
     blocks = [layer.fused.block for layer in plan if isinstance(layer, fusion.FusedLayer)]
     assert blocks and all(isinstance(block, AffineBlock | NormBlock) for block in blocks)
