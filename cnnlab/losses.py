@@ -2,8 +2,11 @@
 
 The two cross-entropies take the scores z *before* the final softmax or sigmoid. Taken together
 with that function their gradient is simply ŷ − t, and no logarithm of a rounded 0 appears.
+
+They also take a map of scores, H×W×K. Each pixel with a label then counts as a sample.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
@@ -11,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 import numpy as np
 
 from cnnlab.backends.base import Backend
-from cnnlab.backends.types import Array, Clock, LossKind, Shape
+from cnnlab.backends.types import IGNORED, Array, Clock, LossKind, Shape
 from cnnlab.support.errors import InputError
 from cnnlab.support.kinds import Naming
 from cnnlab.support.options import Choice, NonNegative, Share, rule
@@ -19,6 +22,8 @@ from cnnlab.support.options import Choice, NonNegative, Share, rule
 ClassWeights = Annotated[
     list[NonNegative] | Literal["balanced"], rule("a list of numbers, 0 or more, or balanced")
 ]
+
+Ignore = Annotated[int, rule("a whole number", ge=-(2**31), lt=2**31)]
 
 # Never add to these: users may own any other name by now.
 FIRST_KINDS = frozenset({"cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"})
@@ -58,6 +63,10 @@ class Loss(Choice, family="loss"):
         """Otherwise predictions are the last layer's outputs, and targets may be any numbers."""
         return self.final is not None
 
+    def takes_pixels(self, outputs: Shape) -> bool:
+        """Whether each pixel of such an output is a sample of its own."""
+        return self.gives_probabilities and len(outputs) == 3
+
     def weight(self, samples: int) -> float:
         """What each of that many samples counts for in their total."""
         return 1 / samples if self.reduction == "mean" else 1.0
@@ -91,7 +100,14 @@ class Loss(Choice, family="loss"):
 
 
 @dataclass
-class CrossEntropy(Loss, kind="cross_entropy"):
+class ForClasses(Loss):
+    """What the two cross-entropies share."""
+
+    ignore: Ignore = field(default=IGNORED, kw_only=True)  # in a mask, the label that is left out
+
+
+@dataclass
+class CrossEntropy(ForClasses, kind="cross_entropy"):
     """L = −Σₖ tₖ ln ŷₖ with ŷ = softmax(z), so that ∂L/∂z = ŷ − t.
 
     Label smoothing ε makes the target (1 − ε) t + ε / K. Class weights multiply its entries.
@@ -105,17 +121,40 @@ class CrossEntropy(Loss, kind="cross_entropy"):
         """Balanced weights give each class the same total, and an average sample a weight of 1."""
         if self.class_weights != "balanced":
             return self
-        counts = np.bincount(targets, minlength=outputs) if targets.ndim == 1 else targets.sum(0)
+        counts, _ = _class_counts(targets, outputs)
         fair_share = counts.sum() / np.count_nonzero(counts)
         weights = fair_share / np.where(counts > 0, counts, fair_share)
         return replace(self, class_weights=weights.tolist())
 
 
 @dataclass
-class BinaryCrossEntropy(Loss, kind="binary_cross_entropy"):
-    """L = −Σₖ tₖ ln ŷₖ + (1 − tₖ) ln(1 − ŷₖ) with ŷ = sigmoid(z), so that ∂L/∂z = ŷ − t."""
+class BinaryCrossEntropy(ForClasses, kind="binary_cross_entropy"):
+    """L = −Σₖ tₖ ln ŷₖ + (1 − tₖ) ln(1 − ŷₖ) with ŷ = sigmoid(z), so that ∂L/∂z = ŷ − t.
 
+    Class weights multiply the first term, so that to miss a rare class costs more.
+    """
+
+    class_weights: ClassWeights | None = field(default=None, kw_only=True)
     final = "sigmoid"
+
+    def fitted(self, targets: np.ndarray, outputs: int) -> "Loss":
+        """Balanced weights give each output's yes the same total as its no."""
+        if self.class_weights != "balanced":
+            return self
+        yes, total = _class_counts(targets, outputs)
+        has_both = (yes > 0) & (yes < total)
+        weights = np.divide(total - yes, yes, out=np.ones(outputs), where=has_both)
+        return replace(self, class_weights=weights.tolist())
+
+
+def _class_counts(targets: np.ndarray, outputs: int) -> tuple[np.ndarray, int]:
+    """The sum of each output's targets, and the number of samples or pixels that they are of."""
+    if targets.dtype.kind == "f":
+        return targets.reshape(-1, outputs).sum(axis=0), targets.size // outputs
+    classes = max(outputs, 2)  # a single output stands for the second
+    rows = targets.reshape(1, -1) if targets.ndim == 1 else targets.reshape(len(targets), -1)
+    counts = np.sum([np.bincount(row, minlength=classes)[:classes] for row in rows], axis=0)
+    return counts[-outputs:], counts.sum()
 
 
 @dataclass
@@ -139,15 +178,19 @@ class LossMeter:
     Reading the score makes a GPU's host wait, so that happens only on request.
     """
 
-    def __init__(self, loss: Loss, ops: Backend, loss_scale: Array | None = None) -> None:
+    def __init__(
+        self, loss: Loss, ops: Backend, outputs: Shape, loss_scale: Array | None = None
+    ) -> None:
         self.loss, self.ops, self.loss_scale = loss, ops, loss_scale
-        self.totals = ops.zeros((3,), np.float64)
-        self.samples = 0
-        self.smoothing, self.class_weights = 0.0, None
-        if isinstance(loss, CrossEntropy):
-            self.smoothing = loss.label_smoothing
-            if isinstance(loss.class_weights, list):
-                self.class_weights = ops.upload(np.array(loss.class_weights, ops.dtype))
+        self.by_pixel = loss.takes_pixels(outputs)
+        self.totals = ops.zeros((3 + self.by_pixel,), np.float64)
+        self.samples, self.pixels_each = 0, math.prod(outputs[:-1])
+        self.smoothing = loss.label_smoothing if isinstance(loss, CrossEntropy) else 0.0
+        self.class_weights = None
+        if isinstance(loss, CrossEntropy | BinaryCrossEntropy) and isinstance(
+            loss.class_weights, list
+        ):
+            self.class_weights = ops.upload(np.array(loss.class_weights, ops.dtype))
 
     def add(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
         """Scores a batch, and returns ∂L/∂z with each sample counted at `weight`."""
@@ -156,16 +199,16 @@ class LossMeter:
         return add(z, targets, weight, clock).reshape(z.shape)
 
     def _add_built_in(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
+        kind, averaged = cast(LossKind, self.loss.kind), self.loss.reduction == "mean"
+        rest = self.totals, clock, self.smoothing, self.class_weights, self.loss_scale
+        if not self.by_pixel:
+            return self.ops.loss(kind, z.reshape(z.shape[0], -1), targets, weight, *rest)
+        if targets.ndim == 3:  # a batch's mean over its pixels counts once for each of its samples
+            weight *= z.shape[0] if averaged else 1
+            return self.ops.pixel_loss(kind, z, targets, weight, averaged, *rest)
+        z, targets = (values.reshape(-1, z.shape[-1]) for values in (z, targets))
         return self.ops.loss(
-            cast(LossKind, self.loss.kind),
-            z.reshape(z.shape[0], -1),
-            targets,
-            weight,
-            self.totals,
-            clock,
-            self.smoothing,
-            self.class_weights,
-            self.loss_scale,
+            kind, z, targets, weight / (self.pixels_each if averaged else 1), *rest
         )
 
     def _add_own(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
@@ -184,18 +227,23 @@ class LossMeter:
             return ops.own_loss(*given, rows, targets, weight, self.totals, clock, self.loss_scale)
 
     def download(self) -> list[float]:
-        """The sum of the losses, the right answers, and the first step with no finite loss or 0."""
+        """The sum of the losses, the right answers, and the first step with no finite loss or 0.
+
+        For masks, the number of labelled pixels follows.
+        """
         return self.ops.download(self.totals).tolist()
 
     def read(self, parts: Sequence[list[float]] = ()) -> tuple[float, float, int]:
         """The loss, the accuracy and that step: of this meter, or of several ranks' `parts`."""
-        losses, right, bad_steps = zip(*parts or [self.download()], strict=True)
-        bad_step = int(min(filter(None, bad_steps), default=0))
-        return sum(losses) * self.loss.weight(self.samples), sum(right) / self.samples, bad_step
+        losses, right, bad_steps, *labelled = zip(*parts or [self.download()], strict=True)
+        bad_step, count = int(min(filter(None, bad_steps), default=0)), self.samples
+        if self.by_pixel:  # targets that are values have no pixel without one
+            count = int(sum(labelled[0])) or self.samples * self.pixels_each
+        return sum(losses) * self.loss.weight(count), sum(right) / count, bad_step
 
     def reset(self, samples: int = 0, parts: Sequence[list[float]] = ()) -> None:
         """Starts again: from nothing, or from the sum of what was downloaded earlier."""
-        self.ops.write(self.totals, np.reshape(parts, (-1, 3)).sum(axis=0))
+        self.ops.write(self.totals, np.reshape(parts, (-1, len(self.totals))).sum(axis=0))
         self.samples = samples
 
 

@@ -130,6 +130,10 @@ def random_layers(name, rng, channels):
         "concat": [L.Concat([[L.Conv(pick(1, 5, 8))], [], [L.Tanh()]])],
         "gate": [L.Gate([*squeeze, L.Sigmoid()]), L.Gate([L.Conv(channels, 1), L.Tanh()])],
         "repeat": [L.Repeat(pick(2, 3), [L.Residual([L.Conv(channels, 1), L.Tanh()])])],
+        "transposed": [
+            L.ConvTranspose(pick(1, 3, 8), (kernel + 1, 3), (apart, stride), pick(0, 1), (1, 0))
+        ],
+        "upsample": [L.Upsample(apart, pick("nearest", "bilinear")), L.Upsample(2, "bilinear")],
         "mobile": [depthwise, L.BatchNorm(), pick(L.ReLU6(), L.SiLU(), L.HardSwish())],
     }[name]
 
@@ -139,7 +143,7 @@ def random_layers(name, rng, channels):
     "name",
     [
         *("grouped", "depthwise", "dilated", "activations", "hard", "layernorm", "groupnorm"),
-        *("channel_scale", "concat", "gate", "repeat", "mobile"),
+        *("channel_scale", "concat", "gate", "repeat", "mobile", "transposed", "upsample"),
     ],
 )
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -23,7 +23,7 @@ from numpy.typing import DTypeLike
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.block import Block, Fused, MlpBlock, Norm
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.geometry import Geometry, Pair
 from cnnlab.backends.types import (
     Array,
     Clock,
@@ -184,7 +184,29 @@ class Backend(ABC):
 
     @abstractmethod
     def gather_targets(self, targets: Array, order: Array, count: int, clock: Clock) -> Array:
-        """targets[order[position : position + count]]: int32 labels (N,) or values (N, K)."""
+        """targets[order[position : position + count]]: int32 labels (N,) or values (N, …)."""
+
+    @abstractmethod
+    def gather_masks(
+        self, masks: Array, order: Array, count: int, clock: Clock, augment: Augment, key: int
+    ) -> Array:
+        """The same for uint8 masks (N, H, W), which move as `gather_inputs` moves their images."""
+
+    @abstractmethod
+    def mix(
+        self,
+        batch: Array,
+        order: Array,
+        clock: Clock,
+        augment: Augment,
+        key: int,
+        shares: Array,
+        size: Pair,
+    ) -> Array:
+        """Mixup and cutmix for a gathered batch of images, masks or target values (N, K).
+
+        `shares` are those of `augment.mixing_table()`, and `size` is the images'.
+        """
 
     # ---- Convolution and dense layers ----
 
@@ -204,6 +226,14 @@ class Backend(ABC):
         need_dx: bool,
     ) -> Array | None:
         """Writes `dw` and `db` where given, and returns dx if it is needed."""
+
+    @abstractmethod
+    def conv_transpose(self, x: Array, w: Array, b: Array | None, geometry: Geometry) -> Array:
+        """The dx that `conv_backward` gives for dy = x, plus b along the last axis."""
+
+    def sum_channels(self, x: Array, out: Array) -> None:
+        """Writes the sum over all but x's last axis to a parameter's gradient."""
+        self.blend(out, 0, self.moments(x)[0], prod(x.shape[:-1]))
 
     @abstractmethod
     def dense(self, x: Array, w: Array, b: Array | None) -> Array:
@@ -234,6 +264,14 @@ class Backend(ABC):
     def avg_pool_backward_plus(self, dy: Array, geometry: Geometry, other: Array) -> Array:
         """`avg_pool_backward`, with `other` added to dx. It may write the sum over `other`."""
         return self.add(other, self.avg_pool_backward(dy, geometry))
+
+    # ---- Upsampling ----
+
+    @abstractmethod
+    def upsample(self, x: Array, factor: int, bilinear: bool) -> Array: ...
+
+    @abstractmethod
+    def upsample_backward(self, dy: Array, factor: int, bilinear: bool) -> Array: ...
 
     # ---- Batch normalisation. The last axis is the channel; the others are summed over. ----
 
@@ -411,7 +449,7 @@ class Backend(ABC):
         int32 labels (N,) that stand for one-hot rows; where K = 1 the label is t itself.
 
         cross_entropy          −Σₖ cₖ ((1 − smoothing) tₖ + smoothing / K) ln softmax(outputs)ₖ
-        binary_cross_entropy   −Σₖ tₖ ln σ(outputsₖ) + (1 − tₖ) ln(1 − σ(outputsₖ))
+        binary_cross_entropy   −Σₖ cₖ tₖ ln σ(outputsₖ) + (1 − tₖ) ln(1 − σ(outputsₖ))
         quadratic              ½ Σₖ (outputsₖ − tₖ)²
         mse                    Σₖ (outputsₖ − tₖ)² / K
         mae                    Σₖ |outputsₖ − tₖ| / K
@@ -421,6 +459,26 @@ class Backend(ABC):
         is at its first largest target. But where K = 1, or binary cross-entropy has values as
         targets, each output is a yes or no of its own, worth 1/K: right if (output > threshold)
         = (t > ½), the threshold being 0 for a logit and ½ for any other output.
+        """
+
+    @abstractmethod
+    def pixel_loss(
+        self,
+        kind: LossKind,
+        outputs: Array,
+        masks: Array,
+        scale: float,
+        averaged: bool,
+        totals: Array,
+        clock: Clock,
+        smoothing: float = 0.0,
+        class_weights: Array | None = None,
+        loss_scale: Array | None = None,
+    ) -> Array:
+        """`loss` for outputs (N, H, W, K), with each pixel of the uint8 masks as a sample.
+
+        Pixels that are IGNORED add nothing. The number of the others is added to a fourth total,
+        and with `averaged` it divides the gradient.
         """
 
     @abstractmethod

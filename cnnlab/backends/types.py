@@ -30,6 +30,10 @@ KEEPS_OUTPUT = {
 LossKind = Literal["cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"]
 
 
+IGNORED = 255
+"""In a mask, a pixel without a label. So a mask has at most 255 classes, and fits in bytes."""
+
+
 class Tick(NamedTuple):
     """All that changes from one batch to the next."""
 

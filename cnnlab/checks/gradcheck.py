@@ -20,7 +20,6 @@ import numpy as np
 from cnnlab.backends.types import Tick
 from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import forward_all
-from cnnlab.losses import LossMeter
 from cnnlab.model import Model, core_of, inspection
 from cnnlab.model.core import ModelCore
 
@@ -90,7 +89,7 @@ def _loss_row(core: ModelCore, generator: np.random.Generator) -> Row:
     z, y = _forward(core, core.training_plan, x).copy(), core.checked_targets(y, SAMPLES)
     with core.working():
         weight = core.loss.weight(SAMPLES)
-        gradient = LossMeter(core.loss, core.ops).add(z.copy(), y, weight, Tick())
+        gradient = core.meter().add(z.copy(), y, weight, Tick())
     return _along(partial(_loss, core, [], z, y), LOSS, z, gradient, generator)
 
 
@@ -135,7 +134,7 @@ def _forward(core: ModelCore, layers: Sequence[Layer], x: np.ndarray) -> np.ndar
 
 def _loss(core: ModelCore, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray) -> float:
     with core.working():
-        meter = LossMeter(core.loss, core.ops)
+        meter = core.meter()
         meter.add(_forward(core, layers, x), y, 1.0, Tick())
         return meter.read()[0]
 
@@ -151,6 +150,8 @@ def _random_targets(core: ModelCore, generator: np.random.Generator) -> np.ndarr
         return generator.standard_normal((SAMPLES, *shape))
     classes = max(shape[-1], 2)
     ends_in_probabilities = core.network.layers[-1].kind in ("softmax", "sigmoid")
+    if core.segments:
+        return generator.integers(classes, size=(SAMPLES, *shape[:2]))
     if loss.gives_probabilities or (ends_in_probabilities and len(shape) == 1):
         return generator.integers(classes, size=SAMPLES)
     # A user's own loss may be for values or for classes. Shares that add up to 1 suit both.

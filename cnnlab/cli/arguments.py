@@ -100,8 +100,8 @@ VERBS = {
         "model --split --set --backend --precision --data-dir --test-augment --import --json --csv",
     ),
     "predict": (
-        "classify images",
-        "model images --top --backend --precision --test-augment --import --json --csv",
+        "classify images, or write their masks",
+        "model images --top --output --backend --precision --test-augment --import --json --csv",
     ),
     "gradcheck": ("compare backpropagation with finite differences", "--config --set --import"),
     "report": ("write a run's report.html again", "run --data-dir --import"),

@@ -28,14 +28,17 @@ def run(arguments: Namespace) -> None:
         print(json.dumps(scores, indent=2))
         return
     headline = show_scores(scores["loss"], scores["accuracy"], scores.get("plain_accuracy"))
+    if "mean_iou" in scores:
+        headline += f", mean IoU {show_share(scores['mean_iou'])}"
     print(f"{headline} on {scores['samples']:,} samples")
     if scores["classes"]:
-        shares = ("precision", "recall", "f1")
+        shares = {"precision": "precision", "recall": "recall", "f1": "F1"}
+        shares |= {"iou": "IoU"} if "mean_iou" in scores else {}
         rows = [
             [row["class"], *(show_share(row[key]) for key in shares), f"{row['samples']:,}"]
             for row in scores["classes"]
         ]
-        print(table(["class", "precision", "recall", "F1", "samples"], rows))
+        print(table(["class", *shares.values(), "pixels" if "iou" in shares else "samples"], rows))
     if mistakes := scores["misclassified"]:
         rows = [
             [m["file"], m["class"], m["predicted"], f"{m['probability']:.2%}"] for m in mistakes

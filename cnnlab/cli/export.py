@@ -6,8 +6,9 @@ import numpy as np
 
 from cnnlab.cli.arguments import overrides, set_test_augment
 from cnnlab.interop import destination, export, int8, onnx_model
-from cnnlab.model import Model
-from cnnlab.model.evaluation import by_class, predicts_values
+from cnnlab.model import Model, core_of
+from cnnlab.model.evaluation import by_class, predicts_tags, predicts_values
+from cnnlab.model.segmentation import as_masks
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import write_atomically
 from cnnlab.support.log import warn
@@ -44,7 +45,12 @@ def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
     if predicts_values(model):
         gap = np.abs(before - after).max()
         return f"{lines[0]}\nthe outputs differ by up to {gap:.3g} on {samples}"
-    guesses = [by_class(outputs).argmax(axis=1) for outputs in (before, after)]
+    if core_of(model).segments:
+        guesses, samples = [as_masks(p, 0.5) for p in (before, after)], f"the pixels of {samples}"
+    elif predicts_tags(model):
+        guesses, samples = [p > 0.5 for p in (before, after)], f"the tags of {samples}"
+    else:
+        guesses = [by_class(outputs).argmax(axis=1) for outputs in (before, after)]
     kept = (guesses[0] == guesses[1]).mean()
     lines.append(f"the two give the same class for {kept:.2%} of {samples}")
     lost = 1 - kept

@@ -8,25 +8,25 @@ from typing import Any
 
 from cnnlab.cli.arguments import set_test_augment
 from cnnlab.cli.printing import print_csv
-from cnnlab.model import core_of, load
+from cnnlab.model import Model, core_of, load
+from cnnlab.model.evaluation import predicts_values
 from cnnlab.model.image_files import predict_files
 from cnnlab.support.tables import table
-
-HEADER = ("file", "class", "probability")
 
 
 def run(arguments: Namespace) -> None:
     model = load(arguments.model, arguments.backend or "auto", arguments.precision)
     set_test_augment(model, arguments)
     print(f"backend: {core_of(model).backend_note}", file=sys.stderr)
-    results = predict_files(model, arguments.images, arguments.top)
+    results = predict_files(model, arguments.images, arguments.top, output=arguments.output)
+    header = _header(model)
     # After the last image comes an error if some could not be read. The output is whole even so.
     if arguments.json:
         _print_json(results)
     elif arguments.csv:
-        print_csv(HEADER, _rows(results))
+        print_csv(header, _rows(results))
     else:
-        _print_table(results)
+        _print_table(header, results)
 
 
 def _print_json(results: Iterator[dict[str, Any]]) -> None:
@@ -38,17 +38,28 @@ def _print_json(results: Iterator[dict[str, Any]]) -> None:
         print("]")
 
 
-def _print_table(results: Iterator[dict[str, Any]]) -> None:
-    rows = []
+def _print_table(header: list[str], results: Iterator[dict[str, Any]]) -> None:
+    rows, form = [], ".2%" if header[-1] == "probability" else ".6g"
     try:
-        for file, name, p in _rows(results):
-            rows.append([file, name, f"{p:.2%}"])
+        for row in _rows(results):
+            rows.append([cell if isinstance(cell, str) else format(cell, form) for cell in row])
     finally:
         if rows:
-            print(table(HEADER, rows, left=2))
+            print(table(header, rows, left=1 if header[1].startswith("value") else 2))
 
 
-def _rows(results: Iterator[dict[str, Any]]) -> Iterator[tuple[str, str, float]]:
+def _header(model: Model) -> list[str]:
+    if core_of(model).segments:
+        return ["file", "mask"]
+    if not predicts_values(model):
+        return ["file", "class", "probability"]
+    count = core_of(model).outputs
+    return ["file", *(f"value {n + 1}" if count > 1 else "value" for n in range(count))]
+
+
+def _rows(results: Iterator[dict[str, Any]]) -> Iterator[list[Any]]:
     for result in results:
-        for guess in result["predictions"]:
-            yield result["file"], guess["class"], guess["probability"]
+        if "predictions" in result:
+            yield from ([result["file"], *guess.values()] for guess in result["predictions"])
+        else:
+            yield [result["file"], *result.get("values", [result.get("mask")])]

@@ -67,6 +67,8 @@ def load_config(
 
     if config.data is not None and config.data.path is not None:
         config.data.path = absolute(config.data.path, "data.path")
+    if config.data is not None and config.data.images is not None:
+        config.data.images = absolute(config.data.images, "data.images")
     config.model.weights = config.model.weights and locate(config.model.weights)
     return config, places
 

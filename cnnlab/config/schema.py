@@ -14,7 +14,7 @@ from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.optim import SGD, Adam, Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import under
-from cnnlab.support.options import Count, Flag, Options, Positive, Seed, rule
+from cnnlab.support.options import Count, Flag, Options, Positive, Seed, Share, rule
 
 RunName = Annotated[
     str, rule("a name that a folder can have", pattern=r"^[^./\\\x00][^/\\\x00]*$", max_length=100)
@@ -42,6 +42,7 @@ class Training(Options):
     tolerance: Positive | None = None
     patience: Count | None = None
     drop_last: Flag = False
+    average: Share | None = None
 
 
 @dataclass(kw_only=True)
@@ -76,6 +77,7 @@ class Config(Options):
         with under("test_augment"):
             self.test_augment.check_shapes(self.network.input_shape, self.network.output_shape)
         if self.data is not None:
+            self.data.suit(self.loss)
             with under("data"):
                 with under("augment"):
                     self.data.augment.check_shape(self.network.input_shape)

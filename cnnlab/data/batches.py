@@ -26,7 +26,9 @@ class Samples:
         streamed: int | None = None,
     ) -> None:
         self.ops, self.count, self.streamed = ops, len(x), streamed
-        self.augment, self.key = augment, stream_key(seed, "augment")
+        self.augment, self.key = augment or Augment(), stream_key(seed, "augment")
+        self.shares = ops.upload(self.augment.mixing_table()) if self.augment.mixes else None
+        self.size, self.has_masks = x.shape[1:3], y is not None and y.ndim == 3
         self.x = self._place(x)
         self.y = None if y is None else self._place(y)
         self.scale, self.offset = (
@@ -52,9 +54,23 @@ class Samples:
 
     def inputs(self, count: int, clock: Clock) -> Array:
         """The `count` samples from the clock's position in the order."""
-        return self.ops.gather_inputs(
+        x = self.ops.gather_inputs(
             self.x, self.order, count, clock, self.scale, self.offset, self.augment, self.key
         )
+        return self._mixed(x, clock)
 
-    def targets(self, count: int, clock: Clock) -> Array:
-        return self.ops.gather_targets(self.y, self.order, count, clock)
+    def targets(self, count: int, clock: Clock, outputs: int) -> Array:
+        """Labels can only be mixed as one-hot rows, of that many `outputs`."""
+        if self.has_masks:
+            y = self.ops.gather_masks(self.y, self.order, count, clock, self.augment, self.key)
+        else:
+            y = self.ops.gather_targets(self.y, self.order, count, clock)
+            y = self.ops.target_values(y, outputs) if self.augment.mixes else y
+        return self._mixed(y, clock)
+
+    def _mixed(self, batch: Array, clock: Clock) -> Array:
+        if self.shares is None:
+            return batch
+        height, width = self.size
+        how = self.augment, self.key, self.shares, (height, width)
+        return self.ops.mix(batch, self.order, clock, *how)

@@ -11,7 +11,7 @@ MOST_ROWS = 20
 def class_table(dataset: Dataset) -> str:
     """Empty if the data names no classes. Of very many, it lists the largest and the smallest."""
     names = dataset.classes
-    if names is None:
+    if names is None or dataset.train.y.ndim > 2:
         return ""
     every = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
     splits = {title: split for title, split in every.items() if split is not None}
@@ -23,13 +23,14 @@ def class_table(dataset: Dataset) -> str:
         middle = slice(MOST_ROWS // 2, 1 - MOST_ROWS // 2)
         hidden = [numbers for _, numbers in rows[middle]]
         rows[middle] = [(f"({len(hidden):,} more)", np.sum(hidden, axis=0))]
-    rows.append(("(all)", counts.sum(axis=0)))
+    rows.append(("(all)", np.array([len(split.y) for split in splits.values()])))
     cells = [[name, *(f"{number:,}" for number in numbers)] for name, numbers in rows]
     return table(["class", *splits], cells)
 
 
 def _count(split: Split, classes: int) -> np.ndarray:
-    """Some losses have the labels turned into a column, or into one-hot rows."""
+    """Labels may stand in a column. Rows of several values say yes or no to each class."""
     y = split.y.reshape(len(split.y), -1)
-    labels = y[:, 0] if y.shape[1] == 1 else y.argmax(axis=1)
-    return np.bincount(labels.astype(int), minlength=classes)
+    return (
+        np.bincount(y[:, 0].astype(int), minlength=classes) if y.shape[1] == 1 else (y > 0.5).sum(0)
+    )

@@ -45,7 +45,7 @@ class Rows:
 
 class Split(NamedTuple):
     x: np.ndarray  # images (N, H, W, C), uint8 where the source has them so; or vectors (N, F)
-    y: np.ndarray  # labels (N,), counted from 0; or values to regress on
+    y: np.ndarray  # labels (N,), counted from 0; tags or values (N, K); or masks (N, H, W)
 
     def take(self, rows: np.ndarray) -> "Split":
         """Some of the samples. Those that are on disk stay there."""
@@ -69,6 +69,7 @@ class Dataset:
     classes: list[str] | None = None  # by label; None where the source names none
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
     has_splits: bool = True  # False for a folder that holds its classes directly
+    mask_values: dict[int, Path] = field(default_factory=dict)  # each with a file that holds it
 
     def fingerprints(self) -> dict[str, str]:
         """Of what a run learns from. Checkpoints keep them, so neither may ever change.
@@ -78,7 +79,7 @@ class Dataset:
         """
         splits, data, inputs = [split for split in (self.train, self.validation) if split], 0, 0
         for x, y in splits:
-            for values in (x[:: len(x) // 100 + 1], y):
+            for values in (x[:: len(x) // 100 + 1], *(y if y.ndim > 2 else [y])):
                 data = zlib.crc32(np.ascontiguousarray(values, "<f4").data, data)
             stored = "u1" if x.dtype == np.uint8 else "<f4"  # whatever the run's precision
             for row in range(0, len(x), math.prod(x.shape) // CHECKED_VALUES + 1):

@@ -41,16 +41,44 @@ def session() -> Iterator[None]:
 
 def decode(path: Path, mode: str, side: int, white_level: int | None) -> tuple[Picture, int | None]:
     """The picture, for scaling to at most `side` pixels a side, and its largest value if dim."""
+    with _opened(path) as stream:
+        picture, brightest = _despite_metadata(stream, side, white_level)
+        if picture.mode == "LAB":  # Pillow cannot go straight from this to grey
+            picture = picture.convert("RGB")
+        return _on_white(picture).convert(mode), brightest
+
+
+def as_stored(path: Path) -> Picture:
+    """Upright, but with the file's own values and mode, as a mask must be."""
+    from PIL import Image
+
+    with _opened(path) as stream:
+        (file := _open(stream)).load()
+        turn = _turn(file, b"")
+        return file.transpose(Image.Transpose[turn]) if turn else file
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and the height that a viewer shows."""
+    with _opened(path) as stream:
+        file = _open(stream)
+        if file.format != "JPEG":  # others may have to be decoded to find their note, and follow it
+            file.load()
+        is_sideways = _turn(file, b"") in [TURNS[number] for number in (5, 6, 7, 8)]
+        return (file.height, file.width) if is_sideways else file.size
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    """Explains whatever goes wrong while the file is read."""
     from PIL import Image, UnidentifiedImageError
 
     try:
         if is_image(path) and path.exists() and not (path.is_file() or path.is_dir()):
             raise ValueError("it is a pipe or a device, not a file")  # which could wait for ever
         with path.open("rb") as stream:
-            picture, brightest = _despite_metadata(stream, side, white_level)
-        if picture.mode == "LAB":  # Pillow cannot go straight from this to grey
-            picture = picture.convert("RGB")
-        return _on_white(picture).convert(mode), brightest
+            yield stream
+        return
     except MemoryError as error:
         raise RunError(
             f"Out of memory while decoding {path}.\nClose other programs, scale the image down, or "

@@ -10,7 +10,7 @@ from cnnlab.data import image_cache, images, layout, listing
 from cnnlab.data.dataset import Dataset, Rows, Split, notes_on_copies
 from cnnlab.data.images import Fitting
 from cnnlab.data.names import Labels, composed
-from cnnlab.support.errors import InputError, setting, suggest
+from cnnlab.support.errors import InputError, suggest
 
 FilesByClass = dict[str, list[Path]]
 
@@ -50,7 +50,9 @@ def load(
     pixels, facts = image_cache.load(path, files, shape, fitting)
     problems = {row: one for row, one in enumerate(facts) if isinstance(one, str)}
     rows = {split: np.setdiff1d(some, list(problems)) for split, some in rows.items()}
-    notes = listing.notes_on_others(placed) + _report(problems, len(files), skip_unreadable)
+    notes = listing.notes_on_others(placed) + images.report(
+        list(problems.values()), len(files), skip_unreadable
+    )
     if beside := sum(map(listing.is_image, set(everything) - set(placed))):
         notes.append(f"ignored {beside:,} of the images, which lie beside the splits in {path}")
 
@@ -144,18 +146,6 @@ def _in_a_row(
             labels += [label_of[name]] * len(found[name])
         rows[split] = np.arange(start, len(files))
     return files, np.array(labels, np.int32), rows
-
-
-def _report(problems: dict[int, str], total: int, skip_unreadable: bool) -> list[str]:
-    """Names the unreadable files: in notes if they are to be skipped, and otherwise in an error."""
-    if not problems:
-        return []
-    lines = images.first_few(list(problems.values()))
-    share = f"{len(problems):,} of the {total:,} images"
-    if skip_unreadable:
-        return [f"skipped {share}:", *(f"  {line}" for line in lines)]
-    advice = f"To go on without them, run with {setting('data.skip_unreadable', True)}."
-    raise InputError("\n".join([f"{share} cannot be read.", *lines, advice]))
 
 
 def _check_some_are_left(

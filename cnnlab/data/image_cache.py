@@ -91,7 +91,8 @@ def _stamp(file: Path, folder: Path) -> str:
 
     But no program can set a file's number, or the time at which the system last changed it.
     """
-    name = "/".join(file.parts[len(folder.parts) :])
+    is_inside = file.parts[: len(folder.parts)] == folder.parts  # not so for a table's
+    name = "/".join(file.parts[len(folder.parts) * is_inside :])
     try:
         status = file.stat()
     except OSError:  # a broken link, say, which the decoder will report

@@ -128,6 +128,17 @@ def notes_on(facts: Sequence[Facts]) -> list[str]:
     return notes
 
 
+def report(problems: list[str], total: int, skip_unreadable: bool) -> list[str]:
+    """Names the unreadable files: in notes if they are to be skipped, and otherwise in an error."""
+    if not problems:
+        return []
+    lines, share = first_few(problems), f"{len(problems):,} of the {total:,} images"
+    if skip_unreadable:
+        return [f"skipped {share}:", *(f"  {line}" for line in lines)]
+    advice = f"To go on without them, run with {setting('data.skip_unreadable', True)}."
+    raise InputError("\n".join([f"{share} cannot be read.", *lines, advice]))
+
+
 def first_few(problems: list[str]) -> list[str]:
     rest = len(problems) - MOST_NAMED
     return problems[:MOST_NAMED] + [f"… and {rest:,} more."] * (rest > 0)

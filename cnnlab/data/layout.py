@@ -28,7 +28,7 @@ def split_folders(path: Path, known: Sequence[str] = ()) -> dict[str, Path]:
         return {"": path}
     folders: dict[str, Path] = {}
     for name in names:
-        split, has_images = _split_named(name), any(map(is_image, find_files(path / name)))
+        split, has_images = split_named(name), any(map(is_image, find_files(path / name)))
         if has_images and split is None:
             raise InputError(
                 f"{path / name} holds images, but the splits are train, val and test.\n"
@@ -48,7 +48,7 @@ def split_folders(path: Path, known: Sequence[str] = ()) -> dict[str, Path]:
 def unwrapped(folder: Path, known: Sequence[str] = ()) -> Path:
     """Steps into a folder's only subfolder, as when photos.zip was unpacked to photos/photos/."""
     while len(names := subfolders(folder)) == 1 and subfolders(inner := folder / names[0]):
-        is_split = _split_named(names[0]) and not _split_named(folder.name)
+        is_split = split_named(names[0]) and not split_named(folder.name)
         beside = any(is_image(file) for file in folder.iterdir() if not file.name.startswith("."))
         if names[0] in Labels(known) or beside or (is_split and not _holds_splits(inner)):
             break
@@ -75,27 +75,27 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
-def _split_named(name: str) -> str | None:
+def split_named(name: str) -> str | None:
     words = _words(name)
     named = [split for split, spelling in SPLITS.items() if any(map(spelling.fullmatch, words))]
     return named[0] if len(named) == 1 else None
 
 
 def _other_words(name: str) -> set[str]:
-    return {word for word in _words(name) if not _split_named(word)} - FILLERS
+    return {word for word in _words(name) if not split_named(word)} - FILLERS
 
 
 def _only_names_a_split(name: str) -> bool:
-    return _split_named(name) is not None and not _other_words(name)
+    return split_named(name) is not None and not _other_words(name)
 
 
 def _holds_splits(folder: Path) -> bool:
-    return len(names := subfolders(folder)) > 1 and all(map(_split_named, names))
+    return len(names := subfolders(folder)) > 1 and all(map(split_named, names))
 
 
 def _are_splits(path: Path, names: list[str]) -> bool:
     """A name is not enough to tell: beside bus and car, train is a class, as is bullet_train."""
-    named = {name: split for name in names if (split := _split_named(name))}
+    named = {name: split for name in names if (split := split_named(name))}
     nested = [name for name in named if subfolders(path / name)]
     if any(named[name] == "train" and _only_names_a_split(name) for name in nested):
         return True
@@ -120,5 +120,5 @@ def _refuse_hidden_splits(path: Path, names: list[str]) -> None:
         shared = [other for other in inside if other != name and other in names]
         if len(shared) > 1 or (inside and _only_names_a_split(name)):
             raise InputError(f"{path / name} looks like a split, but lies among classes.\n{advice}")
-        if len({_split_named(one) for one in inside if _only_names_a_split(one)}) > 1:
+        if len({split_named(one) for one in inside if _only_names_a_split(one)}) > 1:
             raise InputError(f"{path / name} looks like a class with splits inside it.\n{advice}")

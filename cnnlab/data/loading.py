@@ -39,8 +39,9 @@ def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, *
     `input` is the shape that image files are fitted to. `seed` picks the validation split.
     """
     source = DataSource.from_mapping({"name": name, **keys})
+    source.images = source.images and str(as_path(source.images).resolve())
     source.path = source.path and str(as_path(source.path).resolve())
-    if source.name == "folder" and input is None:
+    if source.reads_files and input is None:
         raise InputError("a folder's images need a size, as in input=(64, 64, 3).")
     if source.augment or not isinstance(source.normalize, bool):
         warn("warning: load_data neither augments nor normalises. Trainer takes augment.")

@@ -40,20 +40,23 @@ OUTLINES = {"circle": _circle, "square": _square, "triangle": _triangle, "cross"
 CLASSES = list(OUTLINES)
 
 
-def load() -> Dataset:
-    """Balanced training and test sets of uint8 images (N, 32, 32, 3), the same every time."""
+def load(with_masks: bool = False) -> Dataset:
+    """Balanced training and test sets of uint8 images (N, 32, 32, 3), the same every time.
+
+    `with_masks`, each pixel has a label, and the background is the first class.
+    """
     train_rng, test_rng = np.random.default_rng(SEED).spawn(2)
     return Dataset(
-        train=_draw_split(TRAIN_SIZE, train_rng),
-        test=_draw_split(TEST_SIZE, test_rng),
-        classes=list(CLASSES),
+        train=_draw_split(TRAIN_SIZE, train_rng, with_masks),
+        test=_draw_split(TEST_SIZE, test_rng, with_masks),
+        classes=["background"] * with_masks + CLASSES,
     )
 
 
-def _draw_split(size: int, rng: np.random.Generator) -> Split:
+def _draw_split(size: int, rng: np.random.Generator, with_masks: bool) -> Split:
     """The classes take turns, so that the first n images are balanced too."""
     labels = np.arange(size, dtype=np.int32) % len(CLASSES)
-    images = np.empty((size, SIDE, SIDE, 3), np.uint8)
+    images, masks = (np.empty((size, SIDE, SIDE, *last), np.uint8) for last in ([3], []))
     for label, outline in enumerate(OUTLINES.values()):
         places = np.flatnonzero(labels == label)
         for chunk in np.array_split(places, size // 200):  # small enough to stay in the CPU's cache
@@ -61,7 +64,8 @@ def _draw_split(size: int, rng: np.random.Generator) -> Split:
             distance = outline(u, v) * radius  # in pixels
             # A pixel that the outline runs through is partly covered, which smooths the edge.
             images[chunk] = _paint(np.clip(0.5 - distance, 0, 1), rng)
-    return Split(images, labels)
+            masks[chunk] = (distance < 0) * np.uint8(label + 1)
+    return Split(images, masks if with_masks else labels)
 
 
 def _random_pose(n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

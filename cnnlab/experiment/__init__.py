@@ -181,7 +181,8 @@ def _write_report(record: Record) -> None:
 def _introduction(loop: Loop, dataset: Dataset, folder: Path) -> str:
     splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
     sizes = ", ".join(f"{len(split.x):,} {name}" for name, split in splits.items() if split)
-    classes = f"{class_table(dataset)}\n" if dataset.train.files else ""
+    classes = class_table(dataset) if dataset.train.files else ""
+    classes += "\n" * bool(classes)
     ranks = f", on each of {loop.cluster.size} ranks" if loop.cluster.size > 1 else ""
     epoch = len(loop.history)
     resumed = f", resumed after epoch {epoch}" if epoch else ""
@@ -207,6 +208,7 @@ def _result(loop: Loop, test: Answers | None) -> dict[str, Any]:
     return {
         "test_accuracy": test and test.accuracy,
         **({} if plain is None else {"plain_test_accuracy": plain}),
+        **({"test_mean_iou": test and test.mean_iou} if loop.core.segments else {}),
         "test_loss": test and test.loss,
         "epochs": len(loop.history),
         "train_seconds": seconds,

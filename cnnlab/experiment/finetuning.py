@@ -7,6 +7,7 @@ from cnnlab.config import Config
 from cnnlab.config.model_section import head_of
 from cnnlab.data.names import Labels
 from cnnlab.data.normalization import Normalization
+from cnnlab.layers import Sigmoid
 from cnnlab.layers.base import Layer
 from cnnlab.losses import BinaryCrossEntropy
 from cnnlab.model.core import ModelCore
@@ -15,13 +16,17 @@ from cnnlab.support.log import warn
 from cnnlab.weights import hub, model_file, pytorch
 
 
-def fit_head(config: Config, classes: int) -> None:
-    """Gives the config's last dense layer an output for each class."""
-    head = head_of(config.model.layers)
+def fit_head(config: Config, outputs: int, are_classes: bool) -> None:
+    """Gives the config's last dense layer that many outputs, and an end that suits the loss."""
+    head, layers = head_of(config.model.layers), config.model.layers
     assert head is not None  # ModelSection.check has seen to that
-    if not (isinstance(config.loss, BinaryCrossEntropy) and (head.units, classes) == (1, 2)):
-        head.units = classes
-        config.check()
+    is_binary = isinstance(config.loss, BinaryCrossEntropy)
+    was_for_classes = not are_classes and head.units != outputs and not config.loss.final
+    if layers[-1].kind == "softmax" and (is_binary or was_for_classes):
+        layers[-1:] = [Sigmoid()] * is_binary
+    if not (is_binary and (head.units, outputs) == (1, 2)):
+        head.units = outputs
+    config.check()
 
 
 def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | None:
@@ -61,7 +66,7 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
 
 def _check_classes(theirs: list[str] | None, core: ModelCore, path: Path) -> None:
     """With the old head, each output must keep its class. A class without a name is a number."""
-    numbers = [str(label) for label in range(core.network.class_count)]
+    numbers = [str(label) for label in range(core.class_count)]
     theirs, ours = theirs or numbers, core.classes or numbers
     was = Labels(theirs)
     moved = [name for label, name in enumerate(ours) if was.get(name) not in (None, label)]

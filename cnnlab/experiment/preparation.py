@@ -3,15 +3,18 @@
 import math
 from dataclasses import replace
 
+from cnnlab.backends.types import IGNORED
 from cnnlab.config import Config
 from cnnlab.data import scales
+from cnnlab.data.classes import has_tags, labels_of
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.normalization import Normalization
-from cnnlab.data.source import DataSource, labels_of
+from cnnlab.data.source import DataSource
 from cnnlab.experiment import finetuning
 from cnnlab.layers.base import head_index, show_shape
+from cnnlab.losses import BinaryCrossEntropy, ForClasses
 from cnnlab.model.core import ModelCore
-from cnnlab.model.targets import check_outputs
+from cnnlab.model.targets import check_outputs, past_the_classes
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
 from cnnlab.training.loop import Loop
@@ -28,12 +31,16 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Lo
     dataset = _read(config, source)
     classes = _class_count(config, dataset)
     if config.model.new_head:
+        y = dataset.train.y
         if classes is not None:
-            finetuning.fit_head(config, classes)
+            finetuning.fit_head(config, classes, are_classes=True)
+        elif y.ndim == 2 or y.dtype.kind == "f":  # an output for each tag or value
+            finetuning.fit_head(config, y[0].size, are_classes=y.dtype.kind != "f")
         loop = _loop(config, source)
-    _check_class_count(config, classes)
-
     core, loop.cluster = loop.core, cluster
+    _check_class_count(core, classes)
+    _check_masks(core, dataset)
+    is_tagged = dataset.classes is not None and has_tags(dataset.train)
     try:
         dataset = core.checked_dataset(dataset)
     except InputError as error:
@@ -43,6 +50,8 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Lo
     loop.prepare_for(dataset.train.y, dataset.validation is not None)
     loop.fingerprints = dataset.fingerprints()
     core.classes, core.data = dataset.classes, source.plain()
+    if is_tagged and isinstance(core.loss, BinaryCrossEntropy):
+        core.data["targets"] = "tags"
     if not from_checkpoint:
         notes = scales.notes_on(core.preprocessing.normalization, core.preprocessing.input_range)
         dataset = replace(dataset, notes=dataset.notes + notes)
@@ -77,6 +86,8 @@ def _class_count(config: Config, dataset: Dataset) -> int | None:
     """None where the targets are not labels from 0; if that is a mistake, their check says so."""
     if dataset.classes is not None:
         return len(dataset.classes)
+    if config.data and config.data.targets == "values":
+        return None
     if not config.loss.gives_probabilities and math.prod(config.network.output_shape) == 1:
         return None
     splits = [split for split in (dataset.train, dataset.test) if split is not None]
@@ -86,11 +97,19 @@ def _class_count(config: Config, dataset: Dataset) -> int | None:
     return max(int(some.max()) for some in labels) + 1
 
 
-def _check_class_count(config: Config, classes: int | None) -> None:
-    outputs, layers = math.prod(config.network.output_shape), config.network.layers
+def _check_class_count(core: ModelCore, classes: int | None) -> None:
+    outputs, layers = core.outputs, core.network.layers
     if classes not in (None, outputs) and (classes, outputs) != (2, 1):
         index = head_index(layers)
         problem = (
             f"{layers[index].name} gives {outputs} outputs, but the data has {classes} classes."
         )
         raise OptionError(f"{problem} Make them equal.", "model", "layers", index)
+
+
+def _check_masks(core: ModelCore, dataset: Dataset) -> None:
+    """At their own size, as a stray pixel may be lost when a mask is scaled down."""
+    if core.segments and isinstance(core.loss, ForClasses):
+        for value, file in sorted(dataset.mask_values.items()):
+            if value >= core.class_count and value not in (core.loss.ignore, IGNORED):
+                raise InputError(past_the_classes(f"The mask {file}", value, core.class_count))

@@ -44,7 +44,7 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
     model, source, places = load_with_source(path, {**overrides, "backend": "numpy"})
     core, names = core_of(model), class_names(model)
     with places.blame(), under("data"):
-        if source.name == "folder":
+        if source.reads_files:
             require_pixels(model)
         dataset = source.read_test(model.input_shape, core.preprocessing.images, names)
         if not dataset.has_splits:

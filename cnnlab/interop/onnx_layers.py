@@ -13,6 +13,7 @@ from cnnlab import layers as L
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Shape
 from cnnlab.interop.onnx_graph import Graph
+from cnnlab.layers.window import as_pair
 
 
 def translate_all(graph: Graph, layers: Sequence[L.Layer], x: str) -> str:
@@ -43,6 +44,26 @@ def _conv(graph: Graph, layer: L.Conv, x: str) -> str:
     g = layer.geometry
     options = {"group": g.groups, "dilations": g.dilation, **_window(g)}
     return graph.add("Conv", x, *_weights(graph, layer), **options)
+
+
+def _conv_transpose(graph: Graph, layer: L.ConvTranspose, x: str) -> str:
+    g = layer.geometry
+    window: dict[str, Any] = {"kernel_shape": g.kernel, "strides": g.stride, "pads": 2 * g.padding}
+    extra = as_pair(layer.output_padding)
+    return graph.add("ConvTranspose", x, *_weights(graph, layer), output_padding=extra, **window)
+
+
+def _upsample(graph: Graph, layer: L.Upsample, x: str) -> str:
+    """ONNX's defaults place the cells' centres as we do."""
+    scales = graph.constant([1, 1, layer.factor, layer.factor])
+    return graph.add("Resize", x, "", scales, mode=layer.mode.replace("bilinear", "linear"))
+
+
+def _in_another_shape(graph: Graph, layer: L.Reshape, x: str) -> str:
+    """The values keep cnnlab's order, as in `_flatten`."""
+    x = graph.channels_last(x) if len(layer.input_shape) == 3 else x
+    x = _reshape(graph, x, layer.output_shape)
+    return graph.channels_first(x) if len(layer.output_shape) == 3 else x
 
 
 def _maxpool(graph: Graph, layer: L.MaxPool, x: str) -> str:
@@ -173,6 +194,9 @@ def _gate(graph: Graph, layer: L.Gate, x: str) -> str:
 
 TRANSLATORS: dict[str, Callable[[Graph, Any, str], str]] = {
     "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "upsample": _upsample,
+    "reshape": _in_another_shape,
     "maxpool": _maxpool,
     "avgpool": _avgpool,
     "global_avgpool": _global_avgpool,

@@ -16,10 +16,11 @@ from cnnlab.layers.base import Layer
 from cnnlab.layers.containers import Concat, Gate, Repeat
 from cnnlab.layers.conv import Conv
 from cnnlab.layers.dense import Dense
+from cnnlab.layers.enlarge import ConvTranspose, Upsample
 from cnnlab.layers.norm import BatchNorm, ChannelScale, GroupNorm, LayerNorm
 from cnnlab.layers.pool import AvgPool, GlobalAvgPool, MaxPool
 from cnnlab.layers.residual import Residual
-from cnnlab.layers.simple import Dropout, Flatten, Product, Scale
+from cnnlab.layers.simple import Dropout, Flatten, Product, Reshape, Scale
 from cnnlab.support import options
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "ChannelScale",
     "Concat",
     "Conv",
+    "ConvTranspose",
     "Dense",
     "Dropout",
     "Flatten",
@@ -45,12 +47,14 @@ __all__ = [
     "ReLU",
     "ReLU6",
     "Repeat",
+    "Reshape",
     "Residual",
     "Scale",
     "SiLU",
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "Upsample",
 ]
 
 options.shorten_help(Layer, *Layer.kinds.values())

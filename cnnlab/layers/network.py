@@ -44,11 +44,12 @@ class Network:
             _check_whitening(self.layers)
             self.output_shape = build_all(self.layers, self.input_shape)
         self.parameters = [p for layer in walk(self.layers) for p in layer.parameters]
-        self.class_count = max(math.prod(self.output_shape), 2)  # one output tells two apart
 
     def check_names(self, classes: list[str] | None) -> None:
-        if classes is not None and len(classes) != self.class_count:
-            raise OptionError(f"there are {len(classes)} names for {self.class_count} classes.")
+        """There is a class for each output, or for each channel of a map. One tells two apart."""
+        counts = [max(count, 2) for count in (self.output_shape[-1], math.prod(self.output_shape))]
+        if classes is not None and len(classes) not in counts:
+            raise OptionError(f"there are {len(classes)} names for {counts[0]} classes.")
 
 
 def _count(layers: list[Layer]) -> int:

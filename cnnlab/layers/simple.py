@@ -1,4 +1,4 @@
-"""Small layers without parameters: flatten, dropout, scale and product."""
+"""Small layers without parameters: flatten, reshape, dropout, scale and product."""
 
 import math
 from dataclasses import dataclass
@@ -23,6 +23,30 @@ class Flatten(Layer, kind="flatten"):
 
     def forward(self, x: Array, ctx: Context) -> Array:
         return x.reshape(x.shape[0], -1)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        return dy.reshape(dy.shape[0], *self.input_shape)
+
+
+@dataclass
+class Reshape(Layer, kind="reshape"):
+    """The same values in the same order, as a vector or a map of another shape.
+
+    Example: [Flatten(), Dense(32), Reshape([4, 4, 2])]
+    """
+
+    shape: list[Count]
+    has_own_values, keeps_features = False, True
+
+    def build(self, shape: Shape) -> Shape:
+        if len(self.shape) not in (1, 3):
+            raise self.misfit(f"{self.shape} is neither [height, width, channels] nor [features].")
+        if math.prod(self.shape) != math.prod(shape):
+            raise self.misfit(f"{self.shape} holds {math.prod(self.shape):,} values.")
+        return tuple(self.shape)
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        return x.reshape(x.shape[0], *self.shape)
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         return dy.reshape(dy.shape[0], *self.input_shape)

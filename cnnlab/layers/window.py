@@ -33,10 +33,10 @@ def slide(
     """Where the layer's window goes on a map of that shape."""
     geometry = Geometry.of(
         map_size(layer, shape),
-        _pair(kernel),
-        _pair(stride),
-        padding if isinstance(padding, str) else _pair(padding),
-        _pair(dilation),
+        as_pair(kernel),
+        as_pair(stride),
+        padding if isinstance(padding, str) else as_pair(padding),
+        as_pair(dilation),
         groups,
     )
     if min(geometry.output) < 1:
@@ -50,5 +50,5 @@ def slide(
     return geometry
 
 
-def _pair(size: int | Pair) -> Pair:
+def as_pair(size: int | Pair) -> Pair:
     return (size, size) if isinstance(size, int) else size

@@ -13,7 +13,7 @@ from cnnlab.config import Source, load_config
 from cnnlab.layers.base import Layer, Trace
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
-from cnnlab.model import embedding, inspection
+from cnnlab.model import embedding, inspection, segmentation
 from cnnlab.model.core import ModelCore
 from cnnlab.model.summary import Summary
 from cnnlab.model.targets import has_accuracy
@@ -125,10 +125,14 @@ class Model:
         model.evaluate(x, y)["accuracy"]
 
         With test-time augmentation there is also "plain_accuracy", the accuracy without it.
+        Masks are scored pixel by pixel, and add "mean_iou".
         """
         core, samples = self._core, self._core.checked_samples(x, y)
-        with core.working():
-            scores = core.scores(core.infer(*samples), has_accuracy(samples.y, core.loss))
+        if samples.y.ndim == 3:
+            _, scores = segmentation.segment(core, *samples)
+        else:
+            with core.working():
+                scores = core.scores(core.infer(*samples), has_accuracy(samples.y, core.loss))
         if not np.isfinite(scores["loss"]):
             warn(f"warning: {DIVERGED}")
         return scores
@@ -201,6 +205,7 @@ class Model:
         if not isinstance(tensors, Mapping):
             raise InputError("load_state_dict takes a dict of arrays. cnnlab.load opens a file.")
         self._core.load_weights(tensors)
+        self._core.version += 1
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes one safetensors file, which is all that `cnnlab.load` needs.

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from cnnlab import backends
 from cnnlab.backends import BackendName, Precision, Tune
-from cnnlab.backends.types import Array
+from cnnlab.backends.types import IGNORED, Array
 from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset, Split
@@ -58,6 +58,7 @@ class ModelCore:
         self.preprocessing = Preprocessing()
         self.classes: list[str] | None = None
         self.data: Any = None  # the `data` section of the config that trained it, if one did
+        self.version = 0  # goes up whenever a user or a trainer may have changed the weights
         self._warned: set[str] = set()
 
         needed = memory.needed_bytes(self.ops, self.network, 1, training=False)
@@ -101,7 +102,25 @@ class ModelCore:
 
     def fit_loss(self, targets: np.ndarray) -> None:
         """Works out any option of the loss that depends on the training set."""
-        self.loss = self.loss.fitted(targets, math.prod(self.network.output_shape))
+        self.loss = self.loss.fitted(targets, self.outputs)
+
+    @property
+    def segments(self) -> bool:
+        """Whether it gives each pixel a class."""
+        return self.loss.takes_pixels(self.network.output_shape)
+
+    @property
+    def outputs(self) -> int:
+        """For each sample, or if it segments, for each pixel."""
+        shape = self.network.output_shape
+        return shape[-1] if self.segments else math.prod(shape)
+
+    @property
+    def class_count(self) -> int:
+        return max(self.outputs, 2)  # one output tells two apart
+
+    def meter(self, loss_scale: Array | None = None) -> LossMeter:
+        return LossMeter(self.loss, self.ops, self.network.output_shape, loss_scale)
 
     # ---- Its state ----
 
@@ -142,7 +161,10 @@ class ModelCore:
         x = self.checked_inputs(x, f"x_{split}" if split else "x")
         targets = self.checked_targets(y, len(x), name := f"y_{split}" if split else "y")
         both_bytes = x.dtype == getattr(y, "dtype", None) == np.uint8
-        if both_bytes and targets[0].size > 1 and targets.max() > 1:
+        if targets.ndim == 3 and targets.max() == IGNORED and not (targets % IGNORED).any():
+            problem = f"{name} holds only 0 and ignored pixels, so it shows just one class."
+            self.warn_once("masks", f"{problem} If 255 is the second class, pass {name} // 255.")
+        elif both_bytes and targets.ndim == 2 and targets[0].size > 1 and targets.max() > 1:
             problem = f"{name} is uint8 like the inputs, but only inputs are divided by 255."
             self.warn_once("targets", f"{problem} If the targets are pixels, divide them yourself.")
         return Split(x, targets)
@@ -196,7 +218,7 @@ class ModelCore:
         return self.ops.download(self.loss.finish(self.ops, batch.outputs))
 
     def scores(self, batches: Iterable[Batch], classifying: bool) -> dict[str, Any]:
-        meter, plain = LossMeter(self.loss, self.ops), LossMeter(self.loss, self.ops)
+        meter, plain = self.meter(), self.meter()
         for batch in batches:
             meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
             if self.preprocessing.test_augment:

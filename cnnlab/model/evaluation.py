@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from cnnlab.config import Places, load_config
+from cnnlab.data.classes import labels_of, relabel, with_tags
 from cnnlab.data.dataset import Split
 from cnnlab.data.names import Labels
-from cnnlab.data.source import DataSource, labels_of, relabel
+from cnnlab.data.source import DataSource
 from cnnlab.losses import BinaryCrossEntropy, Loss
 from cnnlab.model import DIVERGED, Model, core_of, from_file
 from cnnlab.model.core import ModelCore
 from cnnlab.model.inference import Batch
+from cnnlab.model.segmentation import Overlap, segment
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError, RunError, suggest, under
 from cnnlab.support.files import as_path
@@ -50,6 +52,7 @@ def load_with_source(
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
+    config.data.suit(core_of(model).loss)
     how = core_of(model).preprocessing
     how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
     return model, config.data, places
@@ -65,13 +68,15 @@ def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict
 def read_test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
     """With the model's labels. A folder without splits is a test set only if it was asked for."""
     how = core_of(model).preprocessing
-    if source.name == "folder":
+    if source.reads_files:
         require_pixels(model)
     dataset = source.read_test(model.input_shape, how.images, class_names(model))
     if dataset.test is None or not (dataset.has_splits or asked_for):
         raise OptionError(
             "there is no test split. Name a folder that holds the classes' folders directly, "
             "with --set data.path=FOLDER."
+            if source.name == "folder"
+            else "there is no test split. Name other data with --set data.path=PATH."
         )
     limited = [f"data.limit is {source.limit:,}"] if source.limit == len(dataset.test.x) else []
     tell_notes(dataset.notes + limited)
@@ -82,6 +87,10 @@ def with_models_labels(test: Split, names: list[str] | None, model: Model) -> Sp
     """Matches classes by name. A class without one goes by its number."""
     known = class_names(model)
     label_of = Labels(known)
+    if test.y.ndim > 2:  # a mask holds the classes' numbers
+        return test
+    if names is not None and test.y.shape[1:] == (len(names),):  # a column for each
+        return test if model.classes is None else Split(test.x, with_tags(test.y, names, known))
     if names is None:
         labels = labels_of(test)
         if model.classes is None or labels is None or not all(map(str.isdecimal, known)):
@@ -116,13 +125,14 @@ class Answers:
     """What a model makes of some samples."""
 
     x: np.ndarray
-    y: np.ndarray  # labels (N,), or target values (N, outputs)
-    predictions: np.ndarray  # (N, outputs)
+    y: np.ndarray  # labels (N,), target values (N, outputs), or masks (N, H, W)
+    predictions: np.ndarray  # (N, outputs), or masks
     loss: float
     accuracy: float | None  # None for regression
     labels: np.ndarray | None  # each sample's true class, if each has exactly one
     plain_accuracy: float | None = None  # without test-time augmentation, where that is on
     files: list[Path] | None = None  # each sample's, if they come from a folder
+    mean_iou: float | None = None  # of masks
 
     @property
     def guesses(self) -> np.ndarray:
@@ -132,6 +142,9 @@ class Answers:
 def examine(core: ModelCore, samples: Split) -> Answers:
     """`evaluate` and `predict` in a single pass through samples that have been checked."""
     (x, y), found = samples, []
+    if y.ndim == 3:
+        masks, scores = segment(core, x, y)
+        return Answers(x, y, masks, labels=None, files=samples.files, **scores)
 
     def noting_predictions() -> Iterator[Batch]:
         for batch in core.infer(x, y):
@@ -142,12 +155,13 @@ def examine(core: ModelCore, samples: Split) -> Answers:
         scores = core.scores(noting_predictions(), has_accuracy(y, core.loss))
     labels = labels_in(y, core.loss)
     predictions = np.concatenate(found).reshape(len(x), -1)
+    y = y.reshape(len(y), -1) if y.ndim == 4 else y
     return Answers(x, y, predictions, labels=labels, files=samples.files, **scores)
 
 
 def labels_in(y: np.ndarray, loss: Loss) -> np.ndarray | None:
     """Each sample's class, if the checked targets give each exactly one."""
-    if not has_accuracy(y, loss):
+    if not has_accuracy(y, loss) or y.ndim == 3:
         return None
     if y.ndim == 1:
         return y
@@ -170,6 +184,8 @@ def score(model: Model, test: Split, split: str = "test") -> dict[str, Any]:
     scores = {"loss": answers.loss, "accuracy": answers.accuracy, "samples": len(answers.x)}
     if answers.plain_accuracy is not None:
         scores["plain_accuracy"] = answers.plain_accuracy
+    if answers.y.ndim == 3:
+        scores["mean_iou"] = answers.mean_iou
     mistakes = []
     if (files := test.files) and answers.labels is not None:
         for file, label, p in zip(
@@ -188,16 +204,27 @@ def class_scores(answers: Answers, names: Sequence[str]) -> list[dict[str, Any]]
     recall      of the samples that belong to it, the share taken for it
     f1          their harmonic mean
 
-    A class without samples has None for the last two.
+    A class without samples has None for the last two. In masks each pixel is a sample, and there
+    is also the iou.
     """
     if answers.accuracy is None:
         return []
+    if answers.y.ndim == 3:
+        overlap = Overlap.of(answers.y, answers.predictions, len(names))
+        rows = zip(_shares(names, overlap), overlap.ious(), strict=True)
+        return [row | {"iou": iou} for row, iou in rows]
     if answers.labels is None:
         is_taken, belongs = answers.predictions > 0.5, answers.y > 0.5
     else:
         every = np.arange(len(names))
         is_taken, belongs = answers.guesses[:, None] == every, answers.labels[:, None] == every
-    counts = (mask.sum(axis=0).tolist() for mask in (is_taken & belongs, is_taken, belongs))
+    return _shares(
+        names, Overlap(*(m.sum(axis=0) for m in (is_taken & belongs, is_taken, belongs)))
+    )
+
+
+def _shares(names: Sequence[str], overlap: Overlap) -> list[dict[str, Any]]:
+    counts = (some.tolist() for some in overlap)
     return [
         {
             "class": name,
@@ -241,6 +268,11 @@ def predicts_values(model: Model) -> bool:
     return not core_of(model).loss.gives_probabilities and model.classes is None
 
 
+def predicts_tags(model: Model) -> bool:
+    """Whether it learned from samples that may each be in several named classes."""
+    return (core_of(model).data or {}).get("targets") == "tags"
+
+
 def by_class(predictions: np.ndarray) -> np.ndarray:
     """(N, classes). A single output is the probability of the second of two classes."""
     p = predictions.reshape(len(predictions), -1)
@@ -248,4 +280,4 @@ def by_class(predictions: np.ndarray) -> np.ndarray:
 
 
 def class_names(model: Model) -> list[str]:
-    return model.classes or [str(label) for label in range(core_of(model).network.class_count)]
+    return model.classes or [str(label) for label in range(core_of(model).class_count)]

@@ -1,6 +1,7 @@
 """Classifying image files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,46 +15,63 @@ from cnnlab.model.evaluation import (
     as_trained,
     by_class,
     class_names,
+    predicts_tags,
     predicts_values,
     require_pixels,
     tell_notes,
 )
-from cnnlab.support.errors import InputError, RunError
+from cnnlab.model.mask_writer import MaskWriter
+from cnnlab.support.errors import InputError, RunError, worded
 from cnnlab.support.files import as_path
 from cnnlab.support.options import Count, checked
 
-FILES_AT_ONCE = 64
+FILES_AT_ONCE, MASKS_AT_ONCE = 64, 8
 
 PathName = str | PathLike[str]
 
 
 def predict_files(
-    model: Model, paths: PathName | Iterable[PathName], top: int = 1
+    model: Model,
+    paths: PathName | Iterable[PathName],
+    top: int = 1,
+    *,
+    output: PathName | None = None,
 ) -> Iterator[dict[str, Any]]:
     """The `top` likeliest classes of each image in those files and folders, one image at a time.
 
     for result in cnnlab.predict_files(model, "photos", top=2):
         print(result["file"], result["predictions"])
 
+    A model of tags gives at least all its "tags", and one of a table's numbers gives "values". One
+    that segments writes each "mask" to the folder `output`.
+
     It goes on past files that cannot be read. After the last image, an error names them.
     """
-    top = checked("top", Count, top)
+    top, segments = checked("top", Count, top), core_of(model).segments
+    if segments != (output is not None):
+        option = worded("--output DIR", "output")
+        problem = f"gives masks. Name a folder for them with {option}"
+        raise InputError(f"the model {problem if segments else f'gives no masks for {option}'}.")
     if len(model.input_shape) != 3:
         raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
-    if predicts_values(model):
+    if predicts_values(model) and (core_of(model).data or {}).get("targets") != "values":
         raise InputError("the model predicts values, not classes. Call model.predict from Python.")
     require_pixels(model)
     images.check_decodable([], model.input_shape)
-    files, problems = [], []
+    files, names, problems = [], [], []
     for path in [paths] if isinstance(paths, str | PathLike) else paths:
         place = as_path(path)
         try:
-            files += _image_files(place)
+            files += (found := _image_files(place))
+            names += [file.relative_to(place if place.is_dir() else place.parent) for file in found]
         except InputError as error:
             problems.append(str(error))
     if not files:
         _refuse(problems)
-    return _predictions(model, files, top, problems)
+    if output is None:
+        return _predictions(model, files, partial(_answer, model, top), problems)
+    writer = MaskWriter(core_of(model), as_path(output), dict(zip(files, names, strict=True)))
+    return _predictions(model, files, writer.write, problems)
 
 
 def read_inputs(model: Model, files: Sequence[Path]) -> np.ndarray:
@@ -66,23 +84,34 @@ def read_inputs(model: Model, files: Sequence[Path]) -> np.ndarray:
 
 
 def _predictions(
-    model: Model, files: list[Path], top: int, problems: list[str]
+    model: Model,
+    files: list[Path],
+    answer: Callable[[Path, np.ndarray], dict[str, Any]],
+    problems: list[str],
 ) -> Iterator[dict[str, Any]]:
-    names, facts = class_names(model), []
-    for start in range(0, len(files), FILES_AT_ONCE):
-        if not (read := _read(model, files[start : start + FILES_AT_ONCE], problems)):
+    facts, at_once = [], MASKS_AT_ONCE if core_of(model).segments else FILES_AT_ONCE
+    for start in range(0, len(files), at_once):
+        if not (read := _read(model, files[start : start + at_once], problems)):
             continue
         some, pixels, their_facts = zip(*read, strict=True)
         facts += [one._replace(digest="") for one in their_facts]
-        predictions = by_class(model.predict(as_trained(model, np.stack(pixels))))
+        predictions = model.predict(as_trained(model, np.stack(pixels)))
         if not np.isfinite(predictions).all():
             raise RunError(DIVERGED)
-        for file, p in zip(some, predictions, strict=True):
-            likeliest = np.argsort(-p, kind="stable")[:top]
-            guesses = [{"class": names[k], "probability": float(p[k])} for k in likeliest]
-            yield {"file": str(file), "predictions": guesses}
+        for file, outputs in zip(some, predictions, strict=True):
+            yield {"file": str(file), **answer(file, outputs)}
     tell_notes(images.notes_on(facts))
     _refuse(problems)
+
+
+def _answer(model: Model, top: int, file: Path, outputs: np.ndarray) -> dict[str, Any]:
+    if predicts_values(model):
+        return {"values": outputs.ravel().tolist()}
+    names, p = class_names(model), by_class(outputs[None])[0]
+    order, tags = np.argsort(-p, kind="stable"), int((p > 0.5).sum()) * predicts_tags(model)
+    guesses = [{"class": names[k], "probability": float(p[k])} for k in order[: max(top, tags)]]
+    tagged = {"tags": [names[k] for k in order[:tags]]} if predicts_tags(model) else {}
+    return {"predictions": guesses, **tagged}
 
 
 def _read(

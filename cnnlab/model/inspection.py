@@ -9,7 +9,6 @@ from cnnlab.data.preprocessing import Preprocessing, as_inputs
 from cnnlab.layers.base import Context, Trace
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.layers.parameters import download_all
-from cnnlab.losses import LossMeter
 from cnnlab.model import fusion
 from cnnlab.model.core import ModelCore
 from cnnlab.model.inference import infer
@@ -40,7 +39,7 @@ def gradients(core: ModelCore, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[
             core.loss.weight(len(x)),
         )
         for factor in ops.loss_factors:  # only fp16 has more than one
-            meter = LossMeter(core.loss, ops)
+            meter = core.meter()
             ctx = Context(ops, training=True, clock=ops.clock(Tick()), seed=core.seed)
             inputs = batch.inputs(len(x), ctx.clock)
             core.backpropagate(inputs, batch.y, weight * factor, meter, ctx)
@@ -58,7 +57,7 @@ def trace(core: ModelCore, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
         batch = _one_batch(core, x, core.checked_targets(y, len(x)), copies=2)  # gradients too
         ctx = Context(ops, True, ops.clock(Tick()), core.seed, traces=traces)
         z = forward_all(core.body, batch.inputs(len(x), ctx.clock), ctx)
-        dz = LossMeter(core.loss, ops).add(z, batch.y, core.loss.weight(len(x)), ctx.clock)
+        dz = core.meter().add(z, batch.y, core.loss.weight(len(x)), ctx.clock)
         backward_all(core.body, dz, ctx, need_dx=True)
         for final in core.network.layers[len(core.body) :]:
             traces[str(final.name)] = Trace(z, core.loss.finish(ops, z), dz)

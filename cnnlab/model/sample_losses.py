@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cnnlab.data.dataset import Split
-from cnnlab.losses import LossMeter
 from cnnlab.model import DIVERGED, Model, core_of
 from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import by_class, checked_for, class_names, labels_in
@@ -30,22 +29,26 @@ def worst_first(model: Model, samples: Split, origins: Sequence[str | int]) -> l
 
 def _predictions_and_losses(core: ModelCore, samples: Split) -> tuple[np.ndarray, np.ndarray]:
     """A meter keeps only a total, so it is given one sample at a time."""
-    meter, predictions, losses = LossMeter(core.loss, core.ops), [], []
+    meter, predictions, losses = core.meter(), [], []
     with core.working():
         for batch in core.infer(*samples):
-            predictions.append(core.predictions(batch))
+            found = core.predictions(batch)
+            found = found.reshape(len(found), -1)
+            predictions.append(
+                found[:, :0].copy() if core.segments else found
+            )  # no cell holds a mask
             for row in range(batch.outputs.shape[0]):
                 one = slice(row, row + 1)
                 meter.reset()
                 meter.add(batch.outputs[one], batch.targets[one], 1.0, batch.clock)
                 losses.append(meter.read()[0])
-    return np.concatenate(predictions).reshape(len(losses), -1), np.array(losses)
+    return np.concatenate(predictions), np.array(losses)
 
 
 def _answers(model: Model, y: np.ndarray, predictions: np.ndarray) -> Iterator[Cells]:
     """Each sample's label, its prediction, and the probability of that. Not all have all three."""
     loss = core_of(model).loss
-    if not has_accuracy(y, loss):
+    if not has_accuracy(y, loss) or y.ndim == 3:
         for target, value in zip(y, predictions, strict=True):
             yield (_rounded(target[0]), _rounded(value[0]), "") if len(value) == 1 else ("", "", "")
         return

@@ -69,7 +69,7 @@ def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], spl
 def _as_divided(model: Model, source: DataSource, split: str, path: Path) -> Split:
     """The seed and the labels decide which samples are held out, so the run's come out again."""
     core = core_of(model)
-    if source.name == "folder":
+    if source.reads_files:
         require_pixels(model)
     how = core.preprocessing.images
     source = replace(source, fit=how.fit, white_level=how.white_level)

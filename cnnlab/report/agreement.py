@@ -66,5 +66,6 @@ def test_scores(answers: Answers | None) -> dict[str, Any]:
     return {
         "test_accuracy": answers and answers.accuracy,
         "plain_test_accuracy": answers and answers.plain_accuracy,
+        "test_mean_iou": answers and answers.mean_iou,
         "test_loss": answers and answers.loss,
     }

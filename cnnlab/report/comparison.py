@@ -103,7 +103,11 @@ def _name(group: Group) -> str:
 
 
 def _heading(key: str) -> str:
-    return f"training {key}" if key in ("loss", "accuracy") else key.replace("_", " ")
+    return (
+        f"training {key}"
+        if key in ("loss", "accuracy")
+        else key.replace("_", " ").replace("iou", "IoU")
+    )
 
 
 def _show_values(values: Values, rows: int) -> list[str]:
@@ -126,5 +130,5 @@ def _show_result(key: str, spread: Spread | None) -> str:
     mean, deviation = spread
     if key in ("epochs", "seconds"):
         return f"{mean:g}" if key == "epochs" else f"{mean:,.1f}"
-    form, rougher = (".2%", ".2%") if key.endswith("accuracy") else ("#.4g", ".2g")
+    form, rougher = (".2%", ".2%") if key.endswith(("accuracy", "iou")) else ("#.4g", ".2g")
     return format(mean, form) + ("" if deviation is None else f" ± {deviation:{rougher}}")

@@ -56,6 +56,7 @@ def _is_epoch(row: object) -> bool:
 def _model_parts(model: Model, answers: Answers, history: list[Row]) -> Iterator[Html]:
     summary, samples = Summary(core_of(model).network), f"the {len(answers.x):,} given samples"
     values = {} if answers.accuracy is None else {"accuracy": f"{answers.accuracy:.2%}"}
+    values |= {} if answers.mean_iou is None else {"mean IoU": f"{answers.mean_iou:.2%}"}
     values |= {"loss": f"{answers.loss:#.4g}", "parameters": f"{summary.total['parameters']:,}"}
     explanation = tag("p.explanation", f"The scores are those on {samples}.")
     yield tag("header", tag("h1", "A model"), explanation, tiles(values))
@@ -122,6 +123,8 @@ def _headlines(record: Record) -> dict[str, str]:
         values[f"{split} accuracy"] = f"{accuracy:.2%}"
     if record.result and (plain := record.result.get("plain_test_accuracy")) is not None:
         values["without test-time augmentation"] = f"{plain:.2%}"
+    if (iou := _test_score(record, "mean_iou")) is not None:
+        values["test mean IoU"] = f"{iou:.2%}"
     if loss is not None:
         values[f"{split} loss"] = f"{loss:#.4g}"
     values["parameters"] = f"{Summary(record.config.network).total['parameters']:,}"
@@ -132,7 +135,7 @@ def _headlines(record: Record) -> dict[str, str]:
 
 def _test_score(record: Record, key: str) -> float | None:
     if record.result is not None:
-        return record.result[f"test_{key}"]
+        return record.result.get(f"test_{key}")
     return None if record.test_answers is None else getattr(record.test_answers, key)
 
 

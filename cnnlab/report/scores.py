@@ -9,7 +9,7 @@ import numpy as np
 
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import Answers, by_class, class_names, class_scores
-from cnnlab.report import charts, pictures
+from cnnlab.report import charts, maps, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
 from cnnlab.support.files import remove
 from cnnlab.support.text import printable
@@ -17,7 +17,7 @@ from cnnlab.support.text import printable
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
 SHORT_LIST = 10
 MISTAKES = 16
-SHARES = ("precision", "recall", "f1")
+SHARES = {"precision": "precision", "recall": "recall", "f1": "F1"}
 
 
 def sections(model: Model, answers: Answers, split: str, figures: Path | None) -> list[Html]:
@@ -26,8 +26,10 @@ def sections(model: Model, answers: Answers, split: str, figures: Path | None) -
         return [_regression(model, answers, split, figures)]
     names = class_names(model)
     each_class = _each_class(class_scores(answers, names), split)
+    if answers.y.ndim == 3:
+        return [maps.masks(answers, names, split, figures), each_class]
     if answers.labels is None:  # a sample may be in several classes, so none is "confused"
-        return [each_class]
+        return [each_class, _wrong_tags(answers, names, split)]
     return [
         _confusion(answers.labels, answers.guesses, names, split, figures),
         each_class,
@@ -100,13 +102,18 @@ def _commonest(cells: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> H
 
 
 def _each_class(scores: list[dict[str, Any]], split: str) -> Html:
+    of_pixels = "iou" in scores[0]
+    shares = SHARES | ({"iou": "IoU"} if of_pixels else {})
     rows = [
-        [_class(label, row["class"]), *(_share(row[key]) for key in SHARES), f"{row['samples']:,}"]
+        [_class(label, row["class"]), *(_share(row[key]) for key in shares), f"{row['samples']:,}"]
         for label, row in enumerate(scores)
     ]
     present = [label for label, row in enumerate(scores) if row["samples"]]
     means = [sum(scores[k][key] for k in present) / max(len(present), 1) for key in SHARES]
-    header = ["class", "precision", "recall", "F1", "samples"]
+    if of_pixels:  # a class that is only predicted counts here
+        ious = [row["iou"] for row in scores if row["iou"] is not None]
+        means.append(sum(ious) / max(len(ious), 1))
+    header = ["class", *shares.values(), "pixels" if of_pixels else "samples"]
     body = table(header, rows, ["mean", *map(_share, means), ""])
     if len(rows) > FEW_CLASSES:
         hardest = sorted(present, key=lambda label: scores[label]["f1"])[:SHORT_LIST]
@@ -117,6 +124,11 @@ def _each_class(scores: list[dict[str, Any]], split: str) -> Html:
         f"On {split}. Precision: of the samples taken for a class, the share that belong to it. "
         "Recall: of those that belong to it, the share taken for it. F1 is their harmonic mean."
     )
+    if of_pixels:
+        explanation += (
+            " Each pixel is a sample. IoU, intersection over union, is the pixels that both masks "
+            "give the class, as a share of those that either does."
+        )
     return section("Each class", explanation, body)
 
 
@@ -169,6 +181,29 @@ def _mistakes(
     return section(title, explanation, body)
 
 
+def _wrong_tags(answers: Answers, names: Sequence[str], split: str) -> Html:
+    title, p, has = "The most confident mistakes", answers.predictions, answers.y > 0.5
+    is_wrong = (p > 0.5) != has
+    if not len(wrong := np.flatnonzero(is_wrong.any(axis=1))):
+        return section(title, f"The model gives every sample of {split} exactly its tags.")
+    worst = wrong[np.argsort(-np.abs(p - has)[wrong].max(axis=1), kind="stable")[:MISTAKES]]
+    cards = []
+    for row, origin in zip(worst, _origins(answers, worst), strict=True):
+        lines = [
+            tag("div", "missed " if has[row, k] else "added ", name(names[k]), f" {p[row, k]:.0%}")
+            for k in np.flatnonzero(is_wrong[row])[:SHORT_LIST]
+        ]
+        shown = list(pictures.of_images(answers.x[row : row + 1])) if answers.x.ndim == 4 else []
+        photos = [image(pictures.as_png(pictures.resized(one, 192)), origin) for one in shown]
+        caption = tag("figcaption", *lines, tag("bdi.origin", printable(origin)))
+        cards.append(tag("figure", *photos, caption, title=origin))
+    explanation = (
+        f"On {split}, {len(wrong):,} of {len(p):,} samples have a tag missed or added. The "
+        "accuracy counts each tag's yes or no. These give the model's probability of the tag."
+    )
+    return section(title, explanation, tag("div.gallery", *cards))
+
+
 def _origins(answers: Answers, rows: np.ndarray) -> list[str]:
     """A file is named from the folder that holds all of the split's."""
     if not answers.files:
@@ -204,6 +239,8 @@ def _regression(model: Model, answers: Answers, split: str, figures: Path | None
     }
     if variance := targets.var(axis=0).mean():  # equal targets leave nothing to explain
         numbers["variance explained, R²"] = f"{1 - np.mean(errors**2) / variance:.4f}"
+    if core_of(model).network.output_shape == model.input_shape and answers.x.ndim == 4:
+        return maps.reconstructions(answers, numbers, split, figures)
     png = charts.predictions_against_targets(targets, answers.predictions)
     plots = [image(pictures.save(figures, "predictions", png), "predictions against targets")]
     if model.input_shape == (1,):

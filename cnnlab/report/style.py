@@ -45,6 +45,8 @@ img { display: block; width: 100%; max-width: 42rem; }
 .gallery img { border-radius: 4px; }
 .gallery figcaption div { display: flex; gap: .3em; white-space: nowrap; }
 .gallery .name { color: var(--ink); font-weight: 600; }
+.legend { display: flex; flex-wrap: wrap; gap: .2rem 1rem; margin-bottom: .6rem; }
+.swatch { display: inline-block; width: .9em; height: .9em; margin-right: .35em; }
 .origin { display: block; font-size: .75rem; overflow-wrap: anywhere; }
 .wide img { max-width: none; }
 .sample { width: 7rem; margin-bottom: 1rem; }

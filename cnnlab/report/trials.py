@@ -17,7 +17,7 @@ from cnnlab.training.history import Row, best_epoch
 from cnnlab.training.run_folder import CONFIG, METRICS
 
 EPOCH_SCORES = ("loss", "accuracy", "validation_loss", "validation_accuracy")
-TEST_SCORES = ("test_loss", "test_accuracy")
+TEST_SCORES = ("test_loss", "test_accuracy", "test_mean_iou")
 RESULTS = ("epochs", *EPOCH_SCORES, *TEST_SCORES, "seconds")
 WITHOUT_EFFECT = ("name", "tensorboard")  # keys that change no result
 

@@ -10,6 +10,7 @@ from cnnlab.layers.base import show_shape
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import by_class, class_names, predicts_values
 from cnnlab.model.image_files import read_inputs
+from cnnlab.model.segmentation import as_masks
 from cnnlab.report import gallery, gradcam, pictures
 from cnnlab.support.errors import InputError
 
@@ -28,7 +29,8 @@ class Visualization:
 def visualize(model: Model, file: Path, folder: Path) -> Visualization:
     _require_maps(model)
     x = read_inputs(model, [file])
-    answer, direction = _answer(model, model.predict(x).ravel())
+    outputs = model.predict(x)[0]
+    answer, direction = (_area if core_of(model).segments else _answer)(model, outputs)
     layer = gradcam.choose_layer(model)
     heat = gradcam.grad_cam(model, x, layer, direction)
     picture = pictures.resized(pictures.of_images(x)[0], PICTURE_SIDE)
@@ -69,7 +71,7 @@ def _require_maps(model: Model) -> None:
 
 def _answer(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
     """The prediction in words, and the direction in which the scores speak for it."""
-    direction = np.zeros(len(outputs))
+    outputs, direction = outputs.ravel(), np.zeros(outputs.size)
     if predicts_values(model):
         largest = outputs.argmax()
         direction[largest] = 1
@@ -82,6 +84,15 @@ def _answer(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
         direction[label] = 1
     form = ".2%" if core_of(model).loss.gives_probabilities else ".4g"
     return f"{class_names(model)[label]} ({confidence[label]:{form}})", direction
+
+
+def _area(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
+    """The same for the class that covers the most, besides the first, which is the background."""
+    mask = as_masks(outputs, 0.5)
+    label = 1 + int(np.bincount(mask.ravel(), minlength=2)[1:].argmax())
+    direction = np.zeros(outputs.shape)
+    direction[mask == label, min(label, outputs.shape[-1] - 1)] = 1
+    return f"{class_names(model)[label]} ({(mask == label).mean():.2%} of the pixels)", direction
 
 
 def _sheet(maps: np.ndarray) -> np.ndarray:

@@ -107,7 +107,8 @@ def worded(with_flags: str, in_python: str) -> str:
 def setting(key: str, value: str | int) -> str:
     """How the user would set that key of a config."""
     text = str(value).lower() if isinstance(value, bool) else value
-    return worded(f"--set {key}={text}", f"{key} set to {value!r}")
+    quote = '"' * any(sign in str(text) for sign in " ;,|")  # which a shell would take for its own
+    return worded(f"--set {quote}{key}={text}{quote}", f"{key} set to {value!r}")
 
 
 def data_folder_setting() -> str:

@@ -25,6 +25,7 @@ MAY_CHANGE = (
     "tune",
     "tensorboard",
     "data.path",
+    "data.images",
     "model.weights",
     "train.epochs",
     "train.tolerance",

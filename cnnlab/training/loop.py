@@ -63,7 +63,8 @@ class Loop:
     def prepare_for(self, targets: np.ndarray, validating: bool) -> None:
         """Fits the loss to the training targets, and refuses settings that cannot work."""
         self.core.fit_loss(targets)
-        self.step.use_loss(self.core.loss)
+        self.step.use_loss_of(self.core)
+        self._check_augment(targets)
         if self._training.patience is not None and not validating:
             problem = "it watches the validation loss, but there is no validation set."
             raise OptionError(problem, "train", "patience")
@@ -91,8 +92,10 @@ class Loop:
             samples = Samples(core.ops, x, y, *how)
             self._tune(samples, epochs)
             while len(self.history) < last:
+                self._to_latest()
                 row, spent = self._epoch(samples, span, has_accuracy(y, core.loss), spent), 0
                 self.step.adopt_statistics()
+                self._to_average()
                 if validation is not None:
                     row |= validate(core, validation, self.cluster)
                 self._check_finite(row)
@@ -110,16 +113,19 @@ class Loop:
         if self._feeder.is_new(batch):
             with under("augment"):
                 self._augment.check_shape(core.network.input_shape)
+            self._check_augment(batch.y)
             core.require_batch(size, extra_copies=self._extra_copies())
             whiten(core, batch.x)
         step.core = core
-        step.use_loss(core.loss)
+        step.use_loss_of(core)
         with core.working():
             self.steps_done += 1
             rate = self._optimizer.clock_lr if lr is None else lr
             samples, tick = self._feeder.feed(batch, self.steps_done, rate)
             step.meter.reset()
+            self._to_latest()
             step.run(samples, tick, count, size)
+            self._to_average()
             return step.meter.read()[0]
 
     def like_it(self, core: ModelCore) -> "Loop":
@@ -140,6 +146,7 @@ class Loop:
         unfinished = self.unfinished and self.unfinished.plain()
         place = {"steps": self.steps_done, "history": self.history, "unfinished": unfinished}
         best = {"best": self.best_checksum} if self.best_checksum else {}
+        place |= {"averaged_steps": self.step.average.steps} if self.step.average else {}
         return self.fingerprints | place | {"plans": self.plans} | best, self.step.state()
 
     def restore(self, saved: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
@@ -153,6 +160,32 @@ class Loop:
         self.unfinished = checked("unfinished", Unfinished | None, saved.get("unfinished"))
         self.plans = {**saved.get("plans", {})}
         self.best_checksum = checked("best", Text | None, saved.get("best"))
+        if self.step.average:
+            self.step.average.resume(checked("averaged_steps", Whole, saved["averaged_steps"]))
+
+    def _to_latest(self) -> None:
+        """Steps go on from the weights that the last one left."""
+        if self.step.average:
+            self.step.average.take_out()
+        self.core.version += 1
+
+    def _to_average(self) -> None:
+        if self.step.average:
+            self.step.average.put_in()
+
+    def _check_augment(self, targets: np.ndarray) -> None:
+        """A map of values is no mask, and is not known to lie over its image."""
+        augment, has_masks = self._augment, targets.ndim == 3
+        if has_masks and augment.mixup:
+            raise OptionError("masks cannot be blended. Use cutmix.", "data", "augment", "mixup")
+        if has_masks and augment and targets.shape[1:] != self.core.network.input_shape[:2]:
+            raise OptionError("masks must be as large as their images.", "data", "augment")
+        if len(self.core.network.output_shape) == 3 and not has_masks:
+            if augment.mixes:
+                raise OptionError("maps of target values cannot be mixed.", "data", "augment")
+            if augment.moves and targets.ndim > 1:
+                problem = "augmentation moves the images, but not their maps of target values."
+                self.core.warn_once("moves", problem)
 
     def _features(self, layers: int, x: np.ndarray) -> np.ndarray:
         def progress(done: int) -> None:
@@ -224,8 +257,10 @@ class Loop:
         if pause:
             self._check_finite({})
             self.unfinished = Unfinished(steps, time.perf_counter() - began, totals)
+            self._to_average()
             for listener in self.listeners:
                 listener.paused()
+            self._to_latest()
             self.unfinished = None
         return not self.stopping
 
@@ -267,7 +302,7 @@ class Loop:
 
     def _extra_copies(self) -> int:
         """The buffers as large as the weights that a step needs, beside their gradients."""
-        return len(self.step.slots) + (self._training.accumulate > 1)
+        return len(self.step.slots) + (self._training.accumulate > 1) + 2 * bool(self.step.average)
 
     def _streamed(self, x: np.ndarray, y: np.ndarray) -> int | None:
         """The samples of one step, if the whole set does not fit in the backend's memory."""

@@ -29,7 +29,7 @@ REPORT, FIGURES = "report.html", "figures"
 REPORT_TITLE = ": cnnlab report"  # how the title of every release's report ends
 FIGURE_NAMES = (
     *("loss", "accuracy", "confusion", "mistakes", "predictions", "fit"),
-    *("batch", "filters", "input", "maps_*"),
+    *("batch", "filters", "input", "maps_*", "masks", "reconstructions"),
 )
 SAVE_SECONDS = 180  # the most work that a crash can cost
 

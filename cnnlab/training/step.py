@@ -12,11 +12,11 @@ from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, walk
 from cnnlab.layers.parameters import download_all, write_all
 from cnnlab.layers.patterns import named_by
-from cnnlab.losses import Loss, LossMeter
 from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
+from cnnlab.training.average import Average
 
 LOSS_SCALE = "loss_scale"
 
@@ -44,7 +44,8 @@ class Step:
         )
         self.cluster = Cluster()
         self.loss_scale = self.ops.new_loss_scale()
-        self.meter = LossMeter(core.loss, self.ops, self.loss_scale)
+        self.meter = core.meter(self.loss_scale)
+        self.average = None if training.average is None else Average(core, training.average)
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
         self.replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
         self.replays &= core.loss.built_in or core.loss.capturable  # or their own loss does
@@ -55,9 +56,9 @@ class Step:
         layers = named_by(self.core.network, pattern)
         return [parameter.name for layer in layers for parameter in layer.parameters]
 
-    def use_loss(self, loss: Loss) -> None:
-        if loss is not self.meter.loss:
-            self.meter = LossMeter(loss, self.ops, self.loss_scale)
+    def use_loss_of(self, core: ModelCore) -> None:
+        if core.loss is not self.meter.loss:
+            self.meter = core.meter(self.loss_scale)
 
     def join(self, cluster: Cluster) -> None:
         """From now on each rank learns from its share of a step's samples."""
@@ -99,6 +100,8 @@ class Step:
 
             self._replay(samples, (count, batch_size), learn)
         self.meter.samples = scored + count  # a replay runs no Python, so it counts nothing
+        if self.average:
+            self.average.steps += 1
 
     def _run_together(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """The gradient is a sum over samples, so each rank can add up a part of it.
@@ -129,7 +132,7 @@ class Step:
             if done:
                 clock = ops.advance(clock, batch_size)
             ctx = Context(ops, training=True, clock=clock, seed=core.seed, learning=True)
-            x, targets = samples.inputs(size, clock), samples.targets(size, clock)
+            x, targets = samples.inputs(size, clock), samples.targets(size, clock, core.outputs)
             core.backpropagate(x, targets, core.loss.weight(out_of), self.meter, ctx)
             if self.training.accumulate > 1:
                 ops.blend(self.gradient, 1 if done else 0, self.parameters.gradients, 1)
@@ -141,6 +144,8 @@ class Step:
             self.ops.adjust_loss_scale(self.loss_scale, self.gradient)
         buffers = Buffers(self.parameters.weights, self.gradient, self.slots, self.loss_scale)
         self.optimizer.update(self.ops, buffers, self.layout, clock)
+        if self.average:
+            self.average.add()
 
     def _replay(self, samples: Samples, key: Hashable, work: Callable[[], None]) -> None:
         if not self.replays:
@@ -153,6 +158,7 @@ class Step:
         """Each rank's batch norms see only its own samples. Rank 0's running averages count."""
         if self.cluster.size > 1:
             arrays = {p.name: self.parameters.values[p.name] for p in self.parameters.statistics}
+            arrays |= self.average.statistics() if self.average else {}
             for name, values in self.cluster.broadcast(download_all(self.ops, arrays)).items():
                 self.ops.write(arrays[name], values)
 
@@ -174,4 +180,5 @@ class Step:
             for slot, flat in self.slots.items()
             for name, view in self.parameters.views(flat).items()
         }
+        averages |= self.average.arrays() if self.average else {}
         return averages if self.loss_scale is None else averages | {LOSS_SCALE: self.loss_scale}

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.config.schema import Training
+from cnnlab.data.classes import hold_out
 from cnnlab.data.dataset import Split
-from cnnlab.data.source import hold_out
 from cnnlab.model import Model, core_of, front_of
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Schedule
@@ -35,6 +35,7 @@ class Trainer:
 
     total_epochs   what the schedule spans, however many calls of `fit` they take
     keep_best      `fit` ends with the weights of the lowest validation loss
+    average        the model is a moving average of the weights, with this decay
     progress       a bar and a line for each epoch; by default only in a terminal or a notebook
     """
 
@@ -54,6 +55,7 @@ class Trainer:
         drop_last: bool = False,
         total_epochs: int | None = None,
         keep_best: bool = False,
+        average: float | None = None,
         progress: bool | None = None,
     ) -> None:
         if not isinstance(model, Model):
@@ -64,7 +66,7 @@ class Trainer:
             checked("optimizer", Optimizer, optimizer),
             checked("schedule", Schedule, schedule),
             checked("augment", Augment, augment),
-            Training(1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last),
+            Training(1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last, average),
             checked("shuffle", Flag, shuffle),
         )
         self._loop.total_epochs = checked("total_epochs", Count | None, total_epochs)

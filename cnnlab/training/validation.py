@@ -3,7 +3,6 @@
 import numpy as np
 
 from cnnlab.data.dataset import Split
-from cnnlab.losses import LossMeter
 from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.cluster import Cluster
@@ -12,7 +11,7 @@ from cnnlab.training.history import Row
 
 def validate(core: ModelCore, split: Split, cluster: Cluster) -> Row:
     """Without test-time augmentation, which would make every epoch wait for several passes."""
-    meter = LossMeter(core.loss, core.ops)
+    meter = core.meter()
     mine = split.take(np.array(cluster.share(len(split.y)), int)) if cluster.size > 1 else split
     if len(mine.y):
         for batch in core.infer(mine.x, mine.y, augmented=False):

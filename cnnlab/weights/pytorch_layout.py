@@ -8,7 +8,17 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Shape
-from cnnlab.layers import AvgPool, Conv, Dense, Flatten, GroupNorm, Layer, Product
+from cnnlab.layers import (
+    AvgPool,
+    Conv,
+    ConvTranspose,
+    Dense,
+    Flatten,
+    GroupNorm,
+    Layer,
+    Product,
+    Reshape,
+)
 from cnnlab.layers.base import walk
 from cnnlab.layers.containers import written_out
 from cnnlab.layers.network import Network
@@ -52,7 +62,7 @@ def as_layer_has_it(tensor: np.ndarray, shape: Shape) -> np.ndarray:
 
 def rearrange(layer: Layer, tensor: np.ndarray, flattened: Shape | None) -> np.ndarray:
     """A PyTorch tensor's values in cnnlab's order. The caller gives them their shape."""
-    if isinstance(layer, Conv) and tensor.ndim == 4:
+    if isinstance(layer, Conv | ConvTranspose) and tensor.ndim == 4:
         return tensor.transpose(0, 2, 3, 1)
     if flattened and (not isinstance(layer, Dense) or tensor.ndim > 1):  # a dense bias is per unit
         height, width, channels = flattened
@@ -67,6 +77,8 @@ def check(network: Network) -> None:
             raise InputError(f"{layer.name} is a layer of your own, whose layout is not known.")
         if isinstance(layer, Conv | Pool) and layer.padding == "same":
             _check_same_padding(layer)
+        if isinstance(layer, Reshape):
+            raise InputError(f"{layer.name} would give its values another order than in PyTorch.")
         if isinstance(layer, AvgPool) and layer.geometry.padding != (0, 0):
             raise InputError(
                 f"{layer.name} has padding, which PyTorch counts in an average and cnnlab does not."

@@ -7,6 +7,7 @@
 
 constexpr int BLOCK = 256;  // threads in a block, as in grids.py
 constexpr int WARP = 32;
+constexpr int IGNORED = 255;  // in a mask, a pixel without a label, as in types.py
 
 // All that changes from one batch to the next. It lives in device memory, so a launch has the
 // same arguments at every step.

@@ -45,13 +45,14 @@ __device__ inline float cross_entropy(
     return loss;
 }
 
-// loss = Σ ln(1 + exp z) − t z, arranged so that exp cannot overflow. ∂loss/∂z = σ(z) − t.
-__device__ inline float binary_cross_entropy(Sample s, float scale) {
+// With a = 1 − t + c t: loss = Σ a ln(1 + exp z) − c t z, arranged so that exp cannot overflow.
+// ∂loss/∂z = a σ(z) − c t.
+__device__ inline float binary_cross_entropy(Sample s, float scale, const float* c) {
     float loss = 0.0f;
     for (int k = member(); k < s.K; k += team_size()) {
-        float z = s.z[k];
-        loss += fmaxf(z, 0.0f) - s.t(k) * z + log1pf(expf(-fabsf(z)));
-        s.dz[k] = to_real(scale * (sigmoid(z) - s.t(k)));
+        float z = s.z[k], ct = (c ? c[k] : 1.0f) * s.t(k), a = 1.0f + (ct - s.t(k));
+        loss += a * fmaxf(z, 0.0f) - ct * z + a * log1pf(expf(-fabsf(z)));
+        s.dz[k] = to_real(scale * (a * sigmoid(z) - ct));
     }
     return loss;
 }
@@ -83,7 +84,7 @@ __device__ inline float loss_of(
     LossKind kind, Sample s, float largest, float scale, float smoothing, const float* c) {
     switch (kind) {
         case CROSS_ENTROPY: return cross_entropy(s, largest, scale, smoothing, c);
-        case BINARY_CROSS_ENTROPY: return binary_cross_entropy(s, scale);
+        case BINARY_CROSS_ENTROPY: return binary_cross_entropy(s, scale, c);
         case QUADRATIC: return squared_errors(s, scale, 0.5f);
         case MSE: return squared_errors(s, scale, 1.0f / s.K);
         case MAE: return absolute_errors(s, scale);
@@ -189,6 +190,45 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) own_loss(
         return member() == 0 ? own_losses[n] : 0.0f;
     };
     score_samples(copy, QUADRATIC, outputs, labels, values, gradient, scores, totals, clock, N, K);
+}
+
+// Each block counts some of the pixels that have a label.
+extern "C" __global__ void count_labelled(
+    const unsigned char* __restrict__ labels, double* counts, int pixels) {
+    int count = 0;
+    for (long long n = thread_index(); n < pixels; n += gridDim.x * blockDim.x)
+        count += labels[n] != IGNORED;
+    Score all = sum_across_block(Score{0.0, (double)count});
+    if (threadIdx.x == 0) counts[blockIdx.x] = all.right;
+}
+
+// Each of the N pixels that has a label is a sample. `counts` are count_labelled's, in `parts`.
+extern "C" __global__ void __launch_bounds__(BLOCK) pixel_loss(
+    LossKind kind, MAY_BE_NULL const float* __restrict__ class_weights, float smoothing,
+    const real* __restrict__ outputs, const unsigned char* __restrict__ labels,
+    real* __restrict__ gradient, double* scores, double* totals, const double* counts, int parts,
+    MAY_BE_NULL const float* loss_scale, float scale, bool averaged, int N, int K) {
+    int labelled = 0;
+    for (int part = 0; part < parts; part++) labelled += (int)counts[part];
+    scale *= factor_of(loss_scale) / (averaged ? max(labelled, 1) : 1);
+
+    Score score{};
+    for (int n = my_row(); n < N; n += gridDim.x * blockDim.y) {
+        Sample s{{outputs + n * K}, nullptr, labels[n], K, gradient + n * K};
+        if (s.label == IGNORED) {
+            for (int k = member(); k < K; k += team_size()) s.dz[k] = to_real(0.0f);
+            continue;
+        }
+        Largest top = first_largest(s.z, K);
+        score.loss += loss_of(kind, s, top.value, scale, smoothing, class_weights);
+        double right = rightness(s, kind, top.index);
+        if (member() == 0) score.right += right;
+    }
+    score = sum_across_block(score);
+    if (thread_in_block() > 0) return;
+    scores[2 * blockIdx.x] = score.loss;
+    scores[2 * blockIdx.x + 1] = score.right;
+    if (blockIdx.x == 0) totals[3] += labelled;
 }
 
 // The targets (N, K) that the labels (N,) stand for. count = N · K.

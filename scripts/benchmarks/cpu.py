@@ -39,6 +39,7 @@ WORKLOADS = [
     Workload("cifar10_fast", 128),
     Workload("cifar10_fast", 1024),
     Workload("vgg16_imagenet", 8),
+    Workload("unet", 32),
     *(Workload(network, 32) for network in ZOO),
     Workload("cnn4", 256, training=False),
     Workload("vgg16", 256, training=False),

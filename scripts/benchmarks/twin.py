@@ -128,7 +128,7 @@ class Twin(nn.Module):
         modules: list[nn.Module] = []
         for layer in written_out(layers):
             may_overwrite = bool(modules) and isinstance(
-                modules[-1], nn.Conv2d | nn.Linear | nn.BatchNorm2d | Residual
+                modules[-1], nn.Conv2d | nn.ConvTranspose2d | nn.Linear | nn.BatchNorm2d | Residual
             )
             kind = IN_PLACE.get(layer.kind)
             module = kind(may_overwrite) if kind else self._module(layer)
@@ -142,6 +142,13 @@ class Twin(nn.Module):
             case L.Conv(geometry=g):  # PyTorch pads both sides alike, so `same` needs an odd kernel
                 window = g.kernel, g.stride, g.padding, g.dilation
                 return nn.Conv2d(channels, layer.filters, *window, g.groups, layer.bias)
+            case L.ConvTranspose(geometry=g):
+                window = g.kernel, g.stride, g.padding, layer.output_padding
+                return nn.ConvTranspose2d(channels, layer.filters, *window, bias=layer.bias)
+            case L.Upsample():
+                return nn.Upsample(scale_factor=layer.factor, mode=layer.mode)
+            case L.Reshape():
+                return Function(lambda x: x.movedim(1, -1).reshape(-1, *layer.shape).movedim(-1, 1))
             case L.Dense():
                 return nn.Linear(channels, layer.units, layer.bias)
             case L.BatchNorm():

@@ -44,9 +44,9 @@ class Workload(NamedTuple):
     def data(self, model: cnnlab.Model) -> tuple[np.ndarray, np.ndarray]:
         generator = np.random.default_rng(0)
         x = generator.integers(256, size=(self.batch, *model.input_shape), dtype=np.uint8)
-        return x, generator.integers(
-            core_of(model).network.output_shape[0], size=self.batch, dtype=np.int32
-        )
+        *pixels, classes = core_of(model).network.output_shape
+        y = generator.integers(classes, size=(self.batch, *pixels), dtype=np.int32)
+        return x, y.astype(np.uint8) if pixels else y
 
 
 def ours(workload: Workload, model: cnnlab.Model, replays: bool = True) -> Callable[[], object]:

@@ -148,6 +148,8 @@ extern "C" float fmaf(float, float, float) noexcept;
 extern "C" int abs(int) noexcept;
 
 __forceinline__ double rsqrt(double x) { return 1 / sqrt(x); }
+__forceinline__ double sinpi(double x) { return sin(3.141592653589793 * x); }
+__forceinline__ double cospi(double x) { return cos(3.141592653589793 * x); }
 __forceinline__ float rsqrtf(float x) { return 1 / sqrtf(x); }
 __forceinline__ float __expf(float x) { return expf(x); }
 __forceinline__ float __logf(float x) { return logf(x); }

@@ -62,6 +62,9 @@ CASES = {
     "concat": [L.Concat([[L.Conv(2)], []]), L.Flatten(), L.Concat([[], [L.Dense(2)]])],
     "gates": [L.Gate([L.Conv(3), L.Tanh()]), L.Gate([L.GlobalAvgPool(), L.Dense(3)]), L.Gate([])],
     "repeat and drop": [L.Repeat(2, [L.Residual([L.Conv(3)], drop=0.5), L.Repeat(2, [])])],
+    "conv_transpose": [L.ConvTranspose(4), L.ConvTranspose(2, (3, 2), (2, 3), (1, 0), 1, False)],
+    "upsample": [L.Upsample(3), L.Conv(2), L.Upsample(2, "bilinear"), L.Upsample(3, "bilinear")],
+    "reshape": [L.Reshape([4, 6, 7]), L.Conv(2), L.Reshape([48]), L.Reshape([2, 8, 3])],
     "awkward names": [L.Conv(2, name="output"), L.ReLU(name="output.weight")],
 }
 

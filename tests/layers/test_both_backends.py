@@ -16,7 +16,7 @@ from cnnlab.optim import Optimizer
 from tests.devices import use_backend
 
 EXAMPLES = {"filters": 8, "units": 8, "factor": 2, "group": 2, "layers": [{"conv": 8}, "tanh"]}
-EXAMPLES |= {"groups": 2, "times": 2, "branches": [[{"conv": 3}, "tanh"], []]}
+EXAMPLES |= {"groups": 2, "times": 2, "shape": [5, 4, 12], "branches": [[{"conv": 3}, "tanh"], []]}
 SHAPE = (6, 5, 2)
 
 pytestmark = pytest.mark.parametrize("device", ["emulator", "gpu"])

@@ -45,6 +45,9 @@ CASES = {
     "repeat": [L.Repeat(2, [L.Conv(4), L.Repeat(2, [L.BatchNorm()]), L.Tanh()])],
     "residual, drop": [L.Residual([L.Conv(4), L.BatchNorm()], drop=0.5), L.ReLU()],
     "conv, frozen": [L.Conv(3, trainable=False), L.ReLU(), L.MaxPool(2)],
+    "conv_transpose": [L.ConvTranspose(3), L.ConvTranspose(2, (3, 4), (1, 3), (1, 2), (0, 2))],
+    "upsample": [L.Upsample(), L.Upsample(3, "bilinear")],
+    "reshape": [L.Reshape([120]), L.Reshape([4, 10, 3]), L.Conv(2)],
     "block": [L.BatchNorm(), L.ReLU(), L.MaxPool(2)],
 }
 

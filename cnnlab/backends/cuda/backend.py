@@ -20,6 +20,7 @@ from cnnlab.backends.cuda.ops import (
     channels,
     concat,
     elementwise,
+    enlarge,
     loss,
     loss_scale,
     muon,
@@ -109,6 +110,10 @@ class CudaBackend(Backend):
     ) -> Array | None:
         return self.convolutions.backward(dy, x, Affine(w, None, dw, db, geometry), need_dx)
 
+    def conv_transpose(self, x: Array, w: Array, b: Array | None, geometry: Geometry) -> Array:
+        y = self.convolutions.transposed(x, Affine(w, None, None, None, geometry))
+        return y if b is None else enlarge.add_bias(self.gpu, y, b)
+
     def dense(self, x: Array, w: Array, b: Array | None) -> Array:
         return self.conv(x, w, b, None)
 
@@ -133,11 +138,16 @@ class CudaBackend(Backend):
     fetch = _with_gpu(batch.fetch)
     gather_inputs = _with_gpu(batch.gather_inputs)
     gather_targets = _with_gpu(batch.gather_targets)
+    gather_masks = _with_gpu(batch.gather_masks)
+    mix = _with_gpu(batch.mix)
 
     max_pool = _with_gpu(pool.max_pool)
     max_pool_backward = _with_gpu(pool.max_pool_backward)
     avg_pool = _with_gpu(pool.avg_pool)
     avg_pool_backward = _with_gpu(pool.avg_pool_backward)
+
+    upsample = _with_gpu(enlarge.upsample)
+    upsample_backward = _with_gpu(enlarge.upsample_backward)
 
     moments = _with_gpu(norm.moments)
     blend = _with_gpu(norm.blend)
@@ -178,4 +188,5 @@ class CudaBackend(Backend):
 
     target_values = _with_gpu(loss.target_values)
     own_loss = _with_gpu(loss.own_loss)
+    pixel_loss = _with_gpu(loss.pixel_loss)
     loss = _with_gpu(loss.loss)

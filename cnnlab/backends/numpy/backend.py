@@ -15,6 +15,7 @@ from cnnlab.backends.numpy import (
     elementwise,
     fused,
     loss,
+    mixing,
     mlp,
     muon,
     norm,
@@ -22,6 +23,7 @@ from cnnlab.backends.numpy import (
     sample_norm,
     threads,
     update,
+    upsample,
 )
 from cnnlab.backends.types import Shape, Tick
 from cnnlab.support import machine
@@ -69,9 +71,13 @@ class NumpyBackend(Backend):
 
     gather_inputs = staticmethod(batch.gather_inputs)
     gather_targets = staticmethod(batch.gather_targets)
+    gather_masks = staticmethod(batch.gather_masks)
+    mix = staticmethod(mixing.mix)
 
     dense = staticmethod(conv.dense)
     dense_backward = staticmethod(conv.dense_backward)
+    conv_transpose = staticmethod(conv.conv_transpose)
+    sum_channels = staticmethod(conv.sum_channels)
     conv_backward = staticmethod(conv.conv_backward)
     conv = staticmethod(conv.conv)
 
@@ -80,6 +86,9 @@ class NumpyBackend(Backend):
     avg_pool = staticmethod(pool.avg_pool)
     avg_pool_backward = staticmethod(pool.avg_pool_backward)
     avg_pool_backward_plus = staticmethod(pool.avg_pool_backward_plus)
+
+    upsample_backward = staticmethod(upsample.upsample_backward)
+    upsample = staticmethod(upsample.upsample)
 
     moments = staticmethod(norm.moments)
     normalize = staticmethod(norm.normalize)
@@ -108,6 +117,7 @@ class NumpyBackend(Backend):
         return loss.target_values(targets, classes, self.dtype)
 
     own_loss = staticmethod(loss.own_loss)
+    pixel_loss = staticmethod(loss.pixel_loss)
     loss = staticmethod(loss.loss)
 
     blend = staticmethod(update.blend)

@@ -8,7 +8,13 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import depthwise, elementwise, fourier, pointwise, scratch, winograd
-from cnnlab.backends.numpy.channels import along, channel_sums, in_each_row, long_rows
+from cnnlab.backends.numpy.channels import (
+    along,
+    channel_sums,
+    in_each_channel,
+    in_each_row,
+    long_rows,
+)
 from cnnlab.backends.numpy.grouped import Grouped
 from cnnlab.backends.numpy.im2col import Im2col
 from cnnlab.backends.numpy.threads import each_chunk, each_share, sum_chunks
@@ -120,6 +126,21 @@ def backward_in_chunks(
     if dw is not None:
         convolution.finish(total, dw)
     return dx if other is None else other
+
+
+def conv_transpose(
+    x: np.ndarray, w: np.ndarray, b: np.ndarray | None, geometry: Geometry
+) -> np.ndarray:
+    unread = np.empty((len(x), *geometry.input, w.shape[-1]), x.dtype)  # only dw would need it
+    y = conv_backward(x, unread, w, geometry, None, None, need_dx=True)
+    assert y is not None
+    if b is not None:
+        in_each_channel(np.add, y, b, out=y)
+    return y
+
+
+def sum_channels(x: np.ndarray, out: np.ndarray) -> None:
+    out[...] = channel_sums(x)
 
 
 def dense(x: np.ndarray, w: np.ndarray, b: np.ndarray | None) -> np.ndarray:

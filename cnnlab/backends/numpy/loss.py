@@ -4,8 +4,10 @@ from typing import assert_never
 
 import numpy as np
 
+from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.activations import sigmoid
-from cnnlab.backends.types import LossKind, Tick
+from cnnlab.backends.numpy.threads import per_chunk, sum_chunks
+from cnnlab.backends.types import IGNORED, LossKind, Tick
 
 
 def loss(
@@ -20,21 +22,42 @@ def loss(
     loss_scale: None = None,
 ) -> np.ndarray:
     t = target_values(targets, outputs.shape[1], outputs.dtype)
-    match kind:
-        case "cross_entropy":
-            losses, gradient = _cross_entropy(outputs, t, smoothing, class_weights)
-        case "binary_cross_entropy":
-            losses, gradient = _binary_cross_entropy(outputs, t)
-        case "quadratic":
-            losses, gradient = _quadratic(outputs, t)
-        case "mse":
-            losses, gradient = _mse(outputs, t)
-        case "mae":
-            losses, gradient = _mae(outputs, t)
-        case _:
-            assert_never(kind)
+    losses, gradient = _formula(kind, outputs, t, smoothing, class_weights)
     _record(losses, _rightness(kind, outputs, targets), totals, clock)
     return gradient * scale
+
+
+def pixel_loss(
+    kind: LossKind,
+    outputs: np.ndarray,
+    masks: np.ndarray,
+    scale: float,
+    averaged: bool,
+    totals: np.ndarray,
+    clock: Tick,
+    smoothing: float = 0.0,
+    class_weights: np.ndarray | None = None,
+    loss_scale: None = None,
+) -> np.ndarray:
+    classes, labels = outputs.shape[-1], masks.reshape(-1)
+    rows, gradient = outputs.reshape(-1, classes), scratch.empty_like(outputs)
+    labelled = int(np.count_nonzero(labels != IGNORED))
+    scale /= max(labelled, 1) if averaged else 1
+
+    def work(some: slice) -> np.ndarray:
+        # Stored class by class, a sum over a few classes is a few passes over long rows.
+        z, counts = np.asfortranarray(rows[some]), labels[some] != IGNORED
+        t = np.asfortranarray(target_values(labels[some], classes, z.dtype))
+        losses, dz = _formula(kind, z, t, smoothing, class_weights)
+        dz *= (counts * z.dtype.type(scale))[:, None]
+        gradient.reshape(rows.shape)[some] = dz
+        right = _rightness(kind, rows[some], labels[some])
+        return np.array([np.sum(one * counts, dtype=np.float64) for one in (losses, right)])
+
+    total, right = sum_chunks(work, len(rows), per_chunk(4 * classes))
+    _record(total, right, totals, clock)
+    totals[3] += labelled
+    return gradient
 
 
 def own_loss(
@@ -73,6 +96,28 @@ def _record(losses: np.ndarray, right: np.ndarray, totals: np.ndarray, clock: Ti
         totals[2] = clock.step
 
 
+def _formula(
+    kind: LossKind,
+    outputs: np.ndarray,
+    t: np.ndarray,
+    smoothing: float,
+    class_weights: np.ndarray | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    match kind:
+        case "cross_entropy":
+            return _cross_entropy(outputs, t, smoothing, class_weights)
+        case "binary_cross_entropy":
+            return _binary_cross_entropy(outputs, t, class_weights)
+        case "quadratic":
+            return _quadratic(outputs, t)
+        case "mse":
+            return _mse(outputs, t)
+        case "mae":
+            return _mae(outputs, t)
+        case _:
+            assert_never(kind)
+
+
 def _cross_entropy(
     logits: np.ndarray, t: np.ndarray, smoothing: float, class_weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -85,9 +130,13 @@ def _cross_entropy(
     return -(t * log_p).sum(axis=1), np.exp(log_p) * t.sum(axis=1, keepdims=True) - t
 
 
-def _binary_cross_entropy(logits: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # −t ln σ(z) − (1 − t) ln(1 − σ(z)) = ln(1 + eᶻ) − t·z
-    return (np.logaddexp(0, logits) - t * logits).sum(axis=1), sigmoid(logits) - t
+def _binary_cross_entropy(
+    logits: np.ndarray, t: np.ndarray, class_weights: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    # −c t ln σ(z) − (1 − t) ln(1 − σ(z)) = (1 − t + c t) ln(1 + eᶻ) − c t z
+    ct = t if class_weights is None else class_weights * t
+    both = 1 + (ct - t)
+    return (both * np.logaddexp(0, logits) - ct * logits).sum(axis=1), both * sigmoid(logits) - ct
 
 
 def _quadratic(outputs: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

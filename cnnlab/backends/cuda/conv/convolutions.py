@@ -79,6 +79,13 @@ class Convolutions:
         later.finish(gpu)
         return dx
 
+    def transposed(self, dy: DeviceArray, a: Affine) -> DeviceArray:
+        """dx alone, which needs no x."""
+        g, later = _window(len(dy), a), Gradients()
+        dx = self._kernels_for("dx", g, dy).dx(dy, self.gpu.as_real(a.w), g, later, None)
+        later.finish(self.gpu)
+        return dx.reshape(g.x_shape)
+
     def _kernels_for(
         self, direction: Direction, g: Window, *arrays: DeviceArray | None
     ) -> ImplicitGemm | Depthwise | Plain:

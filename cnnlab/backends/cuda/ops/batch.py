@@ -1,4 +1,4 @@
-"""Batches, gathered and augmented from a data set in the GPU's memory (kernels/ops/batch.cu)."""
+"""Batches, gathered and augmented from a data set in the GPU's memory (batch.cu and augment.cu)."""
 
 from math import prod
 
@@ -10,6 +10,7 @@ from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import BLOCK, WARP, Grid, ceil_div, per_value
+from cnnlab.backends.geometry import Pair
 
 STRIP = 4  # cells that a thread takes, as in batch.cu
 
@@ -42,8 +43,14 @@ def gather_inputs(
     across = 1 if channels <= 4 else WARP if height * width > 1 else BLOCK
     blocks = ceil_div(ceil_div(height, STRIP) * width, BLOCK // across)
     grid = Grid((count * blocks, 1, 1), (across, BLOCK // across, 1))
-    shape = source.struct("batch", "BatchShape", H=height, W=width, C=channels, blocks=blocks)
+    shape = _shape_of(height, width, channels, blocks)
     how = _as_struct(augment or Augment(), key)
+    if augment and augment.has_first_pass:
+        kernel = f"augment.first_pass_of_{'bytes' if inputs.dtype == np.uint8 else 'floats'}"
+        changed, first = gpu.empty(batch.shape), _first_pass(augment)
+        arrays = inputs, ring, order, clock, scale, offset, changed
+        gpu.launch(kernel, per_value(count * BLOCK), *arrays, shape, how, first)
+        inputs, ring = changed, count
     kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
     gpu.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, how)
     return batch
@@ -58,6 +65,51 @@ def gather_targets(
     grid, width = per_value(batch.size), prod(targets.shape[1:])
     gpu.launch(kernel, grid, targets, ring, order, clock, batch, width, batch.size)
     return batch
+
+
+def gather_masks(
+    gpu: Gpu,
+    masks: DeviceArray | Streamed,
+    order: DeviceArray,
+    count: int,
+    clock: DeviceArray,
+    augment: Augment,
+    key: int,
+) -> DeviceArray:
+    masks, ring = _on_device(masks)
+    batch, grid = gpu.empty((count, *masks.shape[1:]), np.uint8), per_value(count * BLOCK)
+    how = _shape_of(*masks.shape[1:]), _as_struct(augment, key), _first_pass(augment)
+    arrays = masks, ring, order, clock, batch
+    gpu.launch("augment.gather_masks", grid, *arrays, *how, augment.crop or 0.0)
+    return batch
+
+
+def mix(
+    gpu: Gpu,
+    batch: DeviceArray,
+    order: DeviceArray,
+    clock: DeviceArray,
+    augment: Augment,
+    key: int,
+    shares: DeviceArray,
+    size: Pair,
+) -> DeviceArray:
+    mixed, grid = gpu.empty(batch.shape, batch.dtype), per_value(len(batch) * BLOCK)
+    kernel = {4: "augment.mix_images", 3: "augment.mix_masks", 2: "augment.mix_values"}[batch.ndim]
+    mixing = "mixup" if not augment.cutmix else "either" if augment.mixup else "cutmix"
+    how = _shape_of(*size, batch.shape[-1]), _as_struct(augment, key), mixing
+    gpu.launch(kernel, grid, batch, mixed, order, clock, shares, *how, prod(batch.shape[1:]))
+    return mixed
+
+
+def _shape_of(height: int, width: int, channels: int = 1, blocks: int = 1) -> tuple:
+    return source.struct("batch", "BatchShape", H=height, W=width, C=channels, blocks=blocks)
+
+
+def _first_pass(a: Augment) -> tuple:
+    colours = {"brightness": a.brightness, "contrast": a.contrast, "saturation": a.saturation}
+    turn = {"flip_vertical": a.flip_vertical, "rotate": a.rotate / 180}
+    return source.struct("augment", "FirstPass", **turn, **colours)
 
 
 def _as_struct(a: Augment, key: int) -> tuple:

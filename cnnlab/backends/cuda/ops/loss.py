@@ -6,7 +6,14 @@ import numpy as np
 
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import BLOCK, all_rows, per_row, per_value
+from cnnlab.backends.cuda.runtime.grids import (
+    BLOCK,
+    all_rows,
+    ceil_div,
+    per_row,
+    per_value,
+    team_for,
+)
 from cnnlab.backends.types import LossKind
 
 ONE_BLOCK_OUTPUTS = 1 << 14
@@ -27,6 +34,33 @@ def loss(
 ) -> DeviceArray:
     formula = (kind, class_weights, smoothing)
     return _score(gpu, "loss.loss", formula, outputs, targets, scale, totals, clock, loss_scale)
+
+
+def pixel_loss(
+    gpu: Gpu,
+    kind: LossKind,
+    outputs: DeviceArray,
+    masks: DeviceArray,
+    scale: float,
+    averaged: bool,
+    totals: DeviceArray,
+    clock: DeviceArray,
+    smoothing: float = 0.0,
+    class_weights: DeviceArray | None = None,
+    loss_scale: DeviceArray | None = None,
+) -> DeviceArray:
+    pixels, classes = masks.size, outputs.shape[-1]
+    counts = gpu.empty((min(ceil_div(pixels, 16 * BLOCK), 64),), np.float64)
+    gpu.launch("loss.count_labelled", per_value(len(counts) * BLOCK), masks, counts, pixels)
+
+    # Each thread takes several classes and several pixels, so that its sums are worth their cost.
+    grid = per_row(ceil_div(pixels, 8), team_for(ceil_div(classes, 8)))
+    gradient, scores = gpu.empty_real(outputs.shape), gpu.empty((grid.blocks[0], 2), np.float64)
+    arrays = outputs, masks, gradient, scores, totals, counts
+    numbers = len(counts), loss_scale, scale, averaged, pixels, classes
+    gpu.launch("loss.pixel_loss", grid, kind, class_weights, smoothing, *arrays, *numbers)
+    gpu.launch("loss.add_to_totals", per_value(BLOCK), scores, totals, clock, len(scores))
+    return gradient
 
 
 def own_loss(

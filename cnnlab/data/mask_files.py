@@ -1,0 +1,99 @@
+"""A mask's file, and its way to a model's size and back. Class numbers are never interpolated."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from cnnlab.backends.types import IGNORED
+from cnnlab.data import decoding
+from cnnlab.data.images import Fitting
+from cnnlab.support.errors import InputError
+
+Box = tuple[slice, slice]
+WHOLE = slice(None), slice(None)
+MARK = "cnnlab mask"
+
+
+def read(path: Path, size: tuple[int, int]) -> np.ndarray:
+    """uint8 (H, W): grey values or palette indices. `size` is its image's width and height."""
+    picture = decoding.as_stored(path)
+    values, problem = np.asarray(picture), ""
+    if picture.mode in ("RGB", "RGBA", "LA"):  # a paint program saves grey in this way too
+        colours, values = values[..., : 1 if picture.mode == "LA" else 3], values[..., 0]
+        if (colours != values[..., None]).any():
+            problem = "is in colour. Save class numbers, as grey values or palette indices"
+        elif "A" in picture.mode and not values.any() and np.ptp(np.asarray(picture)[..., -1]):
+            problem = "differs only in its transparency. Save class numbers as grey values"
+    if picture.mode == "1":
+        values = values * np.uint8(255)
+    if path.suffix.lower() in (".jpg", ".jpeg", ".jfif"):
+        problem = "is a JPEG, which blurs class numbers. Save it as PNG, from its original"
+    elif picture.size != size:
+        problem = "is {}×{}, but its image is {}×{}".format(*picture.size, *size)
+    elif values.ndim != 2 or (values != values.astype(np.uint8)).any():
+        problem = "holds other values than whole numbers from 0 to 255"
+    if problem:
+        raise InputError(f"The mask {path} {problem}.")
+    return values.astype(np.uint8)
+
+
+def fitted(mask: np.ndarray, size: tuple[int, ...], how: Fitting) -> tuple[np.ndarray, Box]:
+    """As its image is fitted to that height and width, and the part that is not padding."""
+    (rows, down), (columns, across) = (
+        _nearest((np.arange(new) + 0.5 - start) / scale, old)
+        for old, new, (start, scale) in zip(
+            mask.shape, size, _place(mask.shape, size, how), strict=True
+        )
+    )
+    result = np.full(size, IGNORED, np.uint8)
+    result[down, across] = mask[rows][:, columns]
+    return result, (down, across)
+
+
+def unfitted(mask: np.ndarray, size: tuple[int, ...], how: Fitting, ignore: int) -> np.ndarray:
+    """The other way, to an image's own height and width. What a crop left out is `ignore`."""
+    (rows, down), (columns, across) = (
+        _nearest((np.arange(old) + 0.5) * scale + start, new)
+        for old, new, (start, scale) in zip(
+            size, mask.shape, _place(size, mask.shape, how), strict=True
+        )
+    )
+    result = np.full(size, ignore if 0 <= ignore <= IGNORED else IGNORED, np.uint8)
+    result[down, across] = mask[rows][:, columns]
+    return result
+
+
+def _place(old: tuple[int, ...], new: tuple[int, ...], how: Fitting) -> list[tuple[float, float]]:
+    """For each axis, (start, scale): the image's place p lies at start + scale · p in the input."""
+    scales = [n / o for o, n in zip(old, new, strict=True)]
+    match how.fit:
+        case "stretch":
+            return [(0, scale) for scale in scales]
+        case "crop":
+            scale = max(scales) / how.central_share
+            return [((n - scale * o) / 2, scale) for o, n in zip(old, new, strict=True)]
+        case "pad":  # to whole pixels
+            sides = [max(round(min(scales) * o), 1) for o in old]
+            return [((n - s) // 2, s / o) for o, n, s in zip(old, new, sides, strict=True)]
+
+
+def _nearest(places: np.ndarray, size: int) -> tuple[np.ndarray, slice]:
+    """The cells that hold those of the rising places that are inside, and which places they are."""
+    inside = slice(*np.searchsorted(places, [0, size]))
+    return places[inside].astype(int), inside
+
+
+def as_png(mask: np.ndarray) -> bytes:
+    from PIL import Image, PngImagePlugin
+
+    file, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    info.add_text("Software", MARK)
+    Image.fromarray(mask).save(file, "PNG", pnginfo=info)
+    return file.getvalue()
+
+
+def is_predicted(path: Path) -> bool:
+    """Whether `as_png` made the file."""
+    with path.open("rb") as file:
+        return f"Software\0{MARK}".encode() in file.read(100)

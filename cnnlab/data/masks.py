@@ -1,0 +1,118 @@
+"""Pictures with a class for each pixel: photos/images/1.jpg goes with photos/masks/1.png."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from cnnlab.backends.types import IGNORED
+from cnnlab.data import decoding, images, layout, listing, mask_files
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.gathered import Decoded
+from cnnlab.data.images import Fitting, ImageShape
+from cnnlab.data.names import composed
+from cnnlab.support import machine
+from cnnlab.support.errors import InputError
+
+Pairs = list[tuple[Path, Path]]  # each image and its mask
+
+
+def load(
+    path: Path, shape: ImageShape, skip_unreadable: bool, fitting: Fitting, testing: bool
+) -> Dataset:
+    """The images stay on disk. The masks are in memory, as uint8 (N, H, W)."""
+    found = {split: _pairs(*folders) for split, folders in _folders(path).items()}
+    pairs = [pair for some in found.values() for pair in some]
+    decoded = Decoded.of(path, [image for image, _ in pairs], shape, fitting)
+    y, values = np.empty((len(pairs), *shape[:2]), np.uint8), dict[int, Path]()
+    boxes = [mask_files.WHOLE] * len(pairs)
+
+    def read(row: int) -> list[int]:
+        try:
+            if not isinstance(decoded.facts[row], str):
+                mask = mask_files.read(pairs[row][1], decoding.upright_size(pairs[row][0]))
+                y[row], boxes[row] = mask_files.fitted(mask, shape[:2], fitting)
+                return np.flatnonzero(np.bincount(mask.ravel())).tolist()
+        except InputError as error:
+            decoded.facts[row] = str(error)
+        return []
+
+    with decoding.session(), ThreadPoolExecutor(machine.thread_count()) as pool:
+        for (_, file), held in zip(pairs, pool.map(read, range(len(pairs))), strict=True):
+            values = dict.fromkeys(held, file) | values
+    notes = images.report(decoded.problems(), len(pairs), skip_unreadable)
+    if values.keys() <= {0, 255}:  # black and white
+        for mask, box in zip(y, boxes, strict=True):
+            mask[box] //= 255
+        values = {}
+    dataset = decoded.dataset(y, [split for split, some in found.items() for _ in some], testing)
+    return replace(dataset, notes=notes + dataset.notes, mask_values=values)
+
+
+def of_arrays(dataset: Dataset) -> Dataset:
+    """An npz file's masks are two classes too, if they are black and white."""
+    train, test = dataset.train, dataset.test
+    is_map = train.y.shape[1:] == train.x.shape[1:3] and train.y.ndim == 3
+    is_map |= train.y.shape[1:] == (*train.x.shape[1:3], 1) and train.y.ndim == 4
+    if not (test and is_map and train.y.dtype.kind in "iuf"):
+        return dataset
+    if not all(np.isin(split.y, (0, IGNORED)).all() for split in (train, test)):
+        return dataset
+    return replace(dataset, train=Split(train.x, train.y > 0), test=Split(test.x, test.y > 0))
+
+
+def _folders(path: Path) -> dict[str, tuple[Path, Path]]:
+    """The images' and the masks' folder of each split. Without splits they are under ""."""
+    path = layout.unwrapped(path)
+    if not (both := _images_and_masks(path)):
+        splits = {split: _images_and_masks(folder) for split, folder in _splits(path).items()}
+        if not splits or None in splits.values():
+            raise InputError(
+                f"{path} needs the folders images and masks, directly or in train, val and test."
+            )
+        return {split: folders for split, folders in splits.items() if folders}
+    of_images, of_masks = map(_splits, both)  # as in images/train and masks/train
+    if of_images and of_images.keys() == of_masks.keys():
+        return {split: (of_images[split], of_masks[split]) for split in of_images}
+    return {"": both}
+
+
+def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
+    inside = {name.lower(): folder / name for name in listing.subfolders(folder)}
+    return (inside["images"], inside["masks"]) if {"images", "masks"} <= inside.keys() else None
+
+
+def _splits(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for name in listing.subfolders(folder):
+        if (split := layout.split_named(name)) and found.setdefault(
+            split, folder / name
+        ).name != name:
+            raise InputError(
+                f"{found[split]} and {folder / name} both look like the {split} split."
+            )
+    return found
+
+
+def _pairs(of_images: Path, of_masks: Path) -> Pairs:
+    pictures, masks = _by_stem(of_images), _by_stem(of_masks)
+    for stem in masks.keys() - pictures.keys():  # 1_mask.png, as many tools write
+        if (bare := re.sub(r"[_ .-]mask$", "", stem)) not in masks:
+            masks[bare] = masks.pop(stem)
+    problems = [f"{pictures[stem]} has no mask." for stem in pictures if stem not in masks]
+    problems += [f"{masks[stem]} has no image." for stem in masks if stem not in pictures]
+    if problems or not pictures:
+        advice = f"Give each image in {of_images} a mask of the same name in {of_masks}."
+        raise InputError("\n".join([*images.first_few(problems), advice]))
+    return [(picture, masks[stem]) for stem, picture in pictures.items()]
+
+
+def _by_stem(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for file in filter(listing.is_image, listing.find_files(folder)):
+        stem = composed(file.relative_to(folder).with_suffix("").as_posix())
+        if found.setdefault(stem, file) != file:
+            raise InputError(f"{found[stem]} and {file} have the same name. Remove or rename one.")
+    return found

@@ -1,0 +1,141 @@
+"""From a table's cells to targets: a class, several tags, or numbers to regress on."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from cnnlab.data.names import composed
+from cnnlab.data.table_columns import NO, YES, Chosen, Columns, is_yes_or_no
+from cnnlab.data.table_rows import Row, Sheet
+from cnnlab.support.errors import InputError, setting
+
+NOTHING = {"", "nan", "n/a", "#n/a", "null"}  # what programs write for an empty cell
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.I)
+MOST_TAGS = 1 << 30  # the rows times the different tags
+
+
+class Targets(NamedTuple):
+    y: np.ndarray  # a row for each of the sheet's: int32 labels, bool tags or float values
+    classes: list[str] | None
+    notes: list[str]
+
+
+def read(sheet: Sheet, chosen: Chosen, given: Columns) -> Targets:
+    rows, (column, *more) = sheet.rows, chosen.labels
+    if given.tags is not None:
+        if more:
+            raise InputError("data.tags splits one column, but there are several.")
+        takes_rest = given.tags == sheet.delimiter and column == len(chosen.names) - 1
+        cells = [given.tags.join(r.cells[column:]) if takes_rest else r.at(column) for r in rows]
+        _refuse_surplus([] if takes_rest else rows, chosen)
+        return _tags(rows, cells, given.tags)
+    _refuse_surplus(rows, chosen)
+    if more and given.targets != "values" and all(is_yes_or_no(sheet, c) for c in chosen.labels):
+        return _ticks(rows, chosen)
+    for one in chosen.labels:
+        _refuse((r for r in rows if r.at(one).lower() in NOTHING), f"no {chosen.names[one]}")
+    cells = [row.at(column) for row in rows]
+    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
+    are_values = given.targets == "values" or (
+        given.targets is None and any(map(_is_fraction, numbers))
+    )
+    if more or (are_values and 2 * len(numbers) > len(cells)):
+        return Targets(
+            np.column_stack([_values(sheet, chosen, c) for c in chosen.labels]), None, []
+        )
+    return _labels(cells, given.targets is None)
+
+
+def show_rows(rows: Iterable[Row]) -> str:
+    numbers = [str(row.number) for row in rows]
+    more = f" and {len(numbers) - 20:,} more" * (len(numbers) > 20)
+    return f"row{'s' * (len(numbers) > 1)} {', '.join(numbers[:20])}{more}"
+
+
+def _refuse(rows: Iterable[Row], problem: str, advice: str = "Mend or remove them.") -> None:
+    if found := list(rows):
+        raise InputError(f"there is {problem} in {show_rows(found)}. {advice}")
+
+
+def _refuse_surplus(rows: list[Row], chosen: Chosen) -> None:
+    advice = "Put quotes around a cell that holds the delimiter, or give the column a name."
+    _refuse((r for r in rows if len(r.cells) > len(chosen.names)), "a cell too many", advice)
+
+
+def _is_fraction(number: str) -> bool:
+    return not float(number.replace(",", ".")).is_integer()
+
+
+def _as_name(cell: str) -> str:
+    """pandas writes the class 3 as 3.0, once any cell of its column has been empty."""
+    return composed(re.sub(r"^(-?\d+)\.0$", r"\1", cell))
+
+
+def _in_order(names: set[str]) -> list[str]:
+    are_numbers = all(re.fullmatch(r"-?\d{1,20}", name) for name in names)
+    return sorted(names, key=(lambda name: (int(name), name)) if are_numbers else None)
+
+
+def _labels(cells: list[str], in_doubt: bool) -> Targets:
+    names = [_as_name(cell) for cell in cells]
+    classes = _in_order(set(names))
+    label_of = {name: label for label, name in enumerate(classes)}
+    for separator, name in ((one, name) for one in ";,| " for name in classes if in_doubt):
+        parts = [part.strip() for part in name.split(separator)]
+        if len(parts) > 1 and (all if separator == " " else any)(p in label_of for p in parts):
+            raise InputError(
+                f"the label '{name}' looks like several tags. If it is, run with "
+                f"{setting('data.tags', separator)}. If it is one class, run with "
+                f"{setting('data.targets', 'labels')}."
+            )
+    return Targets(np.array([label_of[name] for name in names], np.int32), classes, _twins(classes))
+
+
+def _tags(rows: list[Row], cells: list[str], separator: str) -> Targets:
+    """Python's form of a list, ['cat', 'dog'], is read too."""
+    each = [re.sub(r"^\[(.*)\]$", lambda found: re.sub("['\"]", "", found[1]), c) for c in cells]
+    lists = [{_as_name(tag.strip()) for tag in cell.split(separator)} for cell in each]
+    lists = [{tag for tag in tags if tag.lower() not in NOTHING} for tags in lists]
+    classes = _in_order(set().union(*lists))
+    if not 0 < len(rows) * len(classes) <= MOST_TAGS:
+        raise InputError(f"its {len(rows):,} rows have {len(classes):,} different tags.")
+    y, place = np.zeros((len(rows), len(classes)), bool), {tag: k for k, tag in enumerate(classes)}
+    for values, tags in zip(y, lists, strict=True):
+        values[[place[tag] for tag in tags]] = True
+    bare = [row for row, tags in zip(rows, lists, strict=True) if not tags]
+    notes = [f"the images of {show_rows(bare)} are taken to have none of the tags"] if bare else []
+    return Targets(y, classes, notes + _twins(classes))
+
+
+def _ticks(rows: list[Row], chosen: Chosen) -> Targets:
+    """A column for each tag. Where no cell says no, an empty one does."""
+    cells = np.array([[row.at(column).lower() for column in chosen.labels] for row in rows])
+    if np.isin(cells, list(NO)).any():
+        empty = (cells == "").any(axis=1)
+        _refuse((rows[index] for index in np.flatnonzero(empty)), "an empty label")
+    classes = [composed(chosen.names[column]) for column in chosen.labels]
+    if len(set(classes)) < len(classes):
+        raise InputError("two of its columns have the same name. Rename one.")
+    return Targets(np.isin(cells, list(YES)), classes, [])
+
+
+def _values(sheet: Sheet, chosen: Chosen, column: int) -> list[float]:
+    rows, name = sheet.rows, chosen.names[column]
+    _refuse((row for row in rows if not NUMBER.fullmatch(row.at(column))), f"no number as {name}")
+    with_commas = [row for row in rows if "," in row.at(column)]
+    if sheet.delimiter != ";" and all(
+        re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", r.at(column)) for r in with_commas
+    ):
+        _refuse(with_commas, "a comma that may stand for thousands", "Write the numbers without.")
+    return [float(row.at(column).replace(",", ".")) for row in rows]
+
+
+def _twins(classes: list[str]) -> list[str]:
+    first: dict[str, str] = {}
+    return [
+        f"'{other}' and '{name}' are taken for two classes. If they are one, spell them alike"
+        for name in classes
+        if (other := first.setdefault(name.lower(), name)) != name
+    ]

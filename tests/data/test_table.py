@@ -1,0 +1,175 @@
+"""Labels in a CSV file, in the ways that people save one."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cnnlab
+from tests.running import command, tinted, write_tiny
+
+CLEAN = "file,label\n001.png,cat\n002.png,dög\n003.png,cat\n"
+SAME = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", " | "),
+    "spaces": CLEAN.replace(",", "  "),
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "decomposed": CLEAN.replace("ö", "o\u0308"),
+    "blank rows": "\n" + CLEAN.replace("\n", ",,\n,,\n\n"),
+    "title": "Our pets, by Class 7b\nMarch\n\n" + CLEAN,
+    "Excel's sep": "sep=;\n" + CLEAN.replace(",", ";"),
+    "title, no header": CLEAN.replace("file,label", "Our pets"),
+    "no header": CLEAN.partition("\n")[2],
+    "any header": CLEAN.replace("file,label", "Bild,Tier"),
+    "pandas' header": CLEAN.replace("file,label", "0,1"),
+    "quotes": re.sub(r"([^,\n]+)", r' "\1" ', CLEAN),
+    "Windows paths": CLEAN.replace("00", "C:\\Users\\Me\\pets\\photos\\00"),
+    "relative paths": CLEAN.replace("00", ".\\photos\\00"),
+    "capitals": CLEAN.replace(".png", ".PNG"),
+    "ids": CLEAN.replace(".png", ""),
+    "ids without zeros": CLEAN.replace(".png", "").replace("00", ""),
+    "row numbers": ",id,label\n1,001,cat\n2,002,dög\n3,003,cat\n",
+    "label first": "label,file\ncat,001.png\ndög,002.png\ncat,003.png",
+    "more columns": "file,size,class\n001.png,4,cat\n002.png,1,dög\n003.png,,cat\n",
+    "a row twice": CLEAN + "001.png,cat\n",
+    "an empty first column": re.sub(r"(?m)^(?=.)", ",", CLEAN),
+}
+
+
+@pytest.fixture(autouse=True)
+def _photos():
+    Path("photos").mkdir()
+    for number in 1, 2, 3:
+        Image.new("L", (4, 4), number).save(f"photos/00{number}.png")
+
+
+def read(content, **keys):
+    Path("labels.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    data = cnnlab.load_data("table", path="labels.csv", input=(4, 4, 1), **keys)
+    return data.train.x[:, 0, 0, 0].tolist(), data.train.y.tolist(), data.classes
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_form_gives_the_same(capsys, form):
+    assert read(SAME[form]) == ([1, 2, 3], [0, 1, 0], ["cat", "dög"])
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("content", "keys"),
+    [
+        ("id,tags\n1,a b\n2,b\n3,a\n", {"tags": " "}),
+        ("id;tags\n1;a, b\n2;b\n3;a\n", {"tags": ","}),
+        ("id,tags\n1,b;a\n2,b\n3,a;\n", {"tags": ";"}),
+        ("001.png,a,b\n002.png,b\n003.png,a\n", {"tags": ","}),
+        ("id,tags\n1,\"['a', 'b']\"\n2,['b']\n3,['a']\n", {"tags": ","}),
+        ("id,tag\n1,a\n2,b\n1,b\n3,a\n", {"tags": ";"}),
+        ("id,a,b\n1,1,1\n2,0,1\n3,1,0\n", {}),
+        ("id,a,b\n1,TRUE,1.0\n2,FALSE,1.0\n3,TRUE,0.0\n", {}),
+        ("id,a,b\n1,x,x\n2,,x\n3,x,\n", {}),
+        ("id,b,c,a\n1,1,7,1\n2,1,8,0\n3,0,9,1\n", {"label_column": ["a", "b"]}),
+        ("id,b,c,a\n1,1,0,1\n2,1,1,0\n3,0,0,1\n", {"classes": ["a", "b"]}),
+    ],
+)
+def test_tags(content, keys):
+    assert read(content, **keys) == ([1, 2, 3], [[1, 1], [0, 1], [1, 0]], ["a", "b"])
+
+
+def test_numbers():
+    assert read("id,n\n1,10\n2,9.0\n3,10\n")[1:] == ([1, 0, 1], ["9", "10"])
+    assert read("id,n\n1,10\n2,9\n3,10\n", targets="values")[1:] == ([[10], [9], [10]], None)
+    assert read("id;kg\n1;1,5\n2;2\n3;-1,250\n")[1:] == ([[1.5], [2], [-1.25]], None)
+    assert read("id,x,y\n1,1,2\n2,3,4\n", label_column=["y", "x"])[1] == [[2, 1], [4, 3]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("002", "007"), "Row 3: there is no image '007.png'"),
+        (CLEAN.replace("001", "007"), "Row 2: there is no image"),
+        ("7,cat\n2,dog\n3,cat\n", "Row 1: there is no image '7'"),
+        (CLEAN.replace("002", "dogs/002"), "Row 3: there is no image"),
+        (CLEAN.replace("dög", ""), "no label in row 3"),
+        (CLEAN + "\n001.png,dög\n", "001.png is in rows 2, 6"),
+        (CLEAN.replace("dög", "dog,big"), "a cell too many in row 3"),
+        (CLEAN.replace("dög", '"dog'), "Check its quotes"),
+        (CLEAN.encode("cp1252"), "row 3 is not Unicode"),
+        ("id,a,b\n1,1,1\n2,,0\n", "empty label in row 3"),
+        ("id,kg\n1,1.5\n2,heavy\n3,2\n", "no number as kg in row 3"),
+        ('id,kg\n1,"1,250"\n2,3\n', "thousands"),
+        ("id,colour,size\n1,red,big\n2,blue,small\n", "any of the columns colour, size"),
+        ("id,label\n1,cat\n2,dog\n3,cat dog\n", "looks like several tags"),
+        ("id,label,split\n1,a,train\n2,b,later\n", "not train, val or test in row 3"),
+        ("file,label\n", "name no image"),
+        ("", "name no image"),
+    ],
+)
+def test_a_fault_is_named(content, message):
+    with pytest.raises(cnnlab.Error, match=message):
+        read(content)
+
+
+def test_a_name_that_two_files_have_needs_their_folder():
+    Path("others").mkdir()
+    Image.new("L", (4, 4), 9).save("others/001.png")
+    with pytest.raises(cnnlab.Error, match=r"'001\.png' in row 2 could be"):
+        read(CLEAN)
+    assert read(CLEAN, images="photos")[0] == [1, 2, 3]
+    assert read(CLEAN.replace("002", "007"), images="photos", skip_unreadable=True)[0] == [1, 3]
+
+
+def tagged(label):
+    """Tinted photos, of which the last ten are for testing. Returns the words of a run on them."""
+    rows = ["file,label,split"]
+    for index, (image, colour) in enumerate(zip(*tinted(70), strict=True)):
+        Image.fromarray(image).save(f"photos/p{index}.png")
+        rows.append(f"p{index},{label(colour)},{'test' if index >= 60 else 'train'}")
+    Path("labels.csv").write_text("\n".join(rows))
+    layers = [{"conv": 4}, "relu", "flatten", {"dense": 9}, "softmax"]
+    cnnlab.Model(layers, (6, 6, 3)).save("base.safetensors")
+    sets = [
+        "data={name: table, path: labels.csv}",
+        "model={weights: base.safetensors, new_head: true}",
+    ]
+    words = ["train", "--config", write_tiny(Path()), "--epochs", "15", "--output", "run"]
+    return words + [word for one in sets for word in ("--set", one)]
+
+
+def test_tags_from_a_new_head_to_predictions(capsys, reports):
+    words = tagged(lambda colour: ["red", "green", "red green"][colour])
+    advice = re.search(r"If it is, run with (.+?)\. If", command(capsys, *words).err)[1]
+    words += shlex.split(advice)
+    assert "use binary_cross_entropy" in command(capsys, *words, "--set", "loss=cross_entropy").err
+    outcome = command(
+        capsys, *words, "--set", "loss={name: binary_cross_entropy, class_weights: balanced}"
+    )
+    assert outcome.status == 0 and "warning" not in outcome.err
+    found = json.loads(
+        command(capsys, "predict", "run", "photos/p1.png", "photos/p2.png", "--json").out
+    )
+    assert [sorted(one["tags"]) for one in found] == [["green"], ["green", "red"]]
+    assert command(capsys, "predict", "run", "photos/p2.png", "--csv").out.count("\n") == 3
+
+    Path("more.csv").write_text("file,label\np0,red\np3,red\np1,red\n")
+    more = json.loads(
+        command(capsys, "evaluate", "run", "--set", "data.path=more.csv", "--json").out
+    )
+    assert [(row["precision"], row["recall"]) for row in more["classes"]] == [(0, None), (1, 2 / 3)]
+    assert "exactly its tags" in Path("run/report.html").read_text(encoding="utf-8")
+    assert command(capsys, "train", "--resume", "run", "--epochs", "16").status == 0
+
+
+def test_whole_numbers_are_values_under_a_loss_for_values(capsys, reports):
+    outcome = command(capsys, *tagged(lambda colour: 2 * colour), "--set", "loss=mse")
+    assert outcome.status == 0 and "warning" not in outcome.err
+    found = cnnlab.predict_files(cnnlab.load("run"), ["photos/p60.png", "photos/p62.png"])
+    np.testing.assert_allclose([one["values"] for one in found], [[0], [4]], atol=1)
+    assert command(capsys, "predict", "run", "photos/p0.png", "--csv").out.startswith("file,value")
