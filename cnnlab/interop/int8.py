@@ -1,7 +1,10 @@
 """An ONNX file with 8-bit weights, a quarter of the size, made by ONNX Runtime's quantiser.
 
 Each filter's weights become whole numbers from −127 to 127, with a float to scale them by. The
-maps between the layers need such scales too, which are found by running some training images.
+maps that enter those layers need such scales too, which are found by running some training images.
+
+A map gets one scale for all its channels. In a MobileNet their ranges differ so much that rounding
+every map would cost a third of the accuracy. So a map is rounded only where it must be.
 """
 
 import logging
@@ -86,12 +89,21 @@ def quantize(content: bytes, model: Model, x: np.ndarray) -> bytes:
                 op_types_to_quantize=["Conv", "Gemm"],
                 per_channel=True,
                 activation_type=tools.QuantType.QUInt8,
+                nodes_to_exclude=_delicate(onnx.load(folded).graph),
+                extra_options={"OpTypesToExcludeOutputQuantization": ["Conv", "Gemm"]},
             )
         except Exception as error:  # its errors have no base class of their own
             raise RunError(f"ONNX Runtime cannot quantise the model: {error}") from error
         finally:
             logging.disable(logging.NOTSET)
         return onnx.load(small).SerializeToString()
+
+
+def _delicate(graph: Any) -> list[str]:
+    """The first convolution, and the depthwise ones. They have few weights, and stay float32."""
+    channels = {tensor.name: tensor.dims[1:2] for tensor in graph.initializer}
+    convs = [node for node in graph.node if node.op_type == "Conv"]
+    return [one.name for one in convs if one is convs[0] or channels.get(one.input[1]) == [1]]
 
 
 def outputs(content: bytes, model: Model, x: np.ndarray) -> np.ndarray:
