@@ -101,13 +101,13 @@ __device__ inline void first_pass(
     }
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) first_pass_of_bytes(
+extern "C" __global__ void __launch_bounds__(BLOCK, 2) first_pass_of_bytes(
     MAY_BE_HUGE const unsigned char* inputs, int ring, const int* order, const Tick* clock,
     const float* scale, const float* offset, float* changed, BatchShape b, Augment a, FirstPass f) {
     first_pass(inputs, ring, order, clock, scale, offset, changed, b, a, f);
 }
 
-extern "C" __global__ void __launch_bounds__(BLOCK) first_pass_of_floats(
+extern "C" __global__ void __launch_bounds__(BLOCK, 2) first_pass_of_floats(
     MAY_BE_HUGE const float* inputs, int ring, const int* order, const Tick* clock,
     const float* scale, const float* offset, float* changed, BatchShape b, Augment a, FirstPass f) {
     first_pass(inputs, ring, order, clock, scale, offset, changed, b, a, f);
