@@ -8,9 +8,9 @@ import numpy as np
 from cnnlab import __version__
 from cnnlab.backends import cuda
 from cnnlab.backends.numpy.blas import describe_blas
+from cnnlab.backends.numpy.threads import describe_mode
 from cnnlab.checks import selftest
 from cnnlab.data.download import data_folder
-from cnnlab.support import machine
 from cnnlab.support.errors import RunError
 
 
@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     _show("NumPy", np.__version__)
     _show("BLAS", describe_blas())
-    _show("threads", str(machine.thread_count()))
+    _show("threads", describe_mode())
     _show("data folder", str(data_folder()))
     checks = [selftest.numpy_checks()]
     try:

@@ -1,6 +1,6 @@
-"""The NumPy backend beside PyTorch on the CPU. docs/performance.md explains the tables.
+"""The NumPy backend beside PyTorch and ONNX Runtime. docs/performance.md explains the tables.
 
-python -m scripts.benchmarks.cpu [peers] [threads] [ranks] [growth] [overhead] [--only NETWORK]...
+python -m scripts.benchmarks.cpu [PART]... [--only NETWORK]...
 """
 
 import os
@@ -12,8 +12,9 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 import argparse
 import multiprocessing
 import statistics
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.metadata import version
 
@@ -22,13 +23,13 @@ from threadpoolctl import threadpool_limits
 
 import cnnlab
 from cnnlab.backends.numpy.blas import describe_blas
+from cnnlab.backends.numpy.threads import describe_mode
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of
 from cnnlab.support import machine
-from cnnlab.support.tables import table
 from scripts.benchmarks import workloads
-from scripts.benchmarks.turns import Contestant, Result, race
+from scripts.benchmarks.turns import Contestant, Result, race, stolen_share
 from scripts.benchmarks.workloads import Workload, first_step_seconds, step_seconds_on_ranks
 
 ZOO = ("resnet50", "mobilenetv2_100", "efficientnet_b0", "convnext_atto")
@@ -44,6 +45,11 @@ WORKLOADS = [
     Workload("cnn4", 256, training=False),
     Workload("vgg16", 256, training=False),
 ]
+PREDICTIONS = [
+    Workload(network, batch, training=False)
+    for network in ("cnn4", "vgg16", "resnet18_imagenet")
+    for batch in (1, 32, 256)
+]
 MATRIX = 2048
 THREADS = machine.thread_count()
 
@@ -55,7 +61,7 @@ THREADS = machine.thread_count()
 def ours(workload: Workload, threads: int = THREADS):
     os.environ["CNNLAB_THREADS"] = str(threads)
     model = workload.model()
-    with core_of(model).working():
+    with core_of(model).working() if workload.training else nullcontext():  # as a user calls it
         yield workloads.ours(workload, model)
 
 
@@ -69,6 +75,16 @@ def pytorch(workload: Workload, **options):
 
 def pytorch_bf16(workload: Workload):
     return pytorch(workload, channels_last=True, precision="bf16")
+
+
+@contextmanager
+def onnx_runtime(workload: Workload):
+    """On cnnlab's own export, from the same uint8 pixels."""
+    from cnnlab.interop import onnx_check, onnx_model
+
+    model = workload.model()
+    session = onnx_check.session(onnx_model.serialize(onnx_model.translate(model), model))
+    yield partial(session.run, None, {onnx_model.INPUT: workload.data(model)[0]})
 
 
 def has_bf16() -> bool:
@@ -106,7 +122,7 @@ def bare_steps(count: int):
 def peers(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
     yield [
         *("ms", "cnnlab", "PyTorch", "channels_last", "bf16", "speed-up", "of matmul"),
-        *("cnnlab MB", "PyTorch MB"),
+        *("cnnlab MB", "PyTorch MB", "stolen"),
     ]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         with_bf16 = pool.apply(has_bf16)  # a child's peak memory starts at ours, so no torch here
@@ -123,7 +139,7 @@ def peers(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
         }
         if with_bf16:
             contestants["bf16"] = Contestant(partial(pytorch_bf16, workload), imports)
-        mine, default, channels_last, matmul, *bf16 = race(contestants, rounds).values()
+        mine, default, channels_last, matmul, *bf16 = results = race(contestants, rounds).values()
         share = (multiply_adds(workload) / mine.median) / (MATRIX**3 / matmul.median)
         yield [
             *map(str, (workload, mine, default, channels_last, *(bf16 or ["none"]))),
@@ -131,7 +147,28 @@ def peers(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
             f"{share:.0%}",
             megabytes(mine),
             megabytes(min(default, channels_last, key=lambda result: result.peak_bytes[-1])),
+            stolen_share(results),
         ]
+
+
+def compiled(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
+    yield ["ms", "cnnlab", "torch.compile", "speed-up", "stolen"]
+    for workload in (one for one in chosen if one.training):
+        theirs = partial(pytorch, workload, channels_last=True, compiled=True)
+        yield _duel(workload, theirs, rounds)
+
+
+def onnx(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
+    yield ["ms", "cnnlab", "ONNX Runtime", "speed-up", "stolen"]
+    for workload in chosen:
+        yield _duel(workload, partial(onnx_runtime, workload), rounds)
+
+
+def _duel(workload: Workload, theirs, rounds: int) -> list[str]:
+    contestants = {"cnnlab": Contestant(partial(ours, workload)), "peer": Contestant(theirs)}
+    mine, peer = results = race(contestants, rounds).values()
+    ratio = f"{peer.median / mine.median:.2f}×"
+    return [*map(str, (workload, mine, peer)), ratio, stolen_share(results)]
 
 
 def threads(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
@@ -195,20 +232,32 @@ def megabytes(result: Result, turn: int = -1) -> str:
     return f"{result.peak_bytes[turn] / 1e6:,.0f}"
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (peers, threads, ranks, growth, overhead)}
+def show(rows: Iterator[list[str]]) -> None:
+    """Each row as soon as it is known, so the columns' widths cannot wait for the others."""
+    print()
+    for name, *cells in rows:
+        print(f"{name:<37}", *(f"{cell:>13}" for cell in cells), flush=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    every = peers, compiled, onnx, threads, ranks, growth, overhead
+    parts, networks = {part.__name__: part for part in every}, {*WORKLOADS, *PREDICTIONS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
-    parser.add_argument("--only", action="append", choices=sorted({w.network for w in WORKLOADS}))
+    parser.add_argument("--only", action="append", choices=sorted({w.network for w in networks}))
+    parser.add_argument("--batch", action="append", type=int, help="only rows of this batch size")
     parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
-    chosen = [w for w in WORKLOADS if not arguments.only or w.network in arguments.only]
-    print(
-        f"NumPy {np.__version__} ({describe_blas()}), PyTorch {version('torch')}, {THREADS} threads"
-    )
+    arguments = parser.parse_args(argv)
+    print(f"Python {sys.version.split('(')[0]}with NumPy {np.__version__} ({describe_blas()})")
+    print(f"threads: {describe_mode()}")
     for name in parts if "all" in arguments.parts else arguments.parts:
-        header, *rows = parts[name](chosen, max(arguments.rounds, 2))
-        print(f"\n{table(header, rows)}", flush=True)
+        if name in ("peers", "compiled", "onnx"):
+            peer = "onnxruntime" if name == "onnx" else "torch"
+            print(f"\n{peer} {version(peer)}", end="")
+        chosen = PREDICTIONS if name == "onnx" else WORKLOADS
+        chosen = [one for one in chosen if one.network in (arguments.only or [one.network])]
+        chosen = [one for one in chosen if one.batch in (arguments.batch or [one.batch])]
+        show(parts[name](chosen, max(arguments.rounds, 2)))
 
 
 if __name__ == "__main__":

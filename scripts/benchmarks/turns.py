@@ -8,10 +8,11 @@ import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 
 TURN_SECONDS = 0.4
 PAUSE_SECONDS = 0.1  # for the last contestant's threads to stop spinning
@@ -29,6 +30,7 @@ class Contestant:
 class Result:
     seconds: list[float] = field(default_factory=list)  # of one call, in each turn
     peak_bytes: list[int] = field(default_factory=list)  # so far, after each turn
+    stolen: list[float] = field(default_factory=list)  # the share of each turn that the host took
 
     @property
     def median(self) -> float:
@@ -37,7 +39,7 @@ class Result:
     def __str__(self) -> str:
         """The median in ms, and half the distance between the quartiles."""
         low, _, high = statistics.quantiles(self.seconds, n=4, method="inclusive")
-        return f"{self.median * 1e3:,.1f} ±{(high - low) / 2 / self.median:.0%}"
+        return f"{self.median * 1e3:,.{1 + (self.median < 0.01)}f} ±{(high - low) / 2 / self.median:.0%}"
 
 
 def race(contestants: dict[str, Contestant], rounds: int) -> dict[str, Result]:
@@ -55,11 +57,29 @@ def race(contestants: dict[str, Contestant], rounds: int) -> dict[str, Result]:
         for _ in range(rounds):
             for name, pipe in pipes.items():
                 time.sleep(PAUSE_SECONDS)
+                stolen, ticks = _ticks()
                 pipe.send("go")
                 seconds, peak = pipe.recv()
+                stolen_by_now, ticks_by_now = _ticks()
+                if ticks_by_now > ticks:
+                    results[name].stolen.append((stolen_by_now - stolen) / (ticks_by_now - ticks))
                 results[name].seconds.append(seconds)
                 results[name].peak_bytes.append(peak)
     return results
+
+
+def stolen_share(results: Iterable[Result]) -> str:
+    """Of the cores' time, which a virtual machine's host gave to others. Only Linux says."""
+    shares = [share for result in results for share in result.stolen]
+    return f"{statistics.fmean(shares):.0%}" if shares else "unknown"
+
+
+def _ticks() -> tuple[int, int]:
+    """Those that were stolen, and all."""
+    if not Path("/proc/stat").exists():
+        return 0, 0
+    ticks = [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[7], sum(ticks)
 
 
 def _serve(contestant: Contestant, pipe) -> None:

@@ -112,7 +112,7 @@ def test_what_cnnlab_reads_passes(validator, tmp_path, change):
         "epochs: 3",
         "seed:",
         "backend: gpu",
-        "loss: mse",
+        "loss: hinge",
         "loss:",
         "optimizer: {lr: 0.1}",
         "optimizer: {name: adam, momentum: 0.9}",

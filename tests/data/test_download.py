@@ -114,7 +114,7 @@ def test_offline_asks_no_server(server, monkeypatch):
 
 def test_a_data_folder_that_cannot_be_written_is_explained(server, tmp_path):
     (tmp_path / "data").write_text("a file is in the way")
-    with pytest.raises(InputError, match=r"(?s)Cannot download into .*data.*--data-dir"):
+    with pytest.raises(InputError, match=r"(?s)Cannot download into .*data.*CNNLAB_DATA"):
         fetch(server, "good")
     assert server.requests == []
 

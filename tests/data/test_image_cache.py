@@ -139,7 +139,7 @@ def test_a_broken_link_is_named(path, load):
 @pytest.mark.parametrize(
     ("failure", "error", "message"),
     [
-        (OSError(errno.ENOSPC, "No space left"), RunError, "(?s)No space left.*--data-dir"),
+        (OSError(errno.ENOSPC, "No space left"), RunError, "(?s)No space left.*CNNLAB_DATA"),
         (KeyboardInterrupt(), KeyboardInterrupt, None),
     ],
 )
@@ -197,7 +197,7 @@ def test_two_runs_at_once_each_get_their_own_size(path, kept, monkeypatch):
 def test_an_unfit_data_folder_is_explained(load, tmp_path, monkeypatch, place, message):
     (tmp_path / "file").touch()
     monkeypatch.setenv("CNNLAB_DATA", str(tmp_path / place))
-    with pytest.raises(InputError, match=f"(?s){message}.*--data-dir"):
+    with pytest.raises(InputError, match=f"(?s){message}.*CNNLAB_DATA"):
         load()
 
 

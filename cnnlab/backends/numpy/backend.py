@@ -36,7 +36,7 @@ class NumpyBackend(Backend):
     def __init__(self, precision: Literal["fp32", "fp64"]) -> None:
         self.precision = precision
         self.dtype = np.dtype(np.float64 if precision == "fp64" else np.float32)
-        self.threads = machine.thread_count()
+        self.threads = threads.own_threads()
 
     def describe(self) -> str:
         return "1 thread" if self.threads == 1 else f"{self.threads} threads"

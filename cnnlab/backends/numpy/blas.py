@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
 import numpy as np
@@ -11,7 +11,8 @@ from threadpoolctl import ThreadpoolController, threadpool_info
 _blas_lock = threading.Lock()
 _blas_holders = 0
 _restore_blas: Callable[[], None]
-_libraries = cache(ThreadpoolController)
+_blas = cache(lambda: ThreadpoolController().select(user_api="blas"))
+_openmp = cache(lambda: ThreadpoolController().select(user_api="openmp"))
 
 
 @contextmanager
@@ -20,15 +21,32 @@ def one_thread() -> Iterator[None]:
     global _blas_holders, _restore_blas
     with _blas_lock:
         if _blas_holders == 0:
-            _restore_blas = _libraries().limit(limits=1, user_api="blas").restore_original_limits
+            _restore_blas = _blas().limit(limits=1).restore_original_limits
         _blas_holders += 1
     try:
-        yield
+        with one_openmp_thread():
+            yield
     finally:
         with _blas_lock:
             _blas_holders -= 1
             if _blas_holders == 0:
                 _restore_blas()
+
+
+def one_openmp_thread() -> AbstractContextManager[object]:
+    """A BLAS that is built on OpenMP follows OpenMP's setting, and each thread has its own."""
+    return _openmp().limit(limits=1) if _is_on_openmp() else nullcontext()
+
+
+@cache
+def can_be_held() -> bool:
+    """Whether `one_thread` has any effect. Apple's Accelerate, for one, has no such setting."""
+    return bool(_blas().info()) and (not _is_on_openmp() or bool(_openmp().info()))
+
+
+@cache
+def _is_on_openmp() -> bool:
+    return any(library.get("threading_layer") == "openmp" for library in _blas().info())
 
 
 def describe_blas() -> str:
@@ -44,7 +62,7 @@ def describe_blas() -> str:
 @cache
 def has_small_kernel() -> bool:
     """Whether BLAS does small products in place. Any other would rearrange each one's operands."""
-    kernels = {library.get("architecture") for library in _libraries().info()}
+    kernels = {library.get("architecture") for library in _blas().info()}
     return bool(kernels & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 

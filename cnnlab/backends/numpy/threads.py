@@ -17,6 +17,7 @@ from functools import cache
 import numpy as np
 
 from cnnlab.backends.numpy import blas, scratch
+from cnnlab.support import machine
 
 CHUNK_VALUES = 1 << 19
 """A few arrays of this many values fit in the cache together. With smaller chunks, NumPy's calls
@@ -41,6 +42,18 @@ def working(threads: int) -> Iterator[None]:
             yield
     finally:
         _this_thread.threads = before
+
+
+def own_threads() -> int:
+    """On top of a BLAS that cannot be held, our threads would only fight its own for the cores."""
+    threads = machine.thread_count()
+    return threads if blas.can_be_held() or os.environ.get("CNNLAB_THREADS", "").strip() else 1
+
+
+def describe_mode() -> str:
+    if blas.can_be_held():
+        return f"{own_threads()}, with BLAS held to one in each"
+    return f"{own_threads()}, and BLAS's own, which cannot be limited"
 
 
 def each_chunk(work: Callable[[slice], object], count: int, size: int) -> None:
@@ -137,7 +150,7 @@ def _run(work: Callable[[int, slice], object], chunks: list[slice]) -> None:
 
 
 def _quietly(work: Callable[[], None]) -> None:
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), blas.one_openmp_thread():
         work()
 
 
