@@ -15,13 +15,13 @@ data:
 model:
   input: [32, 32, 3]
   layers:
-    - conv: {filters: 16, bias: false}
+    - conv: {filters: 32, bias: false}
     - batchnorm
     - relu
     - concat:
         - []
         - - maxpool: 2                           # 16×16
-          - conv: {filters: 32, bias: false}
+          - conv: {filters: 64, bias: false}
           - batchnorm
           - relu
           - concat:
@@ -29,12 +29,12 @@ model:
               - - maxpool: 2                     # 8×8
                 - repeat:
                     times: 3
-                    layers: [{conv: {filters: 64, bias: false}}, batchnorm, relu]
-                - conv_transpose: 32             # 16×16 again
-          - conv: {filters: 32, bias: false}
+                    layers: [{conv: {filters: 128, bias: false}}, batchnorm, relu]
+                - conv_transpose: 64             # 16×16 again
+          - conv: {filters: 64, bias: false}
           - batchnorm
           - relu
-          - conv_transpose: 16                   # 32×32 again
+          - conv_transpose: 32                   # 32×32 again
     - conv: {filters: 32, bias: false}
     - batchnorm
     - relu
@@ -44,4 +44,4 @@ model:
 loss: cross_entropy
 optimizer: {name: adam, lr: 5e-3}
 schedule: {name: cosine, warmup: 0.05}
-train: {epochs: 3, batch_size: 32}
+train: {epochs: 2, batch_size: 32}

@@ -99,6 +99,9 @@ class Augment(Options):
                 raise OptionError(problem, option)
 
 
+NO_AUGMENT = Augment()
+
+
 def _beta_quantiles(alpha: float) -> np.ndarray:
     """Evenly likely values of Beta(α, α), whose density is proportional to (s (1 − s))^(α − 1).
 

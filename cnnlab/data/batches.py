@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.augmentation import NO_AUGMENT, Augment
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock
 from cnnlab.data.preprocessing import Preprocessing
@@ -26,7 +26,7 @@ class Samples:
         streamed: int | None = None,
     ) -> None:
         self.ops, self.count, self.streamed = ops, len(x), streamed
-        self.augment, self.key = augment or Augment(), stream_key(seed, "augment")
+        self.augment, self.key = augment or NO_AUGMENT, stream_key(seed, "augment")
         self.shares = ops.upload(self.augment.mixing_table()) if self.augment.mixes else None
         self.size, self.has_masks = x.shape[1:3], y is not None and y.ndim == 3
         self.x = self._place(x)

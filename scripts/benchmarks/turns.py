@@ -39,7 +39,8 @@ class Result:
     def __str__(self) -> str:
         """The median in ms, and half the distance between the quartiles."""
         low, _, high = statistics.quantiles(self.seconds, n=4, method="inclusive")
-        return f"{self.median * 1e3:,.{1 + (self.median < 0.01)}f} ±{(high - low) / 2 / self.median:.0%}"
+        digits = 2 if self.median < 0.01 else 1
+        return f"{self.median * 1e3:,.{digits}f} ±{(high - low) / 2 / self.median:.0%}"
 
 
 def race(contestants: dict[str, Contestant], rounds: int) -> dict[str, Result]:

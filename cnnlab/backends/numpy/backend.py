@@ -1,7 +1,8 @@
 """Gathers the NumPy ops into a Backend."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,18 +26,31 @@ from cnnlab.backends.numpy import (
     update,
     upsample,
 )
+from cnnlab.backends.numpy.prepared import Prepared
 from cnnlab.backends.types import Shape, Tick
 from cnnlab.support import machine
 
 
+def _changing_weights(op: Callable[..., None]) -> Any:
+    """A method that runs the op, and drops what inference had prepared from the old weights."""
+
+    def method(backend: "NumpyBackend", *arguments: Any, **options: Any) -> None:
+        backend.prepared.forget()
+        op(*arguments, **options)
+
+    return method
+
+
 class NumpyBackend(Backend):
     name = "numpy"
-    slab_values = 1 << 21  # nothing waits for an upload here, so a small slab just saves memory
+    # Nothing waits for an upload here, so a small slab saves memory. It holds 32 images of 224×224.
+    slab_values = 5 << 20
 
     def __init__(self, precision: Literal["fp32", "fp64"]) -> None:
         self.precision = precision
         self.dtype = np.dtype(np.float64 if precision == "fp64" else np.float32)
         self.threads = threads.own_threads()
+        self.prepared = Prepared()
 
     def describe(self) -> str:
         return "1 thread" if self.threads == 1 else f"{self.threads} threads"
@@ -58,13 +72,14 @@ class NumpyBackend(Backend):
         return array.copy()
 
     def write(self, array: np.ndarray, values: np.ndarray) -> None:
+        self.prepared.forget()
         array[...] = values
 
     def clock(self, tick: Tick) -> Tick:
         return tick
 
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
-        return fused.fuse(self, block, training)
+        return fused.fuse(self, block, training, self.prepared)
 
     def fuse_mlp(self, block: MlpBlock) -> Fused | None:
         return mlp.FusedMlp(block) if mlp.takes(block) else None
@@ -120,9 +135,9 @@ class NumpyBackend(Backend):
     pixel_loss = staticmethod(loss.pixel_loss)
     loss = staticmethod(loss.loss)
 
-    blend = staticmethod(update.blend)
+    blend = _changing_weights(update.blend)
     clip = staticmethod(update.clip)
-    sgd = staticmethod(update.sgd)
-    adam = staticmethod(update.adam)
-    rmsprop = staticmethod(update.rmsprop)
-    muon = staticmethod(muon.muon)
+    sgd = _changing_weights(update.sgd)
+    adam = _changing_weights(update.adam)
+    rmsprop = _changing_weights(update.rmsprop)
+    muon = _changing_weights(muon.muon)

@@ -16,10 +16,8 @@ from cnnlab.backends.numpy.channels import (
     long_rows,
 )
 from cnnlab.backends.numpy.grouped import Grouped
-from cnnlab.backends.numpy.im2col import Im2col
-from cnnlab.backends.numpy.threads import each_chunk, each_share, sum_chunks
-
-LEAST_PRODUCTS = 1 << 22  # multiply-adds that are worth waking a thread for
+from cnnlab.backends.numpy.im2col import Im2col, shared_product
+from cnnlab.backends.numpy.threads import each_chunk, sum_chunks
 
 
 class Convolution(Protocol):
@@ -144,7 +142,7 @@ def sum_channels(x: np.ndarray, out: np.ndarray) -> None:
 
 
 def dense(x: np.ndarray, w: np.ndarray, b: np.ndarray | None) -> np.ndarray:
-    y = _matmul(x, w.T, scratch.empty((len(x), len(w)), x.dtype))
+    y = shared_product(x, w.T, scratch.empty((len(x), len(w)), x.dtype))
     if b is not None:
         y += b
     return y
@@ -161,17 +159,5 @@ def dense_backward(
     if db is not None:
         db[...] = channel_sums(dy)
     if dw is not None:
-        _matmul(dy.T, x, dw)
-    return _matmul(dy, w, scratch.empty_like(x)) if need_dx else None
-
-
-def _matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """out = a · b, shared among the threads along its longer side."""
-    rows, columns = out.shape
-    if rows >= columns:
-        least = LEAST_PRODUCTS // b.size
-        each_share(lambda some: np.matmul(a[some], b, out=out[some]), rows, least)
-    else:
-        least = LEAST_PRODUCTS // a.size
-        each_share(lambda some: np.matmul(a, b[:, some], out=out[:, some]), columns, least)
-    return out
+        shared_product(dy.T, x, dw)
+    return shared_product(dy, w, scratch.empty_like(x)) if need_dx else None

@@ -29,6 +29,7 @@ from cnnlab.backends.numpy import conv, norm, pointwise, scratch
 from cnnlab.backends.numpy.channels import along, column_sums, in_each_row, in_runs, long_rows
 from cnnlab.backends.numpy.fused_conv import FusedConv
 from cnnlab.backends.numpy.panels import Product
+from cnnlab.backends.numpy.prepared import Prepared
 from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
 
 LEAST_WIDENING = 4
@@ -85,7 +86,9 @@ class FoldedNorm(Fused):
             self.ops.remember(n, mean if a.b is None else mean + a.b, variance, m)
         block = replace(self.block, norm=replace(n, running_mean=mean, running_var=variance))
         dw, db = np.empty_like(a.w), np.empty_like(mean)
-        folded = FusedConv(block, Affine(a.w, None, dw, db, self.geometry), self.geometry)
+        folded = FusedConv(
+            block, Affine(a.w, None, dw, db, self.geometry), self.geometry, Prepared()
+        )
         y, saved = folded.forward(x, training, learning)
         return y, Saved(inputs, mu, w_sigma, variance, folded, dw, db, saved)
 

@@ -8,9 +8,10 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import depthwise, folded, pointwise
 from cnnlab.backends.numpy.fused_conv import FusedConv
 from cnnlab.backends.numpy.fused_norm import FusedNorm, FusedNormPool
+from cnnlab.backends.numpy.prepared import Prepared
 
 
-def fuse(ops: Backend, block: Block, training: bool) -> Fused | None:
+def fuse(ops: Backend, block: Block, training: bool, prepared: Prepared) -> Fused | None:
     if not isinstance(block, AffineBlock | NormBlock | ResidualBlock):
         return None
     pool = None if isinstance(block, ResidualBlock) else block.pool
@@ -22,20 +23,20 @@ def fuse(ops: Backend, block: Block, training: bool) -> Fused | None:
         case NormBlock(affine=None) | ResidualBlock(affine=None):
             return FusedNorm(ops, block)
         case AffineBlock(affine=Affine(geometry=Geometry() as geometry) as affine):
-            return FusedConv(block, affine, geometry)
+            return FusedConv(block, affine, geometry, prepared)
         case NormBlock() | ResidualBlock():
-            return _convolution_and_norm(ops, block, training)
+            return _convolution_and_norm(ops, block, training, prepared)
     return None
 
 
 def _convolution_and_norm(
-    ops: Backend, block: NormBlock | ResidualBlock, training: bool
+    ops: Backend, block: NormBlock | ResidualBlock, training: bool, prepared: Prepared
 ) -> Fused | None:
     affine = block.affine
     if affine is None or (geometry := affine.geometry) is None:
         return None
     if not training or (affine.dw is None and block.norm.dbeta is None):  # both are frozen
-        return FusedConv(block, affine, geometry)
+        return FusedConv(block, affine, geometry, prepared)
     if isinstance(block, NormBlock) and block.pool:
         return None
     if folded.takes(affine.w, geometry):

@@ -5,16 +5,21 @@
 - With fixed statistics, batch norm is a·z + c, which folds into the filters and the bias.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.block import Affine, AffineBlock, Fused, NormBlock, ResidualBlock
+from cnnlab.backends.block import Affine, AffineBlock, Fused, ResidualBlock
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import conv, norm, pointwise, pooled
+from cnnlab.backends.numpy import conv, norm, pointwise, pooled, single_image
 from cnnlab.backends.numpy.channels import channel_sums, in_each_channel
-from cnnlab.backends.numpy.tail import Tail, TailOfPlanes
-from cnnlab.backends.numpy.threads import each_chunk
+from cnnlab.backends.numpy.prepared import Prepared
+from cnnlab.backends.numpy.tail import Ending, Tail, TailOfPlanes
+from cnnlab.backends.numpy.threads import each_chunk, thread_count
+from cnnlab.backends.types import Shape
+
+FEW_IMAGES = 64  # with more, to prepare the filters hardly counts, and is not worth the memory
 
 
 class FusedConv(Fused):
@@ -25,19 +30,24 @@ class FusedConv(Fused):
     """
 
     def __init__(
-        self, block: AffineBlock | NormBlock | ResidualBlock, affine: Affine, geometry: Geometry
+        self, block: Ending, affine: Affine, geometry: Geometry, prepared: Prepared
     ) -> None:
-        self.block, self.affine, self.geometry = block, affine, geometry
+        self.block, self.affine, self.geometry, self.prepared = block, affine, geometry, prepared
         self.pool = None if isinstance(block, ResidualBlock) else block.pool
 
     def forward(self, x: Any, training: bool, learning: bool) -> tuple[np.ndarray, Any]:
         x, shortcut = x if isinstance(self.block, ResidualBlock) else (x, None)
         count, filters = len(x), len(self.affine.w)
+        case, size = (count, thread_count()), self.affine.w.nbytes
+        if count == 1 and not training and single_image.takes(self.geometry):
+            return self.prepared.get(self, case, size, self._for_one).forward(x, shortcut), None
         x, geometry = (x, self.geometry) if self.pool else pointwise.regrouped(x, self.geometry)
         shape = (len(x), *geometry.output, filters)
-        w, b, scale = self._folded(training or self.affine.w.size < np.prod(shape))
-        convolution = self._convolution(w, geometry, len(x))
-        convolution.prepare(backward=False)
+        prepare = partial(self._prepare, geometry, shape, training)
+        is_kept = not training and count <= FEW_IMAGES
+        w, b, scale, convolution = (
+            self.prepared.get(self, case, size, prepare) if is_kept else prepare()
+        )
         if isinstance(convolution, pooled.Pooled):
             tail: Tail = TailOfPlanes(self.block, shape, x.dtype, b, training, convolution.arrange)
         else:
@@ -71,6 +81,15 @@ class FusedConv(Fused):
             affine.db[...] = sum(bias_terms[first] for first in sorted(bias_terms))
         dx = None if dx is None else dx.reshape(len(dy), *self.geometry.input, -1)
         return dx if dshortcut is None else (dx, dshortcut.reshape(dy.shape))
+
+    def _prepare(self, geometry: Geometry, shape: Shape, training: bool) -> tuple[Any, ...]:
+        w, b, scale = self._folded(training or self.affine.w.size < np.prod(shape))
+        (convolution := self._convolution(w, geometry, shape[0])).prepare(backward=False)
+        return w, b, scale, convolution
+
+    def _for_one(self) -> single_image.SingleImage:
+        is_light = self.affine.w[0].size < np.prod(self.geometry.output)
+        return single_image.SingleImage(self.block, self.geometry, *self._folded(is_light))
 
     def _folded(self, into_filters: bool) -> tuple[np.ndarray, Any, Any]:
         """The filters, the bias, and a factor for the outputs if the filters do not have it."""

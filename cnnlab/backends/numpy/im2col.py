@@ -12,7 +12,7 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.threads import each_chunk, per_chunk, sum_chunks
+from cnnlab.backends.numpy.threads import UNSPLIT, each_chunk, each_share, per_chunk, sum_chunks
 from cnnlab.backends.numpy.windows import copy_runs, padded, windows
 
 LEAST_PIXELS = 512  # in a piece; with fewer, the product does too little for each weight it reads
@@ -21,6 +21,7 @@ SMALL_MATRIX = 1 << 17
 # which with a first layer's few weights would take as long as multiplying them.
 SMALL_PRODUCT = 10**6
 LEAST_BLOCK = 128
+LEAST_PRODUCTS = 1 << 22  # multiply-adds that are worth waking a thread for
 
 
 class Im2col:
@@ -47,7 +48,11 @@ class Im2col:
 
         def work(rows: slice) -> None:
             matrix = self._window_matrix(x, rows)
-            np.matmul(matrix, self.matrix, out=y[:, rows].reshape(*matrix.shape[:2], -1))
+            out = y[:, rows].reshape(*matrix.shape[:2], -1)
+            if len(matrix) == 1:  # if this is the only piece, the other threads are free
+                shared_product(matrix[0], self.matrix, out[0])
+            else:
+                np.matmul(matrix, self.matrix, out=out)
 
         each_chunk(work, y.shape[1], self._rows_at_once(x))
 
@@ -107,7 +112,7 @@ class Im2col:
 
     def _rows_at_once(self, x: np.ndarray) -> int:
         """Only a single image is cut into bands: those of several would not be contiguous."""
-        return self.rows_at_once if len(x) == 1 else 2 * self.geometry.output[0]
+        return self.rows_at_once if len(x) == 1 else UNSPLIT
 
     def _window_matrix(self, x: np.ndarray, rows: slice) -> np.ndarray:
         """(blocks, pixels, R·S·C): the windows of those output rows."""
@@ -129,3 +134,15 @@ def window_matrix(x: np.ndarray, geometry: Geometry, weights: int) -> np.ndarray
         block = math.gcd(pixels, 1 << (fitting.bit_length() - 1))
         pixels = block if block >= LEAST_BLOCK else pixels
     return matrix.reshape(-1, pixels, math.prod(view.shape[3:]))
+
+
+def shared_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """out = a · b, shared among the threads along its longer side."""
+    rows, columns = out.shape
+    if rows >= columns:
+        least = LEAST_PRODUCTS // b.size
+        each_share(lambda some: np.matmul(a[some], b, out=out[some]), rows, least)
+    else:  # with a few rows, reading the weights takes as long as 8 rows' arithmetic
+        least = LEAST_PRODUCTS // (max(rows, 8) * len(b))
+        each_share(lambda some: np.matmul(a, b[:, some], out=out[:, some]), columns, least)
+    return out

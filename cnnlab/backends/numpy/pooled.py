@@ -13,9 +13,10 @@ from cnnlab.backends.numpy import scratch, winograd
 from cnnlab.backends.numpy.im2col import Im2col, window_matrix
 from cnnlab.backends.numpy.pool import add_planes
 from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, per_chunk
+from cnnlab.backends.numpy.tile_transforms import in_blocks
+from cnnlab.backends.numpy.winograd import products
 
 MOST_CHANNELS = 4  # for Patches; with more, its zeros cost about as much as they save
-BLOCK_COLUMNS = 1024  # keeps a product below im2col's SMALL_PRODUCT
 
 
 def choose(w: np.ndarray, geometry: Geometry, pool: Geometry, count: int) -> "Pooled | None":
@@ -111,10 +112,16 @@ class Patches:
 
 
 class Tiles(winograd.Winograd):
-    """Winograd's 4×4 tile of outputs is 2×2 windows of the pool, so it can end in the planes."""
+    """Winograd's 4×4 tile of outputs is 2×2 windows of the pool, so it can end in the planes.
+
+    Its dy comes tile by tile, so its pass back is the forward steps transposed:
+
+        dM = A dy Aᵀ      dU = dMᵀ V      dw = Gᵀ dU G      dV = dM U      dx = B dV Bᵀ
+    """
 
     def __init__(self, w: np.ndarray, geometry: Geometry, count: int) -> None:
         super().__init__(w, geometry, count)
+        _, self.BT, self.A = winograd.transforms(geometry, w.dtype, may_gather=False)
         A = np.array(winograd.FOUR_OUTPUTS.A, w.dtype).reshape(6, 2, 2)  # point, window, cell
         # A along both axes at once: (36 points) × (cell down, across; window down, across).
         self.AA = np.einsum("ipr,jqs->ijrspq", A, A).reshape(36, 16)
@@ -131,19 +138,24 @@ class Tiles(winograd.Winograd):
         cells = pooled.reshape(count, down.tiles, 2, -1, across.per_piece, 2, filters)
         return cells.transpose(2, 5, 4, 3, 1, 0, 6)
 
-    def from_points(self, M: np.ndarray, y: np.ndarray) -> None:
-        np.matmul(self.AAT, _in_blocks(M, 36), out=_in_blocks(y, 16))
+    def prepare(self, backward: bool) -> None:
+        self.arrange_filters(self.GG, backward)
 
-    def to_points(self, dy: np.ndarray) -> np.ndarray:
+    def forward(self, x: np.ndarray, y: np.ndarray) -> None:
+        M = products(self.BT.to_points(x), self.U)
+        np.matmul(self.AAT, in_blocks(M, 36), out=in_blocks(y, 16))
+
+    def backward(
+        self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray | None, need_dw: bool
+    ) -> np.ndarray:
         dM = scratch.empty((36, dy.size // (16 * len(self.w)), len(self.w)), dy.dtype)
-        np.matmul(self.AA, _in_blocks(dy, 16), out=_in_blocks(dM, 36))
-        return dM
+        np.matmul(self.AA, in_blocks(dy, 16), out=in_blocks(dM, 36))
+        if dx is not None:
+            self.BT.from_points(products(dM, self.U), dx)
+        return products(dM.transpose(0, 2, 1), self.BT.to_points(x)) if need_dw else np.zeros(0)
+
+    def finish(self, total: np.ndarray, dw: np.ndarray) -> None:
+        winograd.each_filter(self.GG.T, total.transpose(1, 0, 2), dw.reshape(len(dw), 9, -1))
 
 
 Pooled = Patches | Tiles
-
-
-def _in_blocks(values: np.ndarray, rows: int) -> np.ndarray:
-    """A view (blocks, rows, columns) of `values` as a matrix of so many rows."""
-    columns = math.gcd(values.size // rows, BLOCK_COLUMNS)
-    return values.reshape(rows, -1, columns).swapaxes(0, 1)

@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike
 
 SMALL = 1 << 16  # bytes; malloc recycles these well by itself
 LARGE = 1 << 22
+FEW = 1 << 26  # idle bytes in all
 MOST_WASTE = 2
 CACHE_LINE = 64
 
@@ -46,14 +47,22 @@ def empty_like(array: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def recycling() -> Iterator[None]:
-    """Keeps blocks for reuse, and gives them back to the system when the work is over."""
+    """Keeps blocks for reuse, and gives them back to the system when the work is over.
+
+    If they are few it keeps them all the same, or each call on one image would start with none.
+    """
     _users.append(None)
     try:
         yield
     finally:
         _users.pop()
-        if not _users:
+        if not _users and _idle_bytes() > FEW:
             _blocks.clear()
+
+
+def _idle_bytes() -> int:
+    blocks = [block for some in list(_blocks.values()) for block in some]
+    return sum(len(block.memory) for block in blocks if _references(block) == _UNUSED)
 
 
 @lru_cache(maxsize=4096)

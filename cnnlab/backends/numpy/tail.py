@@ -31,12 +31,13 @@ class Tail:
         bias: np.ndarray | None,
         training: bool,
         shortcut: np.ndarray | None = None,
+        y: np.ndarray | None = None,
     ) -> None:
         self.function, self.slope, self.shape = block.function, block.slope, shape
         self.pool = None if isinstance(block, ResidualBlock) else block.pool
         if self.pool:
             shape = (shape[0], *self.pool.output, shape[3])
-        self.y = scratch.empty(shape, dtype)
+        self.y = scratch.empty(shape, dtype) if y is None else y
         self.bias = None if bias is None else along(long_rows(self.y[:1]), bias)
         self.shortcut = None if shortcut is None else shortcut.reshape(shape)
         self.winners = pool.room_for_winners(self.y, self.pool) if self.pool and training else None

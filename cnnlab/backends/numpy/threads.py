@@ -23,6 +23,9 @@ CHUNK_VALUES = 1 << 19
 """A few arrays of this many values fit in the cache together. With smaller chunks, NumPy's calls
 are so short that the threads spend their time handing the GIL to each other."""
 
+FINEST = 8  # to keep many threads busy, a chunk is cut into at most this many pieces
+UNSPLIT = 1 << 62  # a size of chunk for work that must stay whole
+
 
 class _ThisThread(threading.local):
     threads = 1  # how many it may spread its work over
@@ -61,7 +64,7 @@ def each_chunk(work: Callable[[slice], object], count: int, size: int) -> None:
 
     Inside `work`, this function and the next two stay on the thread that calls them.
     """
-    if 0 < count < size:  # the usual case inside another chunk
+    if count and _is_small(count, size):  # the usual case inside another chunk
         work(slice(0, count))
     else:
         _run(lambda _, chunk: work(chunk), _chunks(count, size))
@@ -78,7 +81,7 @@ def each_share(work: Callable[[slice], object], count: int, least: int, each: in
 
 def sum_chunks(work: Callable[[slice], np.ndarray], count: int, size: int) -> np.ndarray:
     """The sum of work(chunk), first chunk to last. It adds into the first one's array."""
-    if count < size:
+    if _is_small(count, size):
         return work(slice(0, count))
     waiting: dict[int, np.ndarray] = {}
     lock, added = threading.Lock(), 0
@@ -108,10 +111,16 @@ def per_chunk(values_each: int) -> int:
     return max(1, CHUNK_VALUES // values_each)
 
 
+def _is_small(count: int, size: int) -> bool:
+    threads = _this_thread.threads
+    return count < size if threads <= 2 else count * min(threads, FINEST) < 2 * size
+
+
 def _chunks(count: int, size: int) -> list[slice]:
     """Even slices, and if that costs little, as many as will keep every thread busy to the end."""
     needed, threads = -(-count // size), _this_thread.threads
-    return _cut(count, min(needed + -needed % threads, 2 * needed, count))
+    most = max(2 * needed, count * min(threads, FINEST) // size)
+    return _cut(count, min(needed + -needed % threads, most, count))
 
 
 def _cut(count: int, parts: int) -> list[slice]:

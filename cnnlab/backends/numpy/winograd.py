@@ -11,20 +11,23 @@ the transforms, so for each of the 36 points it is a matrix product:
 
     V = Bᵀ x B  (tiles × C)      U = G w Gᵀ  (K × C)      M = V Uᵀ      y = Aᵀ M A
 
-Every step is linear, so the backward pass is the same steps transposed:
+dx is itself such a convolution: that of dy with the flipped filters. Its transform of dy also gives
+the gradient of those filters, so the pass back needs the costly B only once:
 
-    dM = A dy Aᵀ      dU = dMᵀ V      dw = Gᵀ dU G      dV = dM U      dx = B dV Bᵀ
+    V = Bᵀ dy B      dx = Aᵀ (V U) A      dU = Vᵀ (A x Aᵀ)      dw = Gᵀ dU G, flipped back
 """
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.threads import each_chunk, each_share, per_chunk, thread_count
+from cnnlab.backends.numpy import blas, scratch
+from cnnlab.backends.numpy.im2col import LEAST_PRODUCTS
+from cnnlab.backends.numpy.threads import UNSPLIT, each_share, per_chunk, thread_count
+from cnnlab.backends.numpy.tile_transforms import Axis, Gathered, Transform
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -68,7 +71,6 @@ LEAST_CHANNELS = 24  # with fewer, the transforms cost more than they save
 LEAST_TILES = 16  # with fewer, so does transforming the filters
 WIDE_TILES = 512
 NARROW = 128 * 64  # filters × channels, up to which U stays in the cache
-PIECE_TILES = (4, 3, 5, 2, 7, 1)  # the first that divides an axis's tiles
 
 
 def wins(count: int, w: np.ndarray, geometry: Geometry) -> bool:
@@ -98,166 +100,86 @@ class Winograd:
     """
 
     def __init__(self, w: np.ndarray, geometry: Geometry, count: int) -> None:
-        tiny = geometry.input == geometry.output == (2, 2) and geometry.padding == (1, 1)
-        self.w, algorithm = w, TWO_CELLS if tiny else FOUR_OUTPUTS
-        self.GG, self.BT, self.A = _transforms(algorithm, geometry, w.dtype)
-        self.narrow = is_narrow(w)
+        self.w, self.geometry, self.narrow = w, geometry, is_narrow(w)
+        self.GG, self.BT, self.A = transforms(geometry, w.dtype, self.narrow)
         values = len(self.GG) * (w.shape[0] + w.shape[3])  # of a tile, in M and V
-        tiles = 2 * per_chunk(values) if self.narrow else WIDE_TILES
+        chunks = 2 if blas.has_small_kernel() else 1  # processors without it have less cache
+        tiles = chunks * per_chunk(values) if self.narrow else WIDE_TILES
         self.images_at_once = max(tiles // self.A.tiles, 1)
         self.whole = not self.narrow and count < 2 * thread_count() * self.images_at_once
         if self.whole:
-            self.images_at_once = 2 * count  # too large to split: the threads share each step
+            self.images_at_once = UNSPLIT  # the threads share each step
 
     def prepare(self, backward: bool) -> None:
+        self.arrange_filters(_flipped(self.GG) if backward else self.GG, backward)
+
+    def arrange_filters(self, GG: np.ndarray, backward: bool) -> None:
         filters, _, _, channels = self.w.shape
-        U = scratch.empty((filters, len(self.GG), channels), self.w.dtype)
-        _each_filter(self.GG, self.w.reshape(filters, 9, channels), U)
+        U = scratch.empty((filters, len(GG), channels), self.w.dtype)
+        each_filter(GG, self.w.reshape(filters, 9, channels), U)
         self.U = U.transpose(1, 0, 2) if backward else U.transpose(1, 2, 0)
         if self.narrow:
             self.U = self.U.copy()  # BLAS is quicker on small matrices that are not transposed
 
     def forward(self, x: np.ndarray, y: np.ndarray) -> None:
-        self.from_points(_products(self.BT.to_points(x), self.U), y)
+        self.A.from_points(products(self.BT.to_points(x), self.U), y)
 
     def backward(
         self, dy: np.ndarray, x: np.ndarray, dx: np.ndarray | None, need_dw: bool
     ) -> np.ndarray:
-        dM = self.to_points(dy)
+        _, BT, A = transforms(_reversed(self.geometry), dy.dtype, self.narrow)
+        V = BT.to_points(dy)
         if dx is not None:
-            self.BT.from_points(_products(dM, self.U), dx)
+            A.from_points(products(V, self.U), dx)
             if self.whole:
                 del self.U  # no other chunk needs it, so dU can have its memory
-        return _products(dM.transpose(0, 2, 1), self.BT.to_points(x)) if need_dw else np.zeros(0)
+        return products(V.transpose(0, 2, 1), A.to_points(x)) if need_dw else np.zeros(0)
 
     def finish(self, total: np.ndarray, dw: np.ndarray) -> None:
-        _each_filter(self.GG.T, total.transpose(1, 0, 2), dw.reshape(len(dw), 9, -1))
-
-    def from_points(self, M: np.ndarray, y: np.ndarray) -> None:
-        """y = Aᵀ M A"""
-        self.A.from_points(M, y)
-
-    def to_points(self, dy: np.ndarray) -> np.ndarray:
-        """dM = A dy Aᵀ"""
-        return self.A.to_points(dy)
+        each_filter(_flipped(self.GG).T, total.transpose(1, 0, 2), dw.reshape(len(dw), 9, -1))
 
 
-class Axis:
-    """A transform of every tile along one axis of a map, as a few matrix products.
-
-    Each piece is one matrix for a few neighbouring tiles, with the transform at each tile's
-    place and no columns for the padding. Its zeros cost arithmetic, but the map is read where it
-    lies: nothing is padded, cut into tiles or cropped.
-    """
-
-    def __init__(self, transform: np.ndarray, step: int, tiles: int, cells: int, padding: int):
-        self.points, size = transform.shape
-        self.tiles = tiles
-        self.per_piece = next(count for count in PIECE_TILES if tiles % count == 0)
-        matrix = np.zeros((self.points, self.per_piece, (self.per_piece - 1) * step + size))
-        for tile in range(self.per_piece):
-            matrix[:, tile, tile * step : tile * step + size] = transform
-        matrix = matrix.reshape(self.points * self.per_piece, -1).astype(transform.dtype)
-        self.pieces: list[tuple[slice, np.ndarray, np.ndarray]] = []
-        for first in range(-padding, tiles * step - padding, self.per_piece * step):
-            start, stop = max(first, 0), min(first + matrix.shape[1], cells)
-            piece = matrix[:, start - first : stop - first]
-            self.pieces.append((slice(start, stop), piece.copy(), piece.T.copy()))
-
-    def to_points(self, line: np.ndarray, out: np.ndarray) -> None:
-        """(…, cells, L) → (pieces, …, points · tiles in a piece, L)"""
-        for (cells, matrix, _), values in zip(self.pieces, out, strict=True):
-            np.matmul(matrix, line[..., cells, :], out=values)
-
-    def from_points(self, points: np.ndarray, line: np.ndarray) -> None:
-        """The transpose of `to_points`. Where two pieces share cells, their values add up."""
-        done = 0
-        for (cells, _, transposed), values in zip(self.pieces, points, strict=True):
-            shared = line[..., cells.start : done, :]
-            earlier = shared.copy() if shared.size else None
-            np.matmul(transposed, values, out=line[..., cells, :])
-            if earlier is not None:
-                shared += earlier
-            done = cells.stop
+def _flipped(GG: np.ndarray) -> np.ndarray:
+    """To turn a filter by half a circle is to read its nine taps from the last."""
+    return GG[:, ::-1].copy()
 
 
-class Transform:
-    """The same transform down the rows and across the columns of maps (N, H, W, C)."""
-
-    def __init__(self, down: Axis, across: Axis) -> None:
-        self.down, self.across = down, across
-        self.tiles = down.tiles * across.tiles
-
-    def to_points(self, maps: np.ndarray) -> np.ndarray:
-        """(points, tiles · N, C)"""
-        count, height, _, channels = maps.shape
-        values = scratch.empty((self.down.points**2, self.tiles * count, channels), maps.dtype)
-        by_piece = self._by_piece(values)
-
-        def work(images: slice) -> None:
-            some = maps[images]
-            halfway, as_rows = self._halfway(some)
-            self.down.to_points(some.reshape(len(some), height, -1), as_rows)
-            self.across.to_points(halfway, by_piece[:, :, images])
-
-        each_chunk(work, count, per_chunk(values.size // count // 2))
-        return values
-
-    def from_points(self, values: np.ndarray, maps: np.ndarray) -> None:
-        """The transpose of `to_points`."""
-        count, height, _, _ = maps.shape
-        by_piece = self._by_piece(values)
-
-        def work(images: slice) -> None:
-            some = maps[images]
-            halfway, as_rows = self._halfway(some)
-            self.across.from_points(by_piece[:, :, images], halfway)
-            self.down.from_points(as_rows, some.reshape(len(some), height, -1))
-
-        each_chunk(work, count, per_chunk(values.size // count // 2))
-
-    def _halfway(self, maps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Room for maps transformed down only, and its view as rows of W·C values.
-
-        Its axes: piece down, image, point down, tile in that piece, W, C.
-        """
-        count, _, width, channels = maps.shape
-        down, pieces = self.down, len(self.down.pieces)
-        room = scratch.empty(
-            (pieces, count, down.points, down.per_piece, width, channels), maps.dtype
-        )
-        return room, room.reshape(pieces, count, -1, width * channels)
-
-    def _by_piece(self, values: np.ndarray) -> np.ndarray:
-        """A view with the axes: piece across; those of `_halfway` up to W; a piece's rows; C."""
-        down, across = self.down, self.across
-        rows, pieces = across.points * across.per_piece, (len(across.pieces), len(down.pieces))
-        view = values.reshape(down.points, rows, *pieces, down.per_piece, -1, values.shape[2])
-        return view.transpose(2, 3, 5, 0, 4, 1, 6)
+def _reversed(g: Geometry) -> Geometry:
+    """That of the convolution from dy to dx."""
+    return Geometry(g.output, g.kernel, g.stride, (2 - g.padding[0], 2 - g.padding[1]), g.input)
 
 
 @lru_cache(maxsize=256)
-def _transforms(
-    algorithm: Algorithm, geometry: Geometry, dtype: np.dtype
-) -> tuple[np.ndarray, Transform, Transform]:
+def transforms(
+    geometry: Geometry, dtype: np.dtype, may_gather: bool
+) -> tuple[np.ndarray, Any, Any]:
     """G along both axes at once, Bᵀ for the input's tiles and A for the output's."""
+    tiny = geometry.input == geometry.output == (2, 2) and geometry.padding == (1, 1)
+    algorithm = TWO_CELLS if tiny else FOUR_OUTPUTS
+    GG = np.kron(algorithm.G, algorithm.G).astype(dtype)
     BT, A = np.array(algorithm.BT, dtype), np.array(algorithm.A, dtype)
     step = A.shape[1]
     tiles = [-(-size // step) for size in geometry.output]
-    padding = (0, 0) if algorithm is TWO_CELLS else geometry.padding
+    height, width = geometry.output
+    if may_gather and height % 4 == width % 4 == 0 and not blas.has_small_kernel():
+        read = Geometry(geometry.input, (6, 6), (4, 4), geometry.padding, (tiles[0], tiles[1]))
+        written = Geometry(geometry.output, (4, 4), (4, 4), (0, 0), read.output)
+        return GG, Gathered(BT, read), Gathered(A, written)
+    padding = (0, 0) if tiny else geometry.padding
     inputs = (Axis(BT, step, tiles[i], geometry.input[i], padding[i]) for i in (0, 1))
     outputs = (Axis(A, step, tiles[i], geometry.output[i], 0) for i in (0, 1))
-    return np.kron(algorithm.G, algorithm.G).astype(dtype), Transform(*inputs), Transform(*outputs)
+    return GG, Transform(*inputs), Transform(*outputs)
 
 
-def _products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """a[point] · b[point] for each point: most of the arithmetic."""
     out = scratch.empty((len(a), a.shape[1], b.shape[2]), a.dtype)
-    each_share(lambda points: np.matmul(a[points], b[points], out=out[points]), len(a), 1, each=6)
+    least = max(LEAST_PRODUCTS // (out[0].size * a.shape[2]), 1)
+    each_share(lambda some: np.matmul(a[some], b[some], out=out[some]), len(a), least, each=6)
     return out
 
 
-def _each_filter(matrix: np.ndarray, filters: np.ndarray, out: np.ndarray) -> None:
+def each_filter(matrix: np.ndarray, filters: np.ndarray, out: np.ndarray) -> None:
     """out[k] = matrix · filters[k]"""
     least = per_chunk(4 * filters[0].size)
     each_share(

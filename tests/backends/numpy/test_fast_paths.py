@@ -11,7 +11,7 @@ from cnnlab import Model
 from cnnlab import layers as L
 from cnnlab.backends.block import Affine, AffineBlock
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import NumpyBackend, conv, im2col, pooled, threads, winograd
+from cnnlab.backends.numpy import NumpyBackend, conv, im2col, pooled, scratch, threads, winograd
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of, fusion
 from tests import oracle
@@ -166,6 +166,7 @@ def test_a_convolution_into_planes_takes_no_more_memory(monkeypatch, layers, sha
     def peak():
         network = [*layers, L.ReLU(), L.MaxPool(2), L.Flatten(), L.Dense(2)]
         model = Model(network, shape[1:], backend="numpy")
+        scratch._blocks.clear()  # what an earlier call has left would not be counted
         tracemalloc.start()
         try:
             model.gradients(np.ones(shape, np.float32), np.zeros(shape[0], int))

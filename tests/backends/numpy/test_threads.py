@@ -1,5 +1,7 @@
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from cnnlab import Model, Trainer
-from cnnlab.backends.numpy import scratch, threads
+from cnnlab.backends.numpy import blas, scratch, threads
 from tests.running import assert_same_bits
 
 
@@ -78,7 +80,9 @@ def test_a_run_repeats_bit_for_bit_even_beside_another_and_restores_blas(monkeyp
         assert blas_threads() == before
 
 
-def test_scratch_memory_is_reused_only_once_every_view_has_gone():
+def test_scratch_memory_is_reused_only_once_every_view_has_gone(monkeypatch):
+    monkeypatch.setattr(scratch, "FEW", 300_000)  # so that these are too many to keep
+    scratch._blocks.clear()
     with scratch.recycling():
         first = scratch.empty((1000, 100), np.float32)
         address, view = first.ctypes.data, first[3:5].T
@@ -88,3 +92,66 @@ def test_scratch_memory_is_reused_only_once_every_view_has_gone():
         del view
         assert scratch.empty((100, 1000), np.float32).ctypes.data == address
     assert not scratch._blocks
+
+
+@pytest.mark.parametrize("network", ["cnn4", "vgg16"])
+def test_most_of_a_step_of_32_comes_in_16_pieces(monkeypatch, network):
+    """By the arithmetic: each matrix product counts under the pieces of the work around it."""
+    pieces, work_in, matmul, run = [], Counter(), np.matmul, threads._run
+
+    def counted(a, b, **options):
+        result = matmul(a, b, **options)
+        work_in[min(max(pieces, default=1), 16)] += result.size * a.shape[-1]
+        return result
+
+    def one_by_one(work, chunks):
+        shared = threads.thread_count() > 1
+        pieces.append(len(chunks) if shared else 1)
+        with threads.working(1 if len(chunks) > 1 else threads.thread_count()):
+            run(work, chunks)
+        pieces.pop()
+
+    monkeypatch.setenv("CNNLAB_THREADS", "16")
+    model = Model.from_config(network, {"backend": "numpy"})
+    monkeypatch.setattr(threads, "_run", one_by_one)
+    monkeypatch.setattr(np, "matmul", counted)
+    model.gradients(np.ones((32, 32, 32, 3)), np.zeros(32, int))
+    assert work_in[16] > 0.8 * work_in.total()
+
+
+class Libraries:
+    """Stands for a threadpoolctl controller, and notes which threads it is told to limit."""
+
+    def __init__(self, *found):
+        self.found, self.limited = list(found), set()
+
+    def info(self):
+        return self.found
+
+    def limit(self, limits):
+        self.limited.add(threading.get_ident())
+        return MagicMock()
+
+
+def pretend(monkeypatch, blas_libraries, openmp):
+    monkeypatch.delenv("CNNLAB_THREADS", raising=False)
+    monkeypatch.setattr(threads.machine, "thread_count", lambda: 2)
+    monkeypatch.setattr(blas, "_blas", lambda: blas_libraries)
+    monkeypatch.setattr(blas, "_openmp", lambda: openmp)
+    for name in "can_be_held", "_is_on_openmp":
+        monkeypatch.setattr(blas, name, getattr(blas, name).__wrapped__)
+
+
+def test_on_openmp_each_of_our_threads_sets_its_own_limit(monkeypatch):
+    pretend(monkeypatch, Libraries({"threading_layer": "openmp"}), openmp := Libraries({}))
+    both = threading.Barrier(2, timeout=60)
+    with threads.working(threads.own_threads()):
+        threads.each_chunk(lambda _: both.wait(), 2, 1)
+    assert len(openmp.limited) == 2 and "held to one" in threads.describe_mode()
+
+
+@pytest.mark.parametrize("found", [[], [{"threading_layer": "openmp"}]], ids=["Accelerate", "omp"])
+def test_a_blas_that_cannot_be_held_gets_the_cores_to_itself(monkeypatch, found):
+    pretend(monkeypatch, Libraries(*found), Libraries())
+    assert threads.describe_mode() == "1, and BLAS's own, which cannot be limited"
+    assert Model.from_config("cnn4", {"backend": "numpy"})._core.ops.threads == 1

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.augmentation import NO_AUGMENT, Augment
 from cnnlab.backends.cuda.ops.streaming import Streamed
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.array import DeviceArray
@@ -44,7 +44,7 @@ def gather_inputs(
     blocks = ceil_div(ceil_div(height, STRIP) * width, BLOCK // across)
     grid = Grid((count * blocks, 1, 1), (across, BLOCK // across, 1))
     shape = _shape_of(height, width, channels, blocks)
-    how = _as_struct(augment or Augment(), key)
+    how = _as_struct(augment or NO_AUGMENT, key)
     if augment and augment.has_first_pass:
         kernel = f"augment.first_pass_of_{'bytes' if inputs.dtype == np.uint8 else 'floats'}"
         changed, first = gpu.empty(batch.shape), _first_pass(augment)
