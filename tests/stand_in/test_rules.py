@@ -1,5 +1,7 @@
 """The stand-in holds plain CuPy code to CUDA's rules. It runs inside `scripts/stand-in`."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -91,7 +93,9 @@ def test_a_capture_is_spoilt_by_the_default_stream(cupy, fill):
         stream.end_capture()
 
 
-def test_it_gives_no_time(cupy):
-    start, end = cupy.cuda.Stream.null.record(), cupy.cuda.Stream.null.record()
-    end.synchronize()
-    refused(lambda: cupy.cuda.get_elapsed_time(start, end), "says nothing of a card's")
+def test_its_clock_is_made_up(cupy):
+    """The tuner needs one. It counts launches, and not how long the emulator took over them."""
+    start = cupy.cuda.Stream.null.record()
+    time.sleep(0.01)
+    (end := cupy.cuda.Stream.null.record()).synchronize()
+    assert cupy.cuda.get_elapsed_time(start, end) == 0

@@ -154,7 +154,7 @@ def shipped_cases():
     cases = set()
     for path in resources.folder("configs").glob("*.yaml"):
         top = load_config(path)[0].network.layers
-        for layers in [top, *(b for layer in walk(top) for b in layer.branches().values())]:
+        for layers in [top, *(b for layer in walk(top) for b in layer.inside().values())]:
             while layers:
                 count = max(fusion._block_length(layers), 1)
                 run, layers = layers[:count], layers[count:]

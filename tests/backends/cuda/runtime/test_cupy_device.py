@@ -127,7 +127,7 @@ def test_graphs_share_a_pool_that_replaces_the_cached_blocks_and_ends_with_them(
     second = gpu.device.capture(work, sharing=first)
     del first
     assert card.emulator.allocated == before + MB
-    second.gpu.launch()
+    second.launch()
     del second
     assert card.emulator.allocated == before
 
@@ -136,7 +136,7 @@ def test_a_capture_does_not_make_room_by_freeing_what_its_kernels_use(gpu, card)
     first = gpu.device.capture(lambda: gpu.zeros((4 * FLOATS,)))
     with pytest.raises(MemoryError, match="8,388,608 more bytes"):
         gpu.device.capture(lambda: gpu.zeros((8 * FLOATS,)), sharing=first)
-    first.gpu.launch()
+    first.launch()
     gpu.device.synchronize()
 
 
