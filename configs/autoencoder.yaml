@@ -1,4 +1,4 @@
-# Squeezes a generated picture's 3,072 values through 32, and learns to draw it again from those.
+# Squeezes a generated picture's 3,072 values through 128, and learns to draw it again from those.
 # It needs no download, and no labels.
 name: autoencoder
 seed: 0
@@ -13,23 +13,21 @@ model:
   input: [32, 32, 3]
   layers:
     # The encoder
-    - conv: {filters: 32, stride: 2}             # 16×16
+    - conv: {filters: 32, stride: 2, padding: 1}              # 16×16
     - relu
-    - conv: {filters: 32, stride: 2}             # 8×8
+    - conv: {filters: 32, stride: 2, padding: 1}              # 8×8
     - relu
-    - flatten
-    - dense: {units: 32, name: code, init: glorot}
+    - conv: {filters: 8, stride: 2, padding: 1, name: code}   # 4×4×8
     # The decoder
-    - dense: 2048
+    - conv_transpose: 32                                      # 8×8
     - relu
-    - reshape: [8, 8, 32]
-    - upsample: 2                                # 16×16
+    - upsample: 2                                             # 16×16
     - conv: 32
     - relu
-    - conv_transpose: {filters: 3, kernel: 4, padding: 1, init: glorot}  # 32×32
-    - sigmoid                                    # pixels run from 0 to 1
+    - conv_transpose: {filters: 3, kernel: 4, padding: 1, init: glorot}
+    - sigmoid                                                 # pixels run from 0 to 1
 
 loss: mse
 optimizer: {name: adam, lr: 2e-3}
 schedule: {name: cosine, warmup: 0.05}
-train: {epochs: 8, batch_size: 32}
+train: {epochs: 6, batch_size: 32}

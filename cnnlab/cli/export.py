@@ -14,7 +14,8 @@ from cnnlab.support.files import write_atomically
 from cnnlab.support.log import warn
 from cnnlab.weights import sources
 
-TOLERABLE_LOSS = 0.03  # of accuracy
+TOLERABLE_LOSS = 0.03  # of the accuracy, or of the range of the values
+LOSES_MUCH = "note: this network loses much in 8 bits. Consider float32, or another network"
 
 
 def run(arguments: Namespace) -> None:
@@ -44,6 +45,8 @@ def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
     samples = f"{len(before):,} {data.split} samples"
     if predicts_values(model):
         gap = np.abs(before - after).max()
+        if np.abs(before - after).mean() > TOLERABLE_LOSS * np.ptp(before):
+            warn(LOSES_MUCH)
         return f"{lines[0]}\nthe outputs differ by up to {gap:.3g} on {samples}"
     if core_of(model).segments:
         guesses, samples = [as_masks(p, 0.5) for p in (before, after)], f"the pixels of {samples}"
@@ -59,5 +62,5 @@ def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
         lines.append(f"accuracy: float32 {was:.2%}, int8 {now:.2%}")
         lost = was - now
     if lost > TOLERABLE_LOSS:
-        warn("note: this network loses much in 8 bits. Consider float32, or another network")
+        warn(LOSES_MUCH)
     return "\n".join(lines)

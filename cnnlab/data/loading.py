@@ -46,6 +46,8 @@ def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, *
     if source.augment or not isinstance(source.normalize, bool):
         warn("warning: load_data neither augments nor normalises. Trainer takes augment.")
     shape = tuple(checked("input", list[Count] | None, input) or ())
+    if source.reads_files and (len(shape) != 3 or shape[2] not in (1, 3)):
+        raise InputError("input must be (height, width, 3), or (height, width, 1) for grey images.")
     dataset = source.divide(source.read(shape), checked("seed", Seed, seed))
     if shape and dataset.train.x.shape[1:] != shape:
         raise InputError(

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,26 +17,41 @@ MARK = "cnnlab mask"
 
 
 def read(path: Path, size: tuple[int, int]) -> np.ndarray:
-    """uint8 (H, W): grey values or palette indices. `size` is its image's width and height."""
+    """(H, W): grey values, palette indices or bits. `size` is its image's width and height."""
     picture = decoding.as_stored(path)
-    values, problem = np.asarray(picture), ""
+    values, problem = np.asarray(picture.convert("L") if _is_grey(picture, path) else picture), ""
     if picture.mode in ("RGB", "RGBA", "LA"):  # a paint program saves grey in this way too
         colours, values = values[..., : 1 if picture.mode == "LA" else 3], values[..., 0]
         if (colours != values[..., None]).any():
             problem = "is in colour. Save class numbers, as grey values or palette indices"
-        elif "A" in picture.mode and not values.any() and np.ptp(np.asarray(picture)[..., -1]):
+        elif "A" in picture.mode and not np.ptp(values) and np.ptp(np.asarray(picture)[..., -1]):
             problem = "differs only in its transparency. Save class numbers as grey values"
-    if picture.mode == "1":
-        values = values * np.uint8(255)
-    if path.suffix.lower() in (".jpg", ".jpeg", ".jfif"):
-        problem = "is a JPEG, which blurs class numbers. Save it as PNG, from its original"
+    if _is_lossy(path):
+        problem = "is a JPEG or the like, which blurs class numbers. Save its original as PNG"
     elif picture.size != size:
         problem = "is {}×{}, but its image is {}×{}".format(*picture.size, *size)
     elif values.ndim != 2 or (values != values.astype(np.uint8)).any():
         problem = "holds other values than whole numbers from 0 to 255"
     if problem:
         raise InputError(f"The mask {path} {problem}.")
-    return values.astype(np.uint8)
+    return values != 0 if picture.mode == "1" else values.astype(np.uint8)
+
+
+def _is_grey(picture: Any, path: Path) -> bool:
+    """Whether its palette is only a way to store grey, so that its indices mean nothing."""
+    if picture.mode != "P":
+        return False
+    palette = np.reshape(picture.getpalette(), (-1, 3))
+    is_black_and_white = set(palette.flat) <= {0, 255} and [*palette[:, 0]].count(255) == 1
+    return not np.ptp(palette, axis=1).any() and (
+        path.suffix.lower() == ".gif" or is_black_and_white
+    )
+
+
+def _is_lossy(path: Path) -> bool:
+    if path.suffix.lower() == ".webp":
+        return b"VP8L" not in path.read_bytes()  # the name of its lossless part
+    return path.suffix.lower() in (".jpg", ".jpeg", ".jfif", ".avif", ".heic", ".heif")
 
 
 def fitted(mask: np.ndarray, size: tuple[int, ...], how: Fitting) -> tuple[np.ndarray, Box]:

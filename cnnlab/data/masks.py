@@ -26,7 +26,7 @@ def load(
     found = {split: _pairs(*folders) for split, folders in _folders(path).items()}
     pairs = [pair for some in found.values() for pair in some]
     decoded = Decoded.of(path, [image for image, _ in pairs], shape, fitting)
-    y, values = np.empty((len(pairs), *shape[:2]), np.uint8), dict[int, Path]()
+    y = np.empty((len(pairs), *shape[:2]), np.uint8)
     boxes = [mask_files.WHOLE] * len(pairs)
 
     def read(row: int) -> list[int]:
@@ -34,19 +34,30 @@ def load(
             if not isinstance(decoded.facts[row], str):
                 mask = mask_files.read(pairs[row][1], decoding.upright_size(pairs[row][0]))
                 y[row], boxes[row] = mask_files.fitted(mask, shape[:2], fitting)
-                return np.flatnonzero(np.bincount(mask.ravel())).tolist()
+                # A file of single bits suits a set of 0 and 1 as well as one of 0 and 255.
+                return (
+                    [] if mask.dtype == bool else np.flatnonzero(np.bincount(mask.ravel())).tolist()
+                )
         except InputError as error:
             decoded.facts[row] = str(error)
         return []
 
     with decoding.session(), ThreadPoolExecutor(machine.thread_count()) as pool:
-        for (_, file), held in zip(pairs, pool.map(read, range(len(pairs))), strict=True):
-            values = dict.fromkeys(held, file) | values
+        held = dict(
+            zip((mask for _, mask in pairs), pool.map(read, range(len(pairs))), strict=True)
+        )
     notes = images.report(decoded.problems(), len(pairs), skip_unreadable)
+    values = {value: file for file in reversed(held) for value in held[file]}
     if values.keys() <= {0, 255}:  # black and white
         for mask, box in zip(y, boxes, strict=True):
-            mask[box] //= 255
+            mask[box] = mask[box] > 0
         values = {}
+    elif 2 * sum(some in ([0, 255], [255]) for some in held.values()) >= len(held):
+        odd = min(values.keys() - {0, 255})
+        raise InputError(
+            f"Most masks hold only 0 and 255, but {values[odd]} holds {odd}. So 255 may be a "
+            "class, or mean no label. Save them all alike."
+        )
     dataset = decoded.dataset(y, [split for split, some in found.items() for _ in some], testing)
     return replace(dataset, notes=notes + dataset.notes, mask_values=values)
 
@@ -67,16 +78,21 @@ def _folders(path: Path) -> dict[str, tuple[Path, Path]]:
     """The images' and the masks' folder of each split. Without splits they are under ""."""
     path = layout.unwrapped(path)
     if not (both := _images_and_masks(path)):
-        splits = {split: _images_and_masks(folder) for split, folder in _splits(path).items()}
-        if not splits or None in splits.values():
-            raise InputError(
-                f"{path} needs the folders images and masks, directly or in train, val and test."
-            )
-        return {split: folders for split, folders in splits.items() if folders}
+        return {split: _required(folder) for split, folder in (_splits(path) or {"": path}).items()}
+    named = [layout.split_named(name) for name in listing.subfolders(both[0])]
+    if not named or (None in named and len(set(named)) < 3):  # beside bus, train is no split
+        return {"": both}
     of_images, of_masks = map(_splits, both)  # as in images/train and masks/train
-    if of_images and of_images.keys() == of_masks.keys():
-        return {split: (of_images[split], of_masks[split]) for split in of_images}
-    return {"": both}
+    return {
+        split: (folder, of_masks.get(split, both[1] / folder.name))
+        for split, folder in of_images.items()
+    }
+
+
+def _required(folder: Path) -> tuple[Path, Path]:
+    if not (both := _images_and_masks(folder)):
+        raise InputError(f"{folder} needs the folders images and masks. Add them, or move it away.")
+    return both
 
 
 def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
@@ -85,21 +101,24 @@ def _images_and_masks(folder: Path) -> tuple[Path, Path] | None:
 
 
 def _splits(folder: Path) -> dict[str, Path]:
+    """If there are any, images beside them would be left out without a word."""
     found: dict[str, Path] = {}
     for name in listing.subfolders(folder):
-        if (split := layout.split_named(name)) and found.setdefault(
-            split, folder / name
-        ).name != name:
-            raise InputError(
-                f"{found[split]} and {folder / name} both look like the {split} split."
-            )
+        if split := layout.split_named(name):
+            if split in found:
+                raise InputError(f"{found[split]} and {folder / name} are both the {split} split.")
+            found[split] = folder / name
+    inside = {place.name for place in found.values()}
+    for file in filter(listing.is_image, listing.find_files(folder) if found else []):
+        if file.relative_to(folder).parts[0] not in inside:
+            raise InputError(f"{file} is not in train, val or test. Move it into one, or away.")
     return found
 
 
 def _pairs(of_images: Path, of_masks: Path) -> Pairs:
     pictures, masks = _by_stem(of_images), _by_stem(of_masks)
     for stem in masks.keys() - pictures.keys():  # 1_mask.png, as many tools write
-        if (bare := re.sub(r"[_ .-]mask$", "", stem)) not in masks:
+        if (bare := re.sub(r"(?i)[_ .-]mask$", "", stem)) not in masks:
             masks[bare] = masks.pop(stem)
     problems = [f"{pictures[stem]} has no mask." for stem in pictures if stem not in masks]
     problems += [f"{masks[stem]} has no image." for stem in masks if stem not in pictures]

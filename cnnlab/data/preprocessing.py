@@ -44,6 +44,12 @@ class Preprocessing(Options):
             self.input_range = list(range_of(x))
             self.pixels = pixels_of(*self.input_range) if x.ndim == 4 else None
 
+    def widen_range(self, x: np.ndarray) -> None:
+        """The same for training inputs that come a batch at a time."""
+        ends = [*range_of(x), *(self.input_range or [])]
+        self.input_range = [min(ends), max(ends)]
+        self.pixels = pixels_of(*self.input_range) if x.ndim == 4 else None
+
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
     try:

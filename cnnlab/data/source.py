@@ -91,8 +91,8 @@ class DataSource(Options):
         return self.name in ("folder", "table", "masks")
 
     def suit(self, loss: Loss) -> None:
-        """A table's 7 may be a class or a value to predict. Only the loss can tell."""
-        if self.name == "table" and self.targets is None and not loss.gives_probabilities:
+        """A table's 7, or the 255 in a map, may be a class or a value. Only the loss can tell."""
+        if self.name in ("table", "npz") and self.targets is None and not loss.gives_probabilities:
             self.targets = "values"
 
     def read(self, shape: Shape) -> Dataset:
@@ -164,7 +164,7 @@ class DataSource(Options):
             flag = worded(", or pass --set data.path=PATH", "")
             raise OptionError(f"{self.name} needs a path. Add one{flag}.")
         if self.name == "npz":
-            return masks.of_arrays(npz.load(path))
+            return npz.load(path) if self.targets == "values" else masks.of_arrays(npz.load(path))
         if len(shape) != 3:
             raise OptionError(
                 "a folder of images needs a model.input of [height, width, channels]."

@@ -8,8 +8,9 @@ from cnnlab.data.table_rows import FILE_HEADER, Sheet, has_suffixes
 from cnnlab.support.errors import OptionError, suggest
 
 LABEL_HEADER = re.compile(r"(label|class|classes|category|tag|target)s?([ _-]?names?)?", re.I)
-SPLIT_HEADER = re.compile(r"split|(sub|data ?)?set|usage|partition", re.I)
-YES, NO = {"1", "1.0", "1,0", "true", "yes", "x"}, {"0", "0.0", "0,0", "false", "no"}
+SPLIT_HEADER = re.compile(r"split|(sub|data ?)?set|usage|partition|phase", re.I)
+YES = {"1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "ja", "vrai", "oui", "verdadero"}
+NO = {"0", "0.0", "0,0", "false", "no", "n", "falsch", "nein", "faux", "non", "falso"}
 
 
 class Columns(NamedTuple):
@@ -68,6 +69,7 @@ def _file_column(sheet: Sheet, names: list[str], named: list[int]) -> int:
         lambda c: c in named,
         lambda c: bool(FILE_HEADER.fullmatch(names[c])),
         lambda c: 2 * found[c] > max(found),
+        lambda c: not is_yes_or_no(sheet, c),
     ):
         likely = list(filter(is_better, likely)) or likely
     if len(likely) != 1:
@@ -77,21 +79,26 @@ def _file_column(sheet: Sheet, names: list[str], named: list[int]) -> int:
 
 def _holds_splits(sheet: Sheet, column: int, name: str) -> bool:
     values = {row.at(column) for row in sheet.rows}
-    return bool(SPLIT_HEADER.fullmatch(name)) and any(map(layout.split_named, values))
+    splits = set(map(layout.split_named, values))
+    if SPLIT_HEADER.fullmatch(name):
+        return any(splits)
+    return len(splits) > 1 and all(splits)
 
 
 def _label_columns(sheet: Sheet, names: list[str], others: list[int]) -> list[int]:
     if not others:
         raise OptionError("the table has no column of labels beside that of the files.", "path")
-    if len(others) == 1 or all(is_yes_or_no(sheet, column) for column in others):
-        return others
     if len(called := [c for c in others if LABEL_HEADER.fullmatch(names[c])]) == 1:
         return called
+    if len(others) == 1 or all(is_yes_or_no(sheet, column) for column in others):
+        return others
     raise _unclear("labels", [names[c] for c in others], "label_column")
 
 
 def is_yes_or_no(sheet: Sheet, column: int) -> bool:
-    return {row.at(column).lower() for row in sheet.rows} <= YES | NO | {""}
+    """Beside 0, a −1 would mean something else, such as "unsure"."""
+    values = {row.at(column).lower() for row in sheet.rows} - {""}
+    return values <= YES | NO or values <= {"1", "-1"}
 
 
 def _unclear(what: str, names: list[str], key: str) -> OptionError:

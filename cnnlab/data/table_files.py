@@ -30,7 +30,14 @@ class Finder:
                 return found
         # Folders in front may be another computer's, but dog/1.jpg must never find cat/1.jpg.
         shorter = ("/".join(parts[start:]) for start in range(1, len(parts)))
-        return next((whole[key] for key in shorter if key in whole), [])
+        if found := next((whole[key] for key in shorter if key in whole), []):
+            return found
+        is_foreign = re.match("/|[A-Za-z]:/", name) and self._has_one_folder
+        return endings.get(parts[-1], []) if is_foreign and parts else []
+
+    @cached_property
+    def _has_one_folder(self) -> bool:
+        return len({files[0].parent for files in self._index[0].values()}) == 1
 
     @cached_property
     def _index(self) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:

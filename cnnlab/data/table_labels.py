@@ -11,7 +11,9 @@ from cnnlab.data.table_columns import NO, YES, Chosen, Columns, is_yes_or_no
 from cnnlab.data.table_rows import Row, Sheet
 from cnnlab.support.errors import InputError, setting
 
-NOTHING = {"", "nan", "n/a", "#n/a", "null"}  # what programs write for an empty cell
+# What pandas, R and spreadsheets write for an empty cell, or for a formula that failed.
+NOTHING = re.compile(r"|(?i:nan|n/a|null|<na>)|NA|#(N/A|NV|[A-Z/0]+[!?])")
+LIST = re.compile(r"[\[({]\s*((?:['\"\d].*)?)[\])}]")  # as Python prints one
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.I)
 MOST_TAGS = 1 << 30  # the rows times the different tags
 
@@ -35,17 +37,22 @@ def read(sheet: Sheet, chosen: Chosen, given: Columns) -> Targets:
     if more and given.targets != "values" and all(is_yes_or_no(sheet, c) for c in chosen.labels):
         return _ticks(rows, chosen)
     for one in chosen.labels:
-        _refuse((r for r in rows if r.at(one).lower() in NOTHING), f"no {chosen.names[one]}")
+        kept = "NA" if given.targets == "labels" else None  # it may be North America
+        empty = (row for row in rows if NOTHING.fullmatch(row.at(one)) and row.at(one) != kept)
+        _refuse(empty, f"no {chosen.names[one]}")
     cells = [row.at(column) for row in rows]
-    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
-    are_values = given.targets == "values" or (
-        given.targets is None and any(map(_is_fraction, numbers))
-    )
-    if more or (are_values and 2 * len(numbers) > len(cells)):
-        return Targets(
-            np.column_stack([_values(sheet, chosen, c) for c in chosen.labels]), None, []
-        )
+    if more or _are_values(cells, given.targets):
+        values = [_values(sheet, chosen, one) for one in chosen.labels]
+        return Targets(np.column_stack(values), None, [])
     return _labels(cells, given.targets is None)
+
+
+def _are_values(cells: list[str], targets: str | None) -> bool:
+    """Even a loss for values can learn classes, so names are always those."""
+    if targets == "values":  # 10% or $5 is then meant as a number, and is to be named
+        return 2 * sum(bool(re.match(r"\W*\d", cell)) for cell in cells) > len(cells)
+    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
+    return targets is None and 2 * len(numbers) > len(cells) and any(map(_is_fraction, numbers))
 
 
 def show_rows(rows: Iterable[Row]) -> str:
@@ -82,9 +89,10 @@ def _labels(cells: list[str], in_doubt: bool) -> Targets:
     names = [_as_name(cell) for cell in cells]
     classes = _in_order(set(names))
     label_of = {name: label for label, name in enumerate(classes)}
-    for separator, name in ((one, name) for one in ";,| " for name in classes if in_doubt):
+    for separator, name in ((one, name) for one in ",;| " for name in classes if in_doubt):
         parts = [part.strip() for part in name.split(separator)]
-        if len(parts) > 1 and (all if separator == " " else any)(p in label_of for p in parts):
+        are_classes = (all if separator == " " else any)(part in label_of for part in parts)
+        if len(parts) > 1 and (are_classes or (name[0] == "[" and LIST.fullmatch(name))):
             raise InputError(
                 f"the label '{name}' looks like several tags. If it is, run with "
                 f"{setting('data.tags', separator)}. If it is one class, run with "
@@ -94,10 +102,8 @@ def _labels(cells: list[str], in_doubt: bool) -> Targets:
 
 
 def _tags(rows: list[Row], cells: list[str], separator: str) -> Targets:
-    """Python's form of a list, ['cat', 'dog'], is read too."""
-    each = [re.sub(r"^\[(.*)\]$", lambda found: re.sub("['\"]", "", found[1]), c) for c in cells]
-    lists = [{_as_name(tag.strip()) for tag in cell.split(separator)} for cell in each]
-    lists = [{tag for tag in tags if tag.lower() not in NOTHING} for tags in lists]
+    lists = [{_as_name(tag.strip()) for tag in _split(cell, separator)} for cell in cells]
+    lists = [{tag for tag in tags if not NOTHING.fullmatch(tag)} for tags in lists]
     classes = _in_order(set().union(*lists))
     if not 0 < len(rows) * len(classes) <= MOST_TAGS:
         raise InputError(f"its {len(rows):,} rows have {len(classes):,} different tags.")
@@ -109,10 +115,17 @@ def _tags(rows: list[Row], cells: list[str], separator: str) -> Targets:
     return Targets(y, classes, notes + _twins(classes))
 
 
+def _split(cell: str, separator: str) -> list[str]:
+    if not (found := LIST.fullmatch(cell)):
+        return cell.strip("[]").split(separator)
+    quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", found[1])
+    return ["".join(either) for either in quoted] or re.split("[ ,]", found[1])
+
+
 def _ticks(rows: list[Row], chosen: Chosen) -> Targets:
     """A column for each tag. Where no cell says no, an empty one does."""
     cells = np.array([[row.at(column).lower() for column in chosen.labels] for row in rows])
-    if np.isin(cells, list(NO)).any():
+    if np.isin(cells, [*NO, "-1"]).any():
         empty = (cells == "").any(axis=1)
         _refuse((rows[index] for index in np.flatnonzero(empty)), "an empty label")
     classes = [composed(chosen.names[column]) for column in chosen.labels]
@@ -125,10 +138,10 @@ def _values(sheet: Sheet, chosen: Chosen, column: int) -> list[float]:
     rows, name = sheet.rows, chosen.names[column]
     _refuse((row for row in rows if not NUMBER.fullmatch(row.at(column))), f"no number as {name}")
     with_commas = [row for row in rows if "," in row.at(column)]
-    if sheet.delimiter != ";" and all(
-        re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", r.at(column)) for r in with_commas
-    ):
-        _refuse(with_commas, "a comma that may stand for thousands", "Write the numbers without.")
+    may_be_thousands = all(re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", r.at(column)) for r in with_commas)
+    if (may_be_thousands and sheet.delimiter != ";") or any("." in r.at(column) for r in rows):
+        advice = "Write all decimals in one way, and thousands without any sign."
+        _refuse(with_commas, "a comma that may or may not stand for thousands", advice)
     return [float(row.at(column).replace(",", ".")) for row in rows]
 
 

@@ -16,7 +16,9 @@ from cnnlab.support.errors import InputError, setting
 MOST_BYTES, MOST_COLUMNS = 1 << 30, 20_000
 DELIMITERS = ",;\t| "  # the likeliest first
 SAMPLE = 200  # the rows that are searched for the names of files
-FILE_HEADER = re.compile(r"((image|img|file|photo|picture)s?[ _-]?)*(name|path|id)?s?", re.I)
+FILE_HEADER = re.compile(
+    r"((image|img|file|photo|picture)s?[ _-]?)*(f?name|path|id|index)?s?", re.I
+)
 
 
 class Row(NamedTuple):
@@ -38,12 +40,7 @@ def read(path: Path, finder: Finder, file_column: str | None) -> Sheet:
     text = _text(path)
     # Each delimiter is tried, since tags and decimal commas can outnumber the true one.
     trials = {one: _files_by_column(_sample(text, one), finder) for one in DELIMITERS}
-    delimiter = max(
-        trials,
-        key=lambda one: (
-            (len(trials[one]) > 1, max(trials[one], default=0)) if any(trials[one]) else (False, 0)
-        ),
-    )
+    delimiter = max(trials, key=lambda one: _merit(trials[one]))
     if not any(found := trials[delimiter]):
         raise InputError(
             f"{path}: its first rows name no image in {finder.folder}. If the images are "
@@ -55,8 +52,15 @@ def read(path: Path, finder: Finder, file_column: str | None) -> Sheet:
         raise InputError(f"{path}: is not a whole CSV file: {error}. Check its quotes.") from error
     if max(len(row.cells) for row in rows) > MOST_COLUMNS:
         raise InputError(f"{path}: has more than {MOST_COLUMNS:,} columns.")
-    header, rows = _without_heading(rows, _likeliest(rows, found, finder), finder, file_column)
+    column = _likeliest(rows, found, finder)
+    header, rows = _without_heading(rows, column, finder, file_column)
+    if header and column and all(_is_numbered(row, len(header)) for row in rows):
+        header = ["", *header]  # R's write.table leaves out the cell above its row numbers
     return Sheet(header, rows, delimiter, found)
+
+
+def _is_numbered(row: Row, columns: int) -> bool:
+    return len(row.cells) == 1 + columns and row.cells[0].isdecimal()
 
 
 def _text(path: Path) -> str:
@@ -105,6 +109,11 @@ def _files_by_column(rows: list[Row], finder: Finder) -> list[int]:
     return [sum(bool(finder.find(name)) for name in some) for some in names]
 
 
+def _merit(found: list[int]) -> tuple[bool, int]:
+    """With a wrong delimiter a whole row is one cell, which may still end in a file's name."""
+    return any(found) and len(found) > 1, max(found, default=0)
+
+
 def _likeliest(rows: list[Row], found: list[int], finder: Finder) -> int:
     """Of the columns that name files, one with suffixes, or else the one that names the most."""
     return max(range(len(found)), key=lambda c: (found[c] > 0 and has_suffixes(rows, c), found[c]))
@@ -129,17 +138,22 @@ def _without_heading(
         return file_column in names or any(map(FILE_HEADER.fullmatch, names - later))
 
     def is_sample(row: Row) -> bool:
-        is_number = re.fullmatch(r"[\d.,+-]+", row.at(column))
-        known = is_number or later & set(row.cells)
-        return has_suffixes([row], column) or bool(known and not is_named(row))
+        name, others = row.at(column), row.cells[:column] + row.cells[column + 1 :]
+        # A header may number its columns, as pandas does for those that have no names.
+        is_counting = _counts(row.cells) or (_counts(others) and (len(others) > 2 or not name))
+        is_id = bool(others and re.search(r"\d", name))
+        is_alike = (is_id or later & set(others)) and not (is_named(row) or is_counting)
+        return has_suffixes([row], column) or bool(is_alike)
 
-    if has_suffixes(rows[first : first + 2], column) and rows[0].cells == [
-        str(n) for n in range(len(rows[0].cells))
-    ]:
-        return rows[0].cells, rows[1:]  # what pandas calls columns that have no names
+    if first == 0 and _counts(rows[0].cells) and has_suffixes(rows[1:2], column):
+        first = 1  # its 0 has happened to name a file
     while first and is_sample(rows[first - 1]):
         first -= 1
-    headers = [row for row in rows[:first] if len(row.cells) > max(column, 1)]
-    return (
-        ([row for row in headers if is_named(row)] or headers)[-1].cells if headers else None
-    ), rows[first:]
+    headers = [i for i, row in enumerate(rows[:first]) if len(row.cells) > max(column, 1)]
+    if named := [i for i in headers if is_named(rows[i])]:
+        return rows[named[-1]].cells, rows[named[-1] + 1 :]
+    return rows[headers[-1]].cells if headers else None, rows[first:]
+
+
+def _counts(cells: list[str]) -> bool:
+    return bool(cells) and cells == [str(number) for number in range(len(cells))]

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import numpy as np
+
 from cnnlab.config import Config
 from cnnlab.config.model_section import head_of
 from cnnlab.data.names import Labels
 from cnnlab.data.normalization import Normalization
-from cnnlab.layers import Sigmoid
+from cnnlab.layers import Sigmoid, Softmax
 from cnnlab.layers.base import Layer
 from cnnlab.losses import BinaryCrossEntropy
 from cnnlab.model.core import ModelCore
@@ -16,17 +18,25 @@ from cnnlab.support.log import warn
 from cnnlab.weights import hub, model_file, pytorch
 
 
-def fit_head(config: Config, outputs: int, are_classes: bool) -> None:
+def fit_head(config: Config, outputs: int, values: np.ndarray | None = None) -> None:
     """Gives the config's last dense layer that many outputs, and an end that suits the loss."""
     head, layers = head_of(config.model.layers), config.model.layers
     assert head is not None  # ModelSection.check has seen to that
-    is_binary = isinstance(config.loss, BinaryCrossEntropy)
-    was_for_classes = not are_classes and head.units != outputs and not config.loss.final
-    if layers[-1].kind == "softmax" and (is_binary or was_for_classes):
-        layers[-1:] = [Sigmoid()] * is_binary
+    is_binary, end = isinstance(config.loss, BinaryCrossEntropy), layers[-1].kind
+    if end in ("softmax", "sigmoid") and config.loss.final not in (None, end):
+        layers[-1] = Sigmoid() if is_binary else Softmax()
+    elif not config.loss.final and values is not None and _is_out_of_reach(values, end):
+        del layers[-1]
     if not (is_binary and (head.units, outputs) == (1, 2)):
         head.units = outputs
     config.check()
+
+
+def _is_out_of_reach(values: np.ndarray, end: str) -> bool:
+    """Whether a last layer of that kind could never give these targets."""
+    if end == "softmax" and not np.allclose(values.reshape(len(values), -1).sum(axis=1), 1, 0.01):
+        return True
+    return end in ("softmax", "sigmoid") and (values.min() < 0 or values.max() > 1)
 
 
 def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | None:

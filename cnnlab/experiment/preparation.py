@@ -33,9 +33,9 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Lo
     if config.model.new_head:
         y = dataset.train.y
         if classes is not None:
-            finetuning.fit_head(config, classes, are_classes=True)
+            finetuning.fit_head(config, classes)
         elif y.ndim == 2 or y.dtype.kind == "f":  # an output for each tag or value
-            finetuning.fit_head(config, y[0].size, are_classes=y.dtype.kind != "f")
+            finetuning.fit_head(config, y[0].size, y)
         loop = _loop(config, source)
     core, loop.cluster = loop.core, cluster
     _check_class_count(core, classes)
@@ -86,7 +86,7 @@ def _class_count(config: Config, dataset: Dataset) -> int | None:
     """None where the targets are not labels from 0; if that is a mistake, their check says so."""
     if dataset.classes is not None:
         return len(dataset.classes)
-    if config.data and config.data.targets == "values":
+    if config.data and (config.data.name, config.data.targets) == ("table", "values"):
         return None
     if not config.loss.gives_probabilities and math.prod(config.network.output_shape) == 1:
         return None

@@ -13,8 +13,9 @@ from cnnlab.support.cluster import Cluster, alone
 from cnnlab.support.errors import Error, InputError, Interrupted, OptionError
 from cnnlab.support.log import tell, warn
 from cnnlab.training import run_folder
+from cnnlab.training.history import reason_to_stop
 from cnnlab.training.interruption import Interruption
-from cnnlab.training.run_folder import CONFIG
+from cnnlab.training.run_folder import CONFIG, METRICS
 
 
 class Sweep:
@@ -29,6 +30,7 @@ class Sweep:
             if (text := config.as_yaml()) in first_with:
                 raise InputError(f"{first_with[text]} and {run.name} are the same run. Keep one.")
             first_with[text] = run.name
+            _require_same_length(folder / run.name, config)
 
     def train(self, cluster: Cluster, quiet: bool) -> dict[str, str]:
         """Trains what is left to train. Returns, by name, why each run that failed did so."""
@@ -78,10 +80,13 @@ class Sweep:
         """With just this config. About any other, `fit` decides."""
         folder, config = self.folder / name, self.configs[name]
         result = run_folder.read_result(folder)
-        if result is None or result.get("epochs") != len(run_folder.read_history(folder)):
+        if result is None or result.get("epochs") != len(
+            history := run_folder.read_history(folder)
+        ):
             return False
         is_same = read_file(folder / CONFIG) == run_folder.config_text(config)
-        return is_same and result["epochs"] == config.train.epochs
+        stopped = reason_to_stop(history, config.train.tolerance, config.train.patience)
+        return is_same and (len(history) == config.train.epochs or bool(stopped))
 
     def _wait_for_all(
         self, cluster: Cluster, failures: dict[str, str], signal: int
@@ -96,6 +101,17 @@ class Sweep:
             raise stop
         found = {name: problem for some in each for name, problem in some.items()}
         return {run.name: found[run.name] for run in self.runs if run.name in found}
+
+
+def _require_same_length(folder: Path, config: Config) -> None:
+    """A run that is extended gets only the tail of its schedule, and so would compare unfairly."""
+    if not (config.schedule.needs_length and (folder / METRICS).is_file()):
+        return
+    if (epochs := load_config(folder / CONFIG)[0].train.epochs) != config.train.epochs:
+        raise InputError(
+            f"{folder}: its {config.schedule.kind} schedule spans {epochs} epochs. "
+            "For another length, give the sweep another --output."
+        )
 
 
 def _checked(source: Source, run: Combination) -> Config:

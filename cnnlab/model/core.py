@@ -145,9 +145,12 @@ class ModelCore:
 
     # ---- Checking what users pass. All code below this object takes checked arrays. ----
 
+    def as_inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
+        return as_inputs(x, self.network.input_shape, self.ops.dtype, name)
+
     def checked_inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
         check_outputs(self.network, self.loss)
-        x = as_inputs(x, self.network.input_shape, self.ops.dtype, name)
+        x = self.as_inputs(x, name)
         how = self.preprocessing
         if doubt := scales.check(x, name, how.pixels, how.input_range):
             self.warn_once("scale", doubt)

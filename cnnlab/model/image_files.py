@@ -54,7 +54,7 @@ def predict_files(
         raise InputError(f"the model {problem if segments else f'gives no masks for {option}'}.")
     if len(model.input_shape) != 3:
         raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
-    if predicts_values(model) and (core_of(model).data or {}).get("targets") != "values":
+    if predicts_values(model) and (core_of(model).data or {}).get("name") != "table":
         raise InputError("the model predicts values, not classes. Call model.predict from Python.")
     require_pixels(model)
     images.check_decodable([], model.input_shape)

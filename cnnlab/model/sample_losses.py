@@ -58,7 +58,7 @@ def _answers(model: Model, y: np.ndarray, predictions: np.ndarray) -> Iterator[C
             yield " | ".join(names[target > 0.5]), " | ".join(names[p > 0.5]), ""
         return
     for label, p in zip(labels, by_class(predictions), strict=True):
-        yield names[label], names[p.argmax()], _rounded(p.max())
+        yield names[label], names[p.argmax()], _rounded(p.max()) if loss.gives_probabilities else ""
 
 
 def _rounded(value: float) -> float:

@@ -15,7 +15,7 @@ from cnnlab.report import charts, gallery, pictures, scores
 from cnnlab.report.markup import Html, document, image, name, section, table, tag, tiles
 from cnnlab.report.record import Record
 from cnnlab.report.saving import save_page
-from cnnlab.support.errors import InputError, RunError
+from cnnlab.support.errors import InputError, RunError, under
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.training.history import Row
 from cnnlab.training.run_folder import FIGURES, REPORT, REPORT_TITLE
@@ -41,6 +41,8 @@ def write_model_report(
     core, page = core_of(model), as_path(path)
     if not isinstance(history, Sequence | None) or not all(map(_is_epoch, history or [])):
         raise InputError("history must be what Trainer.fit returned, or None.")
+    with under("classes"):
+        core.network.check_names(core.classes)
     answers = examine(core, core.checked_samples(x, y))
     if not np.isfinite(answers.loss):
         raise RunError(DIVERGED)

@@ -69,8 +69,8 @@ tfoot { font-weight: 600; }
 }
 
 .runs th { white-space: normal; }
-.runs td { font-size: .85rem; }
-.runs td:first-child { min-width: 9rem; white-space: normal; overflow-wrap: anywhere; }
+.runs td { font-size: .85rem; white-space: normal; }
+.runs td:first-child { min-width: 9rem; overflow-wrap: anywhere; }
 
 .confusion { width: auto; }
 .confusion tr { border: 0; }

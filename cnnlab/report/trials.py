@@ -1,6 +1,7 @@
 """What is compared: runs read from their folders, and histories from Python."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from cnnlab.config import HEADER
+from cnnlab.config import HEADER, load_config
 from cnnlab.config.reader import read_content, read_file
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import Error, InputError
 from cnnlab.support.files import as_path
 from cnnlab.training import run_folder
 from cnnlab.training.history import Row, best_epoch
@@ -102,6 +103,8 @@ def _settings(file: Path) -> dict[str, Any]:
         settings = yaml.safe_load(content)
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{file}: is damaged, or was not written by cnnlab ({error}).") from error
+    with suppress(Error):  # an earlier release wrote fewer keys, and the others have their defaults
+        settings = yaml.safe_load(load_config(file)[0].as_yaml())
     return {key: value for key, value in settings.items() if key not in WITHOUT_EFFECT}
 
 

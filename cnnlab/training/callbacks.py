@@ -1,5 +1,6 @@
 """A user's own code, called as training goes on."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -42,7 +43,7 @@ class Callbacks(Listener):
                 raise InputError(
                     f"callbacks: {one.__name__} is a class. Call it: {one.__name__}()."
                 )
-            if not (isinstance(one, Callback) or callable(one)):
+            if not (isinstance(one, Callback) or _takes_two(one)):
                 problem = "is neither a function of (trainer, row) nor a cnnlab.Callback"
                 raise InputError(f"callbacks: {show(one)} {problem}.")
 
@@ -59,3 +60,13 @@ class Callbacks(Listener):
         finally:
             row.update(own)  # schedules, stopping and resuming rely on these
             row.update({k: v.item() for k, v in row.items() if isinstance(v, np.generic)})
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions, such as print, do not say what they take
+        pass
+    return True

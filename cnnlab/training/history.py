@@ -26,6 +26,8 @@ class History(list[Row]):
 
     def __getitem__(self, key: Any) -> Any:
         """An epoch's row by its index, or a column by its name."""
+        if isinstance(key, slice):
+            return History(super().__getitem__(key))
         if not isinstance(key, str):
             return super().__getitem__(key)
         if self and key not in (columns := columns_of(self)):
@@ -89,7 +91,7 @@ def best_epoch(history: list[Row]) -> int | None:
     return min(rows, key=lambda row: row["validation_loss"])["epoch"] if rows else None
 
 
-def reason_to_stop(history: History, tolerance: float | None, patience: int | None) -> str | None:
+def reason_to_stop(history: list[Row], tolerance: float | None, patience: int | None) -> str | None:
     if (
         tolerance
         and len(history) > 1

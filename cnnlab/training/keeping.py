@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from cnnlab.data.dataset import Dataset, Split
 from cnnlab.model.core import ModelCore
 from cnnlab.training.history import Row
 from cnnlab.training.listener import Listener
@@ -14,8 +15,15 @@ class KeepBest(Listener):
 
     def __init__(self, core: ModelCore) -> None:
         self._core, self._lowest = core, math.inf
+        self._samples: dict[str, str] | None = None
         self._best: dict[str, np.ndarray] = {}
         self._last: dict[str, np.ndarray] = {}  # while the model has the best in their place
+
+    def watch(self, validation: Split | None) -> None:
+        """Losses on other samples cannot be compared, so with those it starts again."""
+        samples = validation and Dataset(validation, None).fingerprints()
+        if samples != self._samples:
+            self._samples, self._lowest, self._best = samples, math.inf, {}
 
     def epoch_ends(self, row: Row) -> None:
         if row["validation_loss"] < self._lowest:

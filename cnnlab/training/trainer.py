@@ -73,6 +73,8 @@ class Trainer:
         self._keeper = KeepBest(core_of(model)) if checked("keep_best", Flag, keep_best) else None
         self._progress = checked("progress", Flag | None, progress)
         self._busy = False
+        how = core_of(model).preprocessing
+        self._learns_range = how.input_range is None and how.pixels is None
 
     @property
     def history(self) -> History:
@@ -81,7 +83,7 @@ class Trainer:
 
     @history.setter
     def history(self, rows: History) -> None:
-        self._loop.history = rows
+        self._loop.history = History(rows)
 
     @property
     def steps(self) -> int:
@@ -121,6 +123,7 @@ class Trainer:
             loop.listeners = [*kept, Callbacks(self, callbacks), progress]
             for keeper in kept:
                 keeper.put_last()
+                keeper.watch(held_out)
             try:
                 loop.run(train, epochs, held_out)
             finally:
@@ -139,10 +142,11 @@ class Trainer:
         """
         loop, lr = self._loop, checked("lr", NonNegative | None, lr)
         with self._training():
+            if self._learns_range:  # the first batch may have been a quiet one
+                loop.core.preprocessing.widen_range(loop.core.as_inputs(x))
             batch = loop.core.checked_samples(x, y)
             if getattr(loop.core.loss, "class_weights", None) == "balanced":
                 raise InputError("one batch cannot balance the classes. List the class_weights.")
-            loop.core.preprocessing.learn_range(batch.x)
             if self._keeper:
                 self._keeper.put_last()
             loss = loop.single_step(batch, lr)

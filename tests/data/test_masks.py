@@ -54,6 +54,26 @@ def test_black_and_white_is_two_classes_and_padding_is_neither(form):
     np.testing.assert_array_equal(found[1:5], MASK[::3, ::3] == 1)
 
 
+def test_a_palette_that_only_stores_grey():
+    white = (MASK == 1) * np.uint8(255)
+    pair(Image.fromarray(white).quantize(2))
+    pair(white, "set/images/b.png", "set/masks/b.gif")
+    pair(MASK == 1, "set/images/c.png", "set/masks/c_Mask.PNG")
+    np.testing.assert_array_equal(read().train.y, [MASK[::2, ::3] == 1] * 3)
+    pair(MASK, "set/images/c.png", "set/masks/c_Mask.PNG")
+    with pytest.raises(cnnlab.Error, match=r"Most masks hold only 0 and 255, but .*c_Mask"):
+        read()
+
+
+def test_no_pair_is_left_out_for_its_folders_name():
+    for folder in "train_01", "bus_01":
+        pair(MASK, f"set/images/{folder}/a.png", f"set/masks/{folder}/a.png")
+    assert len(read().train.y) == 2
+    pair(MASK, "set/images/test/a.png", "set/masks/test/a.png")
+    with pytest.raises(cnnlab.Error, match=r"bus_01.* is not in train, val or test"):
+        read()
+
+
 @pytest.mark.parametrize("layout", ["set/{split}/{kind}/a.png", "set/{kind}/{split}/a.png"])
 def test_splits(layout):
     for split in "train", "val", "test":
@@ -96,6 +116,8 @@ def train(**keys):
         ("b.png", np.pad([[7]], [(0, 11), (0, 17)]).astype("u1"), r"b\.png has pixels of value 7"),
         ("b.png", np.eye(3, dtype="u1")[MASK], "is in colour"),
         ("b.jpg", MASK, "is a JPEG"),
+        ("b.webp", MASK, "is a JPEG or the like"),
+        ("b.png", np.dstack([MASK * 0 + 255] * 3 + [MASK]), "only in its transparency"),
         ("c.png", MASK, r"b\.png has no mask.\n.*c\.png has no image"),
     ],
 )
@@ -138,6 +160,7 @@ def test_black_and_white_masks_in_an_npz_file(tmp_path):
     )
     keys = {"model.layers.0.conv.filters": 1, "loss": "binary_cross_entropy", "train.epochs": 40}
     assert cnnlab.fit(config, NETWORK | keys).result["test_mean_iou"] == 1
+    assert cnnlab.load_data("npz", path="tiny.npz", targets="values").train.y.max() == 255
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,9 @@ SAME = {
     "row numbers": ",id,label\n1,001,cat\n2,002,dög\n3,003,cat\n",
     "label first": "label,file\ncat,001.png\ndög,002.png\ncat,003.png",
     "more columns": "file,size,class\n001.png,4,cat\n002.png,1,dög\n003.png,,cat\n",
+    "R": '"file" "label"\n"1" "001.png" "cat"\n"2" "002.png" "dög"\n"3" "003.png" "cat"',
+    "a Series": CLEAN.replace("file,label", ",0"),
+    "another computer's folder": CLEAN.replace("00", "D:\\Bilder\\00"),
     "a row twice": CLEAN + "001.png,cat\n",
     "an empty first column": re.sub(r"(?m)^(?=.)", ",", CLEAN),
 }
@@ -74,6 +77,8 @@ def test_every_form_gives_the_same(capsys, form):
         ("id,tag\n1,a\n2,b\n1,b\n3,a\n", {"tags": ";"}),
         ("id,a,b\n1,1,1\n2,0,1\n3,1,0\n", {}),
         ("id,a,b\n1,TRUE,1.0\n2,FALSE,1.0\n3,TRUE,0.0\n", {}),
+        ("id,tags\n1,\"('a', 'b')\"\n2,\"('b',)\"\n3,{'a'}\n", {"tags": " "}),
+        ("id,a,b\n1,1,Y\n2,-1,WAHR\n3,1,N\n", {}),
         ("id,a,b\n1,x,x\n2,,x\n3,x,\n", {}),
         ("id,b,c,a\n1,1,7,1\n2,1,8,0\n3,0,9,1\n", {"label_column": ["a", "b"]}),
         ("id,b,c,a\n1,1,0,1\n2,1,1,0\n3,0,0,1\n", {"classes": ["a", "b"]}),
@@ -84,6 +89,11 @@ def test_tags(content, keys):
 
 
 def test_numbers():
+    assert read("Bild,0,1,2\n1,1,0,1\n2,0,1,1\n")[1:] == ([[1, 0, 1], [0, 1, 1]], ["0", "1", "2"])
+    assert read("id,label,blurred\n1,0,1\n2,1,1\n")[1:] == ([0, 1], ["0", "1"])
+    assert read("1,a,train\n2,b,train\n3,a,test\n")[0] == [1, 2]
+    with pytest.raises(cnnlab.Error, match="no number as n in rows 2, 3"):
+        read("id,n\n1,10%\n2,20%\n", targets="values")
     assert read("id,n\n1,10\n2,9.0\n3,10\n")[1:] == ([1, 0, 1], ["9", "10"])
     assert read("id,n\n1,10\n2,9\n3,10\n", targets="values")[1:] == ([[10], [9], [10]], None)
     assert read("id;kg\n1;1,5\n2;2\n3;-1,250\n")[1:] == ([[1.5], [2], [-1.25]], None)
@@ -108,6 +118,11 @@ def test_numbers():
         ("id,colour,size\n1,red,big\n2,blue,small\n", "any of the columns colour, size"),
         ("id,label\n1,cat\n2,dog\n3,cat dog\n", "looks like several tags"),
         ("id,label,split\n1,a,train\n2,b,later\n", "not train, val or test in row 3"),
+        ("id,breed\nabc,dingo\n2,pug\n3,boxer\n", "Row 2: there is no image"),
+        ("0bec18,dingo\n2,pug\n3,boxer\n", "Row 1: there is no image"),
+        ("id,label\n1,0\n2,NA\n3,#REF!\n", "no label in rows 3, 4"),
+        ("id,label\n1,\"['a', 'b']\"\n2,['b']\n", "looks like several tags"),
+        ("id;kg\n1;1.200\n2;7,5\n", "thousands"),
         ("file,label\n", "name no image"),
         ("", "name no image"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import statistics
 from pathlib import Path
 
@@ -121,3 +122,20 @@ def test_histories_and_runs_side_by_side(tmp_path):
 def test_what_is_no_run_is_refused(runs):
     with pytest.raises(cnnlab.Error):
         cnnlab.compare(runs)
+
+
+def test_a_decaying_schedule_is_not_extended(sweep):
+    assert sweep("--vary", "seed=0").status == 0
+    outcome = sweep("--vary", "seed=0,1", "--epochs", "5")
+    assert outcome.status == 2 and "spans 3 epochs" in outcome.err and folders() == ["seed=0"]
+
+
+def test_a_run_that_stopped_early_is_done(sweep):
+    words = "--vary", "seed=0", "--set", "train.tolerance=100"
+    assert "is done" not in sweep(*words).err and "is done" in sweep(*words).err
+
+
+def test_an_earlier_releases_run_differs_in_no_key_that_it_lacked():
+    shutil.copytree(Path(__file__).parents[1] / "formats/2", "old")
+    new = cnnlab.fit("old/config.yaml", {"seed": 5}, quiet=True)
+    assert cnnlab.compare(["old", new]).as_dict()["keys"] == ["seed"]

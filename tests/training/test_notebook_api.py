@@ -224,3 +224,27 @@ def test_plateau_lowers_the_rate_and_needs_validation():
     assert one.fit(X, Y, 6, (X, np.roll(Y, 1)))["lr"][-1] < 0.003
     with pytest.raises(cnnlab.Error, match="follows the validation loss"):
         one.fit(X, Y)
+
+
+def test_steps_widen_the_range_that_the_model_knows(capsys):
+    model = cnnlab.Model([{"conv": 2}, "flatten", {"dense": 2}], (1, 8, 1), backend="numpy")
+    trainer, quiet = cnnlab.Trainer(model, "adam"), np.random.default_rng(0).random((2, 1, 8, 1))
+    for x in quiet, 5 * quiet:
+        trainer.step(x, [0, 1])
+    model.predict(5 * quiet)
+    assert capsys.readouterr().err == ""
+
+
+def test_keep_best_starts_again_on_other_validation_samples():
+    model, (x, y) = cnnlab.Model(["flatten", {"dense": 3}], (6, 6, 3), backend="numpy"), tinted(30)
+    trainer, other = cnnlab.Trainer(model, "adam", 5, keep_best=True), (y + 1) % 3
+    trainer.fit(x, y, 20, (x, y))
+    history = trainer.fit(x, other, 2, (x, other))
+    assert model.evaluate(x, other)["loss"] == min(history[-2:]["validation_loss"])
+
+
+def test_a_callback_with_other_arguments_is_refused_at_once():
+    trainer = cnnlab.Trainer(cnnlab.Model([{"dense": 2}], (1,), backend="numpy"), "sgd")
+    with pytest.raises(cnnlab.Error, match=r"\(trainer, row\)"):
+        trainer.fit([0.5], [0], callbacks=[lambda row: None])
+    assert trainer.steps == 0

@@ -5,6 +5,7 @@ For a few images, folding batch norm and transforming the filters take longer th
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 MOST_WEIGHT_BYTES = 1 << 26  # of the layers that are kept. Each takes up to five times its own.
 
@@ -15,8 +16,9 @@ class Prepared:
     """The backend calls `forget` in every op that can change a weight or a running average."""
 
     def __init__(self) -> None:
-        self._asked: dict[Hashable, Hashable] = {}
-        self._kept: dict[Hashable, tuple[int, Any]] = {}
+        # What was kept for a block goes when the block does, as those of `embed` soon will.
+        self._asked: WeakKeyDictionary[Any, Hashable] = WeakKeyDictionary()
+        self._kept: WeakKeyDictionary[Any, tuple[int, Any]] = WeakKeyDictionary()
 
     def get(self, block: Hashable, case: Hashable, size: int, make: Callable[[], Made]) -> Made:
         """It is kept once a block meets the same case twice running, so one call keeps nothing."""

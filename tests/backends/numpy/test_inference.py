@@ -1,5 +1,7 @@
 """One image on many threads, and what inference keeps from call to call."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -58,3 +60,11 @@ def test_filters_are_prepared_once_and_never_outlive_their_weights(monkeypatch, 
     fresh.load_state_dict(model.state_dict())
     np.testing.assert_array_equal(after := model.predict(X[:count]), fresh.predict(X[:count]))
     assert (after != before[0]).any()
+
+
+def test_nothing_is_kept_for_the_blocks_of_one_call():
+    model = Model(LAYERS, X.shape[1:], backend="numpy")
+    for _ in range(3):
+        model.embed(X)
+    gc.collect()
+    assert not model._core.ops.prepared._asked
