@@ -51,7 +51,7 @@ def _are_values(cells: list[str], targets: str | None) -> bool:
     """Even a loss for values can learn classes, so names are always those."""
     if targets == "values":  # 10% or $5 is then meant as a number, and is to be named
         return 2 * sum(bool(re.match(r"\W*\d", cell)) for cell in cells) > len(cells)
-    numbers = [cell for cell in cells if NUMBER.fullmatch(cell)]
+    numbers = [cell for cell in map(_ungrouped, cells) if NUMBER.fullmatch(cell)]
     return targets is None and 2 * len(numbers) > len(cells) and any(map(_is_fraction, numbers))
 
 
@@ -69,6 +69,12 @@ def _refuse(rows: Iterable[Row], problem: str, advice: str = "Mend or remove the
 def _refuse_surplus(rows: list[Row], chosen: Chosen) -> None:
     advice = "Put quotes around a cell that holds the delimiter, or give the column a name."
     _refuse((r for r in rows if len(r.cells) > len(chosen.names)), "a cell too many", advice)
+
+
+def _ungrouped(cell: str) -> str:
+    """Without the signs between thousands, if a decimal sign shows that they are that."""
+    found = re.fullmatch(r"[+-]?\d{1,3}([.,'\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+", cell)
+    return cell.replace(found[1], "") if found else cell
 
 
 def _is_fraction(number: str) -> bool:
@@ -135,14 +141,15 @@ def _ticks(rows: list[Row], chosen: Chosen) -> Targets:
 
 
 def _values(sheet: Sheet, chosen: Chosen, column: int) -> list[float]:
-    rows, name = sheet.rows, chosen.names[column]
-    _refuse((row for row in rows if not NUMBER.fullmatch(row.at(column))), f"no number as {name}")
-    with_commas = [row for row in rows if "," in row.at(column)]
-    may_be_thousands = all(re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", r.at(column)) for r in with_commas)
-    if (may_be_thousands and sheet.delimiter != ";") or any("." in r.at(column) for r in rows):
+    name = chosen.names[column]
+    rows = [Row(row.number, [_ungrouped(row.at(column))]) for row in sheet.rows]
+    _refuse((row for row in rows if not NUMBER.fullmatch(row.at(0))), f"no number as {name}")
+    with_commas = [row for row in rows if "," in row.at(0)]
+    may_be_thousands = all(re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", r.at(0)) for r in with_commas)
+    if (may_be_thousands and sheet.delimiter != ";") or any("." in r.at(0) for r in rows):
         advice = "Write all decimals in one way, and thousands without any sign."
         _refuse(with_commas, "a comma that may or may not stand for thousands", advice)
-    return [float(row.at(column).replace(",", ".")) for row in rows]
+    return [float(row.at(0).replace(",", ".")) for row in rows]
 
 
 def _twins(classes: list[str]) -> list[str]:

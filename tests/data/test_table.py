@@ -97,6 +97,8 @@ def test_numbers():
     assert read("id,n\n1,10\n2,9.0\n3,10\n")[1:] == ([1, 0, 1], ["9", "10"])
     assert read("id,n\n1,10\n2,9\n3,10\n", targets="values")[1:] == ([[10], [9], [10]], None)
     assert read("id;kg\n1;1,5\n2;2\n3;-1,250\n")[1:] == ([[1.5], [2], [-1.25]], None)
+    for cell in "1,233.5", "1.233,5", "1\xa0233,5", "1'233.5":
+        assert read(f"id;kg\n1;{cell}\n2;2\n")[1] == [[1233.5], [2]]
     assert read("id,x,y\n1,1,2\n2,3,4\n", label_column=["y", "x"])[1] == [[2, 1], [4, 3]]
 
 
