@@ -6,8 +6,9 @@ python -m scripts.benchmarks.cpu [PART]... [--only NETWORK]...
 import os
 
 # Some machines force an old BLAS kernel. OpenBLAS reads these as NumPy loads it.
-for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-    os.environ.pop(_name, None)
+if __name__ == "__main__":  # a program that imports this must keep the same kernel as its children
+    for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(_name, None)
 
 import argparse
 import multiprocessing

@@ -277,4 +277,4 @@ def test_the_ranks_share_out_a_sweeps_runs(mpiexec, tmp_path):
     done = subprocess.run(words, env=one_thread, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0 and done.stdout.count("(2 runs)") == 1
     assert "run 1 of 2 on rank 0" in done.stderr and "run 2 of 2 on rank 1" in done.stderr
-    assert_alike("out/seed=1", cnnlab.fit("tiny.yaml", {"seed": 1}, quiet=True).folder, 1e-4)
+    assert_alike("out/seed=1", cnnlab.fit("tiny.yaml", {"seed": 1}, quiet=True).folder, 0)

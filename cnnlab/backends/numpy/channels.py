@@ -36,7 +36,9 @@ def in_runs(x: np.ndarray) -> np.ndarray:
 
 
 def along(rows: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """values (C,), repeated for each pixel of a row."""
+    """values (C,), repeated for each pixel of a row, unless they already are."""
+    if len(values) == rows.shape[1] and values.dtype == rows.dtype:
+        return values
     repeated = np.empty(rows.shape[1], rows.dtype)
     repeated.reshape(-1, len(values))[...] = values
     return repeated

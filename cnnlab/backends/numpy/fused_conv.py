@@ -88,8 +88,8 @@ class FusedConv(Fused):
         return w, b, scale, convolution
 
     def _for_one(self) -> single_image.SingleImage:
-        is_light = self.affine.w[0].size < np.prod(self.geometry.output)
-        return single_image.SingleImage(self.block, self.geometry, *self._folded(is_light))
+        w, b, _ = self._folded(into_filters=True)
+        return single_image.SingleImage(self.block, self.geometry, w, b)
 
     def _folded(self, into_filters: bool) -> tuple[np.ndarray, Any, Any]:
         """The filters, the bias, and a factor for the outputs if the filters do not have it."""

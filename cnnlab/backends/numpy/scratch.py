@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 SMALL = 1 << 16  # bytes; malloc recycles these well by itself
-LARGE = 1 << 22
+LARGE = 1 << 19
 FEW = 1 << 26  # idle bytes in all
 MOST_WASTE = 2
 CACHE_LINE = 64

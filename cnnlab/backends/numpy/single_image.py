@@ -7,14 +7,15 @@ have to read all the weights. There the threads share out those.
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from cnnlab.backends.block import ResidualBlock
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import conv, scratch
-from cnnlab.backends.numpy.channels import in_each_channel
+from cnnlab.backends.numpy import conv, few_pixels, scratch
+from cnnlab.backends.numpy.channels import along, long_rows
+from cnnlab.backends.numpy.im2col import Im2col
 from cnnlab.backends.numpy.tail import Ending, Tail
 from cnnlab.backends.numpy.threads import each_chunk, thread_count
 from cnnlab.backends.numpy.winograd import Winograd
@@ -26,29 +27,32 @@ LEAST_PIXELS = 300  # in a band
 class Band(NamedTuple):
     read: slice  # the rows of x
     written: slice  # and of y
-    convolution: conv.Convolution
+    convolution: conv.Convolution | few_pixels.FewPixels
+    biases: np.ndarray | None  # repeated along a row
     shape: tuple[int, ...]  # of its output
     block: Ending
 
 
 class SingleImage:
-    """z = scale · (x convolved with w) + b, and then the rest of the block."""
+    """z = (x convolved with w) + b, and then the rest of the block."""
 
-    def __init__(self, block: Ending, g: Geometry, w: np.ndarray, b: Any, scale: Any) -> None:
-        self.scale = scale
+    def __init__(self, block: Ending, g: Geometry, w: np.ndarray, b: np.ndarray | None) -> None:
         pool = None if isinstance(block, ResidualBlock) else block.pool
-        self.b, self.shape, self.bands = b, (1, *(pool or g).output, len(w)), list[Band]()
+        self.shape, self.bands = (1, *(pool or g).output, len(w)), list[Band]()
         for written in _cut(g, pool, w.size):
             rows, own_block = written, block
             if pool and not isinstance(block, ResidualBlock):
                 rows, own_pool = _narrowed(pool, written)
                 own_block = replace(block, pool=own_pool)
             read, own = _narrowed(g, rows)
-            (convolution := conv.choose(w, own, 1)).prepare(backward=False)
+            convolution = _prepared(w, own)
             first = self.bands[0].convolution if self.bands else None
             if isinstance(convolution, Winograd) and isinstance(first, Winograd):
                 convolution.U = first.U  # one copy is enough
-            self.bands.append(Band(read, written, convolution, (1, *own.output, len(w)), own_block))
+            y = np.empty((1, written.stop - written.start, *self.shape[2:]), w.dtype)
+            biases = None if b is None else along(long_rows(y), b)
+            shape = (1, *own.output, len(w))
+            self.bands.append(Band(read, written, convolution, biases, shape, own_block))
 
     def forward(self, x: np.ndarray, shortcut: np.ndarray | None) -> np.ndarray:
         y, image = scratch.empty(self.shape, x.dtype), slice(1)
@@ -56,10 +60,9 @@ class SingleImage:
         def work(one: slice) -> None:
             band = self.bands[one.start]
             side = None if shortcut is None else shortcut[:, band.written]
-            tail = Tail(band.block, band.shape, x.dtype, self.b, False, side, y[:, band.written])
+            rows = y[:, band.written]
+            tail = Tail(band.block, band.shape, x.dtype, band.biases, False, side, rows)
             band.convolution.forward(x[:, band.read], z := tail.room_for_z(image))
-            if self.scale is not None:
-                in_each_channel(np.multiply, z, self.scale, out=z)
             tail.forward(z, image)
 
         each_chunk(work, len(self.bands), 1)
@@ -69,6 +72,14 @@ class SingleImage:
 def takes(g: Geometry) -> bool:
     """Unless some windows see only padding, as a band of those would have no rows to read."""
     return g.padding[0] < g.reach[0]
+
+
+def _prepared(w: np.ndarray, g: Geometry) -> conv.Convolution | few_pixels.FewPixels:
+    convolution = conv.choose(w, g, 1)
+    if isinstance(convolution, Im2col) and few_pixels.wins(w, g):
+        return few_pixels.FewPixels(w, g)
+    convolution.prepare(backward=False)
+    return convolution
 
 
 def _cut(g: Geometry, pool: Geometry | None, weights: int) -> list[slice]:

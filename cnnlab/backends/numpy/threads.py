@@ -10,20 +10,19 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 
-from cnnlab.backends.numpy import blas, scratch
+from cnnlab.backends.numpy import blas, scratch, workers
 from cnnlab.support import machine
 
 CHUNK_VALUES = 1 << 19
 """A few arrays of this many values fit in the cache together. With smaller chunks, NumPy's calls
 are so short that the threads spend their time handing the GIL to each other."""
 
-FINEST = 8  # to keep many threads busy, a chunk is cut into at most this many pieces
+FINEST = 10  # to keep many threads busy, a chunk is cut into at most this many pieces
 UNSPLIT = 1 << 62  # a size of chunk for work that must stay whole
 
 
@@ -144,29 +143,18 @@ def _run(work: Callable[[int, slice], object], chunks: list[slice]) -> None:
 
     if threads == 1 or len(chunks) <= 1:
         return work_through()
-    pool = _pool(threads - 1, os.getpid())
-    helpers = [pool.submit(_quietly, work_through) for _ in range(min(threads, len(chunks)) - 1)]
+    offers = workers.offer(work_through, min(threads, len(chunks)) - 1, of=threads - 1)
     _this_thread.threads = 1
     try:
         work_through()
     finally:
         _this_thread.threads = threads
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)
-    for helper in started:
-        helper.result()  # raises what it raised
+        for offer in offers:
+            offer.withdraw()
+    for offer in offers:
+        if offer.error:
+            raise offer.error
     return None
-
-
-def _quietly(work: Callable[[], None]) -> None:
-    with np.errstate(all="ignore"), blas.one_openmp_thread():
-        work()
-
-
-@cache
-def _pool(size: int, process: int) -> ThreadPoolExecutor:
-    """One pool for each `process`, because threads do not survive a fork."""
-    return ThreadPoolExecutor(size, thread_name_prefix="cnnlab")
 
 
 @cache

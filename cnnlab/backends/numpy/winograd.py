@@ -24,10 +24,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import blas, scratch
+from cnnlab.backends.numpy import blas, panels, scratch
 from cnnlab.backends.numpy.im2col import LEAST_PRODUCTS
 from cnnlab.backends.numpy.threads import UNSPLIT, each_share, per_chunk, thread_count
-from cnnlab.backends.numpy.tile_transforms import Axis, Gathered, Transform
+from cnnlab.backends.numpy.tile_transforms import Axis, Gathered, Transform, in_blocks
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -115,8 +115,13 @@ class Winograd:
 
     def arrange_filters(self, GG: np.ndarray, backward: bool) -> None:
         filters, _, _, channels = self.w.shape
+        taps = self.w.reshape(filters, 9, channels)
+        matrices = taps.transpose(1, 0, 2) if backward else taps.transpose(1, 2, 0)
+        if panels.fit(*matrices.shape[1:]):
+            self.U = each_panel(GG, panels.of(matrices))
+            return
         U = scratch.empty((filters, len(GG), channels), self.w.dtype)
-        each_filter(GG, self.w.reshape(filters, 9, channels), U)
+        each_filter(GG, taps, U)
         self.U = U.transpose(1, 0, 2) if backward else U.transpose(1, 2, 0)
         if self.narrow:
             self.U = self.U.copy()  # BLAS is quicker on small matrices that are not transposed
@@ -172,11 +177,32 @@ def transforms(
 
 
 def products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """a[point] · b[point] for each point: most of the arithmetic."""
-    out = scratch.empty((len(a), a.shape[1], b.shape[2]), a.dtype)
-    least = max(LEAST_PRODUCTS // (out[0].size * a.shape[2]), 1)
-    each_share(lambda some: np.matmul(a[some], b[some], out=out[some]), len(a), least, each=6)
+    """a[point] · b[point] for each point: most of the arithmetic. b may be in panels."""
+    in_panels = b.ndim == 4
+    out = scratch.empty((*a.shape[:2], b.shape[-1] * (len(b) if in_panels else 1)), a.dtype)
+
+    def work(some: slice) -> None:
+        if in_panels:
+            panels.multiply(a[some], b[:, some], out[some])
+        else:
+            np.matmul(a[some], b[some], out=out[some])
+
+    each_share(work, len(a), max(LEAST_PRODUCTS // (out[0].size * a.shape[2]), 1), each=6)
     return out
+
+
+def each_panel(matrix: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    """(panels, 9, C, 64) → (panels, points, C, 64), by that matrix (points × 9)."""
+    U = scratch.empty((len(taps), len(matrix), *taps.shape[2:]), taps.dtype)
+
+    def work(some: slice) -> None:
+        gathered = scratch.empty_like(taps[0])
+        for panel, points in zip(taps[some], U[some], strict=True):
+            gathered[...] = panel
+            np.matmul(matrix, in_blocks(gathered, 9), out=in_blocks(points, len(matrix)))
+
+    each_share(work, len(taps), per_chunk(4 * taps[0].size), each=4)
+    return U
 
 
 def each_filter(matrix: np.ndarray, filters: np.ndarray, out: np.ndarray) -> None:

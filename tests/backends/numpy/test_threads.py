@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from cnnlab import Model, Trainer
-from cnnlab.backends.numpy import blas, scratch, threads
+from cnnlab.backends.numpy import blas, scratch, threads, workers
 from tests.running import assert_same_bits
 
 
@@ -25,9 +25,9 @@ def trained(_=None):
     return model.state_dict()
 
 
-@given(count=st.integers(1, 200), size=st.integers(1, 50), workers=st.integers(1, 16))
-def test_chunks_cover_everything_once(count, size, workers):
-    with threads.working(workers):
+@given(count=st.integers(1, 200), size=st.integers(1, 50), cores=st.integers(1, 16))
+def test_chunks_cover_everything_once(count, size, cores):
+    with threads.working(cores):
         visits = threads.sum_chunks(lambda some: np.eye(count)[some].sum(axis=0), count, size)
     assert (visits == 1).all()
 
@@ -56,6 +56,14 @@ def test_a_sum_keeps_its_order_whichever_chunk_finishes_first():
 
     with threads.working(2):
         assert threads.sum_chunks(work, 4, 1) == 1  # in float32, 1e8 + 1 is 1e8
+
+
+def test_a_helper_that_comes_too_late_does_nothing():
+    done = []
+    (offer := workers.Offer(lambda: done.append(1))).take()
+    offer.withdraw()
+    offer.take()
+    assert done == [1]
 
 
 def test_an_error_on_another_thread_reaches_the_caller():
@@ -95,7 +103,8 @@ def test_scratch_memory_is_reused_only_once_every_view_has_gone(monkeypatch):
 
 
 @pytest.mark.parametrize("network", ["cnn4", "vgg16"])
-def test_most_of_a_step_of_32_comes_in_16_pieces(monkeypatch, network):
+@pytest.mark.parametrize("small_kernel", [False, True])
+def test_most_of_a_step_of_32_comes_in_16_pieces(monkeypatch, network, small_kernel):
     """By the arithmetic: each matrix product counts under the pieces of the work around it."""
     pieces, work_in, matmul, run = [], Counter(), np.matmul, threads._run
 
@@ -112,6 +121,7 @@ def test_most_of_a_step_of_32_comes_in_16_pieces(monkeypatch, network):
         pieces.pop()
 
     monkeypatch.setenv("CNNLAB_THREADS", "16")
+    monkeypatch.setattr(blas, "has_small_kernel", lambda: small_kernel)
     model = Model.from_config(network, {"backend": "numpy"})
     monkeypatch.setattr(threads, "_run", one_by_one)
     monkeypatch.setattr(np, "matmul", counted)
