@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-MOST_WEIGHT_BYTES = 1 << 26  # of the layers that are kept. Each takes up to five times its own.
+MOST_WEIGHT_BYTES = 1 << 28  # of the layers that are kept. Each takes up to five times its own.
 
 Made = TypeVar("Made")
 

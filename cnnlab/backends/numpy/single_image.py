@@ -16,6 +16,7 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import conv, few_pixels, scratch
 from cnnlab.backends.numpy.channels import along, long_rows
 from cnnlab.backends.numpy.im2col import Im2col
+from cnnlab.backends.numpy.pointwise import Pointwise
 from cnnlab.backends.numpy.tail import Ending, Tail
 from cnnlab.backends.numpy.threads import each_chunk, thread_count
 from cnnlab.backends.numpy.winograd import Winograd
@@ -76,7 +77,7 @@ def takes(g: Geometry) -> bool:
 
 def _prepared(w: np.ndarray, g: Geometry) -> conv.Convolution | few_pixels.FewPixels:
     convolution = conv.choose(w, g, 1)
-    if isinstance(convolution, Im2col) and few_pixels.wins(w, g):
+    if isinstance(convolution, Im2col | Pointwise) and few_pixels.wins(w, g):
         return few_pixels.FewPixels(w, g)
     convolution.prepare(backward=False)
     return convolution
