@@ -1,6 +1,7 @@
 """Where a window goes as it slides over a map. Convolution and pooling share this."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 Pair = tuple[int, int]
 """(height, width)"""
@@ -30,7 +31,7 @@ class Geometry:
         """The height and width of the input that one window spans."""
         return _reach(self.kernel, self.dilation)
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         """Whether every field with a default has that value: no dilation, and one group.
 

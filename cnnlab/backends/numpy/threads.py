@@ -111,8 +111,8 @@ def per_chunk(values_each: int) -> int:
 
 
 def _is_small(count: int, size: int) -> bool:
-    threads = _this_thread.threads
-    return count < size if threads <= 2 else count * min(threads, FINEST) < 2 * size
+    """Less than a quarter of a chunk is not worth waking a thread for."""
+    return count < size if _this_thread.threads == 1 else 4 * count < size
 
 
 def _chunks(count: int, size: int) -> list[slice]:
