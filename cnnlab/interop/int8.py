@@ -1,6 +1,6 @@
 """An ONNX file with 8-bit weights, a quarter of the size, made by ONNX Runtime's quantiser.
 
-Each filter's weights become whole numbers from 0 to 255, with a scale and an offset. The
+Each filter's weights become whole numbers from −64 to 64, with a float to scale them by. The
 maps that enter those layers need such scales too, which are found by running some training images.
 
 A map gets one scale for all its channels. In a MobileNet their ranges differ so much that rounding
@@ -89,7 +89,9 @@ def quantize(content: bytes, model: Model, x: np.ndarray) -> bytes:
                 op_types_to_quantize=["Conv", "Gemm"],
                 per_channel=True,
                 activation_type=tools.QuantType.QUInt8,
-                weight_type=tools.QuantType.QUInt8,  # with signed ones, AVX2's sums overflow
+                # With unsigned weights, it loses the bias of a filter whose weights are all tiny.
+                weight_type=tools.QuantType.QInt8,
+                reduce_range=True,  # AVX2 adds two products in 16 bits, which ±127 would overflow
                 nodes_to_exclude=_delicate(onnx.load(folded).graph),
                 extra_options={"OpTypesToExcludeOutputQuantization": ["Conv", "Gemm"]},
             )

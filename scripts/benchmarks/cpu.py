@@ -107,7 +107,7 @@ def epochs(samples: int):
     """Whole epochs of cnn4 through the Trainer: shuffled, normalised, flipped and scored."""
     config, workload = load_config("cnn4")[0], Workload("cnn4", samples)
     model = workload.model()
-    options = {"schedule": config.schedule, "augment": config.data.augment}
+    options = {"schedule": config.schedule, "augment": config.data.augment, "total_epochs": 1000}
     yield partial(cnnlab.Trainer(model, workload.optimizer(), **options).fit, *workload.data(model))
 
 

@@ -89,6 +89,7 @@ def _serve(contestant: Contestant, pipe) -> None:
     before = _peak_bytes()
     with contestant.prepare() as call:
         call()  # the first call plans and allocates
+        call()  # and the second prepares the filters that inference keeps
         pipe.send("ready")
         while pipe.recv():
             calls, began = 0, time.perf_counter()
