@@ -204,10 +204,11 @@ def test_an_unfit_data_folder_is_explained(load, tmp_path, monkeypatch, place, m
 def test_decoding_holds_only_a_few_images_at_once(photos, monkeypatch):
     monkeypatch.setenv("CNNLAB_THREADS", "2")
     path, shape = photos(*(f"a/{number}.png" for number in range(250))), (128, 128, 3)
+    folder.load(path, (4, 4, 3))  # what this imports is no image
     tracemalloc.start()
     try:
         x = folder.load(path, shape).train.x
-        assert tracemalloc.get_traced_memory()[1] < np.prod(x.shape) / 3
+        assert tracemalloc.get_traced_memory()[1] < np.prod(x.shape) / 4
     finally:
         tracemalloc.stop()
     assert sorted(x[:][:, 0, 0, 0]) == list(range(250))
