@@ -69,15 +69,15 @@ def rows_per_sum(rows: np.ndarray) -> int:
 
 
 def column_sums(rows: np.ndarray) -> np.ndarray:
-    """As a matrix-vector product, which is several times faster than sum(axis=0)."""
-    return np.ones(len(rows), rows.dtype) @ rows
+    """(…, rows, columns) → (…, columns), as a product, which is several times faster than sum."""
+    return np.ones(rows.shape[-2], rows.dtype) @ rows
 
 
 def map_sums(x: np.ndarray) -> np.ndarray:
     """(N, H, W, C) → (N, C). Down and then across, so that no sum is long enough to lose digits."""
     count, height, width, channels = x.shape
-    columns = np.ones(height, x.dtype) @ x.reshape(count, height, -1)
-    return np.ones(width, x.dtype) @ columns.reshape(count, width, channels)
+    columns = column_sums(x.reshape(count, height, -1))
+    return column_sums(columns.reshape(count, width, channels))
 
 
 def by_channel(sums: np.ndarray, channels: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import panels, scratch
-from cnnlab.backends.numpy.channels import largest_divisor
+from cnnlab.backends.numpy.channels import column_sums, largest_divisor
 from cnnlab.backends.numpy.im2col import SMALL_MATRIX, SMALL_PRODUCT, window_matrix
 from cnnlab.backends.numpy.threads import each_share
 
@@ -44,7 +44,7 @@ class FewPixels:
         def work(some: slice) -> None:
             terms = scratch.empty((some.stop - some.start, slabs, len(windows), width), x.dtype)
             np.matmul(windows.swapaxes(0, 1), self.panels[some], out=terms)
-            sums = np.ones(slabs, x.dtype) @ terms.reshape(len(terms), slabs, -1)
+            sums = column_sums(terms.reshape(len(terms), slabs, -1))
             by_panel[some] = sums.reshape(len(terms), -1, width)
 
         each_share(work, count, 1)
