@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 import numpy as np
 
 from cnnlab.backends.base import Backend
-from cnnlab.backends.types import IGNORED, Array, Clock, LossKind, Shape
+from cnnlab.backends.types import IGNORED, Array, Clock, LossKind, LossOptions, Shape, Tally
 from cnnlab.support.errors import InputError
 from cnnlab.support.kinds import Naming
 from cnnlab.support.options import Choice, NonNegative, Share, rule
@@ -195,23 +195,23 @@ class LossMeter:
     def add(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
         """Scores a batch, and returns ∂L/∂z with each sample counted at `weight`."""
         self.samples += z.shape[0]
+        tally = Tally(self.totals, clock, self.loss_scale)
         add = self._add_built_in if self.loss.built_in else self._add_own
-        return add(z, targets, weight, clock).reshape(z.shape)
+        return add(z, targets, weight, tally).reshape(z.shape)
 
-    def _add_built_in(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
-        kind, averaged = cast(LossKind, self.loss.kind), self.loss.reduction == "mean"
-        rest = self.totals, clock, self.smoothing, self.class_weights, self.loss_scale
+    def _add_built_in(self, z: Array, targets: Array, weight: float, tally: Tally) -> Array:
+        options = LossOptions(cast(LossKind, self.loss.kind), self.smoothing, self.class_weights)
+        averaged = self.loss.reduction == "mean"
         if not self.by_pixel:
-            return self.ops.loss(kind, z.reshape(z.shape[0], -1), targets, weight, *rest)
+            return self.ops.loss(options, z.reshape(z.shape[0], -1), targets, weight, tally)
         if targets.ndim == 3:  # a batch's mean over its pixels counts once for each of its samples
             weight *= z.shape[0] if averaged else 1
-            return self.ops.pixel_loss(kind, z, targets, weight, averaged, *rest)
-        z, targets = (values.reshape(-1, z.shape[-1]) for values in (z, targets))
-        return self.ops.loss(
-            kind, z, targets, weight / (self.pixels_each if averaged else 1), *rest
-        )
+            return self.ops.pixel_loss(options, z, targets, weight, averaged, tally)
+        pixels = z.reshape(-1, z.shape[-1])
+        weight /= self.pixels_each if averaged else 1
+        return self.ops.loss(options, pixels, targets.reshape(-1, z.shape[-1]), weight, tally)
 
-    def _add_own(self, z: Array, targets: Array, weight: float, clock: Clock) -> Array:
+    def _add_own(self, z: Array, targets: Array, weight: float, tally: Tally) -> Array:
         """The user's methods get, and give back, arrays of `xp`. The backend does the rest."""
         ops, loss, rows = self.ops, self.loss, z.reshape(z.shape[0], -1)
         if (placeholder := ops.placeholder(z.shape)) is not None:
@@ -223,8 +223,7 @@ class LossMeter:
             _require_shape(losses, z.shape[:1], f"{loss.kind}: forward", "a loss for each sample")
             gradient = loss.backward(output, target, ops.xp)
             _require_shape(gradient, z.shape, f"{loss.kind}: backward", "a value for each output")
-            given = losses, gradient.reshape(rows.shape)
-            return ops.own_loss(*given, rows, targets, weight, self.totals, clock, self.loss_scale)
+            return ops.own_loss(losses, gradient.reshape(rows.shape), rows, targets, weight, tally)
 
     def download(self) -> list[float]:
         """The sum of the losses, the right answers, and the first step with no finite loss or 0.

@@ -50,6 +50,22 @@ Replay = Callable[[Hashable, Callable[[], None]], None]
 """replay(key, work) has the effect of work() on the backend's arrays."""
 
 
+class LossOptions(NamedTuple):
+    """Which formula a loss has. They stand with the op `loss`."""
+
+    kind: LossKind
+    smoothing: float = 0.0
+    class_weights: Array | None = None  # c, with a weight for each output
+
+
+class Tally(NamedTuple):
+    """Where a loss keeps its score from batch to batch, and what it reads of the run's state."""
+
+    totals: Array  # float64, which each batch adds to
+    clock: Clock  # for the step at which a loss is not finite
+    loss_scale: Array | None = None  # from `new_loss_scale`
+
+
 class Segment(NamedTuple):
     """A stretch of the flat parameter buffer that shares a learning rate and a weight decay."""
 

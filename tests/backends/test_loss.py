@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.types import Tick
+from cnnlab.backends.types import LossOptions, Tally, Tick
 from tests import oracle
 from tests.backends.bench import differentiate, shape_name
 
@@ -19,8 +19,8 @@ def run_loss(bench, kind, outputs, targets, totals=None, step=1, **options):
     if "class_weights" in options:
         options["class_weights"] = bench.input(options["class_weights"])
     outputs, targets = bench.input(outputs), bench.input(targets)
-    clock = backend.clock(Tick(step=step))
-    gradient = backend.loss(kind, outputs, targets, SCALE, totals, clock, **options)
+    tally = Tally(totals, backend.clock(Tick(step=step)))
+    gradient = backend.loss(LossOptions(kind, **options), outputs, targets, SCALE, tally)
     return gradient, backend.download(totals)
 
 
@@ -106,7 +106,7 @@ def test_a_users_own_loss_is_scaled_and_recorded(backend, bench, form, shape):
     totals, clock = backend.zeros((3,), np.float64), backend.clock(Tick())
     given = backend.xp.asarray(losses), backend.xp.asarray(np.asfortranarray(gradient))
     arrays = bench.input(outputs), bench.input(targets)
-    bench.check(backend.own_loss(*given, *arrays, SCALE, totals, clock), SCALE * gradient)
+    bench.check(backend.own_loss(*given, *arrays, SCALE, Tally(totals, clock)), SCALE * gradient)
     expected = [losses.sum(), right_answers("quadratic", outputs, targets), 0]
     assert backend.download(totals) == pytest.approx(expected, rel=bench.tolerance)
 

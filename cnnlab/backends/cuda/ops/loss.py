@@ -14,7 +14,7 @@ from cnnlab.backends.cuda.runtime.grids import (
     per_value,
     team_for,
 )
-from cnnlab.backends.types import LossKind
+from cnnlab.backends.types import LossOptions, Tally
 
 ONE_BLOCK_OUTPUTS = 1 << 14
 """Up to 16 outputs a thread. Beyond that, using the whole GPU is worth a second launch."""
@@ -22,32 +22,23 @@ ONE_BLOCK_OUTPUTS = 1 << 14
 
 def loss(
     gpu: Gpu,
-    kind: LossKind,
+    options: LossOptions,
     outputs: DeviceArray,
     targets: DeviceArray,
     scale: float,
-    totals: DeviceArray,
-    clock: DeviceArray,
-    smoothing: float = 0.0,
-    class_weights: DeviceArray | None = None,
-    loss_scale: DeviceArray | None = None,
+    tally: Tally,
 ) -> DeviceArray:
-    formula = (kind, class_weights, smoothing)
-    return _score(gpu, "loss.loss", formula, outputs, targets, scale, totals, clock, loss_scale)
+    return _score(gpu, "loss.loss", _formula(options), outputs, targets, scale, tally)
 
 
 def pixel_loss(
     gpu: Gpu,
-    kind: LossKind,
+    options: LossOptions,
     outputs: DeviceArray,
     masks: DeviceArray,
     scale: float,
     averaged: bool,
-    totals: DeviceArray,
-    clock: DeviceArray,
-    smoothing: float = 0.0,
-    class_weights: DeviceArray | None = None,
-    loss_scale: DeviceArray | None = None,
+    tally: Tally,
 ) -> DeviceArray:
     pixels, classes = masks.size, outputs.shape[-1]
     counts = gpu.empty((min(ceil_div(pixels, 16 * BLOCK), 64),), np.float64)
@@ -56,10 +47,10 @@ def pixel_loss(
     # Each thread takes several classes and several pixels, so that its sums are worth their cost.
     grid = per_row(ceil_div(pixels, 8), team_for(ceil_div(classes, 8)))
     gradient, scores = gpu.empty_real(outputs.shape), gpu.empty((grid.blocks[0], 2), np.float64)
-    arrays = outputs, masks, gradient, scores, totals, counts
-    numbers = len(counts), loss_scale, scale, averaged, pixels, classes
-    gpu.launch("loss.pixel_loss", grid, kind, class_weights, smoothing, *arrays, *numbers)
-    gpu.launch("loss.add_to_totals", per_value(BLOCK), scores, totals, clock, len(scores))
+    arrays = outputs, masks, gradient, scores, tally.totals, counts
+    numbers = len(counts), tally.loss_scale, scale, averaged, pixels, classes
+    gpu.launch("loss.pixel_loss", grid, *_formula(options), *arrays, *numbers)
+    _add_to_totals(gpu, scores, tally)
     return gradient
 
 
@@ -70,12 +61,10 @@ def own_loss(
     outputs: DeviceArray,
     targets: DeviceArray,
     scale: float,
-    totals: DeviceArray,
-    clock: DeviceArray,
-    loss_scale: DeviceArray | None = None,
+    tally: Tally,
 ) -> DeviceArray:
     given = (as_floats(gpu, losses), as_floats(gpu, gradient))
-    return _score(gpu, "loss.own_loss", given, outputs, targets, scale, totals, clock, loss_scale)
+    return _score(gpu, "loss.own_loss", given, outputs, targets, scale, tally)
 
 
 def as_floats(gpu: Gpu, values: Any) -> DeviceArray:
@@ -92,6 +81,16 @@ def target_values(gpu: Gpu, targets: DeviceArray, classes: int) -> DeviceArray:
     return values
 
 
+def _formula(options: LossOptions) -> tuple[Any, ...]:
+    """The first arguments of the kernels that compute a built-in loss."""
+    return options.kind, options.class_weights, options.smoothing
+
+
+def _add_to_totals(gpu: Gpu, scores: DeviceArray, tally: Tally) -> None:
+    grid = per_value(BLOCK)
+    gpu.launch("loss.add_to_totals", grid, scores, tally.totals, tally.clock, len(scores))
+
+
 def _score(
     gpu: Gpu,
     kernel: str,
@@ -99,9 +98,7 @@ def _score(
     outputs: DeviceArray,
     targets: DeviceArray,
     scale: float,
-    totals: DeviceArray,
-    clock: DeviceArray,
-    loss_scale: DeviceArray | None,
+    tally: Tally,
 ) -> DeviceArray:
     """Launches either kernel. They differ only in their first arguments."""
     samples, classes = outputs.shape
@@ -113,8 +110,9 @@ def _score(
         grid = per_row(samples)
         scores = gpu.empty((grid.blocks[0], 2), np.float64)
 
-    arrays = (outputs, labels, values, gradient, scores, totals, clock, loss_scale)
-    gpu.launch(kernel, grid, *first_arguments, *arrays, scale, samples, classes)
+    arrays = (outputs, labels, values, gradient, scores)
+    state = (tally.totals, tally.clock, tally.loss_scale)
+    gpu.launch(kernel, grid, *first_arguments, *arrays, *state, scale, samples, classes)
     if scores is not None:
-        gpu.launch("loss.add_to_totals", per_value(BLOCK), scores, totals, clock, len(scores))
+        _add_to_totals(gpu, scores, tally)
     return gradient

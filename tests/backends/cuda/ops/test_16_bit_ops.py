@@ -6,7 +6,7 @@ import pytest
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
-from cnnlab.backends.types import KEEPS_OUTPUT, Segment, Tick
+from cnnlab.backends.types import KEEPS_OUTPUT, LossOptions, Segment, Tally, Tick
 from tests.backends.cuda.rounding import (
     activations,
     check_activations,
@@ -183,8 +183,10 @@ def test_loss(gpu, cpu, draw, kind, shape):
     z, gpu_z = draw(shape)
     labels = np.where(np.arange(len(z)) % 3, z.argmax(axis=1), 1).astype(np.int32)
     totals, gpu_totals = np.zeros(3), gpu.zeros((3,), np.float64)
-    found = gpu.loss(kind, gpu_z, gpu.upload(labels), 0.37, gpu_totals, gpu.clock(Tick()))
-    check_activations(gpu, found, cpu.loss(kind, z, labels, 0.37, totals, cpu.clock(Tick())))
+    options = LossOptions(kind)
+    found = gpu.loss(options, gpu_z, gpu.upload(labels), 0.37, Tally(gpu_totals, gpu.clock(Tick())))
+    expected = cpu.loss(options, z, labels, 0.37, Tally(totals, cpu.clock(Tick())))
+    check_activations(gpu, found, expected)
     np.testing.assert_allclose(gpu.download(gpu_totals), totals, rtol=1e-6)
 
 

@@ -18,7 +18,7 @@ from cnnlab.backends.cuda.runtime.parameters import MAX_VALUES, Divisor
 from cnnlab.backends.cuda.runtime.real import FP32, REALS
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.types import Segment, Tick
+from cnnlab.backends.types import LossOptions, Segment, Tally, Tick
 from cnnlab.support import resources
 from cnnlab.support.errors import InputError
 
@@ -147,7 +147,7 @@ def test_ops_never_wait_for_the_device(idle):
     clock, totals = idle.clock(Tick()), idle.zeros((3,), np.float64)
     y = idle.normalize(idle.conv(x, w, four, POINTWISE), *idle.moments(x), four, four, 1e-5)
     labels = idle.zeros((2,), np.int32)
-    dy = idle.loss("cross_entropy", y.reshape(2, 4), labels, 0.5, totals, clock)
+    dy = idle.loss(LossOptions("cross_entropy"), y.reshape(2, 4), labels, 0.5, Tally(totals, clock))
     idle.conv_backward(dy, x, w, POINTWISE, w, four, need_dx=True)
     idle.clip(four, 1.0)
     assert {call[0] for call in idle.device.method_calls} == {"allocate", "compile", "launch"}
