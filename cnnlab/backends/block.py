@@ -6,7 +6,7 @@ nothing better.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Array, Function
@@ -41,77 +41,80 @@ class Norm:
         return training and self.dbeta is not None and values_per_channel > 1
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Block:
-    """The arrays are views of the model's parameters, so they stay in place as values change."""
+@dataclass(frozen=True)
+class Activation:
+    """φ of each value. `slope` is leaky_relu's."""
 
-    function: Function | None = None  # the activation
+    function: Function
     slope: float = 0.0
 
 
 @dataclass(frozen=True)
-class AffineBlock(_Block):
-    """affine → activation → max pool, with at least one of the last two"""
+class MaxPool:
+    """The largest value of each window."""
 
-    affine: Affine
-    pool: Geometry | None = None
-
-
-@dataclass(frozen=True)
-class NormBlock(_Block):
-    """affine → norm → activation → max pool, with at least one stage beside the norm"""
-
-    affine: Affine | None
-    norm: Norm
-    pool: Geometry | None = None
+    geometry: Geometry
 
 
 @dataclass(frozen=True)
-class PoolNormBlock(_Block):
-    """affine → max pool → norm → activation"""
+class Shortcut:
+    """Adds the shortcut of a residual layer."""
 
-    affine: Affine | None
-    pool: Geometry
-    norm: Norm
+
+Stage = Affine | Norm | Activation | MaxPool | Shortcut
+AnyStage = TypeVar("AnyStage", bound=Stage)
 
 
 @dataclass(frozen=True)
-class ResidualBlock(_Block):
-    """affine → norm → + shortcut → activation
+class Block:
+    """Stages that run one after another. They come in one of these orders, with some left out:
 
-    Its x is the pair (x, shortcut), and its dx is the pair of their gradients. `need_dx` concerns
-    only the first.
+    affine → norm → activation → max pool
+    affine → max pool → norm → activation
+    affine → norm → shortcut → activation
+
+    The arrays are views of the model's parameters, so they stay in place as values change.
     """
 
-    affine: Affine | None
-    norm: Norm
+    stages: tuple[Stage, ...]
+
+    def find(self, kind: type[AnyStage]) -> AnyStage | None:
+        """The stage of that kind, if there is one."""
+        return next((stage for stage in self.stages if isinstance(stage, kind)), None)
 
 
-Block = AffineBlock | NormBlock | PoolNormBlock | ResidualBlock
+class Gradients(NamedTuple):
+    """Those of a block's inputs."""
 
-
-@dataclass(frozen=True)
-class MlpBlock(_Block):
-    """affine → activation → affine → channel scale, where the last may be missing"""
-
-    first: Affine
-    second: Affine
-    scale: Array | None
-    dscale: Array | None
+    dx: Array | None  # None unless it is needed
+    dshortcut: Array | None = None  # with a Shortcut stage: a new array, or else dy itself
 
 
 class Fused(ABC):
-    @abstractmethod
-    def forward(self, x: Array, training: bool, learning: bool) -> tuple[Array, Any]:
-        """(y, whatever backward needs). Running statistics move only while `learning`."""
+    """A backend's way to compute one block."""
 
     @abstractmethod
-    def backward(self, dy: Array, saved: Any, need_dx: bool) -> Array | None:
-        """Writes the gradients of the block's parameters, and returns dx if it is needed."""
+    def forward(
+        self, x: Array, training: bool, learning: bool, shortcut: Array | None = None
+    ) -> tuple[Array, Any]:
+        """(y, whatever backward needs). Running statistics move only while `learning`.
 
-    def backward_plus(self, ops: Any, dy: Array, saved: Any, other: Array) -> Array:
-        """`backward`, with `other` added to dx. It may write the sum over `other`.
-
-        A block may be able to add as it stores dx.
+        A block gets a `shortcut` if it has a Shortcut stage.
         """
-        return ops.add(self.backward(dy, saved, True), other)
+
+    @abstractmethod
+    def backward(
+        self, dy: Array, saved: Any, need_dx: bool, plus: Array | None = None
+    ) -> Gradients:
+        """Writes the gradients of the block's parameters, and returns those of its inputs.
+
+        `plus` comes only with `need_dx`, and is added to dx: a block may be able to add as it
+        stores dx. It may write the sum over `plus`.
+        """
+
+    def feeds(self, following: "Fused") -> None:
+        """A promise that only `following` sees this block's y, as its x, and gives it its dy.
+
+        So the two may pass these to each other in a private form.
+        """
+        return  # by default they are ordinary arrays

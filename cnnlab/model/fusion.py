@@ -4,30 +4,13 @@ The plan is a list of layers of its own. Names, summaries and model files never 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
 
+from cnnlab.backends import block
 from cnnlab.backends.base import Backend
-from cnnlab.backends.block import (
-    Affine,
-    AffineBlock,
-    Block,
-    Fused,
-    MlpBlock,
-    NormBlock,
-    PoolNormBlock,
-    ResidualBlock,
-)
+from cnnlab.backends.block import Block, Fused
 from cnnlab.backends.types import Array
-from cnnlab.layers import (
-    BatchNorm,
-    ChannelScale,
-    Conv,
-    Dense,
-    Gate,
-    GlobalAvgPool,
-    MaxPool,
-    Residual,
-)
+from cnnlab.layers import BatchNorm, Conv, Dense, Gate, GlobalAvgPool, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import Context, Layer, grad_of, value_of, walk
 from cnnlab.layers.chain import backward_all, forward_all
@@ -48,18 +31,24 @@ class FusedLayer(Layer):
         self.parameters = [parameter for layer in layers for parameter in layer.parameters]
         self.fused = fused
 
-    def forward(self, x: Array, ctx: Context) -> Array:
-        y, saved = self.fused.forward(x, ctx.training, ctx.learning)
+    def forward(self, x: Array, ctx: Context, shortcut: Array | None = None) -> Array:
+        y, saved = self.fused.forward(x, ctx.training, ctx.learning, shortcut)
         ctx.save(self, saved)
         return y
 
     def backward(self, dy: Array, ctx: Context) -> Array:
+        return self.gradients(dy, ctx, ctx.need_dx).dx
+
+    def gradients(
+        self, dy: Array, ctx: Context, need_dx: bool, plus: Array | None = None
+    ) -> block.Gradients:
+        """The block's backward pass in full: see `Fused.backward`."""
         (saved,) = ctx.restore(self)
-        return self.fused.backward(dy, saved, ctx.need_dx)
+        return self.fused.backward(dy, saved, need_dx, plus)
 
 
 class FusedResidual(Layer):
-    """Stands for a residual layer and the activation after it: y = φ(layers(x) + shortcut(x)).
+    """Stands for a residual layer and any activation after it: y = φ(layers(x) + shortcut(x)).
 
     `end` is one block of the main branch's last layers, the sum and φ. `start` is what precedes it.
     """
@@ -74,21 +63,31 @@ class FusedResidual(Layer):
         return {"layers": [*self.start, self.end], "shortcut": self.shortcut}
 
     def forward(self, x: Array, ctx: Context) -> Array:
-        both = forward_all(self.start, x, ctx), forward_all(self.shortcut, x, ctx)
-        return self.end.forward(both, ctx)
+        main = forward_all(self.start, x, ctx)
+        side = forward_all(self.shortcut, x, ctx)
+        return self.end.forward(main, ctx, side)
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         need_dx = ctx.need_dx
-        ctx.need_dx = need_dx or any(layer.learns() for layer in self.start)
-        main, side = self.end.backward(dy, ctx)
-        side = backward_all(self.shortcut, side, ctx, need_dx)
-        is_ours = all(one.built_in for one in walk(self.shortcut))  # so `side` may be overwritten
+        start_learns = any(layer.learns() for layer in self.start)
+        main, dshortcut = self.end.gradients(dy, ctx, need_dx or start_learns)
+        side = backward_all(self.shortcut, dshortcut, ctx, need_dx)
         match self.start:
-            case [FusedLayer() as first, *rest] if need_dx and is_ours:  # it adds as it stores dx
+            case [FusedLayer() as first, *rest] if need_dx and self._owns_side(dy, dshortcut):
                 main = backward_all(rest, main, ctx, need_dx)
-                return first.fused.backward_plus(ctx.ops, main, ctx.restore(first)[0], side)
+                return first.gradients(main, ctx, need_dx, plus=side).dx  # it adds as it stores dx
         main = backward_all(self.start, main, ctx, need_dx)
         return ctx.ops.add(main, side) if need_dx else None
+
+    def _owns_side(self, dy: Array, dshortcut: Array) -> bool:
+        """Whether the gradient that leaves the shortcut is a new array, which may be overwritten.
+
+        dy is not: an outer layer may still need it. A layer without parameters may hand on the
+        very array that it was given, and a user's own layer may keep what it returns.
+        """
+        layers = list(walk(self.shortcut))
+        is_new = dshortcut is not dy or any(layer.parameters for layer in layers)
+        return is_new and all(layer.built_in for layer in layers)
 
 
 class FusedGate(Layer):
@@ -129,62 +128,70 @@ def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = Tru
         first, count = _plan_first(layers, ops, training)
         planned.append(first)
         layers = layers[count:]
+    for layer, following in pairwise(planned):
+        _link(layer, following)
     return planned
+
+
+def _link(layer: Layer, following: Layer) -> None:
+    """Tells a block that its output goes straight to another, and nowhere else."""
+    if isinstance(layer, FusedLayer) and isinstance(following, FusedLayer):
+        layer.fused.feeds(following.fused)
 
 
 def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[Layer, int]:
     """The plan's next layer, and how many of the `layers` it stands for."""
-    if mlp := _plan_mlp(layers, ops):
-        return mlp
-    for count in range(_block_length(layers), 1, -1):
-        if fused := ops.fuse(_block(layers[:count]), training):
+    for count in range(_block_length(layers), 0, -1):
+        fused = ops.fuse(Block(_stages(layers[:count])), training)
+        if fused:
             return FusedLayer(layers[:count], fused), count
     match layers:
-        case [Residual() as residual, Activation() as activation, *_]:
-            if both := _plan_residual(residual, activation, ops, training):
-                return both, 2
+        case [Residual() as residual, *rest]:
+            for after in _endings(rest):
+                planned = _plan_residual(residual, after, ops, training)
+                if planned:
+                    return planned, 1 + len(after)
         case [Gate(layers=[GlobalAvgPool() as pool, *rest]) as gate, *_]:
             return FusedGate(gate.name, pool, plan(rest, ops, training)), 1
     inside = [plan(branch, ops, training) for branch in layers[0].inside().values()]
     return layers[0].holding(inside), 1
 
 
-def _plan_mlp(layers: Sequence[Layer], ops: Backend) -> tuple[Layer, int] | None:
-    """Not if the second convolution starts a block of its own."""
-    match layers:
-        case [Conv() as first, Activation() as activation, Conv() as second, *rest]:
-            if _block_length(layers[2:]) > 1:
-                return None
-        case _:
-            return None
-    scale = rest[0].w if rest and isinstance(rest[0], ChannelScale) else None
-    arrays = _affine(first), _affine(second), value_of(scale), grad_of(scale)
-    block = MlpBlock(*arrays, function=activation.function, slope=activation.negative_slope())
-    count, fused = 4 if scale else 3, ops.fuse_mlp(block)
-    return (FusedLayer(layers[:count], fused), count) if fused else None
+def _endings(following: Sequence[Layer]) -> list[list[Layer]]:
+    """What a residual layer's last block may take in from the layers that follow, longest first."""
+    match following:
+        case [Activation() as activation, *_]:
+            return [[activation], []]
+    return [[]]
 
 
 def _plan_residual(
-    residual: Residual, activation: Activation, ops: Backend, training: bool
+    residual: Residual, after: list[Layer], ops: Backend, training: bool
 ) -> Layer | None:
+    """One block for the end of its main branch, the sum, and the layers `after` it."""
     if residual.drop and training:
         return None
     match written_out(residual.layers):
         case [*start, Conv() | Dense() as affine, BatchNorm() as norm]:
-            end: list[Layer] = [affine, norm, activation]
-        case [*start, BatchNorm() as norm]:
-            end = [norm, activation]
+            last: list[Layer] = [affine, norm]
+        case [*start, Conv() | Dense() | BatchNorm() as layer]:
+            last = [layer]
         case _:
             return None
-    if not (fused := ops.fuse(_block(end, residual=True), training)):
+    stages = (*_stages(last), block.Shortcut(), *_stages(after))
+    fused = ops.fuse(Block(stages), training)
+    if not fused:
         return None
-    start, shortcut = plan(start, ops, training), plan(residual.shortcut, ops, training)
-    return FusedResidual(residual.name, start, FusedLayer(end, fused), shortcut)
+    end = FusedLayer([*last, *after], fused)
+    start = plan(start, ops, training)
+    if start:
+        _link(start[-1], end)
+    return FusedResidual(residual.name, start, end, plan(residual.shortcut, ops, training))
 
 
 def _block_length(layers: Sequence[Layer]) -> int:
     """How many of the first layers come in the order of a block's stages."""
-    if not isinstance(layers[0], Conv | Dense | BatchNorm):
+    if not isinstance(layers[0], Conv | Dense | BatchNorm | MaxPool):
         return 0
     count = 0
     for stage in POOL_FIRST if pools_first(layers) else STAGES:
@@ -200,32 +207,20 @@ def pools_first(layers: Sequence[Layer]) -> bool:
     return False
 
 
-def _block(layers: Sequence[Layer], residual: bool = False) -> Block:
-    affine: Any = None
-    norm: Any = None
-    pool: Any = None
-    activation: dict[str, Any] = {}
-    for layer in layers:
-        match layer:
-            case Conv() | Dense():
-                affine = _affine(layer)
-            case BatchNorm():
-                norm = layer.arrays()
-            case Activation():
-                activation = {"function": layer.function, "slope": layer.negative_slope()}
-            case MaxPool():
-                pool = layer.geometry
-            case _:
-                raise TypeError(f"no block holds a {layer.kind}")
-    if residual:
-        return ResidualBlock(affine, norm, **activation)
-    if pools_first(layers):
-        return PoolNormBlock(affine, pool, norm, **activation)
-    if norm:
-        return NormBlock(affine, norm, pool, **activation)
-    return AffineBlock(affine, pool, **activation)
+def _stages(layers: Sequence[Layer]) -> tuple[block.Stage, ...]:
+    return tuple(_stage(layer) for layer in layers)
 
 
-def _affine(layer: Conv | Dense) -> Affine:
-    geometry = layer.geometry if isinstance(layer, Conv) else None
-    return Affine(layer.w.value, value_of(layer.b), layer.w.grad, grad_of(layer.b), geometry)
+def _stage(layer: Layer) -> block.Stage:
+    match layer:
+        case Conv() | Dense():
+            geometry = layer.geometry if isinstance(layer, Conv) else None
+            w = layer.w
+            return block.Affine(w.value, value_of(layer.b), w.grad, grad_of(layer.b), geometry)
+        case BatchNorm():
+            return layer.arrays()
+        case Activation():
+            return block.Activation(layer.function, layer.negative_slope())
+        case MaxPool():
+            return block.MaxPool(layer.geometry)
+    raise TypeError(f"no block holds a {layer.kind}")

@@ -83,6 +83,8 @@ class CudaBackend(Backend):
         return self.device.xp
 
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
+        if len(block.stages) == 1:  # a lone layer runs as its own op
+            return None
         fast = fused_kernels(self.convolutions, block)
         if fast is None or isinstance(fast, FusedActivation):  # the convolution has a trial
             return fast

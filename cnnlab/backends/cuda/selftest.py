@@ -6,27 +6,26 @@ right kernel stays within safety_net.TOLERANCE. If one gives NaN, so is its diff
 
 from itertools import product
 
-from cnnlab.backends.block import AffineBlock, NormBlock, PoolNormBlock, ResidualBlock
 from cnnlab.backends.cuda.conv.convolutions import tuned_kernels
 from cnnlab.backends.cuda.conv.depthwise import SIZES, STRIDES, Depthwise
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS
 from cnnlab.backends.cuda.conv.stem import Stem
-from cnnlab.backends.cuda.fused.block_trial import Variant, fused_difference
+from cnnlab.backends.cuda.fused.block_trial import Kind, Variant, fused_difference
 from cnnlab.backends.cuda.ops import muon
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import FP32
 
 KINDS_OF_BLOCK = (
-    Variant(AffineBlock, "relu", pool=True),
-    Variant(NormBlock, "relu"),
-    Variant(NormBlock, "relu", pool=True),
-    Variant(NormBlock, "relu", pool=True, overlapping=True),
-    Variant(PoolNormBlock, "relu"),
-    Variant(ResidualBlock, "relu"),
+    Variant(Kind.AFFINE, "relu", pool=True),
+    Variant(Kind.NORM, "relu"),
+    Variant(Kind.NORM, "relu", pool=True),
+    Variant(Kind.NORM, "relu", pool=True, overlapping=True),
+    Variant(Kind.POOL_NORM, "relu"),
+    Variant(Kind.RESIDUAL, "relu"),
 )
 """Each other activation is compiled apart. The safety net checks those that a network uses."""
 
-MOBILE_BLOCKS = tuple(Variant(NormBlock, phi) for phi in ("relu6", "hardswish", "silu", None))
+MOBILE_BLOCKS = tuple(Variant(Kind.NORM, phi) for phi in ("relu6", "hardswish", "silu", None))
 """Those of MobileNet and EfficientNet, whose channels are always a multiple of 8."""
 
 

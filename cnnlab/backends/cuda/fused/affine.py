@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.block import AffineBlock, Fused
+from cnnlab.backends.block import Activation, Affine, Fused, Gradients
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.pools import pool_constants
-from cnnlab.backends.cuda.ops.elementwise import activate_backward
+from cnnlab.backends.cuda.ops.elementwise import activate_backward, add
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.slices import Slices
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import KEEPS_OUTPUT, Function
@@ -17,27 +18,39 @@ from cnnlab.backends.types import KEEPS_OUTPUT, Function
 _RESIDENT = 4  # as in the launch bounds of fused_pool.cu
 
 
+def with_plus(gpu: Gpu, dx: DeviceArray | None, plus: DeviceArray | None) -> Gradients:
+    """Adds `plus` to dx, if there are both, in a launch of its own."""
+    return Gradients(dx if dx is None or plus is None else add(gpu, dx, plus))
+
+
 class FusedActivation(Fused):
     """The convolution adds the bias and activates, so the forward pass costs nothing extra."""
 
-    def __init__(self, convolutions: Convolutions, block: AffineBlock, function: Function) -> None:
-        self.convolutions, self.affine = convolutions, block.affine
-        self.function, self.slope = function, block.slope
+    def __init__(self, convolutions: Convolutions, affine: Affine, activation: Activation) -> None:
+        self.convolutions = convolutions
+        self.affine = affine
+        self.function = activation.function
+        self.slope = activation.slope
 
     def forward(
-        self, x: DeviceArray, training: bool, learning: bool
+        self, x: DeviceArray, training: bool, learning: bool, shortcut: DeviceArray | None = None
     ) -> tuple[DeviceArray, tuple[DeviceArray, DeviceArray | None]]:
         y, _ = self.convolutions.forward(x, self.affine, self.function, self.slope)
         return y, (x, y if KEEPS_OUTPUT[self.function] else None)
 
     def backward(
-        self, dy: DeviceArray, saved: tuple[DeviceArray, DeviceArray | None], need_dx: bool
-    ) -> DeviceArray | None:
+        self,
+        dy: DeviceArray,
+        saved: tuple[DeviceArray, DeviceArray | None],
+        need_dx: bool,
+        plus: DeviceArray | None = None,
+    ) -> Gradients:
         x, kept = saved
         if kept is None:  # φ′ needs z. A stem costs no more to compute again than z does to store.
             kept, _ = self.convolutions.forward(x, self.affine)
         dz = activate_backward(self.convolutions.gpu, self.function, dy, kept, self.slope)
-        return self.convolutions.backward(dz, x, self.affine, need_dx)
+        dx = self.convolutions.backward(dz, x, self.affine, need_dx)
+        return with_plus(self.convolutions.gpu, dx, plus)
 
 
 class Saved(NamedTuple):
@@ -48,12 +61,19 @@ class Saved(NamedTuple):
 class FusedPool(Fused):
     """Of the convolution's whole output, it keeps one byte for each window."""
 
-    def __init__(self, convolutions: Convolutions, block: AffineBlock, pool: Geometry) -> None:
-        self.convolutions, self.gpu = convolutions, convolutions.gpu
-        self.affine, self.function, self.pool = block.affine, block.function, pool
+    def __init__(
+        self, convolutions: Convolutions, affine: Affine, function: Function | None, pool: Geometry
+    ) -> None:
+        self.convolutions = convolutions
+        self.gpu = convolutions.gpu
+        self.affine = affine
+        self.function = function
+        self.pool = pool
         self.constants = pool_constants(pool)
 
-    def forward(self, x: DeviceArray, training: bool, learning: bool) -> tuple[DeviceArray, Saved]:
+    def forward(
+        self, x: DeviceArray, training: bool, learning: bool, shortcut: DeviceArray | None = None
+    ) -> tuple[DeviceArray, Saved]:
         z, _ = self.convolutions.forward(x, self.affine, self.function)
         g = pool_window(z, self.pool)
         y = self.gpu.empty_real(g.y_shape)
@@ -63,11 +83,14 @@ class FusedPool(Fused):
         slices.launch("fused_pool.pool_forward", *arguments, constants=self.constants)
         return y, Saved(x, winners)
 
-    def backward(self, dy: DeviceArray, saved: Saved, need_dx: bool) -> DeviceArray | None:
+    def backward(
+        self, dy: DeviceArray, saved: Saved, need_dx: bool, plus: DeviceArray | None = None
+    ) -> Gradients:
         g = pool_window(dy, self.pool)
         dz = self.gpu.empty_real(g.x_shape)
         slices = Slices(self.gpu, dz, dy, resident=_RESIDENT)
         slices.launch(
             "fused_pool.pool_backward", dy, saved.winners, dz, g, constants=self.constants
         )
-        return self.convolutions.backward(dz, saved.x, self.affine, need_dx)
+        dx = self.convolutions.backward(dz, saved.x, self.affine, need_dx)
+        return with_plus(self.gpu, dx, plus)

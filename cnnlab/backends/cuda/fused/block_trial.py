@@ -6,22 +6,14 @@ cannot spoil both sides alike.
 
 from collections.abc import Callable, Iterator
 from copy import copy
+from enum import Enum
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from cnnlab.backends.base import Backend
-from cnnlab.backends.block import (
-    Affine,
-    AffineBlock,
-    Block,
-    Fused,
-    Norm,
-    NormBlock,
-    PoolNormBlock,
-    ResidualBlock,
-)
+from cnnlab.backends.block import Activation, Affine, Block, Fused, MaxPool, Norm, Shortcut, Stage
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.fused.choose import fused_kernels
@@ -43,18 +35,29 @@ _ONE_CELL = Geometry.of(_MAP, (1, 1), (1, 1), "valid")
 # Their bends lie at ±3 or 6, which a norm's output reaches only with a larger γ.
 _GAINS: dict[Function | None, int] = {"relu6": 4, "hardswish": 4, "hardsigmoid": 4}
 
-_NAMES = {
-    AffineBlock: "affine",
-    NormBlock: "batch norm",
-    PoolNormBlock: "max pool + batch norm",
-    ResidualBlock: "batch norm + sum",
-}
+
+class Kind(Enum):
+    """The families of fused kernels, by their names in a warning."""
+
+    AFFINE = "affine"
+    NORM = "batch norm"
+    POOL_NORM = "max pool + batch norm"
+    RESIDUAL = "batch norm + sum"
+
+    @classmethod
+    def of(cls, block: Block) -> "Kind":
+        match block.stages:
+            case [*_, MaxPool(), Norm()] | [*_, MaxPool(), Norm(), Activation()]:
+                return cls.POOL_NORM
+        if block.find(Shortcut):
+            return cls.RESIDUAL
+        return cls.NORM if block.find(Norm) else cls.AFFINE
 
 
 class Variant(NamedTuple):
     """All that decides which fused kernels a block runs, and what they are compiled with."""
 
-    kind: type[Block]
+    kind: Kind
     function: Function | None
     pool: bool = False  # whether one ends the block
     wide: bool = True  # whether a thread moves 16 bytes at a time (slices.py)
@@ -63,16 +66,33 @@ class Variant(NamedTuple):
     @classmethod
     def of(cls, block: Block, pack: int) -> "Variant":
         """Activations are whole allocations, and so aligned. Only the channels decide the width."""
-        channels = len(block.affine.w if isinstance(block, AffineBlock) else block.norm.beta)
-        pool = block.pool if isinstance(block, AffineBlock | NormBlock) else None
-        overlapping = bool(pool_constants(pool))
-        return cls(type(block), block.function, pool is not None, channels % pack == 0, overlapping)
+        activation = block.find(Activation)
+        last = block.stages[-1]
+        pool = last.geometry if isinstance(last, MaxPool) else None
+        return cls(
+            Kind.of(block),
+            activation.function if activation else None,
+            pool=pool is not None,
+            wide=_channels(block) % pack == 0,
+            overlapping=bool(pool_constants(pool)),
+        )
 
     @property
     def name(self) -> str:
         pool = "overlapping max pool" if self.overlapping else "max pool"
-        stages = [_NAMES[self.kind], self.function, pool if self.pool else None]
+        stages = [self.kind.value, self.function, pool if self.pool else None]
         return " + ".join(filter(None, stages)) + ("" if self.wide else " narrow")
+
+
+def _channels(block: Block) -> int:
+    """Those of the block's output."""
+    for stage in block.stages:
+        match stage:
+            case Affine():
+                return len(stage.w)
+            case Norm():
+                return len(stage.beta)
+    raise ValueError("a block without parameters has no channels of its own")
 
 
 def fused_difference(gpu: Gpu, variant: Variant) -> float:
@@ -88,7 +108,7 @@ def difference(gpu: Gpu, variant: Variant, make: Callable[[Block], Any]) -> floa
     The rounding of a result to 16 bits does not count. If a result is NaN, so is this.
     """
     host, differences = NumpyBackend("fp64"), []
-    modes: list[Mode] = [] if variant.kind is AffineBlock else ["training", "frozen"]
+    modes: list[Mode] = [] if variant.kind is Kind.AFFINE else ["training", "frozen"]
     for mode in [*modes, "after a convolution", "inference"]:
         trial = BlockTrial(variant, mode)
         found = trial.run(gpu, make(block := trial.block(gpu)), block)
@@ -112,21 +132,29 @@ class BlockTrial:
         self.channels = 40 if variant.wide else 35  # just past a block's 32
         # Enough rows, after any pool, for every thread to reach its unrolled loop. In training the
         # norm also gets more than a SMALL_MAP, and after a convolution it gets less.
-        pools = variant.pool or variant.kind is PoolNormBlock
-        samples = {"training": 16 if variant.kind is PoolNormBlock else 4 if pools else 3}
+        pools = variant.pool or variant.kind is Kind.POOL_NORM
+        samples = {"training": 16 if variant.kind is Kind.POOL_NORM else 4 if pools else 3}
         samples["frozen"] = 4 if pools else 1
         self.shape = (samples.get(mode, 1), *_MAP, self.channels)
 
     def block(self, ops: Backend | Gpu) -> Block:
-        kind, stages = self.variant.kind, dict[str, Any](affine=None)
-        if self.mode == "after a convolution" or kind is AffineBlock:
+        variant = self.variant
+        pool = MaxPool(_OVERLAPPING if variant.overlapping else _POOL)
+        stages: list[Stage] = []
+        if self.mode == "after a convolution" or variant.kind is Kind.AFFINE:
             w = np.eye(self.channels, dtype=ops.dtype)[:, None, None]
-            stages["affine"] = Affine(ops.upload(w), None, None, None, _ONE_CELL)
-        if kind is not AffineBlock:
-            stages["norm"] = self._norm(ops)
-        if self.variant.pool or kind is PoolNormBlock:
-            stages["pool"] = _OVERLAPPING if self.variant.overlapping else _POOL
-        return kind(**stages, function=self.variant.function, slope=0.25)
+            stages.append(Affine(ops.upload(w), None, None, None, _ONE_CELL))
+        if variant.kind is Kind.POOL_NORM:
+            stages.append(pool)
+        if variant.kind is not Kind.AFFINE:
+            stages.append(self._norm(ops))
+        if variant.kind is Kind.RESIDUAL:
+            stages.append(Shortcut())
+        if variant.function:
+            stages.append(Activation(variant.function, slope=0.25))
+        if variant.pool:
+            stages.append(pool)
+        return Block(tuple(stages))
 
     def _norm(self, ops: Backend | Gpu) -> Norm:
         rng, channels = np.random.default_rng(0), self.channels
@@ -147,13 +175,13 @@ class BlockTrial:
             return ops.upload(ops.real.encode(values) if isinstance(ops, Gpu) else values)
 
         x = eighths(self.shape)
-        if isinstance(block, ResidualBlock):
-            x = x, eighths(self.shape)
-        y, saved = fused.forward(x, training, learning=True)
+        shortcut = eighths(self.shape) if block.find(Shortcut) else None
+        y, saved = fused.forward(x, training, learning=True, shortcut=shortcut)
         yield y
-        if training:
-            dx = fused.backward(eighths(y.shape), saved, need_dx=True)
-            yield from dx if isinstance(dx, tuple) else [dx]
-        if training and not isinstance(block, AffineBlock) and self.mode != "frozen":
-            norm = block.norm
+        if not training:
+            return
+        gradients = fused.backward(eighths(y.shape), saved, need_dx=True)
+        yield from (gradient for gradient in gradients if gradient is not None)
+        norm = block.find(Norm)
+        if norm and self.mode != "frozen":
             yield from (norm.dgamma, norm.dbeta, norm.running_mean, norm.running_var)

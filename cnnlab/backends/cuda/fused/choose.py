@@ -2,7 +2,7 @@
 
 from math import prod
 
-from cnnlab.backends.block import AffineBlock, Block, Fused, NormBlock, PoolNormBlock, ResidualBlock
+from cnnlab.backends.block import Activation, Affine, Block, Fused, MaxPool, Norm, Shortcut
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.affine import FusedActivation, FusedPool
 from cnnlab.backends.cuda.fused.norm import FusedNorm
@@ -16,18 +16,36 @@ _MOST_CELLS = 255  # of a window: winners.cuh numbers them in a byte, and needs 
 
 def fused_kernels(convolutions: Convolutions, block: Block) -> Fused | None:
     """The fast way to compute a block, with no safety net."""
-    match block:
-        case AffineBlock(function=function, pool=None) if function:
-            if function == "relu" or convolutions.is_stem(block.affine):
-                return FusedActivation(convolutions, block, function)
-        case AffineBlock(function="relu" | None, pool=Geometry() as pool) if _is_small(pool):
-            return FusedPool(convolutions, block, pool)
-        case NormBlock() if block.pool is None or _is_small(block.pool):
-            return FusedNorm(convolutions, block)
-        case PoolNormBlock() if _is_small(block.pool) and lies_apart(block.pool):
-            return FusedPoolNorm(convolutions, block)
-        case ResidualBlock(function="relu"):
-            return FusedNormAdd(convolutions, block)
+    pool = block.find(MaxPool)
+    if pool and not _is_small(pool.geometry):
+        return None
+    if block.find(Norm):
+        return _with_norm(convolutions, block)
+    match block.stages:
+        case [Affine() as affine, Activation() as activation]:
+            if activation.function == "relu" or convolutions.is_stem(affine):
+                return FusedActivation(convolutions, affine, activation)
+        case [Affine() as affine, Activation("relu"), MaxPool(geometry)]:
+            return FusedPool(convolutions, affine, "relu", geometry)
+        case [Affine() as affine, MaxPool(geometry)]:
+            return FusedPool(convolutions, affine, None, geometry)
+    return None
+
+
+def _with_norm(convolutions: Convolutions, block: Block) -> Fused | None:
+    """Each of these kernels runs with or without an affine stage before it."""
+    affine = block.find(Affine)
+    activation = block.find(Activation)
+    match block.stages[1:] if affine else block.stages:
+        case [Norm() as norm] | [Norm() as norm, Activation()]:
+            return FusedNorm(convolutions, affine, norm, activation)
+        case [Norm() as norm, MaxPool(pool)] | [Norm() as norm, Activation(), MaxPool(pool)]:
+            return FusedNorm(convolutions, affine, norm, activation, pool)
+        case [MaxPool(pool), Norm() as norm] | [MaxPool(pool), Norm() as norm, Activation()]:
+            if lies_apart(pool):
+                return FusedPoolNorm(convolutions, affine, pool, norm, activation)
+        case [Norm() as norm, Shortcut(), Activation("relu")]:
+            return FusedNormAdd(convolutions, affine, norm)
     return None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cnnlab.backends.block import Fused
+from cnnlab.backends.block import Fused, Gradients
 from cnnlab.backends.cuda.fused.block_trial import Variant, fused_difference
 from cnnlab.backends.cuda.runtime import safety_net
 from cnnlab.backends.cuda.runtime.gpu import Gpu
@@ -30,14 +30,15 @@ class Guarded(Fused):
         self._plain_difference = plain_difference
         self.name = f"fused kernel ({gpu.precision} {variant.name})"
 
-    def forward(self, x: Array, training: bool, learning: bool) -> tuple[Array, Any]:
-        return self._chosen().forward(x, training, learning)
+    def forward(
+        self, x: Array, training: bool, learning: bool, shortcut: Array | None = None
+    ) -> tuple[Array, Any]:
+        return self._chosen().forward(x, training, learning, shortcut)
 
-    def backward(self, dy: Array, saved: Any, need_dx: bool) -> Array | None:
-        return self._chosen().backward(dy, saved, need_dx)
-
-    def backward_plus(self, ops: Any, dy: Array, saved: Any, other: Array) -> Array:
-        return self._chosen().backward_plus(ops, dy, saved, other)
+    def backward(
+        self, dy: Array, saved: Any, need_dx: bool, plus: Array | None = None
+    ) -> Gradients:
+        return self._chosen().backward(dy, saved, need_dx, plus)
 
     def _chosen(self) -> Fused:
         passed = safety_net.passes(self.gpu, self.name, self._trial, ["conv_plain"])

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.block import Fused, NormBlock
+from cnnlab.backends.block import Activation, Affine, Fused, Gradients, Norm
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
+from cnnlab.backends.cuda.fused.affine import with_plus
 from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.ops.elementwise import fixed_function
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.real import FP32
 from cnnlab.backends.cuda.runtime.slices import Slices
+from cnnlab.backends.geometry import Geometry
 
 SMALL_MAP = 2048
 """Up to this many pixels in a batch, one block for each slice makes both backward passes."""
@@ -38,12 +40,26 @@ class Saved(NamedTuple):
 
 
 class FusedNorm(Fused):
-    def __init__(self, convolutions: Convolutions, block: NormBlock) -> None:
-        self.convolutions, self.gpu, self.norm = convolutions, convolutions.gpu, block.norm
-        self.affine, self.slope, self.pool = block.affine, block.slope, block.pool
-        self.constants = (*fixed_function(block.function), *pool_constants(block.pool))
+    def __init__(
+        self,
+        convolutions: Convolutions,
+        affine: Affine | None,
+        norm: Norm,
+        activation: Activation | None = None,
+        pool: Geometry | None = None,
+    ) -> None:
+        self.convolutions = convolutions
+        self.gpu = convolutions.gpu
+        self.affine = affine
+        self.norm = norm
+        self.slope = activation.slope if activation else 0.0
+        self.pool = pool
+        function = activation.function if activation else None
+        self.constants = (*fixed_function(function), *pool_constants(pool))
 
-    def forward(self, x: DeviceArray, training: bool, learning: bool) -> tuple[DeviceArray, Saved]:
+    def forward(
+        self, x: DeviceArray, training: bool, learning: bool, shortcut: DeviceArray | None = None
+    ) -> tuple[DeviceArray, Saved]:
         saved, moments = self.up_to_the_norm(x, training, learning)
         gpu, norm, x = self.gpu, self.norm, saved.x
         settings = *moments, norm.gamma, norm.beta, norm.eps, self.slope
@@ -58,14 +74,10 @@ class FusedNorm(Fused):
         self._launch(Slices(gpu, y, x), "norm_pool_forward", x, y, winners, winning_x, *settings, g)
         return y, saved._replace(winners=winners, winning_x=winning_x)
 
-    def backward(self, dy: DeviceArray, saved: Saved, need_dx: bool) -> DeviceArray | None:
-        return self.back_from_the_sums(dy, saved, self._gradient_sums(dy, saved), need_dx)
-
-    def backward_plus(self, ops: Any, dy: DeviceArray, saved: Saved, other: DeviceArray) -> Any:
-        if not self.affine:
-            return super().backward_plus(ops, dy, saved, other)
-        dx = self._input_gradient(dy, saved, self._gradient_sums(dy, saved))
-        return self.convolutions.backward(dx, saved.input, self.affine, True, other)
+    def backward(
+        self, dy: DeviceArray, saved: Saved, need_dx: bool, plus: DeviceArray | None = None
+    ) -> Gradients:
+        return self.back_from_the_sums(dy, saved, self._gradient_sums(dy, saved), need_dx, plus)
 
     def up_to_the_norm(
         self, block_input: DeviceArray, training: bool, learning: bool
@@ -83,13 +95,20 @@ class FusedNorm(Fused):
         return self._moments(block_input, x, partial, None, learning)
 
     def back_from_the_sums(
-        self, dy: DeviceArray, saved: Saved, partial: DeviceArray | None, need_dx: bool
-    ) -> DeviceArray | None:
+        self,
+        dy: DeviceArray,
+        saved: Saved,
+        partial: DeviceArray | None,
+        need_dx: bool,
+        plus: DeviceArray | None,
+    ) -> Gradients:
         """The backward pass, once `partial` has the sums for ∂L/∂β and ∂L/∂γ."""
         dx = self._input_gradient(dy, saved, partial)
-        if self.affine:
-            return self.convolutions.backward(dx, saved.input, self.affine, need_dx)
-        return dx if need_dx else None
+        if self.affine:  # the convolution adds `plus` as it stores its dx
+            return Gradients(
+                self.convolutions.backward(dx, saved.input, self.affine, need_dx, plus)
+            )
+        return with_plus(self.gpu, dx if need_dx else None, plus)
 
     def _pixels(self, block_input: DeviceArray) -> int:
         """How many values each channel has when it reaches the norm."""

@@ -6,21 +6,28 @@ backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the pool's i
 
 import numpy as np
 
-from cnnlab.backends.block import NormBlock, PoolNormBlock
+from cnnlab.backends.block import Activation, Affine, Norm
 from cnnlab.backends.cuda.conv.convolutions import Convolutions
 from cnnlab.backends.cuda.fused.norm import FindMoments, FusedNorm, Saved
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.slices import Slices
+from cnnlab.backends.geometry import Geometry
 
 
 class FusedPoolNorm(FusedNorm):
     """u is the pool's input. Of it, backward needs only a byte for each window."""
 
-    def __init__(self, convolutions: Convolutions, block: PoolNormBlock) -> None:
-        rest = NormBlock(block.affine, block.norm, function=block.function, slope=block.slope)
-        super().__init__(convolutions, rest)
-        self.first_pool = block.pool
+    def __init__(
+        self,
+        convolutions: Convolutions,
+        affine: Affine | None,
+        pool: Geometry,
+        norm: Norm,
+        activation: Activation | None,
+    ) -> None:
+        super().__init__(convolutions, affine, norm, activation)
+        self.first_pool = pool
 
     def up_to_the_norm(
         self, block_input: DeviceArray, training: bool, learning: bool

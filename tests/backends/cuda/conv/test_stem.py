@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.block import Affine, AffineBlock
+from cnnlab.backends.block import Activation, Affine, Block
 from cnnlab.backends.cuda import CudaBackend
 from cnnlab.backends.cuda.conv.stem import Stem
 from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE, KernelMismatch
@@ -92,9 +92,9 @@ def check_block(ops, function):
     trial, dw, db = random_trial(gpu, g), gpu.zeros(g.w_shape), gpu.zeros((g.K,))
     w = gpu.upload(gpu.download(trial.w))
     affine = Affine(w, trial.b, dw, db, Geometry.of((6, 6), (3, 3), (1, 1), "same"))
-    fused = ops.fuse(AffineBlock(affine, function=function, slope=0.1))
+    fused = ops.fuse(Block((affine, Activation(function, slope=0.1))))
     y, saved = fused.forward(trial.x, True, True)
-    dx = fused.backward(trial.dy, saved, True)
+    dx = fused.backward(trial.dy, saved, True).dx
     z = gpu.real.decode(gpu.real.encode(by_numpy(trial)[0])).astype(float)
     expected, dz = oracle.activation(function, z, gpu.download(trial.dy), 0.1)
     gradients = by_numpy(trial._replace(dy=gpu.upload(dz.astype(np.float32))))[1:]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.block import Affine, AffineBlock, Norm, NormBlock, PoolNormBlock, ResidualBlock
+from cnnlab.backends.block import Activation, Affine, Block, MaxPool, Norm, Shortcut
+from cnnlab.backends.cuda.fused.choose import fused_kernels
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.backends.types import KEEPS_OUTPUT
@@ -64,26 +65,30 @@ def build(case, rng):
         gamma, dgamma = (gamma, place(channels)) if case.gamma else (None, None)
         norm = Norm(gamma, beta, dgamma, place(channels), mean, 0.5 + np.abs(spread), 0.25, 1e-3)
     if case.pool:
-        pool = Geometry.of(tuple(outer[1:]), *(*case.pool, "valid")[:3])
+        pool = MaxPool(Geometry.of(tuple(outer[1:]), *(*case.pool, "valid")[:3]))
     if case.nan:
         x.flat[0] = np.nan
-    activation = {"function": case.function, "slope": 0.1}
+    activation = Activation(case.function, 0.1) if case.function else None
     if case.residual:
-        return x, ResidualBlock(affine, norm, **activation)
-    if case.pool_first:
-        return x, PoolNormBlock(affine, pool, norm, **activation)
-    if case.norm:
-        return x, NormBlock(affine, norm, pool, **activation)
-    return x, AffineBlock(affine, pool, **activation)
+        stages = [affine, norm, Shortcut(), activation]
+    elif case.pool_first:
+        stages = [affine, pool, norm, activation]
+    else:
+        stages = [affine, norm, activation, pool]
+    return x, Block(tuple(stage for stage in stages if stage))
 
 
 def on_gpu(gpu, block):
-    def moved(part):
-        arrays = {name: v for name, v in vars(part).items() if isinstance(v, np.ndarray)}
-        return replace(part, **{name: floats(gpu, values) for name, values in arrays.items()})
+    def moved(stage):
+        arrays = {name: v for name, v in vars(stage).items() if isinstance(v, np.ndarray)}
+        return replace(stage, **{name: floats(gpu, values) for name, values in arrays.items()})
 
-    parts = {name: part for name, part in vars(block).items() if isinstance(part, Affine | Norm)}
-    return replace(block, **{name: moved(part) for name, part in parts.items()})
+    return Block(tuple(moved(stage) for stage in block.stages))
+
+
+def fuse(gpu, block):
+    """The backend leaves a lone norm to its plain ops, but the fused kernels can compute one."""
+    return gpu.fuse(block) if len(block.stages) > 1 else fused_kernels(gpu.convolutions, block)
 
 
 def plain(cpu, gpu, block, x, shortcut, dy, case):
@@ -91,9 +96,10 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
 
     What passes between the affine and the rest is rounded, as the GPU stores it.
     """
-    a, n, function, pool = (
-        vars(block).get(name) for name in ("affine", "norm", "function", "pool")
-    )
+    a = block.find(Affine)
+    n = block.find(Norm)
+    phi = block.find(Activation)
+    pool = block.find(MaxPool).geometry if case.pool else None
     v = x
     if a:
         v = cpu.conv(x, a.w, a.b, a.geometry) if a.geometry else cpu.dense(x, a.w, a.b)
@@ -112,13 +118,13 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
             cpu.blend(n.running_var, 1 - n.momentum, variance, n.momentum * count / (count - 1))
     if case.residual:
         z = cpu.add(z, shortcut)
-    y = activated = cpu.activate(function, z, block.slope) if function else z
+    y = activated = cpu.activate(phi.function, z, phi.slope) if phi else z
     if pool and not case.pool_first:
         y, winners = cpu.max_pool(activated, pool)
         dy = cpu.max_pool_backward(dy, winners, pool)
-    if function:
-        kept = activated if KEEPS_OUTPUT[function] else z
-        dy = cpu.activate_backward(function, dy, kept, block.slope)
+    if phi:
+        kept = activated if KEEPS_OUTPUT[phi.function] else z
+        dy = cpu.activate_backward(phi.function, dy, kept, phi.slope)
     dz = dy
     if n:
         settings = (n.gamma, n.eps, from_batch, n.dgamma, n.dbeta)
@@ -137,33 +143,31 @@ def compare(gpu, case, seed=0):
     rng, cpu = np.random.default_rng(seed), NumpyBackend("fp64")
     x, block = build(case, rng)
     ours = on_gpu(gpu, block)
-    fused = gpu.fuse(ours)
-    given, shortcut = activations(gpu, x), None
-    if case.residual:
-        shortcut = eighths(rng, *case.shape)
-        given = given, activations(gpu, shortcut)
-    y, saved = fused.forward(given, case.training, case.learning)
+    fused = fuse(gpu, ours)
+    shortcut = eighths(rng, *case.shape) if case.residual else None
+    our_shortcut = activations(gpu, shortcut) if case.residual else None
+    y, saved = fused.forward(activations(gpu, x), case.training, case.learning, our_shortcut)
     dy = rounded(gpu, rng.normal(0.5, 1, y.shape))
     with cpu.working():
         expected_y, expected_dx, expected_dz = plain(cpu, gpu, block, x, shortcut, dy, case)
     check_activations(gpu, y, expected_y)
     if case.norm:
-        check_floats(gpu, ours.norm.running_mean, block.norm.running_mean)
-        check_floats(gpu, ours.norm.running_var, block.norm.running_var)
+        check_floats(gpu, ours.find(Norm).running_mean, block.find(Norm).running_mean)
+        check_floats(gpu, ours.find(Norm).running_var, block.find(Norm).running_var)
     if not case.training:
         return
 
-    dx = fused.backward(activations(gpu, dy), saved, need_dx=True)
+    dx, dz = fused.backward(activations(gpu, dy), saved, need_dx=True)
     if case.residual:
-        dx, dz = dx
         np.testing.assert_array_equal(gpu.download(dz), expected_dz)
     # Between a norm and an affine, a gradient may round the other way than the reference's.
     ulp = gpu.real.epsilon if case.norm and case.affine else 0.0
     check(gpu, dx, expected_dx, gpu.real.dtype, gpu.real.epsilon / 2, FLOAT32 + ulp)
-    for part, names, slack in [("affine", ("dw", "db"), ulp), ("norm", ("dgamma", "dbeta"), 0)]:
+    for kind, names, slack in [(Affine, ("dw", "db"), ulp), (Norm, ("dgamma", "dbeta"), 0)]:
         for name in names:
-            if (expected := getattr(vars(block).get(part), name, None)) is not None:
+            expected = getattr(block.find(kind), name, None)
+            if expected is not None:
                 # Before a norm db is 0, from terms of the size of dw's that cancel.
-                size = np.abs(block.affine.dw).max() if name == "db" and case.norm else None
-                found = getattr(getattr(ours, part), name)
+                size = np.abs(block.find(Affine).dw).max() if name == "db" and case.norm else None
+                found = getattr(ours.find(kind), name)
                 check_floats(gpu, found, expected, share=FLOAT32 + slack, size=size)

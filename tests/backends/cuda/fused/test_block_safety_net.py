@@ -4,10 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 
-from cnnlab.backends.block import AffineBlock, NormBlock, PoolNormBlock
 from cnnlab.backends.cuda import CudaBackend, selftest
 from cnnlab.backends.cuda.fused import block_trial
-from cnnlab.backends.cuda.fused.block_trial import Variant
+from cnnlab.backends.cuda.fused.block_trial import Kind, Variant
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE, KernelMismatch
 from cnnlab.backends.plain_block import PlainBlock
@@ -107,15 +106,15 @@ def test_the_plain_block_equals_the_reference(monkeypatch, case, change):
 @pytest.mark.parametrize(
     ("precision", "variant"),
     [
-        ("fp32", Variant(NormBlock, "tanh", pool=True, wide=False)),
-        ("bf16", Variant(NormBlock, "relu", pool=True, overlapping=True)),
-        ("fp16", Variant(AffineBlock, "relu", pool=True, overlapping=True)),
-        ("fp32", Variant(AffineBlock, None, pool=True)),
-        ("bf16", Variant(NormBlock, "gelu", pool=True)),
-        ("bf16", Variant(PoolNormBlock, "gelu")),
-        ("bf16", Variant(NormBlock, None, pool=True, wide=False)),
-        ("fp16", Variant(NormBlock, "leaky_relu", pool=True)),
-        ("fp16", Variant(NormBlock, "sigmoid", pool=True, wide=False)),
+        ("fp32", Variant(Kind.NORM, "tanh", pool=True, wide=False)),
+        ("bf16", Variant(Kind.NORM, "relu", pool=True, overlapping=True)),
+        ("fp16", Variant(Kind.AFFINE, "relu", pool=True, overlapping=True)),
+        ("fp32", Variant(Kind.AFFINE, None, pool=True)),
+        ("bf16", Variant(Kind.NORM, "gelu", pool=True)),
+        ("bf16", Variant(Kind.POOL_NORM, "gelu")),
+        ("bf16", Variant(Kind.NORM, None, pool=True, wide=False)),
+        ("fp16", Variant(Kind.NORM, "leaky_relu", pool=True)),
+        ("fp16", Variant(Kind.NORM, "sigmoid", pool=True, wide=False)),
     ],
     ids=lambda value: getattr(value, "name", value),
 )

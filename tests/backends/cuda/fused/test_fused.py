@@ -1,11 +1,9 @@
 """Each fused block against NumPy's plain ops (block_reference.py)."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
-from cnnlab.backends.block import PoolNormBlock
+from cnnlab.backends import block
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config
 from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
@@ -204,9 +202,29 @@ def test_the_blocks_of_the_shipped_configs(device):
 )
 def test_other_pools_are_declined(pool, can_end_a_block):
     gpu = open_backend("emulator")
-    _, block = build(Case((1, *pool.input, 8)), np.random.default_rng(0))
-    assert (gpu.fuse(replace(block, pool=pool)) is not None) == can_end_a_block
-    assert gpu.fuse(PoolNormBlock(block.affine, pool, block.norm)) is None
+    _, built = build(Case((1, *pool.input, 8)), np.random.default_rng(0))
+    affine, norm, relu = built.stages
+    pool_last = block.Block((affine, norm, relu, block.MaxPool(pool)))
+    assert (gpu.fuse(pool_last) is not None) == can_end_a_block
+    assert gpu.fuse(block.Block((affine, block.MaxPool(pool), norm))) is None
+
+
+def test_lone_layers_and_other_residual_ends_are_declined():
+    gpu = open_backend("emulator")
+    _, built = build(Case((1, 8, 8, 8), pool=HALVE), np.random.default_rng(0))
+    affine, norm, relu, pool = built.stages
+    shortcut = block.Shortcut()
+    declined = [
+        (affine,),
+        (norm,),
+        (pool,),
+        (affine, shortcut),
+        (affine, shortcut, relu),
+        (affine, norm, shortcut),
+        (affine, norm, shortcut, block.Activation("gelu")),
+    ]
+    for stages in declined:
+        assert gpu.fuse(block.Block(stages)) is None
 
 
 @pytest.mark.parametrize(

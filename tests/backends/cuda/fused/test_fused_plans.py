@@ -8,10 +8,7 @@ import pytest
 from cnnlab import Model
 from cnnlab import layers as L
 from cnnlab.backends import cuda
-from cnnlab.backends.block import AffineBlock, NormBlock
-from cnnlab.backends.numpy import NumpyBackend
-from cnnlab.layers.base import walk
-from cnnlab.model import core_of, fusion
+from cnnlab.model import core_of
 from scripts.benchmarks.launches import Recorder, launches_of
 from scripts.benchmarks.workloads import Workload
 from tests.devices import use_backend
@@ -58,8 +55,7 @@ def test_a_plan_equals_its_layers(monkeypatch, device, name):
     layers, generator = [*layers, L.Flatten(), L.Dense(3)], np.random.default_rng(0)
     x, y = generator.standard_normal((3, 7, 5, 8)), np.arange(3)
     fused = Model(layers, x.shape[1:], backend=use_backend(monkeypatch, device))
-    monkeypatch.setattr(NumpyBackend, "fuse", lambda *_: None)
-    plain = Model(layers, x.shape[1:], backend="numpy", precision="fp64")
+    plain = Model(layers, x.shape[1:], backend="numpy", precision="fp64", fuse=False)
 
     # Scales of both signs, and running statistics that are not the initial ones.
     state = {k: generator.standard_normal(v.shape) for k, v in plain.state_dict().items()}
@@ -92,11 +88,3 @@ def test_what_the_shipped_networks_leave_to_plain_ops(monkeypatch, config, plain
     names = [name for file, name in kernels if file in ("elementwise", "norm", "pool")]
     assert {name: names.count(name) for name in names} == plain_ops
     assert ["fused_norm", "distance_sums"] not in kernels
-
-
-@pytest.mark.parametrize("training", [True, False])
-def test_numpy_declines_a_pool_before_its_norm(training):
-    model = Model(NETWORKS["pool_first"][0], (7, 5, 8), backend="numpy")
-    plan = list(walk(fusion.plan(core_of(model).network.layers, core_of(model).ops, training)))
-    blocks = [layer.fused.block for layer in plan if isinstance(layer, fusion.FusedLayer)]
-    assert blocks and all(isinstance(block, AffineBlock | NormBlock) for block in blocks)
