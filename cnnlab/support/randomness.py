@@ -1,7 +1,7 @@
 """Counter-based random numbers: each is a pure function of a key and a counter.
 
 There is no generator state to save, so a resumed run draws what an unbroken one would, and a GPU
-thread can compute its own number. kernels/include/random.cuh is the same function in CUDA.
+thread can compute its own number. kernels/cuda/include/random.cuh is the same function in CUDA.
 """
 
 import zlib

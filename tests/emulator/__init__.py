@@ -4,7 +4,7 @@ device.py   the Device that the CUDA backend talks to
 graphs.py   recorded launches, and the memory that they keep
 build.py    compiles with g++, and keeps the result
 shim.h      what a kernel sees of CUDA: threadIdx, __shared__, shuffles, mathematics
-ptx.h       the functions of kernels/include/ptx.cuh, with halves.h for 16-bit numbers
+ptx.h       the functions of kernels/cuda/include/ptx.cuh, with halves.h for 16-bit numbers
 calls.h     what compiled kernels and the runtime know of each other
 threads.cc  runs a block's threads in turn, from one barrier to the next
 fibers.h    lets a thread stop in mid-function and go on later

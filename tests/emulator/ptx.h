@@ -1,4 +1,4 @@
-// Host versions of the functions in kernels/include/ptx.cuh. shim.h includes this.
+// Host versions of the functions in kernels/cuda/include/ptx.cuh. shim.h includes this.
 #pragma once
 
 // ---- Conversions ----

@@ -1,4 +1,4 @@
-"""The CUDA backend: every op is a kernel of cnnlab's own, from kernels/. See docs/gpu.md."""
+"""The CUDA backend: every op is a kernel of cnnlab's own, from kernels/cuda/. See docs/gpu.md."""
 
 from cnnlab.backends.cuda.backend import CudaBackend
 from cnnlab.backends.cuda.probe import NoGpu, open_gpu

@@ -1,4 +1,4 @@
-"""A convolution with groups, in the form that the matrix products take (kernels/conv/band.cuh)."""
+"""A convolution with groups, as the matrix products take it (kernels/cuda/conv/band.cuh)."""
 
 from functools import lru_cache
 from typing import NamedTuple

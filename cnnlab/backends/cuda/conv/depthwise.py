@@ -1,4 +1,4 @@
-"""Depthwise convolution by kernels of its own (kernels/conv/depthwise.cu)."""
+"""Depthwise convolution by kernels of its own (kernels/cuda/conv/depthwise.cu)."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""How a product on tensor cores (kernels/conv/mma.cuh) is cut up among blocks.
+"""How a product on tensor cores (kernels/cuda/conv/mma.cuh) is cut up among blocks.
 
 The rule here picks a plan from the shapes and the card, by a model of what each would cost.
 tuning.py may time others.

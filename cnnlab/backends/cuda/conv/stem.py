@@ -1,4 +1,4 @@
-"""A network's first convolution on tensor cores, by kernels of its own (kernels/conv/stem.cuh)."""
+"""The first convolution on tensor cores, by its own kernels (kernels/cuda/conv/stem.cuh)."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""How a matrix product (kernels/conv/matmul.cuh) is cut up among blocks.
+"""How a matrix product (kernels/cuda/conv/matmul.cuh) is cut up among blocks.
 
 The rule here picks a plan from the product's shape and the GPU's size. tuning.py may time others.
 """

@@ -1,4 +1,4 @@
-"""[convolution →] batch norm [→ activation] [→ max pool] as one (kernels/fused/fused_norm.cu).
+"""[convolution →] batch norm [→ activation] [→ max pool] as one (kernels/cuda/fused/fused_norm.cu).
 
 Beside the convolution's own, it takes one launch forward and two backward:
 

@@ -1,4 +1,4 @@
-"""[convolution →] max pool → batch norm [→ activation] as one (kernels/fused/fused_pool_norm.cu).
+"""[convolution →] max pool → batch norm [→ activation] (kernels/cuda/fused/fused_pool_norm.cu).
 
 forward    pool and sum;  finish the statistics, normalise and activate
 backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the pool's input

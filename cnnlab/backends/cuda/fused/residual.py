@@ -1,4 +1,4 @@
-"""[convolution →] batch norm → + shortcut → ReLU as one (kernels/fused/fused_residual.cu).
+"""[convolution →] batch norm → + shortcut → ReLU as one (kernels/cuda/fused/fused_residual.cu).
 
 It takes the launches of the batch norm alone:
 

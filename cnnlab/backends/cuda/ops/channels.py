@@ -1,4 +1,4 @@
-"""Ops with one number for each channel (kernels/ops/channels.cu)."""
+"""Ops with one number for each channel (kernels/cuda/ops/channels.cu)."""
 
 from cnnlab.backends.cuda.ops.elementwise import multiply
 from cnnlab.backends.cuda.runtime.array import DeviceArray

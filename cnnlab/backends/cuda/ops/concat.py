@@ -1,4 +1,4 @@
-"""Joins arrays along their last axis, and cuts them apart again (kernels/ops/concat.cu)."""
+"""Joins arrays along their last axis, and cuts them apart again (kernels/cuda/ops/concat.cu)."""
 
 from collections.abc import Sequence
 from itertools import accumulate

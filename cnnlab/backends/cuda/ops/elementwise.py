@@ -1,4 +1,4 @@
-"""Ops on each value, or along the last axis (kernels/ops/elementwise.cu and softmax.cu)."""
+"""Ops on each value, or along the last axis (kernels/cuda/ops/elementwise.cu and softmax.cu)."""
 
 from math import prod
 from typing import Literal

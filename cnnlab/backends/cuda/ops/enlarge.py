@@ -1,4 +1,4 @@
-"""Upsampling, and a transposed convolution's bias (kernels/ops/enlarge.cu)."""
+"""Upsampling, and a transposed convolution's bias (kernels/cuda/ops/enlarge.cu)."""
 
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu

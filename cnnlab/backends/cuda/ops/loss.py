@@ -1,4 +1,4 @@
-"""The loss, its gradient and the running totals (kernels/ops/loss.cu)."""
+"""The loss, its gradient and the running totals (kernels/cuda/ops/loss.cu)."""
 
 from typing import Any
 

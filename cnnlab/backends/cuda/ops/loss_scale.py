@@ -1,6 +1,6 @@
 """Dynamic loss scaling, which keeps small gradients from vanishing in fp16.
 
-kernels/ops/loss_scale.cu has the rules. The host only says when they apply.
+kernels/cuda/ops/loss_scale.cu has the rules. The host only says when they apply.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Muon's step (kernels/ops/muon.cu). Each launch takes all the matrices, however many there are."""
+"""Muon's step (kernels/cuda/ops/muon.cu). Each launch takes all the matrices at once."""
 
 from collections.abc import Sequence
 from functools import partial

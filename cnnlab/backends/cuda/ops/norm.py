@@ -1,4 +1,4 @@
-"""Batch normalisation (kernels/ops/norm.cu), with x seen as a matrix (rows, channels)."""
+"""Batch normalisation (kernels/cuda/ops/norm.cu), with x seen as a matrix (rows, channels)."""
 
 from math import prod
 

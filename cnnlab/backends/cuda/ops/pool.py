@@ -1,4 +1,4 @@
-"""Max and average pooling (kernels/ops/pool.cu)."""
+"""Max and average pooling (kernels/cuda/ops/pool.cu)."""
 
 from math import prod
 

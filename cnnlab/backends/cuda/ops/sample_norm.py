@@ -1,4 +1,4 @@
-"""Normalisation within a sample, for x (N, L, C) (kernels/ops/layer_norm.cu and group_norm.cu).
+"""Normalises within a sample, for x (N, L, C) (kernels/cuda/ops/layer_norm.cu and group_norm.cu).
 
 The statistics are an array (N, groups) of the struct in statistic.cuh.
 """

@@ -1,4 +1,4 @@
-"""Clipping and the optimizers (kernels/ops/update.cu). An update is one launch for all segments."""
+"""Clipping and the optimizers (kernels/cuda/ops/update.cu). One launch updates all segments."""
 
 from collections.abc import Sequence
 from typing import Any

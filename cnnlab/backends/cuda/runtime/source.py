@@ -1,4 +1,4 @@
-"""Reads a file of kernels/: its text for the compiler, and its kernels' signatures."""
+"""Reads a file of kernels/cuda/: its text for the compiler, and its kernels' signatures."""
 
 import re
 from functools import cache
@@ -23,8 +23,8 @@ _KERNEL = re.compile(
 
 @cache
 def files() -> dict[str, Path]:
-    """No two folders of kernels/ have a file of the same name, so code names a file without one."""
-    return {path.name: path for path in sorted(resources.folder("kernels").glob("*/*.cu*"))}
+    """No two files in kernels/cuda/ have the same name, so code names one without its folder."""
+    return {path.name: path for path in sorted(resources.folder("kernels").glob("cuda/*/*.cu*"))}
 
 
 def text(file: str, constants: Constants = ()) -> str:

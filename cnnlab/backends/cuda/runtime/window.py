@@ -1,4 +1,4 @@
-"""A Geometry with the sizes of a batch, as kernels/include/window.cuh takes it."""
+"""A Geometry with the sizes of a batch, as kernels/cuda/include/window.cuh takes it."""
 
 from typing import NamedTuple
 

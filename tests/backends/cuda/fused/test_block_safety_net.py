@@ -126,6 +126,6 @@ def test_right_kernels_pass_with_a_wide_margin(device, precision, variant):
 def test_the_doctor_runs_every_fused_kernel():
     gpu = open_backend("emulator", "bf16")
     assert max(selftest.block_differences(gpu.gpu).values()) < TOLERANCE / 20
-    files = [file.stem for file in resources.folder("kernels").glob("fused/*.cu")]
+    files = [file.stem for file in resources.folder("kernels").glob("cuda/fused/*.cu")]
     kernels = {kernel for file in files for kernel in source.signatures(file)}
     assert kernels == set(FAULTS) <= set(gpu.device.launches)

@@ -168,7 +168,7 @@ def test_a_divisor_gives_exact_quotients():
 
 
 def test_every_kernel_file_is_found_by_its_name_alone():
-    everything = list(resources.folder("kernels").rglob("*.cu*"))
+    everything = list((resources.folder("kernels") / "cuda").rglob("*.cu*"))
     assert sorted(everything) == list(source.files().values()) and len(everything) > 40
 
 
