@@ -31,11 +31,18 @@ def python_in(folder: Path) -> Path:
     return folder / ("Scripts/python.exe" if WINDOWS else "bin/python")
 
 
+def _checksum() -> int:
+    """Of all that an install depends on: the list of packages, and the kernels that it builds."""
+    patterns = ["setup.*", "cnnlab/backends/cpu/build.py", "kernels/cpu/*.cpp", "kernels/cpu/*.h"]
+    files = [file for pattern in patterns for file in sorted(ROOT.glob(pattern))]
+    return zlib.crc32(b"".join(os.fsencode(file.name) + file.read_bytes() for file in files))
+
+
 def prepare(name: str, *extras: str) -> Path:
     """Installs cnnlab in the folder `name`, unless that is done already, and gives its Python."""
     folder, listed = ROOT / name, ",".join(extras).strip(",")
     stamp = folder / "installed"
-    wanted = f"{str(ROOT)!a} {listed} {zlib.crc32((ROOT / 'setup.cfg').read_bytes())}"
+    wanted = f"{str(ROOT)!a} {listed} {_checksum()}"
     had = stamp.read_text(encoding="ascii", errors="replace") if stamp.exists() else ""
     if had != wanted:
         # Two CuPys spoil each other, and pip removes neither. So a change of CUDA starts afresh.

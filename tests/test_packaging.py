@@ -12,9 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from cnnlab.backends.cpu.build import instruction_sets, library_file, suffix
+
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"cnnlab": "cnnlab", "configs": "cnnlab/configs", "kernels": "cnnlab/kernels"}
-FILES = ["setup.cfg", "pyproject.toml", "README.md", "MANIFEST.in", ".gitattributes"]
+FILES = ["setup.cfg", "setup.py", "pyproject.toml", "README.md", "MANIFEST.in", ".gitattributes"]
+BUILT = "cnnlab/backends/cpu/built"
 
 
 def files_in(folder):
@@ -32,11 +35,14 @@ def sdist(tmp_path_factory):
     """The unpacked sdist, and the names of the files that it was built from."""
     folder = tmp_path_factory.mktemp("sdist")
     source = folder / "source"
+    ignored = shutil.ignore_patterns("__py*", ".*", "built")
     for name in [*FOLDERS, "docs", "scripts", "tests"]:
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__py*", ".*"))
+        shutil.copytree(ROOT / name, source / name, ignore=ignored)
     for name in FILES:
         shutil.copy(ROOT / name, source)
     names = files_in(source)
+    (source / BUILT).mkdir()
+    (source / BUILT / "avx2-0123456789ab.so").touch()
     with tarfile.open(build("sdist", source, folder / "dist")) as archive:
         archive.extractall(folder / "unpacked", filter="data")
     return next((folder / "unpacked").iterdir()), names
@@ -45,6 +51,7 @@ def sdist(tmp_path_factory):
 def test_the_sdist_has_every_file_and_its_tests_run(sdist):
     folder, names = sdist
     assert names - files_in(folder) == set()
+    assert not (folder / BUILT).exists()
     assert os.access(folder / "scripts/test", os.X_OK)
     some = [sys.executable, "-m", "pytest", "tests/test_docs.py", "-k", "links and README"]
     subprocess.run(some, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, check=True)
@@ -58,11 +65,17 @@ def test_the_description_has_no_link_that_only_a_clone_can_follow(sdist):
     assert f"Programming Language :: Python :: {oldest}" in metadata.get_all("Classifier")
 
 
-def test_the_wheel(tmp_path, sdist):
+def test_the_wheel(tmp_path, sdist, monkeypatch):
+    monkeypatch.delenv("CNNLAB_KERNELS", raising=False)
     source, names = sdist
     parts = [name.partition("/") for name in names]
     expected = {f"{FOLDERS[top]}/{rest}" for top, _, rest in parts if top in FOLDERS}
-    with zipfile.ZipFile(build("wheel", source, tmp_path / "dist")) as wheel:
+    for name in instruction_sets():
+        library = library_file(Path(BUILT), name, source / "kernels/cpu", suffix())
+        expected.add(library.as_posix())
+    file = build("wheel", source, tmp_path / "dist")
+    assert re.search(r"-py3-none-(?!any)\w+\.whl$", file.name)
+    with zipfile.ZipFile(file) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
         wheel.extractall("installed")
 
@@ -72,5 +85,7 @@ def test_the_wheel(tmp_path, sdist):
 
     found = run("-c", "from cnnlab.support import resources; print(resources.folder('kernels'))")
     assert Path(found.strip()) == tmp_path / "installed/cnnlab/kernels"
+    found = run("-c", "from cnnlab.backends.cpu import library; print(library.load().functions)")
+    assert "installed" in found
     short = ["--epochs", "1", "--set", "data.limit=64"]
     assert "accuracy" in run("-m", "cnnlab.train", "--config", "shapes", *short)

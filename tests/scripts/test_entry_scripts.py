@@ -118,6 +118,19 @@ def test_it_installs_again_after_a_change_and_afresh_for_another_cuda(clone, env
     assert ["--clear" in words for words in commands if "venv" in words] == [False, False, True]
 
 
+@pytest.mark.parametrize(
+    "name", ["kernels/cpu/a.cpp", "kernels/cpu/a.h", "cnnlab/backends/cpu/build.py", "setup.py"]
+)
+def test_it_builds_again_after_a_change_to_the_kernels(clone, environment, commands, name):
+    (clone / name).parent.mkdir(parents=True, exist_ok=True)
+    installs = []
+    for text in ["first", "first", "second"]:
+        (clone / name).write_text(text)
+        environment.prepare(".venv")
+        installs.append(sum("pip" in words for words in commands))
+    assert installs == [1, 1, 2]
+
+
 def test_a_failed_installation_ends_the_script_and_is_tried_again(clone, start, monkeypatch):
     (clone / ".venv").mkdir()
     monkeypatch.setattr(subprocess, "call", lambda command, **_: 3 if "pip" in command else 0)

@@ -110,12 +110,17 @@ def installed(command: list[str]) -> Compiler:
 
 def zig(processor: str, system: str = sys.platform) -> Compiler:
     """The clang in Zig's wheel, which builds for any system on any other."""
-    target = {"win32": "windows-gnu", "darwin": "macos", "linux": "linux-gnu"}[system]
-    if system == "linux" and "musl" in sysconfig.get_config_var("HOST_GNU_TYPE"):
+    target = {"win32": "windows-gnu", "darwin": "macos.11.0", "linux": "linux-gnu.2.17"}[system]
+    if system == "linux" and "musl" in str(sysconfig.get_config_var("HOST_GNU_TYPE")):
         target = "linux-musl"
     # `cc` compiles C++ too. `c++` would first spend minutes on building C++'s library.
     command = [sys.executable, "-m", "ziglang", "cc", "-target", f"{processor}-{target}", "-g0"]
-    return Compiler(command, ["-s"], suffix(system))
+    link_flags = ["-s"]
+    if system == "win32":
+        # Nor do the kernels need C's library, which takes 90 s to build for Windows.
+        # compiler-rt has memcpy, memset and the routine that grows the stack.
+        link_flags += ["-nostdlib", "-rtlib=compiler-rt", "-lkernel32", "-Wl,--no-entry"]
+    return Compiler(command, link_flags, suffix(system))
 
 
 def system_compiler() -> Compiler | None:
@@ -151,7 +156,7 @@ def _zig_has_a_wheel() -> bool:
 def requirements() -> list[str]:
     """What pip must fetch for the build. One that it cannot find would end the whole install."""
     if instruction_sets() and _zig_has_a_wheel() and system_compiler() is None:
-        return ["ziglang>=0.15.1,<0.18"]
+        return ["ziglang>=0.16,<0.18"]
     return []
 
 

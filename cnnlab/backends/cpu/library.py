@@ -42,19 +42,25 @@ def load() -> Library:
     return _forced(choice) if choice else _fastest()
 
 
+def runnable() -> list[str]:
+    """The instruction sets that this processor has, whether built or not."""
+    features = _features()
+    return [name for name in build.instruction_sets() if all(map(features.get, NEEDS[name]))]
+
+
 def available() -> list[str]:
     """The instruction sets that are built and can run here, the fastest first."""
-    return [name for name in _runnable() if _file(name).exists()]
+    return [name for name in runnable() if _file(name).exists()]
 
 
 @functools.cache
 def _fastest() -> Library:
-    runnable = _runnable()
-    if not runnable:
+    names = runnable()
+    if not names:
         raise _unsuitable_processor()
     built = available()
     if not built:
-        raise _not_built(runnable[0])
+        raise _not_built(names[0])
     return _open(built[0])
 
 
@@ -63,7 +69,7 @@ def _forced(name: str) -> Library:
     start = f"CNNLAB_KERNELS is {name!r}"
     if name not in NEEDS:
         raise InputError(f"{start}, which is no instruction set. {suggest(name, [*NEEDS, 'none'])}")
-    if name not in _runnable():
+    if name not in runnable():
         choices = ", ".join([*available(), "none"])
         raise InputError(f"{start}, which this processor lacks. Unset it, or choose: {choices}.")
     try:
@@ -90,11 +96,6 @@ def _file(name: str) -> Path:
 def _features() -> dict[str, bool]:
     """NumPy has asked the processor, and also whether the system saves its wide registers."""
     return _multiarray_umath.__cpu_features__
-
-
-def _runnable() -> list[str]:
-    features = _features()
-    return [name for name in build.instruction_sets() if all(map(features.get, NEEDS[name]))]
 
 
 def _unsuitable_processor() -> NoKernels:
