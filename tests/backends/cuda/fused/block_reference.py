@@ -91,6 +91,13 @@ def fuse(gpu, block):
     return gpu.fuse(block) if len(block.stages) > 1 else fused_kernels(gpu.convolutions, block)
 
 
+def max_pool(cpu, x, pool):
+    """(y, winners). On a GPU a NaN wins its window, which NumPy's op does not promise."""
+    y, _ = cpu.max_pool(x, pool)
+    _, winners = cpu.max_pool(np.nan_to_num(x, nan=np.inf), pool)
+    return y, winners
+
+
 def plain(cpu, gpu, block, x, shortcut, dy, case):
     """(y, dx, the shortcut's gradient).
 
@@ -105,8 +112,7 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
         v = cpu.conv(x, a.w, a.b, a.geometry) if a.geometry else cpu.dense(x, a.w, a.b)
     z = v = rounded(gpu, v)
     if case.pool_first:
-        _, winners = cpu.max_pool(np.nan_to_num(v, nan=np.inf), pool)  # on a GPU, a NaN wins
-        v, _ = cpu.max_pool(v, pool)
+        v, winners = max_pool(cpu, v, pool)
     if n:
         count = v.size // v.shape[-1]
         from_batch = n.from_batch(case.training, count)
@@ -120,7 +126,7 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
         z = cpu.add(z, shortcut)
     y = activated = cpu.activate(phi.function, z, phi.slope) if phi else z
     if pool and not case.pool_first:
-        y, winners = cpu.max_pool(activated, pool)
+        y, winners = max_pool(cpu, activated, pool)
         dy = cpu.max_pool_backward(dy, winners, pool)
     if phi:
         kept = activated if KEEPS_OUTPUT[phi.function] else z
