@@ -1,4 +1,4 @@
-"""The CPU backend: NumPy alone, with a file for each family of ops."""
+"""The plain reference: each op is its formula in NumPy, with a file for each family of ops."""
 
 from cnnlab.backends.numpy.backend import NumpyBackend
 

@@ -1,14 +1,19 @@
-"""Assembles a batch: picks the samples, normalises and augments them."""
+"""Assembles a batch: picks the samples, and augments, normalises and mixes them."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.numpy import first_pass, scratch
-from cnnlab.backends.numpy.channels import along
-from cnnlab.backends.numpy.first_pass import draws_for
-from cnnlab.backends.numpy.threads import each_chunk, per_chunk
+from cnnlab.backends.augmentation import ONE, TABLE_SIZE, Augment
+from cnnlab.backends.geometry import Pair
+from cnnlab.backends.numpy.augment import (
+    bilinear,
+    draws_for,
+    first_pass,
+    first_pass_of_masks,
+    nearest,
+    sampling,
+)
 from cnnlab.backends.types import IGNORED, Tick
 
 
@@ -23,25 +28,16 @@ def gather_inputs(
     key: int = 0,
 ) -> np.ndarray:
     rows = order[clock.position : clock.position + count]
-    batch = scratch.empty((count, *inputs.shape[1:]), scale.dtype)
-    flat = batch.reshape(count, -1)
-    scales, offsets = along(flat, scale), along(flat, offset)
-
-    def work(some: slice) -> None:
-        samples, blank = inputs[rows[some]], None
-        if augment and (augment.has_first_pass or augment.crop):
-            samples, draws = samples.astype(batch.dtype), draws_for(key, clock.epoch, rows[some])
-            samples = first_pass.of_images(samples, draws, augment, -offset / scale)
-            samples = _crop(samples, draws, augment.crop) if augment.crop else samples
-        if augment:
-            samples, blank = _augment(samples, rows[some], clock.epoch, augment, key)
-        batch[some] = samples
-        flat[some] *= scales
-        flat[some] += offsets
-        if blank is not None and blank.any():
-            batch[some][blank] = 0
-
-    each_chunk(work, count, per_chunk(flat.shape[1]))
+    batch = inputs[rows].astype(scale.dtype, order="C")
+    if not augment:
+        return batch * scale + offset
+    batch = first_pass(batch, draws_for(key, clock.epoch, rows), augment, blank=-offset / scale)
+    where = sampling(batch.shape[1:3], rows, clock.epoch, augment, key)
+    read = bilinear if augment.crop else nearest
+    batch = read(batch, where.down[:, :, None], where.across[:, None]) * scale + offset
+    outside = where.outside_down[:, :, None] | where.outside_across[:, None]
+    cut_out = where.cut_down[:, :, None] & where.cut_across[:, None]
+    batch[outside | cut_out] = 0
     return batch
 
 
@@ -53,78 +49,39 @@ def gather_masks(
     masks: np.ndarray, order: np.ndarray, count: int, clock: Tick, augment: Augment, key: int
 ) -> np.ndarray:
     rows = order[clock.position : clock.position + count]
-    draws = draws_for(key, clock.epoch, rows)
-    batch = first_pass.of_masks(masks[rows], draws, augment)
-    if augment.crop:
-        h, w = (np.floor(c + 0.5).astype(int) for c in _box(batch.shape[1:], draws, augment.crop))
-        batch = batch[np.arange(count)[:, None, None], h[:, :, None], w[:, None, :]]
-    moves = replace(augment, cutout=0, fill="zero")
-    batch, uncovered = _augment(batch[..., None], rows, clock.epoch, moves, key)
-    if uncovered is not None:
-        batch[uncovered] = IGNORED
-    return batch[..., 0]
+    batch = first_pass_of_masks(masks[rows], draws_for(key, clock.epoch, rows), augment)
+    # What a shift uncovers has no label, even where the image shows a reflection.
+    where = sampling(batch.shape[1:], rows, clock.epoch, replace(augment, fill="zero"), key)
+    batch = nearest(batch, where.down[:, :, None], where.across[:, None])
+    batch[where.outside_down[:, :, None] | where.outside_across[:, None]] = IGNORED
+    return batch
 
 
-def _augment(
-    images: np.ndarray, rows: np.ndarray, epoch: int, how: Augment, key: int
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The images flipped and shifted, and which of their pixels (N, H, W) must become 0.
-
-    It may write to `images`.
-    """
-    count, height, width, channels = images.shape
-    draws = draws_for(key, epoch, rows)
-    flips = draws_for(key, 0, rows)[:, 0] + epoch if how.flip == "alternate" else draws[:, 0]
-    mirrored = (flips % 2 == 1) & bool(how.flip)
-    if not how.shift and not how.cutout:  # then no pixel needs an index of its own
-        images[mirrored] = images[mirrored].take(np.arange(width)[::-1], axis=2)
-        return images, None
-
-    h, h_outside = _sources(height, draws[:, 1], how.shift)
-    w, w_outside = _sources(width, draws[:, 2], how.shift)
-    w = np.where(mirrored[:, None], width - 1 - w, w)
-    pixels = (np.arange(count)[:, None, None] * height + h[:, :, None]) * width + w[:, None, :]
-
-    h_cut, w_cut = _cut(height, draws[:, 3], how.cutout), _cut(width, draws[:, 4], how.cutout)
-    blank = h_cut[:, :, None] & w_cut[:, None, :]
-    if how.fill == "zero":
-        blank |= h_outside[:, :, None] | w_outside[:, None, :]
-    return images.reshape(-1, channels).take(pixels, axis=0), blank
-
-
-def _crop(images: np.ndarray, draws: np.ndarray, least: float) -> np.ndarray:
-    """A random box with at least that share of each image, stretched over all of it."""
-    count, height, width, _ = images.shape
-    down, across = (_weights(c).astype(images.dtype) for c in _box((height, width), draws, least))
-    return across[:, None] @ (down @ images.reshape(count, height, -1)).reshape(images.shape)
-
-
-def _box(size: tuple[int, ...], draws: np.ndarray, least: float) -> tuple[np.ndarray, np.ndarray]:
-    """Where among the old cells each new row lies (N, H), and each new column (N, W)."""
-    u = draws[:, 5:9] / 2**32
-    area, ratio = least + (1 - least) * u[:, 0], (4 / 3) ** (2 * u[:, 1] - 1)
-    high, wide = np.sqrt(area / ratio), np.sqrt(area * ratio)
-    return _centres(size[0], high, u[:, 2]), _centres(size[1], wide, u[:, 3])
-
-
-def _centres(size: int, share: np.ndarray, place: np.ndarray) -> np.ndarray:
-    cells, share = np.arange(size), np.minimum(share, 1)[:, None]
-    return (place[:, None] * (1 - share) * size + (cells + 0.5) * share - 0.5).clip(0, size - 1)
-
-
-def _weights(centres: np.ndarray) -> np.ndarray:
-    """Along one axis, (N, size, size): the weight of each old cell in each new one."""
-    return np.maximum(1 - np.abs(centres[:, :, None] - np.arange(centres.shape[1])), 0)
-
-
-def _sources(size: int, draw: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis, (N, size): the cell that each cell shows, and whether it was reflected."""
-    cells = np.arange(size) + (draw % (2 * shift + 1) - shift)[:, None]
-    reflected = np.pad(np.arange(size), shift, mode="reflect")[cells + shift]
-    return reflected, reflected != cells
-
-
-def _cut(size: int, draw: np.ndarray, side: int) -> np.ndarray:
-    """Along one axis, (N, size): whether each cell lies in the cut-out square."""
-    from_first = np.arange(size) - (draw % size - side // 2)[:, None]
-    return (from_first >= 0) & (from_first < side)
+def mix(
+    batch: np.ndarray,
+    order: np.ndarray,
+    clock: Tick,
+    augment: Augment,
+    key: int,
+    shares: np.ndarray,
+    size: Pair,
+) -> np.ndarray:
+    """Mixup and cutmix: sample n takes in a part of sample N − 1 − n."""
+    height, width = size
+    draws = draws_for(key, clock.epoch, order[clock.position : clock.position + len(batch)])
+    mixed = batch.copy()
+    for n, (coin, entry, down, across) in enumerate(draws[:, 14:].tolist()):
+        other = batch[-1 - n]
+        cuts = coin % 2 if augment.mixup and augment.cutmix else int(augment.cutmix > 0)
+        part = int(shares[cuts, entry % TABLE_SIZE])
+        high = (height * part + ONE // 2) // ONE
+        wide = (width * part + ONE // 2) // ONE
+        if cuts and batch.ndim > 2:
+            top = down % (height - high + 1)
+            left = across % (width - wide + 1)
+            box = np.s_[top : top + high, left : left + wide]
+            mixed[n][box] = other[box]
+        else:  # mixup, or the targets of cutmix, which follow the box's share of the area
+            share = high * wide / (height * width) if cuts else part / ONE
+            mixed[n] = batch[n] + share * (other - batch[n])
+    return mixed

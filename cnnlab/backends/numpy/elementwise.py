@@ -1,66 +1,52 @@
-"""Activations, softmax, products, dropout and sums."""
+"""Sums, products, gates, joining and dropout."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
-from cnnlab.backends.numpy import activations, scratch
-from cnnlab.backends.numpy.threads import each_chunk, per_chunk
-from cnnlab.backends.types import Function, Tick
+from cnnlab.backends.numpy.norm import channel_sums
+from cnnlab.backends.types import Tick
 from cnnlab.support.randomness import random_bits
 
 
-def activate(
-    function: Function, x: np.ndarray, slope: float = 0.0, out: np.ndarray | None = None
-) -> np.ndarray:
-    def formula(x: np.ndarray, out: np.ndarray) -> None:
-        activations.apply(function, x, slope, out)
-
-    return _in_chunks(formula, x, out=out, arrays_in_use=activations.arrays_in_use(function))
-
-
-def activate_with_slopes(function: Function, x: np.ndarray, slope: float, out: np.ndarray) -> None:
-    """Turns x into φ(x), and writes φ′(x) to `out`."""
-
-    def formula(x: np.ndarray, out: np.ndarray) -> None:
-        activations.apply_with_slopes(function, x, slope, out)
-
-    _in_chunks(formula, x, out=out, arrays_in_use=activations.arrays_in_use(function))
-
-
-def activate_backward(
-    function: Function,
-    dy: np.ndarray,
-    kept: np.ndarray,
-    slope: float = 0.0,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    def formula(dy: np.ndarray, kept: np.ndarray, out: np.ndarray) -> None:
-        np.multiply(dy, activations.derivative(function, kept, slope), out=out)
-
-    return _in_chunks(formula, dy, kept, out=out, arrays_in_use=activations.arrays_in_use(function))
-
-
-def softmax(x: np.ndarray) -> np.ndarray:
-    # Subtracting the largest value changes nothing, except that no power can overflow.
-    powers = np.exp(x - x.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
-
-
-def softmax_backward(dy: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return y * (dy - (dy * y).sum(axis=-1, keepdims=True))
-
-
 def scale(x: np.ndarray, factor: float) -> np.ndarray:
-    return _in_chunks(lambda x, out: np.multiply(x, factor, out=out), x)
+    return x * x.dtype.type(factor)
 
 
-def add(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return _in_chunks(np.add, a, b, out=out)
+def add(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a + b
 
 
-def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return _in_chunks(np.multiply, a, b, out=out)
+def scale_channels(x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    return x * w
+
+
+def scale_channels_backward(
+    dy: np.ndarray, x: np.ndarray, w: np.ndarray, dw: np.ndarray | None
+) -> np.ndarray:
+    if dw is not None:
+        dw[...] = channel_sums(dy * x)
+    return dy * w
+
+
+def gate(x: np.ndarray, g: np.ndarray) -> np.ndarray:
+    """x · g. A g of (N, C) is shared by all the pixels of x (N, H, W, C)."""
+    return x * (g if g.shape == x.shape else g[:, None, None])
+
+
+def gate_backward(dy: np.ndarray, x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    dg = dy * x
+    if g.shape != x.shape:
+        dg = dg.sum(axis=(1, 2), dtype=np.float64).astype(x.dtype)
+    return gate(dy, g), dg
+
+
+def concat(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(parts, axis=-1)
+
+
+def split(x: np.ndarray, widths: Sequence[int]) -> list[np.ndarray]:
+    return [part.copy() for part in np.split(x, np.cumsum(widths)[:-1], axis=-1)]
 
 
 def product(x: np.ndarray, group: int) -> np.ndarray:
@@ -80,31 +66,7 @@ def dropout(
     x: np.ndarray, rate: float, key: int, clock: Tick, whole_samples: bool = False
 ) -> np.ndarray:
     samples = x.reshape(len(x), -1)
-    y = scratch.empty_like(samples)
     sample_keys = random_bits(random_bits(key, clock.epoch), clock.position + np.arange(len(x)))
-    features = np.arange(1 if whole_samples else samples.shape[1], dtype=np.uint32)
-
-    def work(some: slice) -> None:
-        kept = random_bits(sample_keys[some, None], features) >= int(rate * 2**32)
-        np.multiply(samples[some], kept, out=y[some])
-        y[some] *= 1 / (1 - rate)
-
-    each_chunk(work, len(x), per_chunk(samples.shape[1]))
-    return y.reshape(x.shape)
-
-
-def _in_chunks(
-    formula: Callable[..., object],
-    *arrays: np.ndarray,
-    out: np.ndarray | None = None,
-    arrays_in_use: int = 1,
-) -> np.ndarray:
-    """`out` or a new array, filled by formula(*arrays, out=…) a chunk at a time."""
-    flat = [array.reshape(-1) for array in arrays]
-    out = scratch.empty_like(flat[0]) if out is None else out.reshape(-1)
-    each_chunk(
-        lambda some: formula(*(array[some] for array in flat), out=out[some]),
-        out.size,
-        per_chunk(arrays_in_use),
-    )
-    return out.reshape(arrays[0].shape)
+    features = np.arange(1 if whole_samples else samples.shape[1])
+    kept = random_bits(sample_keys[:, None], features) >= int(rate * 2**32)
+    return scale(samples * kept, 1 / (1 - rate)).reshape(x.shape)

@@ -4,60 +4,51 @@ from typing import assert_never
 
 import numpy as np
 
-from cnnlab.backends.numpy import scratch
 from cnnlab.backends.numpy.activations import sigmoid
-from cnnlab.backends.numpy.threads import per_chunk, sum_chunks
-from cnnlab.backends.types import IGNORED, LossKind, Tick
+from cnnlab.backends.types import IGNORED, LossKind, LossOptions, Tally
+
+OUTPUTS_AT_ONCE = 1 << 17
+"""A formula makes several arrays as large as its outputs, so pixels go to it a run at a time."""
 
 
 def loss(
-    kind: LossKind,
-    outputs: np.ndarray,
-    targets: np.ndarray,
-    scale: float,
-    totals: np.ndarray,
-    clock: Tick,
-    smoothing: float = 0.0,
-    class_weights: np.ndarray | None = None,
-    loss_scale: None = None,
+    options: LossOptions, outputs: np.ndarray, targets: np.ndarray, scale: float, tally: Tally
 ) -> np.ndarray:
     t = target_values(targets, outputs.shape[1], outputs.dtype)
-    losses, gradient = _formula(kind, outputs, t, smoothing, class_weights)
-    _record(losses, _rightness(kind, outputs, targets), totals, clock)
+    losses, gradient = _formula(options, outputs, t)
+    _record(tally, losses, _rightness(options.kind, outputs, targets))
     return gradient * scale
 
 
 def pixel_loss(
-    kind: LossKind,
+    options: LossOptions,
     outputs: np.ndarray,
     masks: np.ndarray,
     scale: float,
     averaged: bool,
-    totals: np.ndarray,
-    clock: Tick,
-    smoothing: float = 0.0,
-    class_weights: np.ndarray | None = None,
-    loss_scale: None = None,
+    tally: Tally,
 ) -> np.ndarray:
-    classes, labels = outputs.shape[-1], masks.reshape(-1)
-    rows, gradient = outputs.reshape(-1, classes), scratch.empty_like(outputs)
-    labelled = int(np.count_nonzero(labels != IGNORED))
-    scale /= max(labelled, 1) if averaged else 1
+    classes = outputs.shape[-1]
+    pixels = outputs.reshape(-1, classes)
+    labels = masks.reshape(-1)
+    labelled = labels != IGNORED
+    count = int(np.count_nonzero(labelled))
+    tally.totals[3] += count
+    if averaged:
+        scale /= max(count, 1)
 
-    def work(some: slice) -> np.ndarray:
-        # Stored class by class, a sum over a few classes is a few passes over long rows.
-        z, counts = np.asfortranarray(rows[some]), labels[some] != IGNORED
+    gradient = np.empty_like(pixels)
+    run = max(OUTPUTS_AT_ONCE // classes, 1)
+    for start in range(0, len(pixels), run):
+        some = slice(start, start + run)
+        # Stored class by class, a sum over a few classes is a few quick passes along long rows.
+        z = np.asfortranarray(pixels[some])
         t = np.asfortranarray(target_values(labels[some], classes, z.dtype))
-        losses, dz = _formula(kind, z, t, smoothing, class_weights)
-        dz *= (counts * z.dtype.type(scale))[:, None]
-        gradient.reshape(rows.shape)[some] = dz
-        right = _rightness(kind, rows[some], labels[some])
-        return np.array([np.sum(one * counts, dtype=np.float64) for one in (losses, right)])
-
-    total, right = sum_chunks(work, len(rows), per_chunk(4 * classes))
-    _record(total, right, totals, clock)
-    totals[3] += labelled
-    return gradient
+        losses, dz = _formula(options, z, t)
+        right = _rightness(options.kind, pixels[some], labels[some])
+        _record(tally, losses * labelled[some], right * labelled[some])
+        gradient[some] = dz * labelled[some, None] * scale
+    return gradient.reshape(outputs.shape)
 
 
 def own_loss(
@@ -66,15 +57,14 @@ def own_loss(
     outputs: np.ndarray,
     targets: np.ndarray,
     scale: float,
-    totals: np.ndarray,
-    clock: Tick,
-    loss_scale: None = None,
+    tally: Tally,
 ) -> np.ndarray:
-    _record(losses, _rightness("quadratic", outputs, targets), totals, clock)
+    _record(tally, losses, _rightness("quadratic", outputs, targets))
     return np.ascontiguousarray(gradient, outputs.dtype) * scale
 
 
 def target_values(targets: np.ndarray, classes: int, dtype: np.dtype) -> np.ndarray:
+    """(N, K). A label stands for a one-hot row, or for itself if there is only one output."""
     if targets.ndim == 2:
         return targets
     labels = targets[:, None]
@@ -89,38 +79,39 @@ def _rightness(kind: LossKind, outputs: np.ndarray, targets: np.ndarray) -> np.n
     return outputs.argmax(axis=1) == (targets if targets.ndim == 1 else targets.argmax(axis=1))
 
 
-def _record(losses: np.ndarray, right: np.ndarray, totals: np.ndarray, clock: Tick) -> None:
+def _record(tally: Tally, losses: np.ndarray, right: np.ndarray) -> None:
     total = losses.sum(dtype=np.float64)
-    totals[:2] += total, right.sum()
-    if not np.isfinite(total) and totals[2] == 0:
-        totals[2] = clock.step
+    tally.totals[0] += total
+    tally.totals[1] += right.sum()
+    if not np.isfinite(total) and tally.totals[2] == 0:
+        tally.totals[2] = tally.clock.step
 
 
 def _formula(
-    kind: LossKind,
-    outputs: np.ndarray,
-    t: np.ndarray,
-    smoothing: float,
-    class_weights: np.ndarray | None,
+    options: LossOptions, outputs: np.ndarray, t: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    match kind:
+    match options.kind:
         case "cross_entropy":
-            return _cross_entropy(outputs, t, smoothing, class_weights)
+            return _cross_entropy(outputs, t, options.smoothing, options.class_weights)
         case "binary_cross_entropy":
-            return _binary_cross_entropy(outputs, t, class_weights)
+            return _binary_cross_entropy(outputs, t, options.class_weights)
         case "quadratic":
-            return _quadratic(outputs, t)
+            error = outputs - t
+            return 0.5 * (error * error).sum(axis=1), error
         case "mse":
-            return _mse(outputs, t)
+            error = outputs - t
+            return (error * error).mean(axis=1), 2 * error / t.shape[1]
         case "mae":
-            return _mae(outputs, t)
+            error = outputs - t
+            return np.abs(error).mean(axis=1), np.sign(error) / t.shape[1]
         case _:
-            assert_never(kind)
+            assert_never(options.kind)
 
 
 def _cross_entropy(
     logits: np.ndarray, t: np.ndarray, smoothing: float, class_weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
+    """−Σ t ln p, where p = softmax(logits). Its gradient is p Σt − t."""
     t = (1 - smoothing) * t + smoothing / t.shape[1]
     if class_weights is not None:
         t = t * class_weights
@@ -133,22 +124,7 @@ def _cross_entropy(
 def _binary_cross_entropy(
     logits: np.ndarray, t: np.ndarray, class_weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    # −c t ln σ(z) − (1 − t) ln(1 − σ(z)) = (1 − t + c t) ln(1 + eᶻ) − c t z
+    """−c t ln σ(z) − (1 − t) ln(1 − σ(z)) = (1 − t + c t) ln(1 + eᶻ) − c t z"""
     ct = t if class_weights is None else class_weights * t
     both = 1 + (ct - t)
     return (both * np.logaddexp(0, logits) - ct * logits).sum(axis=1), both * sigmoid(logits) - ct
-
-
-def _quadratic(outputs: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    error = outputs - t
-    return 0.5 * (error * error).sum(axis=1), error
-
-
-def _mse(outputs: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    error = outputs - t
-    return (error * error).mean(axis=1), 2 * error / t.shape[1]
-
-
-def _mae(outputs: np.ndarray, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    error = outputs - t
-    return np.abs(error).mean(axis=1), np.sign(error) / t.shape[1]

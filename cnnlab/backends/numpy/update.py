@@ -1,34 +1,31 @@
-"""The optimizers' steps, in place, on a cache-sized slice of the flat buffers at a time."""
+"""The optimizers' steps, in place on the flat buffers. w is a weight, and g its gradient."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from cnnlab.backends.numpy import scratch
-from cnnlab.backends.numpy.threads import CHUNK_VALUES, each_chunk, sum_chunks
-from cnnlab.backends.types import Segment, Tick
+from cnnlab.backends.types import NEWTON_SCHULZ, Matrix, MuonOptions, Segment, Tick
 
-SLICE_VALUES = 1 << 17  # Adam passes over five slices again and again, so they must stay cached
+SLICE_VALUES = 1 << 16
+"""A step takes this many weights at a time, so that no term of a formula is the model's size."""
+
 FLUSH_STEPS = 32
+
+MatrixProduct = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def blend(target: np.ndarray, keep: float, source: np.ndarray, take: float) -> None:
-    def work(some: slice) -> None:
-        taken = take * source[some]
-        target[some] = taken + keep * target[some] if keep else taken
-
-    each_chunk(work, len(target), CHUNK_VALUES)
+    if keep:
+        target[...] = keep * target + take * source
+    else:
+        np.multiply(source, take, out=target)
 
 
 def clip(gradients: np.ndarray, max_norm: float, loss_scale: None = None) -> None:
-    def squares(some: slice) -> np.ndarray:
-        values = gradients[some].astype(np.float64)  # a huge gradient's square must not overflow
-        return np.array(values @ values)
-
-    factor = max_norm / (math.sqrt(sum_chunks(squares, len(gradients), CHUNK_VALUES)) + 1e-6)
+    factor = max_norm / (_norm(gradients) + 1e-6)
     if not factor >= 1:  # NaN too
-        blend(gradients, 0, gradients, factor)
+        gradients *= factor
 
 
 def sgd(
@@ -41,20 +38,16 @@ def sgd(
     nesterov: bool,
     loss_scale: None = None,
 ) -> None:
-    def work(some: slice, lr: float, decay: float) -> None:
-        w, step = weights[some], scratch.empty_like(weights[some])
-        direction = _with_decay(gradients[some], w, decay)
+    """v ← momentum · v + g, and w ← w − lr · v. Nesterov's step is g + momentum · v instead."""
+    for some, lr, decay in _slices(segments, clock):
+        w = weights[some]
+        step = _with_decay(gradients[some], w, decay)
         if velocity is not None:
             v = velocity[some]
             v *= momentum
-            v += direction
-            if nesterov:
-                direction = np.add(direction, np.multiply(v, momentum, out=step), out=step)
-            else:
-                direction = v
-        w -= np.multiply(direction, lr, out=step)
-
-    _each_slice(work, segments, clock)
+            v += step
+            step = step + momentum * v if nesterov else v
+        w -= lr * step
     flush_now_and_then([weights] if velocity is None else [weights, velocity], segments, clock)
 
 
@@ -70,26 +63,21 @@ def adam(
     decoupled: bool,
     loss_scale: None = None,
 ) -> None:
+    """w ← w − lr · m̂ / (√v̂ + eps), where m and v are running averages of g and g²."""
     beta1, beta2 = betas
-    # Both averages start at 0; dividing by these undoes the pull towards it.
-    mean_share, root_share = 1 - beta1**clock.step, math.sqrt(1 - beta2**clock.step)
-
-    def work(some: slice, lr: float, decay: float) -> None:
-        w, m, v, step = weights[some], mean[some], square[some], scratch.empty_like(weights[some])
-        g = _with_decay(gradients[some], w, 0 if decoupled else decay)
+    for some, lr, decay in _slices(segments, clock):
+        w = weights[some]
+        g = gradients[some]
         if decoupled:
             w *= 1 - lr * decay
-        m *= beta1
-        m += np.multiply(g, 1 - beta1, out=step)
-        v *= beta2
-        v += np.multiply(np.multiply(g, 1 - beta2, out=step), g, out=step)
-        np.sqrt(v, out=step)
-        step += eps * root_share
-        np.divide(m, step, out=step)
-        step *= lr * root_share / mean_share
-        w -= step
-
-    _each_slice(work, segments, clock)
+        else:
+            g = _with_decay(g, w, decay)
+        mean[some] = beta1 * mean[some] + (1 - beta1) * g
+        square[some] = beta2 * square[some] + (1 - beta2) * g * g
+        # Both averages start at 0. These divisions undo the pull towards it.
+        m_hat = mean[some] / (1 - beta1**clock.step)
+        root_v_hat = np.sqrt(square[some]) / math.sqrt(1 - beta2**clock.step)
+        w -= lr * m_hat / (root_v_hat + eps)
     flush_now_and_then([weights, mean, square], segments, clock)
 
 
@@ -105,23 +93,57 @@ def rmsprop(
     momentum: float,
     loss_scale: None = None,
 ) -> None:
-    def work(some: slice, lr: float, decay: float) -> None:
-        w, s, step = weights[some], square[some], scratch.empty_like(weights[some])
+    """SGD on g / (√s + eps), where s is a running average of g²."""
+    for some, lr, decay in _slices(segments, clock):
+        w = weights[some]
         g = _with_decay(gradients[some], w, decay)
-        s *= alpha
-        s += np.multiply(np.multiply(g, 1 - alpha, out=step), g, out=step)
-        np.sqrt(s, out=step)
-        step += eps
-        direction = np.divide(g, step, out=step)
+        square[some] = alpha * square[some] + (1 - alpha) * g * g
+        step = g / (np.sqrt(square[some]) + eps)
         if velocity is not None:
-            direction = velocity[some]
-            direction *= momentum
-            direction += step
-        w -= np.multiply(direction, lr, out=step)
-
-    _each_slice(work, segments, clock)
+            velocity[some] = momentum * velocity[some] + step
+            step = velocity[some]
+        w -= lr * step
     averages = [square] if velocity is None else [square, velocity]
     flush_now_and_then([weights, *averages], segments, clock)
+
+
+def muon(
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    velocity: np.ndarray,
+    matrices: Sequence[Matrix],
+    clock: Tick,
+    options: MuonOptions,
+    matmul: MatrixProduct,
+) -> None:
+    """SGD with momentum, whose step is made nearly orthogonal. See cnnlab/optim/muon.py."""
+    for start, rows, columns, lr_factor, decay in matrices:
+        stop = start + rows * columns
+        w = weights[start:stop].reshape(rows, columns)
+        g = gradients[start:stop].reshape(rows, columns)
+        v = velocity[start:stop].reshape(rows, columns)
+        v *= options.momentum
+        v += g
+        step = g + options.momentum * v if options.nesterov else v
+        if options.renormalize:
+            norm = _norm(w)
+            w *= math.sqrt(rows) / norm if norm else 1
+        lr = clock.lr * lr_factor
+        w *= 1 - lr * decay
+        w -= lr * newton_schulz(step, options.steps, matmul)
+        flush_now_and_then([velocity], [Segment(start, stop, lr_factor, decay)], clock)
+
+
+def newton_schulz(x: np.ndarray, steps: int, matmul: MatrixProduct) -> np.ndarray:
+    """Moves all of X's singular values towards 1, by X ← a X + (b A + c A²) X with A = X Xᵀ."""
+    if x.shape[0] > x.shape[1]:  # the result is the same, and A is the smaller square
+        return newton_schulz(x.T, steps, matmul).T
+    a, b, c = NEWTON_SCHULZ
+    x = x / (_norm(x) + 1e-7)
+    for _ in range(steps):
+        square = matmul(x, x.T)
+        x = a * x + matmul(b * square + c * matmul(square, square), x)
+    return x
 
 
 def flush_now_and_then(arrays: list[np.ndarray], segments: Sequence[Segment], clock: Tick) -> None:
@@ -130,32 +152,26 @@ def flush_now_and_then(arrays: list[np.ndarray], segments: Sequence[Segment], cl
     A dead ReLU's gradient is 0, so its running averages shrink until they are subnormal. There they
     would stay, because 0.9 times the smallest number rounds back to that number.
     """
-
-    def work(some: slice, lr: float, decay: float) -> None:
+    if clock.step % FLUSH_STEPS:
+        return
+    for some, _, _ in _slices(segments, clock):
         for array in arrays:
             values = array[some]
             values[np.abs(values) < np.finfo(values.dtype).smallest_normal] = 0
 
-    if clock.step % FLUSH_STEPS == 0:
-        _each_slice(work, segments, clock)
+
+def _slices(segments: Sequence[Segment], clock: Tick) -> Iterator[tuple[slice, float, float]]:
+    """Each slice of the flat buffers, with its learning rate and its weight decay."""
+    for start, stop, lr_factor, decay in segments:
+        for first in range(start, stop, SLICE_VALUES):
+            yield slice(first, min(first + SLICE_VALUES, stop)), clock.lr * lr_factor, decay
 
 
 def _with_decay(g: np.ndarray, w: np.ndarray, decay: float) -> np.ndarray:
-    """g + decay · w"""
-    if not decay:
-        return g
-    total = np.multiply(w, decay, out=scratch.empty_like(w))
-    total += g
-    return total
+    return g + decay * w if decay else g
 
 
-def _each_slice(
-    work: Callable[[slice, float, float], None], segments: Sequence[Segment], clock: Tick
-) -> None:
-    """Calls work(slice, lr, weight decay) over all the segments."""
-    jobs = [
-        (slice(at, min(at + SLICE_VALUES, stop)), clock.lr * lr_factor, decay)
-        for start, stop, lr_factor, decay in segments
-        for at in range(start, stop, SLICE_VALUES)
-    ]
-    each_chunk(lambda job: work(*jobs[job.start]), len(jobs), 1)
+def _norm(x: np.ndarray) -> float:
+    """√Σx², in float64 so that a huge value's square does not overflow."""
+    flat = x.ravel("K")
+    return math.sqrt(np.einsum("i,i->", flat, flat, dtype=np.float64))
