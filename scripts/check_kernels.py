@@ -65,7 +65,7 @@ def run_tests(
     environment = os.environ | {"PYTHONPATH": str(copy), "OPENBLAS_NUM_THREADS": "1"} | settings
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     environment.pop("CNNLAB_KERNELS", None)
-    command = [*python, "-c", RUN_TESTS, tests, *libraries]
+    command = [*python, "-c", RUN_TESTS, tests, *map(str, libraries)]
     status = subprocess.call(command, cwd=copy, env=environment)
     if status:
         raise Failure(f"{tests} ended with status {status}")

@@ -115,7 +115,7 @@ def zig(processor: str, system: str = sys.platform) -> Compiler:
         target = "linux-musl"
     # `cc` compiles C++ too. `c++` would first spend minutes on building C++'s library.
     command = [sys.executable, "-m", "ziglang", "cc", "-target", f"{processor}-{target}", "-g0"]
-    link_flags = ["-s"]
+    link_flags = ["-Wl,-x" if system == "darwin" else "-s"]  # keep no names but the exports
     if system == "win32":
         # Nor do the kernels need C's library, which takes 90 s to build for Windows.
         # compiler-rt has memcpy, memset and the routine that grows the stack.
@@ -156,7 +156,9 @@ def _zig_has_a_wheel() -> bool:
 def requirements() -> list[str]:
     """What pip must fetch for the build. One that it cannot find would end the whole install."""
     if instruction_sets() and _zig_has_a_wheel() and system_compiler() is None:
-        return ["ziglang>=0.16,<0.18"]
+        # 0.16 is the last that macOS 12 can run, but it cannot link for Windows as we do.
+        oldest = "0.17" if sys.platform == "win32" else "0.16"
+        return [f"ziglang>={oldest},<0.18"]
     return []
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from numpy._core import _multiarray_umath
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from cnnlab.backends.cpu import build
 from cnnlab.support.errors import Error, InputError, as_command, suggest
@@ -95,7 +95,7 @@ def _file(name: str) -> Path:
 
 def _features() -> dict[str, bool]:
     """NumPy has asked the processor, and also whether the system saves its wide registers."""
-    return _multiarray_umath.__cpu_features__
+    return __cpu_features__
 
 
 def _unsuitable_processor() -> NoKernels:
