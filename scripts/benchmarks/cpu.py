@@ -1,264 +1,284 @@
-"""The NumPy backend beside PyTorch and ONNX Runtime. docs/performance.md explains the tables.
+"""cnnlab on the CPU, beside PyTorch and ONNX Runtime. docs/performance.md explains the tables.
 
-python -m scripts.benchmarks.cpu [PART]... [--only NETWORK]...
+python -m scripts.benchmarks.cpu [PART]... [--only NETWORK...] [--runs N]
 """
 
-import os
-
-# Some machines force an old BLAS kernel. OpenBLAS reads these as NumPy loads it.
-if __name__ == "__main__":  # a program that imports this must keep the same kernel as its children
-    for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-        os.environ.pop(_name, None)
-
 import argparse
-import multiprocessing
 import statistics
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from argparse import Namespace
+from dataclasses import replace
 from importlib.metadata import version
 
-import numpy as np
-from threadpoolctl import threadpool_limits
-
-import cnnlab
-from cnnlab.backends.numpy.blas import describe_blas
-from cnnlab.backends.numpy.threads import describe_mode
-from cnnlab.config import load_config
-from cnnlab.layers.base import walk
-from cnnlab.model import core_of
 from cnnlab.support import machine
-from scripts.benchmarks import workloads
-from scripts.benchmarks.turns import Contestant, Result, race, stolen_share
+from scripts.benchmarks import cpu_conditions as conditions
+from scripts.benchmarks.cpu_contestants import (
+    matrix_product,
+    onnx_runtime,
+    ours,
+    pytorch,
+    whole_epochs,
+)
+from scripts.benchmarks.cpu_tables import Rows, Runs, show
+from scripts.benchmarks.turns import Contestant, Result, environment, race
 from scripts.benchmarks.workloads import Workload, first_step_seconds, step_seconds_on_ranks
 
 ZOO = ("resnet50", "mobilenetv2_100", "efficientnet_b0", "convnext_atto")
+BASICS = [Workload("cnn4", 128), Workload("vgg16", 128)]
 WORKLOADS = [
-    Workload("cnn4", 128),
-    Workload("vgg16", 128),
+    *BASICS,
     Workload("resnet18", 128),
     Workload("cifar10_fast", 128),
     Workload("cifar10_fast", 1024),
     Workload("vgg16_imagenet", 8),
     Workload("unet", 32),
+    Workload("unet_half", 32),
+    Workload("five_by_five", 128),
+    Workload("odd_maps", 64),
+    Workload("odd_channels", 100),
     *(Workload(network, 32) for network in ZOO),
     Workload("cnn4", 256, training=False),
     Workload("vgg16", 256, training=False),
 ]
 PREDICTIONS = [
     Workload(network, batch, training=False)
-    for network in ("cnn4", "vgg16", "resnet18_imagenet")
-    for batch in (1, 32, 256)
+    for network in ("cnn4", "vgg16", "resnet18_imagenet", "mobilenetv2_100")
+    for batch in (1, 32)
 ]
-MATRIX = 2048
-THREADS = machine.thread_count()
+PYTORCH = {
+    "default": {"channels_last": False},
+    "channels_last": {"channels_last": True},
+    "bf16": {"channels_last": True, "precision": "bf16"},
+}
+FLOAT32 = ("default", "channels_last")
 
 
-# ---- The contestants ----
+# ---- Beside the peers ----
 
 
-@contextmanager
-def ours(workload: Workload, threads: int = THREADS):
-    os.environ["CNNLAB_THREADS"] = str(threads)
-    model = workload.model()
-    with core_of(model).working() if workload.training else nullcontext():  # as a user calls it
-        yield workloads.ours(workload, model)
+def peers(options: Namespace) -> Rows:
+    names = pytorch_peers(options)
+    yield _headings(names)
+    for workload in chosen(WORKLOADS, options):
+        theirs = {name: pytorch(workload, **PYTORCH[name]) for name in names}
+        yield _row(workload, ours(workload), theirs, options)
 
 
-@contextmanager
-def pytorch(workload: Workload, **options):
-    import torch
-
-    torch.set_num_threads(THREADS)
-    yield workloads.pytorch(workload, **options)
-
-
-def pytorch_bf16(workload: Workload):
-    return pytorch(workload, channels_last=True, precision="bf16")
-
-
-@contextmanager
-def onnx_runtime(workload: Workload):
-    """On cnnlab's own export, from the same uint8 pixels."""
-    from cnnlab.interop import onnx_check, onnx_model
-
-    model = workload.model()
-    session = onnx_check.session(onnx_model.serialize(onnx_model.translate(model), model))
-    yield partial(session.run, None, {onnx_model.INPUT: workload.data(model)[0]})
+def plain(options: Namespace) -> Rows:
+    """What is left where the kernels could not be built."""
+    with environment(conditions.PLAIN_NUMPY):
+        print(f"backend: {conditions.in_a_child(conditions.backend_note)}")
+    names = pytorch_peers(options)
+    yield _headings(names)
+    for workload in chosen(BASICS, options):
+        mine = replace(ours(workload), settings=conditions.PLAIN_NUMPY)
+        theirs = {name: pytorch(workload, **PYTORCH[name]) for name in names}
+        yield _row(workload, mine, theirs, options)
 
 
-def has_bf16() -> bool:
-    """Whether oneDNN takes bf16. PyTorch's own fallback is too slow to be worth timing."""
-    import torch
-
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()  # noqa: SLF001
-
-
-@contextmanager
-def matrix_product(threads: int = THREADS):
-    a = np.random.default_rng(0).random((MATRIX, MATRIX), np.float32)
-    with threadpool_limits(threads):
-        yield partial(np.matmul, a, a, out=np.empty_like(a))
+def compiled(options: Namespace) -> Rows:
+    yield _headings(["torch.compile"])
+    for workload in chosen(WORKLOADS, options):
+        if workload.training:
+            theirs = {"torch.compile": pytorch(workload, channels_last=True, compiled=True)}
+            yield _row(workload, ours(workload), theirs, options)
 
 
-@contextmanager
-def epochs(samples: int):
-    """Whole epochs of cnn4 through the Trainer: shuffled, normalised, flipped and scored."""
-    config, workload = load_config("cnn4")[0], Workload("cnn4", samples)
-    model = workload.model()
-    options = {"schedule": config.schedule, "augment": config.data.augment, "total_epochs": 1000}
-    yield partial(cnnlab.Trainer(model, workload.optimizer(), **options).fit, *workload.data(model))
+def onnx(options: Namespace) -> Rows:
+    yield _headings(["ONNX Runtime"])
+    for workload in chosen(PREDICTIONS, options):
+        theirs = {"ONNX Runtime": onnx_runtime(workload)}
+        yield _row(workload, ours(workload), theirs, options)
 
 
-@contextmanager
-def bare_steps(count: int):
-    with ours(Workload("cnn4", 128)) as step:
-        yield lambda: [step() for _ in range(count)]
+def pytorch_peers(options: Namespace) -> list[str]:
+    wanted = set(options.peers or PYTORCH)
+    if "float32" in wanted:
+        wanted.update(FLOAT32)
+    if "bf16" in wanted and (options.avx2 or not conditions.in_a_child(conditions.has_bf16)):
+        wanted.remove("bf16")
+    return [name for name in PYTORCH if name in wanted]
 
 
-# ---- The tables ----
+def _rivals(names: list[str]) -> dict[str, list[str]]:
+    """Whom each speed-up is over. PyTorch's two layouts count as one peer, the faster."""
+    rivals: dict[str, list[str]] = {}
+    for name in names:
+        title = "float32" if name in FLOAT32 else name
+        rivals.setdefault(title, []).append(name)
+    return rivals
 
 
-def peers(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
-    yield [
-        *("ms", "cnnlab", "PyTorch", "channels_last", "bf16", "speed-up", "of matmul"),
-        *("cnnlab MB", "PyTorch MB", "stolen"),
+def _headings(names: list[str]) -> list[str]:
+    return [
+        "ms",
+        "cnnlab",
+        *names,
+        *(f"speed-up over {title}" for title in _rivals(names)),
+        "page faults a step, of each",
+        "peak memory in MB, of each",
+        "stolen",
     ]
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        with_bf16 = pool.apply(has_bf16)  # a child's peak memory starts at ours, so no torch here
-    for workload in chosen:
-        theirs, imports = (
-            partial(pytorch, workload),
-            ("cnnlab.training.trainer", "torch", "torch._dynamo"),
-        )
+
+
+def _row(
+    workload: Workload, mine: Contestant, theirs: dict[str, Contestant], options: Namespace
+) -> list[str]:
+    everyone = {"cnnlab": mine, **theirs}
+    runs = run(everyone, options)
+    return [
+        str(workload),
+        *(runs.time(name) for name in everyone),
+        *(runs.speed_up("cnnlab", *names) for names in _rivals(list(theirs)).values()),
+        " / ".join(runs.faults(name) for name in everyone),
+        " / ".join(runs.megabytes(name) for name in everyone),
+        runs.stolen(),
+    ]
+
+
+# ---- Beside itself ----
+
+
+def threads(options: Namespace) -> Rows:
+    count = max(machine.thread_count(), 2)
+    one = conditions.on_threads(1)
+    many = conditions.on_threads(count)
+    yield ["ms", "1 thread", f"{count} threads", "cnnlab's speed-up", "a matrix product's"]
+    for workload in chosen(BASICS, options):
         contestants = {
-            "cnnlab": Contestant(partial(ours, workload)),
-            "default": Contestant(partial(theirs, channels_last=False), imports),
-            "channels_last": Contestant(partial(theirs, channels_last=True), imports),
-            "matmul": Contestant(matrix_product),
+            "one": replace(ours(workload), settings=one),
+            "many": replace(ours(workload), settings=many),
+            "product on one": replace(matrix_product(), settings=one),
+            "product on many": replace(matrix_product(), settings=many),
         }
-        if with_bf16:
-            contestants["bf16"] = Contestant(partial(pytorch_bf16, workload), imports)
-        mine, default, channels_last, matmul, *bf16 = results = race(contestants, rounds).values()
-        share = (multiply_adds(workload) / mine.median) / (MATRIX**3 / matmul.median)
+        runs = run(contestants, options)
         yield [
-            *map(str, (workload, mine, default, channels_last, *(bf16 or ["none"]))),
-            f"{min(default.median, channels_last.median) / mine.median:.2f}×",
-            f"{share:.0%}",
-            megabytes(mine),
-            megabytes(min(default, channels_last, key=lambda result: result.peak_bytes[-1])),
-            stolen_share(results),
+            str(workload),
+            runs.time("one"),
+            runs.time("many"),
+            runs.speed_up("many", "one"),
+            runs.speed_up("product on many", "product on one"),
         ]
 
 
-def compiled(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
-    yield ["ms", "cnnlab", "torch.compile", "speed-up", "stolen"]
-    for workload in (one for one in chosen if one.training):
-        theirs = partial(pytorch, workload, channels_last=True, compiled=True)
-        yield _duel(workload, theirs, rounds)
+def ranks(options: Namespace) -> Rows:
+    yield ["ms, on one thread each", "1 rank", "2 ranks", "speed-up of 2 ranks"]
+    runs = Runs([_race_of_ranks(options.rounds) for _ in range(options.runs)])
+    yield [
+        "vgg16, training at 128",
+        runs.time("one"),
+        runs.time("two"),
+        runs.speed_up("two", "one"),
+    ]
 
 
-def onnx(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
-    yield ["ms", "cnnlab", "ONNX Runtime", "speed-up", "stolen"]
-    for workload in chosen:
-        yield _duel(workload, partial(onnx_runtime, workload), rounds)
-
-
-def _duel(workload: Workload, theirs, rounds: int) -> list[str]:
-    contestants = {"cnnlab": Contestant(partial(ours, workload)), "peer": Contestant(theirs)}
-    mine, peer = results = race(contestants, rounds).values()
-    ratio = f"{peer.median / mine.median:.2f}×"
-    return [*map(str, (workload, mine, peer)), ratio, stolen_share(results)]
-
-
-def threads(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
-    yield ["ms", "1 thread", f"{THREADS} threads", "speed-up", "matmul's speed-up"]
-    for workload in (w for w in chosen if w.training and w.network in ("cnn4", "vgg16")):
-        contestants = {
-            f"{index} on {count}": Contestant(partial(work, count))
-            for index, work in enumerate((partial(ours, workload), matrix_product))
-            for count in (1, max(THREADS, 2))
-        }
-        one, many, matmul_one, matmul_many = race(contestants, rounds).values()
-        ratios = one.median / many.median, matmul_one.median / matmul_many.median
-        yield [*map(str, (workload, one, many)), *(f"{ratio:.2f}×" for ratio in ratios)]
-
-
-def ranks(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
-    yield ["ms, on one thread each", "1 rank", "2 ranks", "speed-up"]
-    one, two = Result(), Result()
+def _race_of_ranks(rounds: int) -> dict[str, Result]:
+    results = {"one": Result(), "two": Result()}
     for _ in range(rounds):
-        one.seconds += step_seconds_on_ranks("vgg16", 1)
-        two.seconds += step_seconds_on_ranks("vgg16", 2)
-    yield ["vgg16, training at 128", str(one), str(two), f"{one.median / two.median:.2f}×"]
+        results["one"].seconds += step_seconds_on_ranks("vgg16", 1)
+        results["two"].seconds += step_seconds_on_ranks("vgg16", 2)
+    return results
 
 
-def growth(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
-    yield ["tenfold", "ms", "then ms", "time", "MB", "then MB", "first turn's MB"]
-    cases = {
-        f"{name}'s batch, from 128": lambda size, name=name: partial(ours, Workload(name, size))
-        for name in dict.fromkeys(workload.network for workload in chosen)
-        if name in ("cnn4", "vgg16")
-    }
-    cases["cnn4's data set, from 1,280"] = lambda size: partial(epochs, 10 * size)
-    for name, case in cases.items():
-        small, large = race({n: Contestant(case(n)) for n in (128, 1280)}, rounds).values()
-        times = *map(str, (small, large)), f"{large.median / small.median:.1f}×"
-        yield [name, *times, megabytes(small), megabytes(large), megabytes(large, turn=0)]
+def growth(options: Namespace) -> Rows:
+    yield ["tenfold", "ms", "then ms", "ratio of the times", "MB", "then MB", "first turn's MB"]
+    for workload in chosen(BASICS, options):
+        larger = Workload(workload.network, 10 * workload.batch)
+        title = f"{workload.network}'s batch, from {workload.batch}"
+        yield [title, *_growth_cells(ours(workload), ours(larger), options)]
+    # Here it is the whole epoch that grows, so its time is not divided among its steps.
+    small = replace(whole_epochs(BASICS[0], steps=10), steps=1)
+    large = replace(whole_epochs(BASICS[0], steps=100), steps=1)
+    yield ["cnn4's data set, from 1,280", *_growth_cells(small, large, options)]
 
 
-def overhead(chosen: list[Workload], rounds: int) -> Iterator[list[str]]:
-    yield ["cnn4", "measured"]
-    steps = 156
-    contestants = {"epoch": partial(epochs, 128 * steps), "bare": partial(bare_steps, steps)}
-    epoch, bare = race({k: Contestant(v) for k, v in contestants.items()}, rounds).values()
-    yield ["an epoch, ms", str(epoch)]
-    yield ["its bare steps, ms", str(bare)]
-    yield ["the epoch takes", f"{epoch.median / bare.median - 1:+.1%}"]
-    seconds = statistics.median(first_step_seconds("cnn4", "numpy") for _ in range(rounds))
-    yield ["command to first step, on CIFAR-10", f"{seconds:.2f} s"]
+def _growth_cells(small: Contestant, large: Contestant, options: Namespace) -> list[str]:
+    runs = run({"small": small, "large": large}, options)
+    return [
+        runs.time("small"),
+        runs.time("large"),
+        runs.speed_up("small", "large"),
+        runs.megabytes("small"),
+        runs.megabytes("large"),
+        runs.megabytes("large", turn=0),
+    ]
 
 
-def multiply_adds(workload: Workload) -> int:
-    """Those of direct convolution: forward, and the gradients that something needs."""
-    total, needs_dx = 0, False
-    for layer in walk(load_config(workload.network)[0].network.layers):
-        total += layer.macs() * (1 + workload.training * (needs_dx + layer.learns()))
-        needs_dx = needs_dx or layer.learns()
-    return total * workload.batch
+def overhead(options: Namespace) -> Rows:
+    """Whether the short calls of `fit` that the other parts time stand for a real epoch."""
+    yield ["cnn4", "median of the runs"]
+    cnn4 = BASICS[0]
+    runs = run({"short": ours(cnn4), "epoch": whole_epochs(cnn4, steps=156)}, options)
+    yield ["a step of a short fit, ms", runs.time("short")]
+    yield ["a step of an epoch with flips, ms", runs.time("epoch")]
+    yield ["the epoch's step takes", runs.speed_up("short", "epoch")]
+    starts = [first_step_seconds("cnn4", "numpy") for _ in range(options.runs * options.rounds)]
+    yield ["command to first step, on CIFAR-10", f"{statistics.median(starts):.2f} s"]
 
 
-def megabytes(result: Result, turn: int = -1) -> str:
-    return f"{result.peak_bytes[turn] / 1e6:,.0f}"
+# ---- The command ----
+
+PARTS = {
+    part.__name__: part for part in (peers, plain, compiled, onnx, threads, ranks, growth, overhead)
+}
+PACKAGES = {"peers": "torch", "plain": "torch", "compiled": "torch", "onnx": "onnxruntime"}
 
 
-def show(rows: Iterator[list[str]]) -> None:
-    """Each row as soon as it is known, so the columns' widths cannot wait for the others."""
-    print()
-    for name, *cells in rows:
-        print(f"{name:<37}", *(f"{cell:>13}" for cell in cells), flush=True)
+def run(contestants: dict[str, Contestant], options: Namespace) -> Runs:
+    """Each run has fresh processes, since where its arrays happen to lie affects a process."""
+    return Runs([race(contestants, options.rounds) for _ in range(options.runs)])
+
+
+def chosen(workloads: list[Workload], options: Namespace) -> list[Workload]:
+    if options.only:
+        workloads = [one for one in workloads if one.network in options.only]
+    if options.batch:
+        workloads = [one for one in workloads if one.batch in options.batch]
+    return workloads
+
+
+def make_parser() -> argparse.ArgumentParser:
+    networks = sorted({workload.network for workload in WORKLOADS + PREDICTIONS})
+    several = {"action": "extend", "nargs": "+"}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", choices=[*PARTS, "all"], default="all")
+    parser.add_argument("--only", **several, choices=networks, help="only these networks' rows")
+    parser.add_argument("--batch", **several, type=int, help="only rows of these batch sizes")
+    parser.add_argument(
+        "--peers",
+        **several,
+        choices=[*PYTORCH, "float32", "none"],
+        help="only these ways to run PyTorch; float32 is both of its layouts",
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="each contestant's turns in a run")
+    parser.add_argument("--runs", type=int, default=1, help="races of a row, in fresh processes")
+    parser.add_argument("--as-installed", action="store_true", help="do not keep freed memory")
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2, without bf16")
+    return parser
+
+
+def parse(argv: list[str] | None) -> Namespace:
+    parser = make_parser()
+    options = parser.parse_args(argv)
+    if min(options.rounds, options.runs) < 1:
+        parser.error("--rounds and --runs must be at least 1")
+    if "all" in options.parts:
+        options.parts = [name for name in PARTS if name != "onnx" or not options.avx2]
+    if options.avx2 and "onnx" in options.parts:
+        parser.error("ONNX Runtime cannot be held to AVX2, so leave out onnx or --avx2")
+    return options
 
 
 def main(argv: list[str] | None = None) -> None:
-    every = peers, compiled, onnx, threads, ranks, growth, overhead
-    parts, networks = {part.__name__: part for part in every}, {*WORKLOADS, *PREDICTIONS}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", choices=[*parts, "all"], default="all")
-    parser.add_argument("--only", action="append", choices=sorted({w.network for w in networks}))
-    parser.add_argument("--batch", action="append", type=int, help="only rows of this batch size")
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args(argv)
-    print(f"Python {sys.version.split('(')[0]}with NumPy {np.__version__} ({describe_blas()})")
-    print(f"threads: {describe_mode()}")
-    for name in parts if "all" in arguments.parts else arguments.parts:
-        if name in ("peers", "compiled", "onnx"):
-            peer = "onnxruntime" if name == "onnx" else "torch"
-            print(f"\n{peer} {version(peer)}", end="")
-        chosen = PREDICTIONS if name == "onnx" else WORKLOADS
-        chosen = [one for one in chosen if one.network in (arguments.only or [one.network])]
-        chosen = [one for one in chosen if one.batch in (arguments.batch or [one.batch])]
-        show(parts[name](chosen, max(arguments.rounds, 2)))
+    options = parse(argv)
+    thread_count = machine.thread_count()
+    with environment(conditions.shared_settings(thread_count, options.as_installed, options.avx2)):
+        for line in conditions.describe(thread_count, options.as_installed, options.avx2):
+            print(line)
+        print(f"runs of each row: {options.runs}; rounds in each run: {options.rounds}")
+        for name in options.parts:
+            package = PACKAGES.get(name)
+            print(f"\n{name}, with {package} {version(package)}" if package else f"\n{name}")
+            show(PARTS[name](options))
 
 
 if __name__ == "__main__":

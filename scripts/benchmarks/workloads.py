@@ -21,6 +21,7 @@ from cnnlab.training.run_folder import read_history
 from cnnlab.training.step import Step
 
 LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated
+NETWORKS = Path(__file__).parent / "networks"  # those that only the benchmarks use
 
 
 class Workload(NamedTuple):
@@ -31,21 +32,28 @@ class Workload(NamedTuple):
     def __str__(self) -> str:
         return f"{self.network}, {'training' if self.training else 'inference'} at {self.batch}"
 
+    @property
+    def config(self) -> str:
+        """A file of NETWORKS, or else whatever cnnlab knows by that name."""
+        path = NETWORKS / f"{self.network}.yaml"
+        return str(path) if path.exists() else self.network
+
     def model(self, backend: str = "numpy", precision: str = "fp32") -> cnnlab.Model:
         overrides = {"backend": backend, "precision": precision}
-        return cnnlab.Model.from_config(self.network, overrides)
+        return cnnlab.Model.from_config(self.config, overrides)
 
     def optimizer(self):
-        optimizer = load_config(self.network, {"optimizer.lr": LR})[0].optimizer
+        optimizer = load_config(self.config, {"optimizer.lr": LR})[0].optimizer
         if isinstance(optimizer, cnnlab.optim.Muon):
             optimizer.rest.lr = LR
         return optimizer
 
-    def data(self, model: cnnlab.Model) -> tuple[np.ndarray, np.ndarray]:
+    def data(self, model: cnnlab.Model, batches: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        count = batches * self.batch
         generator = np.random.default_rng(0)
-        x = generator.integers(256, size=(self.batch, *model.input_shape), dtype=np.uint8)
+        x = generator.integers(256, size=(count, *model.input_shape), dtype=np.uint8)
         *pixels, classes = core_of(model).network.output_shape
-        y = generator.integers(classes, size=(self.batch, *pixels), dtype=np.int32)
+        y = generator.integers(classes, size=(count, *pixels), dtype=np.int32)
         return x, y.astype(np.uint8) if pixels else y
 
 
@@ -129,6 +137,6 @@ def step_seconds_on_ranks(config: str, ranks: int, steps: int = 4) -> list[float
         command = ["mpiexec", "-n", str(ranks), sys.executable, "-c", program, "train", "--quiet"]
         command += ["--config", config, "--backend", "numpy", "--output", output, "--epochs", "3"]
         command += ["--lr", str(LR), "--set", f"data.limit={128 * steps}"]
-        environment = os.environ | {"CNNLAB_THREADS": "1"}
+        environment = os.environ | {"CNNLAB_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         subprocess.run(command, check=True, env=environment, stdout=subprocess.DEVNULL)
         return [row["seconds"] / steps for row in read_history(Path(output))[1:]]
