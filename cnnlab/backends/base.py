@@ -27,6 +27,10 @@ from cnnlab.backends.training_ops import LossOps, UpdateOps
 class Backend(BatchOps, LayerOps, LossOps, UpdateOps, Machine):
     """See the module's docstring. The formulas stand with the layers, losses and optimizers."""
 
+    def unfused(self) -> "Backend":
+        """The backend for `fuse: false`, which works on the same arrays."""
+        return self
+
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         """A faster way to compute the block than op by op, if this backend has one.
 

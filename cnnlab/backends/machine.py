@@ -24,7 +24,7 @@ from cnnlab.support.cluster import Cluster
 class Machine(ABC):
     """The hardware and its memory."""
 
-    name: str  # "numpy", "cpu" or "cuda"
+    name: str  # "numpy" or "cuda"
     precision: str  # the one in use, such as "fp32"; never "mixed"
     dtype: np.dtype  # of parameters, their gradients, statistics and targets
 
@@ -42,6 +42,10 @@ class Machine(ABC):
     def working(self) -> AbstractContextManager[object]:
         """Surrounds a run of ops, for a backend that has something to set up and restore."""
         return nullcontext()
+
+    def release(self) -> None:
+        """Gives back any memory that it keeps ready for more work of the same kind."""
+        return
 
     @abstractmethod
     def zeros(self, shape: Shape, dtype: DTypeLike | None = None) -> Array:

@@ -51,9 +51,10 @@ class ModelCore:
         self.network, self.loss = Network(architecture), loss
         self.precision = checked("precision", Precision, precision)  # as asked for, maybe "mixed"
         self.seed: int = checked("seed", Seed, seed)
-        self.ops, self.backend_note = backends.select(
+        self._backend, self._why_no_faster = backends.select(
             checked("backend", BackendName, backend), self.precision
         )
+        self.ops = self._backend
         self.tune: Tune = "auto"
         self.preprocessing = Preprocessing()
         self.classes: list[str] | None = None
@@ -72,8 +73,15 @@ class ModelCore:
     def plan(self, fuse: bool) -> None:
         """Chooses what runs: fused blocks where the backend has them, or the layers themselves."""
         self.fuse = fuse
+        self.ops = self._backend if fuse else self._backend.unfused()
         self.training_plan = fusion.plan(self.body, self.ops, training=True, fuse=fuse)
         self.inference_plan = fusion.plan(self.body, self.ops, training=False, fuse=fuse)
+
+    @property
+    def backend_note(self) -> str:
+        """What does the arithmetic, and why nothing faster does."""
+        ops = self.ops
+        return f"{ops.name} in {ops.precision} ({ops.describe()}){self._why_no_faster}"
 
     def part(self, layers: slice) -> "ModelCore":
         """Some of the layers as a model, which shares the weights. Only the first preprocesses."""

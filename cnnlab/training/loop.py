@@ -105,6 +105,7 @@ class Loop:
                 self.stopping = any(self.cluster.gather(self.stopping))
                 if self.reason_to_stop():
                     break
+        core.ops.release()
 
     def single_step(self, batch: Split, lr: float | None) -> float:
         """Learns from a batch that is not part of any epoch, and returns its loss."""

@@ -16,7 +16,7 @@ def loss(
 ) -> np.ndarray:
     t = target_values(targets, outputs.shape[1], outputs.dtype)
     losses, gradient = _formula(options, outputs, t)
-    _record(tally, losses, _rightness(options.kind, outputs, targets))
+    record(tally, losses, _rightness(options.kind, outputs, targets))
     return gradient * scale
 
 
@@ -46,7 +46,7 @@ def pixel_loss(
         t = np.asfortranarray(target_values(labels[some], classes, z.dtype))
         losses, dz = _formula(options, z, t)
         right = _rightness(options.kind, pixels[some], labels[some])
-        _record(tally, losses * labelled[some], right * labelled[some])
+        record(tally, losses * labelled[some], right * labelled[some])
         gradient[some] = dz * labelled[some, None] * scale
     return gradient.reshape(outputs.shape)
 
@@ -59,7 +59,7 @@ def own_loss(
     scale: float,
     tally: Tally,
 ) -> np.ndarray:
-    _record(tally, losses, _rightness("quadratic", outputs, targets))
+    record(tally, losses, _rightness("quadratic", outputs, targets))
     return np.ascontiguousarray(gradient, outputs.dtype) * scale
 
 
@@ -79,7 +79,7 @@ def _rightness(kind: LossKind, outputs: np.ndarray, targets: np.ndarray) -> np.n
     return outputs.argmax(axis=1) == (targets if targets.ndim == 1 else targets.argmax(axis=1))
 
 
-def _record(tally: Tally, losses: np.ndarray, right: np.ndarray) -> None:
+def record(tally: Tally, losses: np.ndarray, right: np.ndarray) -> None:
     total = losses.sum(dtype=np.float64)
     tally.totals[0] += total
     tally.totals[1] += right.sum()

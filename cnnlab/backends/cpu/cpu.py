@@ -1,0 +1,79 @@
+"""What every op needs of the processor: a kernel to call, threads for it, and memory."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cnnlab.backends.cpu import structures
+from cnnlab.backends.cpu.library import Library
+from cnnlab.backends.cpu.memory import Arena, aligned_zeros
+from cnnlab.backends.cpu.threads import Pool
+from cnnlab.backends.types import Shape
+
+WORTH_WAKING = 1 << 14  # values. For fewer, a kernel is over before a sleeping thread arrives.
+
+
+class ThreadMemory(threading.local):
+    """Each thread that calls has its own, so many can predict with one model."""
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+        self.workspace = aligned_zeros((0,), np.uint8)
+        self.call = structures.Call()
+
+    def grow_workspace(self, size: int) -> None:
+        self.call.size = 0  # in case the next line raises
+        self.workspace = aligned_zeros((size,), np.uint8)
+        self.call.workspace = self.workspace.ctypes.data
+        self.call.size = size
+
+
+class Cpu:
+    def __init__(self, library: Library, threads: int) -> None:
+        self.functions = library.functions
+        self.instruction_set = library.instruction_set
+        self.threads = threads
+        self._pool = _pool_of(library.functions)
+        self.lanes: int = self.functions.vector_lanes()
+        # What inference has worked out from each block's weights. It goes when they change.
+        self.prepared: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+        self._memory = ThreadMemory()
+
+    def empty(self, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
+        return self._memory.arena.empty(shape, dtype)
+
+    def lasting(self, shape: Shape) -> np.ndarray:
+        """For an array that will be kept, and so must not hold on to a block of the arena."""
+        return aligned_zeros(shape, np.float32)
+
+    def run(self, kernel: str, values: int, *arguments: Any) -> None:
+        """Calls a kernel that will pass over about that many values."""
+        memory = self._memory
+        call = memory.call
+        call.pool = self._pool.address
+        call.threads = self.threads
+        call.taken = 0
+        if values >= WORTH_WAKING:
+            self._pool.wake(self.threads)
+        getattr(self.functions, kernel)(call, *arguments)
+        if call.taken > call.size:  # it did nothing but say what it needs
+            memory.grow_workspace(call.taken)
+            self.run(kernel, values, *arguments)
+
+    def weights_change(self) -> None:
+        self.prepared = WeakKeyDictionary()
+
+    def release(self) -> None:
+        """Gives back the memory that this thread keeps for its next kernels."""
+        ThreadMemory.__init__(self._memory)
+
+
+@functools.cache
+def _pool_of(functions: ctypes.CDLL) -> Pool:
+    structures.declare(functions)
+    return Pool(functions)

@@ -1,0 +1,215 @@
+"""The ops around the layers: assembling a batch, the loss of masks, and the update."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.cpu import structures
+from cnnlab.backends.cpu.cpu import Cpu
+from cnnlab.backends.cpu.pointwise import DOUBLE
+from cnnlab.backends.cpu.structures import address
+from cnnlab.backends.numpy import augment as plain_augment
+from cnnlab.backends.numpy import loss as plain_loss
+from cnnlab.backends.types import IGNORED, LossOptions, Segment, Tally, Tick
+
+BYTE = np.dtype(np.uint8)
+
+# ---- Batches ----
+
+
+def gather_inputs(
+    cpu: Cpu,
+    inputs: Any,
+    order: np.ndarray,
+    count: int,
+    clock: Tick,
+    scale: np.ndarray,
+    offset: np.ndarray,
+    augment: Augment | None,
+    key: int = 0,
+) -> np.ndarray:
+    """Colour, the vertical flip and rotation stay with NumPy. The kernel does all that follows."""
+    rows = order[clock.position : clock.position + count]
+    moves = None
+    if augment and (augment.moves or augment.cutout):
+        moves = plain_augment.sampling(inputs.shape[1:3], rows, clock.epoch, augment, key)
+    if augment and augment.has_first_pass:
+        draws = plain_augment.draws_for(key, clock.epoch, rows)
+        images = inputs[rows].astype(np.float32)
+        inputs = plain_augment.first_pass(images, draws, augment, blank=-offset / scale)
+    elif isinstance(inputs, np.ndarray) and inputs.flags.aligned:
+        return _gather(cpu, inputs, rows, count, scale, offset, moves)
+    else:  # such as a folder's images, which are read from the disk
+        inputs = inputs[rows]
+    every = np.arange(count, dtype=np.int32)
+    return _gather(cpu, np.ascontiguousarray(inputs), every, count, scale, offset, moves)
+
+
+def _gather(
+    cpu: Cpu,
+    inputs: np.ndarray,
+    rows: np.ndarray,
+    count: int,
+    scale: np.ndarray,
+    offset: np.ndarray,
+    moves: plain_augment.Sampling | None,
+) -> np.ndarray:
+    if rows.min() < 0 or rows.max() >= len(inputs):
+        raise IndexError(f"a batch asks for rows outside the {len(inputs)} that there are")
+    sample = inputs.shape[1:]
+    height, width, channels = sample if len(sample) == 3 else (1, 1, *sample)
+    values = cpu.empty((count, *sample))
+    batch = structures.Batch(count, height, width, channels)
+    batch.rows = address(rows, (count,), np.dtype(np.int32))
+    batch.scale = address(scale, (channels,))
+    batch.offset = address(offset, (channels,))
+    batch.values = address(values, values.shape)
+    if moves:
+        down = _places(moves.down, height), moves.outside_down, moves.cut_down
+        across = _places(moves.across, width), moves.outside_across, moves.cut_across
+        batch.down = _axis(*down, (count, height))
+        batch.across = _axis(*across, (count, width))
+    if inputs.dtype == BYTE:
+        cpu.run("gather_bytes", values.size, batch, address(inputs, inputs.shape, BYTE))
+    else:
+        cpu.run("gather_floats", values.size, batch, address(inputs, inputs.shape))
+    return values
+
+
+def _places(places: np.ndarray, size: int) -> np.ndarray:
+    if not 0 <= places.min() <= places.max() <= size - 1:
+        raise IndexError("an augmentation asks for pixels outside the image")
+    return places.astype(np.float32, order="C")
+
+
+def _axis(
+    places: np.ndarray, outside: np.ndarray, cut: np.ndarray, shape: tuple[int, int]
+) -> structures.Places:
+    flags = (address(array, shape, np.dtype(bool)) for array in (outside, cut))
+    return structures.Places(address(places, shape), *flags)
+
+
+# ---- The loss ----
+
+
+def pixel_loss(
+    cpu: Cpu,
+    options: LossOptions,
+    outputs: np.ndarray,
+    masks: np.ndarray,
+    scale: float,
+    averaged: bool,
+    tally: Tally,
+) -> np.ndarray:
+    """The kernel takes cross-entropy among several classes."""
+    classes = outputs.shape[-1]
+    if options.kind != "cross_entropy" or classes == 1:
+        return plain_loss.pixel_loss(options, outputs, masks, scale, averaged, tally)
+    labelled = int(np.count_nonzero(masks != IGNORED))
+    if averaged:
+        scale /= max(labelled, 1)
+    gradient = cpu.empty(outputs.shape)
+    totals = np.empty(2)
+    inputs = address(outputs, gradient.shape), address(masks, gradient.shape[:-1], BYTE)
+    how = address(options.class_weights, (classes,)), options.smoothing, scale
+    results = address(gradient, gradient.shape), address(totals, (2,), DOUBLE)
+    cpu.run("pixel_cross_entropy", outputs.size, masks.size, classes, *inputs, *how, *results)
+    plain_loss.record(tally, losses=totals[:1], right=totals[1:])
+    tally.totals[3] += labelled
+    return gradient
+
+
+# ---- The update ----
+
+
+def blend(cpu: Cpu, target: np.ndarray, keep: float, source: np.ndarray, take: float) -> None:
+    cpu.weights_change()
+    start = address(target, source.shape, output=True)
+    cpu.run("blend", target.size, target.size, start, keep, address(source, source.shape), take)
+
+
+def clip(cpu: Cpu, gradients: np.ndarray, max_norm: float, loss_scale: None = None) -> None:
+    total = np.empty(1)
+    arrays = address(gradients, gradients.shape), address(total, (1,), DOUBLE)
+    cpu.run("sum_of_squares", gradients.size, gradients.size, *arrays)
+    factor = max_norm / (math.sqrt(total[0]) + 1e-6)
+    if not factor >= 1:  # NaN too
+        blend(cpu, gradients, 0, gradients, factor)
+
+
+def sgd(
+    cpu: Cpu,
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    velocity: np.ndarray | None,
+    segments: Sequence[Segment],
+    clock: Tick,
+    momentum: float,
+    nesterov: bool,
+    loss_scale: None = None,
+) -> None:
+    _update(cpu, "sgd", [weights, gradients, velocity], segments, clock, momentum, nesterov)
+
+
+def adam(
+    cpu: Cpu,
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    mean: np.ndarray,
+    square: np.ndarray,
+    segments: Sequence[Segment],
+    clock: Tick,
+    betas: tuple[float, float],
+    eps: float,
+    decoupled: bool,
+    loss_scale: None = None,
+) -> None:
+    takes = [1 - beta for beta in betas]
+    boosts = [1 / (1 - beta**clock.step) for beta in betas]
+    options = *betas, *takes, *boosts, eps, decoupled
+    _update(cpu, "adam", [weights, gradients, mean, square], segments, clock, *options)
+
+
+def rmsprop(
+    cpu: Cpu,
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    square: np.ndarray,
+    velocity: np.ndarray | None,
+    segments: Sequence[Segment],
+    clock: Tick,
+    alpha: float,
+    eps: float,
+    momentum: float,
+    loss_scale: None = None,
+) -> None:
+    options = alpha, 1 - alpha, eps, momentum
+    _update(cpu, "rmsprop", [weights, gradients, square, velocity], segments, clock, *options)
+
+
+def _update(
+    cpu: Cpu,
+    kernel: str,
+    buffers: list[Any],
+    segments: Sequence[Segment],
+    clock: Tick,
+    *options: float,
+) -> None:
+    """`buffers` are the weights, their gradients, and then the optimizer's running averages."""
+    cpu.weights_change()
+    size = len(buffers[0])
+    weights, gradients, *averages = (address(one, (size,), output=True) for one in buffers)
+    table = _segment_table(tuple(segments), size)
+    update = structures.Update(weights, gradients, table, len(table), size, clock.lr)
+    cpu.run(kernel, size, update, *averages, *options)
+
+
+@functools.lru_cache(maxsize=16)
+def _segment_table(segments: tuple[Segment, ...], size: int) -> Any:
+    if not all(0 <= segment.start <= segment.stop <= size for segment in segments):
+        raise IndexError(f"a segment lies outside the {size} weights")
+    return (structures.Segment * len(segments))(*segments)

@@ -1,0 +1,238 @@
+// c[i, j] = Σₖ a[i, k] b[k, j]. docs/cpu-kernels.md leads from those three loops to this file.
+#include "matmul.h"
+
+namespace {
+
+constexpr Int BLOCK_DEPTH = 128;  // so many rows of a panel fit in the first cache
+constexpr Int BLOCK_ROWS = 768;   // and so many rows of a and of c in the second
+
+// Some rows of one panel of b, and the columns of a that they meet.
+struct Block {
+    Int depth, width;
+    Int a_columns[BLOCK_DEPTH];
+    const float* b;
+    Int b_pitch;
+    Int column;  // its first in c
+    bool add;
+    // The next block of b, which the first tiles fetch while they compute.
+    uintptr_t next;
+    Int next_pitch;  // in bytes
+};
+
+// The register tile: ROWS × VECTORS vectors of c, whose sums never leave the registers.
+// Each step loads ROWS values of a and VECTORS vectors of b, and uses every pair of them.
+template <Int ROWS, Int VECTORS>
+void tile(const Block& block, const Matrix& a, const Result& c, Int first_row, uintptr_t ahead) {
+    const float* a_rows[ROWS];
+    Vec sums[ROWS][VECTORS];
+    UNROLL for (Int i = 0; i < ROWS; i++) {
+        a_rows[i] = a.data + a.rows[first_row + i];
+        UNROLL for (Int v = 0; v < VECTORS; v++) {
+            sums[i][v] = Vec{};
+            __builtin_prefetch(c.data + c.rows[first_row + i] + block.column + v * LANES, 1);
+        }
+    }
+
+    for (Int k = 0; k < block.depth; k++) {
+        prefetch(ahead + k * block.next_pitch);
+        Vec b[VECTORS];
+        UNROLL for (Int v = 0; v < VECTORS; v++) b[v] = load(block.b + k * block.b_pitch + v * LANES);
+        UNROLL for (Int i = 0; i < ROWS; i++) {
+            Vec value = splat(a_rows[i][block.a_columns[k]]);
+            UNROLL for (Int v = 0; v < VECTORS; v++) sums[i][v] += value * b[v];
+        }
+    }
+
+    const bool add = block.add;
+    const Int last = block.width - (VECTORS - 1) * LANES;
+    UNROLL for (Int i = 0; i < ROWS; i++) {
+        float* row = c.data + c.rows[first_row + i] + block.column;
+        UNROLL for (Int v = 0; v < VECTORS; v++) {
+            float* to = row + v * LANES;
+            if (v < VECTORS - 1 || last == LANES) {
+                store(to, add ? load(to) + sums[i][v] : sums[i][v]);
+            } else {
+                Part{last}.store(to, add ? Part{last}.load(to) + sums[i][v] : sums[i][v]);
+            }
+        }
+    }
+}
+
+// The rows from `row` to `end`: in the tallest tiles that fit the registers, and then in lower ones.
+template <Int VECTORS, Int ROWS = (VECTORS == PANEL_VECTORS ? 6 : 8)>
+void tiles(const Block& block, const Matrix& a, const Result& c, Int row, Int end, Int done = 0) {
+    for (; row + ROWS <= end; row += ROWS) {
+        // Each of the first tiles fetches one cache line from every row of the next block.
+        Int line = min(done++, PANEL / CACHE_LINE - 1);
+        tile<ROWS, VECTORS>(block, a, c, row, block.next + 64 * line);
+    }
+    if constexpr (ROWS > 1) {
+        if (row < end) tiles<VECTORS, ROWS - 1>(block, a, c, row, end, done);
+    }
+}
+
+// Chooses the tile that is as wide as the block.
+template <Int VECTORS = PANEL_VECTORS>
+void multiply_block(const Block& block, const Matrix& a, const Result& c, Int row, Int end) {
+    if (block.width > (VECTORS - 1) * LANES) return tiles<VECTORS>(block, a, c, row, end);
+    if constexpr (VECTORS > 1) multiply_block<VECTORS - 1>(block, a, c, row, end);
+}
+
+// The part of a matrix from row i and column j on.
+Matrix from(Matrix m, Int i, Int j) {
+    if (m.rows.table) {
+        m.rows.table += i;
+    } else {
+        m.data += m.rows[i];
+    }
+    if (m.columns.table) {
+        m.columns.table += j;
+    } else {
+        m.data += m.columns[j];
+    }
+    return m;
+}
+
+// Reads up to LANES × LANES values of a matrix, and gives their columns. The rest is 0.
+INLINE void load_columns(const Matrix& m, Int i, Int j, Int rows, Int columns, Vec (&square)[LANES]) {
+    UNROLL for (Int r = 0; r < LANES; r++) {
+        square[r] = r < rows ? Part{columns}.load(m.data + m.rows[i + r] + j) : Vec{};
+    }
+    transpose(square);
+}
+
+// Copies `depth` rows of one panel to where they lie side by side, in whole vectors.
+void copy_panel(const Matrix b, Int depth, Int width, float* to) {
+    const Int pitch = round_up(width, LANES);
+    if (b.columns.is_contiguous()) {
+        for (Int k = 0; k < depth; k++) {
+            const float* row = b.data + b.rows[k];
+            each_vector(0, width, [&](Int j, auto lanes) INLINED {
+                store(to + k * pitch + j, lanes.load(row + j));
+            });
+        }
+        return;
+    }
+    for (Int j = 0; j < width; j += LANES) {
+        for (Int k = 0; k < depth; k += LANES) {
+            Vec square[LANES];
+            Int rows = min(LANES, depth - k);
+            load_columns(b.transposed(), j, k, min(LANES, width - j), rows, square);
+            UNROLL for (Int r = 0; r < LANES; r++) {
+                if (r < rows) store(to + (k + r) * pitch + j, square[r]);
+            }
+        }
+    }
+}
+
+// Whether the tiles may read b where it lies. Rows that are a multiple of 512 bytes apart would
+// all compete for a few places in the first cache.
+bool can_stay(const Matrix& b, Int width, Int rows) {
+    bool is_regular = b.columns.is_contiguous() && !b.rows.table && width % LANES == 0;
+    return is_regular && (b.rows.step % 128 != 0 || rows <= 8);
+}
+
+// Points the block at b's rows from k on. If need be, they are first copied to `room`.
+void find_block(Block& block, Sizes sizes, const Matrix& b, Int k, Int rows, float* room) {
+    block.b_pitch = round_up(block.width, LANES);
+    if (b.is_packed) {
+        block.b = b.data + packed_place(sizes.depth, sizes.columns, k, block.column);
+        block.next = uintptr_t(block.b + block.depth * block.b_pitch);
+        block.next_pitch = 4 * block.b_pitch;
+        return;
+    }
+    Matrix part = from(b, k, block.column);
+    if (can_stay(b, block.width, rows)) {
+        block.b = part.data;
+        block.b_pitch = b.rows.step;
+    } else {
+        copy_panel(part, block.depth, block.width, room);
+        block.b = room;
+    }
+    bool is_last = k + block.depth == sizes.depth;
+    Int ahead = is_last ? PANEL - k * b.rows.step : block.depth * b.rows.step;
+    block.next = uintptr_t(part.data) + 4 * ahead;
+    block.next_pitch = b.columns.is_contiguous() ? 4 * b.rows.step : 0;
+}
+
+// The rows from `row` to `end` of the panel of c that starts at that column.
+void multiply_panel(Sizes sizes, const Matrix& a, const Matrix& b, const Result& c, Int row, Int end,
+                    Int column) {
+    alignas(64) float room[BLOCK_DEPTH * PANEL];
+    Block block;
+    block.column = column;
+    block.width = min(PANEL, sizes.columns - column);
+    Int even_depth = round_up(divide_up(sizes.depth, divide_up(sizes.depth, BLOCK_DEPTH)), 16);
+    for (Int k = 0; k < sizes.depth; k += even_depth) {
+        block.depth = min(even_depth, sizes.depth - k);
+        block.add = c.add || k > 0;
+        for (Int i = 0; i < block.depth; i++) block.a_columns[i] = a.columns[k + i];
+        find_block(block, sizes, b, k, end - row, room);
+        multiply_block(block, a, c, row, end);
+    }
+}
+
+}  // namespace
+
+// A share is some panels. Only if there are too few of those do threads also share out the rows.
+void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Result& c) {
+    if (sizes.depth == 0 && !c.add) {
+        for (Int i = 0; i < sizes.rows; i++) clear(c.data + c.rows[i], sizes.columns);
+    }
+    if (sizes.depth == 0 || sizes.rows == 0) return;
+    Int panels = divide_up(sizes.columns, PANEL);
+    Int groups = divide_up(sizes.rows, 24);  // whole tiles, of 6 rows or of 8
+    Int parts = divide_up(sizes.rows, BLOCK_ROWS);
+    if (panels < team.most_shares() && sizes.columns % (team.size * PANEL) != 0) {
+        parts = min(round_up(parts, team.size), groups);
+    }
+    Int work = sizes.rows / parts * sizes.depth * PANEL / 32;
+    team.split(parts * panels, work, [&](Team, Int begin, Int end) {
+        for (Int piece = begin; piece < end; piece++) {
+            Int part = piece / panels;
+            Int first_row = groups * part / parts * 24;
+            Int end_row = min(groups * (part + 1) / parts * 24, sizes.rows);
+            multiply_panel(sizes, a, b, c, first_row, end_row, piece % panels * PANEL);
+        }
+    });
+}
+
+void pack(Team team, Int depth, Int columns, const Matrix& b, float* to) {
+    team.split(divide_up(columns, PANEL), depth * PANEL, [&](Team, Int begin, Int end) {
+        for (Int j = begin * PANEL; j < end * PANEL; j += PANEL) {
+            copy_panel(from(b, 0, j), depth, min(PANEL, columns - j), to + j * depth);
+        }
+    });
+}
+
+void copy_transposed(Int rows, Int columns, const Matrix& from, float* to, Int pitch) {
+    for (Int i = 0; i < rows; i += LANES) {
+        for (Int j = 0; j < columns; j += LANES) {
+            Vec square[LANES];
+            Part lanes{min(LANES, rows - i)};
+            load_columns(from, i, j, lanes.count, min(LANES, columns - j), square);
+            UNROLL for (Int r = 0; r < LANES; r++) {
+                if (j + r < columns) lanes.store(to + (j + r) * pitch + i, square[r]);
+            }
+        }
+    }
+}
+
+void add_up(Team team, Arrays<float> parts, Int copies, Int count) {
+    if (copies == 1) return;
+    team.split(divide_up(count, LANES), copies * LANES, [&](Team, Int begin, Int end) {
+        each_vector(begin * LANES, min(end * LANES, count), [&](Int i, auto lanes) INLINED {
+            Vec sum = lanes.load(parts[0] + i);
+            for (Int part = 1; part < copies; part++) sum += lanes.load(parts[part] + i);
+            lanes.store(parts[0] + i, sum);
+        });
+    });
+}
+
+// c = a b for arrays of NumPy's. Either factor may be stored as its transpose.
+EXPORT void matmul(Call* call, Int rows, Int depth, Int columns, const float* a, Int a_is_transposed,
+                   const float* b, Int b_is_transposed, float* c) {
+    Matrix left = a_is_transposed ? by_rows(a, rows).transposed() : by_rows(a, depth);
+    Matrix right = b_is_transposed ? by_rows(b, depth).transposed() : by_rows(b, columns);
+    multiply(call->team(), {rows, depth, columns}, left, right, Result{c, every(columns)});
+}

@@ -1,0 +1,101 @@
+// How a kernel shares out its work, and where it gets its scratch memory.
+//
+// Work is cut into shares, and whichever thread is free takes the next. The cuts depend only on
+// the sizes and the number of threads. Each share has sums of its own, which are added in the
+// shares' order. So the result has the same bits whichever thread took which share.
+#pragma once
+
+#include "vectors.h"
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
+struct Pool;  // threads.cpp
+
+struct Job {
+    void (*run)(const void* work, Int thread, Int share);
+    const void* work;
+};
+
+// Returns when all the shares are done. The caller takes part, as thread 0.
+void run_job(Pool* pool, Int threads, Int shares, Job job);
+
+// A share of fewer values than this costs more to hand over than it saves.
+constexpr Int LEAST_VALUES = 4096;
+
+// The threads that work on something together. Inside a share, the team is that share's thread
+// alone, and `split` just calls its work. So one function can serve for both cases.
+struct Team {
+    Pool* pool;  // null inside a share
+    Int size;
+    Int thread = 0;  // inside a share: whose scratch memory to use
+    Int share = 0;   // and which sums
+
+    // With a few shares for each thread, one that is held up does not hold up the others.
+    Int most_shares() const { return size == 1 ? 1 : size * clamp(32 / size, 1, 4); }
+
+    // Calls work(team, begin, end) for that many even ranges, which together cover 0 … count.
+    template <class Work>
+    void split_into(Int shares, Int count, Work work) const {
+        if (!pool) return work(*this, 0, count);
+        auto one_share = [&](Int thread, Int share) {
+            Team alone{nullptr, 1, thread, share};
+            work(alone, count * share / shares, count * (share + 1) / shares);
+        };
+        auto run = [](const void* function, Int thread, Int share) {
+            (*static_cast<const decltype(one_share)*>(function))(thread, share);
+        };
+        run_job(pool, size, shares, Job{run, &one_share});
+    }
+
+    // The same in as many shares as pay, for `count` things of `values` values each.
+    template <class Work>
+    void split(Int count, Int values, Work work) const {
+        if (!pool) return work(*this, 0, count);
+        Int shares = max(min(min(count, count * values / LEAST_VALUES), most_shares()), 1);
+        split_into(shares > size ? shares - shares % size : shares, count, work);
+    }
+};
+
+// An array for each thread, or for each share.
+template <class T>
+struct Arrays {
+    T* first;
+    Int stride;
+    T* operator[](Int index) const { return first + index * stride; }
+};
+
+// Python gives one to every kernel. No kernel allocates: it takes what it needs from the
+// workspace first. If that was too much it does nothing, and Python calls again with more.
+struct Call {
+    Pool* pool;
+    Int threads;
+    uintptr_t workspace;  // a multiple of 64
+    Int size;             // in bytes
+    Int taken;
+
+    Team team() const { return Team{pool, threads}; }
+    bool lacks_memory() const { return taken > size; }
+
+    // The spare cache line after each array keeps arrays of a round size out of each other's
+    // places in the cache.
+    template <class T>
+    Arrays<T> take_each(Int copies, Int count) {
+        Int bytes = round_up(count * sizeof(T), 64) + 64;
+        uintptr_t first = workspace + taken;
+        taken += copies * bytes;
+#if defined(__SANITIZE_ADDRESS__)  // which then notices a kernel that runs past an array's end
+        for (Int i = 0; i < copies && !lacks_memory(); i++) {
+            ASAN_POISON_MEMORY_REGION((void*)(first + i * bytes), bytes);
+            ASAN_UNPOISON_MEMORY_REGION((void*)(first + i * bytes), count * sizeof(T));
+        }
+#endif
+        return Arrays<T>{(T*)first, bytes / Int(sizeof(T))};
+    }
+
+    template <class T>
+    T* take(Int count) {
+        return take_each<T>(1, count).first;
+    }
+};
