@@ -3,7 +3,7 @@
 // ---- Bands and frames ----
 
 Bands::Bands(Call* call, const Plan& plan, Layout layout)
-    : plan(plan), layout(layout), team(call->team()) {}
+    : plan(plan), layout(layout), team(call->team_that_looks_ahead()) {}
 
 Band Bands::band(Int index) const {
     Band band;
@@ -24,6 +24,11 @@ Int end_of(const Slide& slide, Int first, Int count, Int tile) {
     Int seen = slide.start(first + round_up(count, tile) - 1) + slide.reach();
     Int owned = first + count == slide.output ? slide.input : slide.start(first + count);
     return max(seen, owned);
+}
+
+template <Int COUNT>
+void list_maps(Lookahead& lookahead, const float* const (&maps)[COUNT], Span pixels, Int channels) {
+    for (const float* map : maps) lookahead.add(map, pixels.begin * channels, pixels.end * channels);
 }
 
 }  // namespace
@@ -62,6 +67,27 @@ Int Bands::first_pixel(const Band& band, Int n, Int h) const {
     return ((band.image + n) * plan.down.input + h) * plan.across.input;
 }
 
+Span Bands::input_pixels(const Band& band) const {
+    Frame seen = frame(band);
+    Int top = clamp(seen.top, 0, plan.down.input);
+    Int bottom = clamp(seen.top + seen.rows, top, plan.down.input);
+    return {first_pixel(band, 0, top), first_pixel(band, band.images - 1, bottom)};
+}
+
+// Gives each of the team's threads a part of the next band to fetch, if that comes before `end`.
+// list(lookahead, input pixels, output pixels) names the arrays.
+void Bands::look_ahead(Team team, Int next, Int end, Callback<Lookahead&, Span, Span> list) const {
+    for (Int i = 0; i < team.size; i++) {
+        Lookahead& lookahead = *team.lookaheads[team.thread + i];
+        lookahead.start([&] {
+            if (next == end) return;
+            Band one = band(next);
+            Span outputs{one.first_pixel, one.first_pixel + one.pixels};
+            list(lookahead, input_pixels(one).part(i, team.size), outputs.part(i, team.size));
+        });
+    }
+}
+
 Frame Bands::read_frame(Team team, const Reader& x, const Band& band, float* room) const {
     Frame to = frame(band);
     const Int rows = band.images * to.rows;
@@ -72,12 +98,12 @@ Frame Bands::read_frame(Team team, const Reader& x, const Band& band, float* roo
             to.data = const_cast<float*>(x.values) + all.first * plan.channels;
             return to;
         }
-        team.split(all.count, to.pitch, [&](Team, Int begin, Int end) {
-            read(x, plan.channels, all.part(begin, end));
+        team.split(all.count, to.pitch, [&](Team one, Int begin, Int end) {
+            read(one, x, plan.channels, all.part(begin, end));
         });
         return to;
     }
-    team.split(rows, to.columns * to.pitch, [&](Team, Int begin, Int end) {
+    team.split(rows, to.columns * to.pitch, [&](Team one, Int begin, Int end) {
         for (Int row = begin; row < end; row++) {
             Int h = to.top + row % to.rows;
             float* start = room + row * to.columns * to.pitch;
@@ -88,7 +114,7 @@ Frame Bands::read_frame(Team team, const Reader& x, const Band& band, float* roo
             Run inside{start - to.left * to.pitch, to.pitch, first_pixel(band, row / to.rows, h),
                        plan.across.input};
             clear(start, -to.left * to.pitch);
-            read(x, plan.channels, inside);
+            read(one, x, plan.channels, inside);
             clear(inside.data + inside.count * to.pitch, (to.columns + to.left - inside.count) * to.pitch);
         }
     });
@@ -119,6 +145,10 @@ void Forward::run(Callback<Team, const Band&, const Frame&, float*> compute) con
         for (Int index = begin; index < end; index++) {
             Band one = band(index);
             float* values = y.pools ? unpooled[team.thread] : y.values + one.first_pixel * plan.filters;
+            look_ahead(team, index + 1, end, [&](Lookahead& next, Span in, Span out) {
+                list_maps(next, {x.values, x.formula.other}, in, plan.channels);
+                if (!y.pools) list_maps(next, {y.values, y.formula.other}, out, plan.filters);
+            });
             compute(team, one, read_frame(team, x, one, frames[team.thread]), values);
             write_band(team, one, values);
         }
@@ -137,7 +167,7 @@ void Forward::write_band(Team team, const Band& band, float* values) const {
     if (!y.pools) {
         if (y.formula.is_empty() && !y.sums) return;  // they are where they belong already
         team.split(all.count, plan.filters, [&](Team one, Int begin, Int end) {
-            write(y, sums, one.share, plan.filters, all.part(begin, end));
+            write(one, y, sums, plan.filters, all.part(begin, end));
         });
         return;
     }
@@ -148,7 +178,7 @@ void Forward::write_band(Team team, const Band& band, float* values) const {
             Int n = pair / pairs;
             Int first = (n * band.rows + pair % pairs * 2) * width;
             Int pooled_row = (band.image + n) * (plan.down.output / 2) + band.top / 2 + pair % pairs;
-            write_pooled(y, sums, one.share, plan.filters, pooled_row, all.part(first, first + 2 * width));
+            write_pooled(one, y, sums, plan.filters, pooled_row, all.part(first, first + 2 * width));
         }
     });
 }
@@ -206,6 +236,12 @@ void Backward::run_bands(Team team, Int begin, Int end, Callback<Team, const Bac
     for (; index < end; index++) {
         Band one = band(index);
         bool is_own = index >= begin;
+        look_ahead(team, index + 1, end, [&](Lookahead& next, Span in, Span out) {
+            const Writer& to = arrays.dx;
+            if (!arrays.dy.winners) list_maps(next, {arrays.dy.values, arrays.dy.formula.other}, out, plan.filters);
+            list_maps(next, {arrays.x.values, arrays.x.formula.other, to.kept, to.z}, in, plan.channels);
+            list_maps(next, {to.values, to.formula.other, to.forward.other}, in, plan.channels);
+        });
         const float* dy = read_dy(team, one);
         Frame x = frame(one);
         if (is_own && arrays.x.values) x = read_frame(team, arrays.x, one, x_frames[team.thread]);
@@ -215,7 +251,7 @@ void Backward::run_bands(Team team, Int begin, Int end, Callback<Team, const Bac
         if (is_own && arrays.dy_sums) {
             Run all{const_cast<float*>(dy), plan.filters, 0, one.pixels};
             team.split(all.count, plan.filters, [&](Team one, Int begin, Int end) {
-                dy_sums.add(one.share, all.part(begin, end), dy, nullptr);
+                dy_sums.add(one, all.part(begin, end), dy, nullptr);
             });
         }
     }
@@ -226,14 +262,14 @@ const float* Backward::read_dy(Team team, const Band& band) const {
     if (dy.is_plain()) return dy.values + band.first_pixel * plan.filters;
     const Run all{dy_bands[team.thread], plan.filters, band.first_pixel, band.pixels};
     if (!dy.winners) {
-        team.split(all.count, plan.filters, [&](Team, Int begin, Int end) {
-            read(dy, plan.filters, all.part(begin, end));
+        team.split(all.count, plan.filters, [&](Team one, Int begin, Int end) {
+            read(one, dy, plan.filters, all.part(begin, end));
         });
         return all.data;
     }
     const Int width = plan.across.output;
     const Int pooled_rows = plan.down.output / 2;
-    team.split(band.images * band.rows, width * plan.filters, [&](Team, Int begin, Int end) {
+    team.split(band.images * band.rows, width * plan.filters, [&](Team one, Int begin, Int end) {
         for (Int row = begin; row < end; row++) {
             Int p = band.top + row % band.rows;
             Run to = all.part(row * width, (row + 1) * width);
@@ -278,7 +314,7 @@ void Backward::write_dx(Team team, const Band& band, const Frame& dx) const {
     if (lies_as_in_the_map(band, dx)) {
         Run all{dx.data, dx.pitch, first_pixel(band, 0, top), band.images * rows * width};
         team.split(all.count, dx.pitch, [&](Team one, Int begin, Int end) {
-            write(arrays.dx, dx_sums, one.share, plan.channels, all.part(begin, end));
+            write(one, arrays.dx, dx_sums, plan.channels, all.part(begin, end));
         });
         return;
     }
@@ -287,7 +323,7 @@ void Backward::write_dx(Team team, const Band& band, const Frame& dx) const {
             Int n = row / rows;
             Int h = top + row % rows;
             Run from{dx.data + dx.place(n, h, 0), dx.pitch, first_pixel(band, n, h), width};
-            write(arrays.dx, dx_sums, one.share, plan.channels, from);
+            write(one, arrays.dx, dx_sums, plan.channels, from);
         }
     });
 }

@@ -52,6 +52,15 @@ struct Frame {
     Int place(Int n, Int h, Int w) const { return ((n * rows + h - top) * columns + w - left) * pitch; }
 };
 
+// Consecutive pixels of a map.
+struct Span {
+    Int begin, end;
+
+    Span part(Int i, Int parts) const {
+        return {begin + (end - begin) * i / parts, begin + (end - begin) * (i + 1) / parts};
+    }
+};
+
 // What a kernel needs of its frames.
 struct Layout {
     Int pitch;
@@ -98,6 +107,8 @@ protected:
     Frame frame(const Band& band) const;
     bool lies_as_in_the_map(const Band& band, const Frame& frame) const;
     Int first_pixel(const Band& band, Int n, Int h) const;
+    Span input_pixels(const Band& band) const;
+    void look_ahead(Team team, Int next, Int end, Callback<Lookahead&, Span, Span> list) const;
     Frame read_frame(Team team, const Reader& x, const Band& band, float* room) const;
 
     const Plan plan;

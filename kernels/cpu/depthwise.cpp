@@ -34,12 +34,15 @@ private:
 
 // y[pixel] = Σ filters[tap] · x[pixel's window, tap], for PIXELS pixels from `first` on.
 template <Int PIXELS>
-void forward_strip(const Tables t, Int first, const float* x, const float* filters, float* y) {
+void forward_strip(Team team, const Tables t, Int first, const float* x, const float* filters, float* y) {
     const float* windows[PIXELS];
     UNROLL for (Int i = 0; i < PIXELS; i++) windows[i] = x + t.starts[first + i];
     each_vector(0, t.channels, [&](Int c, auto lanes) INLINED {
         Vec sums[PIXELS] = {};
+        Stream next = team.lookahead().take(2 * t.taps);
         for (Int tap = 0; tap < t.taps; tap++) {
+            next.fetch();
+            next.fetch();
             Vec weight = load(filters + tap * t.pitch + c);
             Int offset = t.offsets[tap] + c;
             UNROLL for (Int i = 0; i < PIXELS; i++) sums[i] += weight * lanes.load(windows[i] + offset);
@@ -50,14 +53,16 @@ void forward_strip(const Tables t, Int first, const float* x, const float* filte
 
 // dx[pixel's window, tap] += filters[tap] · dy[pixel], in the channels from `begin` to `end`.
 template <Int PIXELS>
-void backward_strip(const Tables t, Int first, Int begin, Int end, const float* dy, const float* filters,
+void backward_strip(Team team, const Tables t, Int first, Int begin, Int end, const float* dy, const float* filters,
                     float* dx) {
     float* windows[PIXELS];
     UNROLL for (Int i = 0; i < PIXELS; i++) windows[i] = dx + t.starts[first + i];
     each_vector(begin, end, [&](Int c, auto lanes) INLINED {
         Vec deltas[PIXELS];
         UNROLL for (Int i = 0; i < PIXELS; i++) deltas[i] = lanes.load(dy + (first + i) * t.channels + c);
+        Stream next = team.lookahead().take(t.taps);
         for (Int tap = 0; tap < t.taps; tap++) {
+            next.fetch();
             Vec weight = load(filters + tap * t.pitch + c);
             Int offset = t.offsets[tap] + c;
             UNROLL for (Int i = 0; i < PIXELS; i++) {
@@ -69,14 +74,16 @@ void backward_strip(const Tables t, Int first, Int begin, Int end, const float* 
 
 // dw[tap] += Σ dy[pixel] · x[pixel's window, tap] over the pixels from `first` to `last`.
 // Past the last tap it repeats that one, and stores nothing.
-void add_weight_gradient(const Tables t, Int first, Int last, Int begin, Int end, const float* dy,
+void add_weight_gradient(Team team, const Tables t, Int first, Int last, Int begin, Int end, const float* dy,
                          const float* x, float* dw) {
     each_vector(begin, end, [&](Int c, auto lanes) INLINED {
         for (Int tap = 0; tap < t.taps; tap += TAPS) {
             const float* cells[TAPS];
             UNROLL for (Int i = 0; i < TAPS; i++) cells[i] = x + t.offsets[min(tap + i, t.taps - 1)] + c;
             Vec sums[TAPS] = {};
+            Stream next = team.lookahead().take(last - first);
             for (Int pixel = first; pixel < last; pixel++) {
+                next.fetch();
                 Vec delta = lanes.load(dy + pixel * t.channels + c);
                 UNROLL for (Int i = 0; i < TAPS; i++) sums[i] += delta * lanes.load(cells[i] + t.starts[pixel]);
             }
@@ -89,16 +96,16 @@ void add_weight_gradient(const Tables t, Int first, Int last, Int begin, Int end
 }
 
 // Both gradients, in the channels from `begin` to `end`.
-void backward_channels(const Tables& t, const Back& back, Int begin, Int end, const float* filters, float* dw) {
+void backward_channels(Team team, const Tables& t, const Back& back, Int begin, Int end, const float* filters, float* dw) {
     for (Int first = 0; first < t.pixels; first += 4 * STRIP) {
         Int last = min(first + 4 * STRIP, t.pixels);
-        if (back.x.data) add_weight_gradient(t, first, last, begin, end, back.dy, back.x.data, dw);
+        if (back.x.data) add_weight_gradient(team, t, first, last, begin, end, back.dy, back.x.data, dw);
         if (!back.dx.data) continue;
         Int pixel = first;
         for (; pixel + STRIP <= last; pixel += STRIP) {
-            backward_strip<STRIP>(t, pixel, begin, end, back.dy, filters, back.dx.data);
+            backward_strip<STRIP>(team, t, pixel, begin, end, back.dy, filters, back.dx.data);
         }
-        for (; pixel < last; pixel++) backward_strip<1>(t, pixel, begin, end, back.dy, filters, back.dx.data);
+        for (; pixel < last; pixel++) backward_strip<1>(team, t, pixel, begin, end, back.dy, filters, back.dx.data);
     }
 }
 
@@ -120,11 +127,11 @@ EXPORT void depthwise_forward(Call* call, const Plan* plan, const Reader* x, con
 
     bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
         const Tables t = lists.list(team, band, frame);
-        team.split(t.pixels / STRIP, STRIP * t.channels, [&](Team, Int begin, Int end) {
-            for (Int i = begin; i < end; i++) forward_strip<STRIP>(t, i * STRIP, frame.data, filters, y);
+        team.split(t.pixels / STRIP, STRIP * t.channels, [&](Team team, Int begin, Int end) {
+            for (Int i = begin; i < end; i++) forward_strip<STRIP>(team, t, i * STRIP, frame.data, filters, y);
         });
-        team.split(t.pixels % STRIP, t.channels, [&](Team, Int begin, Int end) {
-            for (Int i = begin; i < end; i++) forward_strip<1>(t, t.pixels - 1 - i, frame.data, filters, y);
+        team.split(t.pixels % STRIP, t.channels, [&](Team team, Int begin, Int end) {
+            for (Int i = begin; i < end; i++) forward_strip<1>(team, t, t.pixels - 1 - i, frame.data, filters, y);
         });
     });
 }
@@ -145,8 +152,8 @@ EXPORT void depthwise_backward(Call* call, const Plan* plan, const Gradients* ar
         float* part = parts[team.share];
         if (back.is_first) clear(part, size);
         // Windows overlap, so threads share out the channels.
-        team.split(pitch / LANES, LANES * t.pixels * t.taps, [&](Team, Int begin, Int end) {
-            backward_channels(t, back, begin * LANES, min(end * LANES, t.channels), filters, part);
+        team.split(pitch / LANES, LANES * t.pixels * t.taps, [&](Team team, Int begin, Int end) {
+            backward_channels(team, t, back, begin * LANES, min(end * LANES, t.channels), filters, part);
         });
     });
     if (!dw) return;

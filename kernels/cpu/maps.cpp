@@ -87,7 +87,7 @@ EXPORT void layer_norm(Call* call, Int rows, Int channels, const float* x, const
 EXPORT void layer_norm_backward(Call* call, Int rows, Int channels, const float* dy, const float* x,
                                 const float* gamma, const float* statistics, float* dx, double* totals) {
     constexpr Int AT_ONCE = 32;
-    Team team = call->team();
+    Team team = call->team_that_looks_ahead();
     Sums sums(call, team.most_shares(), channels);
     Arrays<float> normals = call->take_each<float>(team.size, min(AT_ONCE, rows) * channels);
     if (call->lacks_memory()) return;
@@ -117,7 +117,7 @@ EXPORT void layer_norm_backward(Call* call, Int rows, Int channels, const float*
                     lanes.store(dx + (first + i) * channels + c, centred * statistics[2 * (first + i) + 1]);
                 });
             }
-            sums.add(one.share, Run{const_cast<float*>(dy) + first * channels, channels, 0, count}, normal, nullptr);
+            sums.add(one, Run{const_cast<float*>(dy) + first * channels, channels, 0, count}, normal, nullptr);
         }
     });
     sums.finish(totals);

@@ -14,57 +14,65 @@ struct Block {
     Int b_pitch;
     Int column;  // its first in c
     bool add;
-    // The next block of b, which the first tiles fetch while they compute.
-    uintptr_t next;
-    Int next_pitch;  // in bytes
+    Stream next;  // the rows of the next block of b
+    Lookahead* lookahead;
 };
 
 // The register tile: ROWS × VECTORS vectors of c, whose sums never leave the registers.
 // Each step loads ROWS values of a and VECTORS vectors of b, and uses every pair of them.
 template <Int ROWS, Int VECTORS>
-void tile(const Block& block, const Matrix& a, const Result& c, Int first_row, uintptr_t ahead) {
-    const float* a_rows[ROWS];
+void tile(const Block& block, const Matrix& a, const Result& c, Int first_row, Stream next_b) {
+    Int a_rows[ROWS];
+    Int c_rows[ROWS];
+    a.rows.list(first_row, a_rows);
+    c.rows.list(first_row, c_rows);
+    float* const corner = c.data + block.column;
     Vec sums[ROWS][VECTORS];
     UNROLL for (Int i = 0; i < ROWS; i++) {
-        a_rows[i] = a.data + a.rows[first_row + i];
         UNROLL for (Int v = 0; v < VECTORS; v++) {
             sums[i][v] = Vec{};
-            __builtin_prefetch(c.data + c.rows[first_row + i] + block.column + v * LANES, 1);
+            __builtin_prefetch(corner + c_rows[i] + v * LANES, 1);
         }
     }
 
-    for (Int k = 0; k < block.depth; k++) {
-        prefetch(ahead + k * block.next_pitch);
+    Stream next_band = block.lookahead->take(block.depth);
+    const float* const a_data = a.data;
+    const float* const b_data = block.b;
+    const Int b_pitch = block.b_pitch;
+    const Int depth = block.depth;
+    for (Int k = 0; k < depth; k++) {
+        next_band.fetch();
+        if (VECTORS == PANEL_VECTORS) next_b.fetch();
         Vec b[VECTORS];
-        UNROLL for (Int v = 0; v < VECTORS; v++) b[v] = load(block.b + k * block.b_pitch + v * LANES);
+        UNROLL for (Int v = 0; v < VECTORS; v++) b[v] = load(b_data + k * b_pitch + v * LANES);
+        const float* column = a_data + block.a_columns[k];
         UNROLL for (Int i = 0; i < ROWS; i++) {
-            Vec value = splat(a_rows[i][block.a_columns[k]]);
+            Vec value = splat(column[a_rows[i]]);
             UNROLL for (Int v = 0; v < VECTORS; v++) sums[i][v] += value * b[v];
         }
     }
 
-    const bool add = block.add;
-    const Int last = block.width - (VECTORS - 1) * LANES;
-    UNROLL for (Int i = 0; i < ROWS; i++) {
-        float* row = c.data + c.rows[first_row + i] + block.column;
-        UNROLL for (Int v = 0; v < VECTORS; v++) {
-            float* to = row + v * LANES;
-            if (v < VECTORS - 1 || last == LANES) {
-                store(to, add ? load(to) + sums[i][v] : sums[i][v]);
-            } else {
-                Part{last}.store(to, add ? Part{last}.load(to) + sums[i][v] : sums[i][v]);
+    auto finish = [&](auto last_lanes, bool add) INLINED {
+        UNROLL for (Int i = 0; i < ROWS; i++) {
+            UNROLL for (Int v = 0; v < VECTORS; v++) {
+                float* to = corner + c_rows[i] + v * LANES;
+                if (v < VECTORS - 1) store(to, add ? load(to) + sums[i][v] : sums[i][v]);
+                else last_lanes.store(to, add ? last_lanes.load(to) + sums[i][v] : sums[i][v]);
             }
         }
-    }
+    };
+    if (block.width % LANES) return finish(Part{block.width % LANES}, block.add);
+    if (block.add) return finish(Whole{}, true);
+    finish(Whole{}, false);
 }
 
 // The rows from `row` to `end`: in the tallest tiles that fit the registers, and then in lower ones.
 template <Int VECTORS, Int ROWS = (VECTORS == PANEL_VECTORS ? 6 : 8)>
 void tiles(const Block& block, const Matrix& a, const Result& c, Int row, Int end, Int done = 0) {
-    for (; row + ROWS <= end; row += ROWS) {
+    for (; row + ROWS <= end; row += ROWS, done++) {
         // Each of the first tiles fetches one cache line from every row of the next block.
-        Int line = min(done++, PANEL / CACHE_LINE - 1);
-        tile<ROWS, VECTORS>(block, a, c, row, block.next + 64 * line);
+        Stream next_b{block.next.address + 64 * done, block.next.step};
+        tile<ROWS, VECTORS>(block, a, c, row, done < PANEL / CACHE_LINE ? next_b : Stream{uintptr_t(&block), 0});
     }
     if constexpr (ROWS > 1) {
         if (row < end) tiles<VECTORS, ROWS - 1>(block, a, c, row, end, done);
@@ -137,8 +145,7 @@ void find_block(Block& block, Sizes sizes, const Matrix& b, Int k, Int rows, flo
     block.b_pitch = round_up(block.width, LANES);
     if (b.is_packed) {
         block.b = b.data + packed_place(sizes.depth, sizes.columns, k, block.column);
-        block.next = uintptr_t(block.b + block.depth * block.b_pitch);
-        block.next_pitch = 4 * block.b_pitch;
+        block.next = Stream{uintptr_t(block.b + block.depth * block.b_pitch), 4 * block.b_pitch};
         return;
     }
     Matrix part = from(b, k, block.column);
@@ -151,22 +158,28 @@ void find_block(Block& block, Sizes sizes, const Matrix& b, Int k, Int rows, flo
     }
     bool is_last = k + block.depth == sizes.depth;
     Int ahead = is_last ? PANEL - k * b.rows.step : block.depth * b.rows.step;
-    block.next = uintptr_t(part.data) + 4 * ahead;
-    block.next_pitch = b.columns.is_contiguous() ? 4 * b.rows.step : 0;
+    block.next = Stream{uintptr_t(part.data) + 4 * ahead, b.columns.is_contiguous() ? 4 * b.rows.step : 0};
+}
+
+void list_columns(const Axis columns, Int first, Int count, Int* places) {
+    if (columns.table) return (void)__builtin_memcpy(places, columns.table + first, count * sizeof(Int));
+    for (Int i = 0; i < count; i += 8) every(columns.step).list(first + i, *(Int(*)[8])(places + i));
 }
 
 // The rows from `row` to `end` of the panel of c that starts at that column.
-void multiply_panel(Sizes sizes, const Matrix& a, const Matrix& b, const Result& c, Int row, Int end,
+void multiply_panel(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Result& c, Int row, Int end,
                     Int column) {
     alignas(64) float room[BLOCK_DEPTH * PANEL];
     Block block;
+    block.lookahead = &team.lookahead();
     block.column = column;
     block.width = min(PANEL, sizes.columns - column);
-    Int even_depth = round_up(divide_up(sizes.depth, divide_up(sizes.depth, BLOCK_DEPTH)), 16);
+    Int even_depth = sizes.depth;
+    if (even_depth > BLOCK_DEPTH) even_depth = round_up(divide_up(even_depth, divide_up(even_depth, BLOCK_DEPTH)), 16);
     for (Int k = 0; k < sizes.depth; k += even_depth) {
         block.depth = min(even_depth, sizes.depth - k);
         block.add = c.add || k > 0;
-        for (Int i = 0; i < block.depth; i++) block.a_columns[i] = a.columns[k + i];
+        list_columns(a.columns, k, block.depth, block.a_columns);
         find_block(block, sizes, b, k, end - row, room);
         multiply_block(block, a, c, row, end);
     }
@@ -180,6 +193,10 @@ void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Re
         for (Int i = 0; i < sizes.rows; i++) clear(c.data + c.rows[i], sizes.columns);
     }
     if (sizes.depth == 0 || sizes.rows == 0) return;
+    if (!team.pool && sizes.rows <= BLOCK_ROWS) {  // the usual case, in a share
+        for (Int j = 0; j < sizes.columns; j += PANEL) multiply_panel(team, sizes, a, b, c, 0, sizes.rows, j);
+        return;
+    }
     Int panels = divide_up(sizes.columns, PANEL);
     Int groups = divide_up(sizes.rows, 24);  // whole tiles, of 6 rows or of 8
     Int parts = divide_up(sizes.rows, BLOCK_ROWS);
@@ -187,12 +204,12 @@ void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Re
         parts = min(round_up(parts, team.size), groups);
     }
     Int work = sizes.rows / parts * sizes.depth * PANEL / 32;
-    team.split(parts * panels, work, [&](Team, Int begin, Int end) {
+    team.split(parts * panels, work, [&](Team one, Int begin, Int end) {
         for (Int piece = begin; piece < end; piece++) {
             Int part = piece / panels;
             Int first_row = groups * part / parts * 24;
             Int end_row = min(groups * (part + 1) / parts * 24, sizes.rows);
-            multiply_panel(sizes, a, b, c, first_row, end_row, piece % panels * PANEL);
+            multiply_panel(one, sizes, a, b, c, first_row, end_row, piece % panels * PANEL);
         }
     });
 }
@@ -234,5 +251,7 @@ EXPORT void matmul(Call* call, Int rows, Int depth, Int columns, const float* a,
                    const float* b, Int b_is_transposed, float* c) {
     Matrix left = a_is_transposed ? by_rows(a, rows).transposed() : by_rows(a, depth);
     Matrix right = b_is_transposed ? by_rows(b, depth).transposed() : by_rows(b, columns);
-    multiply(call->team(), {rows, depth, columns}, left, right, Result{c, every(columns)});
+    Team team = call->team_that_looks_ahead();
+    if (call->lacks_memory()) return;
+    multiply(team, {rows, depth, columns}, left, right, Result{c, every(columns)});
 }

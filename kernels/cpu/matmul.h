@@ -13,6 +13,14 @@ struct Axis {
     const Int* table;
 
     Int operator[](Int i) const { return table ? table[i] : i * step; }
+    template <Int COUNT>
+    INLINE void list(Int first, Int (&places)[COUNT]) const {
+        if (table) {
+            UNROLL for (Int i = 0; i < COUNT; i++) places[i] = table[first + i];
+        } else {
+            UNROLL for (Int i = 0; i < COUNT; i++) places[i] = (first + i) * step;
+        }
+    }
     bool is_contiguous() const { return !table && step == 1; }
 };
 
@@ -44,7 +52,7 @@ struct Sizes {
 };
 
 // c (rows × columns) = a (rows × depth) times b (depth × columns).
-// Unless b is packed, one of its axes must be contiguous.
+// The team must look ahead. Unless b is packed, one of its axes must be contiguous.
 void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Result& c);
 
 // Lays b out in the order in which `multiply` reads it: panel by panel, and in each row by row.

@@ -2,55 +2,73 @@
 
 namespace {
 
-// What φ is given, for the channels from c on of one pixel.
-template <class Lanes>
-INLINE Vec signal(const Formula& f, Vec x, Int c, Int pixel_start, Lanes lanes) {
-    if (f.scale) {
-        x = (x - lanes.load(f.mean + c)) * lanes.load(f.scale + c) + lanes.load(f.shift + c);
-    } else if (f.shift) {
-        x += lanes.load(f.shift + c);
+// A writer's stages each pass over this many pixels, which stay in the cache between them.
+Int pixels_at_once(Int channels) { return clamp(4096 / channels, 32, 128); }
+
+// Calls body(signal), where signal(x, c, place, lanes) is what the formula gives its φ for the
+// channels from c on, at that place in the map. As with φ, each case gets a loop of its own.
+template <class Body>
+INLINE void with_signal(const Formula f, Body body) {
+    auto normalized = [=](Vec x, Int c, Int, auto lanes) INLINED {
+        return (x - lanes.load(f.mean + c)) * lanes.load(f.scale + c) + lanes.load(f.shift + c);
+    };
+    if (f.scale && !f.other) return body(normalized);
+    if (f.shift && !f.other) {
+        return body([=](Vec x, Int c, Int, auto lanes) INLINED { return x + lanes.load(f.shift + c); });
     }
-    if (f.other) {
-        Vec other = lanes.load(f.other + pixel_start + c);
-        x += f.gain ? lanes.load(f.gain + c) * other : other;
-    }
-    return x;
+    body([=](Vec x, Int c, Int place, auto lanes) INLINED {
+        if (f.scale) {
+            x = normalized(x, c, place, lanes);
+        } else if (f.shift) {
+            x += lanes.load(f.shift + c);
+        }
+        if (!f.other) return x;
+        Vec other = lanes.load(f.other + place);
+        return x + (f.gain ? lanes.load(f.gain + c) * other : other);
+    });
 }
 
-// to = the formula of `from`. They may be the same.
-void apply(const Formula f, Int channels, Run from, Run to) {
+// to = value(from, c, place, lanes), vector by vector. The two runs may be the same.
+template <class Value>
+__attribute__((noinline)) void map_run(Lookahead& lookahead, Int channels, Run from, Run to, const Value value) {
+    Stream next = lookahead.take(from.count * divide_up(channels, LANES));
+    for (Int i = 0; i < from.count; i++) {
+        const float* x = from.data + i * from.pitch;
+        float* y = to.data + i * to.pitch;
+        const Int start = (from.first + i) * channels;
+        each_vector(0, channels, [&](Int c, auto lanes) INLINED {
+            next.fetch();
+            lanes.store(y + c, value(lanes.load(x + c), c, start + c, lanes));
+        });
+    }
+}
+
+// to = the formula of `from`
+void apply(const Team& team, const Formula& f, Int channels, const Run& from, const Run& to) {
     if (f.is_empty() && from.data == to.data) return;
     if (f.is_empty() && from.pitch == channels && to.pitch == channels) {
         return copy(from.data, to.data, from.count * channels);
     }
-    with_function(f.function, f.slope, [=](auto function) {
-        for (Int i = 0; i < from.count; i++) {
-            const float* x = from.data + i * from.pitch;
-            float* y = to.data + i * to.pitch;
-            Int start = (from.first + i) * channels;
-            each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                lanes.store(y + c, function(signal(f, lanes.load(x + c), c, start, lanes)));
+    with_function(f.function, f.slope, [&](auto function) {
+        with_signal(f, [&](auto signal) {
+            map_run(team.lookahead(), channels, from, to, [=](Vec x, Int c, Int place, auto lanes) INLINED {
+                return function(signal(x, c, place, lanes));
             });
-        }
+        });
     });
 }
 
 // to = from · φ′
-void times_derivative(const Writer& writer, Int channels, Run from, Run to) {
-    const Formula f = writer.forward;
+void times_derivative(const Team& team, const Writer& writer, Int channels, const Run& from, const Run& to) {
     const float* kept = writer.kept;
     const bool is_output = writer.kept_is_output;
-    with_function(f.function, f.slope, [=](auto function) {
-        for (Int i = 0; i < from.count; i++) {
-            const float* dy = from.data + i * from.pitch;
-            float* dx = to.data + i * to.pitch;
-            Int start = (from.first + i) * channels;
-            each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                Vec x = signal(f, lanes.load(kept + start + c), c, start, lanes);
-                if (function.KEEPS_OUTPUT && !is_output) x = function(x);
-                lanes.store(dx + c, lanes.load(dy + c) * function.derivative(x));
+    with_function(writer.forward.function, writer.forward.slope, [&](auto function) {
+        with_signal(writer.forward, [&](auto signal) {
+            map_run(team.lookahead(), channels, from, to, [=](Vec dy, Int c, Int place, auto lanes) INLINED {
+                Vec x = signal(lanes.load(kept + place), c, place, lanes);
+                return dy * function.derivative(function.KEEPS_OUTPUT && !is_output ? function(x) : x);
             });
-        }
+        });
     });
 }
 
@@ -58,9 +76,6 @@ void times_derivative(const Writer& writer, Int channels, Run from, Run to) {
 Run run_of(const float* map, Int channels, Int first, Int count) {
     return Run{const_cast<float*>(map) + first * channels, channels, first, count};
 }
-
-// A writer's stages each pass over this many pixels, which stay in the cache between them.
-Int pixels_at_once(Int channels) { return clamp(4096 / channels, 32, 128); }
 
 // Half a vector of floats, and the whole vector of doubles that it becomes.
 using Half = float __attribute__((vector_size(2 * LANES)));
@@ -72,19 +87,41 @@ INLINE Doubles widened(Vec value, Int half) {
     return __builtin_convertvector(halves[half], Doubles);
 }
 
+struct Terms {
+    Vec first, second;
+
+    INLINE void operator+=(Terms more) {
+        first += more.first;
+        second += more.second;
+    }
+};
+
+// Adds up terms(i) over a run. An addition takes some cycles to finish, so four take turns.
+template <class TermsOf>
+INLINE Terms add_up(Int count, Stream next, TermsOf terms) {
+    Terms sums[4] = {};
+    Int i = 0;
+    for (; i + 4 <= count; i += 4) {
+        UNROLL for (Int turn = 0; turn < 4; turn++) {
+            next.fetch();
+            sums[turn] += terms(i + turn);
+        }
+    }
+    for (; i < count; i++) sums[0] += terms(i);
+    UNROLL for (Int turn = 1; turn < 4; turn++) sums[0] += sums[turn];
+    return sums[0];
+}
+
 // The variance Σ v² / m − (Σ v / m)² is the difference of two large numbers if the mean dwarfs
 // the spread, and float32 would lose it. So a run sums distances d = v − o from its own first
 // value o, and only float64 sees Σ v = n o + Σ d and Σ v² = n o² + 2 o Σ d + Σ d².
 template <class Lanes>
-INLINE void add_moments(Run run, Int c, Lanes lanes, Doubles* sums, Doubles* squares) {
+INLINE void add_moments(Run run, Int c, Lanes lanes, Stream next, Doubles* sums, Doubles* squares) {
     Vec origin = lanes.load(run.data + c);
-    Vec sum = {};
-    Vec square = {};
-    for (Int i = 1; i < run.count; i++) {
+    auto [sum, square] = add_up(run.count, next, [&](Int i) INLINED {
         Vec distance = lanes.load(run.data + i * run.pitch + c) - origin;
-        sum += distance;
-        square += distance * distance;
-    }
+        return Terms{distance, distance * distance};
+    });
     UNROLL for (Int half = 0; half < 2; half++) {
         Doubles o = widened(origin, half);
         Doubles total = double(run.count) * o + widened(sum, half);
@@ -95,15 +132,12 @@ INLINE void add_moments(Run run, Int c, Lanes lanes, Doubles* sums, Doubles* squ
 
 // Σ v and Σ v (z − mean), which are a norm's ∂L/∂β and, but for a factor, its ∂L/∂γ.
 template <class Lanes>
-INLINE void add_products(Run run, Run z, Vec mean, Int c, Lanes lanes, Doubles* sums,
+INLINE void add_products(Run run, Run z, Vec mean, Int c, Lanes lanes, Stream next, Doubles* sums,
                          Doubles* products) {
-    Vec sum = {};
-    Vec product = {};
-    for (Int i = 0; i < run.count; i++) {
+    auto [sum, product] = add_up(run.count, next, [&](Int i) INLINED {
         Vec value = lanes.load(run.data + i * run.pitch + c);
-        sum += value;
-        product += value * (lanes.load(z.data + i * z.pitch + c) - mean);
-    }
+        return Terms{value, value * (lanes.load(z.data + i * z.pitch + c) - mean)};
+    });
     UNROLL for (Int half = 0; half < 2; half++) {
         sums[half] += widened(sum, half);
         products[half] += widened(product, half);
@@ -129,15 +163,16 @@ void Sums::start() const {
     }
 }
 
-void Sums::add(Int share, Run values, const float* z, const float* mean) const {
+void Sums::add(const Team& team, Run values, const float* z, const float* mean) const {
     for (Int i = 0; i < values.count; i += pixels_at_once(channels)) {
         Run some = values.part(i, min(i + pixels_at_once(channels), values.count));
         each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-            Doubles* first = (Doubles*)(parts[share] + c);
-            Doubles* second = (Doubles*)(parts[share] + pitch + c);
-            if (!z) return add_moments(some, c, lanes, first, second);
+            Doubles* first = (Doubles*)(parts[team.share] + c);
+            Doubles* second = (Doubles*)(parts[team.share] + pitch + c);
+            Stream next = team.lookahead().take(some.count - some.count % 4);
+            if (!z) return add_moments(some, c, lanes, next, first, second);
             Run partner = run_of(z, channels, some.first, some.count);
-            add_products(some, partner, mean ? lanes.load(mean + c) : Vec{}, c, lanes, first, second);
+            add_products(some, partner, mean ? lanes.load(mean + c) : Vec{}, c, lanes, next, first, second);
         });
     }
 }
@@ -152,8 +187,8 @@ void Sums::finish(double* totals) const {
     }
 }
 
-void read(const Reader& reader, Int channels, Run to) {
-    apply(reader.formula, channels, run_of(reader.values, channels, to.first, to.count), to);
+void read(const Team& team, const Reader& reader, Int channels, Run to) {
+    apply(team, reader.formula, channels, run_of(reader.values, channels, to.first, to.count), to);
 }
 
 void read_unpooled(const Reader& reader, Int channels, Int pooled_row, Int p, Run to) {
@@ -174,25 +209,25 @@ void read_unpooled(const Reader& reader, Int channels, Int pooled_row, Int p, Ru
     if (to.count % 2) clear(to.data + 2 * windows * to.pitch, channels);  // it lay in no window
 }
 
-void write(const Writer& writer, const Sums& sums, Int share, Int channels, Run from) {
+void write(const Team& team, const Writer& writer, const Sums& sums, Int channels, Run from) {
     for (Int i = 0; i < from.count; i += pixels_at_once(channels)) {
         Run some = from.part(i, min(i + pixels_at_once(channels), from.count));
         if (writer.values) {  // without, only the sums are wanted
             Run stored = run_of(writer.values, channels, some.first, some.count);
             if (!writer.kept || !writer.formula.is_empty()) {
-                apply(writer.formula, channels, some, stored);
+                apply(team, writer.formula, channels, some, stored);
                 some = stored;
             }
-            if (writer.kept) times_derivative(writer, channels, some, stored);
+            if (writer.kept) times_derivative(team, writer, channels, some, stored);
             some = stored;
         }
-        if (writer.sums) sums.add(share, some, writer.z, writer.mean);
+        if (writer.sums) sums.add(team, some, writer.z, writer.mean);
     }
 }
 
-void write_pooled(const Writer& writer, const Sums& sums, Int share, Int channels, Int pooled_row,
+void write_pooled(const Team& team, const Writer& writer, const Sums& sums, Int channels, Int pooled_row,
                   Run rows) {
-    apply(writer.formula, channels, rows, rows);
+    apply(team, writer.formula, channels, rows, rows);
     const Int width = rows.count / 2;
     const Run pooled = run_of(writer.values, channels, pooled_row * (width / 2), width / 2);
     Winner* const winners = writer.winners;
@@ -209,17 +244,31 @@ void write_pooled(const Writer& writer, const Sums& sums, Int share, Int channel
             if (winners) store_winners(winners + first_winner + c, contest.winner);
         });
     }
-    if (writer.sums) sums.add(share, pooled, writer.z, writer.mean);
+    if (writer.sums) sums.add(team, pooled, writer.z, writer.mean);
+}
+
+// Writes a piece of x at a time, and meanwhile fetches the next.
+static void write_map(const Team& team, const Writer& writer, const Sums& sums, Int channels,
+                      const float* x, Int begin, Int end) {
+    const Int piece = round_up(divide_up(8192, channels), pixels_at_once(channels));
+    for (Int first = begin; first < end; first += piece) {
+        const Int last = min(first + piece, end);
+        team.lookahead().start([&] {
+            const float* maps[] = {x, writer.formula.other, writer.kept, writer.forward.other, writer.z, writer.values};
+            for (const float* map : maps) team.lookahead().add(map, last * channels, min(last + piece, end) * channels);
+        });
+        write(team, writer, sums, channels, run_of(x, channels, first, last - first));
+    }
 }
 
 // A map straight through a writer, where there is no other kernel to do that on the way.
 EXPORT void pointwise(Call* call, Int pixels, Int channels, const float* x, const Writer* writer) {
-    Team team = call->team();
+    Team team = call->team_that_looks_ahead();
     Sums sums(call, writer->sums ? team.most_shares() : 0, channels);
     if (call->lacks_memory()) return;
     sums.start();
     team.split(pixels, channels, [&](Team one, Int begin, Int end) {
-        write(*writer, sums, one.share, channels, run_of(x, channels, begin, end - begin));
+        write_map(one, *writer, sums, channels, x, begin, end);
     });
     sums.finish(writer->sums);
 }
@@ -228,11 +277,12 @@ EXPORT void pointwise(Call* call, Int pixels, Int channels, const float* x, cons
 // That serves group norm, a gate and the global average.
 EXPORT void pointwise_by_image(Call* call, Int images, Int pixels, Int channels, const float* x,
                                const Writer* writer) {
-    Team team = call->team();
+    Team team = call->team_that_looks_ahead();
     Sums each_threads(call, team.size, channels);
     if (call->lacks_memory()) return;
     team.split(images, pixels * channels, [&](Team one, Int begin, Int end) {
         Sums sums = each_threads.only(one.thread);
+        one.share = 0;
         for (Int n = begin; n < end; n++) {
             Writer own = *writer;
             Formula& f = own.formula;
@@ -241,7 +291,7 @@ EXPORT void pointwise_by_image(Call* call, Int images, Int pixels, Int channels,
                 if (*row) *row += n * channels;
             }
             sums.start();
-            write(own, sums, 0, channels, run_of(x, channels, n * pixels, pixels));
+            write_map(one, own, sums, channels, x, n * pixels, (n + 1) * pixels);
             if (own.sums) sums.finish(own.sums + n * 2 * channels);
         }
     });

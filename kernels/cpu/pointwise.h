@@ -88,7 +88,7 @@ struct Run {
 };
 
 // Fills the run from a reader without winners.
-void read(const Reader& reader, Int channels, Run to);
+void read(const Team& team, const Reader& reader, Int channels, Run to);
 
 // Fills row p of an image, whose number among all the images' rows after the pool is `pooled_row`.
 void read_unpooled(const Reader& reader, Int channels, Int pooled_row, Int p, Run to);
@@ -99,7 +99,7 @@ public:
     Sums(Call* call, Int shares, Int channels);
     Sums only(Int share) const;
     void start() const;
-    void add(Int share, Run values, const float* z, const float* mean) const;
+    void add(const Team& team, Run values, const float* z, const float* mean) const;
     void finish(double* totals) const;  // adds up the shares
 
 private:
@@ -108,8 +108,8 @@ private:
 };
 
 // Passes a run through a writer that does not pool. The run may lie where it is to be stored.
-void write(const Writer& writer, const Sums& sums, Int share, Int channels, Run from);
+void write(const Team& team, const Writer& writer, const Sums& sums, Int channels, Run from);
 
 // The same for one that pools. It takes two rows of an image, and overwrites them.
-void write_pooled(const Writer& writer, const Sums& sums, Int share, Int channels, Int pooled_row,
+void write_pooled(const Team& team, const Writer& writer, const Sums& sums, Int channels, Int pooled_row,
                   Run rows);

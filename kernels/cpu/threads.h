@@ -5,7 +5,7 @@
 // shares' order. So the result has the same bits whichever thread took which share.
 #pragma once
 
-#include "vectors.h"
+#include "lookahead.h"
 
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
@@ -21,6 +21,14 @@ struct Job {
 // Returns when all the shares are done. The caller takes part, as thread 0.
 void run_job(Pool* pool, Int threads, Int shares, Job job);
 
+// An array for each thread, or for each share.
+template <class T>
+struct Arrays {
+    T* first;
+    Int stride;
+    T* operator[](Int index) const { return first + index * stride; }
+};
+
 // A share of fewer values than this costs more to hand over than it saves.
 constexpr Int LEAST_VALUES = 4096;
 
@@ -31,6 +39,9 @@ struct Team {
     Int size;
     Int thread = 0;  // inside a share: whose scratch memory to use
     Int share = 0;   // and which sums
+    Arrays<Lookahead> lookaheads = {};  // one for each thread, if the team looks ahead
+
+    Lookahead& lookahead() const { return *lookaheads[thread]; }
 
     // With a few shares for each thread, one that is held up does not hold up the others.
     Int most_shares() const { return size == 1 ? 1 : size * clamp(32 / size, 1, 4); }
@@ -40,7 +51,7 @@ struct Team {
     void split_into(Int shares, Int count, Work work) const {
         if (!pool) return work(*this, 0, count);
         auto one_share = [&](Int thread, Int share) {
-            Team alone{nullptr, 1, thread, share};
+            Team alone{nullptr, 1, thread, share, lookaheads};
             work(alone, count * share / shares, count * (share + 1) / shares);
         };
         auto run = [](const void* function, Int thread, Int share) {
@@ -58,14 +69,6 @@ struct Team {
     }
 };
 
-// An array for each thread, or for each share.
-template <class T>
-struct Arrays {
-    T* first;
-    Int stride;
-    T* operator[](Int index) const { return first + index * stride; }
-};
-
 // Python gives one to every kernel. No kernel allocates: it takes what it needs from the
 // workspace first. If that was too much it does nothing, and Python calls again with more.
 struct Call {
@@ -76,6 +79,11 @@ struct Call {
     Int taken;
 
     Team team() const { return Team{pool, threads}; }
+    Team team_that_looks_ahead() {
+        Team team{pool, threads, 0, 0, take_each<Lookahead>(threads, 1)};
+        for (Int thread = 0; thread < threads && !lacks_memory(); thread++) *team.lookaheads[thread] = Lookahead{};
+        return team;
+    }
     bool lacks_memory() const { return taken > size; }
 
     // The spare cache line after each array keeps arrays of a round size out of each other's

@@ -62,9 +62,6 @@ INLINE Vec load(const float* from) {
 
 INLINE void store(float* to, Vec value) { __builtin_memcpy(to, &value, sizeof value); }
 
-// Asks for a cache line that will be needed soon. It may be any address, as nothing is read.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void*)address, 0, 2); }
-
 // A row seldom ends with a whole vector. So loops load and store through a Whole, or a Part.
 struct Whole {
     INLINE Vec load(const float* from) const { return ::load(from); }

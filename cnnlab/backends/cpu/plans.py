@@ -12,13 +12,12 @@ from cnnlab.backends.cpu import structures
 from cnnlab.backends.geometry import Geometry
 
 BAND_VALUES = 1 << 16  # of a band and its frame, which should fit in a core's second cache
-OWN_WEIGHTS = 1 << 18  # up to this many, each thread can keep all the weights in its cache
+OWN_WEIGHTS = 1 << 20  # up to this many, each thread can keep all the weights in its cache
 SHARED_BAND_VALUES = 1 << 20  # of a band that all threads work on, which is for the third cache
-LEAST_ROWS = 48  # of a product. With fewer, each weight is fetched for too little work.
+LEAST_ROWS = 192  # of a product. With fewer, each weight is fetched for too little work.
 SHARED_ROWS = 384  # the same where the weights come from further away
 OWN_PLANES = 1 << 20
-LEAST_TILES = 24
-SHARED_TILES = 128
+LEAST_TILES = 48
 
 # Rough costs, in multiply-adds of one vector.
 TRANSFORM_COST = 300  # of one tile in Winograd's algorithm
@@ -167,7 +166,8 @@ def _winograd_plan(problem: Problem) -> structures.Plan:
     per_tile = math.prod(g.output) / math.prod(_tiles(g))
     together = 36 * problem.channels * problem.filters > OWN_PLANES
     fitting = BAND_VALUES // (36 * (problem.channels + problem.filters))
-    tiles = max(fitting, SHARED_TILES if together else LEAST_TILES)
+    # The larger the filters, the more tiles it takes to pay for fetching them.
+    tiles = max(fitting, LEAST_TILES, (problem.channels + problem.filters) // 8)
     return _cut(problem, math.ceil(tiles * per_tile), True, together, _tile_side(g))
 
 
