@@ -87,7 +87,7 @@ class Gradients(NamedTuple):
     """Those of a block's inputs."""
 
     dx: Array | None  # None unless it is needed
-    dshortcut: Array | None = None  # with a Shortcut stage: a new array, or else dy itself
+    dshortcut: Array | None = None  # with a Shortcut stage
 
 
 class Fused(ABC):
@@ -109,12 +109,13 @@ class Fused(ABC):
         """Writes the gradients of the block's parameters, and returns those of its inputs.
 
         `plus` comes only with `need_dx`, and is added to dx: a block may be able to add as it
-        stores dx. It may write the sum over `plus`.
+        stores dx.
         """
 
-    def feeds(self, following: "Fused") -> None:
+    def feeds(self, following: "Fused", end: "Fused | None" = None) -> None:
         """A promise that only `following` sees this block's y, as its x, and gives it its dy.
 
-        So the two may pass these to each other in a private form.
+        So the two may pass these to each other in a private form. With `end`, y is also the
+        shortcut of that block, whose gradient for it goes to `following` as `plus`.
         """
         return  # by default they are ordinary arrays

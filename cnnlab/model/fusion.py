@@ -12,7 +12,7 @@ from cnnlab.backends.block import Block, Fused
 from cnnlab.backends.types import Array
 from cnnlab.layers import BatchNorm, Conv, Dense, Gate, GlobalAvgPool, MaxPool, Residual
 from cnnlab.layers.activations import Activation
-from cnnlab.layers.base import Context, Layer, grad_of, value_of, walk
+from cnnlab.layers.base import Context, Layer, grad_of, value_of
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.layers.containers import written_out
 
@@ -73,21 +73,11 @@ class FusedResidual(Layer):
         main, dshortcut = self.end.gradients(dy, ctx, need_dx or start_learns)
         side = backward_all(self.shortcut, dshortcut, ctx, need_dx)
         match self.start:
-            case [FusedLayer() as first, *rest] if need_dx and self._owns_side(dy, dshortcut):
+            case [FusedLayer() as first, *rest] if need_dx:
                 main = backward_all(rest, main, ctx, need_dx)
                 return first.gradients(main, ctx, need_dx, plus=side).dx  # it adds as it stores dx
         main = backward_all(self.start, main, ctx, need_dx)
         return ctx.ops.add(main, side) if need_dx else None
-
-    def _owns_side(self, dy: Array, dshortcut: Array) -> bool:
-        """Whether the gradient that leaves the shortcut is a new array, which may be overwritten.
-
-        dy is not: an outer layer may still need it. A layer without parameters may hand on the
-        very array that it was given, and a user's own layer may keep what it returns.
-        """
-        layers = list(walk(self.shortcut))
-        is_new = dshortcut is not dy or any(layer.parameters for layer in layers)
-        return is_new and all(layer.built_in for layer in layers)
 
 
 class FusedGate(Layer):
@@ -134,9 +124,15 @@ def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = Tru
 
 
 def _link(layer: Layer, following: Layer) -> None:
-    """Tells a block that its output goes straight to another, and nowhere else."""
-    if isinstance(layer, FusedLayer) and isinstance(following, FusedLayer):
-        layer.fused.feeds(following.fused)
+    """Tells a block that its output goes straight to other blocks, and nowhere else."""
+    last = layer.end if isinstance(layer, FusedResidual) else layer
+    if not isinstance(last, FusedLayer):
+        return
+    match following:
+        case FusedLayer():
+            last.fused.feeds(following.fused)
+        case FusedResidual(start=[FusedLayer() as first, *_], shortcut=[]):
+            last.fused.feeds(first.fused, following.end.fused)
 
 
 def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[Layer, int]:

@@ -121,17 +121,6 @@ Frame Bands::read_frame(Team team, const Reader& x, const Band& band, float* roo
     return to;
 }
 
-void list_windows(const Plan& plan, const Band& band, const Frame& frame, Int* places) {
-    for (Int n = 0; n < band.images; n++) {
-        for (Int p = band.top; p < band.top + band.rows; p++) {
-            Int first = frame.place(n, plan.down.start(p), plan.across.start(0));
-            for (Int q = 0; q < plan.across.output; q++) {
-                *places++ = first + q * plan.across.stride * frame.pitch;
-            }
-        }
-    }
-}
-
 // ---- The pass forward ----
 
 Forward::Forward(Call* call, const Plan& plan, Layout layout, const Reader& x, const Writer& y)
@@ -191,11 +180,12 @@ void Forward::write_band(Team team, const Band& band, float* values) const {
 
 namespace {
 
-constexpr Int FEW_WEIGHTS = 1 << 14;
-
 Int shares_for(const Plan& plan, Team team, Int bands, Int weights) {
     if (plan.together) return 1;
-    return min(bands, weights <= FEW_WEIGHTS ? team.most_shares() : team.size);
+    Int pixels = plan.images * plan.down.output * plan.across.output;
+    Int values = pixels * (plan.channels + plan.filters);
+    Int affordable = values / (16 * weights + 1) / team.size * team.size;
+    return min(bands, clamp(affordable, team.size, team.most_shares()));
 }
 
 }  // namespace

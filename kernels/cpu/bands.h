@@ -141,8 +141,8 @@ struct Gradients {
 
 class Backward : public Bands {
 public:
-    // Each share has its own gradient of the weights, of `weights` values. If that is many, there
-    // are few shares.
+    // Each share has its own gradient of the weights, of `weights` values. So unless
+    // there is much work for it, there is only one share for each thread.
     Backward(Call* call, const Plan& plan, Layout layout, const Gradients& arrays, Int weights);
 
     Int shares() const { return share_count; }
@@ -159,9 +159,6 @@ private:
     const Arrays<float> x_frames, dx_frames, dy_bands;
     const Sums dx_sums, dy_sums;
 };
-
-// Where the window of each of a band's pixels starts in its frame, which must be padded.
-void list_windows(const Plan& plan, const Band& band, const Frame& frame, Int* places);
 
 // How far the window's cell number `tap`, in row order, lies from its first.
 inline Int tap_place(const Plan& plan, const Frame& frame, Int tap) {

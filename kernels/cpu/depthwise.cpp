@@ -1,162 +1,187 @@
 // A depthwise convolution: each channel has one filter of its own. There is no sum over channels
 // and so no matrix product. The lanes of a vector are neighbouring channels.
+//
+// With so little arithmetic, loading is what costs. So a strip of neighbouring outputs is computed
+// together, and a cell that several of their windows share is loaded once. The strip then moves
+// down, to where most of the rows that it needs are in the first cache.
 #include "bands.h"
 #include "matmul.h"
 
 namespace {
 
-constexpr Int STRIP = 7;  // pixels whose sums are in registers together. It divides 7, 14, … 224.
-constexpr Int TAPS = 9;   // and taps, for the weights' gradient
+// A line is WIDTH taps side by side in the kernel. Under PIXELS windows it passes over CELLS cells,
+// and window i finds its tap s in cell i · STRIDE + s.
+template <Int PIXELS, Int WIDTH, Int STRIDE>
+struct Strip {
+    static constexpr Int CELLS = (PIXELS - 1) * STRIDE + WIDTH;
 
-// Where each window of a band starts in the frame, and how far from there each tap lies.
-struct Tables {
-    const Int *starts, *offsets;
-    Int pixels, taps;
-    Int channels, pitch;  // the frames and the filters have whole vectors, and the band does not
-};
+    Int rows, lines;
+    const Int* offsets;  // of each line from its window's start
+    Int cell_step, row_step;  // in the frame
+    Int pitch;                // of the filters' taps
+    Int channels, y_row;      // the steps in the band
 
-class Lists {
-public:
-    Lists(Call* call, const Plan& plan, const Bands& bands)
-        : plan(plan), starts(call->take_each<Int>(bands.workers(), bands.most_pixels())),
-          offsets(call->take_each<Int>(bands.workers(), plan.taps())) {}
-
-    Tables list(Team team, const Band& band, const Frame& frame) const {
-        list_windows(plan, band, frame, starts[team.thread]);
-        for (Int tap = 0; tap < plan.taps(); tap++) offsets[team.thread][tap] = tap_place(plan, frame, tap);
-        return {starts[team.thread], offsets[team.thread], band.pixels, plan.taps(), plan.channels, frame.pitch};
+    // Calls body(i, s) for each window and tap that meet in the cell.
+    template <class Body>
+    static INLINE void each_use(Int cell, Body body) {
+        UNROLL for (Int s = 0; s < WIDTH; s++) {
+            Int distance = cell - s;
+            if (distance >= 0 && distance % STRIDE == 0 && distance / STRIDE < PIXELS) body(distance / STRIDE, s);
+        }
     }
 
-private:
-    const Plan& plan;
-    const Arrays<Int> starts, offsets;
+    // y[i] = Σ filters[tap] · x[window i, tap]
+    template <class Lanes>
+    INLINE void forward(const float* x, const float* filters, float* y, Lanes lanes, Stream next) const {
+        for (Int row = 0; row < rows; row++) {
+            Vec sums[PIXELS] = {};
+            for (Int line = 0; line < lines; line++) {
+                const float* cells = x + row * row_step + offsets[line];
+                const float* weights = filters + line * WIDTH * pitch;
+                UNROLL for (Int cell = 0; cell < CELLS; cell++) {
+                    next.fetch();
+                    Vec value = load(cells + cell * cell_step);
+                    each_use(cell, [&](Int i, Int s) INLINED { sums[i] += load(weights + s * pitch) * value; });
+                }
+            }
+            UNROLL for (Int i = 0; i < PIXELS; i++) lanes.store(y + row * y_row + i * channels, sums[i]);
+        }
+    }
+
+    // dx[window i, tap] += filters[tap] · dy[i]
+    template <class Lanes>
+    INLINE void add_input_gradient(const float* dy, const float* filters, float* dx, Lanes lanes, Stream next) const {
+        for (Int row = 0; row < rows; row++) {
+            Vec deltas[PIXELS];
+            UNROLL for (Int i = 0; i < PIXELS; i++) deltas[i] = lanes.load(dy + row * y_row + i * channels);
+            for (Int line = 0; line < lines; line++) {
+                float* cells = dx + row * row_step + offsets[line];
+                Vec weights[WIDTH];
+                UNROLL for (Int s = 0; s < WIDTH; s++) weights[s] = load(filters + (line * WIDTH + s) * pitch);
+                UNROLL for (Int cell = 0; cell < CELLS; cell++) {
+                    next.fetch();
+                    Vec sum = load(cells + cell * cell_step);
+                    each_use(cell, [&](Int i, Int s) INLINED { sum += weights[s] * deltas[i]; });
+                    store(cells + cell * cell_step, sum);
+                }
+            }
+        }
+    }
+
+    // dw[tap] += Σ dy[i] · x[window i, tap]
+    template <class Lanes>
+    INLINE void add_weight_gradient(const float* dy, const float* x, float* dw, Lanes lanes) const {
+        for (Int line = 0; line < lines; line++) {
+            Vec sums[2][WIDTH] = {};  // two take turns, as an addition needs some cycles to finish
+            for (Int row = 0; row < rows; row++) {
+                const float* cells = x + row * row_step + offsets[line];
+                const float* deltas = dy + row * y_row;
+                UNROLL for (Int cell = 0; cell < CELLS; cell++) {
+                    Vec value = load(cells + cell * cell_step);
+                    each_use(cell, [&](Int i, Int s) INLINED { sums[i % 2][s] += lanes.load(deltas + i * channels) * value; });
+                }
+            }
+            UNROLL for (Int s = 0; s < WIDTH; s++) {
+                float* to = dw + (line * WIDTH + s) * pitch;
+                store(to, load(to) + (sums[0][s] + sums[1][s]));
+            }
+        }
+    }
+
+    Int steps() const { return rows * lines * CELLS; }
 };
 
-// y[pixel] = Σ filters[tap] · x[pixel's window, tap], for PIXELS pixels from `first` on.
-template <Int PIXELS>
-void forward_strip(Team team, const Tables t, Int first, const float* x, const float* filters, float* y) {
-    const float* windows[PIXELS];
-    UNROLL for (Int i = 0; i < PIXELS; i++) windows[i] = x + t.starts[first + i];
-    each_vector(0, t.channels, [&](Int c, auto lanes) INLINED {
-        Vec sums[PIXELS] = {};
-        Stream next = team.lookahead().take(2 * t.taps);
-        for (Int tap = 0; tap < t.taps; tap++) {
-            next.fetch();
-            next.fetch();
-            Vec weight = load(filters + tap * t.pitch + c);
-            Int offset = t.offsets[tap] + c;
-            UNROLL for (Int i = 0; i < PIXELS; i++) sums[i] += weight * lanes.load(windows[i] + offset);
-        }
-        UNROLL for (Int i = 0; i < PIXELS; i++) lanes.store(y + (first + i) * t.channels + c, sums[i]);
-    });
-}
+// Calls body(strip, its place in the frame, its place in the band, c, lanes) for all of a band.
+// Windows overlap, so threads share out the channels.
+template <Int WIDTH, Int STRIDE, class Body>
+void each_strip_of(Team team, const Plan& plan, const Band& band, const Frame& frame, Int* offsets, Body body) {
+    const Int lines = plan.taps() / WIDTH;
+    for (Int line = 0; line < lines; line++) offsets[line] = tap_place(plan, frame, line * WIDTH);
+    const Int width = plan.across.output;
+    const Int cell_step = frame.pitch * plan.across.stride / STRIDE;
+    const Int row_step = frame.pitch * frame.columns * plan.down.stride;
 
-// dx[pixel's window, tap] += filters[tap] · dy[pixel], in the channels from `begin` to `end`.
-template <Int PIXELS>
-void backward_strip(Team team, const Tables t, Int first, Int begin, Int end, const float* dy, const float* filters,
-                    float* dx) {
-    float* windows[PIXELS];
-    UNROLL for (Int i = 0; i < PIXELS; i++) windows[i] = dx + t.starts[first + i];
-    each_vector(begin, end, [&](Int c, auto lanes) INLINED {
-        Vec deltas[PIXELS];
-        UNROLL for (Int i = 0; i < PIXELS; i++) deltas[i] = lanes.load(dy + (first + i) * t.channels + c);
-        Stream next = team.lookahead().take(t.taps);
-        for (Int tap = 0; tap < t.taps; tap++) {
-            next.fetch();
-            Vec weight = load(filters + tap * t.pitch + c);
-            Int offset = t.offsets[tap] + c;
-            UNROLL for (Int i = 0; i < PIXELS; i++) {
-                store(windows[i] + offset, load(windows[i] + offset) + weight * deltas[i]);
-            }
+    team.split(frame.pitch / LANES, LANES * band.pixels * lines, [&](Team one, Int begin, Int end) {
+        auto column = [&](auto strip, Int n, Int q) {
+            strip = {band.rows, lines, offsets, cell_step, row_step, frame.pitch, plan.channels, width * plan.channels};
+            Int x = frame.place(n, plan.down.start(band.top), plan.across.start(q));
+            Int y = (n * band.rows * width + q) * plan.channels;
+            each_vector(begin * LANES, min(end * LANES, plan.channels), [&](Int c, auto lanes) INLINED {
+                body(one, strip, x + c, y + c, c, lanes);
+            });
+        };
+        for (Int n = 0; n < band.images; n++) {
+            Int q = 0;
+            for (; q + 7 <= width; q += 7) column(Strip<7, WIDTH, STRIDE>{}, n, q);  // as in 7, 14, … 224
+            for (; q + 2 <= width; q += 2) column(Strip<2, WIDTH, STRIDE>{}, n, q);
+            if (q < width) column(Strip<1, WIDTH, STRIDE>{}, n, q);
         }
     });
 }
 
-// dw[tap] += Σ dy[pixel] · x[pixel's window, tap] over the pixels from `first` to `last`.
-// Past the last tap it repeats that one, and stores nothing.
-void add_weight_gradient(Team team, const Tables t, Int first, Int last, Int begin, Int end, const float* dy,
-                         const float* x, float* dw) {
-    each_vector(begin, end, [&](Int c, auto lanes) INLINED {
-        for (Int tap = 0; tap < t.taps; tap += TAPS) {
-            const float* cells[TAPS];
-            UNROLL for (Int i = 0; i < TAPS; i++) cells[i] = x + t.offsets[min(tap + i, t.taps - 1)] + c;
-            Vec sums[TAPS] = {};
-            Stream next = team.lookahead().take(last - first);
-            for (Int pixel = first; pixel < last; pixel++) {
-                next.fetch();
-                Vec delta = lanes.load(dy + pixel * t.channels + c);
-                UNROLL for (Int i = 0; i < TAPS; i++) sums[i] += delta * lanes.load(cells[i] + t.starts[pixel]);
-            }
-            UNROLL for (Int i = 0; i < TAPS; i++) {
-                float* to = dw + min(tap + i, t.taps - 1) * t.pitch + c;
-                if (tap + i < t.taps) store(to, load(to) + sums[i]);
-            }
-        }
-    });
+// The usual kernels have whole rows as their lines. In any other, each tap is a line by itself.
+template <class Body>
+void each_strip(Team team, const Plan& plan, const Band& band, const Frame& frame, Int* offsets, Body body) {
+    auto is = [&](Int kernel, Int stride) {
+        return plan.across.kernel == kernel && plan.across.stride == stride && plan.across.dilation == 1;
+    };
+    if (is(3, 1)) return each_strip_of<3, 1>(team, plan, band, frame, offsets, body);
+    if (is(3, 2)) return each_strip_of<3, 2>(team, plan, band, frame, offsets, body);
+    if (is(5, 1)) return each_strip_of<5, 1>(team, plan, band, frame, offsets, body);
+    if (is(5, 2)) return each_strip_of<5, 2>(team, plan, band, frame, offsets, body);
+    if (is(7, 1)) return each_strip_of<7, 1>(team, plan, band, frame, offsets, body);
+    each_strip_of<1, 1>(team, plan, band, frame, offsets, body);
 }
 
-// Both gradients, in the channels from `begin` to `end`.
-void backward_channels(Team team, const Tables& t, const Back& back, Int begin, Int end, const float* filters, float* dw) {
-    for (Int first = 0; first < t.pixels; first += 4 * STRIP) {
-        Int last = min(first + 4 * STRIP, t.pixels);
-        if (back.x.data) add_weight_gradient(team, t, first, last, begin, end, back.dy, back.x.data, dw);
-        if (!back.dx.data) continue;
-        Int pixel = first;
-        for (; pixel + STRIP <= last; pixel += STRIP) {
-            backward_strip<STRIP>(team, t, pixel, begin, end, back.dy, filters, back.dx.data);
-        }
-        for (; pixel < last; pixel++) backward_strip<1>(team, t, pixel, begin, end, back.dy, filters, back.dx.data);
-    }
-}
+// Frames and filters have whole vectors. What their spare lanes hold never reaches another lane.
+Int pitch_of(const Plan* plan) { return round_up(plan->channels, LANES); }
 
 }  // namespace
 
-EXPORT Int depthwise_filters_size(const Plan* plan) { return plan->taps() * round_up(plan->channels, LANES); }
+EXPORT Int depthwise_filters_size(const Plan* plan) { return plan->taps() * pitch_of(plan); }
 
 // The weights with a row for each tap.
 EXPORT void depthwise_filters(Call*, const Plan* plan, const float* w, float* filters) {
     clear(filters, depthwise_filters_size(plan));
-    copy_transposed(plan->channels, plan->taps(), by_rows(w, plan->taps()), filters, round_up(plan->channels, LANES));
+    copy_transposed(plan->channels, plan->taps(), by_rows(w, plan->taps()), filters, pitch_of(plan));
 }
 
 EXPORT void depthwise_forward(Call* call, const Plan* plan, const Reader* x, const float*,
                               const float* filters, const Writer* y) {
-    Forward bands(call, *plan, Layout{round_up(plan->channels, LANES)}, *x, *y);
-    Lists lists(call, *plan, bands);
+    Forward bands(call, *plan, Layout{pitch_of(plan)}, *x, *y);
+    Arrays<Int> offsets = call->take_each<Int>(bands.workers(), plan->taps());
     if (call->lacks_memory()) return;
 
     bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
-        const Tables t = lists.list(team, band, frame);
-        team.split(t.pixels / STRIP, STRIP * t.channels, [&](Team team, Int begin, Int end) {
-            for (Int i = begin; i < end; i++) forward_strip<STRIP>(team, t, i * STRIP, frame.data, filters, y);
-        });
-        team.split(t.pixels % STRIP, t.channels, [&](Team team, Int begin, Int end) {
-            for (Int i = begin; i < end; i++) forward_strip<1>(team, t, t.pixels - 1 - i, frame.data, filters, y);
-        });
+        auto compute = [&](const Team& one, auto strip, Int in, Int out, Int c, auto lanes) INLINED {
+            strip.forward(frame.data + in, filters + c, y + out, lanes, one.lookahead().take(strip.steps()));
+        };
+        each_strip(team, *plan, band, frame, offsets[team.thread], compute);
     });
 }
 
 EXPORT void depthwise_backward(Call* call, const Plan* plan, const Gradients* arrays, const float* w,
                                float* dw) {
-    const Int pitch = round_up(plan->channels, LANES);
     const Int size = depthwise_filters_size(plan);
-    Backward bands(call, *plan, Layout{pitch}, *arrays, size);
-    Lists lists(call, *plan, bands);
+    Backward bands(call, *plan, Layout{pitch_of(plan)}, *arrays, size);
+    Arrays<Int> offsets = call->take_each<Int>(bands.workers(), plan->taps());
     float* filters = call->take<float>(size);
     Arrays<float> parts = call->take_each<float>(bands.shares(), size);
     if (call->lacks_memory()) return;
 
     depthwise_filters(call, plan, w, filters);
     bands.run([&](Team team, const Back& back) {
-        const Tables t = lists.list(team, back.band, back.x);
         float* part = parts[team.share];
         if (back.is_first) clear(part, size);
-        // Windows overlap, so threads share out the channels.
-        team.split(pitch / LANES, LANES * t.pixels * t.taps, [&](Team team, Int begin, Int end) {
-            backward_channels(team, t, back, begin * LANES, min(end * LANES, t.channels), filters, part);
-        });
+        auto compute = [&](const Team& one, auto strip, Int in, Int out, Int c, auto lanes) INLINED {
+            if (back.x.data) strip.add_weight_gradient(back.dy + out, back.x.data + in, part + c, lanes);
+            if (!back.dx.data) return;
+            Stream next = one.lookahead().take(strip.steps());
+            strip.add_input_gradient(back.dy + out, filters + c, back.dx.data + in, lanes, next);
+        };
+        each_strip(team, *plan, back.band, back.x, offsets[team.thread], compute);
     });
     if (!dw) return;
     add_up(call->team(), parts, bands.shares(), size);
-    copy_transposed(plan->taps(), plan->channels, by_rows(parts[0], pitch), dw, plan->taps());
+    copy_transposed(plan->taps(), plan->channels, by_rows(parts[0], pitch_of(plan)), dw, plan->taps());
 }

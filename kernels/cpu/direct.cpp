@@ -8,6 +8,18 @@
 
 namespace {
 
+// Where the window of each of a band's pixels starts in its padded frame.
+void list_windows(const Plan& plan, const Band& band, const Frame& frame, Int* places) {
+    for (Int n = 0; n < band.images; n++) {
+        for (Int p = band.top; p < band.top + band.rows; p++) {
+            Int first = frame.place(n, plan.down.start(p), plan.across.start(0));
+            for (Int q = 0; q < plan.across.output; q++) {
+                *places++ = first + q * plan.across.stride * frame.pitch;
+            }
+        }
+    }
+}
+
 // In a padded frame all taps (the cells of the kernel) make one product. Without padding each tap
 // makes its own, over just the windows in which it falls inside the image. That saves much on a
 // tiny map, or with a wide dilation.

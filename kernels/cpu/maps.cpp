@@ -1,5 +1,5 @@
-// The other layers that work on maps: average pools and upsampling, layer norm, joining, dropout.
-#include "pointwise.h"
+// The other layers that work on maps: average pools and upsampling, joining, dropout.
+#include "threads.h"
 
 // ---- Resampling ----
 
@@ -34,93 +34,6 @@ EXPORT void resample(Call* call, Int images, Int channels, const Stencil* down, 
             }
         }
     });
-}
-
-// ---- Layer norm. The formulas stand in layers/norm.py. ----
-
-namespace {
-
-// The mean of term(c, lanes) over a row's channels, in every lane.
-template <class Term>
-INLINE Vec row_mean(Int channels, Term term) {
-    Vec sum = {};
-    each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-        sum += lane_numbers() < int(min(channels - c, LANES)) ? term(c, lanes) : Vec{};
-    });
-    return lane_sum(sum) * (1.0f / channels);
-}
-
-}  // namespace
-
-// `statistics` gets each row's μ and 1 / σ. Each pass goes over a few rows, as one row's sum must
-// wait for its own last term, but not for another row's.
-EXPORT void layer_norm(Call* call, Int rows, Int channels, const float* x, const float* gamma,
-                       const float* beta, float eps, float* y, float* statistics) {
-    call->team().split(rows, channels, [=](Team, Int begin, Int end) {
-        for (Int first = begin; first < end; first += 8) {
-            const Int last = min(first + 8, end);
-            for (Int row = first; row < last; row++) {
-                const float* from = x + row * channels;
-                Vec mean = from[0] + row_mean(channels, [&](Int c, auto lanes) INLINED {
-                    return lanes.load(from + c) - from[0];  // small numbers, even if the mean is large
-                });
-                statistics[2 * row] = mean[0];
-            }
-            for (Int row = first; row < last; row++) {
-                Vec variance = row_mean(channels, [&](Int c, auto lanes) INLINED {
-                    Vec distance = lanes.load(x + row * channels + c) - statistics[2 * row];
-                    return distance * distance;
-                });
-                statistics[2 * row + 1] = 1 / __builtin_sqrtf(variance[0] + eps);
-            }
-            for (Int row = first; row < last; row++) {
-                each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                    Vec normal = (lanes.load(x + row * channels + c) - statistics[2 * row]) * statistics[2 * row + 1];
-                    lanes.store(y + row * channels + c, lanes.load(gamma + c) * normal + lanes.load(beta + c));
-                });
-            }
-        }
-    });
-}
-
-// `totals` gets two rows: ∂L/∂β and ∂L/∂γ.
-EXPORT void layer_norm_backward(Call* call, Int rows, Int channels, const float* dy, const float* x,
-                                const float* gamma, const float* statistics, float* dx, double* totals) {
-    constexpr Int AT_ONCE = 32;
-    Team team = call->team_that_looks_ahead();
-    Sums sums(call, team.most_shares(), channels);
-    Arrays<float> normals = call->take_each<float>(team.size, min(AT_ONCE, rows) * channels);
-    if (call->lacks_memory()) return;
-
-    sums.start();
-    team.split(rows, channels, [=](Team one, Int begin, Int end) {
-        float* normal = normals[one.thread];  // x̂
-        for (Int first = begin; first < end; first += AT_ONCE) {
-            const Int count = min(AT_ONCE, end - first);
-            Vec mean_g[AT_ONCE];
-            Vec mean_gx[AT_ONCE];
-            auto g = [&](Int i, Int c, auto lanes) INLINED {
-                return lanes.load(gamma + c) * lanes.load(dy + (first + i) * channels + c);
-            };
-            for (Int i = 0; i < count; i++) {
-                const float* own = statistics + 2 * (first + i);
-                mean_g[i] = row_mean(channels, [&](Int c, auto lanes) INLINED { return g(i, c, lanes); });
-                mean_gx[i] = row_mean(channels, [&](Int c, auto lanes) INLINED {
-                    Vec value = (lanes.load(x + (first + i) * channels + c) - own[0]) * own[1];
-                    lanes.store(normal + i * channels + c, value);
-                    return g(i, c, lanes) * value;
-                });
-            }
-            for (Int i = 0; i < count; i++) {
-                each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                    Vec centred = g(i, c, lanes) - mean_g[i] - lanes.load(normal + i * channels + c) * mean_gx[i];
-                    lanes.store(dx + (first + i) * channels + c, centred * statistics[2 * (first + i) + 1]);
-                });
-            }
-            sums.add(one, Run{const_cast<float*>(dy) + first * channels, channels, 0, count}, normal, nullptr);
-        }
-    });
-    sums.finish(totals);
 }
 
 // ---- Joining maps along their channels, and cutting them apart ----

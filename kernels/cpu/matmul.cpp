@@ -3,7 +3,7 @@
 
 namespace {
 
-constexpr Int BLOCK_DEPTH = 128;  // so many rows of a panel fit in the first cache
+constexpr Int BLOCK_DEPTH = 256;  // so many rows of a panel fit in the first cache
 constexpr Int BLOCK_ROWS = 768;   // and so many rows of a and of c in the second
 
 // Some rows of one panel of b, and the columns of a that they meet.

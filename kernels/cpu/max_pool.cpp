@@ -5,24 +5,93 @@ namespace {
 
 // The rows r and columns s of one window that lie inside the image.
 struct Window {
-    Int first_r, end_r, first_s, end_s;
-    Int start;  // where its cell (0, 0) would lie in the frame
-    Int pixel;  // its number in the band
-};
+    Int first_r, end_r;
+    Int first_s, end_s;
+    Int width;               // of the kernel, by which its cells are numbered
+    Int start;               // where its cell (0, 0) would lie in the frame
+    Int row_step, channels;  // in the frame
 
-// Calls work(window) for the band's rows from `begin` to `end`, counted through all its images.
-template <class Work>
-INLINE void each_window(const Plan& plan, const Band& band, const Frame& frame, Int begin, Int end, Work work) {
-    for (Int row = begin; row < end; row++) {
-        Int n = row / band.rows;
-        Int h = plan.down.start(band.top + row % band.rows);
-        for (Int q = 0; q < plan.across.output; q++) {
-            Int w = plan.across.start(q);
-            work(Window{max(-h, 0), min(plan.down.kernel, plan.down.input - h), max(-w, 0),
-                        min(plan.across.kernel, plan.across.input - w), frame.place(n, h, w),
-                        row * plan.across.output + q});
+    int first_cell() const { return int(first_r * width + first_s); }
+
+    // Calls body(the cell's place in the frame, its number).
+    template <class Body>
+    INLINE void each_cell(Body body) const {
+        _Pragma("GCC unroll 3") for (Int r = first_r; r < end_r; r++) {
+            _Pragma("GCC unroll 3") for (Int s = first_s; s < end_s; s++) {
+                body(start + r * row_step + s * channels, int(r * width + s));
+            }
         }
     }
+};
+
+// Calls work(window, its pixel in the band) for the rows from `begin` to `end`, which are counted
+// through all of the band's images.
+template <class Work>
+INLINE void each_window(const Plan plan, const Band band, const Frame frame, Int begin, Int end, Work work) {
+    const Int row_step = frame.columns * frame.pitch;
+    for (Int row = begin; row < end; row++) {
+        const Int h = plan.down.start(band.top + row % band.rows);
+        const Int first_r = max(-h, 0);
+        const Int end_r = min(plan.down.kernel, plan.down.input - h);
+        const Int row_start = frame.place(row / band.rows, h, 0);
+        for (Int q = 0; q < plan.across.output; q++) {
+            const Int w = plan.across.start(q);
+            const Int first_s = max(-w, 0);
+            const Int end_s = min(plan.across.kernel, plan.across.input - w);
+            const Int start = row_start + w * frame.pitch;
+            const Int pixel = row * plan.across.output + q;
+            auto is_square = [&](Int side) {
+                return first_r == 0 && first_s == 0 && end_r == side && end_s == side && plan.across.kernel == side;
+            };
+            // Given plain numbers, the compiler writes out the loops over the usual windows.
+            if (is_square(2)) {
+                work(Window{0, 2, 0, 2, 2, start, row_step, frame.pitch}, pixel);
+            } else if (is_square(3)) {
+                work(Window{0, 3, 0, 3, 3, start, row_step, frame.pitch}, pixel);
+            } else {
+                work(Window{first_r, end_r, first_s, end_s, plan.across.kernel, start, row_step, frame.pitch}, pixel);
+            }
+        }
+    }
+}
+
+void pool_rows(const Team& team, const Plan& plan, const Band& band, const Frame& frame, Int begin, Int end,
+               float* y, Winner* winners) {
+    const float* x = frame.data;
+    const Int channels = plan.channels;
+    const Int first_pixel = band.first_pixel;
+    Stream next = team.lookahead().take((end - begin) * plan.across.output * plan.taps() * divide_up(channels, LANES));
+    each_window(plan, band, frame, begin, end, [&](Window window, Int pixel) INLINED {
+        Int first_winner = (first_pixel + pixel) * round_up(channels, LANES);
+        each_vector(0, channels, [&](Int c, auto lanes) INLINED {
+            Contest contest{splat(-__builtin_inff()), Ints{} + window.first_cell()};
+            window.each_cell([&](Int place, int cell) INLINED {
+                next.fetch();
+                contest.enter(lanes.load(x + place + c), cell);
+            });
+            lanes.store(y + pixel * channels + c, contest.best);
+            if (winners) store_winners(winners + first_winner + c, contest.winner);
+        });
+    });
+}
+
+// Each window's winner gets its dy.
+void unpool_rows(const Plan& plan, const Back& back, Int begin, Int end, const Winner* winners, bool adds) {
+    const float* dy = back.dy;
+    float* dx = back.dx.data;
+    const Int channels = plan.channels;
+    const Int first_pixel = back.band.first_pixel;
+    each_window(plan, back.band, back.dx, begin, end, [&](Window window, Int pixel) INLINED {
+        const Winner* won = winners + (first_pixel + pixel) * round_up(channels, LANES);
+        each_vector(0, channels, [&](Int c, auto lanes) INLINED {
+            Ints winner = load_winners(won + c);
+            Vec delta = lanes.load(dy + pixel * channels + c);
+            window.each_cell([&](Int place, int cell) INLINED {
+                Vec share = winner == cell ? delta : Vec{};
+                lanes.store(dx + place + c, adds ? lanes.load(dx + place + c) + share : share);
+            });
+        });
+    });
 }
 
 }  // namespace
@@ -34,29 +103,13 @@ EXPORT void max_pool_forward(Call* call, const Plan* plan, const Reader* x, Winn
 
     bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
         Int row_values = plan->across.output * plan->taps() * plan->channels;
-        team.split(band.images * band.rows, row_values, [&, winners, y](Team, Int begin, Int end) {
-            const Int channels = plan->channels;
-            const Int width = plan->across.kernel;
-            const Int row = frame.columns * channels;
-            const float* x = frame.data;
-            each_window(*plan, band, frame, begin, end, [&](Window at) INLINED {
-                Int first_winner = (band.first_pixel + at.pixel) * round_up(channels, LANES);
-                each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                    Contest contest{splat(-__builtin_inff()), Ints{} + int(at.first_r * width + at.first_s)};
-                    for (Int r = at.first_r; r < at.end_r; r++) {
-                        for (Int s = at.first_s; s < at.end_s; s++) {
-                            contest.enter(lanes.load(x + (at.start + r * row + s * channels + c)), r * width + s);
-                        }
-                    }
-                    lanes.store(y + at.pixel * channels + c, contest.best);
-                    if (winners) store_winners(winners + first_winner + c, contest.winner);
-                });
-            });
+        team.split(band.images * band.rows, row_values, [&](Team one, Int begin, Int end) {
+            pool_rows(one, *plan, band, frame, begin, end, y, winners);
         });
     });
 }
 
-// Each window's winner gets its dy. Windows may overlap, so threads share out whole images.
+// Windows may overlap, so threads share out whole images.
 EXPORT void max_pool_backward(Call* call, const Plan* plan, const Gradients* arrays, const Winner* winners) {
     const bool stores_dx = plan->down.tiles() && plan->across.tiles();
     Backward bands(call, *plan, Layout{plan->channels, 1, stores_dx}, *arrays, 0);
@@ -64,26 +117,8 @@ EXPORT void max_pool_backward(Call* call, const Plan* plan, const Gradients* arr
 
     bands.run([&](Team team, const Back& back) {
         const Band& band = back.band;
-        team.split(band.images, band.pixels / band.images * plan->channels, [&, stores_dx](Team, Int begin, Int end) {
-            const Int channels = plan->channels;
-            const Int width = plan->across.kernel;
-            const Int row = back.dx.columns * channels;
-            float* dx = back.dx.data;
-            each_window(*plan, band, back.dx, begin * band.rows, end * band.rows, [&](Window at) INLINED {
-                const Winner* won = winners + (band.first_pixel + at.pixel) * round_up(channels, LANES);
-                const float* dy = back.dy + at.pixel * channels;
-                each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                    Ints winner = load_winners(won + c);
-                    Vec delta = lanes.load(dy + c);
-                    for (Int r = at.first_r; r < at.end_r; r++) {
-                        for (Int s = at.first_s; s < at.end_s; s++) {
-                            float* to = dx + (at.start + r * row + s * channels + c);
-                            Vec share = winner == int(r * width + s) ? delta : Vec{};
-                            lanes.store(to, stores_dx ? share : lanes.load(to) + share);
-                        }
-                    }
-                });
-            });
+        team.split(band.images, band.pixels / band.images * plan->channels, [&](Team, Int begin, Int end) {
+            unpool_rows(*plan, back, begin * band.rows, end * band.rows, winners, !stores_dx);
         });
     });
 }

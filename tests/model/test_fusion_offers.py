@@ -16,20 +16,13 @@ def name_of(block):
     return " ".join(type(stage).__name__ for stage in block.stages)
 
 
-class GreedyBlock(PlainBlock):
-    """It uses every liberty that a Fused has, and notes whom it feeds."""
+class NotingBlock(PlainBlock):
+    """It notes whom it feeds."""
 
-    following = None
+    following = end = None
 
-    def backward(self, dy, saved, need_dx, plus=None):
-        gradients = super().backward(dy, saved, need_dx)
-        if plus is None:
-            return gradients
-        plus += gradients.dx
-        return gradients._replace(dx=plus)
-
-    def feeds(self, following):
-        self.following = following
+    def feeds(self, following, end=None):
+        self.following, self.end = following, end
 
 
 class Offers:
@@ -44,7 +37,7 @@ class Offers:
         self.names.append(name_of(block))
         if not self.takes:
             return None
-        self.taken.append(GreedyBlock(None, block))
+        self.taken.append(NotingBlock(None, block))
         return self.taken[-1]
 
 
@@ -97,7 +90,17 @@ def test_a_block_feeds_only_a_neighbour_that_alone_sees_its_output():
     layers = [conv(), L.MaxPool(2), conv(), residual, conv(), L.BatchNorm(), L.AvgPool(1), conv()]
     blocks = offers_for(layers, takes=True).taken
     links = [(name_of(one.block), name_of(one.following.block)) for one in blocks if one.following]
-    assert links == [("Affine MaxPool", "Affine"), ("Affine Activation", "Affine Shortcut")]
+    assert links == [
+        ("Affine MaxPool", "Affine"),
+        ("Affine Shortcut", "Affine Norm"),
+        ("Affine Activation", "Affine Shortcut"),
+    ]
+
+
+def test_a_block_feeds_a_residual_only_if_its_shortcut_is_the_identity():
+    first, *others = offers_for([conv(), bottleneck()], takes=True).taken
+    assert [first.end, first.following] == others
+    assert offers_for([conv(), bottleneck([conv()])], takes=True).taken[0].following is None
 
 
 def bottleneck(shortcut=()):
@@ -118,7 +121,7 @@ NETWORKS = {
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_plan_of_every_block_on_offer_equals_its_layers(monkeypatch, name):
-    monkeypatch.setattr(NumpyBackend, "fuse", lambda ops, block, training: GreedyBlock(ops, block))
+    monkeypatch.setattr(NumpyBackend, "fuse", lambda ops, block, training: NotingBlock(ops, block))
     layers = [conv(), *NETWORKS[name], L.Flatten(), L.Dense(3)]
     x = np.random.default_rng(0).standard_normal((3, *SHAPE))
     results = []

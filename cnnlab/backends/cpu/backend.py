@@ -52,7 +52,7 @@ class CpuBackend(NumpyBackend):
         self.cpu.weights_change()
 
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
-        return blocks.fuse(self, self.cpu, block, training)
+        return blocks.fuse(self.cpu, block, training)
 
     conv = _with_cpu(layers.conv)
     conv_backward = _with_cpu(layers.conv_backward)
@@ -90,6 +90,7 @@ class CpuBackend(NumpyBackend):
     gather_inputs = _with_cpu(training.gather_inputs)
     pixel_loss = _with_cpu(training.pixel_loss)
     blend = _with_cpu(training.blend)
+    all_finite = _with_cpu(training.all_finite)
     clip = _with_cpu(training.clip)
     sgd = _with_cpu(training.sgd)
     adam = _with_cpu(training.adam)

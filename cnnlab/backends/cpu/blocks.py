@@ -11,7 +11,7 @@ g is the gradient at the norm's output. Where no such kernel follows, a pass of 
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -25,13 +25,12 @@ from cnnlab.backends.block import (
     Norm,
     Shortcut,
 )
-from cnnlab.backends.cpu import pointwise
+from cnnlab.backends.cpu import layers, pointwise
 from cnnlab.backends.cpu.cpu import Cpu
-from cnnlab.backends.cpu.norm import Normalizer, moments_from
+from cnnlab.backends.cpu.norm import Normalizer
 from cnnlab.backends.cpu.pointwise import UNCHANGED, WINNER, Derivative, Formula, Reader, Writer
 from cnnlab.backends.cpu.windows import Convolution, Pooling, Window
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.layer_ops import LayerOps
 from cnnlab.backends.types import Shape
 
 
@@ -40,14 +39,14 @@ class Pending(NamedTuple):
 
     y: Reader
     derivative: Derivative | None = None  # takes dy to g
+    z: np.ndarray | None = None
     mean: np.ndarray | None = None  # given if a norm needs Σ g and Σ g (z − mean)
 
     def gradient_writer(self, formula: Formula, g: np.ndarray | None) -> Writer:
         if self.mean is None:
             return Writer(formula, self.derivative, values=g)
         sums = np.empty((2, len(self.mean)))
-        z = self.y.values
-        return Writer(formula, self.derivative, values=g, sums=sums, z=z, mean=self.mean)
+        return Writer(formula, self.derivative, values=g, sums=sums, z=self.z, mean=self.mean)
 
 
 class Delta(NamedTuple):
@@ -66,7 +65,7 @@ class Saved(NamedTuple):
     from_batch: bool = False
 
 
-def fuse(ops: LayerOps, cpu: Cpu, block: Block, training: bool) -> Fused | None:
+def fuse(cpu: Cpu, block: Block, training: bool) -> Fused | None:
     """It takes what one kernel can do. The planner then offers the rest as the next block."""
     affine = block.find(Affine)
     if affine and affine.geometry and not affine.geometry.has_only("groups", "dilation"):
@@ -80,7 +79,7 @@ def fuse(ops: LayerOps, cpu: Cpu, block: Block, training: bool) -> Fused | None:
             takes = _is_two_by_two(geometry) and (not training or _needs_only_y(block))
         case _:
             takes = block.find(MaxPool) is None
-    return CpuBlock(ops, cpu, block) if takes else None
+    return CpuBlock(cpu, block) if takes else None
 
 
 def _is_two_by_two(pool: Geometry) -> bool:
@@ -94,11 +93,11 @@ def _needs_only_y(block: Block) -> bool:
 
 
 class CpuBlock(Fused):
-    def __init__(self, ops: LayerOps, cpu: Cpu, block: Block) -> None:
-        self._ops = ops
+    def __init__(self, cpu: Cpu, block: Block) -> None:
         self._cpu = cpu
         affine = block.find(Affine)
-        self._convolution = Convolution(cpu, affine) if affine else None
+        # A pool's is made at its first call, as only the input tells its channels.
+        self._kernel: Window | None = Convolution(cpu, affine) if affine else None
         self._bias = affine.b if affine else None
         self._dbias = affine.db if affine else None
         self._pool = block.find(MaxPool)
@@ -111,14 +110,20 @@ class CpuBlock(Fused):
         self._needs_only_y = _needs_only_y(block)
         self._pool_comes_last = not self._pool or block.stages[-1] is self._pool
         self._leaves_pending = False
+        self._stores_y = True
         self.has_window = bool(affine or self._pool)
 
-    def feeds(self, following: Fused) -> None:
-        self._leaves_pending = isinstance(following, CpuBlock) and following.has_window
+    def feeds(self, following: Fused, end: Fused | None = None) -> None:
+        takers = [following, end] if end else [following]
+        are_ours = all(isinstance(one, CpuBlock) for one in takers)
+        self._leaves_pending = are_ours and cast(CpuBlock, following).has_window
+        self._stores_y = end is not None  # a shortcut is read as it stands
 
     def forward(
-        self, x: Any, training: bool, learning: bool, shortcut: np.ndarray | None = None
+        self, x: Any, training: bool, learning: bool, shortcut: Any = None
     ) -> tuple[np.ndarray | Pending, Saved | None]:
+        if isinstance(shortcut, Pending):
+            shortcut = shortcut.y.values
         if not training and self._pool_comes_last:
             formula = self._inference_formula()
             if shortcut is not None:
@@ -128,9 +133,13 @@ class CpuBlock(Fused):
             saved = self._forward_at_once(x, shortcut, training)
         else:
             saved = self._forward_up_to_z(x, shortcut, training, learning)
-        if self._leaves_pending:
+        if not self._leaves_pending:
+            return self._stored(saved.y.y), saved
+        if not self._stores_y:
             return saved.y, saved
-        return self._stored(saved.y.y), saved
+        y = self._stored(saved.y.y)
+        derivative = _relu_from(y) if self._function == "relu" else saved.y.derivative
+        return saved.y._replace(y=Reader(y), derivative=derivative), saved
 
     def backward(
         self, dy: Any, saved: Saved, need_dx: bool, plus: np.ndarray | None = None
@@ -139,13 +148,12 @@ class CpuBlock(Fused):
         dshortcut = g if self._has_shortcut else None
         dz = Reader(g)
         if self._norm and saved.normalizer:
-            if sums is not None:
-                saved.normalizer.write_gradients(sums, self._norm.dgamma, self._norm.dbeta)
             z = saved.y.y.values
-            dz = saved.normalizer.input_gradient(g, z, sums if saved.from_batch else None)
+            gradients = self._norm.dgamma, self._norm.dbeta
+            dz = saved.normalizer.backward(self._cpu, g, z, sums, saved.from_batch, *gradients)
         if not self.has_window:
             dx = self._stored(dz) if need_dx else None
-            return Gradients(dx if plus is None else self._ops.add(dx, plus), dshortcut)
+            return Gradients(dx if plus is None else layers.add(self._cpu, dx, plus), dshortcut)
         if self._pools_as_it_writes:
             dz = Reader(self._stored(dz), winners=saved.winners)
         dx = self._back_through_window(dz, saved, need_dx, plus)
@@ -164,7 +172,7 @@ class CpuBlock(Fused):
             if self._norm:
                 norm = self._norm
                 mean = norm.running_mean if self._bias is None else norm.running_mean - self._bias
-                scale = Normalizer(mean, norm.running_var, norm.gamma, norm.eps).scale
+                scale = Normalizer.of(mean, norm.running_var, norm.gamma, norm.eps).scale
                 formula = formula._replace(mean=mean, scale=scale, shift=norm.beta)
             prepared[self] = formula
         return formula
@@ -173,7 +181,7 @@ class CpuBlock(Fused):
         formula = Formula(shift=self._bias, other=shortcut, function=self._function)
         written, by_window = self._write(x, formula, training)
         y: Any = written.values
-        derivative = Derivative(y, Formula(function="relu"), True) if self._function else None
+        derivative = _relu_from(y) if self._function else None
         return Saved(x, Pending(Reader(y), derivative), written.winners, by_window)
 
     def _forward_up_to_z(
@@ -195,16 +203,13 @@ class CpuBlock(Fused):
             formula = formula._replace(mean=normalizer.mean, scale=normalizer.scale, shift=norm.beta)
         derivative = Derivative(z, formula) if self._function else None
         mean = formula.mean if norm and norm.dbeta is not None else None
-        y = Pending(Reader(z, formula), derivative, mean)
+        y = Pending(Reader(z, formula), derivative, z, mean)
         return Saved(x, y, written.winners, by_window, normalizer, from_batch)
 
     def _normalizer(self, norm: Norm, sums: np.ndarray | None, m: int, learning: bool) -> Normalizer:
         if sums is None:
-            return Normalizer(norm.running_mean, norm.running_var, norm.gamma, norm.eps)
-        mean, variance = moments_from(sums, m)
-        if learning:
-            self._ops.remember(norm, mean, variance, m)
-        return Normalizer(mean, variance, norm.gamma, norm.eps)
+            return Normalizer.of(norm.running_mean, norm.running_var, norm.gamma, norm.eps)
+        return Normalizer.of_batch(self._cpu, norm, sums, m, learning)
 
     def _write(
         self, x: Any, formula: Formula, training: bool, summed: bool = False
@@ -225,10 +230,10 @@ class CpuBlock(Fused):
         return writer, self._window(reader).forward(reader, writer, training)
 
     def _window(self, x: Reader) -> Window:
-        if self._convolution:
-            return self._convolution
-        assert self._pool
-        return Pooling(self._cpu, self._pool.geometry, x.values.shape[-1])
+        if self._kernel is None:
+            assert self._pool
+            self._kernel = Pooling(self._cpu, self._pool.geometry, x.values.shape[-1])
+        return self._kernel
 
     def _output_shape(self, x: Any) -> Shape:
         if not self.has_window:
@@ -264,6 +269,11 @@ class CpuBlock(Fused):
         if reader.formula is UNCHANGED:
             return reader.values
         return pointwise.apply(self._cpu, reader.values, reader.formula)
+
+
+def _relu_from(y: np.ndarray) -> Derivative:
+    """The next kernel reads y anyway, so that is the cheapest way to φ′."""
+    return Derivative(y, Formula(function="relu"), is_output=True)
 
 
 def _reader(x: np.ndarray | Pending) -> Reader:

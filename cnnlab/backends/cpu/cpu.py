@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from cnnlab.backends.cpu import structures
 from cnnlab.backends.cpu.library import Library
-from cnnlab.backends.cpu.memory import Arena, aligned_zeros
+from cnnlab.backends.cpu.memory import Arena, Block, aligned_zeros
 from cnnlab.backends.cpu.threads import Pool
 from cnnlab.backends.types import Shape
 
@@ -23,13 +23,14 @@ class ThreadMemory(threading.local):
 
     def __init__(self) -> None:
         self.arena = Arena()
-        self.workspace = aligned_zeros((0,), np.uint8)
+        self.workspace = Block.of(0)
         self.call = structures.Call()
 
     def grow_workspace(self, size: int) -> None:
-        self.call.size = 0  # in case the next line raises
-        self.workspace = aligned_zeros((size,), np.uint8)
-        self.call.workspace = self.workspace.ctypes.data
+        self.call.size = 0  # in case there is no memory
+        self.workspace = Block.of(0)  # so that the old and the new are never both there
+        self.workspace = Block.of(size)
+        self.call.workspace = self.workspace.memory.ctypes.data + self.workspace.start
         self.call.size = size
 
 
@@ -66,7 +67,8 @@ class Cpu:
             self.run(kernel, values, *arguments)
 
     def weights_change(self) -> None:
-        self.prepared = WeakKeyDictionary()
+        if self.prepared:
+            self.prepared = WeakKeyDictionary()
 
     def release(self) -> None:
         """Gives back the memory that this thread keeps for its next kernels."""

@@ -1,13 +1,15 @@
 """Batch, group and layer norm. The formulas stand in backends/numpy/norm.py.
 
-A kernel takes the sums, NumPy turns those into a few numbers for each channel, and a kernel
-applies them. Only the first and the last step touch the maps.
+One pass over a map takes its sums. Those become a few numbers for each channel, which a second
+pass applies.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from cnnlab.backends.block import Norm
 from cnnlab.backends.cpu import pointwise
 from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.cpu.pointwise import DOUBLE, Formula, Reader
@@ -20,47 +22,75 @@ def _floats(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values, np.float32)
 
 
-def moments_from(sums: np.ndarray, m: int) -> Pair:
+def _moments_from(sums: np.ndarray, m: int) -> Pair:
     """The mean and the variance of m values, from Σ x and Σ x² in float64."""
     mean, mean_square = sums / m
     return _floats(mean), _floats(np.maximum(mean_square - mean * mean, 0))
 
 
 def moments(cpu: Cpu, x: np.ndarray) -> Pair:
-    return moments_from(pointwise.sums(cpu, x), math.prod(x.shape[:-1]))
+    return _moments_from(pointwise.sums(cpu, x), math.prod(x.shape[:-1]))
 
 
 def sum_channels(cpu: Cpu, x: np.ndarray, out: np.ndarray) -> None:
     out[...] = pointwise.sums(cpu, x, z=x)[0]
 
 
-class Normalizer:
-    """One batch norm, with the mean and variance of one batch."""
+class Normalizer(NamedTuple):
+    """What one batch norm does to one batch: y = (x − mean) · scale + β."""
 
-    def __init__(
-        self, mean: np.ndarray, variance: np.ndarray, gamma: np.ndarray | None, eps: float
-    ) -> None:
-        self.mean = mean
-        self.inverse_sigma = 1 / np.sqrt(variance + eps)
-        self.scale = self.inverse_sigma if gamma is None else gamma * self.inverse_sigma
+    mean: np.ndarray
+    scale: np.ndarray  # γ / σ
+    inverse_sigma: np.ndarray
 
-    def write_gradients(
-        self, sums: np.ndarray, dgamma: np.ndarray | None, dbeta: np.ndarray | None
-    ) -> None:
-        """`sums` are Σ dy and Σ dy (x − mean)."""
-        if dbeta is not None:
-            dbeta[...] = sums[0]
-        if dgamma is not None:
-            dgamma[...] = sums[1] * self.inverse_sigma
+    @classmethod
+    def of(
+        cls, mean: np.ndarray, variance: np.ndarray, gamma: np.ndarray | None, eps: float
+    ) -> "Normalizer":
+        inverse_sigma = 1 / np.sqrt(variance + eps)
+        return cls(mean, inverse_sigma if gamma is None else gamma * inverse_sigma, inverse_sigma)
 
-    def input_gradient(self, dy: np.ndarray, x: np.ndarray, sums: np.ndarray | None) -> Reader:
-        """dx = γ/σ · (dy − mean(dy) − x̂ · mean(dy x̂)), or for running averages, which come without
-        `sums`, just γ/σ · dy."""
-        if sums is None:
+    @classmethod
+    def of_batch(
+        cls, cpu: Cpu, norm: Norm, sums: np.ndarray, m: int, learning: bool
+    ) -> "Normalizer":
+        """From Σ x and Σ x² over m values. While `learning`, the running averages move."""
+        row = norm.beta.shape
+        statistics = np.empty((3, *row), np.float32)
+        inputs = address(sums, (2, *row), DOUBLE), address(norm.gamma, row), norm.eps
+        running = [None, None]
+        if learning:
+            cpu.weights_change()
+            running = [address(one, row, output=True) for one in (norm.running_mean, norm.running_var)]
+        outputs = address(statistics, statistics.shape), *running
+        cpu.run("batch_statistics", 0, *row, m, *inputs, *outputs, norm.momentum)
+        return cls(statistics[0], statistics[1], statistics[2])
+
+    def backward(
+        self,
+        cpu: Cpu,
+        dy: np.ndarray,
+        x: np.ndarray,
+        sums: np.ndarray | None,
+        from_batch: bool,
+        dgamma: np.ndarray | None,
+        dbeta: np.ndarray | None,
+    ) -> Reader:
+        """Writes the parameters' gradients, and gives dx. `sums` are Σ dy and Σ dy (x − mean).
+
+        Only a frozen norm can do without them.
+        """
+        row = self.scale.shape
+        terms = np.empty((2, *row), np.float32)
+        if sums is not None:
+            m = math.prod(x.shape[:-1])
+            statistics = address(self.scale, row), address(self.inverse_sigma, row)
+            gradients = address(dgamma, row, output=True), address(dbeta, row, output=True)
+            arrays = address(sums, (2, *row), DOUBLE), *statistics, *gradients
+            cpu.run("batch_norm_gradients", 0, *row, m, *arrays, address(terms, terms.shape))
+        if not from_batch:
             return Reader(dy, Formula.times(self.scale))
-        offset, tilt = _floats(sums * (-1 / math.prod(x.shape[:-1]))) * self.scale
-        tilt *= self.inverse_sigma * self.inverse_sigma
-        return Reader(x, Formula(self.mean, tilt, offset, gain=self.scale, other=dy))
+        return Reader(x, Formula(self.mean, terms[1], terms[0], gain=self.scale, other=dy))
 
 
 def normalize(
@@ -72,7 +102,7 @@ def normalize(
     beta: np.ndarray,
     eps: float,
 ) -> np.ndarray:
-    scale = Normalizer(mean, variance, gamma, eps).scale
+    scale = Normalizer.of(mean, variance, gamma, eps).scale
     return pointwise.apply(cpu, x, Formula(mean, scale, beta))
 
 
@@ -88,10 +118,9 @@ def normalize_backward(
     dgamma: np.ndarray | None,
     dbeta: np.ndarray | None,
 ) -> np.ndarray:
-    normalizer = Normalizer(mean, variance, gamma, eps)
+    normalizer = Normalizer.of(mean, variance, gamma, eps)
     sums = pointwise.sums(cpu, dy, x, mean)
-    normalizer.write_gradients(sums, dgamma, dbeta)
-    dx = normalizer.input_gradient(dy, x, sums if from_batch else None)
+    dx = normalizer.backward(cpu, dy, x, sums, from_batch, dgamma, dbeta)
     return pointwise.apply(cpu, dx.values, dx.formula)
 
 
@@ -105,7 +134,7 @@ def group_norm(
     if x.shape[1] == groups == 1:
         return _layer_norm(cpu, x, gamma, beta, eps)
     sums = _group_sums(pointwise.sums(cpu, x, by_image=True), groups)
-    mean, variance = moments_from(sums, x[0].size // groups)
+    mean, variance = _moments_from(sums, x[0].size // groups)
     inverse_sigma = 1 / np.sqrt(variance + eps)
     formula = Formula(mean, gamma * inverse_sigma, np.tile(beta, (len(x), 1)))
     return pointwise.apply(cpu, x, formula, by_image=True), (mean, inverse_sigma)

@@ -40,28 +40,37 @@ class Problem(NamedTuple):
         g = self.geometry
         return self.filters * math.prod(g.kernel) * self.channels // g.groups
 
+    @property
+    def map_values(self) -> int:
+        g = self.geometry
+        each = math.prod(g.input) * self.channels + math.prod(g.output) * self.filters
+        return self.images * each
+
 
 class Choice(NamedTuple):
     kernel: str
     plan: structures.Plan
+    values: int  # that the kernel passes over
     packs: bool = True  # whether the pass forward first lays the filters out anew
 
 
 @functools.lru_cache(maxsize=4096)
 def convolution(problem: Problem) -> Choice:
     kernel = next(name for name, takes in KERNELS.items() if takes(problem))
+    values = problem.map_values + problem.weights
     if kernel == "winograd":
-        return Choice(kernel, _winograd_plan(problem))
+        return Choice(kernel, _winograd_plan(problem), values)
     if kernel == "depthwise":
-        return Choice(kernel, _cut(problem, _pixels_per_band(problem), is_padded=True))
+        return Choice(kernel, _cut(problem, _pixels_per_band(problem), is_padded=True), values)
     plan = _direct_plan(problem)
     is_one_band = plan.band_images == problem.images and plan.band_rows == plan.down.output
-    return Choice(kernel, plan, packs=not is_one_band)
+    return Choice(kernel, plan, values, packs=not is_one_band)
 
 
 @functools.lru_cache(maxsize=4096)
 def max_pool(problem: Problem) -> Choice:
-    return Choice("max_pool", _cut(problem, _pixels_per_band(problem), is_padded=False))
+    plan = _cut(problem, _pixels_per_band(problem), is_padded=False)
+    return Choice("max_pool", plan, problem.map_values)
 
 
 # ---- Which kernel ----
@@ -148,9 +157,9 @@ def _pads(problem: Problem) -> bool:
     return _padding_is_modest(g) and not (is_deep and _share_inside(g) < 0.85)
 
 
-def _pixels_per_band(problem: Problem, values: int | None = None) -> int:
+def _pixels_per_band(problem: Problem, values: int = BAND_VALUES) -> int:
     each = problem.channels * math.prod(problem.geometry.stride) + problem.filters
-    return max((values or BAND_VALUES) // each, 1)
+    return max(values // each, 1)
 
 
 def _direct_plan(problem: Problem) -> structures.Plan:

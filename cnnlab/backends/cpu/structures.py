@@ -170,6 +170,8 @@ SIGNATURES = {
     "pointwise": "Call int int array Writer",
     "pointwise_by_image": "Call int int int array Writer",
     "resample": "Call int int Stencil Stencil array array",
+    "batch_statistics": "Call int int array array float array array array float",
+    "batch_norm_gradients": "Call int int array array array array array array",
     "layer_norm": "Call int int array array array float array array",
     "layer_norm_backward": "Call int int array array array array array array",
     "copy_parts": "Call int int array int array array int",

@@ -132,11 +132,19 @@ def blend(cpu: Cpu, target: np.ndarray, keep: float, source: np.ndarray, take: f
     cpu.run("blend", target.size, target.size, start, keep, address(source, source.shape), take)
 
 
-def clip(cpu: Cpu, gradients: np.ndarray, max_norm: float, loss_scale: None = None) -> None:
+def all_finite(cpu: Cpu, arrays: Sequence[np.ndarray]) -> bool:
+    return all(math.isfinite(_sum_of_squares(cpu, array)) for array in arrays)
+
+
+def _sum_of_squares(cpu: Cpu, values: np.ndarray) -> float:
     total = np.empty(1)
-    arrays = address(gradients, gradients.shape), address(total, (1,), DOUBLE)
-    cpu.run("sum_of_squares", gradients.size, gradients.size, *arrays)
-    factor = max_norm / (math.sqrt(total[0]) + 1e-6)
+    arrays = address(values, values.shape), address(total, (1,), DOUBLE)
+    cpu.run("sum_of_squares", values.size, values.size, *arrays)
+    return total[0]
+
+
+def clip(cpu: Cpu, gradients: np.ndarray, max_norm: float, loss_scale: None = None) -> None:
+    factor = max_norm / (math.sqrt(_sum_of_squares(cpu, gradients)) + 1e-6)
     if not factor >= 1:  # NaN too
         blend(cpu, gradients, 0, gradients, factor)
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Window(ABC):
         self.filters = filters
         self.input_shape: Shape = (*geometry.input, channels)
         self.output_shape: Shape = (*geometry.output, filters)
+        self._last: tuple[Any, Any] = None, None  # a case and its choice, which the next may share
 
     @abstractmethod
     def forward(self, x: Reader, y: Writer, training: bool) -> np.ndarray | None:
@@ -45,16 +47,20 @@ class Window(ABC):
     def backward(self, dy: Reader, x: Reader, dx: Writer | None, saved: np.ndarray | None) -> None:
         """Writes the gradients of its parameters, and dx if that is given."""
 
-    def problem(self, images: int, training: bool, pools: bool = False) -> plans.Problem:
-        if images < 1:
-            raise ValueError("a kernel needs at least one image")
-        sizes = images, self.channels, self.filters
-        return plans.Problem(
-            self.geometry, *sizes, training, pools, self.cpu.lanes, self.cpu.threads
-        )
+    @abstractmethod
+    def choose(self, problem: plans.Problem) -> plans.Choice: ...
 
-    def values(self, images: int) -> int:
-        return images * (math.prod(self.input_shape) + math.prod(self.output_shape))
+    def choice(self, images: int, training: bool, pools: bool = False) -> plans.Choice:
+        case = images, training, pools
+        last_case, choice = self._last
+        if case != last_case:
+            if images < 1:
+                raise ValueError("a kernel needs at least one image")
+            sizes = images, self.channels, self.filters
+            machine = self.cpu.lanes, self.cpu.threads
+            choice = self.choose(plans.Problem(self.geometry, *sizes, training, pools, *machine))
+            self._last = case, choice
+        return choice
 
     def for_forward(self, x: Reader, y: Writer) -> tuple[structures.Reader, structures.Writer]:
         if x.winners is not None or y.values is None:
@@ -95,31 +101,31 @@ class Convolution(Window):
 
     def forward(self, x: Reader, y: Writer, training: bool) -> None:
         images = len(x.values)
-        choice = plans.convolution(self.problem(images, training, y.pools))
+        choice = self.choice(images, training, y.pools)
         filters = self._filters(choice, keep=not training and images <= FEW_IMAGES)
         reader, writer = self.for_forward(x, y)
         laid_out = None if filters is None else address(filters, filters.shape)
         arguments = choice.plan, reader, self._weights, laid_out, writer
-        self.cpu.run(f"{choice.kernel}_forward", self.values(images), *arguments)
+        self.cpu.run(f"{choice.kernel}_forward", choice.values, *arguments)
 
     def backward(self, dy: Reader, x: Reader | None, dx: Writer | None, saved: None = None) -> None:
         affine = self.affine
         if affine.dw is not None and x is None:
             raise ValueError("the weights' gradient needs x")
         images = len(dy.values)
-        choice = plans.convolution(self.problem(images, training=True))
+        choice = self.choice(images, training=True)
         gradients = self.for_backward(dy, None if affine.dw is None else x, dx)
         sums = np.empty((2, self.filters))
         if affine.db is not None:
             gradients.dy_sums = address(sums, sums.shape, DOUBLE)
         dw = address(affine.dw, self.weight_shape, output=True)
         arguments = choice.plan, gradients, self._weights, dw
-        self.cpu.run(f"{choice.kernel}_backward", self.values(images), *arguments)
+        self.cpu.run(f"{choice.kernel}_backward", choice.values, *arguments)
         if affine.db is not None:
             affine.db[...] = sums[0]
 
-    def values(self, images: int) -> int:
-        return super().values(images) + self.affine.w.size
+    def choose(self, problem: plans.Problem) -> plans.Choice:
+        return plans.convolution(problem)
 
     def _filters(self, choice: plans.Choice, keep: bool) -> np.ndarray | None:
         """The weights as the kernel likes them, or None if it does better to read them in place."""
@@ -150,12 +156,12 @@ class Pooling(Window):
 
     def forward(self, x: Reader, y: Writer, training: bool) -> np.ndarray | None:
         images = len(x.values)
-        plan = plans.max_pool(self.problem(images, training, y.pools)).plan
+        choice = self.choice(images, training, y.pools)
         shape = self._winners_shape(images)
         winners = self.cpu.empty(shape, WINNER) if training else None
         reader, writer = self.for_forward(x, y)
-        arguments = plan, reader, address(winners, shape, WINNER), writer
-        self.cpu.run("max_pool_forward", self.values(images), *arguments)
+        arguments = choice.plan, reader, address(winners, shape, WINNER), writer
+        self.cpu.run("max_pool_forward", choice.values, *arguments)
         return winners
 
     def backward(
@@ -166,10 +172,13 @@ class Pooling(Window):
         if saved is None or dx.values is None:
             raise ValueError("a pool's pass back needs its winners, and a place for dx")
         images = len(dy.values)
-        plan = plans.max_pool(self.problem(images, training=True)).plan
+        choice = self.choice(images, training=True)
         winners = address(saved, self._winners_shape(images), WINNER)
         gradients = self.for_backward(dy, None, dx)
-        self.cpu.run("max_pool_backward", self.values(images), plan, gradients, winners)
+        self.cpu.run("max_pool_backward", choice.values, choice.plan, gradients, winners)
+
+    def choose(self, problem: plans.Problem) -> plans.Choice:
+        return plans.max_pool(problem)
 
     def _winners_shape(self, images: int) -> Shape:
         return winners_shape((images, *self.output_shape), self.cpu.lanes)

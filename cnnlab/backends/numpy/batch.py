@@ -49,6 +49,8 @@ def gather_masks(
     masks: np.ndarray, order: np.ndarray, count: int, clock: Tick, augment: Augment, key: int
 ) -> np.ndarray:
     rows = order[clock.position : clock.position + count]
+    if not augment.moves:
+        return masks[rows]
     batch = first_pass_of_masks(masks[rows], draws_for(key, clock.epoch, rows), augment)
     # What a shift uncovers has no label, even where the image shows a reflection.
     where = sampling(batch.shape[1:], rows, clock.epoch, replace(augment, fill="zero"), key)

@@ -62,9 +62,8 @@ def draws(instruction_set, monkeypatch, seed):
         return np.full(shape, np.nan if dtype == np.float32 else 999, dtype)
 
     def run(cpu, *arguments, run=Cpu.run):
-        cpu._memory.workspace = np.full(cpu._memory.call.size + 64, 255, np.uint8)
-        start = cpu._memory.workspace.ctypes.data
-        cpu._memory.call.workspace = start + -start % 64
+        cpu._memory.grow_workspace(cpu._memory.call.size)
+        cpu._memory.workspace.memory[...] = 255
         run(cpu, *arguments)
 
     def cut(problem, pixels, is_padded, together=False, tile=1, cut=plans._cut):
@@ -114,7 +113,8 @@ def random_geometry(draws):
         kernel, stride, dilation = draws.pick((3, 3), (5, 5)), (1, 1), (1, 1)
     elif kind == "depthwise":
         filters = groups = channels
-        kernel = draws.pick(kernel, (3, 3), (7, 7))
+        kernel = draws.pick(kernel, (3, 3), (5, 5), (7, 7))
+        dilation = draws.pick(dilation, (1, 1))
     elif kind == "grouped":
         groups = draws.number(2, 4)
         channels, filters = groups * draws.number(1, 18), groups * draws.number(1, 18)
