@@ -26,7 +26,8 @@ class Samples:
         streamed: int | None = None,
     ) -> None:
         self.ops, self.count, self.streamed = ops, len(x), streamed
-        self.augment, self.key = augment or NO_AUGMENT, stream_key(seed, "augment")
+        self.augment = augment or NO_AUGMENT
+        self.key = stream_key(seed, "augment") if augment else 0
         self.shares = ops.upload(self.augment.mixing_table()) if self.augment.mixes else None
         self.size, self.has_masks = x.shape[1:3], y is not None and y.ndim == 3
         self.x = self._place(x)

@@ -44,6 +44,8 @@ class Network:
             _check_whitening(self.layers)
             self.output_shape = build_all(self.layers, self.input_shape)
         self.parameters = [p for layer in walk(self.layers) for p in layer.parameters]
+        shapes = [layer.output_shape for layer in walk(self.layers) if layer.has_own_values]
+        self.map_sizes = [math.prod(shape) for shape in [self.input_shape, *shapes]]  # per sample
 
     def check_names(self, classes: list[str] | None) -> None:
         """There is a class for each output, or for each channel of a map. One tells two apart."""

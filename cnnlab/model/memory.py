@@ -1,9 +1,6 @@
 """Refuses work that cannot fit in memory, before the system kills the process for it."""
 
-import math
-
 from cnnlab.backends.base import Backend
-from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
 from cnnlab.support.errors import OptionError
 
@@ -19,10 +16,7 @@ def parameter_values(network: Network, extra_copies: int = 0) -> int:
 
 def sample_values(network: Network, training: bool) -> int:
     """The values alive at once for each sample of a batch. Training keeps every layer's."""
-    sizes = [
-        math.prod(layer.output_shape) for layer in walk(network.layers) if layer.has_own_values
-    ]
-    sizes.append(math.prod(network.input_shape))
+    sizes = network.map_sizes
     return WORKING_COPIES * max(sizes) + (sum(sizes) if training else 0)
 
 

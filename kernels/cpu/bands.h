@@ -94,6 +94,7 @@ public:
 
 class Bands {
 public:
+    Int count() const { return divide_up(plan.images, plan.band_images) * per_image(); }
     Int most_pixels() const { return plan.band_images * plan.band_rows * plan.across.output; }
     Int workers() const { return plan.together ? 1 : team.size; }  // each needs scratch memory
 
@@ -101,7 +102,6 @@ protected:
     Bands(Call* call, const Plan& plan, Layout layout);
 
     Int per_image() const { return divide_up(plan.down.output, plan.band_rows); }
-    Int count() const { return divide_up(plan.images, plan.band_images) * per_image(); }
     Int frame_size() const;
     Band band(Int index) const;
     Frame frame(const Band& band) const;

@@ -146,12 +146,18 @@ EXPORT void depthwise_filters(Call*, const Plan* plan, const float* w, float* fi
     copy_transposed(plan->channels, plan->taps(), by_rows(w, plan->taps()), filters, pitch_of(plan));
 }
 
-EXPORT void depthwise_forward(Call* call, const Plan* plan, const Reader* x, const float*,
+// `filters` are from `depthwise_filters`, or null.
+EXPORT void depthwise_forward(Call* call, const Plan* plan, const Reader* x, const float* w,
                               const float* filters, const Writer* y) {
     Forward bands(call, *plan, Layout{pitch_of(plan)}, *x, *y);
     Arrays<Int> offsets = call->take_each<Int>(bands.workers(), plan->taps());
+    float* room = call->take<float>(filters ? 0 : depthwise_filters_size(plan));
     if (call->lacks_memory()) return;
 
+    if (!filters) {
+        depthwise_filters(call, plan, w, room);
+        filters = room;
+    }
     bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
         auto compute = [&](const Team& one, auto strip, Int in, Int out, Int c, auto lanes) INLINED {
             strip.forward(frame.data + in, filters + c, y + out, lanes, one.lookahead().take(strip.steps()));

@@ -154,13 +154,19 @@ EXPORT void direct_filters(Call* call, const Plan* plan, const float* w, float* 
     }
 }
 
-// `filters` are from `direct_filters`. Weights that are used only once do without.
+// `filters` are from `direct_filters`, or null. Weights that only one band uses are not packed.
 EXPORT void direct_forward(Call* call, const Plan* plan, const Reader* x, const float* w,
                            const float* filters, const Writer* y) {
     Forward bands(call, *plan, Layout{plan->channels}, *x, *y);
     Windows windows(call, *plan, bands);
+    const bool packs = !filters && bands.count() > 1;
+    float* room = call->take<float>(packs ? direct_filters_size(plan) : 0);
     if (call->lacks_memory()) return;
 
+    if (packs) {
+        direct_filters(call, plan, w, room);
+        filters = room;
+    }
     bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
         bool add = !plan->is_padded;
         if (add) clear(y, band.pixels * plan->filters);

@@ -44,7 +44,7 @@ struct Team {
     Lookahead& lookahead() const { return *lookaheads[thread]; }
 
     // With a few shares for each thread, one that is held up does not hold up the others.
-    Int most_shares() const { return size == 1 ? 1 : size * clamp(32 / size, 1, 4); }
+    Int most_shares() const { return size == 1 ? 1 : size * clamp(32 / size, 1, 8); }
 
     // Calls work(team, begin, end) for that many even ranges, which together cover 0 … count.
     template <class Work>

@@ -176,15 +176,17 @@ public:
         });
     }
 
-    void forward(Call* call, const Reader& x, const float* transformed, const Writer& y) const {
+    void forward(Call* call, const Reader& x, const float* w, const float* transformed, const Writer& y) const {
         Forward bands(call, plan, layout(), x, y);
-        const Planes u = Planes::packed(channels, filters).at(transformed);
+        Planes u = Planes::packed(channels, filters);
+        u = u.at(transformed ? transformed : call->take<float>(u.values()));
         const Planes v_shape = Planes::of(most_tiles(), channels);
         const Planes m_shape = Planes::of(most_tiles(), filters);
         Arrays<float> vs = call->take_each<float>(bands.workers(), v_shape.values());
         Arrays<float> ms = call->take_each<float>(bands.workers(), m_shape.values());
         if (call->lacks_memory()) return;
 
+        if (!transformed) transform_filters(call->team(), w, u.data);
         bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
             const Planes v = v_shape.at(vs[team.thread]);
             const Planes m = m_shape.at(ms[team.thread]);
@@ -408,9 +410,10 @@ EXPORT void winograd_filters(Call* call, const Plan* plan, const float* w, float
     with_kernel(plan, [&](auto winograd) { winograd.transform_filters(call->team(), w, filters); });
 }
 
-EXPORT void winograd_forward(Call* call, const Plan* plan, const Reader* x, const float*,
+// `filters` are from `winograd_filters`, or null.
+EXPORT void winograd_forward(Call* call, const Plan* plan, const Reader* x, const float* w,
                              const float* filters, const Writer* y) {
-    with_kernel(plan, [&](auto winograd) { winograd.forward(call, *x, filters, *y); });
+    with_kernel(plan, [&](auto winograd) { winograd.forward(call, *x, w, filters, *y); });
 }
 
 EXPORT void winograd_backward(Call* call, const Plan* plan, const Gradients* arrays, const float* w,

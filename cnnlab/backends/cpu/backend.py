@@ -88,6 +88,7 @@ class CpuBackend(NumpyBackend):
     dropout = _with_cpu(layers.dropout)
 
     gather_inputs = _with_cpu(training.gather_inputs)
+    loss = _with_cpu(training.loss)
     pixel_loss = _with_cpu(training.pixel_loss)
     blend = _with_cpu(training.blend)
     all_finite = _with_cpu(training.all_finite)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from cnnlab.backends.cpu import structures
 from cnnlab.backends.cpu.library import Library
-from cnnlab.backends.cpu.memory import Arena, Block, aligned_zeros
+from cnnlab.backends.cpu.memory import Arena, Block
 from cnnlab.backends.cpu.threads import Pool
 from cnnlab.backends.types import Shape
 
@@ -47,10 +47,6 @@ class Cpu:
 
     def empty(self, shape: Shape, dtype: DTypeLike = np.float32) -> np.ndarray:
         return self._memory.arena.empty(shape, dtype)
-
-    def lasting(self, shape: Shape) -> np.ndarray:
-        """For an array that will be kept, and so must not hold on to a block of the arena."""
-        return aligned_zeros(shape, np.float32)
 
     def run(self, kernel: str, values: int, *arguments: Any) -> None:
         """Calls a kernel that will pass over about that many values."""

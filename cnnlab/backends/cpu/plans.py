@@ -22,7 +22,7 @@ LEAST_TILES = 48
 # Rough costs, in multiply-adds of one vector.
 TRANSFORM_COST = 300  # of one tile in Winograd's algorithm
 FILTER_COST = 16  # of making one vector of transformed filters, and moving it to memory and back
-FETCH_COST = 12  # of fetching one that was kept
+FETCH_COST = 24  # of fetching one that was kept
 
 
 class Problem(NamedTuple):
@@ -51,7 +51,6 @@ class Choice(NamedTuple):
     kernel: str
     plan: structures.Plan
     values: int  # that the kernel passes over
-    packs: bool = True  # whether the pass forward first lays the filters out anew
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,9 +61,7 @@ def convolution(problem: Problem) -> Choice:
         return Choice(kernel, _winograd_plan(problem), values)
     if kernel == "depthwise":
         return Choice(kernel, _cut(problem, _pixels_per_band(problem), is_padded=True), values)
-    plan = _direct_plan(problem)
-    is_one_band = plan.band_images == problem.images and plan.band_rows == plan.down.output
-    return Choice(kernel, plan, values, packs=not is_one_band)
+    return Choice(kernel, _direct_plan(problem), values)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -181,6 +181,7 @@ SIGNATURES = {
     "rmsprop": "Call Update array array float float float float",
     "blend": "Call int array float array float",
     "sum_of_squares": "Call int array array",
+    "label_cross_entropy": "Call int int array array array float float array array",
     "pixel_cross_entropy": "Call int int array array array float float array array",
     "gather_bytes": "Call Batch array",
     "gather_floats": "Call Batch array",

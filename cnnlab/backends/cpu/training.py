@@ -1,9 +1,9 @@
-"""The ops around the layers: assembling a batch, the loss of masks, and the update."""
+"""The ops around the layers: assembling a batch, the loss, and the update."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from cnnlab.backends.numpy import loss as plain_loss
 from cnnlab.backends.types import IGNORED, LossOptions, Segment, Tally, Tick
 
 BYTE = np.dtype(np.uint8)
+INT = np.dtype(np.int32)
 
 # ---- Batches ----
 
@@ -58,13 +59,14 @@ def _gather(
     offset: np.ndarray,
     moves: plain_augment.Sampling | None,
 ) -> np.ndarray:
-    if rows.min() < 0 or rows.max() >= len(inputs):
+    listed = rows.tolist()  # for so few, that is quicker than NumPy
+    if min(listed) < 0 or max(listed) >= len(inputs):
         raise IndexError(f"a batch asks for rows outside the {len(inputs)} that there are")
     sample = inputs.shape[1:]
     height, width, channels = sample if len(sample) == 3 else (1, 1, *sample)
     values = cpu.empty((count, *sample))
     batch = structures.Batch(count, height, width, channels)
-    batch.rows = address(rows, (count,), np.dtype(np.int32))
+    batch.rows = address(rows, (count,), INT)
     batch.scale = address(scale, (channels,))
     batch.offset = address(offset, (channels,))
     batch.values = address(values, values.shape)
@@ -96,6 +98,19 @@ def _axis(
 # ---- The loss ----
 
 
+def loss(
+    cpu: Cpu,
+    options: LossOptions,
+    outputs: np.ndarray,
+    targets: np.ndarray,
+    scale: float,
+    tally: Tally,
+) -> np.ndarray:
+    if _is_cross_entropy(options, outputs) and targets.ndim == 1:
+        return _cross_entropy(cpu, "label", options, outputs, targets, scale, tally)
+    return plain_loss.loss(options, outputs, targets, scale, tally)
+
+
 def pixel_loss(
     cpu: Cpu,
     options: LossOptions,
@@ -105,21 +120,37 @@ def pixel_loss(
     averaged: bool,
     tally: Tally,
 ) -> np.ndarray:
-    """The kernel takes cross-entropy among several classes."""
-    classes = outputs.shape[-1]
-    if options.kind != "cross_entropy" or classes == 1:
+    if not _is_cross_entropy(options, outputs):
         return plain_loss.pixel_loss(options, outputs, masks, scale, averaged, tally)
     labelled = int(np.count_nonzero(masks != IGNORED))
+    tally.totals[3] += labelled
     if averaged:
         scale /= max(labelled, 1)
-    gradient = cpu.empty(outputs.shape)
+    return _cross_entropy(cpu, "pixel", options, outputs, masks, scale, tally)
+
+
+def _is_cross_entropy(options: LossOptions, outputs: np.ndarray) -> bool:
+    """Among several classes. The other losses stay with NumPy."""
+    return options.kind == "cross_entropy" and outputs.shape[-1] > 1
+
+
+def _cross_entropy(
+    cpu: Cpu,
+    kind: Literal["label", "pixel"],
+    options: LossOptions,
+    logits: np.ndarray,
+    labels: np.ndarray,
+    scale: float,
+    tally: Tally,
+) -> np.ndarray:
+    shape = logits.shape
+    gradient = cpu.empty(shape)
     totals = np.empty(2)
-    inputs = address(outputs, gradient.shape), address(masks, gradient.shape[:-1], BYTE)
-    how = address(options.class_weights, (classes,)), options.smoothing, scale
-    results = address(gradient, gradient.shape), address(totals, (2,), DOUBLE)
-    cpu.run("pixel_cross_entropy", outputs.size, masks.size, classes, *inputs, *how, *results)
-    plain_loss.record(tally, losses=totals[:1], right=totals[1:])
-    tally.totals[3] += labelled
+    inputs = address(logits, shape), address(labels, shape[:-1], BYTE if kind == "pixel" else INT)
+    how = address(options.class_weights, shape[-1:]), options.smoothing, scale
+    results = address(gradient, shape), address(totals, (2,), DOUBLE)
+    cpu.run(f"{kind}_cross_entropy", logits.size, labels.size, shape[-1], *inputs, *how, *results)
+    plain_loss.add_to(tally, *totals.tolist())
     return gradient
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from cnnlab.backends.block import Affine
 from cnnlab.backends.cpu import plans, structures
 from cnnlab.backends.cpu.cpu import Cpu
+from cnnlab.backends.cpu.memory import aligned_zeros
 from cnnlab.backends.cpu.pointwise import DOUBLE, WINNER, Reader, Writer, winners_shape
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.geometry import Geometry
@@ -102,7 +103,7 @@ class Convolution(Window):
     def forward(self, x: Reader, y: Writer, training: bool) -> None:
         images = len(x.values)
         choice = self.choice(images, training, y.pools)
-        filters = self._filters(choice, keep=not training and images <= FEW_IMAGES)
+        filters = None if training or images > FEW_IMAGES else self._kept_filters(choice)
         reader, writer = self.for_forward(x, y)
         laid_out = None if filters is None else address(filters, filters.shape)
         arguments = choice.plan, reader, self._weights, laid_out, writer
@@ -127,22 +128,19 @@ class Convolution(Window):
     def choose(self, problem: plans.Problem) -> plans.Choice:
         return plans.convolution(problem)
 
-    def _filters(self, choice: plans.Choice, keep: bool) -> np.ndarray | None:
-        """The weights as the kernel likes them, or None if it does better to read them in place."""
+    def _kept_filters(self, choice: plans.Choice) -> np.ndarray | None:
+        """The weights as the kernel lays them out, unless that would be too much to keep."""
         prepared = self.cpu.prepared
         layout = choice.kernel, choice.plan.is_padded
-        kept_layout, filters = prepared.get(self, (None, None)) if keep else (None, None)
+        kept_layout, filters = prepared.get(self, (None, None))
         if kept_layout == layout:
             return filters
         size = getattr(self.cpu.functions, f"{choice.kernel}_filters_size")(choice.plan)
-        keep = keep and size <= MOST_KEPT
-        if not (keep or choice.packs):
-            return None
-        filters = self.cpu.lasting((size,)) if keep else self.cpu.empty((size,))
-        arguments = choice.plan, self._weights, address(filters, (size,))
-        self.cpu.run(f"{choice.kernel}_filters", size, *arguments)
-        if keep:
-            prepared[self] = layout, filters
+        filters = aligned_zeros((size,), np.float32) if size <= MOST_KEPT else None
+        if filters is not None:
+            arguments = choice.plan, self._weights, address(filters, (size,))
+            self.cpu.run(f"{choice.kernel}_filters", size, *arguments)
+        prepared[self] = layout, filters
         return filters
 
 

@@ -1,5 +1,6 @@
 """The losses. Each formula returns the samples' losses (N,) and their gradients (N, K)."""
 
+import math
 from typing import assert_never
 
 import numpy as np
@@ -16,7 +17,7 @@ def loss(
 ) -> np.ndarray:
     t = target_values(targets, outputs.shape[1], outputs.dtype)
     losses, gradient = _formula(options, outputs, t)
-    record(tally, losses, _rightness(options.kind, outputs, targets))
+    _record(tally, losses, _rightness(options.kind, outputs, targets))
     return gradient * scale
 
 
@@ -46,7 +47,7 @@ def pixel_loss(
         t = np.asfortranarray(target_values(labels[some], classes, z.dtype))
         losses, dz = _formula(options, z, t)
         right = _rightness(options.kind, pixels[some], labels[some])
-        record(tally, losses * labelled[some], right * labelled[some])
+        _record(tally, losses * labelled[some], right * labelled[some])
         gradient[some] = dz * labelled[some, None] * scale
     return gradient.reshape(outputs.shape)
 
@@ -59,7 +60,7 @@ def own_loss(
     scale: float,
     tally: Tally,
 ) -> np.ndarray:
-    record(tally, losses, _rightness("quadratic", outputs, targets))
+    _record(tally, losses, _rightness("quadratic", outputs, targets))
     return np.ascontiguousarray(gradient, outputs.dtype) * scale
 
 
@@ -79,11 +80,14 @@ def _rightness(kind: LossKind, outputs: np.ndarray, targets: np.ndarray) -> np.n
     return outputs.argmax(axis=1) == (targets if targets.ndim == 1 else targets.argmax(axis=1))
 
 
-def record(tally: Tally, losses: np.ndarray, right: np.ndarray) -> None:
-    total = losses.sum(dtype=np.float64)
-    tally.totals[0] += total
-    tally.totals[1] += right.sum()
-    if not np.isfinite(total) and tally.totals[2] == 0:
+def _record(tally: Tally, losses: np.ndarray, right: np.ndarray) -> None:
+    add_to(tally, losses.sum(dtype=np.float64), right.sum())
+
+
+def add_to(tally: Tally, loss: float, right: float) -> None:
+    tally.totals[0] += loss
+    tally.totals[1] += right
+    if not math.isfinite(loss) and tally.totals[2] == 0:
         tally.totals[2] = tally.clock.step
 
 
