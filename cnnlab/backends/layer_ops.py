@@ -1,7 +1,7 @@
 """The ops that layers are written in. The conventions stand in base.py."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Literal
 
@@ -69,10 +69,6 @@ class LayerOps(ABC):
 
     @abstractmethod
     def avg_pool_backward(self, dy: Array, geometry: Geometry) -> Array: ...
-
-    def avg_pool_backward_plus(self, dy: Array, geometry: Geometry, other: Array) -> Array:
-        """`avg_pool_backward`, with `other` added to dx. It may write the sum over `other`."""
-        return self.add(other, self.avg_pool_backward(dy, geometry))
 
     # ---- Upsampling ----
 
@@ -210,6 +206,19 @@ class LayerOps(ABC):
     @abstractmethod
     def gate_backward(self, dy: Array, x: Array, g: Array) -> tuple[Array, Array]:
         """(dx, dg)"""
+
+    def excitation_backward(
+        self, dy: Array, x: Array, g: Array, back: Callable[[Array], Array]
+    ) -> Array:
+        """dx for a gate whose g (N, C) was made from the means of x (N, H, W, C) over its map.
+
+        back(dg) gives the gradient of those means.
+        """
+        direct, dg = self.gate_backward(dy, x, g)
+        dmeans = back(dg).reshape(x.shape[0], 1, 1, -1)
+        size = x.shape[1], x.shape[2]
+        whole_map = Geometry.of(size, size, (1, 1), "valid")
+        return self.add(direct, self.avg_pool_backward(dmeans, whole_map))
 
     @abstractmethod
     def concat(self, parts: Sequence[Array]) -> Array:

@@ -4,6 +4,7 @@ The plan is a list of layers of its own. Names, summaries and model files never 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 from cnnlab.backends import block
@@ -100,12 +101,12 @@ class FusedGate(Layer):
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         need_dx = ctx.need_dx
-        direct, dg = ctx.ops.gate_backward(dy, *ctx.restore(self))
-        dmeans = backward_all(self.rest, dg, ctx, need_dx)
-        if not need_dx:
-            return None
-        dmeans = dmeans.reshape(dy.shape[0], 1, 1, -1)
-        return ctx.ops.avg_pool_backward_plus(dmeans, self.pool.geometry, direct)
+        x, g = ctx.restore(self)
+        back = partial(backward_all, self.rest, ctx=ctx, need_dx=need_dx)
+        if need_dx:
+            return ctx.ops.excitation_backward(dy, x, g, back)
+        back(ctx.ops.gate_backward(dy, x, g)[1])
+        return None
 
 
 def plan(layers: Sequence[Layer], ops: Backend, training: bool, fuse: bool = True) -> list[Layer]:

@@ -194,7 +194,7 @@ EXPORT void direct_backward(Call* call, const Plan* plan, const Gradients* array
     const Int filter_lanes = round_up(windows.filters, PANEL / 2) * windows.channels;
     const bool transposes = plan->together ? 2 * filter_lanes <= channel_lanes : filter_lanes <= channel_lanes;
     const bool in_place = bands.shares() == 1 && !transposes;
-    Arrays<float> parts = in_place ? Arrays<float>{dw, 0} : call->take_each<float>(bands.shares(), dw ? weights : 0);
+    Arrays<float> parts = in_place ? Arrays<float>{uintptr_t(dw), 0} : call->take_each<float>(bands.shares(), dw ? weights : 0);
     if (call->lacks_memory()) return;
 
     bands.run([&](Team team, const Back& back) {

@@ -24,11 +24,13 @@ class Lookahead {
         uintptr_t next, end;
     };
     Range ranges[MOST_RANGES];
-    Int count = 0, done = 0;
-    Int steps = 0;  // that the loops have made since the list was started
-    Int pace = 64;  // bytes in a step
+    Int count, done;
+    Int steps;  // that the loops have made since the list was started
+    Int pace;   // bytes in a step
 
 public:
+    void reset() { count = done = steps = 0; }
+
     // fill() lists what comes next. Asking faster than memory can deliver would hold up the loops,
     // so the list is spread over a little fewer steps than the last piece of work took.
     template <class Fill>

@@ -153,7 +153,7 @@ Sums::Sums(Call* call, Int shares, Int channels)
 Sums Sums::only(Int share) const {
     Sums one = *this;
     one.shares = 1;
-    one.parts.first = parts[share];
+    one.parts.first = uintptr_t(parts[share]);
     return one;
 }
 

@@ -24,9 +24,9 @@ void run_job(Pool* pool, Int threads, Int shares, Job job);
 // An array for each thread, or for each share.
 template <class T>
 struct Arrays {
-    T* first;
-    Int stride;
-    T* operator[](Int index) const { return first + index * stride; }
+    uintptr_t first;
+    Int stride;  // in bytes
+    T* operator[](Int index) const { return (T*)(first + index * stride); }
 };
 
 // A share of fewer values than this costs more to hand over than it saves.
@@ -69,41 +69,58 @@ struct Team {
     }
 };
 
-// Python gives one to every kernel. No kernel allocates: it takes what it needs from the
-// workspace first. If that was too much it does nothing, and Python calls again with more.
-struct Call {
-    Pool* pool;
-    Int threads;
-    uintptr_t workspace;  // a multiple of 64
-    Int size;             // in bytes
-    Int taken;
-
-    Team team() const { return Team{pool, threads}; }
-    Team team_that_looks_ahead() {
-        Team team{pool, threads, 0, 0, take_each<Lookahead>(threads, 1)};
-        for (Int thread = 0; thread < threads && !lacks_memory(); thread++) *team.lookaheads[thread] = Lookahead{};
-        return team;
-    }
-    bool lacks_memory() const { return taken > size; }
+// Scratch memory, from which arrays are taken one after another.
+struct Room {
+    uintptr_t start;  // a multiple of 64
+    Int size, taken;  // in bytes
 
     // The spare cache line after each array keeps arrays of a round size out of each other's
     // places in the cache.
+    static Int bytes_for(Int bytes) { return round_up(bytes, 64) + 64; }
+
+    uintptr_t take(Int bytes) {
+        taken += bytes;
+        return start + taken - bytes;
+    }
+};
+
+// Python gives one to every kernel. No kernel allocates: it first takes what it needs from these
+// rooms. If that was too much it does nothing, and Python calls again with more.
+struct Call {
+    Pool* pool;
+    Int threads;
+    Room common;
+    // The first thread's. The others' follow it. Each thread's room stays in the same place from
+    // kernel to kernel, as memory that another core has just used is slow to get.
+    Room own;
+
+    bool lacks_memory() const { return common.taken > common.size || own.taken > own.size; }
+
     template <class T>
     Arrays<T> take_each(Int copies, Int count) {
-        Int bytes = round_up(count * sizeof(T), 64) + 64;
-        uintptr_t first = workspace + taken;
-        taken += copies * bytes;
+        const Int bytes = Room::bytes_for(count * sizeof(T));
+        const bool is_own = copies == threads && threads > 1;
+        const uintptr_t first = is_own ? own.take(bytes) : common.take(copies * bytes);
+        const Int stride = is_own ? own.size : bytes;
 #if defined(__SANITIZE_ADDRESS__)  // which then notices a kernel that runs past an array's end
         for (Int i = 0; i < copies && !lacks_memory(); i++) {
-            ASAN_POISON_MEMORY_REGION((void*)(first + i * bytes), bytes);
-            ASAN_UNPOISON_MEMORY_REGION((void*)(first + i * bytes), count * sizeof(T));
+            ASAN_POISON_MEMORY_REGION((void*)(first + i * stride), bytes);
+            ASAN_UNPOISON_MEMORY_REGION((void*)(first + i * stride), count * sizeof(T));
         }
 #endif
-        return Arrays<T>{(T*)first, bytes / Int(sizeof(T))};
+        return Arrays<T>{first, stride};
     }
 
     template <class T>
     T* take(Int count) {
-        return take_each<T>(1, count).first;
+        return take_each<T>(1, count)[0];
+    }
+
+    Team team() const { return Team{pool, threads}; }
+
+    Team team_that_looks_ahead() {
+        Arrays<Lookahead> lookaheads = take_each<Lookahead>(threads, 1);
+        for (Int thread = 0; thread < threads && !lacks_memory(); thread++) lookaheads[thread]->reset();
+        return Team{pool, threads, 0, 0, lookaheads};
     }
 };

@@ -47,10 +47,6 @@ class CpuBackend(NumpyBackend):
         super().write(array, values)
         self.cpu.weights_change()
 
-    def muon(self, *arguments: Any, **options: Any) -> None:
-        super().muon(*arguments, **options)
-        self.cpu.weights_change()
-
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         return blocks.fuse(self.cpu, block, training)
 
@@ -59,13 +55,11 @@ class CpuBackend(NumpyBackend):
     conv_transpose = _with_cpu(layers.conv_transpose)
     dense = _with_cpu(layers.conv)
     dense_backward = _with_cpu(layers.dense_backward)
-    matmul = _with_cpu(layers.matmul)
 
     max_pool = _with_cpu(layers.max_pool)
     max_pool_backward = _with_cpu(layers.max_pool_backward)
     avg_pool = _with_cpu(layers.avg_pool)
     avg_pool_backward = _with_cpu(layers.avg_pool_backward)
-    avg_pool_backward_plus = _with_cpu(layers.avg_pool_backward_plus)
     upsample = _with_cpu(layers.upsample)
     upsample_backward = _with_cpu(layers.upsample_backward)
 
@@ -83,6 +77,7 @@ class CpuBackend(NumpyBackend):
     scale_channels_backward = _with_cpu(layers.scale_channels_backward)
     gate = _with_cpu(layers.gate)
     gate_backward = _with_cpu(layers.gate_backward)
+    excitation_backward = _with_cpu(layers.excitation_backward)
     concat = _with_cpu(layers.concat)
     split = _with_cpu(layers.split)
     dropout = _with_cpu(layers.dropout)
@@ -96,3 +91,4 @@ class CpuBackend(NumpyBackend):
     sgd = _with_cpu(training.sgd)
     adam = _with_cpu(training.adam)
     rmsprop = _with_cpu(training.rmsprop)
+    muon = _with_cpu(training.muon)

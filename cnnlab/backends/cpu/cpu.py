@@ -26,12 +26,18 @@ class ThreadMemory(threading.local):
         self.workspace = Block.of(0)
         self.call = structures.Call()
 
-    def grow_workspace(self, size: int) -> None:
-        self.call.size = 0  # in case there is no memory
+    def grow_workspace(self) -> None:
+        """Makes both of the call's rooms as large as its last kernel wanted."""
+        call = self.call
+        common = max(call.common_size, call.common_taken)
+        own = max(call.own_size, call.own_taken)
+        call.common_size = call.own_size = 0  # in case there is no memory
         self.workspace = Block.of(0)  # so that the old and the new are never both there
-        self.workspace = Block.of(size)
-        self.call.workspace = self.workspace.memory.ctypes.data + self.workspace.start
-        self.call.size = size
+        self.workspace = Block.of(common + own * call.threads)
+        call.common = self.workspace.memory.ctypes.data + self.workspace.start
+        call.own = call.common + common
+        call.common_size = common
+        call.own_size = own
 
 
 class Cpu:
@@ -54,12 +60,12 @@ class Cpu:
         call = memory.call
         call.pool = self._pool.address
         call.threads = self.threads
-        call.taken = 0
+        call.common_taken = call.own_taken = 0
         if values >= WORTH_WAKING:
             self._pool.wake(self.threads)
         getattr(self.functions, kernel)(call, *arguments)
-        if call.taken > call.size:  # it did nothing but say what it needs
-            memory.grow_workspace(call.taken)
+        if call.common_taken > call.common_size or call.own_taken > call.own_size:
+            memory.grow_workspace()  # the kernel did nothing but say what it needs
             self.run(kernel, values, *arguments)
 
     def weights_change(self) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -190,16 +190,6 @@ def avg_pool_backward(cpu: Cpu, dy: np.ndarray, geometry: Geometry) -> np.ndarra
     return _resample(cpu, dy, *(_pool_stencil(geometry, axis, False) for axis in (0, 1)))
 
 
-def avg_pool_backward_plus(
-    cpu: Cpu, dy: np.ndarray, geometry: Geometry, other: np.ndarray
-) -> np.ndarray:
-    if not _is_global(geometry):
-        return add(cpu, other, avg_pool_backward(cpu, dy, geometry))
-    shares = dy.reshape(len(dy), -1) / math.prod(geometry.input)
-    pointwise.write(cpu, other, Writer(Formula(shift=shares), values=other), by_image=True)
-    return other
-
-
 def upsample(cpu: Cpu, x: np.ndarray, factor: int, bilinear: bool) -> np.ndarray:
     stencils = (_upsample_stencil(size, factor, bilinear, False) for size in x.shape[1:3])
     return _resample(cpu, x, *stencils)
@@ -263,6 +253,15 @@ def gate_backward(
         return dy * g, dy * x
     dg = pointwise.sums(cpu, dy, x, by_image=True)[:, 1].astype(np.float32)
     return gate(cpu, dy, g), dg
+
+
+def excitation_backward(
+    cpu: Cpu, dy: np.ndarray, x: np.ndarray, g: np.ndarray, back: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """dx = dy · g + each pixel's share of the means' gradient, in one pass."""
+    dg = pointwise.sums(cpu, dy, x, by_image=True)[:, 1].astype(np.float32)
+    shares = back(dg).reshape(g.shape) / math.prod(x.shape[1:3])
+    return pointwise.apply(cpu, dy, Formula.times(g)._replace(shift=shares), by_image=True)
 
 
 def concat(cpu: Cpu, parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -16,7 +16,6 @@ OWN_WEIGHTS = 1 << 20  # up to this many, each thread can keep all the weights i
 SHARED_BAND_VALUES = 1 << 20  # of a band that all threads work on, which is for the third cache
 LEAST_ROWS = 192  # of a product. With fewer, each weight is fetched for too little work.
 SHARED_ROWS = 384  # the same where the weights come from further away
-OWN_PLANES = 1 << 20
 LEAST_TILES = 48
 
 # Rough costs, in multiply-adds of one vector.
@@ -159,8 +158,13 @@ def _pixels_per_band(problem: Problem, values: int = BAND_VALUES) -> int:
     return max(values // each, 1)
 
 
+def _is_for_all_threads(problem: Problem, weights: int) -> bool:
+    """Whether each thread's own copy of so many weights would cost more than sharing the maps."""
+    return weights > OWN_WEIGHTS or weights * problem.threads > problem.map_values
+
+
 def _direct_plan(problem: Problem) -> structures.Plan:
-    if problem.weights <= OWN_WEIGHTS:
+    if not _is_for_all_threads(problem, problem.weights):
         return _cut(problem, max(_pixels_per_band(problem), LEAST_ROWS), _pads(problem))
     pixels = max(_pixels_per_band(problem, SHARED_BAND_VALUES), SHARED_ROWS)
     return _cut(problem, pixels, _pads(problem), together=True)
@@ -170,7 +174,7 @@ def _winograd_plan(problem: Problem) -> structures.Plan:
     """Its bands are counted in tiles, and a band of pixels has more of those at an uneven edge."""
     g = problem.geometry
     per_tile = math.prod(g.output) / math.prod(_tiles(g))
-    together = 36 * problem.channels * problem.filters > OWN_PLANES
+    together = _is_for_all_threads(problem, 36 * problem.channels * problem.filters)
     fitting = BAND_VALUES // (36 * (problem.channels + problem.filters))
     # The larger the filters, the more tiles it takes to pay for fetching them.
     tiles = max(fitting, LEAST_TILES, (problem.channels + problem.filters) // 8)

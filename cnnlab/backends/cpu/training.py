@@ -10,11 +10,12 @@ import numpy as np
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.cpu import structures
 from cnnlab.backends.cpu.cpu import Cpu
+from cnnlab.backends.cpu.layers import matmul
 from cnnlab.backends.cpu.pointwise import DOUBLE
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.numpy import augment as plain_augment
 from cnnlab.backends.numpy import loss as plain_loss
-from cnnlab.backends.types import IGNORED, LossOptions, Segment, Tally, Tick
+from cnnlab.backends.types import IGNORED, NEWTON_SCHULZ, LossOptions, Matrix, MuonOptions, Segment, Tally, Tick
 
 BYTE = np.dtype(np.uint8)
 INT = np.dtype(np.int32)
@@ -228,6 +229,45 @@ def rmsprop(
 ) -> None:
     options = alpha, 1 - alpha, eps, momentum
     _update(cpu, "rmsprop", [weights, gradients, square, velocity], segments, clock, *options)
+
+
+def muon(
+    cpu: Cpu,
+    weights: np.ndarray,
+    gradients: np.ndarray,
+    velocity: np.ndarray,
+    matrices: Sequence[Matrix],
+    clock: Tick,
+    options: MuonOptions,
+    loss_scale: None = None,
+) -> None:
+    """The steps of the plain op, each as a blend or a matrix product."""
+    for start, rows, columns, lr_factor, decay in matrices:
+        some = slice(start, start + rows * columns)
+        w, g, v = (flat[some].reshape(rows, columns) for flat in (weights, gradients, velocity))
+        blend(cpu, v, options.momentum, g, 1)
+        step = cpu.empty(w.shape)
+        blend(cpu, step, 0, v, 1)
+        if options.nesterov:
+            blend(cpu, step, options.momentum, g, 1)
+        norm = math.sqrt(_sum_of_squares(cpu, w)) if options.renormalize else 0
+        factor = math.sqrt(rows) / norm if norm else 1
+        lr = clock.lr * lr_factor
+        blend(cpu, w, factor * (1 - lr * decay), _newton_schulz(cpu, step, options.steps), -lr)
+
+
+def _newton_schulz(cpu: Cpu, x: np.ndarray, steps: int) -> np.ndarray:
+    """X ← (a + b A + c A²) X with A = X Xᵀ, or for a tall X its mirror image. It overwrites x."""
+    a, b, c = NEWTON_SCHULZ
+    is_wide = x.shape[0] <= x.shape[1]
+    blend(cpu, x, 0, x, 1 / (math.sqrt(_sum_of_squares(cpu, x)) + 1e-7))
+    for _ in range(steps):
+        square = matmul(cpu, x, x.T) if is_wide else matmul(cpu, x.T, x)
+        polynomial = matmul(cpu, square, square)
+        blend(cpu, polynomial, c, square, b)
+        polynomial.flat[:: len(square) + 1] += a
+        x = matmul(cpu, polynomial, x) if is_wide else matmul(cpu, x, polynomial)
+    return x
 
 
 def _update(

@@ -1,6 +1,5 @@
 """Gathers the NumPy ops into a Backend."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Literal
 
@@ -9,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.numpy import activations, batch, conv, elementwise, loss, norm, pool, update
-from cnnlab.backends.types import Matrix, MuonOptions, Shape, Tick
+from cnnlab.backends.types import Shape, Tick
 from cnnlab.support import machine
 
 
@@ -104,19 +103,4 @@ class NumpyBackend(Backend):
     sgd = staticmethod(update.sgd)
     adam = staticmethod(update.adam)
     rmsprop = staticmethod(update.rmsprop)
-
-    def muon(
-        self,
-        weights: np.ndarray,
-        gradients: np.ndarray,
-        velocity: np.ndarray,
-        matrices: Sequence[Matrix],
-        clock: Tick,
-        options: MuonOptions,
-        loss_scale: None = None,
-    ) -> None:
-        update.muon(weights, gradients, velocity, matrices, clock, options, self.matmul)
-
-    def matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """Muon's matrix product, for a subclass to replace. a and b may be transposed views."""
-        return np.matmul(a, b)
+    muon = staticmethod(update.muon)

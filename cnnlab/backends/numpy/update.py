@@ -1,7 +1,7 @@
 """The optimizers' steps, in place on the flat buffers. w is a weight, and g its gradient."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,8 +11,6 @@ SLICE_VALUES = 1 << 16
 """A step takes this many weights at a time, so that no term of a formula is the model's size."""
 
 FLUSH_STEPS = 32
-
-MatrixProduct = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def blend(target: np.ndarray, keep: float, source: np.ndarray, take: float) -> None:
@@ -114,7 +112,7 @@ def muon(
     matrices: Sequence[Matrix],
     clock: Tick,
     options: MuonOptions,
-    matmul: MatrixProduct,
+    loss_scale: None = None,
 ) -> None:
     """SGD with momentum, whose step is made nearly orthogonal. See cnnlab/optim/muon.py."""
     for start, rows, columns, lr_factor, decay in matrices:
@@ -130,19 +128,19 @@ def muon(
             w *= math.sqrt(rows) / norm if norm else 1
         lr = clock.lr * lr_factor
         w *= 1 - lr * decay
-        w -= lr * newton_schulz(step, options.steps, matmul)
+        w -= lr * newton_schulz(step, options.steps)
         flush_now_and_then([velocity], [Segment(start, stop, lr_factor, decay)], clock)
 
 
-def newton_schulz(x: np.ndarray, steps: int, matmul: MatrixProduct) -> np.ndarray:
+def newton_schulz(x: np.ndarray, steps: int) -> np.ndarray:
     """Moves all of X's singular values towards 1, by X ← a X + (b A + c A²) X with A = X Xᵀ."""
     if x.shape[0] > x.shape[1]:  # the result is the same, and A is the smaller square
-        return newton_schulz(x.T, steps, matmul).T
+        return newton_schulz(x.T, steps).T
     a, b, c = NEWTON_SCHULZ
     x = x / (_norm(x) + 1e-7)
     for _ in range(steps):
-        square = matmul(x, x.T)
-        x = a * x + matmul(b * square + c * matmul(square, square), x)
+        square = x @ x.T
+        x = a * x + (b * square + c * square @ square) @ x
     return x
 
 

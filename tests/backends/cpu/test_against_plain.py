@@ -12,7 +12,7 @@ import pytest
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.cpu import CpuBackend, library, plans
+from cnnlab.backends.cpu import CpuBackend, layers, library, plans
 from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
@@ -62,7 +62,7 @@ def draws(instruction_set, monkeypatch, seed):
         return np.full(shape, np.nan if dtype == np.float32 else 999, dtype)
 
     def run(cpu, *arguments, run=Cpu.run):
-        cpu._memory.grow_workspace(cpu._memory.call.size)
+        cpu._memory.grow_workspace()
         cpu._memory.workspace.memory[...] = 255
         run(cpu, *arguments)
 
@@ -154,7 +154,7 @@ def test_a_matrix_product(draws):
     rows, depth, columns = (draws.pick(1, 64, draws.number(2, 300)) for _ in range(3))
     a = draws.pick(draws.normal(rows, depth), draws.normal(depth, rows).T)
     b = draws.pick(draws.normal(depth, columns), draws.normal(columns, depth).T)
-    assert_close(CpuBackend(library.load()).matmul(a, b), np.matmul(*exact(a, b)), size=1)
+    assert_close(layers.matmul(CpuBackend(library.load()).cpu, a, b), np.matmul(*exact(a, b)), size=1)
 
 
 def random_layers(draws, channels, depth=0):
