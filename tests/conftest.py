@@ -19,7 +19,13 @@ SLOW_PATHS = [
     *("backends/cuda", "emulator", "stand_in", "scripts", "interop", "cli", "report"),
     *("training/test_cluster.py", "training/test_interruption.py", "training/test_recorder.py"),
     *("experiment/test_advice.py", "experiment/test_sweep.py", "config/test_reading_back.py"),
-    *("weights/test_sources.py", "test_docs.py", "test_limits.py", "test_mutations.py"),
+    *(
+        "weights/test_sources.py",
+        "backends/cpu/test_library.py",
+        "test_docs.py",
+        "test_limits.py",
+        "test_mutations.py",
+    ),
     *("test_notebook.py", "test_teaching_notebooks.py", "test_packaging.py", "test_remedies.py"),
 ]
 SLOW_FIXTURES = {"torch", "real_cifar10", "reports"}

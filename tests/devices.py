@@ -6,19 +6,31 @@ from functools import partial
 import pytest
 
 from cnnlab.backends import cuda
+from cnnlab.backends.cpu import CpuBackend, NoKernels, library
 from cnnlab.backends.cuda import CudaBackend, NoGpu, open_gpu
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.support.errors import OptionError
 from tests.emulator import EmulatedDevice
+from tests.needs import missing
 
 BACKENDS = ["numpy", "emulator", "gpu"]
 
 
 def open_backend(name, precision="fp32"):
-    """A fresh backend, or a skip. Besides BACKENDS, "numpy64" is NumPy in float64."""
+    """A fresh backend, or a skip. Besides BACKENDS, there are "numpy64" and "kernels"."""
     if name in ("numpy", "numpy64"):
         return NumpyBackend("fp64" if name == "numpy64" else "fp32")
+    if name == "kernels":
+        return CpuBackend(kernels())
     return {"emulator": _open_emulator, "gpu": _open_gpu}[name](precision)
+
+
+def kernels():
+    """The CPU's compiled kernels, or a skip."""
+    try:
+        return library.load()
+    except NoKernels as error:
+        missing(f"there are no compiled kernels, because {error}")
 
 
 def use_backend(monkeypatch, name, precision="fp32"):

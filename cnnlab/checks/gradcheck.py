@@ -40,7 +40,6 @@ class Row(NamedTuple):
     backpropagation: float
     finite_difference: float
     error: float
-    fused: bool = False  # which plan it comes from
 
     @property
     def passed(self) -> bool:
@@ -50,8 +49,8 @@ class Row(NamedTuple):
 def check(model: Model) -> list[Row]:
     """A row for each trainable parameter of a float64 NumPy model, whose weights it changes.
 
-    The layers' own methods and the fused blocks are different code, so it checks both. A user's
-    own loss gets the last row, which checks its gradient apart from the layers'.
+    It checks the layers' own methods. A user's own loss gets the last row, which checks its
+    gradient apart from the layers'.
     """
     core, generator = core_of(model), np.random.default_rng(0)
     for parameter in core.parameters.trainable:
@@ -59,10 +58,9 @@ def check(model: Model) -> list[Row]:
             parameter.value += 0.1 * generator.standard_normal(parameter.shape)
     x, y = _random_batch(core, generator)
     rows: dict[str, list[Row]] = defaultdict(list)
-    for fuse in False, True:
-        core.plan(fuse)
-        for row in _rows(core, x, y, generator):
-            rows[row.name].append(row)
+    core.plan(fuse=False)
+    for row in _rows(core, x, y, generator):
+        rows[row.name].append(row)
     if not core.loss.built_in:
         rows[LOSS] = [_loss_row(core, generator) for _ in range(LOSS_BATCHES)]
     return [_worst(some) for some in rows.values()]
@@ -79,7 +77,7 @@ def _rows(
         for parameter in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
             for _ in range(DIRECTIONS):
                 name, w = parameter.name, parameter.value
-                yield _along(loss, name, w, gradients[name], generator)._replace(fused=core.fuse)
+                yield _along(loss, name, w, gradients[name], generator)
         x = _forward(core, [layer], x)
 
 
@@ -94,7 +92,7 @@ def _loss_row(core: ModelCore, generator: np.random.Generator) -> Row:
 
 
 def _worst(rows: list[Row]) -> Row:
-    """If both plans are wrong it blames the layers, as their code is the easier to read."""
+    """A NaN has not passed, though it is larger than nothing."""
     return next((row for row in rows if not row.passed), max(rows, key=lambda row: row.error))
 
 

@@ -29,9 +29,18 @@ class Check(NamedTuple):
 
 
 def numpy_checks() -> Iterator[Check]:
+    yield Check("NumPy's gradients in fp32", _cpu_difference(fuse=False))
+
+
+def kernel_checks() -> Iterator[Check]:
+    yield Check("the CPU kernels' gradients", _cpu_difference(fuse=True))
+    found = [_training_difference(optimizer, "numpy") for optimizer in ("sgd", "adam")]
+    yield Check("the CPU kernels' steps, with SGD and Adam", float(np.max(found)))
+
+
+def _cpu_difference(fuse: bool) -> float:
     networks = _smooth_layers(), _kinked_layers(), _branching_layers()
-    found = [_gradient_difference(layers, "numpy", "fp32") for layers in networks]
-    yield Check("NumPy's gradients in fp32", float(np.max(found)))
+    return float(np.max([_gradient_difference(one, "numpy", "fp32", fuse) for one in networks]))
 
 
 def cuda_checks() -> Iterator[Check]:
@@ -53,7 +62,7 @@ def cuda_checks() -> Iterator[Check]:
             difference = _gradient_difference(layers, "cuda", precision)
             tolerance = FLOAT32_TOLERANCE if precision == "fp32" else tolerance
             yield Check(f"the GPU's gradients in {precision} for {name}", difference, tolerance)
-    found = [_training_difference(optimizer) for optimizer in ("sgd", "adam")]
+    found = [_training_difference(optimizer, "cuda") for optimizer in ("sgd", "adam")]
     yield Check("the GPU's replayed steps in fp32, with SGD and Adam", float(np.max(found)))
 
 
@@ -92,21 +101,25 @@ def _branching_layers() -> list[Layer]:
     ]
 
 
-def _gradient_difference(layers: list[Layer], backend: BackendName, precision: Precision) -> float:
+def _gradient_difference(
+    layers: list[Layer], backend: BackendName, precision: Precision, fuse: bool = True
+) -> float:
     """The largest ‖gradient − reference‖ / ‖reference‖ among a small network's parameters."""
     generator = np.random.default_rng(0)
     x, y = generator.standard_normal((16, 8, 8, 3)), generator.integers(5, size=16)
-    _, got = Model(layers, x.shape[1:], backend=backend, precision=precision).gradients(x, y)
+    _, got = Model(layers, x.shape[1:], backend=backend, precision=precision, fuse=fuse).gradients(
+        x, y
+    )
     _, wanted = Model(layers, x.shape[1:], backend="numpy", precision="fp64").gradients(x, y)
     norm = np.linalg.norm
     return float(np.max([norm(got[name] - wanted[name]) / norm(wanted[name]) for name in wanted]))
 
 
-def _training_difference(optimizer: str) -> float:
+def _training_difference(optimizer: str, tested: BackendName) -> float:
     """The same for how far four steps move the weights: batches, the update and the graph."""
     generator, moves = np.random.default_rng(0), []
     x, y = generator.integers(256, size=(16, 4, 4, 3), dtype=np.uint8), np.arange(16) % 5
-    settings: list[tuple[BackendName, Precision]] = [("cuda", "fp32"), ("numpy", "fp64")]
+    settings: list[tuple[BackendName, Precision]] = [(tested, "fp32"), ("numpy", "fp64")]
     for backend, precision in settings:
         model = Model([L.Flatten(), L.Dense(5)], x.shape[1:], backend=backend, precision=precision)
         before = model.state_dict()["dense1.weight"]

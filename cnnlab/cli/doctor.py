@@ -7,8 +7,7 @@ import numpy as np
 
 from cnnlab import __version__
 from cnnlab.backends import cuda
-from cnnlab.backends.numpy.blas import describe_blas
-from cnnlab.backends.numpy.threads import describe_mode
+from cnnlab.backends.cpu import CpuBackend, NoKernels, library
 from cnnlab.checks import selftest
 from cnnlab.data.download import data_folder
 from cnnlab.support.errors import RunError
@@ -18,10 +17,13 @@ def run(arguments: Namespace) -> None:
     _show("cnnlab", __version__)
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     _show("NumPy", np.__version__)
-    _show("BLAS", describe_blas())
-    _show("threads", describe_mode())
     _show("data folder", str(data_folder()))
     checks = [selftest.numpy_checks()]
+    try:
+        _show("CPU", CpuBackend(library.load()).describe())
+        checks.append(selftest.kernel_checks())
+    except NoKernels as error:
+        _show("CPU", f"plain NumPy, because {error}. {error.fix}")
     try:
         gpu = cuda.open_gpu()
         _show("GPU", "{} (sm_{}{})".format(gpu.describe(), *gpu.device.capability))

@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
             f"{row.backpropagation:.6e}",
             f"{row.finite_difference:.6e}",
             f"{row.error:.0e}",
-            "ok" if row.passed else "WRONG when fused" if row.fused else "WRONG",
+            "ok" if row.passed else "WRONG",
         ]
         for row in rows
     ]

@@ -154,12 +154,13 @@ EXPORT void direct_filters(Call* call, const Plan* plan, const float* w, float* 
     }
 }
 
-// `filters` are from `direct_filters`, or null. Weights that only one band uses are not packed.
+// `filters` are from `direct_filters`, or null. Weights that are read only once are not packed.
 EXPORT void direct_forward(Call* call, const Plan* plan, const Reader* x, const float* w,
                            const float* filters, const Writer* y) {
     Forward bands(call, *plan, Layout{plan->channels}, *x, *y);
     Windows windows(call, *plan, bands);
-    const bool packs = !filters && bands.count() > 1;
+    const bool shares_panels = windows.filters < call->threads * PANEL;
+    const bool packs = !filters && (bands.count() > 1 || shares_panels);
     float* room = call->take<float>(packs ? direct_filters_size(plan) : 0);
     if (call->lacks_memory()) return;
 
@@ -169,7 +170,11 @@ EXPORT void direct_forward(Call* call, const Plan* plan, const Reader* x, const 
     }
     bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
         bool add = !plan->is_padded;
-        if (add) clear(y, band.pixels * plan->filters);
+        if (add) {
+            team.split(band.pixels, plan->filters, [&](Team, Int begin, Int end) {
+                clear(y + begin * plan->filters, (end - begin) * plan->filters);
+            });
+        }
         for (Int tap = 0; tap < plan->taps(); tap += windows.taps) {
             Tables tables = windows.list(team, band, frame, tap);
             Sizes sizes{tables.count, windows.depth, windows.filters};

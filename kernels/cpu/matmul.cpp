@@ -3,8 +3,9 @@
 
 namespace {
 
-constexpr Int BLOCK_DEPTH = 256;  // so many rows of a panel fit in the first cache
-constexpr Int BLOCK_ROWS = 768;   // and so many rows of a and of c in the second
+constexpr Int TILE_ROWS = 6;  // with PANEL_VECTORS in each, the sums fill three quarters of the registers
+constexpr Int BLOCK_DEPTH = 256;  // so many rows of a panel stay in a core's caches while all the tiles use them
+constexpr Int BLOCK_ROWS = 768;   // and so many rows of a and of c, while all the panels do
 
 // Some rows of one panel of b, and the columns of a that they meet.
 struct Block {
@@ -67,7 +68,7 @@ void tile(const Block& block, const Matrix& a, const Result& c, Int first_row, S
 }
 
 // The rows from `row` to `end`: in the tallest tiles that fit the registers, and then in lower ones.
-template <Int VECTORS, Int ROWS = (VECTORS == PANEL_VECTORS ? 6 : 8)>
+template <Int VECTORS, Int ROWS = (VECTORS == PANEL_VECTORS ? TILE_ROWS : 8)>
 void tiles(const Block& block, const Matrix& a, const Result& c, Int row, Int end, Int done = 0) {
     for (; row + ROWS <= end; row += ROWS, done++) {
         // Each of the first tiles fetches one cache line from every row of the next block.
@@ -197,27 +198,32 @@ void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Re
         for (Int j = 0; j < sizes.columns; j += PANEL) multiply_panel(team, sizes, a, b, c, 0, sizes.rows, j);
         return;
     }
-    Int panels = divide_up(sizes.columns, PANEL);
-    Int groups = divide_up(sizes.rows, 24);  // whole tiles, of 6 rows or of 8
+    const Int panels = divide_up(sizes.columns, PANEL);
+    const Int tiles = divide_up(sizes.rows, TILE_ROWS);
     Int parts = divide_up(sizes.rows, BLOCK_ROWS);
     if (panels < team.most_shares() && sizes.columns % (team.size * PANEL) != 0) {
-        parts = min(round_up(parts, team.size), groups);
+        parts = min(round_up(parts, team.size), tiles);
     }
-    Int work = sizes.rows / parts * sizes.depth * PANEL / 32;
+    // A few rows take as long as many, as they wait for b.
+    const Int work = max(sizes.rows / parts, 4 * TILE_ROWS) * sizes.depth * PANEL / 32;
     team.split(parts * panels, work, [&](Team one, Int begin, Int end) {
         for (Int piece = begin; piece < end; piece++) {
             Int part = piece / panels;
-            Int first_row = groups * part / parts * 24;
-            Int end_row = min(groups * (part + 1) / parts * 24, sizes.rows);
+            Int first_row = tiles * part / parts * TILE_ROWS;
+            Int end_row = min(tiles * (part + 1) / parts * TILE_ROWS, sizes.rows);
             multiply_panel(one, sizes, a, b, c, first_row, end_row, piece % panels * PANEL);
         }
     });
 }
 
 void pack(Team team, Int depth, Int columns, const Matrix& b, float* to) {
-    team.split(divide_up(columns, PANEL), depth * PANEL, [&](Team, Int begin, Int end) {
-        for (Int j = begin * PANEL; j < end * PANEL; j += PANEL) {
-            copy_panel(from(b, 0, j), depth, min(PANEL, columns - j), to + j * depth);
+    const Int blocks = divide_up(depth, BLOCK_DEPTH);
+    team.split(divide_up(columns, PANEL) * blocks, depth / blocks * PANEL, [&](Team, Int begin, Int end) {
+        for (Int piece = begin; piece < end; piece++) {
+            Int j = piece / blocks * PANEL;
+            Int k = piece % blocks * BLOCK_DEPTH;
+            float* place = to + packed_place(depth, columns, k, j);
+            copy_panel(from(b, k, j), min(BLOCK_DEPTH, depth - k), min(PANEL, columns - j), place);
         }
     });
 }

@@ -9,7 +9,7 @@ from tests.backends.bench import Bench
 from tests.devices import BACKENDS, open_backend
 
 
-@pytest.fixture(params=["numpy64", *BACKENDS])
+@pytest.fixture(params=["numpy64", "kernels", *BACKENDS])
 def backend(request):
     backend = open_backend(request.param)
     with backend.working():

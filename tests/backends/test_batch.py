@@ -124,7 +124,7 @@ def test_a_crop_is_pytorchs_bilinear_sample_of_its_box(torch, backend, bench, le
 
 
 # The emulator would fill all of the two billion bytes, which takes too long for every run.
-@pytest.mark.parametrize("backend", ["numpy", "gpu"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "kernels", "gpu"], indirect=True)
 def test_gather_inputs_reaches_past_two_billion_values(backend, bench):
     images = np.zeros((2**31 // 3072 + 2, 32, 32, 3), np.uint8)  # untouched pages cost nothing
     images[-1] = random_inputs(bench, "uint8", 32, 32, 3)

@@ -1,7 +1,7 @@
-"""`fuse: false` runs the layers' own code, and `gradcheck` checks that and the fused plan."""
+"""`fuse: false` runs the layers' own code, which is what `gradcheck` checks."""
 
 import pickle
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,8 +9,6 @@ import pytest
 import cnnlab
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
-from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.numpy import fused_conv, pooled, winograd
 from tests.devices import BACKENDS, use_backend
 from tests.running import command, tinted, write_tiny
 
@@ -62,23 +60,20 @@ def test_it_may_change_on_resuming(calls, tmp_path):
     assert len(run.history) == 2 and "conv1.backward" in calls
 
 
-@pytest.mark.parametrize(("owner", "verdict"), [(L.Conv, "WRONG"), (fused_conv.FusedConv, "fused")])
-def test_gradcheck_finds_a_wrong_backward_in_either_plan(capsys, monkeypatch, owner, verdict):
-    right = owner.backward
-    monkeypatch.setattr(owner, "backward", lambda self, dy, *rest: right(self, 1.01 * dy, *rest))
+def test_gradcheck_finds_a_wrong_backward(capsys, monkeypatch):
+    right = L.Conv.backward
+    monkeypatch.setattr(L.Conv, "backward", lambda self, dy, ctx: right(self, 1.01 * dy, ctx))
     done = command(capsys, "gradcheck", "--config", "shapes")
     rows = {line.split()[0]: line.split()[-1] for line in done.out.splitlines()}
-    assert (done.status, rows["conv1.weight"], rows["dense1.weight"]) == (1, verdict, "ok")
+    assert (done.status, rows["conv1.weight"], rows["dense1.weight"]) == (1, "WRONG", "ok")
 
 
-def test_fast_paths_decline_an_option_that_they_do_not_know():
-    @dataclass(frozen=True)
-    class Later(Geometry):
-        unheard_of: int = 1
-
-    fields = vars(Geometry.of((16, 16), (3, 3), (1, 1), "same"))
-    w, pool = np.zeros((32, 3, 3, 32)), Geometry.of((16, 16), (2, 2), (2, 2), "valid")
-    for value in 1, 2:
-        geometry = Later(**fields, unheard_of=value)
-        assert winograd.wins(8, w, geometry) == (value == 1)
-        assert (pooled.choose(w[..., :3], geometry, pool, 8) is not None) == (value == 1)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_many_threads_predict_with_one_model(monkeypatch, backend):
+    model = Model(LAYERS, (6, 6, 3), backend=use_backend(monkeypatch, backend))
+    x = tinted(300)[0]
+    batches = [x[:1], x[1:3], x, x[3:7]] * 3
+    expected = [model.predict(batch) for batch in batches]
+    with ThreadPoolExecutor(4) as threads:
+        for found, right in zip(threads.map(model.predict, batches), expected, strict=True):
+            np.testing.assert_array_equal(found, right)

@@ -44,8 +44,8 @@ class CpuBackend(NumpyBackend):
         return aligned_zeros(shape, self.dtype if dtype is None else dtype)
 
     def write(self, array: np.ndarray, values: np.ndarray) -> None:
-        super().write(array, values)
         self.cpu.weights_change()
+        super().write(array, values)
 
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         return blocks.fuse(self.cpu, block, training)

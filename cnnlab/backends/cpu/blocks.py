@@ -200,13 +200,17 @@ class CpuBlock(Fused):
         normalizer = None
         if norm:
             normalizer = self._normalizer(norm, written.sums, m, learning)
-            formula = formula._replace(mean=normalizer.mean, scale=normalizer.scale, shift=norm.beta)
+            formula = formula._replace(
+                mean=normalizer.mean, scale=normalizer.scale, shift=norm.beta
+            )
         derivative = Derivative(z, formula) if self._function else None
         mean = formula.mean if norm and norm.dbeta is not None else None
         y = Pending(Reader(z, formula), derivative, z, mean)
         return Saved(x, y, written.winners, by_window, normalizer, from_batch)
 
-    def _normalizer(self, norm: Norm, sums: np.ndarray | None, m: int, learning: bool) -> Normalizer:
+    def _normalizer(
+        self, norm: Norm, sums: np.ndarray | None, m: int, learning: bool
+    ) -> Normalizer:
         if sums is None:
             return Normalizer.of(norm.running_mean, norm.running_var, norm.gamma, norm.eps)
         return Normalizer.of_batch(self._cpu, norm, sums, m, learning)

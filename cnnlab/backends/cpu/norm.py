@@ -61,7 +61,9 @@ class Normalizer(NamedTuple):
         running = [None, None]
         if learning:
             cpu.weights_change()
-            running = [address(one, row, output=True) for one in (norm.running_mean, norm.running_var)]
+            running = [
+                address(one, row, output=True) for one in (norm.running_mean, norm.running_var)
+            ]
         outputs = address(statistics, statistics.shape), *running
         cpu.run("batch_statistics", 0, *row, m, *inputs, *outputs, norm.momentum)
         return cls(statistics[0], statistics[1], statistics[2])

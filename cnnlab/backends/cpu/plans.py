@@ -187,6 +187,8 @@ def _cut(
     """Even bands of about that many pixels, whose rows are whole tiles."""
     g = problem.geometry
     height, width = g.output
+    if together:
+        pixels *= max(problem.threads // 2, 1)  # more cores bring more cache, and need more work
     images = 1
     rows = height
     if 2 * pixels > height * width:

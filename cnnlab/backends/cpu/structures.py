@@ -40,7 +40,9 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Call(ctypes.Structure):
     """threads.h, with the fields of its two Rooms written out"""
 
-    _fields_ = _fields(c_int64, "pool threads common common_size common_taken own own_size own_taken")
+    _fields_ = _fields(
+        c_int64, "pool threads common common_size common_taken own own_size own_taken"
+    )
 
 
 class Formula(ctypes.Structure):

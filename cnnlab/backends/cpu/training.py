@@ -15,7 +15,16 @@ from cnnlab.backends.cpu.pointwise import DOUBLE
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.numpy import augment as plain_augment
 from cnnlab.backends.numpy import loss as plain_loss
-from cnnlab.backends.types import IGNORED, NEWTON_SCHULZ, LossOptions, Matrix, MuonOptions, Segment, Tally, Tick
+from cnnlab.backends.types import (
+    IGNORED,
+    NEWTON_SCHULZ,
+    LossOptions,
+    Matrix,
+    MuonOptions,
+    Segment,
+    Tally,
+    Tick,
+)
 
 BYTE = np.dtype(np.uint8)
 INT = np.dtype(np.int32)

@@ -1,7 +1,8 @@
 """Gathers the CUDA ops into a Backend."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -55,6 +56,7 @@ class CudaBackend(Backend):
         self.device, self.gpu = device, Gpu(device, precision)
         self.convolutions = Convolutions(kernels := tuned_kernels(self.gpu))
         self.tuner = Tuner(kernels)
+        self._turn = threading.RLock()
         self.real, self.precision = self.gpu.real, self.gpu.precision
         if self.real is FP16:
             self.loss_factors = loss_scale.FACTORS
@@ -65,8 +67,11 @@ class CudaBackend(Backend):
     def memory_limit(self) -> int:
         return self.device.memory_limit()
 
-    def working(self) -> AbstractContextManager[object]:
-        return self.device.working()
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """There is one clock and one queue of launches, so threads take turns."""
+        with self._turn, self.device.working():
+            yield
 
     def replayer(self) -> Replay:
         return Replayer(self.gpu.launch)

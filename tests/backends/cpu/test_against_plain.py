@@ -154,7 +154,9 @@ def test_a_matrix_product(draws):
     rows, depth, columns = (draws.pick(1, 64, draws.number(2, 300)) for _ in range(3))
     a = draws.pick(draws.normal(rows, depth), draws.normal(depth, rows).T)
     b = draws.pick(draws.normal(depth, columns), draws.normal(columns, depth).T)
-    assert_close(layers.matmul(CpuBackend(library.load()).cpu, a, b), np.matmul(*exact(a, b)), size=1)
+    assert_close(
+        layers.matmul(CpuBackend(library.load()).cpu, a, b), np.matmul(*exact(a, b)), size=1
+    )
 
 
 def random_layers(draws, channels, depth=0):
@@ -207,7 +209,12 @@ def random_models(draws):
     for _ in range(draws.number(1, 3)):
         more, channels = random_layers(draws, channels)
         layers += more
-    layers += [L.Flatten(), L.Dense(18), *draws.pick([], [L.BatchNorm(eps=1), L.Tanh()]), L.Dense(3)]
+    layers += [
+        L.Flatten(),
+        L.Dense(18),
+        *draws.pick([], [L.BatchNorm(eps=1), L.Tanh()]),
+        L.Dense(3),
+    ]
     try:
         models = [Model(layers, shape, "quadratic", "numpy", p) for p in ("fp32", "fp64")]
     except OptionError:  # the map has become too small
@@ -291,6 +298,9 @@ def test_the_loss_of_masks(draws):
     options, results = LossOptions("cross_entropy", smoothing, weights), []
     for ops in CpuBackend(library.load()), PLAIN:
         tally = Tally(np.zeros(4), Tick())
-        results += [ops.pixel_loss(options, logits.astype(ops.dtype), masks, 2, False, tally), tally]
+        results += [
+            ops.pixel_loss(options, logits.astype(ops.dtype), masks, 2, False, tally),
+            tally,
+        ]
     assert_close(results[0], results[2], size=1)
     np.testing.assert_allclose(results[1].totals, results[3].totals, rtol=1e-5, atol=1e-6)
