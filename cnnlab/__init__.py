@@ -1,4 +1,4 @@
-"""cnnlab: convolutional networks on NumPy and on its own CUDA kernels.
+"""cnnlab: convolutional networks on its own kernels, for a CPU and for a GPU.
 
 The names in `__all__` are the public interface. They load on first use, so that `--help` answers
 without importing NumPy.

@@ -88,7 +88,7 @@ def test_links(page):
 def test_the_source_files_that_a_page_names_exist(page):
     folders = "cnnlab", "kernels", "scripts", "tests"
     files = [file.as_posix() for folder in folders for file in (ROOT / folder).rglob("*.*")]
-    for name in re.findall(r"`(?:\.\./)?([\w/]+\.(?:py|cu|cuh|cc))`", text(page)):
+    for name in re.findall(r"`(?:\.\./)?([\w/]+\.(?:py|cu|cuh|cc|cpp|h))`", text(page)):
         assert f'title="{name}"' in text(page) or any(f.endswith(f"/{name}") for f in files), name
 
 

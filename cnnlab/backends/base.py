@@ -27,6 +27,10 @@ from cnnlab.backends.training_ops import LossOps, UpdateOps
 class Backend(BatchOps, LayerOps, LossOps, UpdateOps, Machine):
     """See the module's docstring. The formulas stand with the layers, losses and optimizers."""
 
+    def note(self) -> str:
+        """Such as "numpy in fp32 (AVX2 kernels, 8 threads)"."""
+        return f"{self.name} in {self.precision} ({self.describe()})"
+
     def unfused(self) -> "Backend":
         """The backend for `fuse: false`, which works on the same arrays."""
         return self

@@ -80,8 +80,7 @@ class ModelCore:
     @property
     def backend_note(self) -> str:
         """What does the arithmetic, and why nothing faster does."""
-        ops = self.ops
-        return f"{ops.name} in {ops.precision} ({ops.describe()}){self._why_no_faster}"
+        return self.ops.note() + self._why_no_faster
 
     def part(self, layers: slice) -> "ModelCore":
         """Some of the layers as a model, which shares the weights. Only the first preprocesses."""

@@ -6,7 +6,17 @@
 
 // Identity, and then `Function` of backends/types.py, in its order.
 enum class Function : Int {
-    identity, relu, leaky_relu, relu6, gelu, exact_gelu, silu, hardswish, sigmoid, hardsigmoid, tanh
+    identity,
+    relu,
+    leaky_relu,
+    relu6,
+    gelu,
+    exact_gelu,
+    silu,
+    hardswish,
+    sigmoid,
+    hardsigmoid,
+    tanh
 };
 
 INLINE Vec sigmoid(Vec x) { return 1 / (1 + exponential(-x)); }

@@ -28,7 +28,8 @@ Int end_of(const Slide& slide, Int first, Int count, Int tile) {
 
 template <Int COUNT>
 void list_maps(Lookahead& lookahead, const float* const (&maps)[COUNT], Span pixels, Int channels) {
-    for (const float* map : maps) lookahead.add(map, pixels.begin * channels, pixels.end * channels);
+    for (const float* map : maps)
+        lookahead.add(map, pixels.begin * channels, pixels.end * channels);
 }
 
 }  // namespace
@@ -115,7 +116,8 @@ Frame Bands::read_frame(Team team, const Reader& x, const Band& band, float* roo
                        plan.across.input};
             clear(start, -to.left * to.pitch);
             read(one, x, plan.channels, inside);
-            clear(inside.data + inside.count * to.pitch, (to.columns + to.left - inside.count) * to.pitch);
+            clear(inside.data + inside.count * to.pitch,
+                  (to.columns + to.left - inside.count) * to.pitch);
         }
     });
     return to;
@@ -124,7 +126,9 @@ Frame Bands::read_frame(Team team, const Reader& x, const Band& band, float* roo
 // ---- The pass forward ----
 
 Forward::Forward(Call* call, const Plan& plan, Layout layout, const Reader& x, const Writer& y)
-    : Bands(call, plan, layout), x(x), y(y),
+    : Bands(call, plan, layout),
+      x(x),
+      y(y),
       frames(call->take_each<float>(workers(), frame_size())),
       unpooled(call->take_each<float>(workers(), y.pools ? most_pixels() * plan.filters : 0)),
       sums(call, y.sums ? team.most_shares() : 0, plan.filters) {}
@@ -133,7 +137,8 @@ void Forward::run(Callback<Team, const Band&, const Frame&, float*> compute) con
     auto run_bands = [&](Team team, Int begin, Int end) {
         for (Int index = begin; index < end; index++) {
             Band one = band(index);
-            float* values = y.pools ? unpooled[team.thread] : y.values + one.first_pixel * plan.filters;
+            float* values =
+                y.pools ? unpooled[team.thread] : y.values + one.first_pixel * plan.filters;
             look_ahead(team, index + 1, end, [&](Lookahead& next, Span in, Span out) {
                 list_maps(next, {x.values, x.formula.other}, in, plan.channels);
                 if (!y.pools) list_maps(next, {y.values, y.formula.other}, out, plan.filters);
@@ -166,8 +171,10 @@ void Forward::write_band(Team team, const Band& band, float* values) const {
         for (Int pair = begin; pair < end; pair++) {
             Int n = pair / pairs;
             Int first = (n * band.rows + pair % pairs * 2) * width;
-            Int pooled_row = (band.image + n) * (plan.down.output / 2) + band.top / 2 + pair % pairs;
-            write_pooled(one, y, sums, plan.filters, pooled_row, all.part(first, first + 2 * width));
+            Int pooled_row =
+                (band.image + n) * (plan.down.output / 2) + band.top / 2 + pair % pairs;
+            write_pooled(one, y, sums, plan.filters, pooled_row,
+                         all.part(first, first + 2 * width));
         }
     });
 }
@@ -190,12 +197,15 @@ Int shares_for(const Plan& plan, Team team, Int bands, Int weights) {
 
 }  // namespace
 
-Backward::Backward(Call* call, const Plan& plan, Layout layout, const Gradients& arrays, Int weights)
-    : Bands(call, plan, layout), arrays(arrays),
+Backward::Backward(Call* call, const Plan& plan, Layout layout, const Gradients& arrays,
+                   Int weights)
+    : Bands(call, plan, layout),
+      arrays(arrays),
       share_count(shares_for(plan, team, count(), weights)),
       x_frames(call->take_each<float>(workers(), arrays.x.values ? frame_size() : 0)),
       dx_frames(call->take_each<float>(workers(), arrays.dx.values ? frame_size() : 0)),
-      dy_bands(call->take_each<float>(workers(), arrays.dy.is_plain() ? 0 : most_pixels() * plan.filters)),
+      dy_bands(call->take_each<float>(workers(),
+                                      arrays.dy.is_plain() ? 0 : most_pixels() * plan.filters)),
       dx_sums(call, arrays.dx.sums ? team.most_shares() : 0, plan.channels),
       dy_sums(call, arrays.dy_sums ? team.most_shares() : 0, plan.filters) {}
 
@@ -205,9 +215,8 @@ void Backward::run(Callback<Team, const Back&> compute) const {
     if (plan.together) {
         run_bands(team, 0, count(), compute);
     } else {
-        team.split_into(share_count, count(), [&](Team one, Int begin, Int end) {
-            run_bands(one, begin, end, compute);
-        });
+        team.split_into(share_count, count(),
+                        [&](Team one, Int begin, Int end) { run_bands(one, begin, end, compute); });
     }
     dx_sums.finish(arrays.dx.sums);
     dy_sums.finish(arrays.dy_sums);
@@ -228,8 +237,10 @@ void Backward::run_bands(Team team, Int begin, Int end, Callback<Team, const Bac
         bool is_own = index >= begin;
         look_ahead(team, index + 1, end, [&](Lookahead& next, Span in, Span out) {
             const Writer& to = arrays.dx;
-            if (!arrays.dy.winners) list_maps(next, {arrays.dy.values, arrays.dy.formula.other}, out, plan.filters);
-            list_maps(next, {arrays.x.values, arrays.x.formula.other, to.kept, to.z}, in, plan.channels);
+            if (!arrays.dy.winners)
+                list_maps(next, {arrays.dy.values, arrays.dy.formula.other}, out, plan.filters);
+            list_maps(next, {arrays.x.values, arrays.x.formula.other, to.kept, to.z}, in,
+                      plan.channels);
             list_maps(next, {to.values, to.formula.other, to.forward.other}, in, plan.channels);
         });
         const float* dy = read_dy(team, one);
@@ -285,7 +296,8 @@ Frame Backward::start_dx(Team team, const Band& band, const Frame& before) const
         return dx;
     }
     const Int row_size = dx.columns * dx.pitch;
-    Int carried = band.top > 0 && before.data ? clamp(before.top + before.rows - dx.top, 0, dx.rows) : 0;
+    Int carried =
+        band.top > 0 && before.data ? clamp(before.top + before.rows - dx.top, 0, dx.rows) : 0;
     if (carried) copy(before.data + (dx.top - before.top) * row_size, dx.data, carried * row_size);
     team.split(band.images * dx.rows - carried, row_size, [&](Team, Int begin, Int end) {
         clear(dx.data + (carried + begin) * row_size, (end - begin) * row_size);
@@ -299,7 +311,8 @@ void Backward::write_dx(Team team, const Band& band, const Frame& dx) const {
     const Int width = plan.across.input;
     const bool is_last = band.top + band.rows == plan.down.output;
     const Int top = clamp(dx.top, 0, height);
-    const Int rows = clamp(is_last ? height : plan.down.start(band.top + band.rows), top, height) - top;
+    const Int rows =
+        clamp(is_last ? height : plan.down.start(band.top + band.rows), top, height) - top;
     if (rows == 0) return;
     if (lies_as_in_the_map(band, dx)) {
         Run all{dx.data, dx.pitch, first_pixel(band, 0, top), band.images * rows * width};

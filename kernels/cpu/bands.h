@@ -49,7 +49,9 @@ struct Frame {
     Int pitch;  // from one pixel to the next
 
     // Where the input's cell (h, w) lies, in the band's image number n.
-    Int place(Int n, Int h, Int w) const { return ((n * rows + h - top) * columns + w - left) * pitch; }
+    Int place(Int n, Int h, Int w) const {
+        return ((n * rows + h - top) * columns + w - left) * pitch;
+    }
 };
 
 // Consecutive pixels of a map.

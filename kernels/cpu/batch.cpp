@@ -19,7 +19,8 @@ namespace {
 
 // `scales` and `offsets` repeat the channels' values for LANES pixels, which fill whole vectors.
 template <class T>
-void normalize(const T* from, float* to, Int count, Int period, const float* scales, const float* offsets) {
+void normalize(const T* from, float* to, Int count, Int period, const float* scales,
+               const float* offsets) {
     typedef T Raw __attribute__((vector_size(LANES * sizeof(T))));
     for (Int first = 0; first < count; first += period) {
         const Int end = min(period, count - first);
@@ -54,14 +55,16 @@ void sample_row(const Batch b, const T* image, Int n, Int h, Int period, const f
     if (lean_down > 0) {
         normalize(image + (top + 1) * size, to, size, period, scales, offsets);
         each_vector(0, size, [&](Int i, auto lanes) INLINED {
-            lanes.store(line + i, lanes.load(line + i) + lean_down * (lanes.load(to + i) - lanes.load(line + i)));
+            lanes.store(line + i, lanes.load(line + i) +
+                                      lean_down * (lanes.load(to + i) - lanes.load(line + i)));
         });
     }
     for (Int w = 0; w < b.width; w++) {
         const Int column = n * b.width + w;
         const Int left = Int(b.across.source[column]);
         const float lean = b.across.source[column] - left;
-        const bool is_blank = b.across.is_outside[column] || (b.down.is_cut[row] && b.across.is_cut[column]);
+        const bool is_blank =
+            b.across.is_outside[column] || (b.down.is_cut[row] && b.across.is_cut[column]);
         const float* from = line + left * b.channels;
         for (Int c = 0; c < b.channels; c++) {
             float value = lean > 0 ? from[c] + lean * (from[b.channels + c] - from[c]) : from[c];
@@ -100,5 +103,9 @@ void gather(Call* call, const Batch& b, const T* inputs) {
 
 }  // namespace
 
-EXPORT void gather_bytes(Call* call, const Batch* batch, const uint8_t* inputs) { gather(call, *batch, inputs); }
-EXPORT void gather_floats(Call* call, const Batch* batch, const float* inputs) { gather(call, *batch, inputs); }
+EXPORT void gather_bytes(Call* call, const Batch* batch, const uint8_t* inputs) {
+    gather(call, *batch, inputs);
+}
+EXPORT void gather_floats(Call* call, const Batch* batch, const float* inputs) {
+    gather(call, *batch, inputs);
+}

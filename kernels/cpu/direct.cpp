@@ -30,8 +30,11 @@ public:
     const Int depth;
 
     explicit Windows(const Plan& plan)
-        : channels(plan.channels / plan.groups), filters(plan.filters / plan.groups),
-          taps(plan.is_padded ? plan.taps() : 1), depth(taps * channels), plan(plan) {}
+        : channels(plan.channels / plan.groups),
+          filters(plan.filters / plan.groups),
+          taps(plan.is_padded ? plan.taps() : 1),
+          depth(taps * channels),
+          plan(plan) {}
 
     Windows(Call* call, const Plan& plan, const Bands& bands) : Windows(plan) {
         starts = call->take_each<Int>(bands.workers(), bands.most_pixels());
@@ -63,7 +66,9 @@ public:
     }
 
     // Where a group's weights for that tap begin, and how far apart the filters are.
-    Int weight_place(Int group, Int tap) const { return (group * filters * plan.taps() + tap) * channels; }
+    Int weight_place(Int group, Int tap) const {
+        return (group * filters * plan.taps() + tap) * channels;
+    }
     Int filter_size() const { return plan.taps() * channels; }
 
     // Where they begin after `direct_filters`.
@@ -72,7 +77,8 @@ public:
     }
 
 private:
-    Tables list_inside(const Band& band, const Frame& frame, Int tap, Int* start, Int* output) const {
+    Tables list_inside(const Band& band, const Frame& frame, Int tap, Int* start,
+                       Int* output) const {
         Int down = tap / plan.across.kernel * plan.down.dilation;
         Int across = tap % plan.across.kernel * plan.across.dilation;
         Int count = 0;
@@ -104,8 +110,10 @@ void input_gradient(Team team, const Plan& plan, const Windows& windows, const T
     for (Int group = 0; group < plan.groups; group++) {
         Matrix dy{back.dy + group * windows.filters, tables.outputs, every(1)};
         for (Int tap = 0; tap < windows.taps; tap++) {
-            Matrix weights = by_rows(w + windows.weight_place(group, first_tap + tap), windows.filter_size());
-            float* dx = back.dx.data + tables.offsets[tap * windows.channels] + group * windows.channels;
+            Matrix weights =
+                by_rows(w + windows.weight_place(group, first_tap + tap), windows.filter_size());
+            float* dx =
+                back.dx.data + tables.offsets[tap * windows.channels] + group * windows.channels;
             multiply(team, sizes, dy, weights, Result{dx, tables.starts, add});
         }
     }
@@ -118,7 +126,8 @@ void weight_gradient(Team team, const Plan& plan, const Windows& windows, const 
     for (Int group = 0; group < plan.groups; group++) {
         Matrix dy{back.dy + group * windows.filters, tables.outputs, every(1)};
         for (Int tap = 0; tap < windows.taps; tap++) {
-            const float* x = back.x.data + tables.offsets[tap * windows.channels] + group * windows.channels;
+            const float* x =
+                back.x.data + tables.offsets[tap * windows.channels] + group * windows.channels;
             float* to = dw + windows.weight_place(group, first_tap + tap);
             multiply(team, sizes, dy.transposed(), Matrix{x, tables.starts, every(1)},
                      Result{to, every(windows.filter_size()), !back.is_first});
@@ -140,7 +149,9 @@ void transposed_weight_gradient(Team team, const Plan& plan, const Windows& wind
 
 }  // namespace
 
-EXPORT Int direct_filters_size(const Plan* plan) { return Windows(*plan).packed_place(plan->groups, 0); }
+EXPORT Int direct_filters_size(const Plan* plan) {
+    return Windows(*plan).packed_place(plan->groups, 0);
+}
 
 // Packs Wᵀ for each group and product.
 EXPORT void direct_filters(Call* call, const Plan* plan, const float* w, float* filters) {
@@ -180,9 +191,12 @@ EXPORT void direct_forward(Call* call, const Plan* plan, const Reader* x, const 
             Sizes sizes{tables.count, windows.depth, windows.filters};
             for (Int group = 0; group < plan->groups; group++) {
                 Matrix x{frame.data + group * windows.channels, tables.starts, tables.offsets};
-                Matrix weights = by_rows(w + windows.weight_place(group, tap), windows.filter_size());
-                weights = filters ? packed(filters + windows.packed_place(group, tap)) : weights.transposed();
-                multiply(team, sizes, x, weights, Result{y + group * windows.filters, tables.outputs, add});
+                Matrix weights =
+                    by_rows(w + windows.weight_place(group, tap), windows.filter_size());
+                weights = filters ? packed(filters + windows.packed_place(group, tap))
+                                  : weights.transposed();
+                multiply(team, sizes, x, weights,
+                         Result{y + group * windows.filters, tables.outputs, add});
             }
         }
     });
@@ -194,12 +208,15 @@ EXPORT void direct_backward(Call* call, const Plan* plan, const Gradients* array
     const bool stores_dx = plan->down.tiles() && plan->across.tiles();
     Backward bands(call, *plan, Layout{plan->channels, 1, stores_dx}, *arrays, weights);
     Windows windows(call, *plan, bands);
-    // Whichever of the two axes wastes less of its last vector. Large weights are spared the transposing.
+    // Whichever of the two axes wastes less of its last vector. Large weights are spared the
+    // transposing.
     const Int channel_lanes = round_up(windows.channels, PANEL / 2) * windows.filters;
     const Int filter_lanes = round_up(windows.filters, PANEL / 2) * windows.channels;
-    const bool transposes = plan->together ? 2 * filter_lanes <= channel_lanes : filter_lanes <= channel_lanes;
+    const bool transposes =
+        plan->together ? 2 * filter_lanes <= channel_lanes : filter_lanes <= channel_lanes;
     const bool in_place = bands.shares() == 1 && !transposes;
-    Arrays<float> parts = in_place ? Arrays<float>{uintptr_t(dw), 0} : call->take_each<float>(bands.shares(), dw ? weights : 0);
+    Arrays<float> parts = in_place ? Arrays<float>{uintptr_t(dw), 0}
+                                   : call->take_each<float>(bands.shares(), dw ? weights : 0);
     if (call->lacks_memory()) return;
 
     bands.run([&](Team team, const Back& back) {
@@ -209,19 +226,22 @@ EXPORT void direct_backward(Call* call, const Plan* plan, const Gradients* array
                 auto gradient = transposes ? transposed_weight_gradient : weight_gradient;
                 gradient(team, *plan, windows, tables, back, parts[team.share], tap);
             }
-            if (back.dx.data) input_gradient(team, *plan, windows, tables, back, w, tap, !stores_dx);
+            if (back.dx.data)
+                input_gradient(team, *plan, windows, tables, back, w, tap, !stores_dx);
         }
     });
     if (!dw || in_place) return;
     add_up(call->team(), parts, bands.shares(), weights);
     const Int size = windows.filter_size();
-    call->team().split(divide_up(plan->filters, LANES), LANES * size, [&](Team, Int begin, Int end) {
-        Int first = begin * LANES;
-        Int count = min(end * LANES, plan->filters) - first;
-        if (transposes) {
-            copy_transposed(size, count, by_rows(parts[0] + first, plan->filters), dw + first * size, size);
-        } else {
-            copy(parts[0] + first * size, dw + first * size, count * size);
-        }
-    });
+    call->team().split(
+        divide_up(plan->filters, LANES), LANES * size, [&](Team, Int begin, Int end) {
+            Int first = begin * LANES;
+            Int count = min(end * LANES, plan->filters) - first;
+            if (transposes) {
+                copy_transposed(size, count, by_rows(parts[0] + first, plan->filters),
+                                dw + first * size, size);
+            } else {
+                copy(parts[0] + first * size, dw + first * size, count * size);
+            }
+        });
 }

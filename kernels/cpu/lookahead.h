@@ -11,6 +11,9 @@ struct Stream {
     uintptr_t address;
     Int step;
 
+    // Asks again and again for a line that is there already, so that a loop needs no other case.
+    static Stream idle(const void* near) { return Stream{uintptr_t(near), 0}; }
+
     // The address may be any, as nothing is read.
     INLINE void fetch() {
         __builtin_prefetch((const void*)address, 0, 2);
@@ -53,10 +56,10 @@ public:
         ranges[count++] = range;
     }
 
-    // For a loop of that many steps. When the list is done, it asks for a line that it has.
+    // For a loop of that many steps.
     INLINE Stream take(Int loop_steps) {
         steps += loop_steps;
-        if (done == count) return Stream{uintptr_t(this), 0};
+        if (done == count) return Stream::idle(this);
         Range& range = ranges[done];
         Stream stream{range.next, pace};
         range.next += pace * loop_steps;

@@ -42,8 +42,8 @@ INLINE Vec cross_entropy(const Scoring& how, Vec* z, Ints labels, Ints& guesses)
 
 // `totals` gets the sum of the losses, and the number of right answers.
 template <class Label>
-void score(Call* call, const Scoring how, Int samples, const float* logits, const Label* targets, float* gradient,
-           double* totals) {
+void score(Call* call, const Scoring how, Int samples, const float* logits, const Label* targets,
+           float* gradient, double* totals) {
     const Int classes = how.classes;
     Team team = call->team();
     Arrays<Vec> columns = call->take_each<Vec>(team.size, classes);
@@ -66,7 +66,8 @@ void score(Call* call, const Scoring how, Int samples, const float* logits, cons
             double loss = 0;
             Int right = 0;
             for (Int lane = 0; lane < count; lane++) {
-                for (Int k = 0; k < classes; k++) gradient[(first + lane) * classes + k] = z[k][lane];
+                for (Int k = 0; k < classes; k++)
+                    gradient[(first + lane) * classes + k] = z[k][lane];
                 loss += losses[lane];
                 right += guesses[lane] == labels[lane];
             }
@@ -83,14 +84,16 @@ void score(Call* call, const Scoring how, Int samples, const float* logits, cons
 
 }  // namespace
 
-EXPORT void label_cross_entropy(Call* call, Int samples, Int classes, const float* logits, const int32_t* labels,
-                                const float* class_weights, float smoothing, float scale, float* gradient,
-                                double* totals) {
-    score(call, Scoring{classes, class_weights, smoothing, scale, -1}, samples, logits, labels, gradient, totals);
+EXPORT void label_cross_entropy(Call* call, Int samples, Int classes, const float* logits,
+                                const int32_t* labels, const float* class_weights, float smoothing,
+                                float scale, float* gradient, double* totals) {
+    score(call, Scoring{classes, class_weights, smoothing, scale, -1}, samples, logits, labels,
+          gradient, totals);
 }
 
-EXPORT void pixel_cross_entropy(Call* call, Int pixels, Int classes, const float* logits, const uint8_t* masks,
-                                const float* class_weights, float smoothing, float scale, float* gradient,
-                                double* totals) {
-    score(call, Scoring{classes, class_weights, smoothing, scale, 255}, pixels, logits, masks, gradient, totals);
+EXPORT void pixel_cross_entropy(Call* call, Int pixels, Int classes, const float* logits,
+                                const uint8_t* masks, const float* class_weights, float smoothing,
+                                float scale, float* gradient, double* totals) {
+    score(call, Scoring{classes, class_weights, smoothing, scale, 255}, pixels, logits, masks,
+          gradient, totals);
 }

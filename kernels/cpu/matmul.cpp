@@ -3,9 +3,12 @@
 
 namespace {
 
-constexpr Int TILE_ROWS = 6;  // with PANEL_VECTORS in each, the sums fill three quarters of the registers
-constexpr Int BLOCK_DEPTH = 256;  // so many rows of a panel stay in a core's caches while all the tiles use them
-constexpr Int BLOCK_ROWS = 768;   // and so many rows of a and of c, while all the panels do
+// With PANEL_VECTORS in each of these rows, a tile's sums fill three quarters of the registers.
+constexpr Int TILE_ROWS = 6;
+// So many rows of a panel stay in a core's caches while all the tiles use them,
+constexpr Int BLOCK_DEPTH = 256;
+// and so many rows of a and of c while all the panels do.
+constexpr Int BLOCK_ROWS = 768;
 
 // Some rows of one panel of b, and the columns of a that they meet.
 struct Block {
@@ -18,6 +21,11 @@ struct Block {
     Stream next;  // the rows of the next block of b
     Lookahead* lookahead;
 };
+
+template <class Lanes>
+INLINE void put(float* to, Vec value, bool add, Lanes lanes) {
+    lanes.store(to, add ? lanes.load(to) + value : value);
+}
 
 // The register tile: ROWS × VECTORS vectors of c, whose sums never leave the registers.
 // Each step loads ROWS values of a and VECTORS vectors of b, and uses every pair of them.
@@ -53,12 +61,16 @@ void tile(const Block& block, const Matrix& a, const Result& c, Int first_row, S
         }
     }
 
+    // Each of the three cases gets its own code, with no questions left in it.
     auto finish = [&](auto last_lanes, bool add) INLINED {
         UNROLL for (Int i = 0; i < ROWS; i++) {
             UNROLL for (Int v = 0; v < VECTORS; v++) {
                 float* to = corner + c_rows[i] + v * LANES;
-                if (v < VECTORS - 1) store(to, add ? load(to) + sums[i][v] : sums[i][v]);
-                else last_lanes.store(to, add ? last_lanes.load(to) + sums[i][v] : sums[i][v]);
+                if (v < VECTORS - 1) {
+                    put(to, sums[i][v], add, Whole{});
+                } else {
+                    put(to, sums[i][v], add, last_lanes);
+                }
             }
         }
     };
@@ -67,13 +79,14 @@ void tile(const Block& block, const Matrix& a, const Result& c, Int first_row, S
     finish(Whole{}, false);
 }
 
-// The rows from `row` to `end`: in the tallest tiles that fit the registers, and then in lower ones.
+// The rows from `row` to `end`: in the tallest tiles that fit, and then in a lower one.
 template <Int VECTORS, Int ROWS = (VECTORS == PANEL_VECTORS ? TILE_ROWS : 8)>
 void tiles(const Block& block, const Matrix& a, const Result& c, Int row, Int end, Int done = 0) {
     for (; row + ROWS <= end; row += ROWS, done++) {
         // Each of the first tiles fetches one cache line from every row of the next block.
         Stream next_b{block.next.address + 64 * done, block.next.step};
-        tile<ROWS, VECTORS>(block, a, c, row, done < PANEL / CACHE_LINE ? next_b : Stream{uintptr_t(&block), 0});
+        if (done >= PANEL / CACHE_LINE) next_b = Stream::idle(&block);
+        tile<ROWS, VECTORS>(block, a, c, row, next_b);
     }
     if constexpr (ROWS > 1) {
         if (row < end) tiles<VECTORS, ROWS - 1>(block, a, c, row, end, done);
@@ -103,7 +116,8 @@ Matrix from(Matrix m, Int i, Int j) {
 }
 
 // Reads up to LANES × LANES values of a matrix, and gives their columns. The rest is 0.
-INLINE void load_columns(const Matrix& m, Int i, Int j, Int rows, Int columns, Vec (&square)[LANES]) {
+INLINE void load_columns(const Matrix& m, Int i, Int j, Int rows, Int columns,
+                         Vec (&square)[LANES]) {
     UNROLL for (Int r = 0; r < LANES; r++) {
         square[r] = r < rows ? Part{columns}.load(m.data + m.rows[i + r] + j) : Vec{};
     }
@@ -159,24 +173,32 @@ void find_block(Block& block, Sizes sizes, const Matrix& b, Int k, Int rows, flo
     }
     bool is_last = k + block.depth == sizes.depth;
     Int ahead = is_last ? PANEL - k * b.rows.step : block.depth * b.rows.step;
-    block.next = Stream{uintptr_t(part.data) + 4 * ahead, b.columns.is_contiguous() ? 4 * b.rows.step : 0};
+    block.next =
+        Stream{uintptr_t(part.data) + 4 * ahead, b.columns.is_contiguous() ? 4 * b.rows.step : 0};
 }
 
+// It fills `places` eight at a time, which BLOCK_DEPTH has room for.
 void list_columns(const Axis columns, Int first, Int count, Int* places) {
-    if (columns.table) return (void)__builtin_memcpy(places, columns.table + first, count * sizeof(Int));
-    for (Int i = 0; i < count; i += 8) every(columns.step).list(first + i, *(Int(*)[8])(places + i));
+    if (columns.table) {
+        __builtin_memcpy(places, columns.table + first, count * sizeof(Int));
+        return;
+    }
+    for (Int i = 0; i < count; i += 8) {
+        UNROLL for (Int j = i; j < i + 8; j++) places[j] = (first + j) * columns.step;
+    }
 }
 
 // The rows from `row` to `end` of the panel of c that starts at that column.
-void multiply_panel(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Result& c, Int row, Int end,
-                    Int column) {
+void multiply_panel(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Result& c,
+                    Int row, Int end, Int column) {
     alignas(64) float room[BLOCK_DEPTH * PANEL];
     Block block;
     block.lookahead = &team.lookahead();
     block.column = column;
     block.width = min(PANEL, sizes.columns - column);
     Int even_depth = sizes.depth;
-    if (even_depth > BLOCK_DEPTH) even_depth = round_up(divide_up(even_depth, divide_up(even_depth, BLOCK_DEPTH)), 16);
+    if (even_depth > BLOCK_DEPTH)
+        even_depth = round_up(divide_up(even_depth, divide_up(even_depth, BLOCK_DEPTH)), 16);
     for (Int k = 0; k < sizes.depth; k += even_depth) {
         block.depth = min(even_depth, sizes.depth - k);
         block.add = c.add || k > 0;
@@ -195,7 +217,8 @@ void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Re
     }
     if (sizes.depth == 0 || sizes.rows == 0) return;
     if (!team.pool && sizes.rows <= BLOCK_ROWS) {  // the usual case, in a share
-        for (Int j = 0; j < sizes.columns; j += PANEL) multiply_panel(team, sizes, a, b, c, 0, sizes.rows, j);
+        for (Int j = 0; j < sizes.columns; j += PANEL)
+            multiply_panel(team, sizes, a, b, c, 0, sizes.rows, j);
         return;
     }
     const Int panels = divide_up(sizes.columns, PANEL);
@@ -218,14 +241,16 @@ void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Re
 
 void pack(Team team, Int depth, Int columns, const Matrix& b, float* to) {
     const Int blocks = divide_up(depth, BLOCK_DEPTH);
-    team.split(divide_up(columns, PANEL) * blocks, depth / blocks * PANEL, [&](Team, Int begin, Int end) {
-        for (Int piece = begin; piece < end; piece++) {
-            Int j = piece / blocks * PANEL;
-            Int k = piece % blocks * BLOCK_DEPTH;
-            float* place = to + packed_place(depth, columns, k, j);
-            copy_panel(from(b, k, j), min(BLOCK_DEPTH, depth - k), min(PANEL, columns - j), place);
-        }
-    });
+    team.split(divide_up(columns, PANEL) * blocks, depth / blocks * PANEL,
+               [&](Team, Int begin, Int end) {
+                   for (Int piece = begin; piece < end; piece++) {
+                       Int j = piece / blocks * PANEL;
+                       Int k = piece % blocks * BLOCK_DEPTH;
+                       float* place = to + packed_place(depth, columns, k, j);
+                       copy_panel(from(b, k, j), min(BLOCK_DEPTH, depth - k),
+                                  min(PANEL, columns - j), place);
+                   }
+               });
 }
 
 void copy_transposed(Int rows, Int columns, const Matrix& from, float* to, Int pitch) {
@@ -253,8 +278,8 @@ void add_up(Team team, Arrays<float> parts, Int copies, Int count) {
 }
 
 // c = a b for arrays of NumPy's. Either factor may be stored as its transpose.
-EXPORT void matmul(Call* call, Int rows, Int depth, Int columns, const float* a, Int a_is_transposed,
-                   const float* b, Int b_is_transposed, float* c) {
+EXPORT void matmul(Call* call, Int rows, Int depth, Int columns, const float* a,
+                   Int a_is_transposed, const float* b, Int b_is_transposed, float* c) {
     Matrix left = a_is_transposed ? by_rows(a, rows).transposed() : by_rows(a, depth);
     Matrix right = b_is_transposed ? by_rows(b, depth).transposed() : by_rows(b, columns);
     Team team = call->team_that_looks_ahead();

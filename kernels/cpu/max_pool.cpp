@@ -1,6 +1,8 @@
 // Max pooling, with any window. Its frames have no padding, which must never win.
 #include "bands.h"
 
+#define UNROLL_THREE _Pragma("GCC unroll 3")
+
 namespace {
 
 // The rows r and columns s of one window that lie inside the image.
@@ -16,8 +18,8 @@ struct Window {
     // Calls body(the cell's place in the frame, its number).
     template <class Body>
     INLINE void each_cell(Body body) const {
-        _Pragma("GCC unroll 3") for (Int r = first_r; r < end_r; r++) {
-            _Pragma("GCC unroll 3") for (Int s = first_s; s < end_s; s++) {
+        UNROLL_THREE for (Int r = first_r; r < end_r; r++) {
+            UNROLL_THREE for (Int s = first_s; s < end_s; s++) {
                 body(start + r * row_step + s * channels, int(r * width + s));
             }
         }
@@ -27,7 +29,8 @@ struct Window {
 // Calls work(window, its pixel in the band) for the rows from `begin` to `end`, which are counted
 // through all of the band's images.
 template <class Work>
-INLINE void each_window(const Plan plan, const Band band, const Frame frame, Int begin, Int end, Work work) {
+INLINE void each_window(const Plan plan, const Band band, const Frame frame, Int begin, Int end,
+                        Work work) {
     const Int row_step = frame.columns * frame.pitch;
     for (Int row = begin; row < end; row++) {
         const Int h = plan.down.start(band.top + row % band.rows);
@@ -41,7 +44,8 @@ INLINE void each_window(const Plan plan, const Band band, const Frame frame, Int
             const Int start = row_start + w * frame.pitch;
             const Int pixel = row * plan.across.output + q;
             auto is_square = [&](Int side) {
-                return first_r == 0 && first_s == 0 && end_r == side && end_s == side && plan.across.kernel == side;
+                return first_r == 0 && first_s == 0 && end_r == side && end_s == side &&
+                       plan.across.kernel == side;
             };
             // Given plain numbers, the compiler writes out the loops over the usual windows.
             if (is_square(2)) {
@@ -49,18 +53,21 @@ INLINE void each_window(const Plan plan, const Band band, const Frame frame, Int
             } else if (is_square(3)) {
                 work(Window{0, 3, 0, 3, 3, start, row_step, frame.pitch}, pixel);
             } else {
-                work(Window{first_r, end_r, first_s, end_s, plan.across.kernel, start, row_step, frame.pitch}, pixel);
+                work(Window{first_r, end_r, first_s, end_s, plan.across.kernel, start, row_step,
+                            frame.pitch},
+                     pixel);
             }
         }
     }
 }
 
-void pool_rows(const Team& team, const Plan& plan, const Band& band, const Frame& frame, Int begin, Int end,
-               float* y, Winner* winners) {
+void pool_rows(const Team& team, const Plan& plan, const Band& band, const Frame& frame, Int begin,
+               Int end, float* y, Winner* winners) {
     const float* x = frame.data;
     const Int channels = plan.channels;
     const Int first_pixel = band.first_pixel;
-    Stream next = team.lookahead().take((end - begin) * plan.across.output * plan.taps() * divide_up(channels, LANES));
+    Stream next = team.lookahead().take((end - begin) * plan.across.output * plan.taps() *
+                                        divide_up(channels, LANES));
     each_window(plan, band, frame, begin, end, [&](Window window, Int pixel) INLINED {
         Int first_winner = (first_pixel + pixel) * round_up(channels, LANES);
         each_vector(0, channels, [&](Int c, auto lanes) INLINED {
@@ -76,7 +83,8 @@ void pool_rows(const Team& team, const Plan& plan, const Band& band, const Frame
 }
 
 // Each window's winner gets its dy.
-void unpool_rows(const Plan& plan, const Back& back, Int begin, Int end, const Winner* winners, bool adds) {
+void unpool_rows(const Plan& plan, const Back& back, Int begin, Int end, const Winner* winners,
+                 bool adds) {
     const float* dy = back.dy;
     float* dx = back.dx.data;
     const Int channels = plan.channels;
@@ -97,7 +105,8 @@ void unpool_rows(const Plan& plan, const Back& back, Int begin, Int end, const W
 }  // namespace
 
 // `winners` may be null.
-EXPORT void max_pool_forward(Call* call, const Plan* plan, const Reader* x, Winner* winners, const Writer* y) {
+EXPORT void max_pool_forward(Call* call, const Plan* plan, const Reader* x, Winner* winners,
+                             const Writer* y) {
     Forward bands(call, *plan, Layout{plan->channels}, *x, *y);
     if (call->lacks_memory()) return;
 
@@ -110,15 +119,17 @@ EXPORT void max_pool_forward(Call* call, const Plan* plan, const Reader* x, Winn
 }
 
 // Windows may overlap, so threads share out whole images.
-EXPORT void max_pool_backward(Call* call, const Plan* plan, const Gradients* arrays, const Winner* winners) {
+EXPORT void max_pool_backward(Call* call, const Plan* plan, const Gradients* arrays,
+                              const Winner* winners) {
     const bool stores_dx = plan->down.tiles() && plan->across.tiles();
     Backward bands(call, *plan, Layout{plan->channels, 1, stores_dx}, *arrays, 0);
     if (call->lacks_memory()) return;
 
     bands.run([&](Team team, const Back& back) {
         const Band& band = back.band;
-        team.split(band.images, band.pixels / band.images * plan->channels, [&](Team, Int begin, Int end) {
-            unpool_rows(*plan, back, begin * band.rows, end * band.rows, winners, !stores_dx);
-        });
+        team.split(
+            band.images, band.pixels / band.images * plan->channels, [&](Team, Int begin, Int end) {
+                unpool_rows(*plan, back, begin * band.rows, end * band.rows, winners, !stores_dx);
+            });
     });
 }

@@ -4,8 +4,9 @@
 
 // From Σ x and Σ x² over m values, to the three rows of `statistics`: the mean, γ / σ and 1 / σ.
 // `gamma` may be null. The running averages move unless they are.
-EXPORT void batch_statistics(Call*, Int channels, Int m, const double* sums, const float* gamma, float eps,
-                             float* statistics, float* running_mean, float* running_var, float momentum) {
+EXPORT void batch_statistics(Call*, Int channels, Int m, const double* sums, const float* gamma,
+                             float eps, float* statistics, float* running_mean, float* running_var,
+                             float momentum) {
     for (Int c = 0; c < channels; c++) {
         double mean = sums[c] / m;
         double variance = sums[channels + c] / m - mean * mean;
@@ -23,7 +24,8 @@ EXPORT void batch_statistics(Call*, Int channels, Int m, const double* sums, con
 // From Σ dy and Σ dy (x − mean), to ∂L/∂β and ∂L/∂γ, either of which may be null. The rows of
 // `terms` get the offset and the tilt in dx = γ / σ · dy + offset + tilt · (x − mean).
 EXPORT void batch_norm_gradients(Call*, Int channels, Int m, const double* sums, const float* scale,
-                                 const float* inverse_sigma, float* dgamma, float* dbeta, float* terms) {
+                                 const float* inverse_sigma, float* dgamma, float* dbeta,
+                                 float* terms) {
     const double share = 1.0 / m;
     for (Int c = 0; c < channels; c++) {
         double sum_dy = sums[c];
@@ -61,8 +63,9 @@ EXPORT void layer_norm(Call* call, Int rows, Int channels, const float* x, const
             for (Int row = first; row < last; row++) {
                 const float* from = x + row * channels;
                 Vec mean = from[0] + row_mean(channels, [&](Int c, auto lanes) INLINED {
-                    return lanes.load(from + c) - from[0];  // small numbers, even if the mean is large
-                });
+                               return lanes.load(from + c) -
+                                      from[0];  // small numbers, even if the mean is large
+                           });
                 statistics[2 * row] = mean[0];
             }
             for (Int row = first; row < last; row++) {
@@ -74,8 +77,10 @@ EXPORT void layer_norm(Call* call, Int rows, Int channels, const float* x, const
             }
             for (Int row = first; row < last; row++) {
                 each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                    Vec normal = (lanes.load(x + row * channels + c) - statistics[2 * row]) * statistics[2 * row + 1];
-                    lanes.store(y + row * channels + c, lanes.load(gamma + c) * normal + lanes.load(beta + c));
+                    Vec normal = (lanes.load(x + row * channels + c) - statistics[2 * row]) *
+                                 statistics[2 * row + 1];
+                    lanes.store(y + row * channels + c,
+                                lanes.load(gamma + c) * normal + lanes.load(beta + c));
                 });
             }
         }
@@ -84,7 +89,8 @@ EXPORT void layer_norm(Call* call, Int rows, Int channels, const float* x, const
 
 // `totals` gets two rows: ∂L/∂β and ∂L/∂γ.
 EXPORT void layer_norm_backward(Call* call, Int rows, Int channels, const float* dy, const float* x,
-                                const float* gamma, const float* statistics, float* dx, double* totals) {
+                                const float* gamma, const float* statistics, float* dx,
+                                double* totals) {
     constexpr Int AT_ONCE = 32;
     Team team = call->team_that_looks_ahead();
     Sums sums(call, team.most_shares(), channels);
@@ -103,7 +109,8 @@ EXPORT void layer_norm_backward(Call* call, Int rows, Int channels, const float*
             };
             for (Int i = 0; i < count; i++) {
                 const float* own = statistics + 2 * (first + i);
-                mean_g[i] = row_mean(channels, [&](Int c, auto lanes) INLINED { return g(i, c, lanes); });
+                mean_g[i] =
+                    row_mean(channels, [&](Int c, auto lanes) INLINED { return g(i, c, lanes); });
                 mean_gx[i] = row_mean(channels, [&](Int c, auto lanes) INLINED {
                     Vec value = (lanes.load(x + (first + i) * channels + c) - own[0]) * own[1];
                     lanes.store(normal + i * channels + c, value);
@@ -112,11 +119,14 @@ EXPORT void layer_norm_backward(Call* call, Int rows, Int channels, const float*
             }
             for (Int i = 0; i < count; i++) {
                 each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                    Vec centred = g(i, c, lanes) - mean_g[i] - lanes.load(normal + i * channels + c) * mean_gx[i];
-                    lanes.store(dx + (first + i) * channels + c, centred * statistics[2 * (first + i) + 1]);
+                    Vec centred = g(i, c, lanes) - mean_g[i] -
+                                  lanes.load(normal + i * channels + c) * mean_gx[i];
+                    lanes.store(dx + (first + i) * channels + c,
+                                centred * statistics[2 * (first + i) + 1]);
                 });
             }
-            sums.add(one, Run{const_cast<float*>(dy) + first * channels, channels, 0, count}, normal, nullptr);
+            sums.add(one, Run{const_cast<float*>(dy) + first * channels, channels, 0, count},
+                     normal, nullptr);
         }
     });
     sums.finish(totals);

@@ -14,7 +14,8 @@ INLINE void with_signal(const Formula f, Body body) {
     };
     if (f.scale && !f.other) return body(normalized);
     if (f.shift && !f.other) {
-        return body([=](Vec x, Int c, Int, auto lanes) INLINED { return x + lanes.load(f.shift + c); });
+        return body([=](Vec x, Int c, Int, auto lanes)
+                        INLINED { return x + lanes.load(f.shift + c); });
     }
     body([=](Vec x, Int c, Int place, auto lanes) INLINED {
         if (f.scale) {
@@ -30,7 +31,8 @@ INLINE void with_signal(const Formula f, Body body) {
 
 // to = value(from, c, place, lanes), vector by vector. The two runs may be the same.
 template <class Value>
-__attribute__((noinline)) void map_run(Lookahead& lookahead, Int channels, Run from, Run to, const Value value) {
+__attribute__((noinline)) void map_run(Lookahead& lookahead, Int channels, Run from, Run to,
+                                       const Value value) {
     Stream next = lookahead.take(from.count * divide_up(channels, LANES));
     for (Int i = 0; i < from.count; i++) {
         const float* x = from.data + i * from.pitch;
@@ -51,23 +53,26 @@ void apply(const Team& team, const Formula& f, Int channels, const Run& from, co
     }
     with_function(f.function, f.slope, [&](auto function) {
         with_signal(f, [&](auto signal) {
-            map_run(team.lookahead(), channels, from, to, [=](Vec x, Int c, Int place, auto lanes) INLINED {
-                return function(signal(x, c, place, lanes));
-            });
+            map_run(team.lookahead(), channels, from, to,
+                    [=](Vec x, Int c, Int place, auto lanes)
+                        INLINED { return function(signal(x, c, place, lanes)); });
         });
     });
 }
 
 // to = from · φ′
-void times_derivative(const Team& team, const Writer& writer, Int channels, const Run& from, const Run& to) {
+void times_derivative(const Team& team, const Writer& writer, Int channels, const Run& from,
+                      const Run& to) {
     const float* kept = writer.kept;
     const bool is_output = writer.kept_is_output;
     with_function(writer.forward.function, writer.forward.slope, [&](auto function) {
         with_signal(writer.forward, [&](auto signal) {
-            map_run(team.lookahead(), channels, from, to, [=](Vec dy, Int c, Int place, auto lanes) INLINED {
-                Vec x = signal(lanes.load(kept + place), c, place, lanes);
-                return dy * function.derivative(function.KEEPS_OUTPUT && !is_output ? function(x) : x);
-            });
+            map_run(team.lookahead(), channels, from, to,
+                    [=](Vec dy, Int c, Int place, auto lanes) INLINED {
+                        Vec x = signal(lanes.load(kept + place), c, place, lanes);
+                        return dy * function.derivative(
+                                        function.KEEPS_OUTPUT && !is_output ? function(x) : x);
+                    });
         });
     });
 }
@@ -147,7 +152,9 @@ INLINE void add_products(Run run, Run z, Vec mean, Int c, Lanes lanes, Stream ne
 }  // namespace
 
 Sums::Sums(Call* call, Int shares, Int channels)
-    : shares(shares), channels(channels), pitch(round_up(channels, LANES)),
+    : shares(shares),
+      channels(channels),
+      pitch(round_up(channels, LANES)),
       parts(call->take_each<double>(shares, 2 * pitch)) {}
 
 Sums Sums::only(Int share) const {
@@ -172,7 +179,8 @@ void Sums::add(const Team& team, Run values, const float* z, const float* mean) 
             Stream next = team.lookahead().take(some.count - some.count % 4);
             if (!z) return add_moments(some, c, lanes, next, first, second);
             Run partner = run_of(z, channels, some.first, some.count);
-            add_products(some, partner, mean ? lanes.load(mean + c) : Vec{}, c, lanes, next, first, second);
+            add_products(some, partner, mean ? lanes.load(mean + c) : Vec{}, c, lanes, next, first,
+                         second);
         });
     }
 }
@@ -225,8 +233,8 @@ void write(const Team& team, const Writer& writer, const Sums& sums, Int channel
     }
 }
 
-void write_pooled(const Team& team, const Writer& writer, const Sums& sums, Int channels, Int pooled_row,
-                  Run rows) {
+void write_pooled(const Team& team, const Writer& writer, const Sums& sums, Int channels,
+                  Int pooled_row, Run rows) {
     apply(team, writer.formula, channels, rows, rows);
     const Int width = rows.count / 2;
     const Run pooled = run_of(writer.values, channels, pooled_row * (width / 2), width / 2);
@@ -254,8 +262,11 @@ static void write_map(const Team& team, const Writer& writer, const Sums& sums, 
     for (Int first = begin; first < end; first += piece) {
         const Int last = min(first + piece, end);
         team.lookahead().start([&] {
-            const float* maps[] = {x, writer.formula.other, writer.kept, writer.forward.other, writer.z, writer.values};
-            for (const float* map : maps) team.lookahead().add(map, last * channels, min(last + piece, end) * channels);
+            const float* maps[] = {x,           writer.formula.other,
+                                   writer.kept, writer.forward.other,
+                                   writer.z,    writer.values};
+            for (const float* map : maps)
+                team.lookahead().add(map, last * channels, min(last + piece, end) * channels);
         });
         write(team, writer, sums, channels, run_of(x, channels, first, last - first));
     }

@@ -73,7 +73,8 @@ struct Writer {
     Winner* winners;
     // 4. The values v are stored.
     float* values;
-    // 5. Two rows with a sum for each channel: Σ v, and Σ v². With `z`, the second is Σ v (z − mean).
+    // 5. Two rows with a sum for each channel: Σ v, and Σ v². With `z`, the second is Σ v (z −
+    // mean).
     double* sums;
     const float *z, *mean;
 };
@@ -84,7 +85,9 @@ struct Run {
     Int pitch;
     Int first, count;
 
-    Run part(Int begin, Int end) const { return {data + begin * pitch, pitch, first + begin, end - begin}; }
+    Run part(Int begin, Int end) const {
+        return {data + begin * pitch, pitch, first + begin, end - begin};
+    }
 };
 
 // Fills the run from a reader without winners.
@@ -111,5 +114,5 @@ private:
 void write(const Team& team, const Writer& writer, const Sums& sums, Int channels, Run from);
 
 // The same for one that pools. It takes two rows of an image, and overwrites them.
-void write_pooled(const Team& team, const Writer& writer, const Sums& sums, Int channels, Int pooled_row,
-                  Run rows);
+void write_pooled(const Team& team, const Writer& writer, const Sums& sums, Int channels,
+                  Int pooled_row, Run rows);

@@ -37,8 +37,8 @@ constexpr Int LEAST_VALUES = 4096;
 struct Team {
     Pool* pool;  // null inside a share
     Int size;
-    Int thread = 0;  // inside a share: whose scratch memory to use
-    Int share = 0;   // and which sums
+    Int thread = 0;                     // inside a share: whose scratch memory to use
+    Int share = 0;                      // and which sums
     Arrays<Lookahead> lookaheads = {};  // one for each thread, if the team looks ahead
 
     Lookahead& lookahead() const { return *lookaheads[thread]; }
@@ -120,7 +120,8 @@ struct Call {
 
     Team team_that_looks_ahead() {
         Arrays<Lookahead> lookaheads = take_each<Lookahead>(threads, 1);
-        for (Int thread = 0; thread < threads && !lacks_memory(); thread++) lookaheads[thread]->reset();
+        for (Int thread = 0; thread < threads && !lacks_memory(); thread++)
+            lookaheads[thread]->reset();
         return Team{pool, threads, 0, 0, lookaheads};
     }
 };

@@ -28,9 +28,11 @@ void each_weight(Call* call, const Update u, Step step) {
             const float lr = u.lr * segment.lr_factor;
             Int first = max(segment.start, begin * CACHE_LINE);
             Int last = min(segment.stop, end * CACHE_LINE);
-            each_vector(first, last, [&, w = u.weights, g = u.gradients](Int i, auto lanes) INLINED {
-                lanes.store(w + i, own(i, lanes, lanes.load(w + i), lanes.load(g + i), lr, segment.weight_decay));
-            });
+            each_vector(first, last,
+                        [&, w = u.weights, g = u.gradients](Int i, auto lanes) INLINED {
+                            lanes.store(w + i, own(i, lanes, lanes.load(w + i), lanes.load(g + i),
+                                                   lr, segment.weight_decay));
+                        });
         }
     });
 }
@@ -57,8 +59,9 @@ EXPORT void sgd(Call* call, const Update* update, float* velocity, float momentu
 
 // The averages take in `take` = 1 − β of each new value, a difference that float32 would round
 // badly. Both start at 0, and multiplying by `boost` undoes the pull towards that.
-EXPORT void adam(Call* call, const Update* update, float* mean, float* square, float beta1, float beta2,
-                 float take1, float take2, float boost1, float boost2, float eps, Int decoupled) {
+EXPORT void adam(Call* call, const Update* update, float* mean, float* square, float beta1,
+                 float beta2, float take1, float take2, float boost1, float boost2, float eps,
+                 Int decoupled) {
     each_weight(call, *update, [=](Int i, auto lanes, Vec w, Vec g, float lr, float decay) INLINED {
         if (decoupled) {
             w -= lr * decay * w;
@@ -72,8 +75,8 @@ EXPORT void adam(Call* call, const Update* update, float* mean, float* square, f
 }
 
 // `take` is 1 − α.
-EXPORT void rmsprop(Call* call, const Update* update, float* square, float* velocity, float alpha, float take,
-                    float eps, float momentum) {
+EXPORT void rmsprop(Call* call, const Update* update, float* square, float* velocity, float alpha,
+                    float take, float eps, float momentum) {
     each_weight(call, *update, [=](Int i, auto lanes, Vec w, Vec g, float lr, float decay) INLINED {
         g += decay * w;
         Vec direction = g / (square_root(moved(square + i, lanes, alpha, take * g * g)) + eps);
@@ -82,12 +85,14 @@ EXPORT void rmsprop(Call* call, const Update* update, float* square, float* velo
 }
 
 // target ← keep · target + take · source. With keep = 0, the target is not read.
-EXPORT void blend(Call* call, Int size, float* target, float keep, const float* source, float take) {
+EXPORT void blend(Call* call, Int size, float* target, float keep, const float* source,
+                  float take) {
     call->team().split(divide_up(size, CACHE_LINE), CACHE_LINE, [=](Team, Int begin, Int end) {
-        each_vector(begin * CACHE_LINE, min(end * CACHE_LINE, size), [=](Int i, auto lanes) INLINED {
-            Vec taken = take * lanes.load(source + i);
-            lanes.store(target + i, keep == 0 ? taken : keep * lanes.load(target + i) + taken);
-        });
+        each_vector(
+            begin * CACHE_LINE, min(end * CACHE_LINE, size), [=](Int i, auto lanes) INLINED {
+                Vec taken = take * lanes.load(source + i);
+                lanes.store(target + i, keep == 0 ? taken : keep * lanes.load(target + i) + taken);
+            });
     });
 }
 

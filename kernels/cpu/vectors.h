@@ -102,9 +102,8 @@ INLINE void each_vector(Int begin, Int end, Body body) {
 
 // It works from the front, so `to` may overlap `from` if it lies before it.
 inline void copy(const float* from, float* to, Int count) {
-    each_vector(0, count, [&](Int i, auto lanes) INLINED {
-        lanes.store(to + i, lanes.load(from + i));
-    });
+    each_vector(0, count,
+                [&](Int i, auto lanes) INLINED { lanes.store(to + i, lanes.load(from + i)); });
 }
 
 inline void clear(float* values, Int count) {

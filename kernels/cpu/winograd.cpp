@@ -26,7 +26,9 @@ constexpr float B = 1.5f;
 constexpr float AA = A * A;
 constexpr float BB = B * B;
 
-constexpr float power(float base, Int exponent) { return exponent ? base * power(base, exponent - 1) : 1; }
+constexpr float power(float base, Int exponent) {
+    return exponent ? base * power(base, exponent - 1) : 1;
+}
 
 // From the TERMS coefficients of a polynomial to its six values. This is A, and G but for `scale`.
 template <Int TERMS>
@@ -137,7 +139,9 @@ struct Planes {
         Int pitch = columns % 128 ? round_up(columns, LANES) : odd_lines(columns);
         return Planes{pitch, odd_lines(rows * pitch)};
     }
-    static Planes packed(Int depth, Int columns) { return Planes{0, odd_lines(packed_size(depth, columns))}; }
+    static Planes packed(Int depth, Int columns) {
+        return Planes{0, odd_lines(packed_size(depth, columns))};
+    }
 
     Int values() const { return PLANES * size; }
     Planes at(const float* memory) const { return Planes{pitch, size, const_cast<float*>(memory)}; }
@@ -146,10 +150,14 @@ struct Planes {
 
     // For `transform`: the 36 vectors at one place.
     auto getter(Int place) const {
-        return [from = data + place, size = size](Int i, Int j) INLINED { return load(from + (i * SIDE + j) * size); };
+        return [from = data + place, size = size](Int i, Int j) INLINED {
+            return load(from + (i * SIDE + j) * size);
+        };
     }
     auto putter(Int place) const {
-        return [to = data + place, size = size](Int i, Int j, Vec value) INLINED { store(to + (i * SIDE + j) * size, value); };
+        return [to = data + place, size = size](Int i, Int j, Vec value) INLINED {
+            store(to + (i * SIDE + j) * size, value);
+        };
     }
 };
 
@@ -159,24 +167,28 @@ public:
     static constexpr Int OUTPUTS = SIDE - KERNEL + 1;  // of a tile, along each axis
 
     explicit Winograd(const Plan& plan)
-        : plan(plan), channels(plan.channels), filters(plan.filters),
+        : plan(plan),
+          channels(plan.channels),
+          filters(plan.filters),
           across(divide_up(plan.across.output, OUTPUTS)) {}
 
     // U = G g Gᵀ, with a row for each channel, packed for the pass forward.
     void transform_filters(Team team, const float* w, float* to) const {
         const Planes u = Planes::packed(channels, filters).at(to);
         const Int steps = divide_up(channels, LANES);
-        team.split(divide_up(filters, PANEL) * steps, PLANES * PANEL * LANES, [&](Team, Int begin, Int end) {
-            for (Int piece = begin; piece < end; piece++) {
-                Int panel = piece / steps * PANEL;
-                for (Int k = panel; k < min(panel + PANEL, filters); k += LANES) {
-                    transform_square_of_filters(w, k, piece % steps * LANES, u);
-                }
-            }
-        });
+        team.split(divide_up(filters, PANEL) * steps, PLANES * PANEL * LANES,
+                   [&](Team, Int begin, Int end) {
+                       for (Int piece = begin; piece < end; piece++) {
+                           Int panel = piece / steps * PANEL;
+                           for (Int k = panel; k < min(panel + PANEL, filters); k += LANES) {
+                               transform_square_of_filters(w, k, piece % steps * LANES, u);
+                           }
+                       }
+                   });
     }
 
-    void forward(Call* call, const Reader& x, const float* w, const float* transformed, const Writer& y) const {
+    void forward(Call* call, const Reader& x, const float* w, const float* transformed,
+                 const Writer& y) const {
         Forward bands(call, plan, layout(), x, y);
         Planes u = Planes::packed(channels, filters);
         u = u.at(transformed ? transformed : call->take<float>(u.values()));
@@ -193,7 +205,8 @@ public:
             const Sizes sizes{tiles(band), channels, filters};
             transform_inputs(team, band, frame, v);
             each_plane(team, sizes, [&](Team one, Int i) {  // M = V U
-                multiply(one, sizes, v.matrix(i), packed(u.plane(i)), Result{m.plane(i), every(m.pitch)});
+                multiply(one, sizes, v.matrix(i), packed(u.plane(i)),
+                         Result{m.plane(i), every(m.pitch)});
             });
             transform_outputs(team, band, m, y);
         });
@@ -223,8 +236,9 @@ public:
             if (back.x.data) transform_inputs(team, back.band, back.x, v);
             each_plane(team, {count, filters, channels}, [&](Team one, Int i) {
                 if (back.x.data) {  // dU = dMᵀ V
-                    multiply(one, {filters, count, round_up(channels, LANES)}, dm.matrix(i).transposed(),
-                             v.matrix(i), Result{du.plane(i), every(du.pitch), !back.is_first});
+                    multiply(one, {filters, count, round_up(channels, LANES)},
+                             dm.matrix(i).transposed(), v.matrix(i),
+                             Result{du.plane(i), every(du.pitch), !back.is_first});
                 }
                 if (back.dx.data) {  // dV = dM U, which takes the place of V
                     multiply(one, {count, filters, round_up(channels, LANES)}, dm.matrix(i),
@@ -259,14 +273,16 @@ private:
 
     float* in_frame(const Band& band, const Frame& frame, Int tile) const {
         Corner at = corner(band, tile);
-        return frame.data + frame.place(at.n, plan.down.start(band.top + at.p), plan.across.start(at.q));
+        return frame.data +
+               frame.place(at.n, plan.down.start(band.top + at.p), plan.across.start(at.q));
     }
 
     template <class Work>
     void each_plane(Team team, Sizes sizes, Work work) const {
-        team.split(PLANES, sizes.rows * sizes.depth * sizes.columns / 32, [&](Team one, Int begin, Int end) {
-            for (Int i = begin; i < end; i++) work(one, i);
-        });
+        team.split(PLANES, sizes.rows * sizes.depth * sizes.columns / 32,
+                   [&](Team one, Int begin, Int end) {
+                       for (Int i = begin; i < end; i++) work(one, i);
+                   });
     }
 
     // V = Bᵀ d B
@@ -277,8 +293,11 @@ private:
             for (Int tile = begin; tile < end; tile++) {
                 const float* d = in_frame(band, x, tile);
                 each_vector(0, channels, [&](Int c, auto lanes) INLINED {
-                    auto get = [&](Int i, Int j) INLINED { return lanes.load(d + i * row + j * pitch + c); };
-                    transform<SIDE, SIDE, interpolate_transposed>(get, v.putter(tile * v.pitch + c));
+                    auto get = [&](Int i, Int j) INLINED {
+                        return lanes.load(d + i * row + j * pitch + c);
+                    };
+                    transform<SIDE, SIDE, interpolate_transposed>(get,
+                                                                  v.putter(tile * v.pitch + c));
                 });
             }
         });
@@ -288,24 +307,25 @@ private:
     void add_input_gradients(Team team, const Band& band, const Planes& dv, const Frame& dx) const {
         const Int per_image = tiles(band) / band.images;
         const Int vectors = dx.pitch / LANES;
-        team.split(band.images * vectors, per_image * PLANES * LANES, [&](Team, Int begin, Int end) {
-            const Int pitch = dx.pitch;
-            const Int row = dx.columns * pitch;
-            for (Int n = begin / vectors; n < divide_up(end, vectors); n++) {
-                Int first = max(begin - n * vectors, 0) * LANES;
-                Int last = min(end - n * vectors, vectors) * LANES;
-                for (Int tile = n * per_image; tile < (n + 1) * per_image; tile++) {
-                    float* d = in_frame(band, dx, tile);
-                    for (Int c = first; c < last; c += LANES) {
-                        auto add = [&](Int i, Int j, Vec value) INLINED {
-                            float* to = d + i * row + j * pitch + c;
-                            store(to, load(to) + value);
-                        };
-                        transform<SIDE, SIDE, interpolate>(dv.getter(tile * dv.pitch + c), add);
+        team.split(
+            band.images * vectors, per_image * PLANES * LANES, [&](Team, Int begin, Int end) {
+                const Int pitch = dx.pitch;
+                const Int row = dx.columns * pitch;
+                for (Int n = begin / vectors; n < divide_up(end, vectors); n++) {
+                    Int first = max(begin - n * vectors, 0) * LANES;
+                    Int last = min(end - n * vectors, vectors) * LANES;
+                    for (Int tile = n * per_image; tile < (n + 1) * per_image; tile++) {
+                        float* d = in_frame(band, dx, tile);
+                        for (Int c = first; c < last; c += LANES) {
+                            auto add = [&](Int i, Int j, Vec value) INLINED {
+                                float* to = d + i * row + j * pitch + c;
+                                store(to, load(to) + value);
+                            };
+                            transform<SIDE, SIDE, interpolate>(dv.getter(tile * dv.pitch + c), add);
+                        }
                     }
                 }
-            }
-        });
+            });
     }
 
     // Calls work(tile, place in the band, rows, columns) with the part of each tile that is inside.
@@ -315,7 +335,8 @@ private:
             const Int width = plan.across.output;
             for (Int tile = begin; tile < end; tile++) {
                 Corner at = corner(band, tile);
-                work(tile, ((at.n * band.rows + at.p) * width + at.q) * filters, band.rows - at.p, width - at.q);
+                work(tile, ((at.n * band.rows + at.p) * width + at.q) * filters, band.rows - at.p,
+                     width - at.q);
             }
         });
     }
@@ -329,19 +350,22 @@ private:
                 auto put = [&](Int i, Int j, Vec value) INLINED {
                     if (i < rows && j < columns) lanes.store(to + i * row + j * pitch + k, value);
                 };
-                transform<SIDE, OUTPUTS, evaluate_transposed<OUTPUTS>>(m.getter(tile * m.pitch + k), put);
+                transform<SIDE, OUTPUTS, evaluate_transposed<OUTPUTS>>(m.getter(tile * m.pitch + k),
+                                                                       put);
             });
         });
     }
 
     // dM = A dy Aᵀ
-    void transform_output_gradients(Team team, const Band& band, const float* dy, const Planes& dm) const {
+    void transform_output_gradients(Team team, const Band& band, const float* dy,
+                                    const Planes& dm) const {
         each_output_tile(team, band, [&](Int tile, Int place, Int rows, Int columns) {
             const Int pitch = filters;
             const Int row = plan.across.output * pitch;
             each_vector(0, pitch, [&, from = dy + place](Int k, auto lanes) INLINED {
                 auto get = [&](Int i, Int j) INLINED {
-                    return i < rows && j < columns ? lanes.load(from + i * row + j * pitch + k) : Vec{};
+                    return i < rows && j < columns ? lanes.load(from + i * row + j * pitch + k)
+                                                   : Vec{};
                 };
                 transform<OUTPUTS, SIDE, evaluate<OUTPUTS>>(get, dm.putter(tile * dm.pitch + k));
             });
@@ -357,7 +381,9 @@ private:
             copy_transposed(min(LANES, filters - k), count, square, turned[tap][0], LANES);
         }
         for (Int row = 0; row < count; row++) {
-            auto get = [&](Int r, Int s) INLINED { return load(turned[r * KERNEL + s][row]); };
+            auto get = [&](Int r, Int s) INLINED {
+                return load(turned[r * KERNEL + s][row]);
+            };
             Int place = packed_place(channels, filters, c + row, k);
             transform<KERNEL, SIDE, filter_transform<KERNEL>>(get, u.putter(place));
         }
@@ -369,15 +395,19 @@ private:
             const Int pitch = channels;
             for (Int k = begin; k < end; k++) {
                 each_vector(0, pitch, [&](Int c, auto lanes) INLINED {
-                    auto get = [&](Int r, Int s) INLINED { return lanes.load(w + (k * TAPS + r * KERNEL + s) * pitch + c); };
-                    transform<KERNEL, SIDE, filter_transform<KERNEL>>(get, u.putter(packed_place(filters, pitch, k, c)));
+                    auto get = [&](Int r, Int s) INLINED {
+                        return lanes.load(w + (k * TAPS + r * KERNEL + s) * pitch + c);
+                    };
+                    transform<KERNEL, SIDE, filter_transform<KERNEL>>(
+                        get, u.putter(packed_place(filters, pitch, k, c)));
                 });
             }
         });
     }
 
     // ∂L/∂g = Gᵀ dU G, where dU is the sum of the shares'.
-    void transform_filter_gradients(Team team, Planes du, Arrays<float> parts, Int shares, float* dw) const {
+    void transform_filter_gradients(Team team, Planes du, Arrays<float> parts, Int shares,
+                                    float* dw) const {
         add_up(team, parts, shares, du.values());
         du = du.at(parts[0]);
         team.split(filters, PLANES * channels, [&](Team, Int begin, Int end) {
@@ -387,7 +417,8 @@ private:
                     auto put = [&](Int r, Int s, Vec value) INLINED {
                         lanes.store(dw + (k * TAPS + r * KERNEL + s) * pitch + c, value);
                     };
-                    transform<SIDE, KERNEL, filter_transform_transposed<KERNEL>>(du.getter(k * du.pitch + c), put);
+                    transform<SIDE, KERNEL, filter_transform_transposed<KERNEL>>(
+                        du.getter(k * du.pitch + c), put);
                 });
             }
         });

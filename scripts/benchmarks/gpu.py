@@ -43,7 +43,8 @@ def report(part: str, rounds: int) -> Iterator[str]:
     if part not in ALONE:
         # Before CuPy, so that PyTorch loads the CUDA libraries that it was built with.
         from scripts.benchmarks import gpu_accuracy, gpu_convolutions, gpu_steps
-    gpu, note = backends.select("cuda", "mixed")
+    gpu, _ = backends.select("cuda", "mixed")
+    note = gpu.note()
     require_hardware(gpu)
     yield note
     match part:

@@ -270,11 +270,11 @@ def test_only_rank_0_downloads(monkeypatch):
         download.fetch("set.gz", "0" * 64, ["http://127.0.0.1"])
 
 
-def test_the_ranks_share_out_a_sweeps_runs(mpiexec, tmp_path):
+def test_the_ranks_share_out_a_sweeps_runs(mpiexec, monkeypatch, tmp_path):
     words = ["-m", "cnnlab", "sweep", "--config", write_tiny(tmp_path), "--vary", "seed=0,1"]
     words = [mpiexec, "-n", "2", sys.executable, *words, "--output", "out"]
-    one_thread = os.environ | {"CNNLAB_THREADS": "1"}
-    done = subprocess.run(words, env=one_thread, capture_output=True, text=True, timeout=240)
+    monkeypatch.setenv("CNNLAB_THREADS", "1")  # for the run here too, as the bits depend on it
+    done = subprocess.run(words, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0 and done.stdout.count("(2 runs)") == 1
     assert "run 1 of 2 on rank 0" in done.stderr and "run 2 of 2 on rank 1" in done.stderr
     assert_alike("out/seed=1", cnnlab.fit("tiny.yaml", {"seed": 1}, quiet=True).folder, 0)

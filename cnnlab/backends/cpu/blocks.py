@@ -10,8 +10,7 @@ backward   read dz₂, from g₂ and z₂  →  convolve back  →  write g₁ =
 g is the gradient at the norm's output. Where no such kernel follows, a pass of its own stands in.
 """
 
-import math
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,13 +24,12 @@ from cnnlab.backends.block import (
     Norm,
     Shortcut,
 )
-from cnnlab.backends.cpu import layers, pointwise
+from cnnlab.backends.cpu import pointwise
 from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.cpu.norm import Normalizer
-from cnnlab.backends.cpu.pointwise import UNCHANGED, WINNER, Derivative, Formula, Reader, Writer
-from cnnlab.backends.cpu.windows import Convolution, Pooling, Window
+from cnnlab.backends.cpu.pointwise import UNCHANGED, Derivative, Formula, Reader, Writer
+from cnnlab.backends.cpu.windows import Convolution, NoWindow, Pooling, Window
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.types import Shape
 
 
 class Pending(NamedTuple):
@@ -52,15 +50,14 @@ class Pending(NamedTuple):
 class Delta(NamedTuple):
     """What that block gives back for dy."""
 
-    g: Any
+    g: np.ndarray
     sums: np.ndarray | None
 
 
 class Saved(NamedTuple):
     x: np.ndarray | Pending
     y: Pending
-    winners: np.ndarray | None  # of a pool in the convolution's writer
-    by_window: np.ndarray | None  # what its kernel saved
+    winners: np.ndarray | None  # of its pool
     normalizer: Normalizer | None = None
     from_batch: bool = False
 
@@ -93,120 +90,112 @@ def _needs_only_y(block: Block) -> bool:
 
 
 class CpuBlock(Fused):
+    """A window, which gives z, and then one formula of z for the norm, the shortcut and φ."""
+
     def __init__(self, cpu: Cpu, block: Block) -> None:
-        self._cpu = cpu
         affine = block.find(Affine)
-        # A pool's is made at its first call, as only the input tells its channels.
-        self._kernel: Window | None = Convolution(cpu, affine) if affine else None
+        pool = block.find(MaxPool)
+        activation = block.find(Activation)
+        self._cpu = cpu
+        self._window: Window = NoWindow(cpu)
+        if affine:
+            self._window = Convolution(cpu, affine, pools=pool is not None)
+        elif pool:
+            self._window = Pooling(cpu, pool.geometry)
         self._bias = affine.b if affine else None
         self._dbias = affine.db if affine else None
-        self._pool = block.find(MaxPool)
-        self._pools_as_it_writes = bool(affine and self._pool)
         self._norm = block.find(Norm)
         self._has_shortcut = block.find(Shortcut) is not None
-        activation = block.find(Activation)
-        self._function = activation.function if activation else None
-        self._slope = activation.slope if activation else 0.0
+        self._activation = Formula()
+        if activation:
+            self._activation = Formula(function=activation.function, slope=activation.slope)
         self._needs_only_y = _needs_only_y(block)
-        self._pool_comes_last = not self._pool or block.stages[-1] is self._pool
-        self._leaves_pending = False
+        self._pools_first = pool is not None and block.stages[-1] is not pool
+        self.takes_pending = not isinstance(self._window, NoWindow)
+        self._gives_pending = False
         self._stores_y = True
-        self.has_window = bool(affine or self._pool)
 
     def feeds(self, following: Fused, end: Fused | None = None) -> None:
-        takers = [following, end] if end else [following]
-        are_ours = all(isinstance(one, CpuBlock) for one in takers)
-        self._leaves_pending = are_ours and cast(CpuBlock, following).has_window
-        self._stores_y = end is not None  # a shortcut is read as it stands
+        if isinstance(following, CpuBlock) and isinstance(end, CpuBlock | None):
+            self._gives_pending = following.takes_pending
+            # A shortcut is read as it stands.
+            self._stores_y = end is not None or not following.takes_pending
 
     def forward(
-        self, x: Any, training: bool, learning: bool, shortcut: Any = None
+        self,
+        x: np.ndarray | Pending,
+        training: bool,
+        learning: bool,
+        shortcut: np.ndarray | Pending | None = None,
     ) -> tuple[np.ndarray | Pending, Saved | None]:
-        if isinstance(shortcut, Pending):
-            shortcut = shortcut.y.values
-        if not training and self._pool_comes_last:
+        other = shortcut.y.values if isinstance(shortcut, Pending) else shortcut
+        if not training and not self._pools_first:
             formula = self._inference_formula()
-            if shortcut is not None:
-                formula = formula._replace(other=shortcut)
-            return self._write(x, formula, training)[0].values, None
+            formula = formula if other is None else formula._replace(other=other)
+            return self._window.forward(_reader(x), formula, training).values, None
         if self._needs_only_y:
-            saved = self._forward_at_once(x, shortcut, training)
+            saved = self._forward_up_to_y(x, other, training)
         else:
-            saved = self._forward_up_to_z(x, shortcut, training, learning)
-        if not self._leaves_pending:
-            return self._stored(saved.y.y), saved
-        if not self._stores_y:
-            return saved.y, saved
-        y = self._stored(saved.y.y)
-        derivative = _relu_from(y) if self._function == "relu" else saved.y.derivative
-        return saved.y._replace(y=Reader(y), derivative=derivative), saved
+            saved = self._forward_up_to_z(x, other, training, learning)
+        return self._hand_on(saved.y), saved
 
     def backward(
-        self, dy: Any, saved: Saved, need_dx: bool, plus: np.ndarray | None = None
+        self, dy: np.ndarray | Delta, saved: Saved, need_dx: bool, plus: np.ndarray | None = None
     ) -> Gradients:
         g, sums = dy if isinstance(dy, Delta) else self._delta(dy, saved.y)
-        dshortcut = g if self._has_shortcut else None
         dz = Reader(g)
         if self._norm and saved.normalizer:
             z = saved.y.y.values
             gradients = self._norm.dgamma, self._norm.dbeta
             dz = saved.normalizer.backward(self._cpu, g, z, sums, saved.from_batch, *gradients)
-        if not self.has_window:
-            dx = self._stored(dz) if need_dx else None
-            return Gradients(dx if plus is None else layers.add(self._cpu, dx, plus), dshortcut)
-        if self._pools_as_it_writes:
-            dz = Reader(self._stored(dz), winners=saved.winners)
         dx = self._back_through_window(dz, saved, need_dx, plus)
         if self._dbias is not None and saved.from_batch:
             self._dbias[...] = 0  # the norm takes the bias out again, so the sum was only rounding
-        return Gradients(dx, dshortcut)
+        return Gradients(dx, g if self._has_shortcut else None)
 
     # ---- Forward ----
 
     def _inference_formula(self) -> Formula:
-        """With running averages, all that follows the convolution is one formula."""
+        """With running averages, the window's own writer can do all that follows it."""
         prepared = self._cpu.prepared
-        formula = prepared.get(self)
-        if formula is None:
-            formula = Formula(shift=self._bias, function=self._function, slope=self._slope)
-            if self._norm:
-                norm = self._norm
-                mean = norm.running_mean if self._bias is None else norm.running_mean - self._bias
-                scale = Normalizer.of(mean, norm.running_var, norm.gamma, norm.eps).scale
-                formula = formula._replace(mean=mean, scale=scale, shift=norm.beta)
-            prepared[self] = formula
+        if self in prepared:
+            return prepared[self]
+        formula = self._activation._replace(shift=self._bias)
+        if self._norm:
+            norm = self._norm
+            mean = norm.running_mean if self._bias is None else norm.running_mean - self._bias
+            scale = Normalizer.of(mean, norm.running_var, norm.gamma, norm.eps).scale
+            formula = formula._replace(mean=mean, scale=scale, shift=norm.beta)
+        prepared[self] = formula
         return formula
 
-    def _forward_at_once(self, x: Any, shortcut: np.ndarray | None, training: bool) -> Saved:
-        formula = Formula(shift=self._bias, other=shortcut, function=self._function)
-        written, by_window = self._write(x, formula, training)
-        y: Any = written.values
-        derivative = _relu_from(y) if self._function else None
-        return Saved(x, Pending(Reader(y), derivative), written.winners, by_window)
+    def _forward_up_to_y(
+        self, x: np.ndarray | Pending, shortcut: np.ndarray | None, training: bool
+    ) -> Saved:
+        formula = self._activation._replace(shift=self._bias, other=shortcut)
+        y, _, winners = self._window.forward(_reader(x), formula, training)
+        return Saved(x, Pending(Reader(y), _relu_from(y) if formula.function else None), winners)
 
     def _forward_up_to_z(
-        self, x: Any, shortcut: np.ndarray | None, training: bool, learning: bool
+        self, x: np.ndarray | Pending, shortcut: np.ndarray | None, training: bool, learning: bool
     ) -> Saved:
         norm = self._norm
-        m = math.prod(self._output_shape(x)[:-1])
+        reader = _reader(x)
+        m = self._window.pixels(reader)
         from_batch = norm is not None and norm.from_batch(training, m)
-        if self.has_window:
-            written, by_window = self._write(x, Formula(shift=self._bias), training, from_batch)
-        else:
-            sums = pointwise.sums(self._cpu, x) if from_batch else None
-            written, by_window = Writer(values=x, sums=sums), None
-        z: Any = written.values
-        formula = Formula(other=shortcut, function=self._function, slope=self._slope)
+        biased = UNCHANGED if self._bias is None else Formula(shift=self._bias)
+        z, sums, winners = self._window.forward(reader, biased, training, summed=from_batch)
+
+        formula = self._activation._replace(other=shortcut)
         normalizer = None
         if norm:
-            normalizer = self._normalizer(norm, written.sums, m, learning)
-            formula = formula._replace(
-                mean=normalizer.mean, scale=normalizer.scale, shift=norm.beta
-            )
-        derivative = Derivative(z, formula) if self._function else None
-        mean = formula.mean if norm and norm.dbeta is not None else None
-        y = Pending(Reader(z, formula), derivative, z, mean)
-        return Saved(x, y, written.winners, by_window, normalizer, from_batch)
+            normalizer = self._normalizer(norm, sums, m, learning)
+            mean, scale, _ = normalizer
+            formula = formula._replace(mean=mean, scale=scale, shift=norm.beta)
+        derivative = Derivative(z, formula) if formula.function else None
+        is_learning = norm is not None and norm.dbeta is not None
+        y = Pending(Reader(z, formula), derivative, z, formula.mean if is_learning else None)
+        return Saved(x, y, winners, normalizer, from_batch)
 
     def _normalizer(
         self, norm: Norm, sums: np.ndarray | None, m: int, learning: bool
@@ -215,36 +204,15 @@ class CpuBlock(Fused):
             return Normalizer.of(norm.running_mean, norm.running_var, norm.gamma, norm.eps)
         return Normalizer.of_batch(self._cpu, norm, sums, m, learning)
 
-    def _write(
-        self, x: Any, formula: Formula, training: bool, summed: bool = False
-    ) -> tuple[Writer, np.ndarray | None]:
-        """Runs the block's kernel. It returns the filled writer, and what the kernel saved."""
-        cpu = self._cpu
-        shape = self._output_shape(x)
-        pools = self._pools_as_it_writes
-        winners = None
-        if pools and training:
-            winners = cpu.empty(pointwise.winners_shape(shape, cpu.lanes), WINNER)
-        sums = np.empty((2, shape[-1])) if summed else None
-        writer = Writer(formula, None, pools, winners, cpu.empty(shape), sums)
-        if not self.has_window:
-            pointwise.write(cpu, x, writer)
-            return writer, None
-        reader = _reader(x)
-        return writer, self._window(reader).forward(reader, writer, training)
-
-    def _window(self, x: Reader) -> Window:
-        if self._kernel is None:
-            assert self._pool
-            self._kernel = Pooling(self._cpu, self._pool.geometry, x.values.shape[-1])
-        return self._kernel
-
-    def _output_shape(self, x: Any) -> Shape:
-        if not self.has_window:
-            return x.shape
-        reader = _reader(x)
-        shape = (len(reader.values), *self._window(reader).output_shape)
-        return pointwise.pooled(shape) if self._pools_as_it_writes else shape
+    def _hand_on(self, pending: Pending) -> np.ndarray | Pending:
+        """The block's output, finished only as far as what follows needs it."""
+        if not self._stores_y:
+            return pending
+        y = pointwise.stored(self._cpu, pending.y)
+        if not self._gives_pending:
+            return y
+        derivative = _relu_from(y) if self._activation.function == "relu" else pending.derivative
+        return pending._replace(y=Reader(y), derivative=derivative)
 
     # ---- Backward ----
 
@@ -260,19 +228,13 @@ class CpuBlock(Fused):
         self, dz: Reader, saved: Saved, need_dx: bool, plus: np.ndarray | None
     ) -> np.ndarray | Delta | None:
         x = saved.x if isinstance(saved.x, Pending) else Pending(Reader(saved.x))
-        window = self._window(x.y)
         if not need_dx:
-            window.backward(dz, x.y, None, saved.by_window)
+            self._window.backward(dz, x.y, None, saved.winners)
             return None
-        formula = UNCHANGED if plus is None else Formula(other=plus)
-        dx = x.gradient_writer(formula, self._cpu.empty(x.y.values.shape))
-        window.backward(dz, x.y, dx, saved.by_window)
-        return Delta(dx.values, dx.sums) if x is saved.x else dx.values
-
-    def _stored(self, reader: Reader) -> np.ndarray:
-        if reader.formula is UNCHANGED:
-            return reader.values
-        return pointwise.apply(self._cpu, reader.values, reader.formula)
+        dx = self._cpu.empty(x.y.values.shape)
+        writer = x.gradient_writer(UNCHANGED if plus is None else Formula(other=plus), dx)
+        self._window.backward(dz, x.y, writer, saved.winners)
+        return Delta(dx, writer.sums) if isinstance(saved.x, Pending) else dx
 
 
 def _relu_from(y: np.ndarray) -> Derivative:

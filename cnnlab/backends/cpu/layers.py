@@ -11,7 +11,7 @@ import numpy as np
 from cnnlab.backends.block import Affine
 from cnnlab.backends.cpu import pointwise, structures
 from cnnlab.backends.cpu.cpu import Cpu
-from cnnlab.backends.cpu.pointwise import Derivative, Formula, Reader, Writer
+from cnnlab.backends.cpu.pointwise import UNCHANGED, Derivative, Formula, Reader, Writer
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.cpu.windows import Convolution, Pooling
 from cnnlab.backends.geometry import Geometry
@@ -27,10 +27,8 @@ def conv(
     cpu: Cpu, x: np.ndarray, w: np.ndarray, b: np.ndarray | None, geometry: Geometry | None = None
 ) -> np.ndarray:
     convolution = Convolution(cpu, Affine(w, b, None, None, geometry))
-    y = cpu.empty((len(x), *convolution.output_shape))
     # As in training, it keeps nothing of the weights.
-    convolution.forward(Reader(x), Writer(Formula(shift=b), values=y), training=True)
-    return y
+    return convolution.forward(Reader(x), Formula(shift=b), training=True).values
 
 
 def conv_backward(
@@ -92,9 +90,8 @@ def matmul(cpu: Cpu, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def max_pool(cpu: Cpu, x: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray | None]:
     if not Pooling.takes(geometry):
         return plain.max_pool(x, geometry)
-    pooling = Pooling(cpu, geometry, x.shape[-1])
-    y = cpu.empty((len(x), *pooling.output_shape))
-    return y, pooling.forward(Reader(x), Writer(values=y), training=True)
+    y, _, winners = Pooling(cpu, geometry).forward(Reader(x), UNCHANGED, training=True)
+    return y, winners
 
 
 def max_pool_backward(
@@ -102,14 +99,13 @@ def max_pool_backward(
 ) -> np.ndarray:
     if not Pooling.takes(geometry):
         return plain.max_pool_backward(dy, winners, geometry)
-    pooling = Pooling(cpu, geometry, dy.shape[-1])
-    dx = cpu.empty((len(dy), *pooling.input_shape))
-    pooling.backward(Reader(dy), None, Writer(values=dx), winners)
+    dx = cpu.empty((len(dy), *geometry.input, dy.shape[-1]))
+    Pooling(cpu, geometry).backward(Reader(dy), None, Writer(values=dx), winners)
     return dx
 
 
 class Stencil(NamedTuple):
-    """Along one axis, new cell i is Σⱼ weights[i, j] · old cell (first[i] + j), for j < counts[i]."""
+    """Along one axis: new[i] = Σⱼ weights[i, j] · old[first[i] + j], for j < counts[i]."""
 
     input: int
     first: np.ndarray
@@ -137,7 +133,7 @@ class Stencil(NamedTuple):
 
 
 def _stencil(small: int, large: int, terms: list[tuple[int, int, float]], shrinks: bool) -> Stencil:
-    """Each term joins a cell of the small map to one of the large. A gradient runs them backward."""
+    """Each term joins a cell of the small map to one of the large. A gradient reverses them."""
     if shrinks:
         return Stencil.of(large, small, terms)
     return Stencil.of(small, large, [(old, new, share) for new, old, share in terms])

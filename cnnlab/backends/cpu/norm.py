@@ -58,7 +58,7 @@ class Normalizer(NamedTuple):
         row = norm.beta.shape
         statistics = np.empty((3, *row), np.float32)
         inputs = address(sums, (2, *row), DOUBLE), address(norm.gamma, row), norm.eps
-        running = [None, None]
+        running: list[int | None] = [None, None]
         if learning:
             cpu.weights_change()
             running = [
@@ -123,7 +123,7 @@ def normalize_backward(
     normalizer = Normalizer.of(mean, variance, gamma, eps)
     sums = pointwise.sums(cpu, dy, x, mean)
     dx = normalizer.backward(cpu, dy, x, sums, from_batch, dgamma, dbeta)
-    return pointwise.apply(cpu, dx.values, dx.formula)
+    return pointwise.stored(cpu, dx)
 
 
 # ---- Within a sample ----

@@ -9,14 +9,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cnnlab.backends.cpu import structures
+from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.geometry import Geometry
 
 BAND_VALUES = 1 << 16  # of a band and its frame, which should fit in a core's second cache
-OWN_WEIGHTS = 1 << 20  # up to this many, each thread can keep all the weights in its cache
+OWN_WEIGHTS = 1 << 20  # beyond this many, no thread can keep all the weights near at hand
 SHARED_BAND_VALUES = 1 << 20  # of a band that all threads work on, which is for the third cache
 LEAST_ROWS = 192  # of a product. With fewer, each weight is fetched for too little work.
 SHARED_ROWS = 384  # the same where the weights come from further away
-LEAST_TILES = 48
+LEAST_TILES = 48  # the same for Winograd's products, which have a row for each tile
 
 # Rough costs, in multiply-adds of one vector.
 TRANSFORM_COST = 300  # of one tile in Winograd's algorithm
@@ -50,6 +51,37 @@ class Choice(NamedTuple):
     kernel: str
     plan: structures.Plan
     values: int  # that the kernel passes over
+
+
+class Planner:
+    """Chooses for one layer. It remembers its last choice, which the next batch usually shares."""
+
+    def __init__(
+        self,
+        cpu: Cpu,
+        choose: Callable[[Problem], Choice],
+        geometry: Geometry,
+        channels: int,
+        filters: int,
+        pools: bool = False,
+    ) -> None:
+        g = geometry
+        sizes = *g.input, *g.output, *g.kernel, *g.stride, *g.dilation, g.groups, channels, filters
+        if min(sizes) < 1 or min(g.padding) < 0 or filters % g.groups:
+            raise ValueError(f"no kernel takes {channels} channels to {filters} by {geometry}")
+        self._choose = choose
+        self._problem = Problem(g, 0, channels, filters, False, pools, cpu.lanes, cpu.threads)
+        self._last: tuple[int, bool, Choice] | None = None
+
+    def choice(self, images: int, training: bool) -> Choice:
+        last = self._last  # another thread may replace it
+        if last and last[:2] == (images, training):
+            return last[2]
+        if images < 1:
+            raise ValueError("a kernel needs at least one image")
+        choice = self._choose(self._problem._replace(images=images, training=training))
+        self._last = images, training, choice
+        return choice
 
 
 @functools.lru_cache(maxsize=4096)

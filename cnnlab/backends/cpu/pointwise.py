@@ -58,24 +58,24 @@ NO_FORMULA = structures.Formula()
 
 
 class Reader(NamedTuple):
-    """A map that need not exist in memory: the formula of `values`.
-
-    With `winners` it is instead the gradient before a 2×2 max pool, and `values` is that after it.
-    """
+    """A map that need not exist in memory: the formula of `values`."""
 
     values: np.ndarray
     formula: Formula = UNCHANGED
-    winners: np.ndarray | None = None
 
-    def for_kernel(self, shape: Shape, lanes: int) -> structures.Reader:
-        if self.winners is None:
-            formula = self.formula.for_kernel(shape, shape[-1:])
-            return structures.Reader(address(self.values, shape), formula)
-        if self.formula is not UNCHANGED:
-            raise ValueError("a reader takes either winners or a formula")
-        shape = pooled(shape)
-        winners = address(self.winners, winners_shape(shape, lanes), WINNER)
-        return structures.Reader(address(self.values, shape), NO_FORMULA, winners)
+    def for_kernel(self, shape: Shape) -> structures.Reader:
+        formula = self.formula.for_kernel(shape, shape[-1:])
+        return structures.Reader(address(self.values, shape), formula)
+
+
+def unpooling(
+    dy: np.ndarray, winners: np.ndarray | None, shape: Shape, lanes: int
+) -> structures.Reader:
+    """Reads the gradient of that shape before a 2×2 max pool, from the gradient after it."""
+    if winners is None:
+        raise ValueError("the pass back needs winners")
+    won = address(winners, winners_shape(pooled(shape), lanes), WINNER)
+    return structures.Reader(address(dy, pooled(shape)), NO_FORMULA, won)
 
 
 class Derivative(NamedTuple):
@@ -145,6 +145,13 @@ def apply(cpu: Cpu, x: np.ndarray, formula: Formula, by_image: bool = False) -> 
     y = cpu.empty(x.shape)
     write(cpu, x, Writer(formula, values=y), by_image)
     return y
+
+
+def stored(cpu: Cpu, reader: Reader) -> np.ndarray:
+    """The map that a reader stands for."""
+    if reader.formula is UNCHANGED:
+        return reader.values
+    return apply(cpu, reader.values, reader.formula)
 
 
 def sums(

@@ -27,7 +27,7 @@ def address(
             f"of shape {array.shape} with strides {array.strides}"
         )
     if flags.writeable and array.size:  # the same as below, in a third of the time
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     if output and array.size:
         raise ValueError("a kernel cannot write to a read-only array")
     return array.ctypes.data

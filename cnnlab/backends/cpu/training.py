@@ -300,4 +300,4 @@ def _update(
 def _segment_table(segments: tuple[Segment, ...], size: int) -> Any:
     if not all(0 <= segment.start <= segment.stop <= size for segment in segments):
         raise IndexError(f"a segment lies outside the {size} weights")
-    return (structures.Segment * len(segments))(*segments)
+    return (structures.Segment * len(segments))(*(structures.Segment(*one) for one in segments))

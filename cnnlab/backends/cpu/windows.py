@@ -2,21 +2,32 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from cnnlab.backends.block import Affine
-from cnnlab.backends.cpu import plans, structures
+from cnnlab.backends.cpu import plans, pointwise, structures
 from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.cpu.memory import aligned_zeros
-from cnnlab.backends.cpu.pointwise import DOUBLE, WINNER, Reader, Writer, winners_shape
+from cnnlab.backends.cpu.pointwise import (
+    DOUBLE,
+    UNCHANGED,
+    WINNER,
+    Formula,
+    Reader,
+    Writer,
+    pooled,
+    winners_shape,
+)
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Shape
 
 ONE_CELL = Geometry((1, 1), (1, 1), (1, 1), (0, 0), (1, 1))
 """A dense layer is the convolution of a map with one pixel."""
+
+Given = TypeVar("Given")
 
 MOST_CELLS = 1 << 16  # of a pool's window, whose winners are numbered in 16 bits
 
@@ -26,107 +37,119 @@ FEW_IMAGES = 64
 MOST_KEPT = 1 << 24  # values, for one layer
 
 
+class Written(NamedTuple):
+    values: np.ndarray
+    sums: np.ndarray | None  # Σ v and Σ v², if they were asked for
+    winners: np.ndarray | None = None  # of a max pool, in training
+
+
 class Window(ABC):
     """One layer's kernel, for any number of images."""
 
-    def __init__(self, cpu: Cpu, geometry: Geometry, channels: int, filters: int) -> None:
-        if min(*geometry.input, *geometry.output, *geometry.stride, *geometry.reach) < 1:
-            raise ValueError(f"no kernel takes {geometry}")
+    def __init__(self, cpu: Cpu) -> None:
         self.cpu = cpu
-        self.geometry = geometry
-        self.channels = channels
-        self.filters = filters
-        self.input_shape: Shape = (*geometry.input, channels)
-        self.output_shape: Shape = (*geometry.output, filters)
-        self._last: tuple[Any, Any] = None, None  # a case and its choice, which the next may share
 
     @abstractmethod
-    def forward(self, x: Reader, y: Writer, training: bool) -> np.ndarray | None:
-        """It returns what `backward` needs, if anything."""
+    def pixels(self, x: Reader) -> int:
+        """How many values each channel of its output will have."""
 
     @abstractmethod
-    def backward(self, dy: Reader, x: Reader, dx: Writer | None, saved: np.ndarray | None) -> None:
-        """Writes the gradients of its parameters, and dx if that is given."""
+    def forward(self, x: Reader, formula: Formula, training: bool, summed: bool = False) -> Written:
+        """Its output, passed through the formula."""
 
     @abstractmethod
-    def choose(self, problem: plans.Problem) -> plans.Choice: ...
+    def backward(
+        self, dy: Reader, x: Reader | None, dx: Writer | None, winners: np.ndarray | None = None
+    ) -> None:
+        """Writes the gradients of its parameters, which need x, and dx if that is given."""
 
-    def choice(self, images: int, training: bool, pools: bool = False) -> plans.Choice:
-        case = images, training, pools
-        last_case, choice = self._last
-        if case != last_case:
-            if images < 1:
-                raise ValueError("a kernel needs at least one image")
-            sizes = images, self.channels, self.filters
-            machine = self.cpu.lanes, self.cpu.threads
-            choice = self.choose(plans.Problem(self.geometry, *sizes, training, pools, *machine))
-            self._last = case, choice
-        return choice
 
-    def for_forward(self, x: Reader, y: Writer) -> tuple[structures.Reader, structures.Writer]:
-        if x.winners is not None or y.values is None:
-            raise ValueError("the pass forward reads no winners, and must store its output")
-        images = len(x.values)
-        reader = x.for_kernel((images, *self.input_shape), self.cpu.lanes)
-        return reader, y.for_kernel((images, *self.output_shape), self.cpu.lanes)
+class NoWindow(Window):
+    """Stands first in a block that begins with a norm. It takes only an x that is stored."""
 
-    def for_backward(self, dy: Reader, x: Reader | None, dx: Writer | None) -> structures.Gradients:
-        if (x and x.winners is not None) or (dx and dx.pools):
-            raise ValueError("in the pass back, only dy can come from a pool")
-        images = len(dy.values)
-        gradients = structures.Gradients()
-        gradients.dy = dy.for_kernel((images, *self.output_shape), self.cpu.lanes)
-        if x:
-            gradients.x = x.for_kernel((images, *self.input_shape), self.cpu.lanes)
-        if dx:
-            gradients.dx = dx.for_kernel((images, *self.input_shape), self.cpu.lanes)
-        return gradients
+    def pixels(self, x: Reader) -> int:
+        return math.prod(x.values.shape[:-1])
+
+    def forward(self, x: Reader, formula: Formula, training: bool, summed: bool = False) -> Written:
+        y = pointwise.stored(self.cpu, Reader(x.values, formula))
+        return Written(y, pointwise.sums(self.cpu, y) if summed else None)
+
+    def backward(
+        self, dy: Reader, x: Reader | None, dx: Writer | None, winners: np.ndarray | None = None
+    ) -> None:
+        if dx is not None and dx.formula is UNCHANGED:
+            pointwise.write(self.cpu, dy.values, dx._replace(formula=dy.formula))
+        elif dx is not None:
+            pointwise.write(self.cpu, pointwise.stored(self.cpu, dy), dx)
 
 
 class Convolution(Window):
-    """Its bias is left to the writer, but `backward` gives the bias its gradient."""
+    """With `pools`, a 2×2 max pool follows the formula.
 
-    def __init__(self, cpu: Cpu, affine: Affine) -> None:
+    The bias is left to the formula, but `backward` gives it its gradient.
+    """
+
+    def __init__(self, cpu: Cpu, affine: Affine, pools: bool = False) -> None:
+        super().__init__(cpu)
         g = affine.geometry or ONE_CELL
-        w = affine.w
-        super().__init__(cpu, g, w.shape[-1] * g.groups, len(w))
-        if len(w) % g.groups:
-            raise ValueError(f"{len(w)} filters do not divide into {g.groups} groups")
-        self.affine = affine
-        self.weight_shape: Shape = (len(w), *g.kernel, w.shape[-1])
-        if affine.geometry is None:
-            self.input_shape = (self.channels,)
-            self.output_shape = (self.filters,)
-            self.weight_shape = (self.filters, self.channels)
-        self._weights = address(w, self.weight_shape)
+        filters = len(affine.w)
+        depth = affine.w.shape[-1]
+        self._affine = affine
+        self._pools = pools
+        self._planner = plans.Planner(cpu, plans.convolution, g, depth * g.groups, filters, pools)
+        is_dense = affine.geometry is None
+        self.input_shape = (depth,) if is_dense else (*g.input, depth * g.groups)
+        self.output_shape = (filters,) if is_dense else (*g.output, filters)
+        self._weight_shape = (filters, depth) if is_dense else (filters, *g.kernel, depth)
+        self._weights = address(affine.w, self._weight_shape)
 
-    def forward(self, x: Reader, y: Writer, training: bool) -> None:
+    def pixels(self, x: Reader) -> int:
+        shape = (len(x.values), *self.output_shape)
+        return math.prod((pooled(shape) if self._pools else shape)[:-1])
+
+    def forward(self, x: Reader, formula: Formula, training: bool, summed: bool = False) -> Written:
+        cpu = self.cpu
         images = len(x.values)
-        choice = self.choice(images, training, y.pools)
+        choice = self._planner.choice(images, training)
         filters = None if training or images > FEW_IMAGES else self._kept_filters(choice)
-        reader, writer = self.for_forward(x, y)
-        laid_out = None if filters is None else address(filters, filters.shape)
-        arguments = choice.plan, reader, self._weights, laid_out, writer
-        self.cpu.run(f"{choice.kernel}_forward", choice.values, *arguments)
 
-    def backward(self, dy: Reader, x: Reader | None, dx: Writer | None, saved: None = None) -> None:
-        affine = self.affine
-        if affine.dw is not None and x is None:
-            raise ValueError("the weights' gradient needs x")
+        shape = (images, *self.output_shape)
+        y = cpu.empty(pooled(shape) if self._pools else shape)
+        sums = np.empty((2, shape[-1])) if summed else None
+        winners = _new_winners(cpu, y.shape) if self._pools and training else None
+        reader = x.for_kernel((images, *self.input_shape))
+        writer = Writer(formula, None, self._pools, winners, y, sums).for_kernel(shape, cpu.lanes)
+        weights = self._weights, None if filters is None else address(filters, filters.shape)
+        cpu.run(f"{choice.kernel}_forward", choice.values, choice.plan, reader, *weights, writer)
+        return Written(y, sums, winners)
+
+    def backward(
+        self, dy: Reader, x: Reader | None, dx: Writer | None, winners: np.ndarray | None = None
+    ) -> None:
+        cpu = self.cpu
+        affine = self._affine
         images = len(dy.values)
-        choice = self.choice(images, training=True)
-        gradients = self.for_backward(dy, None if affine.dw is None else x, dx)
-        sums = np.empty((2, self.filters))
+        choice = self._planner.choice(images, training=True)
+        input_shape = (images, *self.input_shape)
+        output_shape = (images, *self.output_shape)
+
+        gradients = structures.Gradients()
+        if self._pools:
+            after_pool = pointwise.stored(cpu, dy)
+            gradients.dy = pointwise.unpooling(after_pool, winners, output_shape, cpu.lanes)
+        else:
+            gradients.dy = dy.for_kernel(output_shape)
+        if affine.dw is not None:
+            gradients.x = _required(x, "x").for_kernel(input_shape)
+        if dx is not None:
+            gradients.dx = _dx_for_kernel(dx, input_shape, cpu)
+        sums = np.empty((2, output_shape[-1]))
         if affine.db is not None:
             gradients.dy_sums = address(sums, sums.shape, DOUBLE)
-        dw = address(affine.dw, self.weight_shape, output=True)
-        arguments = choice.plan, gradients, self._weights, dw
-        self.cpu.run(f"{choice.kernel}_backward", choice.values, *arguments)
+        weights = self._weights, address(affine.dw, self._weight_shape, output=True)
+        cpu.run(f"{choice.kernel}_backward", choice.values, choice.plan, gradients, *weights)
         if affine.db is not None:
             affine.db[...] = sums[0]
-
-    def choose(self, problem: plans.Problem) -> plans.Choice:
-        return plans.convolution(problem)
 
     def _kept_filters(self, choice: plans.Choice) -> np.ndarray | None:
         """The weights as the kernel lays them out, unless that would be too much to keep."""
@@ -145,38 +168,67 @@ class Convolution(Window):
 
 
 class Pooling(Window):
-    def __init__(self, cpu: Cpu, geometry: Geometry, channels: int) -> None:
-        super().__init__(cpu, geometry, channels, channels)
+    def __init__(self, cpu: Cpu, geometry: Geometry) -> None:
+        super().__init__(cpu)
+        self._geometry = geometry
+        self._planners: dict[int, plans.Planner] = {}  # by channels, which only an input tells
 
     @staticmethod
     def takes(geometry: Geometry) -> bool:
         return geometry.is_plain and math.prod(geometry.kernel) <= MOST_CELLS
 
-    def forward(self, x: Reader, y: Writer, training: bool) -> np.ndarray | None:
-        images = len(x.values)
-        choice = self.choice(images, training, y.pools)
-        shape = self._winners_shape(images)
-        winners = self.cpu.empty(shape, WINNER) if training else None
-        reader, writer = self.for_forward(x, y)
-        arguments = choice.plan, reader, address(winners, shape, WINNER), writer
-        self.cpu.run("max_pool_forward", choice.values, *arguments)
-        return winners
+    def pixels(self, x: Reader) -> int:
+        return len(x.values) * math.prod(self._geometry.output)
+
+    def forward(self, x: Reader, formula: Formula, training: bool, summed: bool = False) -> Written:
+        cpu = self.cpu
+        choice, input_shape, shape = self._plan(x.values)
+        y = cpu.empty(shape)
+        sums = np.empty((2, shape[-1])) if summed else None
+        winners = _new_winners(cpu, shape) if training else None
+        reader = x.for_kernel(input_shape)
+        writer = Writer(formula, values=y, sums=sums).for_kernel(shape, cpu.lanes)
+        won = address(winners, winners_shape(shape, cpu.lanes), WINNER)
+        cpu.run("max_pool_forward", choice.values, choice.plan, reader, won, writer)
+        return Written(y, sums, winners)
 
     def backward(
-        self, dy: Reader, x: Reader | None, dx: Writer | None, saved: np.ndarray | None
+        self, dy: Reader, x: Reader | None, dx: Writer | None, winners: np.ndarray | None = None
     ) -> None:
         if dx is None:
             return
-        if saved is None or dx.values is None:
-            raise ValueError("a pool's pass back needs its winners, and a place for dx")
-        images = len(dy.values)
-        choice = self.choice(images, training=True)
-        winners = address(saved, self._winners_shape(images), WINNER)
-        gradients = self.for_backward(dy, None, dx)
-        self.cpu.run("max_pool_backward", choice.values, choice.plan, gradients, winners)
+        cpu = self.cpu
+        choice, input_shape, shape = self._plan(dy.values)
+        gradients = structures.Gradients()
+        gradients.dy = dy.for_kernel(shape)
+        gradients.dx = _dx_for_kernel(dx, input_shape, cpu)
+        won = address(_required(winners, "winners"), winners_shape(shape, cpu.lanes), WINNER)
+        cpu.run("max_pool_backward", choice.values, choice.plan, gradients, won)
 
-    def choose(self, problem: plans.Problem) -> plans.Choice:
-        return plans.max_pool(problem)
+    def _plan(self, batch: np.ndarray) -> tuple[plans.Choice, Shape, Shape]:
+        """For its images and channels, with the shapes of x and of y."""
+        g = self._geometry
+        images = len(batch)
+        channels = batch.shape[-1]
+        if channels not in self._planners:
+            self._planners[channels] = plans.Planner(
+                self.cpu, plans.max_pool, g, channels, channels
+            )
+        choice = self._planners[channels].choice(images, training=True)
+        return choice, (images, *g.input, channels), (images, *g.output, channels)
 
-    def _winners_shape(self, images: int) -> Shape:
-        return winners_shape((images, *self.output_shape), self.cpu.lanes)
+
+def _new_winners(cpu: Cpu, shape: Shape) -> np.ndarray:
+    return cpu.empty(winners_shape(shape, cpu.lanes), WINNER)
+
+
+def _dx_for_kernel(dx: Writer, shape: Shape, cpu: Cpu) -> structures.Writer:
+    if dx.pools or dx.values is None:
+        raise ValueError("dx must be stored, and cannot be pooled")
+    return dx.for_kernel(shape, cpu.lanes)
+
+
+def _required(value: Given | None, name: str) -> Given:
+    if value is None:
+        raise ValueError(f"the pass back needs {name}")
+    return value

@@ -231,7 +231,7 @@ def random_models(draws):
 
 
 def smooth_batch(draws, model):
-    """One that is not at a ReLU's bend or a pool's tie, where rounding would change the gradient."""
+    """One that is not at a ReLU's bend or a pool's tie, where rounding changes the gradient."""
     while True:
         x = draws.normal(draws.pick(1, 2, 5), *model.input_shape)
         y, nudge = draws.normal(len(x), 3), 2e-5 * draws.normal(*x.shape).astype(np.float64)

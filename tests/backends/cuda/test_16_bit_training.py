@@ -81,9 +81,9 @@ def use_card(monkeypatch, capability):
 )
 def test_mixed_takes_the_cards_best_type(monkeypatch, capability, best):
     use_card(monkeypatch, capability)
-    backend, note = backends.select("auto", "mixed")
-    assert (backend.precision, backend.dtype) == (best, np.float32)
-    assert note.startswith(f"cuda in {best}")
+    core = core_of(Model([L.Dense(2)], 2, precision="mixed"))
+    assert (core.ops.precision, core.ops.dtype) == (best, np.float32)
+    assert core.backend_note.startswith(f"cuda in {best}")
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,9 @@ def test_the_self_test_covers_each_precision_and_notices_a_mismatch(monkeypatch)
     monkeypatch.setattr(selftest, "grouped_differences", lambda gpu: grouped[gpu.precision])
     monkeypatch.setattr(selftest, "block_differences", lambda gpu: {"sum": gpu.real.epsilon})
     monkeypatch.setattr(selftest, "_gradient_difference", lambda *_: 0.01)
-    monkeypatch.setattr(selftest, "_training_difference", lambda name: {"adam": 0.01}.get(name, 0))
+    monkeypatch.setattr(
+        selftest, "_training_difference", lambda name, _: {"adam": 0.01}.get(name, 0)
+    )
     failed = [check.name for check in selftest.cuda_checks() if not check.passed]
     assert failed == [
         "the grouped, depthwise and dilated ones: fp32 dx c",

@@ -10,7 +10,7 @@ import pytest
 from cnnlab import Model
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.numpy import NumpyBackend, augment, conv, loss
-from cnnlab.backends.types import IGNORED, LossOptions, Matrix, MuonOptions, Tally, Tick
+from cnnlab.backends.types import IGNORED, LossOptions, Tally, Tick
 from tests import oracle
 from tests.backends.sliding import Case, random_case, random_grouped_case
 
@@ -115,15 +115,6 @@ def test_a_sampling_never_points_outside_its_image(fill, crop):
         assert 0 <= places.min() <= places.max() <= size - 1
         assert (places % 1).any() == bool(crop)
     assert where.outside_down.any() == where.outside_across.any() == (fill == "zero")
-
-
-def test_muon_multiplies_through_the_backend(monkeypatch):
-    backend = NumpyBackend("fp32")
-    monkeypatch.setattr(backend, "matmul", lambda a, b: np.full_like(a @ b, np.nan))
-    weights, gradients, velocity = np.ones((3, 6), np.float32)
-    options = MuonOptions(momentum=0.9, nesterov=True, steps=1, renormalize=False)
-    backend.muon(weights, gradients, velocity, [Matrix(0, 3, 2, 1, 0)], Tick(lr=0.1), options)
-    assert np.isnan(weights).all()
 
 
 def test_many_threads_predict_with_one_model():
