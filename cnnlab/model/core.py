@@ -200,12 +200,16 @@ class ModelCore:
     # ---- The passes. Call them inside `working()`. ----
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self, once: bool = False) -> Iterator[None]:
+        """After work that is done only `once`, the backend keeps no memory ready for more."""
         try:
             with self.ops.working():
                 yield
         except MemoryError as error:
             raise RunError(f"out of memory: {error}. {memory.SMALLER_BATCH}") from error
+        finally:
+            if once:
+                self.ops.release()
 
     def backpropagate(
         self, x: Array, targets: Array, weight: float, meter: LossMeter, ctx: Context

@@ -148,10 +148,15 @@ def _plan_first(layers: Sequence[Layer], ops: Backend, training: bool) -> tuple[
                 planned = _plan_residual(residual, after, ops, training)
                 if planned:
                     return planned, 1 + len(after)
-        case [Gate(layers=[GlobalAvgPool() as pool, *rest]) as gate, *_]:
+        case [Gate(layers=[GlobalAvgPool() as pool, *rest]) as gate, *_] if _by_channel(gate):
             return FusedGate(gate.name, pool, plan(rest, ops, training)), 1
     inside = [plan(branch, ops, training) for branch in layers[0].inside().values()]
     return layers[0].holding(inside), 1
+
+
+def _by_channel(gate: Gate) -> bool:
+    """Whether it has one factor for each channel, rather than for each value."""
+    return len(gate.layers[-1].output_shape) == 1
 
 
 def _endings(following: Sequence[Layer]) -> list[list[Layer]]:

@@ -24,7 +24,7 @@ def forward(core: ModelCore, x: ArrayLike) -> np.ndarray:
 
 def activations(core: ModelCore, x: ArrayLike) -> dict[str, np.ndarray]:
     ops, traces = core.ops, dict[str, Trace]()
-    with core.working():
+    with core.working(once=True):
         batch = _one_batch(core, _as_floats(core, x), None)
         inputs = batch.inputs(batch.count, ops.clock(Tick()))
         forward_all(core.network.layers, inputs, Context(ops, training=False, traces=traces))
@@ -53,7 +53,7 @@ def gradients(core: ModelCore, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[
 
 def trace(core: ModelCore, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
     ops, x, traces = core.ops, _as_floats(core, x), dict[str, Trace]()
-    with core.working():
+    with core.working(once=True):
         batch = _one_batch(core, x, core.checked_targets(y, len(x)), copies=2)  # gradients too
         ctx = Context(ops, True, ops.clock(Tick()), core.seed, traces=traces)
         z = forward_all(core.body, batch.inputs(len(x), ctx.clock), ctx)

@@ -81,7 +81,7 @@ class Loop:
             self._augment.check_shape(core.network.input_shape)
         whiten(core, x)
         self.stopping, span = False, self.total_epochs or last
-        with core.working():
+        with core.working(once=True):
             began, fixed = time.perf_counter(), features.fixed_layers(core, self._augment, len(x))
             if fixed:
                 x = self._features(fixed, x)
@@ -105,7 +105,6 @@ class Loop:
                 self.stopping = any(self.cluster.gather(self.stopping))
                 if self.reason_to_stop():
                     break
-        core.ops.release()
 
     def single_step(self, batch: Split, lr: float | None) -> float:
         """Learns from a batch that is not part of any epoch, and returns its loss."""

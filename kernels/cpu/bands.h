@@ -3,6 +3,11 @@
 // The output is cut into bands that are small enough for the cache: a few whole images, or some
 // rows of one. For each band, what its windows see is read into a frame, the kernel's own
 // arithmetic turns that into the band, and the band is written (pointwise.h).
+//
+// band    consecutive pixels of the output
+// frame   the pixels of the input that a band's windows see
+// share   the bands, or the part of one, that a thread takes at a time (threads.h)
+// team    the threads that work on a band: one, or all of them `together`
 #pragma once
 
 #include "pointwise.h"

@@ -43,8 +43,9 @@ struct Strip {
                 UNROLL for (Int cell = 0; cell < CELLS; cell++) {
                     next.fetch();
                     Vec value = load(cells + cell * cell_step);
-                    each_use(cell, [&](Int i, Int s)
-                                       INLINED { sums[i] += load(weights + s * pitch) * value; });
+                    each_use(cell, [&](Int i, Int s) INLINED {
+                        sums[i] += load(weights + s * pitch) * value;
+                    });
                 }
             }
             UNROLL for (Int i = 0; i < PIXELS; i++)
@@ -117,9 +118,10 @@ void each_strip_of(Team team, const Plan& plan, const Band& band, const Frame& f
                      row_step,  frame.pitch, plan.channels, width * plan.channels};
             Int x = frame.place(n, plan.down.start(band.top), plan.across.start(q));
             Int y = (n * band.rows * width + q) * plan.channels;
-            each_vector(begin * LANES, min(end * LANES, plan.channels),
-                        [&](Int c, auto lanes)
-                            INLINED { body(one, strip, x + c, y + c, c, lanes); });
+            Int last = min(end * LANES, plan.channels);
+            each_vector(begin * LANES, last, [&](Int c, auto lanes) INLINED {
+                body(one, strip, x + c, y + c, c, lanes);
+            });
         };
         for (Int n = 0; n < band.images; n++) {
             Int q = 0;
@@ -174,11 +176,10 @@ EXPORT void depthwise_forward(Call* call, const Plan* plan, const Reader* x, con
         filters = room;
     }
     bands.run([&](Team team, const Band& band, const Frame& frame, float* y) {
-        auto compute = [&](const Team& one, auto strip, Int in, Int out, Int c, auto lanes)
-                           INLINED {
-                               strip.forward(frame.data + in, filters + c, y + out, lanes,
-                                             one.lookahead().take(strip.steps()));
-                           };
+        auto compute = [&](Team& one, auto strip, Int in, Int out, Int c, auto lanes) INLINED {
+            Stream next = one.lookahead().take(strip.steps());
+            strip.forward(frame.data + in, filters + c, y + out, lanes, next);
+        };
         each_strip(team, *plan, band, frame, offsets[team.thread], compute);
     });
 }

@@ -147,6 +147,14 @@ void transposed_weight_gradient(Team team, const Plan& plan, const Windows& wind
     }
 }
 
+// Which of those two wastes less of its last vectors. Weights so large that all threads share them
+// are slow to transpose, so there the gain must be large.
+bool filters_fill_more_lanes(const Plan& plan, const Windows& windows) {
+    Int along_channels = round_up(windows.channels, PANEL / 2) * windows.filters;
+    Int along_filters = round_up(windows.filters, PANEL / 2) * windows.channels;
+    return (plan.together ? 2 : 1) * along_filters <= along_channels;
+}
+
 }  // namespace
 
 EXPORT Int direct_filters_size(const Plan* plan) {
@@ -208,12 +216,8 @@ EXPORT void direct_backward(Call* call, const Plan* plan, const Gradients* array
     const bool stores_dx = plan->down.tiles() && plan->across.tiles();
     Backward bands(call, *plan, Layout{plan->channels, 1, stores_dx}, *arrays, weights);
     Windows windows(call, *plan, bands);
-    // Whichever of the two axes wastes less of its last vector. Large weights are spared the
-    // transposing.
-    const Int channel_lanes = round_up(windows.channels, PANEL / 2) * windows.filters;
-    const Int filter_lanes = round_up(windows.filters, PANEL / 2) * windows.channels;
-    const bool transposes =
-        plan->together ? 2 * filter_lanes <= channel_lanes : filter_lanes <= channel_lanes;
+    const bool transposes = filters_fill_more_lanes(*plan, windows);
+    // With one share, and nothing to transpose, the products can write to dw itself.
     const bool in_place = bands.shares() == 1 && !transposes;
     Arrays<float> parts = in_place ? Arrays<float>{uintptr_t(dw), 0}
                                    : call->take_each<float>(bands.shares(), dw ? weights : 0);

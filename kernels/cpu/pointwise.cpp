@@ -14,8 +14,9 @@ INLINE void with_signal(const Formula f, Body body) {
     };
     if (f.scale && !f.other) return body(normalized);
     if (f.shift && !f.other) {
-        return body([=](Vec x, Int c, Int, auto lanes)
-                        INLINED { return x + lanes.load(f.shift + c); });
+        return body([=](Vec x, Int c, Int, auto lanes) INLINED {
+            return x + lanes.load(f.shift + c);
+        });
     }
     body([=](Vec x, Int c, Int place, auto lanes) INLINED {
         if (f.scale) {
@@ -53,9 +54,10 @@ void apply(const Team& team, const Formula& f, Int channels, const Run& from, co
     }
     with_function(f.function, f.slope, [&](auto function) {
         with_signal(f, [&](auto signal) {
-            map_run(team.lookahead(), channels, from, to,
-                    [=](Vec x, Int c, Int place, auto lanes)
-                        INLINED { return function(signal(x, c, place, lanes)); });
+            auto value = [=](Vec x, Int c, Int place, auto lanes) INLINED {
+                return function(signal(x, c, place, lanes));
+            };
+            map_run(team.lookahead(), channels, from, to, value);
         });
     });
 }
@@ -67,12 +69,12 @@ void times_derivative(const Team& team, const Writer& writer, Int channels, cons
     const bool is_output = writer.kept_is_output;
     with_function(writer.forward.function, writer.forward.slope, [&](auto function) {
         with_signal(writer.forward, [&](auto signal) {
-            map_run(team.lookahead(), channels, from, to,
-                    [=](Vec dy, Int c, Int place, auto lanes) INLINED {
-                        Vec x = signal(lanes.load(kept + place), c, place, lanes);
-                        return dy * function.derivative(
-                                        function.KEEPS_OUTPUT && !is_output ? function(x) : x);
-                    });
+            auto value = [=](Vec dy, Int c, Int place, auto lanes) INLINED {
+                Vec x = signal(lanes.load(kept + place), c, place, lanes);
+                if (function.KEEPS_OUTPUT && !is_output) x = function(x);
+                return dy * function.derivative(x);
+            };
+            map_run(team.lookahead(), channels, from, to, value);
         });
     });
 }

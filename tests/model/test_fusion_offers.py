@@ -111,6 +111,9 @@ NETWORKS = {
     "lone_layers": [L.MaxPool(2), L.BatchNorm(), conv(), conv()],
     "no_activation": [bottleneck(), bottleneck()],
     "any_activation": [bottleneck(), L.GELU()],
+    "gate_with_a_factor_for_each_value": [
+        L.Gate([L.GlobalAvgPool(), L.Dense(144), L.Sigmoid(), L.Reshape(list(SHAPE))])
+    ],
     "projection": [bottleneck([conv()])],
     "no_norm": [L.Residual([conv(), L.ReLU(), conv()]), L.Tanh()],
     # The outer layer hands one dy to both branches, so the inner one must not add into it.

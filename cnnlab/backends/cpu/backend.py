@@ -44,8 +44,13 @@ class CpuBackend(NumpyBackend):
         return aligned_zeros(shape, self.dtype if dtype is None else dtype)
 
     def write(self, array: np.ndarray, values: np.ndarray) -> None:
-        self.cpu.weights_change()
-        super().write(array, values)
+        try:
+            super().write(array, values)
+        finally:
+            self.cpu.forget_prepared()
+
+    def from_xp(self, values: Any) -> np.ndarray:
+        return np.require(values, self.dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
 
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         return blocks.fuse(self.cpu, block, training)

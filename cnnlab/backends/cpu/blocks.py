@@ -144,8 +144,8 @@ class CpuBlock(Fused):
     ) -> Gradients:
         g, sums = dy if isinstance(dy, Delta) else self._delta(dy, saved.y)
         dz = Reader(g)
-        if self._norm and saved.normalizer:
-            z = saved.y.y.values
+        z = saved.y.z
+        if self._norm and saved.normalizer and z is not None:
             gradients = self._norm.dgamma, self._norm.dbeta
             dz = saved.normalizer.backward(self._cpu, g, z, sums, saved.from_batch, *gradients)
         dx = self._back_through_window(dz, saved, need_dx, plus)
@@ -205,7 +205,12 @@ class CpuBlock(Fused):
         return Normalizer.of_batch(self._cpu, norm, sums, m, learning)
 
     def _hand_on(self, pending: Pending) -> np.ndarray | Pending:
-        """The block's output, finished only as far as what follows needs it."""
+        """The block's output, finished only as far as what follows needs it.
+
+        another block's window     gets z and the formula, and y is never stored
+        that, and a shortcut too   get y, with what the window needs to turn dy into g
+        anything else              gets y
+        """
         if not self._stores_y:
             return pending
         y = pointwise.stored(self._cpu, pending.y)

@@ -60,12 +60,11 @@ class Normalizer(NamedTuple):
         inputs = address(sums, (2, *row), DOUBLE), address(norm.gamma, row), norm.eps
         running: list[int | None] = [None, None]
         if learning:
-            cpu.weights_change()
             running = [
                 address(one, row, output=True) for one in (norm.running_mean, norm.running_var)
             ]
         outputs = address(statistics, statistics.shape), *running
-        cpu.run("batch_statistics", 0, *row, m, *inputs, *outputs, norm.momentum)
+        cpu.run_on_weights("batch_statistics", 0, *row, m, *inputs, *outputs, norm.momentum)
         return cls(statistics[0], statistics[1], statistics[2])
 
     def backward(

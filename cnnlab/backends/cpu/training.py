@@ -168,9 +168,9 @@ def _cross_entropy(
 
 
 def blend(cpu: Cpu, target: np.ndarray, keep: float, source: np.ndarray, take: float) -> None:
-    cpu.weights_change()
     start = address(target, source.shape, output=True)
-    cpu.run("blend", target.size, target.size, start, keep, address(source, source.shape), take)
+    arguments = target.size, start, keep, address(source, source.shape), take
+    cpu.run_on_weights("blend", target.size, *arguments)  # the target may be the weights
 
 
 def all_finite(cpu: Cpu, arrays: Sequence[np.ndarray]) -> bool:
@@ -288,12 +288,11 @@ def _update(
     *options: float,
 ) -> None:
     """`buffers` are the weights, their gradients, and then the optimizer's running averages."""
-    cpu.weights_change()
     size = len(buffers[0])
     weights, gradients, *averages = (address(one, (size,), output=True) for one in buffers)
     table = _segment_table(tuple(segments), size)
     update = structures.Update(weights, gradients, table, len(table), size, clock.lr)
-    cpu.run(kernel, size, update, *averages, *options)
+    cpu.run_on_weights(kernel, size, update, *averages, *options)
 
 
 @functools.lru_cache(maxsize=16)

@@ -62,6 +62,9 @@ def draws(instruction_set, monkeypatch, seed):
         return np.full(shape, np.nan if dtype == np.float32 else 999, dtype)
 
     def run(cpu, *arguments, run=Cpu.run):
+        # NumPy would hand a smaller block out again, with the sanitizer's marks still on it.
+        cpu._memory.call.common_taken = 2048
+        cpu._memory.call.threads = cpu.threads
         cpu._memory.grow_workspace()
         cpu._memory.workspace.memory[...] = 255
         run(cpu, *arguments)
@@ -81,7 +84,8 @@ def draws(instruction_set, monkeypatch, seed):
         monkeypatch.setattr(plans, "_pads", lambda problem: False)
     for choose in "convolution", "max_pool":
         monkeypatch.setattr(plans, choose, getattr(plans, choose).__wrapped__)
-    return draws
+    yield draws
+    CpuBackend(library.load()).release()
 
 
 def each_seed(share=1.0):
@@ -167,8 +171,10 @@ def random_layers(draws, channels, depth=0):
         options |= {"bias": draws.pick(True, False), "trainable": draws.pick(*[True] * 5, False)}
         return L.Conv(filters, draws.pick(1, 3, 3, 5), **options)
 
-    def norm():
-        return L.BatchNorm(scale=draws.pick(True, False), trainable=draws.pick(*[True] * 3, False))
+    def norm():  # with a tiny eps, a map of two values would blow up any float32's rounding
+        return L.BatchNorm(
+            eps=0.05, scale=draws.pick(True, False), trainable=draws.pick(*[True] * 3, False)
+        )
 
     def pool():
         return L.MaxPool(*draws.pick((2,), (2,), (2,), (3, 2, 1), (2, 3, "same"), ((1, 2), 1)))

@@ -257,6 +257,38 @@ def test_steps_keep_their_memory_and_a_fit_gives_it_back():
     assert blocks and blocks == [id(block) for block in memory.arena._blocks]
     trainer.fit(X, Y)
     assert not memory.arena._blocks and not memory.workspace.size
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(X, Y, validation=(X, Y), callbacks=[lambda trainer, row: 1 / 0])
+    assert not memory.arena._blocks and not core_of(model).ops.cpu.prepared
+
+
+def test_models_share_their_idle_memory_whatever_their_threads(monkeypatch):
+    sizes = []
+    for threads in "1", "1", "4":
+        monkeypatch.setenv("CNNLAB_THREADS", threads)
+        model = new_model()
+        np.testing.assert_allclose(model.predict(X), new_model(fuse=False).predict(X), atol=1e-5)
+        sizes.append(core_of(model).ops.cpu._memory.arena._blocks[:])
+    assert sizes[0] and [id(block) for block in sizes[0]] == [id(block) for block in sizes[1]]
+
+
+def test_filters_that_were_prepared_during_an_update_do_not_outlast_it(monkeypatch):
+    model, fresh = new_model(), new_model()
+
+    def run(cpu, kernel, *arguments, run=Cpu.run):
+        if kernel == "sgd":
+            model.predict(X)  # as another thread might
+        run(cpu, kernel, *arguments)
+
+    monkeypatch.setattr(Cpu, "run", run)
+    Trainer(model, "sgd").step(X, Y)
+    fresh.load_state_dict(model.state_dict())
+    np.testing.assert_array_equal(model.predict(X), fresh.predict(X))
+
+
+def test_an_own_layer_may_return_an_array_at_an_odd_address(ops):
+    odd = np.frombuffer(bytes(1) + MAP.tobytes(), np.float32, offset=1).reshape(MAP.shape)
+    np.testing.assert_array_equal(ops.add(ops.from_xp(odd), MAP), 2 * MAP)
 
 
 def test_memory_is_used_again_only_when_every_view_has_gone():
