@@ -85,13 +85,20 @@ def _for_pixels(
 
 
 def _as_masks(y: np.ndarray, classes: int, ignore: int, name: str) -> np.ndarray:
-    """A sample at a time, as a whole set of them is large."""
+    """A few samples at a time, as a whole set of them is large."""
     masks = np.empty(y.shape, np.uint8)
-    for index, labels in enumerate(y):
+    at_once = max((1 << 18) // math.prod(y.shape[1:]), 1)
+    for first in range(0, len(y), at_once):
+        labels = y[first : first + at_once]
         ignored = (labels == ignore) | (labels == IGNORED)
-        if (wrong := labels[~(ignored | np.isin(labels, range(classes)))]).size:
-            raise InputError(past_the_classes(f"{name}[{index}]", wrong[0], classes))
-        masks[index] = np.where(ignored, np.uint8(IGNORED), labels)
+        is_class = (labels >= 0) & (labels < classes)
+        if labels.dtype.kind == "f":
+            is_class &= labels == np.floor(labels)
+        is_wrong = ~(ignored | is_class)
+        if is_wrong.any():
+            index = first + np.argwhere(is_wrong)[0, 0]
+            raise InputError(past_the_classes(f"{name}[{index}]", labels[is_wrong][0], classes))
+        masks[first : first + at_once] = np.where(ignored, np.uint8(IGNORED), labels)
     return masks
 
 

@@ -229,6 +229,8 @@ void multiply(Team team, Sizes sizes, const Matrix& a, const Matrix& b, const Re
     }
     // A few rows take as long as many, as they wait for b.
     const Int work = max(sizes.rows / parts, 4 * TILE_ROWS) * sizes.depth * PANEL / 32;
+    // They are also over so soon that a thread should keep to one stretch of b, and fetch ahead.
+    if (sizes.rows < 8 * TILE_ROWS) team.shares_each = 1;
     team.split(parts * panels, work, [&](Team one, Int begin, Int end) {
         for (Int piece = begin; piece < end; piece++) {
             Int part = piece / panels;

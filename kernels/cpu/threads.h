@@ -40,11 +40,12 @@ struct Team {
     Int thread = 0;                     // inside a share: whose scratch memory to use
     Int share = 0;                      // and which sums
     Arrays<Lookahead> lookaheads = {};  // one for each thread, if the team looks ahead
+    Int shares_each = 8;  // at most, for each thread
 
     Lookahead& lookahead() const { return *lookaheads[thread]; }
 
     // With a few shares for each thread, one that is held up does not hold up the others.
-    Int most_shares() const { return size == 1 ? 1 : size * clamp(32 / size, 1, 8); }
+    Int most_shares() const { return size == 1 ? 1 : size * clamp(32 / size, 1, shares_each); }
 
     // Calls work(team, begin, end) for that many even ranges, which together cover 0 … count.
     template <class Work>

@@ -130,9 +130,7 @@ class CpuBlock(Fused):
     ) -> tuple[np.ndarray | Pending, Saved | None]:
         other = shortcut.y.values if isinstance(shortcut, Pending) else shortcut
         if not training and not self._pools_first:
-            formula = self._inference_formula()
-            formula = formula if other is None else formula._replace(other=other)
-            return self._window.forward(_reader(x), formula, training).values, None
+            return self._infer(_reader(x), other), None
         if self._needs_only_y:
             saved = self._forward_up_to_y(x, other, training)
         else:
@@ -155,18 +153,23 @@ class CpuBlock(Fused):
 
     # ---- Forward ----
 
+    def _infer(self, x: Reader, shortcut: np.ndarray | None) -> np.ndarray:
+        prepared = self._cpu.prepared
+        images = len(x.values)
+        kept = prepared.get(self)
+        if kept is None or kept[0] != images:
+            kept = images, self._window.inference(self._inference_formula(), images)
+            prepared[self] = kept
+        return kept[1](x, shortcut)
+
     def _inference_formula(self) -> Formula:
         """With running averages, the window's own writer can do all that follows it."""
-        prepared = self._cpu.prepared
-        if self in prepared:
-            return prepared[self]
         formula = self._activation._replace(shift=self._bias)
         if self._norm:
             norm = self._norm
             mean = norm.running_mean if self._bias is None else norm.running_mean - self._bias
             scale = Normalizer.of(mean, norm.running_var, norm.gamma, norm.eps).scale
             formula = formula._replace(mean=mean, scale=scale, shift=norm.beta)
-        prepared[self] = formula
         return formula
 
     def _forward_up_to_y(

@@ -64,6 +64,8 @@ class Reader(NamedTuple):
     formula: Formula = UNCHANGED
 
     def for_kernel(self, shape: Shape) -> structures.Reader:
+        if self.formula is UNCHANGED:
+            return structures.Reader(address(self.values, shape))
         formula = self.formula.for_kernel(shape, shape[-1:])
         return structures.Reader(address(self.values, shape), formula)
 

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -43,6 +44,10 @@ class Written(NamedTuple):
     winners: np.ndarray | None = None  # of a max pool, in training
 
 
+Inference = Callable[[Reader, np.ndarray | None], np.ndarray]
+"""Takes x and the formula's `other`, and gives y."""
+
+
 class Window(ABC):
     """One layer's kernel, for any number of images."""
 
@@ -62,6 +67,10 @@ class Window(ABC):
         self, dy: Reader, x: Reader | None, dx: Writer | None, winners: np.ndarray | None = None
     ) -> None:
         """Writes the gradients of its parameters, which need x, and dx if that is given."""
+
+    def inference(self, formula: Formula, images: int) -> Inference:
+        """`forward` for that many images, for as long as the weights stay as they are."""
+        return lambda x, other: self.forward(x, formula._replace(other=other), False).values
 
 
 class NoWindow(Window):
@@ -111,17 +120,40 @@ class Convolution(Window):
         cpu = self.cpu
         images = len(x.values)
         choice = self._planner.choice(images, training)
-        filters = None if training or images > FEW_IMAGES else self._kept_filters(choice)
-
         shape = (images, *self.output_shape)
         y = cpu.empty(pooled(shape) if self._pools else shape)
         sums = np.empty((2, shape[-1])) if summed else None
         winners = _new_winners(cpu, y.shape) if self._pools and training else None
         reader = x.for_kernel((images, *self.input_shape))
         writer = Writer(formula, None, self._pools, winners, y, sums).for_kernel(shape, cpu.lanes)
-        weights = self._weights, None if filters is None else address(filters, filters.shape)
+        weights = self._weights, None  # the kernel lays them out for itself
         cpu.run(f"{choice.kernel}_forward", choice.values, choice.plan, reader, *weights, writer)
         return Written(y, sums, winners)
+
+    def inference(self, formula: Formula, images: int) -> Inference:
+        """One image's kernels are so short that Python's share counts. So all that can be worked
+        out beforehand is."""
+        cpu = self.cpu
+        choice = self._planner.choice(images, training=False)
+        kernel = f"{choice.kernel}_forward"
+        filters = None if images > FEW_IMAGES else self._kept_filters(choice)
+        input_shape = (images, *self.input_shape)
+        shape = (images, *self.output_shape)
+        y_shape = pooled(shape) if self._pools else shape
+        blank = Writer(formula, pools=self._pools).for_kernel(shape, cpu.lanes)
+        weights = self._weights, None if filters is None else address(filters, filters.shape)
+
+        # Its last argument holds on to the arrays that those pointers lead into.
+        def run(x: Reader, other: np.ndarray | None, _: object = (formula, filters)) -> np.ndarray:
+            y = cpu.empty(y_shape)
+            writer = structures.Writer.from_buffer_copy(blank)  # other threads may use it too
+            writer.values = address(y, y_shape)
+            if other is not None:
+                writer.formula.other = address(other, shape)
+            cpu.run(kernel, choice.values, choice.plan, x.for_kernel(input_shape), *weights, writer)
+            return y
+
+        return run
 
     def backward(
         self, dy: Reader, x: Reader | None, dx: Writer | None, winners: np.ndarray | None = None
