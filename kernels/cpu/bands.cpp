@@ -130,15 +130,21 @@ Forward::Forward(Call* call, const Plan& plan, Layout layout, const Reader& x, c
       x(x),
       y(y),
       frames(call->take_each<float>(workers(), frame_size())),
-      unpooled(call->take_each<float>(workers(), y.pools ? most_pixels() * plan.filters : 0)),
+      rooms(call->take_each<float>(workers(), has_own_room() ? most_pixels() * plan.filters : 0)),
       sums(call, y.sums ? team.most_shares() : 0, plan.filters) {}
+
+// Otherwise the band is computed where it belongs. But a load must wait for a store just before it
+// that it partly overlaps, as it would there at each pixel that ends within a vector.
+bool Forward::has_own_room() const {
+    return y.pools || (plan.filters % LANES != 0 && !y.formula.is_empty());
+}
 
 void Forward::run(Callback<Team, const Band&, const Frame&, float*> compute) const {
     auto run_bands = [&](Team team, Int begin, Int end) {
         for (Int index = begin; index < end; index++) {
             Band one = band(index);
             float* values =
-                y.pools ? unpooled[team.thread] : y.values + one.first_pixel * plan.filters;
+                has_own_room() ? rooms[team.thread] : y.values + one.first_pixel * plan.filters;
             look_ahead(team, index + 1, end, [&](Lookahead& next, Span in, Span out) {
                 list_maps(next, {x.values, x.formula.other}, in, plan.channels);
                 if (!y.pools) list_maps(next, {y.values, y.formula.other}, out, plan.filters);

@@ -131,11 +131,12 @@ public:
     void run(Callback<Team, const Band&, const Frame&, float*> compute) const;
 
 private:
+    bool has_own_room() const;
     void write_band(Team team, const Band& band, float* values) const;
 
     const Reader& x;
     const Writer& y;
-    const Arrays<float> frames, unpooled;
+    const Arrays<float> frames, rooms;
     const Sums sums;
 };
 
