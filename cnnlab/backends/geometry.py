@@ -31,6 +31,12 @@ class Geometry:
         """The height and width of the input that one window spans."""
         return _reach(self.kernel, self.dilation)
 
+    @property
+    def is_global(self) -> bool:
+        """Whether its one window is the whole map."""
+        is_whole = self.kernel == self.input and self.padding == (0, 0)
+        return is_whole and self.output == (1, 1) and self.is_plain
+
     @cached_property
     def is_plain(self) -> bool:
         """Whether every field with a default has that value: no dilation, and one group.

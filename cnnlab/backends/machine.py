@@ -111,7 +111,7 @@ class Machine(ABC):
 
     def from_xp(self, values: Any) -> Array:
         """Any `xp` array, as activations for the ops."""
-        return self.xp.ascontiguousarray(values, self.dtype)
+        return np.require(values, self.dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
 
     def running_layer(self, name: str) -> AbstractContextManager[object]:
         """Surrounds the layer's own code, so that a backend can explain the errors it causes."""

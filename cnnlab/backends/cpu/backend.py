@@ -49,9 +49,6 @@ class CpuBackend(NumpyBackend):
         finally:
             self.cpu.forget_prepared()
 
-    def from_xp(self, values: Any) -> np.ndarray:
-        return np.require(values, self.dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
-
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         return blocks.fuse(self.cpu, block, training)
 

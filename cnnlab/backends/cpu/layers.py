@@ -171,12 +171,8 @@ def _resample(cpu: Cpu, x: np.ndarray, down: Stencil, across: Stencil) -> np.nda
     return y
 
 
-def _is_global(g: Geometry) -> bool:
-    return g.kernel == g.input and g.output == (1, 1) and g.padding == (0, 0)
-
-
 def avg_pool(cpu: Cpu, x: np.ndarray, geometry: Geometry) -> np.ndarray:
-    if _is_global(geometry):
+    if geometry.is_global:
         means = pointwise.sums(cpu, x, by_image=True)[:, :1, None] / math.prod(geometry.input)
         return means.astype(np.float32)
     return _resample(cpu, x, *(_pool_stencil(geometry, axis, True) for axis in (0, 1)))
@@ -247,16 +243,19 @@ def gate_backward(
 ) -> tuple[np.ndarray, np.ndarray]:
     if g.shape == x.shape:
         return dy * g, dy * x
-    dg = pointwise.sums(cpu, dy, x, by_image=True)[:, 1].astype(np.float32)
-    return gate(cpu, dy, g), dg
+    return gate(cpu, dy, g), _factor_gradient(cpu, dy, x)
+
+
+def _factor_gradient(cpu: Cpu, dy: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """dg (N, C) = Σ dy · x over each image's pixels."""
+    return pointwise.sums(cpu, dy, x, by_image=True)[:, 1].astype(np.float32)
 
 
 def excitation_backward(
     cpu: Cpu, dy: np.ndarray, x: np.ndarray, g: np.ndarray, back: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """dx = dy · g + each pixel's share of the means' gradient, in one pass."""
-    dg = pointwise.sums(cpu, dy, x, by_image=True)[:, 1].astype(np.float32)
-    shares = back(dg).reshape(g.shape) / math.prod(x.shape[1:3])
+    shares = back(_factor_gradient(cpu, dy, x)).reshape(g.shape) / math.prod(x.shape[1:3])
     return pointwise.apply(cpu, dy, Formula.times(g)._replace(shift=shares), by_image=True)
 
 

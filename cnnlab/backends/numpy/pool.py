@@ -38,7 +38,7 @@ def max_pool_backward(dy: np.ndarray, winners: np.ndarray, geometry: Geometry) -
 
 
 def avg_pool(x: np.ndarray, geometry: Geometry) -> np.ndarray:
-    if _is_global(geometry):
+    if geometry.is_global:  # it has too many cells to loop over
         return x.mean(axis=(1, 2), dtype=np.float64, keepdims=True).astype(x.dtype)
     sums = np.zeros((len(x), *geometry.output, x.shape[3]), x.dtype)
     for cell in cells(geometry):
@@ -49,18 +49,13 @@ def avg_pool(x: np.ndarray, geometry: Geometry) -> np.ndarray:
 def avg_pool_backward(dy: np.ndarray, geometry: Geometry) -> np.ndarray:
     """Each window's cells get equal shares of its gradient."""
     dx = np.zeros((len(dy), *geometry.input, dy.shape[3]), dy.dtype)
-    if _is_global(geometry):
+    if geometry.is_global:
         dx[...] = dy / math.prod(geometry.input)
         return dx
     shares = dy / _window_sizes(geometry, dy.dtype)
     for cell in cells(geometry):
         dx[cell.inputs] += shares[cell.outputs]
     return dx
-
-
-def _is_global(geometry: Geometry) -> bool:
-    """Whether the one window is the whole map, which has too many cells to loop over."""
-    return geometry == Geometry(geometry.input, geometry.input, geometry.stride, (0, 0), (1, 1))
 
 
 def _window_sizes(geometry: Geometry, dtype: np.dtype) -> np.ndarray:
