@@ -26,9 +26,11 @@ def correlate2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
 
     Example: correlate2d([[1, 2], [3, 4]], [[1, -1]], "valid")  # [[-1], [-1]]
     """
-    x, w = _as_matrix(x, "x"), _as_matrix(w, "w")
+    x = _as_matrix(x, "x")
+    w = _as_matrix(w, "w")
     geometry = Geometry.of(_size(x), _size(w), (1, 1), checked("mode", Mode, mode))
-    (height, width), (top, left) = geometry.output, geometry.padding
+    height, width = geometry.output
+    top, left = geometry.padding
     if min(height, width) < 1:
         raise InputError(f"in valid mode w {w.shape} must fit within x {x.shape}.")
     padded = np.pad(x, ((top, w.shape[0]), (left, w.shape[1])))
@@ -48,7 +50,8 @@ def convolve2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
     if mode != "same":
         return full
     # With an even filter there are two middles. This is SciPy's, as is correlate2d's.
-    (height, width), (rows, columns) = np.shape(x), np.shape(w)
+    height, width = np.shape(x)
+    rows, columns = np.shape(w)
     return full[(rows - 1) // 2 :, (columns - 1) // 2 :][:height, :width]
 
 

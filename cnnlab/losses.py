@@ -181,10 +181,13 @@ class LossMeter:
     def __init__(
         self, loss: Loss, ops: Backend, outputs: Shape, loss_scale: Array | None = None
     ) -> None:
-        self.loss, self.ops, self.loss_scale = loss, ops, loss_scale
+        self.loss = loss
+        self.ops = ops
+        self.loss_scale = loss_scale
         self.by_pixel = loss.takes_pixels(outputs)
         self.totals = ops.zeros((3 + self.by_pixel,), np.float64)
-        self.samples, self.pixels_each = 0, math.prod(outputs[:-1])
+        self.samples = 0
+        self.pixels_each = math.prod(outputs[:-1])
         self.smoothing = loss.label_smoothing if isinstance(loss, CrossEntropy) else 0.0
         self.class_weights = None
         if isinstance(loss, CrossEntropy | BinaryCrossEntropy) and isinstance(
@@ -213,8 +216,11 @@ class LossMeter:
 
     def _add_own(self, z: Array, targets: Array, weight: float, tally: Tally) -> Array:
         """The user's methods get, and give back, arrays of `xp`. The backend does the rest."""
-        ops, loss, rows = self.ops, self.loss, z.reshape(z.shape[0], -1)
-        if (placeholder := ops.placeholder(z.shape)) is not None:
+        ops = self.ops
+        loss = self.loss
+        rows = z.reshape(z.shape[0], -1)
+        placeholder = ops.placeholder(z.shape)
+        if placeholder is not None:
             return placeholder
         output = ops.to_xp(z)
         target = ops.to_xp(ops.target_values(targets, rows.shape[1]).reshape(z.shape))
@@ -235,7 +241,8 @@ class LossMeter:
     def read(self, parts: Sequence[list[float]] = ()) -> tuple[float, float, int]:
         """The loss, the accuracy and that step: of this meter, or of several ranks' `parts`."""
         losses, right, bad_steps, *labelled = zip(*parts or [self.download()], strict=True)
-        bad_step, count = int(min(filter(None, bad_steps), default=0)), self.samples
+        bad_step = int(min(filter(None, bad_steps), default=0))
+        count = self.samples
         if self.by_pixel:  # targets that are values have no pixel without one
             count = int(sum(labelled[0])) or self.samples * self.pixels_each
         return sum(losses) * self.loss.weight(count), sum(right) / count, bad_step

@@ -52,7 +52,8 @@ def check(model: Model) -> list[Row]:
     It checks the layers' own methods. A user's own loss gets the last row, which checks its
     gradient apart from the layers'.
     """
-    core, generator = core_of(model), np.random.default_rng(0)
+    core = core_of(model)
+    generator = np.random.default_rng(0)
     for parameter in core.parameters.trainable:
         if not isinstance(parameter.init, str):  # a bias of 0 or a scale of 1 could hide a mistake
             parameter.value += 0.1 * generator.standard_normal(parameter.shape)
@@ -76,7 +77,8 @@ def _rows(
         loss = partial(_loss, core, core.training_plan[index:], x, y)
         for parameter in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
             for _ in range(DIRECTIONS):
-                name, w = parameter.name, parameter.value
+                name = parameter.name
+                w = parameter.value
                 yield _along(loss, name, w, gradients[name], generator)
         x = _forward(core, [layer], x)
 
@@ -84,7 +86,8 @@ def _rows(
 def _loss_row(core: ModelCore, generator: np.random.Generator) -> Row:
     """Here the network's outputs take the place of w."""
     x, y = _random_batch(core, generator)
-    z, y = _forward(core, core.training_plan, x).copy(), core.checked_targets(y, SAMPLES)
+    z = _forward(core, core.training_plan, x).copy()
+    y = core.checked_targets(y, SAMPLES)
     with core.working():
         weight = core.loss.weight(SAMPLES)
         gradient = core.meter().add(z.copy(), y, weight, Tick())
@@ -105,7 +108,9 @@ def _along(
 ) -> Row:
     """Moves w along a random direction d, and then puts it back."""
     d = generator.standard_normal(w.shape) / math.sqrt(w.size)
-    start, claimed, rows = w.copy(), float(np.vdot(gradient, d)), []
+    start = w.copy()
+    claimed = float(np.vdot(gradient, d))
+    rows = []
     for step in STEPS:
         w[...] = start + step * d
         above = loss()
@@ -143,7 +148,8 @@ def _random_batch(core: ModelCore, generator: np.random.Generator) -> tuple[np.n
 
 
 def _random_targets(core: ModelCore, generator: np.random.Generator) -> np.ndarray:
-    loss, shape = core.loss, core.network.output_shape
+    loss = core.loss
+    shape = core.network.output_shape
     if loss.built_in and not loss.gives_probabilities:
         return generator.standard_normal((SAMPLES, *shape))
     classes = max(shape[-1], 2)

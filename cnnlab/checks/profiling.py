@@ -108,7 +108,8 @@ def _blocks(core: ModelCore, batch_size: int, augment: Augment) -> list[Block]:
     layers = written_out(core.body) if core.fuse else core.body
     place = {layer.name: index for index, layer in enumerate(layers)}
     starts = [place[planned.name] for planned, _ in plan]  # a block has its first layer's name
-    blocks, need_dx = [], False
+    blocks = []
+    need_dx = False
     for (planned, training), start, end in zip(plan, starts, [*starts[1:], None], strict=True):
         own = layers[start:end]
         forward = Pass(2 * batch_size * sum(layer.macs() for layer in walk(own)))

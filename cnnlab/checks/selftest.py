@@ -106,7 +106,8 @@ def _gradient_difference(
 ) -> float:
     """The largest ‖gradient − reference‖ / ‖reference‖ among a small network's parameters."""
     generator = np.random.default_rng(0)
-    x, y = generator.standard_normal((16, 8, 8, 3)), generator.integers(5, size=16)
+    x = generator.standard_normal((16, 8, 8, 3))
+    y = generator.integers(5, size=16)
     _, got = Model(layers, x.shape[1:], backend=backend, precision=precision, fuse=fuse).gradients(
         x, y
     )
@@ -117,8 +118,10 @@ def _gradient_difference(
 
 def _training_difference(optimizer: str, tested: BackendName) -> float:
     """The same for how far four steps move the weights: batches, the update and the graph."""
-    generator, moves = np.random.default_rng(0), []
-    x, y = generator.integers(256, size=(16, 4, 4, 3), dtype=np.uint8), np.arange(16) % 5
+    generator = np.random.default_rng(0)
+    moves = []
+    x = generator.integers(256, size=(16, 4, 4, 3), dtype=np.uint8)
+    y = np.arange(16) % 5
     settings: list[tuple[BackendName, Precision]] = [(tested, "fp32"), ("numpy", "fp64")]
     for backend, precision in settings:
         model = Model([L.Flatten(), L.Dense(5)], x.shape[1:], backend=backend, precision=precision)

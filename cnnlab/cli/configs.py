@@ -11,7 +11,8 @@ from cnnlab.zoo.printing import config_text
 
 
 def run(arguments: Namespace) -> None:
-    configs, name = shipped_configs(), arguments.name
+    configs = shipped_configs()
+    name = arguments.name
     if name is None:
         rows = [
             [name, path.read_text("utf-8").splitlines()[0].removeprefix("# ")]

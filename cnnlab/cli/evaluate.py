@@ -39,7 +39,8 @@ def run(arguments: Namespace) -> None:
             for row in scores["classes"]
         ]
         print(table(["class", *shares.values(), "pixels" if "iou" in shares else "samples"], rows))
-    if mistakes := scores["misclassified"]:
+    mistakes = scores["misclassified"]
+    if mistakes:
         rows = [
             [m["file"], m["class"], m["predicted"], f"{m['probability']:.2%}"] for m in mistakes
         ]

@@ -32,7 +32,8 @@ def run(arguments: Namespace) -> None:
     written, difference = export.as_onnx(model)
     outcome = f"ONNX Runtime differs from predict by {difference:.1e}"
     if data:
-        floats, written = written, int8.quantize(written, model, data.calibration)
+        floats = written
+        written = int8.quantize(written, model, data.calibration)
         outcome = _compare(floats, written, model, data)
     write_atomically(output, written)
     shape = "×".join(map(str, ["N", *model.input_shape]))
@@ -49,9 +50,11 @@ def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
             warn(LOSES_MUCH)
         return f"{lines[0]}\nthe outputs differ by up to {gap:.3g} on {samples}"
     if core_of(model).segments:
-        guesses, samples = [as_masks(p, 0.5) for p in (before, after)], f"the pixels of {samples}"
+        guesses = [as_masks(p, 0.5) for p in (before, after)]
+        samples = f"the pixels of {samples}"
     elif predicts_tags(model):
-        guesses, samples = [p > 0.5 for p in (before, after)], f"the tags of {samples}"
+        guesses = [p > 0.5 for p in (before, after)]
+        samples = f"the tags of {samples}"
     else:
         guesses = [by_class(outputs).argmax(axis=1) for outputs in (before, after)]
     kept = (guesses[0] == guesses[1]).mean()

@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> None:
         for row in rows
     ]
     print(table(["parameter", "backpropagation", "finite difference", "error", ""], cells))
-    if wrong := [row.name for row in rows if not row.passed]:
+    wrong = [row.name for row in rows if not row.passed]
+    if wrong:
         raise RunError(
             f"{len(wrong)} of {len(rows)} gradients are wrong. Mistakes travel backward, so look "
             f"at the layer of {wrong[-1]}, and at those between it and the next right one."

@@ -38,7 +38,8 @@ def _import_whole(arguments: Namespace) -> None:
 
 def _import_into_config(arguments: Namespace) -> None:
     config, places = load_config(config_of(arguments), overrides(arguments))
-    output, network = destination.choose(arguments.output, ".safetensors"), config.network
+    output = destination.choose(arguments.output, ".safetensors")
+    network = config.network
     with places.blame():
         check_outputs(network, config.loss)
         classes = _own_classes(config)

@@ -39,7 +39,8 @@ def _print_json(results: Iterator[dict[str, Any]]) -> None:
 
 
 def _print_table(header: list[str], results: Iterator[dict[str, Any]]) -> None:
-    rows, form = [], ".2%" if header[-1] == "probability" else ".6g"
+    rows = []
+    form = ".2%" if header[-1] == "probability" else ".6g"
     try:
         for row in _rows(results):
             rows.append([cell if isinstance(cell, str) else format(cell, form) for cell in row])

@@ -22,7 +22,8 @@ DIRECTIONS = ("forward", "backward")
 
 def run(arguments: Namespace) -> None:
     config, places = load_config(config_of(arguments), overrides(arguments))
-    if (batch_size := config.train.batch_size) == "full":
+    batch_size = config.train.batch_size
+    if batch_size == "full":
         raise InputError("the batch size is 'full', but profile reads no data. Add --batch-size N.")
     core = core_of(Model.from_config(config_of(arguments), overrides(arguments)))
     print(f"backend: {core.backend_note}; batches of {batch_size:,}", file=sys.stderr)
@@ -30,11 +31,13 @@ def run(arguments: Namespace) -> None:
         blocks = profile(core, batch_size, config.data.augment if config.data else Augment())
     if stopwatch.is_emulated(core.ops):
         warn("note: this card is a stand-in, which says nothing about speed, so nothing is timed")
-    if once := [block for block in blocks if not block.training]:
+    once = [block for block in blocks if not block.training]
+    if once:
         last = once[-1].layers[-1].name
         warn(f"note: the blocks up to {last} run once for each sample, and not in every epoch")
 
-    rows, total = [_row(block) for block in blocks], _passes(blocks)
+    rows = [_row(block) for block in blocks]
+    total = _passes(blocks)
     if arguments.json:
         how = {"backend": core.ops.name, "precision": core.ops.precision, "batch_size": batch_size}
         print(json.dumps({**how, "blocks": rows, "total": total}, indent=2))
@@ -47,7 +50,8 @@ def run(arguments: Namespace) -> None:
 
 
 def _row(block: Block) -> dict[str, Any]:
-    names, shape = [layer.name for layer in block.layers], block.layers[-1].output_shape
+    names = [layer.name for layer in block.layers]
+    shape = block.layers[-1].output_shape
     return {"layers": names, "output_shape": list(shape), **_passes([block])}
 
 
@@ -61,7 +65,8 @@ def _passes(blocks: Sequence[Block]) -> dict[str, Any]:
 def _together(passes: Sequence[Pass]) -> dict[str, Any] | None:
     if not passes:
         return None
-    flops, times = sum(one.flops for one in passes), [one.seconds for one in passes]
+    flops = sum(one.flops for one in passes)
+    times = [one.seconds for one in passes]
     seconds = None if None in times else sum(filter(None, times))
     speed = flops / seconds / 1e9 if flops and seconds else None
     return {"seconds": seconds, "flops": flops, "gflops_per_second": speed}

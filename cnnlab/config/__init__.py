@@ -37,14 +37,18 @@ def load_config(
             f'overrides is a dict such as {{"train.epochs": 3}}, not {show(overrides)}.'
         )
     if isinstance(source, Mapping):
-        data, places, folder, content = dict(source), Places({(): "config"}), Path(), b""
+        data = dict(source)
+        places = Places({(): "config"})
+        folder = Path()
+        content = b""
     else:
         path, content = _read(source)
         data, places = read_content(content, str(path))
         if not isinstance(data, dict):
             problem = "is empty" if data is None else "is not a set of 'key: value' lines"
             raise InputError(f"{path}: {problem}. `cnnlab configs cnn4` prints one to start from.")
-        data, folder = {"name": path.stem.lstrip(".") or "run", **data}, path.parent
+        data = {"name": path.stem.lstrip(".") or "run", **data}
+        folder = path.parent
 
     # So that an override can change one option of a section that the config leaves out.
     data = {"loss": "cross_entropy", "optimizer": "adam", "schedule": "constant", **data}
@@ -75,7 +79,8 @@ def load_config(
 
 def _read(source: str | os.PathLike[str]) -> tuple[Path, bytes]:
     """A file comes first, then a shipped config, then a known architecture."""
-    path, shipped = as_path(source), resources.shipped_configs()
+    path = as_path(source)
+    shipped = resources.shipped_configs()
     if str(source) in shipped and not path.is_file():
         path = shipped[str(source)]
     elif zoo.knows(str(source)) and not path.is_file():

@@ -22,7 +22,8 @@ def apply_overrides(
     download: bool,
 ) -> None:
     """Those that change a single layer must wait until the layers are there."""
-    own, waiting = _section(data).get("weights"), {}
+    own = _section(data).get("weights")
+    waiting = {}
     for key, value in overrides.items():
         if any(key.startswith(f"model.{k}.") and k not in _section(data) for k in BORROWED):
             waiting[key] = value

@@ -59,7 +59,8 @@ def _value(hint: Any) -> Schema:
 
 def _mapping(cls: type[Options]) -> Schema:
     """`{key: value, ...}`, which may be left empty if every option has a default."""
-    hints, required = get_type_hints(cls, include_extras=True), _required(cls)
+    hints = get_type_hints(cls, include_extras=True)
+    required = _required(cls)
     return {
         **_description(cls),
         "type": "object" if required else ["object", "null"],

@@ -42,7 +42,8 @@ def head_of(layers: list[Layer]) -> Dense | None:
 
 
 def _matching(network: Network, pattern: str) -> list[Layer]:
-    if found := named_by(network, pattern):
+    found = named_by(network, pattern)
+    if found:
         return found
     names = [str(layer.name) for layer in network.layers if layer.parameters or layer.inside()]
     raise OptionError(f"'{pattern}' names no layer with parameters. {suggest(pattern, names)}")

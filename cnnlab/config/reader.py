@@ -52,7 +52,8 @@ class _Loader(yaml.SafeLoader):
 
 class _Reader:
     def __init__(self, origin: str, numbered: bool) -> None:
-        self.origin, self.numbered = origin, numbered
+        self.origin = origin
+        self.numbered = numbered
         self.places = Places({(): origin})
         self.values = self.characters = 0
 
@@ -128,11 +129,13 @@ class _Reader:
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
         problem = " ".join(filter(None, [error.context, error.problem]))
         text = getattr(error.problem_mark, "buffer", None) or ""
-        if pasted := re.search("^[^#\n]*\u00a0", text, re.MULTILINE):  # as web pages have them
+        pasted = re.search("^[^#\n]*\u00a0", text, re.MULTILINE)
+        if pasted:  # as web pages have them
             line = text.count("\n", 0, pasted.end()) + 1
             return InputError(f"{self.origin}:{line}: there is a no-break space. Type a plain one.")
         if "'\\t'" in problem:
-            problem, fix = "there is a tab", "Use spaces."
+            problem = "there is a tab"
+            fix = "Use spaces."
         else:
             fix = "Check the indentation, brackets and quotes, and that ':' has a space after it."
             if error.context_mark and self.numbered:

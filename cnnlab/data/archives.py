@@ -27,7 +27,8 @@ class Rationed:
     """
 
     def __init__(self, stream: Any, archive: Path) -> None:
-        self.stream, self.archive = stream, archive
+        self.stream = stream
+        self.archive = archive
         self.left: float = LIST_BYTES
 
     def read(self, size: int = -1) -> bytes:

@@ -25,11 +25,14 @@ class Samples:
         seed: int = 0,
         streamed: int | None = None,
     ) -> None:
-        self.ops, self.count, self.streamed = ops, len(x), streamed
+        self.ops = ops
+        self.count = len(x)
+        self.streamed = streamed
         self.augment = augment or NO_AUGMENT
         self.key = stream_key(seed, "augment") if augment else 0
         self.shares = ops.upload(self.augment.mixing_table()) if self.augment.mixes else None
-        self.size, self.has_masks = x.shape[1:3], y is not None and y.ndim == 3
+        self.size = x.shape[1:3]
+        self.has_masks = y is not None and y.ndim == 3
         self.x = self._place(x)
         self.y = None if y is None else self._place(y)
         self.scale, self.offset = (

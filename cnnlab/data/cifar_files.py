@@ -148,7 +148,8 @@ class Cifar:
             raise self._damaged(file, f"{type(error).__name__}: {error}") from error
 
     def _check_names(self, file: Path, content: bytes) -> None:
-        names, count = content.split(), self.labels[b"fine_labels"]
+        names = content.split()
+        count = self.labels[b"fine_labels"]
         all_there = len(names) == len(set(names)) == count and names[-1] == b"worm"
         if not (all_there and content.isascii()):
             raise self._damaged(file, f"it is not {count} different class names, ending in worm")
@@ -160,7 +161,8 @@ class Cifar:
             problem = f"its records take {len(content):,} bytes instead of {expected:,}"
             raise self._damaged(file, problem)
         for position, count in enumerate(self.labels.values()):
-            if (label := max(content[position::record_bytes])) >= count:
+            label = max(content[position::record_bytes])
+            if label >= count:
                 problem = f"it has the label {label}, and labels go from 0 to {count - 1}"
                 raise self._damaged(file, problem)
 

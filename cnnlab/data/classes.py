@@ -28,7 +28,8 @@ def has_tags(split: Split) -> bool:
 
 def with_tags(y: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
     """Tags (N, names) as (N, wanted), for a model that knows all that are in use."""
-    place, found = Labels(wanted), np.zeros((len(y), len(wanted)), y.dtype)
+    place = Labels(wanted)
+    found = np.zeros((len(y), len(wanted)), y.dtype)
     for name, column in zip(names, y.T, strict=True):
         if name in place:
             found[:, place[name]] = column
@@ -42,7 +43,8 @@ def with_tags(y: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.
 
 def relabel(split: Split, new_labels: dict[int, int]) -> Split:
     """The samples whose label is in `new_labels`, under their new ones."""
-    labels, y = split.y.reshape(-1), np.full(len(split.y), -1, np.int32)
+    labels = split.y.reshape(-1)
+    y = np.full(len(split.y), -1, np.int32)
     for old, new in new_labels.items():
         y[labels == old] = new
     relabelled = Split(split.x, y)
@@ -61,7 +63,8 @@ def with_models_names(dataset: Dataset, chosen: list[str], known: Sequence[str])
             return dataset
         values = list(range(len(known)))
     new = {value: label for label, value in enumerate(values)}
-    train, test = relabel(dataset.train, new), dataset.test and relabel(dataset.test, new)
+    train = relabel(dataset.train, new)
+    test = dataset.test and relabel(dataset.test, new)
     return replace(dataset, train=train, test=test, classes=list(known))
 
 
@@ -76,7 +79,9 @@ def allow_absent(dataset: Dataset, chosen: list[str]) -> Dataset:
         is_tagged = split.y.ndim == 2
         return Split(split.x, np.pad(split.y, [(0, 0), (0, len(absent))])) if is_tagged else split
 
-    train, test, validation = dataset.train, dataset.test, dataset.validation
+    train = dataset.train
+    test = dataset.test
+    validation = dataset.validation
     splits = widened(train), test and widened(test), validation and widened(validation)
     return Dataset(*splits, present + absent, dataset.notes, dataset.has_splits)
 
@@ -98,7 +103,8 @@ def choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
                 raise OptionError(problem, "classes")
     else:
         raise OptionError("the data's targets are not class labels.", "classes")
-    position, old_labels = Labels(list(known)), list(known.values())
+    position = Labels(list(known))
+    old_labels = list(known.values())
     for index, name in enumerate(chosen):
         if name not in position:
             problem = f"the data has no class '{name}'. {suggest(name, known)}"
@@ -112,8 +118,11 @@ def choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
             else Split(split.x, split.y[:, [*new_labels]])
         )
 
-    train, test, validation = dataset.train, dataset.test, dataset.validation
-    test, validation = test and kept(test), validation and kept(validation)
+    train = dataset.train
+    test = dataset.test
+    validation = dataset.validation
+    test = test and kept(test)
+    validation = validation and kept(validation)
     return replace(dataset, train=kept(train), test=test, validation=validation, classes=chosen)
 
 
@@ -134,7 +143,8 @@ def hold_out(split: Split, share: float, seed: int, are_classes: bool) -> tuple[
 
 def fair_order(split: Split, key: int) -> np.ndarray:
     """A random order in which the first n samples, for any n, have each class in proportion."""
-    order, labels = permutation(key, len(split.x)), labels_of(split)
+    order = permutation(key, len(split.x))
+    labels = labels_of(split)
     if labels is None:
         return order
     _, classes, counts = np.unique(labels[order], return_inverse=True, return_counts=True)

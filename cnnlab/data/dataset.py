@@ -20,10 +20,12 @@ class Rows:
     """
 
     def __init__(self, base: np.ndarray, rows: np.ndarray, files: Sequence[Path] = ()) -> None:
-        self.base, self.rows = base, rows
+        self.base = base
+        self.rows = rows
         self.files = files  # where each row of `base` came from
         self.shape = (len(rows), *base.shape[1:])
-        self.dtype, self.ndim = base.dtype, base.ndim
+        self.dtype = base.dtype
+        self.ndim = base.ndim
         self.nbytes = math.prod(self.shape) * base.itemsize
 
     def __len__(self) -> int:
@@ -77,7 +79,9 @@ class Dataset:
         data     every target, and a hundred or so evenly spaced samples
         inputs   every sample, or evenly spaced ones of a large set
         """
-        splits, data, inputs = [split for split in (self.train, self.validation) if split], 0, 0
+        splits = [split for split in (self.train, self.validation) if split]
+        data = 0
+        inputs = 0
         for x, y in splits:
             for values in (x[:: len(x) // 100 + 1], *(y if y.ndim > 2 else [y])):
                 data = zlib.crc32(np.ascontiguousarray(values, "<f4").data, data)
@@ -96,9 +100,11 @@ def notes_on_copies(
     test: Sequence[Hashable] | None,
 ) -> list[str]:
     """Given a digest of each image. A model may know by heart those that it was trained on."""
-    trained, notes = set(train), []
+    trained = set(train)
+    notes = []
     for name, digests in (("validation", validation or ()), ("test", test or ())):
-        if copies := sum(digest in trained for digest in digests):
+        copies = sum(digest in trained for digest in digests)
+        if copies:
             notes.append(
                 f"{copies:,} of the {len(digests):,} {name} images are copies of training images, "
                 f"so the {name} accuracy is too high"

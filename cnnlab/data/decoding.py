@@ -105,7 +105,8 @@ def _despite_metadata(
     try:
         return _read(stream, side, white_level)
     except (OSError, ValueError, SyntaxError):
-        if (bare := metadata.removed(stream)) is None:
+        bare = metadata.removed(stream)
+        if bare is None:
             raise
     return _read(io.BytesIO(bare.content), side, white_level, bare.exif)
 

@@ -48,7 +48,8 @@ def to_8_bits(
 ) -> tuple[Picture, int | None]:
     """Loads the file. Gives its picture and, if it is deep and dim, its largest value."""
     # Loading forgets how the file stores its pixels.
-    stored, maxval = _stored_as(file), _netpbm_maxval(file)
+    stored = _stored_as(file)
+    maxval = _netpbm_maxval(file)
     file.load()
     if file.mode.startswith(("I", "F")):
         return _greys(file, white_level, maxval)
@@ -62,7 +63,8 @@ def to_8_bits(
 def _greys(file: ImageFile, white_level: int | None, maxval: int) -> tuple[Picture, int | None]:
     from PIL import Image
 
-    values, tags = np.asarray(file), getattr(file, "tag_v2", {})
+    values = np.asarray(file)
+    tags = getattr(file, "tag_v2", {})
     if file.mode == "F" or values.min() < 0 or values.max() > FULL:
         raise ValueError("its pixels are neither 8-bit nor 16-bit values")
     white = white_level or (4095 if tags.get(BITS_PER_SAMPLE) == (12,) else FULL)

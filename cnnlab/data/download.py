@@ -15,7 +15,8 @@ RETRIES = 2  # for each server. pooch waits a second before the first, and two b
 
 def data_folder() -> Path:
     """Where data sets are kept: CNNLAB_DATA, else the user's cache folder."""
-    if folder := os.environ.get("CNNLAB_DATA"):
+    folder = os.environ.get("CNNLAB_DATA")
+    if folder:
         return Path(folder).expanduser()
     import pooch
 
@@ -27,7 +28,8 @@ def fetch(name: str, sha256: str, mirrors: Sequence[str], subfolder: str = "") -
 
     A `subfolder`, there and on CNNLAB_MIRROR, keeps apart sets whose files have the same names.
     """
-    if mirror := os.environ.get("CNNLAB_MIRROR"):
+    mirror = os.environ.get("CNNLAB_MIRROR")
+    if mirror:
         mirrors = [f"{mirror.rstrip('/')}/{subfolder}"]
     urls = [f"{base.rstrip('/')}/{name}" for base in mirrors]
     target = data_folder() / subfolder / name
@@ -82,7 +84,8 @@ def _try_download(url: str, sha256: str, target: Path) -> str | None:
     import pooch
 
     pooch.get_logger().setLevel("WARNING")  # or it would repeat what _download says
-    hashes, urls = {target.name: f"sha256:{sha256}"}, {target.name: url}
+    hashes = {target.name: f"sha256:{sha256}"}
+    urls = {target.name: url}
     store = pooch.Pooch(target.parent, "", hashes, urls, retry_if_failed=RETRIES)
     try:
         # pooch writes to a temporary file, and renames it only once the hash has matched.

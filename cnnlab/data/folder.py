@@ -30,7 +30,8 @@ def load(
     """
     known = [*(chosen or ()), *(testing or ())]
     folders = layout.split_folders(path, known)
-    has_splits, first = "" not in folders, _first_split(folders, path, testing)
+    has_splits = "" not in folders
+    first = _first_split(folders, path, testing)
     folders[first] = layout.unwrapped(folders[first], known)
     classes = listing.subfolders(folders[first])
     folders = {split: layout.unwrapped(folder, classes) for split, folder in folders.items()}
@@ -53,7 +54,8 @@ def load(
     notes = listing.notes_on_others(placed) + images.report(
         list(problems.values()), len(files), skip_unreadable
     )
-    if beside := sum(map(listing.is_image, set(everything) - set(placed))):
+    beside = sum(map(listing.is_image, set(everything) - set(placed)))
+    if beside:
         notes.append(f"ignored {beside:,} of the images, which lie beside the splits in {path}")
 
     whole = Split(Rows(pixels, np.arange(len(files)), files).as_array(), labels)
@@ -118,7 +120,8 @@ def _images_of(found: FilesByClass, chosen: Sequence[str] | None) -> FilesByClas
 
 
 def _refuse_empty_classes(found: FilesByClass, folder: Path) -> None:
-    if empty := [str(folder / name) for name in found if not found[name]]:
+    empty = [str(folder / name) for name in found if not found[name]]
+    if empty:
         raise InputError(
             f"There are no images in {', '.join(empty)}.\nAdd some, or remove the folder."
         )
@@ -133,7 +136,8 @@ def _in_a_row(
     """
     files: list[Path] = []
     labels: list[int] = []
-    rows, label_of = {}, Labels(classes)
+    rows = {}
+    label_of = Labels(classes)
     for split, found in splits.items():
         start = len(files)
         for name in (name for name in found if found[name]):
@@ -168,7 +172,8 @@ def _notes_on_absent(
 ) -> list[str]:
     notes = []
     for split, part in parts.items():
-        if absent := [classes[label] for label in np.setdiff1d(parts[first].y, part.y)]:
+        absent = [classes[label] for label in np.setdiff1d(parts[first].y, part.y)]
+        if absent:
             names = ", ".join(absent[:5] + ["…"] * (len(absent) > 5))
             notes.append(f"{folders[split]} has no images of {names}, so its scores leave that out")
     return notes

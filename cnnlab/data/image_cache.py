@@ -76,7 +76,8 @@ def load(
 
 def _place(folder: Path) -> Path:
     """One file for each folder, so that a new cache replaces the stale one."""
-    folder, data_folder = folder.resolve(), download.data_folder()
+    folder = folder.resolve()
+    data_folder = download.data_folder()
     if data_folder.resolve().is_relative_to(folder):
         raise InputError(
             f"The data folder {data_folder} lies within {folder}, among the images.\n"
@@ -120,7 +121,8 @@ def _read_if_current(cache: Path, wanted: Wanted) -> tuple[np.ndarray, list[Fact
 
 def _read(cache: Path, wanted: Wanted) -> tuple[np.ndarray, Index]:
     """One that is missing, damaged, or from another size or decoder counts as empty."""
-    empty, shape = wanted.index(), wanted.shape
+    empty = wanted.index()
+    shape = wanted.shape
     with suppress(ValueError, TypeError):
         content = _mapped(cache)
         length = int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
@@ -152,7 +154,8 @@ def _mapped(cache: Path) -> np.ndarray:
 
 def _write(draft: BinaryIO, cache: Path, wanted: Wanted) -> None:
     """With plain writes: on a full disk they raise an error, where writing to a map would crash."""
-    index, blank = wanted.index(), (np.zeros(wanted.shape, np.uint8), None)
+    index = wanted.index()
+    blank = (np.zeros(wanted.shape, np.uint8), None)
     for image in _reuse_or_decode(cache, wanted):
         pixels, facts = blank if isinstance(image, str) else image
         draft.write(pixels.tobytes())
@@ -168,12 +171,14 @@ def _reuse_or_decode(cache: Path, wanted: Wanted) -> Iterator[tuple[np.ndarray, 
     old_rows = {stamp: row for row, stamp in enumerate(old.stamps)}
 
     def fetch(row: int) -> tuple[np.ndarray, Facts] | str:
-        if (was := old_rows.get(wanted.stamps[row])) is not None and (facts := old.facts[was]):
+        was = old_rows.get(wanted.stamps[row])
+        if was is not None and (facts := old.facts[was]):
             return old_pixels[was], facts
         return wanted.decode(row)
 
     threads = machine.thread_count()  # Pillow lets other threads run while it decodes
-    at_once, rows = threads * IMAGES_PER_THREAD, range(len(wanted.files))
+    at_once = threads * IMAGES_PER_THREAD
+    rows = range(len(wanted.files))
     bar = tqdm(desc="decoding", total=len(rows), unit=" images", leave=False, disable=None)
     with bar, ThreadPoolExecutor(threads) as pool:
         for start in rows[::at_once]:

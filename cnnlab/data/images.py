@@ -72,7 +72,8 @@ def read(path: Path, shape: ImageShape, fitting: Fitting) -> tuple[np.ndarray, F
 def _fitted(picture: Picture, width: int, height: int, fitting: Fitting) -> Picture:
     from PIL import Image, ImageOps
 
-    method, size = Image.Resampling[fitting.interpolation.upper()], (width, height)
+    method = Image.Resampling[fitting.interpolation.upper()]
+    size = (width, height)
     match fitting.fit:
         case "crop":  # scaled until it just covers the input, and cut evenly on both sides
             return ImageOps.fit(picture, size, method, bleed=(1 - fitting.central_share) / 2)
@@ -99,7 +100,8 @@ def check_decodable(paths: Iterable[Path], shape: tuple[int, ...]) -> None:
             f"Image files cannot be read into the input shape {list(shape)}.\n"
             "model.input must be [height, width, 3] for colour or [height, width, 1] for greyscale."
         )
-    if heic := next((path for path in paths if path.suffix.lower() in HEIC_SUFFIXES), None):
+    heic = next((path for path in paths if path.suffix.lower() in HEIC_SUFFIXES), None)
+    if heic:
         try:
             importlib.import_module("pillow_heif").register_heif_opener()
         except ImportError as error:
@@ -111,7 +113,8 @@ def check_decodable(paths: Iterable[Path], shape: tuple[int, ...]) -> None:
 
 def notes_on(facts: Sequence[Facts]) -> list[str]:
     """On what harms a quarter of the images or more. A few odd ones do little."""
-    notes, total = [], len(facts)
+    notes = []
+    total = len(facts)
     cut = [one.kept for one in facts if one.kept < 0.5]
     if cut and 4 * len(cut) >= total:
         notes.append(
@@ -132,7 +135,8 @@ def report(problems: list[str], total: int, skip_unreadable: bool) -> list[str]:
     """Names the unreadable files: in notes if they are to be skipped, and otherwise in an error."""
     if not problems:
         return []
-    lines, share = first_few(problems), f"{len(problems):,} of the {total:,} images"
+    lines = first_few(problems)
+    share = f"{len(problems):,} of the {total:,} images"
     if skip_unreadable:
         return [f"skipped {share}:", *(f"  {line}" for line in lines)]
     advice = f"To go on without them, run with {setting('data.skip_unreadable', True)}."

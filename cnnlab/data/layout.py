@@ -28,7 +28,8 @@ def split_folders(path: Path, known: Sequence[str] = ()) -> dict[str, Path]:
         return {"": path}
     folders: dict[str, Path] = {}
     for name in names:
-        split, has_images = split_named(name), any(map(is_image, find_files(path / name)))
+        split = split_named(name)
+        has_images = any(map(is_image, find_files(path / name)))
         if has_images and split is None:
             raise InputError(
                 f"{path / name} holds images, but the splits are train, val and test.\n"

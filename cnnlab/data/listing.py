@@ -64,7 +64,8 @@ def _left_by_a_program(folder: Path, levels: int = 3) -> bool:
     entries = _entries(folder)
     files = [name for name, is_folder in entries if not is_folder]
     inside = [folder / name for name, is_folder in entries if is_folder]
-    if pictures := [name for name in files if name.lower().endswith(tuple(SUFFIXES))]:
+    pictures = [name for name in files if name.lower().endswith(tuple(SUFFIXES))]
+    if pictures:
         # `cnnlab visualize` draws 00_input.png, a numbered sheet for each layer, and this one.
         return "gradcam.png" in pictures and all(map(DRAWN.fullmatch, pictures))
     if "pyvenv.cfg" in files:

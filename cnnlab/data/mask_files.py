@@ -19,9 +19,11 @@ MARK = "cnnlab mask"
 def read(path: Path, size: tuple[int, int]) -> np.ndarray:
     """(H, W): grey values, palette indices or bits. `size` is its image's width and height."""
     picture = decoding.as_stored(path)
-    values, problem = np.asarray(picture.convert("L") if _is_grey(picture, path) else picture), ""
+    values = np.asarray(picture.convert("L") if _is_grey(picture, path) else picture)
+    problem = ""
     if picture.mode in ("RGB", "RGBA", "LA"):  # a paint program saves grey in this way too
-        colours, values = values[..., : 1 if picture.mode == "LA" else 3], values[..., 0]
+        colours = values[..., : 1 if picture.mode == "LA" else 3]
+        values = values[..., 0]
         if (colours != values[..., None]).any():
             problem = "is in colour. Save class numbers, as grey values or palette indices"
         elif "A" in picture.mode and not np.ptp(values) and np.ptp(np.asarray(picture)[..., -1]):
@@ -103,7 +105,8 @@ def _nearest(places: np.ndarray, size: int) -> tuple[np.ndarray, slice]:
 def as_png(mask: np.ndarray) -> bytes:
     from PIL import Image, PngImagePlugin
 
-    file, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    file = io.BytesIO()
+    info = PngImagePlugin.PngInfo()
     info.add_text("Software", MARK)
     Image.fromarray(mask).save(file, "PNG", pnginfo=info)
     return file.getvalue()

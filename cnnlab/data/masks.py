@@ -64,7 +64,8 @@ def load(
 
 def of_arrays(dataset: Dataset) -> Dataset:
     """An npz file's masks are two classes too, if they are black and white."""
-    train, test = dataset.train, dataset.test
+    train = dataset.train
+    test = dataset.test
     is_map = train.y.shape[1:] == train.x.shape[1:3] and train.y.ndim == 3
     is_map |= train.y.shape[1:] == (*train.x.shape[1:3], 1) and train.y.ndim == 4
     if not (test and is_map and train.y.dtype.kind in "iuf"):
@@ -77,7 +78,8 @@ def of_arrays(dataset: Dataset) -> Dataset:
 def _folders(path: Path) -> dict[str, tuple[Path, Path]]:
     """The images' and the masks' folder of each split. Without splits they are under ""."""
     path = layout.unwrapped(path)
-    if not (both := _images_and_masks(path)):
+    both = _images_and_masks(path)
+    if not both:
         return {split: _required(folder) for split, folder in (_splits(path) or {"": path}).items()}
     named = [layout.split_named(name) for name in listing.subfolders(both[0])]
     if not named or (None in named and len(set(named)) < 3):  # beside bus, train is no split
@@ -90,7 +92,8 @@ def _folders(path: Path) -> dict[str, tuple[Path, Path]]:
 
 
 def _required(folder: Path) -> tuple[Path, Path]:
-    if not (both := _images_and_masks(folder)):
+    both = _images_and_masks(folder)
+    if not both:
         raise InputError(f"{folder} needs the folders images and masks. Add them, or move it away.")
     return both
 
@@ -104,7 +107,8 @@ def _splits(folder: Path) -> dict[str, Path]:
     """If there are any, images beside them would be left out without a word."""
     found: dict[str, Path] = {}
     for name in listing.subfolders(folder):
-        if split := layout.split_named(name):
+        split = layout.split_named(name)
+        if split:
             if split in found:
                 raise InputError(f"{found[split]} and {folder / name} are both the {split} split.")
             found[split] = folder / name
@@ -116,9 +120,11 @@ def _splits(folder: Path) -> dict[str, Path]:
 
 
 def _pairs(of_images: Path, of_masks: Path) -> Pairs:
-    pictures, masks = _by_stem(of_images), _by_stem(of_masks)
+    pictures = _by_stem(of_images)
+    masks = _by_stem(of_masks)
     for stem in masks.keys() - pictures.keys():  # 1_mask.png, as many tools write
-        if (bare := re.sub(r"(?i)[_ .-]mask$", "", stem)) not in masks:
+        bare = re.sub(r"(?i)[_ .-]mask$", "", stem)
+        if bare not in masks:
             masks[bare] = masks.pop(stem)
     problems = [f"{pictures[stem]} has no mask." for stem in pictures if stem not in masks]
     problems += [f"{masks[stem]} has no image." for stem in masks if stem not in pictures]

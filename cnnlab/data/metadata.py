@@ -2,7 +2,8 @@
 
 from typing import IO, NamedTuple
 
-PNG, JPEG = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
+PNG = b"\x89PNG\r\n\x1a\n"
+JPEG = b"\xff\xd8\xff"
 PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 # JPEG's notes are comments and APP0 to APP15, but for APP14, which says how colours are stored.
 JPEG_NOTES = {0xFE, *range(0xE0, 0xF0)} - {0xEE}
@@ -27,10 +28,13 @@ def removed(stream: IO[bytes]) -> Bare | None:
 
 def _of_png(content: bytes) -> Bare:
     """Each chunk is 4 bytes of length, 4 of name, its data and 4 of checksum."""
-    kept, exif, at = [PNG], b"", len(PNG)
+    kept = [PNG]
+    exif = b""
+    at = len(PNG)
     while at < len(content):
         end = at + 12 + int.from_bytes(content[at : at + 4], "big")
-        if (name := content[at + 4 : at + 8]) in PNG_PICTURE:
+        name = content[at + 4 : at + 8]
+        if name in PNG_PICTURE:
             kept.append(content[at:end])
         elif name == b"eXIf":
             exif = content[at + 8 : end - 4]
@@ -40,7 +44,9 @@ def _of_png(content: bytes) -> Bare:
 
 def _of_jpeg(content: bytes) -> Bare:
     """Each segment before the pixels is 0xFF, a marker, 2 bytes of length and its data."""
-    kept, exif, at = [content[:2]], b"", 2
+    kept = [content[:2]]
+    exif = b""
+    at = 2
     while at + 1 < len(content) and content[at] == 0xFF and content[at + 1] != START_OF_SCAN:
         end = at + 2 + int.from_bytes(content[at + 2 : at + 4], "big")
         if content[at + 1] not in JPEG_NOTES:

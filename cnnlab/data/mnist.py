@@ -155,7 +155,8 @@ def _read_array(mnist: Mnist, file: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _read_npz(mnist: Mnist, file: Path) -> list[Split]:
-    dataset, splits = npz.load(file, LARGEST_BYTES), []
+    dataset = npz.load(file, LARGEST_BYTES)
+    splits = []
     for (split, count), arrays in zip(SAMPLES.items(), (dataset.train, dataset.test), strict=True):
         assert arrays is not None  # an npz file always has a test split
         images, labels = arrays
@@ -180,7 +181,8 @@ def _check_labels(mnist: Mnist, file: Path, labels: np.ndarray, split: str) -> N
         problem = f"it has the label {strays[0]}, and labels go from 0 to 9"
         raise download.damaged(mnist.title, file, problem)
     expected = mnist.first_labels[split]
-    if (first := labels[: len(expected)].tolist()) != expected:
+    first = labels[: len(expected)].tolist()
+    if first != expected:
         raise _another_set(mnist, file, f"its labels begin {first} instead of {expected}")
 
 

@@ -28,7 +28,8 @@ class Normalization(Options):
     @classmethod
     def measure(cls, x: np.ndarray) -> "Normalization":
         """Of the last axis of x, a chunk at a time, so that x is never held as floats."""
-        channels, values = x.shape[-1], x[0].size
+        channels = x.shape[-1]
+        values = x[0].size
         count = len(x) if len(x) * values <= MOST_VALUES else max(SAMPLE_VALUES // values, 1)
         rows = np.arange(count) * len(x) // count  # evenly spaced
         size = min(max(CHUNK_VALUES // values, 1), CHUNK_SAMPLES)

@@ -30,7 +30,8 @@ def load(path: Path, largest_bytes: float = math.inf) -> Dataset:
     Labels that are text become numbers, and the text becomes the names of the classes.
     """
     arrays = _read_arrays(path, largest_bytes)
-    train, test = _split(arrays, "train", path), _split(arrays, "test", path)
+    train = _split(arrays, "train", path)
+    test = _split(arrays, "test", path)
     _check_alike(train, test, path)
     named = train.y.dtype.kind in TEXT
     dataset = _number_the_classes(train, test, path) if named else Dataset(train, test)
@@ -64,12 +65,14 @@ def _read_arrays(path: Path, largest_bytes: float) -> dict[str, np.ndarray]:
 def _check_members(archive: zipfile.ZipFile, path: Path, largest_bytes: float) -> None:
     """By the sizes that the archive declares. zipfile unpacks no more than those."""
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-    if missing := [key for key in KEYS if key not in members]:
+    missing = [key for key in KEYS if key not in members]
+    if missing:
         raise InputError(
             f"{path} lacks {', '.join(missing)}. "
             f"It has: {', '.join(members) or 'nothing'}.\n{HOW_TO_SAVE}"
         )
-    size, memory = sum(members[key].file_size for key in KEYS), machine.memory_limit()
+    size = sum(members[key].file_size for key in KEYS)
+    memory = machine.memory_limit()
     if size > largest_bytes:
         raise InputError(
             f"{path} is another data set: it unpacks to too many bytes, over {largest_bytes:,}."
@@ -98,12 +101,14 @@ def _check_header(file: IO[bytes], size: int) -> None:
 
     An array that stopped short of the member's end would escape the zip's checksum.
     """
-    start, npy = io.BytesIO(file.read(HEADER_BYTES)), np.lib.format
+    start = io.BytesIO(file.read(HEADER_BYTES))
+    npy = np.lib.format
     is_first_version = npy.read_magic(start) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, _, dtype = read_header(start)
     # Values of no bytes would let a header claim any number of them.
-    claimed, held = math.prod(shape) * max(dtype.itemsize, 1), size - start.tell()
+    claimed = math.prod(shape) * max(dtype.itemsize, 1)
+    held = size - start.tell()
     if claimed != held and not dtype.hasobject:
         raise ValueError(f"its header announces {claimed:,} bytes, but it holds {held:,}")
 
@@ -124,7 +129,8 @@ def _explaining(key: str, path: Path) -> Iterator[None]:
 
 
 def _split(arrays: dict[str, np.ndarray], name: str, path: Path) -> Split:
-    x, y = arrays[f"x_{name}"], arrays[f"y_{name}"]
+    x = arrays[f"x_{name}"]
+    y = arrays[f"y_{name}"]
     if x.dtype.kind not in NUMBERS:
         raise InputError(f"{path}: x_{name} must hold real numbers, not {x.dtype}.")
     if y.dtype.kind not in NUMBERS + TEXT:
@@ -167,9 +173,11 @@ def _check_alike(train: Split, test: Split, path: Path) -> None:
 
 def _number_the_classes(train: Split, test: Split, path: Path) -> Dataset:
     """A class's label is the place of its name in sorted order."""
-    train_names, test_names = _as_text(train.y, path), _as_text(test.y, path)
+    train_names = _as_text(train.y, path)
+    test_names = _as_text(test.y, path)
     classes = np.unique(train_names)
-    if unknown := np.setdiff1d(test_names, classes).tolist():
+    unknown = np.setdiff1d(test_names, classes).tolist()
+    if unknown:
         raise InputError(
             f"{path}: y_test has labels that y_train lacks: {', '.join(map(repr, unknown))}.\n"
             "Correct their spelling, or add training samples for them."

@@ -33,9 +33,11 @@ class Preprocessing(Options):
 
     def scale_and_offset(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Both steps as x · scale + offset, for each index of the last axis."""
-        mean, std = np.zeros(x.shape[-1]), np.ones(x.shape[-1])
+        mean = np.zeros(x.shape[-1])
+        std = np.ones(x.shape[-1])
         if self.normalization:
-            mean[:], std[:] = self.normalization.mean, self.normalization.std
+            mean[:] = self.normalization.mean
+            std[:] = self.normalization.std
         return 1 / (std * (255 if x.dtype == np.uint8 else 1)), -mean / std
 
     def learn_range(self, x: np.ndarray) -> None:

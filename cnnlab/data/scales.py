@@ -32,17 +32,20 @@ def pixels_of(least: float, largest: float) -> Pixels:
 
 def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] | None) -> str:
     """Refuses pixels that are plainly on the wrong scale. If they only seem so, it says why."""
-    problem, given = _wrong_pixels(x, name, pixels), range_of(x)
+    problem = _wrong_pixels(x, name, pixels)
+    given = range_of(x)
     top = 1 if pixels == "0-1" else 255
     if problem and (trained is None or 0 <= trained[0] <= trained[1] <= top):
         raise InputError(problem)
     if problem:
         return problem
     if trained is None and pixels == "other":  # an earlier release did not keep the range
-        odd, learned = x.dtype == np.uint8, "floats that were not all from 0 to 1"
+        odd = x.dtype == np.uint8
+        learned = "floats that were not all from 0 to 1"
     elif trained or pixels:
         least, largest = trained or (0, top)
-        odd, learned = _seem_apart(x, given, least, largest), f"{least:g} to {largest:g}"
+        odd = _seem_apart(x, given, least, largest)
+        learned = f"{least:g} to {largest:g}"
     else:
         return ""
     has = "is uint8, which counts as" if x.dtype == np.uint8 else "has values from"
@@ -76,7 +79,8 @@ def _seem_apart(x: np.ndarray, given: tuple[float, float], least: float, largest
     was_unit = pixels_of(least, largest) == "0-1"
     if x.dtype == np.uint8:
         return not was_unit
-    size, trained_size = max(map(abs, given)), max(abs(least), abs(largest))
+    size = max(map(abs, given))
+    trained_size = max(abs(least), abs(largest))
     if size > FAR * trained_size > 0:
         return True
     if x.size < MANY_VALUES or given[0] == given[1]:
@@ -94,7 +98,8 @@ def notes_on(normalization: Normalization | None, trained: list[float] | None) -
     """On a stated mean and std that were meant for another scale than the data has."""
     if normalization is None or trained is None:
         return []
-    stated, pixels = max(*normalization.mean, *normalization.std), pixels_of(*trained)
+    stated = max(*normalization.mean, *normalization.std)
+    pixels = pixels_of(*trained)
     if pixels == "0-1" and stated > BEYOND_UNIT_RANGE:
         return [
             f"data.normalize has values up to {stated:g}, as for pixels from 0 to 255, but here "

@@ -31,7 +31,8 @@ def _triangle(u: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 def _cross(u: np.ndarray, v: np.ndarray) -> np.ndarray:
     """Two bars: a point is near one of the axes, and not too far along it."""
-    across, along = np.minimum(abs(u), abs(v)), np.maximum(abs(u), abs(v))
+    across = np.minimum(abs(u), abs(v))
+    along = np.maximum(abs(u), abs(v))
     return np.maximum(across - 0.25, along - 0.95)
 
 
@@ -77,7 +78,8 @@ def _random_pose(n: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     pixels = np.arange(SIDE, dtype=np.float32) - (SIDE - 1) / 2
     x = (pixels[None, :] - centre_x) / radius
     y = (pixels[:, None] - centre_y) / radius
-    cos, sin = np.cos(angle), np.sin(angle)
+    cos = np.cos(angle)
+    sin = np.sin(angle)
     return x * cos + y * sin, y * cos - x * sin, radius
 
 
@@ -85,9 +87,11 @@ def _paint(coverage: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Images (n, H, W, 3) from the share (n, H, W) of each pixel that the shape covers."""
     n = len(coverage)
     # One colour is dark and one light, so that the shape shows; either may be the background.
-    dark, light = _uniform(rng, 15, 110, (n, 3, 1, 1)), _uniform(rng, 145, 240, (n, 3, 1, 1))
+    dark = _uniform(rng, 15, 110, (n, 3, 1, 1))
+    light = _uniform(rng, 145, 240, (n, 3, 1, 1))
     on_dark = rng.random((n, 1, 1, 1)) < 0.5
-    background, foreground = np.where(on_dark, dark, light), np.where(on_dark, light, dark)
+    background = np.where(on_dark, dark, light)
+    foreground = np.where(on_dark, light, dark)
 
     planes = background + coverage[:, None] * (foreground - background)  # (n, 3, H, W)
     # The colours above leave room for this noise within 0-255.

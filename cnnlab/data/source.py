@@ -133,7 +133,9 @@ class DataSource(Options):
 
     def divide(self, dataset: Dataset, seed: int) -> Dataset:
         """Holds out the validation share, and cuts each split down to the limit."""
-        train, validation, notes = dataset.train, dataset.validation, dataset.notes
+        train = dataset.train
+        validation = dataset.validation
+        notes = dataset.notes
         if self.validation and validation is not None:
             notes = [*notes, "val/ is the validation split, so data.validation is not used"]
         elif self.validation:
@@ -193,6 +195,8 @@ def _as_own_targets(dataset: Dataset) -> Dataset:
         unit = np.float32(255 if split.x.dtype == np.uint8 else 1)
         return Split(split.x, np.asarray(split.x) / unit)
 
-    train, test, validation = dataset.train, dataset.test, dataset.validation
+    train = dataset.train
+    test = dataset.test
+    validation = dataset.validation
     splits = own(train), test and own(test), validation and own(validation)
     return Dataset(*splits, notes=dataset.notes, has_splits=dataset.has_splits)

@@ -52,10 +52,12 @@ def load(
 
 
 def _splits(rows: list[Row], chosen: Chosen) -> list[str]:
-    if (column := chosen.split) is None:
+    column = chosen.split
+    if column is None:
         return [""] * len(rows)
     named = {cell: layout.split_named(cell) or "" for cell in {row.at(column) for row in rows}}
-    if unknown := [row for row in rows if not named[row.at(column)]]:
+    unknown = [row for row in rows if not named[row.at(column)]]
+    if unknown:
         raise InputError(
             f"{chosen.names[column]} is not train, val or test in {show_rows(unknown)}."
         )

@@ -26,11 +26,13 @@ class Finder:
         parts = [part for part in _plain(name).split("/") if part not in ("", ".")]
         whole, endings = self._index
         for key in "/".join(parts), _as_number("/".join(parts)):
-            if found := whole.get(key) or endings.get(key):
+            found = whole.get(key) or endings.get(key)
+            if found:
                 return found
         # Folders in front may be another computer's, but dog/1.jpg must never find cat/1.jpg.
         shorter = ("/".join(parts[start:]) for start in range(1, len(parts)))
-        if found := next((whole[key] for key in shorter if key in whole), []):
+        found = next((whole[key] for key in shorter if key in whole), [])
+        if found:
             return found
         is_foreign = re.match("/|[A-Za-z]:/", name) and self._has_one_folder
         return endings.get(parts[-1], []) if is_foreign and parts else []
@@ -51,7 +53,8 @@ class Finder:
             for start in range(len(folders) + 1):
                 for last in name, stem:
                     (endings if start else whole)["/".join([*folders[start:], last])].append(file)
-            if (number := _as_number(stem)) != stem:
+            number = _as_number(stem)
+            if number != stem:
                 endings[number].append(file)
         return whole, endings
 

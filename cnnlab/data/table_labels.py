@@ -25,7 +25,8 @@ class Targets(NamedTuple):
 
 
 def read(sheet: Sheet, chosen: Chosen, given: Columns) -> Targets:
-    rows, (column, *more) = sheet.rows, chosen.labels
+    rows = sheet.rows
+    column, *more = chosen.labels
     if given.tags is not None:
         if more:
             raise InputError("data.tags splits one column, but there are several.")
@@ -62,7 +63,8 @@ def show_rows(rows: Iterable[Row]) -> str:
 
 
 def _refuse(rows: Iterable[Row], problem: str, advice: str = "Mend or remove them.") -> None:
-    if found := list(rows):
+    found = list(rows)
+    if found:
         raise InputError(f"there is {problem} in {show_rows(found)}. {advice}")
 
 
@@ -113,7 +115,8 @@ def _tags(rows: list[Row], cells: list[str], separator: str) -> Targets:
     classes = _in_order(set().union(*lists))
     if not 0 < len(rows) * len(classes) <= MOST_TAGS:
         raise InputError(f"its {len(rows):,} rows have {len(classes):,} different tags.")
-    y, place = np.zeros((len(rows), len(classes)), bool), {tag: k for k, tag in enumerate(classes)}
+    y = np.zeros((len(rows), len(classes)), bool)
+    place = {tag: k for k, tag in enumerate(classes)}
     for values, tags in zip(y, lists, strict=True):
         values[[place[tag] for tag in tags]] = True
     bare = [row for row, tags in zip(rows, lists, strict=True) if not tags]
@@ -122,7 +125,8 @@ def _tags(rows: list[Row], cells: list[str], separator: str) -> Targets:
 
 
 def _split(cell: str, separator: str) -> list[str]:
-    if not (found := LIST.fullmatch(cell)):
+    found = LIST.fullmatch(cell)
+    if not found:
         return cell.strip("[]").split(separator)
     quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", found[1])
     return ["".join(either) for either in quoted] or re.split("[ ,]", found[1])

@@ -13,7 +13,8 @@ from cnnlab.data import listing
 from cnnlab.data.table_files import Finder
 from cnnlab.support.errors import InputError, setting
 
-MOST_BYTES, MOST_COLUMNS = 1 << 30, 20_000
+MOST_BYTES = 1 << 30
+MOST_COLUMNS = 20_000
 DELIMITERS = ",;\t| "  # the likeliest first
 SAMPLE = 200  # the rows that are searched for the names of files
 FILE_HEADER = re.compile(
@@ -138,7 +139,8 @@ def _without_heading(
         return file_column in names or any(map(FILE_HEADER.fullmatch, names - later))
 
     def is_sample(row: Row) -> bool:
-        name, others = row.at(column), row.cells[:column] + row.cells[column + 1 :]
+        name = row.at(column)
+        others = row.cells[:column] + row.cells[column + 1 :]
         # A header may number its columns, as pandas does for those that have no names.
         is_counting = _counts(row.cells) or (_counts(others) and (len(others) > 2 or not name))
         is_id = bool(others and re.search(r"\d", name))
@@ -150,7 +152,8 @@ def _without_heading(
     while first and is_sample(rows[first - 1]):
         first -= 1
     headers = [i for i, row in enumerate(rows[:first]) if len(row.cells) > max(column, 1)]
-    if named := [i for i in headers if is_named(rows[i])]:
+    named = [i for i in headers if is_named(rows[i])]
+    if named:
         return rows[named[-1]].cells, rows[named[-1] + 1 :]
     return rows[headers[-1]].cells if headers else None, rows[first:]
 

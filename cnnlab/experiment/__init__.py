@@ -110,7 +110,8 @@ def _prepare_to_lead(
 
 
 def _run(config: Config, loop: Loop, dataset: Dataset, folder: Path, quiet: bool) -> Run:
-    cluster, model = loop.cluster, front_of(loop.core)
+    cluster = loop.cluster
+    model = front_of(loop.core)
     result: dict[str, Any] = {}
     with (interruption := Interruption(folder, cluster)).listening():
         if cluster.rank:
@@ -141,10 +142,13 @@ def _conclude(
     progress: Progress,
 ) -> dict[str, Any]:
     """Goes back to the best model, tests it, and writes the result and the report."""
-    model, folder = front_of(loop.core), recorder.folder
-    if reason := loop.reason_to_stop():
+    model = front_of(loop.core)
+    folder = recorder.folder
+    reason = loop.reason_to_stop()
+    if reason:
         progress.note(f"stopped: {reason}")
-    if (best := best_epoch(loop.history)) is not None:
+    best = best_epoch(loop.history)
+    if best is not None:
         progress.note(f"using the model of epoch {best}, which had the lowest validation loss")
         model.load_state_dict(model_file.read(folder / model_file.BEST).tensors)
     answers = dataset.test and examine(loop.core, dataset.test)

@@ -20,9 +20,11 @@ from cnnlab.weights import hub, model_file, pytorch
 
 def fit_head(config: Config, outputs: int, values: np.ndarray | None = None) -> None:
     """Gives the config's last dense layer that many outputs, and an end that suits the loss."""
-    head, layers = head_of(config.model.layers), config.model.layers
+    head = head_of(config.model.layers)
+    layers = config.model.layers
     assert head is not None  # ModelSection.check has seen to that
-    is_binary, end = isinstance(config.loss, BinaryCrossEntropy), layers[-1].kind
+    is_binary = isinstance(config.loss, BinaryCrossEntropy)
+    end = layers[-1].kind
     if end in ("softmax", "sigmoid") and config.loss.final not in (None, end):
         layers[-1] = Sigmoid() if is_binary else Softmax()
     elif not config.loss.final and values is not None and _is_out_of_reach(values, end):
@@ -54,7 +56,8 @@ def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | 
 
 def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
     content = model_file.read(model_file.find(path))
-    tensors, prefix = content.tensors, head and f"{head.name}."
+    tensors = content.tensors
+    prefix = head and f"{head.name}."
     if prefix:
         fresh = {name: t for name, t in core.weights().items() if name.startswith(prefix)}
         tensors = {name: t for name, t in tensors.items() if not name.startswith(prefix)} | fresh
@@ -77,7 +80,8 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
 def _check_classes(theirs: list[str] | None, core: ModelCore, path: Path) -> None:
     """With the old head, each output must keep its class. A class without a name is a number."""
     numbers = [str(label) for label in range(core.class_count)]
-    theirs, ours = theirs or numbers, core.classes or numbers
+    theirs = theirs or numbers
+    ours = core.classes or numbers
     was = Labels(theirs)
     moved = [name for label, name in enumerate(ours) if was.get(name) not in (None, label)]
     if moved and all(name in was for name in ours):
@@ -96,5 +100,6 @@ def _rescaled(normalization: Normalization, pixels: str | None, core: ModelCore)
     """A normalisation for those pixels, made to suit the range of the model's own."""
     ranges = pixels, core.preprocessing.pixels
     factor = 255 if ranges == ("0-1", "0-255") else 1 / 255 if ranges == ("0-255", "0-1") else 1
-    mean, std = normalization.mean, normalization.std
+    mean = normalization.mean
+    std = normalization.std
     return Normalization([factor * value for value in mean], [factor * value for value in std])

@@ -45,7 +45,8 @@ def _key_and_texts(assignment: str) -> tuple[str, list[str]]:
 
 def split_values(text: str) -> list[str]:
     """At each comma that is neither in brackets nor in quotes: "[1, 2],[3]" is two values."""
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for piece in re.findall(rf"(?<!\w)(?:{QUOTED})|.", text, re.DOTALL):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if piece == "," and depth == 0:

@@ -37,7 +37,8 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Lo
         elif y.ndim == 2 or y.dtype.kind == "f":  # an output for each tag or value
             finetuning.fit_head(config, y[0].size, y)
         loop = _loop(config, source)
-    core, loop.cluster = loop.core, cluster
+    core = loop.core
+    loop.cluster = cluster
     _check_class_count(core, classes)
     _check_masks(core, dataset)
     is_tagged = dataset.classes is not None and has_tags(dataset.train)
@@ -49,13 +50,15 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Lo
         dataset = source.divide(dataset, config.seed)
     loop.prepare_for(dataset.train.y, dataset.validation is not None)
     loop.fingerprints = dataset.fingerprints()
-    core.classes, core.data = dataset.classes, source.plain()
+    core.classes = dataset.classes
+    core.data = source.plain()
     if is_tagged and isinstance(core.loss, BinaryCrossEntropy):
         core.data["targets"] = "tags"
     if not from_checkpoint:
         notes = scales.notes_on(core.preprocessing.normalization, core.preprocessing.input_range)
         dataset = replace(dataset, notes=dataset.notes + notes)
-        weights, new_head = config.model.weights, config.model.new_head
+        weights = config.model.weights
+        new_head = config.model.new_head
         inherited = finetuning.start_from(weights, core, new_head) if weights else None
         if source.normalize is True:
             core.preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
@@ -76,7 +79,8 @@ def _read(config: Config, source: DataSource) -> Dataset:
     expected = config.network.input_shape
     with under("data"):
         dataset = source.read(expected)
-    if (shape := dataset.train.x.shape[1:]) != expected:
+    shape = dataset.train.x.shape[1:]
+    if shape != expected:
         problem = f"the model takes {show_shape(expected)}, but each sample of the data is"
         raise OptionError(f"{problem} {show_shape(shape)}.", "model", "input")
     return dataset
@@ -98,7 +102,8 @@ def _class_count(config: Config, dataset: Dataset) -> int | None:
 
 
 def _check_class_count(core: ModelCore, classes: int | None) -> None:
-    outputs, layers = core.outputs, core.network.layers
+    outputs = core.outputs
+    layers = core.network.layers
     if classes not in (None, outputs) and (classes, outputs) != (2, 1):
         index = head_index(layers)
         problem = (

@@ -22,12 +22,15 @@ class Sweep:
     """Making one checks every run's config, and writes nothing."""
 
     def __init__(self, source: Source, runs: list[Combination], folder: Path) -> None:
-        self.source, self.runs, self.folder = source, runs, folder
+        self.source = source
+        self.runs = runs
+        self.folder = folder
         self.configs: dict[str, Config] = {}
         first_with: dict[str, str] = {}
         for run in runs:
             self.configs[run.name] = config = _checked(source, run)
-            if (text := config.as_yaml()) in first_with:
+            text = config.as_yaml()
+            if text in first_with:
                 raise InputError(f"{first_with[text]} and {run.name} are the same run. Keep one.")
             first_with[text] = run.name
             _require_same_length(folder / run.name, config)
@@ -38,10 +41,12 @@ class Sweep:
             with cluster.all_or_none():
                 if cluster.rank == 0:
                     self._fetch_data()
-        failures, signal = {}, 0
+        failures = {}
+        signal = 0
         try:
             for index in range(cluster.rank, len(self.runs), cluster.size):
-                if problem := self._train_one(index, cluster, quiet):
+                problem = self._train_one(index, cluster, quiet)
+                if problem:
                     failures[self.runs[index].name] = problem
         except KeyboardInterrupt as stop:
             signal = getattr(stop, "exit_status", 130) - 128
@@ -78,7 +83,8 @@ class Sweep:
 
     def _is_done(self, name: str) -> bool:
         """With just this config. About any other, `fit` decides."""
-        folder, config = self.folder / name, self.configs[name]
+        folder = self.folder / name
+        config = self.configs[name]
         result = run_folder.read_result(folder)
         if result is None or result.get("epochs") != len(
             history := run_folder.read_history(folder)
@@ -107,7 +113,8 @@ def _require_same_length(folder: Path, config: Config) -> None:
     """A run that is extended gets only the tail of its schedule, and so would compare unfairly."""
     if not (config.schedule.needs_length and (folder / METRICS).is_file()):
         return
-    if (epochs := load_config(folder / CONFIG)[0].train.epochs) != config.train.epochs:
+    epochs = load_config(folder / CONFIG)[0].train.epochs
+    if epochs != config.train.epochs:
         raise InputError(
             f"{folder}: its {config.schedule.kind} schedule spans {epochs} epochs. "
             "For another length, give the sweep another --output."

@@ -45,7 +45,8 @@ class Data(NamedTuple):
 def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
     """The data of the run that made the model, or those that `overrides` name."""
     model, source, places = load_with_source(path, {**overrides, "backend": "numpy"})
-    core, names = core_of(model), class_names(model)
+    core = core_of(model)
+    names = class_names(model)
     with places.blame(), under("data"):
         if source.reads_files:
             require_pixels(model)
@@ -68,7 +69,8 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
 
 def quantize(content: bytes, model: Model, x: np.ndarray) -> bytes:
     """`content` is the model's float32 file, and `x` are samples as `predict` takes them."""
-    onnx, tools = require("onnx", "onnx"), require("onnxruntime.quantization", "onnx")
+    onnx = require("onnx", "onnx")
+    tools = require("onnxruntime.quantization", "onnx")
     rows = np.unique(np.linspace(0, len(x) - 1, CALIBRATION_SAMPLES).astype(int))
     batches = _batches(model, x[rows])
 
@@ -77,7 +79,8 @@ def quantize(content: bytes, model: Model, x: np.ndarray) -> bytes:
             return next(batches, None)
 
     with tempfile.TemporaryDirectory() as folder:
-        folded, small = Path(folder, "folded.onnx"), Path(folder, "int8.onnx")
+        folded = Path(folder, "folded.onnx")
+        small = Path(folder, "int8.onnx")
         # This folds each batch norm into its convolution, whose output is then rounded only once.
         onnx_check.session(content, optimized=folded)
         logging.disable(logging.WARNING)  # it advises the root logger to do what was just done

@@ -28,7 +28,8 @@ def check(content: bytes, graph: Graph, model: Model) -> float:
     _check_layers(graph, model, x, expected)
 
     # The file itself. Rounding in large scores carries over into their probabilities.
-    (found,), predictions = _run(content, x), model.predict(x)
+    (found,) = _run(content, x)
+    predictions = model.predict(x)
     scores = expected[str(core_of(model).body[-1].name)] if core_of(model).body else predictions
     return _compare("the output", found, predictions, ROUNDING * np.abs(scores).max())
 
@@ -39,7 +40,8 @@ def _check_layers(
     """A softmax that gives 0 and 1 looks right after almost any mistake. The layers do not."""
     content = onnx_model.serialize(graph, model, also=tuple(graph.layer_outputs.values()))
     kinds = {layer.name: layer.kind for layer in walk(core_of(model).network.layers)}
-    largest, drift = 0.0, 0.0
+    largest = 0.0
+    drift = 0.0
     for name, found in zip(graph.layer_outputs, _run(content, x)[1:], strict=True):
         # These squeeze their input into a small range, but not the rounding that came with it.
         if kinds[name] in ("softmax", "sigmoid", "hardsigmoid", "tanh"):
@@ -65,7 +67,8 @@ def _compare(what: str, found: np.ndarray, expected: np.ndarray, slack: float) -
 
 def _random_inputs(model: Model) -> np.ndarray:
     """On the scale of the model's own data."""
-    generator, shape = np.random.default_rng(0), (SAMPLES, *model.input_shape)
+    generator = np.random.default_rng(0)
+    shape = (SAMPLES, *model.input_shape)
     if onnx_model.input_type(model) == np.uint8 or core_of(model).preprocessing.pixels == "0-255":
         return generator.integers(0, 256, shape).astype(onnx_model.input_type(model))
     x = generator.standard_normal(shape)

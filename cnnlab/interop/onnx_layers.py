@@ -113,7 +113,9 @@ def _standardize(graph: Graph, x: str, shape: Shape, run: int, eps: float) -> st
 
     It is one operator, so that a quantiser finds no variance + eps to round to 0.
     """
-    runs, one, zero = _reshape(graph, x, (1, run)), graph.constant([1]), graph.constant([0])
+    runs = _reshape(graph, x, (1, run))
+    one = graph.constant([1])
+    zero = graph.constant([0])
     return _reshape(graph, graph.add("InstanceNormalization", runs, one, zero, epsilon=eps), shape)
 
 

@@ -14,7 +14,8 @@ from cnnlab.model import Model, core_of
 from cnnlab.support.errors import InputError
 from cnnlab.support.extras import require
 
-INPUT, OUTPUT = "input", "output"
+INPUT = "input"
+OUTPUT = "output"
 OPSET, IR_VERSION = 13, 7  # what ONNX Runtime has read since its version 1.6
 MAX_WEIGHT_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB, and the graph needs some
 FLOAT32 = 1  # in ONNX's list of types
@@ -32,7 +33,8 @@ def check_exportable(network: Network) -> None:
                 f"{layer.name} is a layer of your own ({layer.kind}), and only the built-in kinds "
                 "can be written as ONNX."
             )
-    if (size := 4 * sum(parameter.size for parameter in network.parameters)) > MAX_WEIGHT_BYTES:
+    size = 4 * sum(parameter.size for parameter in network.parameters)
+    if size > MAX_WEIGHT_BYTES:
         raise InputError(
             f"its weights take {size / 2**30:.2f} GiB, and an ONNX file must stay under 2 GiB. "
             "Use smaller layers."
@@ -49,11 +51,9 @@ def input_type(model: Model) -> np.dtype:
 
 def translate(model: Model) -> Graph:
     """What `model.predict` does, step by step."""
-    graph, network, final = (
-        Graph(model.state_dict()),
-        core_of(model).network,
-        core_of(model).loss.final,
-    )
+    graph = Graph(model.state_dict())
+    network = core_of(model).network
+    final = core_of(model).loss.final
     augment = core_of(model).preprocessing.test_augment
     views = augment.plan(network.input_shape) if augment else []
     x = _preprocess(graph, model)
@@ -97,7 +97,8 @@ def _mean_of_views(graph: Graph, z: str, views: list[View], outputs: int) -> str
 def serialize(graph: Graph, model: Model, also: tuple[str, ...] = ()) -> bytes:
     """The bytes of the file. `also` names inner values to give out, after the output."""
     onnx = require("onnx", "onnx")
-    helper, describe = onnx.helper, onnx.helper.make_tensor_value_info
+    helper = onnx.helper
+    describe = onnx.helper.make_tensor_value_info
     taken = helper.np_dtype_to_tensor_dtype(input_type(model))
     outputs = [describe(OUTPUT, FLOAT32, ["batch", *core_of(model).network.output_shape])]
     body = helper.make_graph(
@@ -126,7 +127,8 @@ def _metadata(model: Model) -> dict[str, Any]:
     if model.classes is not None:
         metadata["classes"] = model.classes
     if len(model.input_shape) == 3 and model.input_shape[2] in (1, 3):
-        (height, width, channels), fitting = model.input_shape, core_of(model).preprocessing.images
+        height, width, channels = model.input_shape
+        fitting = core_of(model).preprocessing.images
         metadata["resize"] = {
             "height": height,
             "width": width,

@@ -10,7 +10,8 @@ from cnnlab.support.options import Flag, Number
 
 @dataclass
 class Activation(Layer):
-    has_own_values, keeps_features = False, True
+    has_own_values = False
+    keeps_features = True
 
     @property
     def function(self) -> Function:
@@ -127,7 +128,8 @@ class Softmax(Layer, kind="softmax"):
     Example: [Flatten(), Dense(10), Softmax()]
     """
 
-    has_own_values, keeps_features = False, True
+    has_own_values = False
+    keeps_features = True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         """yₖ = exp xₖ / Σⱼ exp xⱼ"""

@@ -34,7 +34,8 @@ def backward_all(layers: Sequence[Layer], dy: Array, ctx: Context, need_dx: bool
         dx = _call(layer, layer.backward, dy, layer.input_shape, ctx)
         if ctx.traces is not None:
             trace = ctx.traces[str(layer.name)]
-            trace.delta, trace.output_gradient = dx, dy
+            trace.delta = dx
+            trace.output_gradient = dy
         dy = dx
     return dy
 
@@ -50,12 +51,14 @@ def _call(
     if layer.built_in:
         return method(given, ctx)
     expected = (given.shape[0], *shape)
-    if (placeholder := ctx.ops.placeholder(expected)) is not None:
+    placeholder = ctx.ops.placeholder(expected)
+    if placeholder is not None:
         return placeholder
     array = ctx.ops.to_xp(given)
     with ctx.ops.running_layer(str(layer.name)):
         result = method(array, ctx)
-    if (found := getattr(result, "shape", result)) != expected:
+    found = getattr(result, "shape", result)
+    if found != expected:
         raise InputError(
             f"{layer.name}: {method.__name__} returned {found}, not an array of shape {expected}. "
             "If the layer changes the shape, its build method must return the new one."

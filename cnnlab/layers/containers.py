@@ -125,9 +125,11 @@ class Repeat(Layer, kind="repeat"):
         copies = [deepcopy(self.layers) for _ in range(self.times)]
         for count, layers in enumerate(copies[1:], start=1):
             for layer in walk(layers):
-                if numbered := re.fullmatch(r"(.*?)(\d{1,9})", layer.name or ""):
+                numbered = re.fullmatch(r"(.*?)(\d{1,9})", layer.name or "")
+                if numbered:
                     layer.name = f"{numbered[1]}{int(numbered[2]) + count}"
-        self.layers, self.times = [layer for layers in copies for layer in layers], 1
+        self.layers = [layer for layers in copies for layer in layers]
+        self.times = 1
 
     def build(self, shape: Shape) -> Shape:
         with under(self.kind, "layers"):

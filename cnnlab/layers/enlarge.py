@@ -61,10 +61,12 @@ class ConvTranspose(Learner, kind="conv_transpose"):
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         """∂L/∂x is dy convolved with W. For ∂L/∂W, x and dy swap the roles they have in Conv."""
-        (x,), ops = ctx.restore(self), ctx.ops
+        (x,) = ctx.restore(self)
+        ops = ctx.ops
         if self.w.grad is not None:
             ops.conv_backward(x, dy, self.w.value, self.geometry, self.w.grad, None, need_dx=False)
-        if (db := grad_of(self.b)) is not None:
+        db = grad_of(self.b)
+        if db is not None:
             ops.sum_channels(dy, db)
         return ops.conv(dy, self.w.value, None, self.geometry) if ctx.need_dx else None
 

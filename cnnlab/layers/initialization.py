@@ -23,8 +23,10 @@ def draw(rule: Init, shape: Shape, key: int, groups: int = 1) -> np.ndarray:
     """
     if rule == "zero":
         return np.zeros(shape, np.float32)
-    generator, size = np.random.default_rng(key), math.prod(shape)
-    fan_in, fan_out = size // shape[0], size // shape[-1]
+    generator = np.random.default_rng(key)
+    size = math.prod(shape)
+    fan_in = size // shape[0]
+    fan_out = size // shape[-1]
     if rule in ("he", "glorot"):
         values = generator.standard_normal(shape, np.float32)
         values *= math.sqrt(2 / fan_in if rule == "he" else 2 / (fan_in + fan_out))

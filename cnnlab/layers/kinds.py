@@ -10,4 +10,5 @@ FIRST_KINDS = frozenset(
     | {"flatten", "dropout", "scale", "product"}
 )
 NAMING = Naming("layer", "kind of layer", FIRST_KINDS)
-exact_name, find = NAMING.exact_name, NAMING.find
+exact_name = NAMING.exact_name
+find = NAMING.find

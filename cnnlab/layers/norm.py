@@ -54,7 +54,8 @@ class BatchNorm(Learner, kind="batchnorm"):
         The last two terms are x's effect on μ and on σ, so running averages do without them.
         """
         x, mean, variance, from_batch = ctx.restore(self)
-        gamma, dgamma = value_of(self.gamma), grad_of(self.gamma)
+        gamma = value_of(self.gamma)
+        dgamma = grad_of(self.gamma)
         return ctx.ops.normalize_backward(
             dy, x, mean, variance, gamma, self.eps, from_batch, dgamma, self.beta.grad
         )
@@ -86,7 +87,8 @@ class _SampleNorm(Learner):
 
         The means are over the values that share μ and σ.
         """
-        (rows, statistics), groups = ctx.restore(self), self.layout()[1]
+        rows, statistics = ctx.restore(self)
+        groups = self.layout()[1]
         learned = self.gamma.value, self.gamma.grad, self.beta.grad
         dx = ctx.ops.group_norm_backward(
             dy.reshape(*rows.shape), rows, groups, statistics, *learned

@@ -58,18 +58,22 @@ class Parameters:
         self.spans: dict[str, slice] = {}
         self.size = 0
         for parameter in self.trainable:
-            start, self.size = self.size, self.size + -(-parameter.size // ALIGNMENT) * ALIGNMENT
+            start = self.size
+            self.size = self.size + -(-parameter.size // ALIGNMENT) * ALIGNMENT
             self.spans[parameter.name] = slice(start, self.size)
 
         self.weights, self.gradients = ops.zeros((self.size,)), ops.zeros((self.size,))
-        weights, gradients = self.views(self.weights), self.views(self.gradients)
+        weights = self.views(self.weights)
+        gradients = self.views(self.gradients)
         self.fixed = {p.name: ops.zeros(p.shape) for p in self.all if not p.trainable}
         self.values = {p.name: (weights if p.trainable else self.fixed)[p.name] for p in self.all}
         for p in self.all:
-            p.value, p.grad = self.values[p.name], gradients.get(p.name)
+            p.value = self.values[p.name]
+            p.grad = gradients.get(p.name)
             if not p.for_ops:  # a frozen one's gradient goes nowhere, so its layer need not ask
                 grad = ops.zeros(p.shape) if p.grad is None else p.grad
-                p.value, p.grad = ops.to_xp(p.value), ops.to_xp(grad)
+                p.value = ops.to_xp(p.value)
+                p.grad = ops.to_xp(grad)
 
     def views(self, flat: Array) -> dict[str, Array]:
         """A buffer that is laid out like `weights`, by parameter name."""

@@ -18,7 +18,8 @@ class Pool(Layer):
 
     def build(self, shape: Shape) -> Shape:
         self.geometry = slide(self, shape, self.size, self.stride or self.size, self.padding)
-        padding, kernel = self.geometry.padding, self.geometry.kernel
+        padding = self.geometry.padding
+        kernel = self.geometry.kernel
         if padding[0] >= kernel[0] or padding[1] >= kernel[1]:
             raise OptionError(
                 f"{self.name} would have windows of nothing but padding. "

@@ -16,7 +16,8 @@ class Flatten(Layer, kind="flatten"):
     Example: [Flatten(), Dense(10)]
     """
 
-    has_own_values, keeps_features = False, True
+    has_own_values = False
+    keeps_features = True
 
     def build(self, shape: Shape) -> Shape:
         return (math.prod(shape),)
@@ -36,7 +37,8 @@ class Reshape(Layer, kind="reshape"):
     """
 
     shape: list[Count]
-    has_own_values, keeps_features = False, True
+    has_own_values = False
+    keeps_features = True
 
     def build(self, shape: Shape) -> Shape:
         if len(self.shape) not in (1, 3):
@@ -60,7 +62,8 @@ class Dropout(Layer, kind="dropout"):
     """
 
     rate: Share = 0.5
-    has_own_values, keeps_features = False, True
+    has_own_values = False
+    keeps_features = True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         """y = x · mask / (1 − rate)"""
@@ -85,7 +88,8 @@ class Scale(Layer, kind="scale"):
     """
 
     factor: Number
-    has_own_values, keeps_features = False, True
+    has_own_values = False
+    keeps_features = True
 
     def forward(self, x: Array, ctx: Context) -> Array:
         return ctx.ops.scale(x, self.factor)

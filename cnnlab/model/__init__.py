@@ -112,7 +112,8 @@ class Model:
 
         labels = model.predict(x).argmax(axis=1)
         """
-        core, x = self._core, self._core.checked_inputs(x)
+        core = self._core
+        x = self._core.checked_inputs(x)
         with core.working():
             predictions = np.concatenate([core.predictions(batch) for batch in core.infer(x)])
         if not np.isfinite(predictions).all():
@@ -127,7 +128,8 @@ class Model:
         With test-time augmentation there is also "plain_accuracy", the accuracy without it.
         Masks are scored pixel by pixel, and add "mean_iou".
         """
-        core, samples = self._core, self._core.checked_samples(x, y)
+        core = self._core
+        samples = self._core.checked_samples(x, y)
         if samples.y.ndim == 3:
             _, scores = segmentation.segment(core, *samples)
         else:
@@ -238,7 +240,8 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is built anew: copied one by one, views would leave their buffer."""
-        core, content = self._core, self._core.state()
+        core = self._core
+        content = self._core.state()
         saved = content.description.plain(), content.tensors
         return _rebuild, (*saved, self.backend, core.fuse, core.tune)
 
@@ -291,7 +294,8 @@ def from_file(file: Path, content: ModelFile, backend: str, precision: str | Non
         if error.key != ("model",):  # the backend and the precision are the caller's
             raise
         raise InputError(f"{file}: {error}") from error
-    core.classes, core.data = saved.classes, saved.data
+    core.classes = saved.classes
+    core.data = saved.data
     with model_file.reading(file):
         core.restore(content)
     return front_of(core)

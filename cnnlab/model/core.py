@@ -48,7 +48,8 @@ class ModelCore:
         seed: int,
         fuse: bool = True,
     ) -> None:
-        self.network, self.loss = Network(architecture), loss
+        self.network = Network(architecture)
+        self.loss = loss
         self.precision = checked("precision", Precision, precision)  # as asked for, maybe "mixed"
         self.seed: int = checked("seed", Seed, seed)
         self._backend, self._why_no_faster = backends.select(
@@ -159,7 +160,8 @@ class ModelCore:
         check_outputs(self.network, self.loss)
         x = self.as_inputs(x, name)
         how = self.preprocessing
-        if doubt := scales.check(x, name, how.pixels, how.input_range):
+        doubt = scales.check(x, name, how.pixels, how.input_range)
+        if doubt:
             self.warn_once("scale", doubt)
         return x
 
@@ -232,7 +234,8 @@ class ModelCore:
         return self.ops.download(self.loss.finish(self.ops, batch.outputs))
 
     def scores(self, batches: Iterable[Batch], classifying: bool) -> dict[str, Any]:
-        meter, plain = self.meter(), self.meter()
+        meter = self.meter()
+        plain = self.meter()
         for batch in batches:
             meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
             if self.preprocessing.test_augment:

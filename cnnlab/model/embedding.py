@@ -33,7 +33,8 @@ class _Tap(Layer):
 def embed(core: ModelCore, x: ArrayLike, name: str | None) -> np.ndarray:
     if name is None:
         layers = written_out(core.network.layers)
-        if not (dense := [index for index, one in enumerate(layers) if isinstance(one, Dense)]):
+        dense = [index for index, one in enumerate(layers) if isinstance(one, Dense)]
+        if not dense:
             raise InputError("the model has no dense layer, so name one of its layers as `layer`.")
         return outputs_of(core, layers[: dense[-1]], x, layers[dense[-1]].input_shape)
     layers = core.network.layers
@@ -47,9 +48,11 @@ def embed(core: ModelCore, x: ArrayLike, name: str | None) -> np.ndarray:
 
 def outputs_of(core: ModelCore, layers: list[Layer], x: ArrayLike, shape: Shape) -> np.ndarray:
     """`layers` begin at the model's input, and give samples of that `shape`."""
-    ops, x = core.ops, core.checked_inputs(x)
+    ops = core.ops
+    x = core.checked_inputs(x)
     how = replace(core.preprocessing, test_augment=Views())
-    outputs, done = np.empty((len(x), *shape), ops.dtype), 0
+    outputs = np.empty((len(x), *shape), ops.dtype)
+    done = 0
     with core.working():
         for batch in infer(
             ops, core.network, fusion.plan(layers, ops, False, core.fuse), how, x, None

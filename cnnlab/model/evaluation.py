@@ -103,7 +103,8 @@ def with_models_labels(test: Split, names: list[str] | None, model: Model) -> Sp
     else:
         found = dict(enumerate(names))
     found = {label: name for label, name in found.items() if (test.y == label).any()}
-    if unknown := [name for name in found.values() if name not in label_of]:
+    unknown = [name for name in found.values() if name not in label_of]
+    if unknown:
         raise OptionError(
             f"the model has no class '{unknown[0]}'. {suggest(unknown[0], known)} "
             "To leave classes out, list the others in data.classes."
@@ -141,7 +142,8 @@ class Answers:
 
 def examine(core: ModelCore, samples: Split) -> Answers:
     """`evaluate` and `predict` in a single pass through samples that have been checked."""
-    (x, y), found = samples, []
+    x, y = samples
+    found = []
     if y.ndim == 3:
         masks, scores = segment(core, x, y)
         return Answers(x, y, masks, labels=None, files=samples.files, **scores)
@@ -177,7 +179,8 @@ def checked_for(model: Model, samples: Split, split: str = "") -> Split:
 
 def score(model: Model, test: Split, split: str = "test") -> dict[str, Any]:
     """The loss, the accuracy, each class's scores, and the files that were taken for another."""
-    core, names = core_of(model), class_names(model)
+    core = core_of(model)
+    names = class_names(model)
     answers = examine(core, checked_for(model, test, split))
     if not np.isfinite(answers.loss):
         raise RunError(DIVERGED)
@@ -187,11 +190,13 @@ def score(model: Model, test: Split, split: str = "test") -> dict[str, Any]:
     if answers.y.ndim == 3:
         scores["mean_iou"] = answers.mean_iou
     mistakes = []
-    if (files := test.files) and answers.labels is not None:
+    files = test.files
+    if files and answers.labels is not None:
         for file, label, p in zip(
             files, answers.labels, by_class(answers.predictions), strict=True
         ):
-            if (guess := p.argmax()) != label:
+            guess = p.argmax()
+            if guess != label:
                 taken = {"predicted": names[guess], "probability": float(p[guess])}
                 mistakes.append({"file": str(file), "class": names[label], **taken})
     return {**scores, "classes": class_scores(answers, names), "misclassified": mistakes}
@@ -214,10 +219,12 @@ def class_scores(answers: Answers, names: Sequence[str]) -> list[dict[str, Any]]
         rows = zip(_shares(names, overlap), overlap.ious(), strict=True)
         return [row | {"iou": iou} for row, iou in rows]
     if answers.labels is None:
-        is_taken, belongs = answers.predictions > 0.5, answers.y > 0.5
+        is_taken = answers.predictions > 0.5
+        belongs = answers.y > 0.5
     else:
         every = np.arange(len(names))
-        is_taken, belongs = answers.guesses[:, None] == every, answers.labels[:, None] == every
+        is_taken = answers.guesses[:, None] == every
+        belongs = answers.labels[:, None] == every
     return _shares(
         names, Overlap(*(m.sum(axis=0) for m in (is_taken & belongs, is_taken, belongs)))
     )

@@ -58,7 +58,9 @@ class FusedResidual(Layer):
         self, name: str | None, start: list[Layer], end: FusedLayer, shortcut: list[Layer]
     ) -> None:
         super().__init__(name=name)
-        self.start, self.end, self.shortcut = start, end, shortcut
+        self.start = start
+        self.end = end
+        self.shortcut = shortcut
 
     def branches(self) -> dict[str, list[Layer]]:
         return {"layers": [*self.start, self.end], "shortcut": self.shortcut}
@@ -89,7 +91,8 @@ class FusedGate(Layer):
 
     def __init__(self, name: str | None, pool: GlobalAvgPool, rest: list[Layer]) -> None:
         super().__init__(name=name)
-        self.pool, self.rest = pool, rest
+        self.pool = pool
+        self.rest = rest
 
     def branches(self) -> dict[str, list[Layer]]:
         return {"layers": [self.pool, *self.rest]}

@@ -25,7 +25,8 @@ from cnnlab.support.errors import InputError, RunError, worded
 from cnnlab.support.files import as_path
 from cnnlab.support.options import Count, checked
 
-FILES_AT_ONCE, MASKS_AT_ONCE = 64, 8
+FILES_AT_ONCE = 64
+MASKS_AT_ONCE = 8
 
 PathName = str | PathLike[str]
 
@@ -47,7 +48,8 @@ def predict_files(
 
     It goes on past files that cannot be read. After the last image, an error names them.
     """
-    top, segments = checked("top", Count, top), core_of(model).segments
+    top = checked("top", Count, top)
+    segments = core_of(model).segments
     if segments != (output is not None):
         option = worded("--output DIR", "output")
         problem = f"gives masks. Name a folder for them with {option}"
@@ -58,7 +60,9 @@ def predict_files(
         raise InputError("the model predicts values, not classes. Call model.predict from Python.")
     require_pixels(model)
     images.check_decodable([], model.input_shape)
-    files, names, problems = [], [], []
+    files = []
+    names = []
+    problems = []
     for path in [paths] if isinstance(paths, str | PathLike) else paths:
         place = as_path(path)
         try:
@@ -89,9 +93,11 @@ def _predictions(
     answer: Callable[[Path, np.ndarray], dict[str, Any]],
     problems: list[str],
 ) -> Iterator[dict[str, Any]]:
-    facts, at_once = [], MASKS_AT_ONCE if core_of(model).segments else FILES_AT_ONCE
+    facts = []
+    at_once = MASKS_AT_ONCE if core_of(model).segments else FILES_AT_ONCE
     for start in range(0, len(files), at_once):
-        if not (read := _read(model, files[start : start + at_once], problems)):
+        read = _read(model, files[start : start + at_once], problems)
+        if not read:
             continue
         some, pixels, their_facts = zip(*read, strict=True)
         facts += [one._replace(digest="") for one in their_facts]
@@ -107,8 +113,10 @@ def _predictions(
 def _answer(model: Model, top: int, file: Path, outputs: np.ndarray) -> dict[str, Any]:
     if predicts_values(model):
         return {"values": outputs.ravel().tolist()}
-    names, p = class_names(model), by_class(outputs[None])[0]
-    order, tags = np.argsort(-p, kind="stable"), int((p > 0.5).sum()) * predicts_tags(model)
+    names = class_names(model)
+    p = by_class(outputs[None])[0]
+    order = np.argsort(-p, kind="stable")
+    tags = int((p > 0.5).sum()) * predicts_tags(model)
     guesses = [{"class": names[k], "probability": float(p[k])} for k in order[: max(top, tags)]]
     tagged = {"tags": [names[k] for k in order[:tags]]} if predicts_tags(model) else {}
     return {"predictions": guesses, **tagged}
@@ -118,7 +126,8 @@ def _read(
     model: Model, files: Sequence[Path], problems: list[str]
 ) -> list[tuple[Path, np.ndarray, images.Facts]]:
     """Those that can be read. What is wrong with the others is added to `problems`."""
-    (height, width, channels), read = model.input_shape, []
+    height, width, channels = model.input_shape
+    read = []
     fitting = core_of(model).preprocessing.images
     with decoding.session():
         for file in files:
@@ -143,6 +152,7 @@ def _image_files(path: Path) -> list[Path]:
         return [path]
     files = listing.find_files(path)
     tell_notes(listing.notes_on_others(files))
-    if not (files := [file for file in files if listing.is_image(file)]):
+    files = [file for file in files if listing.is_image(file)]
+    if not files:
         raise InputError(f"{path}: holds no images.")
     return files

@@ -46,7 +46,8 @@ def infer(
         slab = Samples(ops, x[some], None if y is None else y[some], preprocessing)
         slabs = [slab, *(Samples(ops, v.of(x[some]), None, preprocessing) for v in views[1:])]
         for start in range(0, slab.count, size):
-            clock, count = ops.clock(Tick(position=start)), min(size, slab.count - start)
+            clock = ops.clock(Tick(position=start))
+            count = min(size, slab.count - start)
             each = [forward_all(layers, s.inputs(count, clock), Context(ops, False)) for s in slabs]
             weighted = (ops.scale(z, view.weight) for z, view in zip(each, views, strict=True))
             targets = None if slab.y is None else slab.y[start : start + size]

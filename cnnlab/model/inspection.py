@@ -15,15 +15,18 @@ from cnnlab.model.inference import infer
 
 
 def forward(core: ModelCore, x: ArrayLike) -> np.ndarray:
-    ops, network = core.ops, core.network
-    x, plan = _as_floats(core, x), fusion.plan(network.layers, ops, False, core.fuse)
+    ops = core.ops
+    network = core.network
+    x = _as_floats(core, x)
+    plan = fusion.plan(network.layers, ops, False, core.fuse)
     with core.working():
         batches = infer(ops, network, plan, Preprocessing(), x, None)
         return np.concatenate([ops.download(batch.outputs) for batch in batches])
 
 
 def activations(core: ModelCore, x: ArrayLike) -> dict[str, np.ndarray]:
-    ops, traces = core.ops, dict[str, Trace]()
+    ops = core.ops
+    traces = dict[str, Trace]()
     with core.working(once=True):
         batch = _one_batch(core, _as_floats(core, x), None)
         inputs = batch.inputs(batch.count, ops.clock(Tick()))
@@ -32,12 +35,11 @@ def activations(core: ModelCore, x: ArrayLike) -> dict[str, np.ndarray]:
 
 
 def gradients(core: ModelCore, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
-    ops, x = core.ops, _as_floats(core, x)
+    ops = core.ops
+    x = _as_floats(core, x)
     with core.working():
-        batch, weight = (
-            _one_batch(core, x, core.checked_targets(y, len(x))),
-            core.loss.weight(len(x)),
-        )
+        batch = _one_batch(core, x, core.checked_targets(y, len(x)))
+        weight = core.loss.weight(len(x))
         for factor in ops.loss_factors:  # only fp16 has more than one
             meter = core.meter()
             ctx = Context(ops, training=True, clock=ops.clock(Tick()), seed=core.seed)
@@ -52,7 +54,9 @@ def gradients(core: ModelCore, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[
 
 
 def trace(core: ModelCore, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
-    ops, x, traces = core.ops, _as_floats(core, x), dict[str, Trace]()
+    ops = core.ops
+    x = _as_floats(core, x)
+    traces = dict[str, Trace]()
     with core.working(once=True):
         batch = _one_batch(core, x, core.checked_targets(y, len(x)), copies=2)  # gradients too
         ctx = Context(ops, True, ops.clock(Tick()), core.seed, traces=traces)

@@ -23,7 +23,8 @@ class MaskWriter:
         self._places = {file: folder / name.with_suffix(".png") for file, name in names.items()}
         first: dict[str, Path] = {}
         for file, place in self._places.items():
-            if (other := first.setdefault(composed(str(place)).lower(), file)) != file:
+            other = first.setdefault(composed(str(place)).lower(), file)
+            if other != file:
                 raise InputError(f"{other} and {file} would both get the mask {place}. Rename one.")
             is_ours = place.is_file() and place not in names and mask_files.is_predicted(place)
             if os.path.lexists(place) and not is_ours:
@@ -32,7 +33,8 @@ class MaskWriter:
     def write(self, file: Path, probabilities: np.ndarray) -> dict[str, Any]:
         with decoding.session():
             size = decoding.upright_size(file)[::-1]
-        core, place = self._core, self._places[file]
+        core = self._core
+        place = self._places[file]
         mask = as_masks(probabilities, 0.5)
         # A model's map may be smaller than its input, so it goes to that size first.
         mask = mask_files.unfitted(mask, core.network.input_shape[:2], Fitting("stretch"), 0)

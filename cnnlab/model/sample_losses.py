@@ -18,7 +18,8 @@ Cells = tuple[str | float, ...]
 
 def worst_first(model: Model, samples: Split, origins: Sequence[str | int]) -> list[Cells]:
     """A row of COLUMNS for each sample."""
-    core, samples = core_of(model), checked_for(model, samples)
+    core = core_of(model)
+    samples = checked_for(model, samples)
     predictions, losses = _predictions_and_losses(core, samples)
     if not np.isfinite(losses).all():
         raise RunError(DIVERGED)
@@ -29,7 +30,9 @@ def worst_first(model: Model, samples: Split, origins: Sequence[str | int]) -> l
 
 def _predictions_and_losses(core: ModelCore, samples: Split) -> tuple[np.ndarray, np.ndarray]:
     """A meter keeps only a total, so it is given one sample at a time."""
-    meter, predictions, losses = core.meter(), [], []
+    meter = core.meter()
+    predictions = []
+    losses = []
     with core.working():
         for batch in core.infer(*samples):
             found = core.predictions(batch)
@@ -53,7 +56,8 @@ def _answers(model: Model, y: np.ndarray, predictions: np.ndarray) -> Iterator[C
             yield (_rounded(target[0]), _rounded(value[0]), "") if len(value) == 1 else ("", "", "")
         return
     names = np.array(class_names(model), object)
-    if (labels := labels_in(y, loss)) is None:  # a sample may be in several classes
+    labels = labels_in(y, loss)
+    if labels is None:  # a sample may be in several classes
         for target, p in zip(y, predictions, strict=True):
             yield " | ".join(names[target > 0.5]), " | ".join(names[p > 0.5]), ""
         return

@@ -35,7 +35,9 @@ class _Numbered(DataSource):
 
     def read_source(self, *arguments: Any, **keywords: Any) -> Dataset:
         dataset = super().read_source(*arguments, **keywords)
-        train, test, validation = dataset.train, dataset.test, dataset.validation
+        train = dataset.train
+        test = dataset.test
+        validation = dataset.validation
         return replace(
             dataset,
             train=_numbered(train),
@@ -59,7 +61,8 @@ def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], spl
             samples = read_test_split(model, source, bool({"data", "data.path"} & set(overrides)))
         else:
             samples = _as_divided(model, source, split, as_path(path))
-    if files := samples.files:
+    files = samples.files
+    if files:
         return Chosen(model, samples, [str(file) for file in files])
     rows = samples.x
     assert isinstance(rows, Rows)  # _Numbered has seen to that

@@ -27,7 +27,8 @@ class Summary:
     """Prints as a table. `as_dict` gives the numbers."""
 
     def __init__(self, network: Network, batch_size: int | None = None) -> None:
-        self.batch_size, shape = batch_size, network.input_shape
+        self.batch_size = batch_size
+        shape = network.input_shape
         self.rows = [Row("input", list(shape), math.prod(shape)), *_rows(network.layers)]
         self.total = {key: sum(getattr(row, key) for row in self.rows) for key in COUNTS}
         self.total["parameters"] = self.total["weights"] + self.total["biases"]
@@ -51,7 +52,8 @@ class Summary:
 
     def _notes(self) -> list[str]:
         """Backpropagation keeps every layer's output, for every sample of the batch."""
-        parameters, values = self.total["parameters"], self.total["activations"]
+        parameters = self.total["parameters"]
+        values = self.total["activations"]
         notes = [
             f"{parameters:,} parameters: {_memory(parameters)} in float32",
             f"activations: {_memory(values)} for one sample",

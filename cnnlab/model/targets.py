@@ -17,7 +17,8 @@ def check_outputs(network: Network, loss: Loss) -> None:
     """Raises an OptionError at the last layer if the loss cannot take what it gives."""
     if not loss.gives_probabilities:
         return
-    last, shape = network.layers[-1], network.output_shape
+    last = network.layers[-1]
+    shape = network.output_shape
     problem = ""
     if len(shape) == 3 and shape[2] > IGNORED:
         problem = (
@@ -45,7 +46,8 @@ def as_targets(
 
     Where each pixel has a class: masks (N, H, W) as uint8, or target values (N, H, W, K).
     """
-    y, outputs = as_numbers(values, name), math.prod(network.output_shape)
+    y = as_numbers(values, name)
+    outputs = math.prod(network.output_shape)
     if len(y) != count:
         raise InputError(f"{name} has {len(y)} targets for {count} samples.")
     if isinstance(loss, ForClasses) and loss.takes_pixels(network.output_shape):
@@ -67,7 +69,8 @@ def as_targets(
 def _for_pixels(
     y: np.ndarray, network: Network, loss: ForClasses, dtype: np.dtype, name: str
 ) -> np.ndarray:
-    shape, count = network.output_shape, len(y)
+    shape = network.output_shape
+    count = len(y)
     if y.size == count != count * math.prod(shape[:2]):
         raise InputError(
             f"{network.layers[-1].name} gives {show_shape(shape)}, but {name} has one label for "

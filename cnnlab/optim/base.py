@@ -70,7 +70,8 @@ class Optimizer(Choice, family="known optimizer"):
         """`spans` places each parameter in the buffers. `filters` are those of convolutions."""
         segments: list[Segment] = []
         for name, (lr_factor, decay) in self.settings(spans, members).items():
-            start, stop = spans[name].start, spans[name].stop
+            start = spans[name].start
+            stop = spans[name].stop
             if segments and segments[-1][1:] == (start, lr_factor, decay):  # the last one goes on
                 start = segments.pop().start
             segments.append(Segment(start, stop, lr_factor, decay))
@@ -81,7 +82,8 @@ class Optimizer(Choice, family="known optimizer"):
         group_of: dict[str, Group] = {}
         for index, group in enumerate(self.groups):
             matched = [name for name in names if fnmatchcase(name, group.match)]
-            if not (matched := matched or [name for name in members(group.match) if name in names]):
+            matched = matched or [name for name in members(group.match) if name in names]
+            if not matched:
                 problem = f"'{group.match}' matches no trainable parameter of this optimizer."
                 example = f" They have names like {next(iter(names))}." if names else ""
                 raise OptionError(problem + example, "groups", index, "match")

@@ -59,7 +59,8 @@ class RMSprop(Optimizer, kind="rmsprop"):
 
     def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
         w, g, slots, loss_scale = buffers
-        s, v = slots["square"], slots.get("velocity")
+        s = slots["square"]
+        v = slots.get("velocity")
         ops.rmsprop(
             w, g, s, v, layout.segments, clock, self.alpha, self.eps, self.momentum, loss_scale
         )
@@ -87,7 +88,8 @@ class Adam(Optimizer, kind="adam"):
 
     def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
         w, g, slots, loss_scale = buffers
-        m, v = slots["mean"], slots["square"]
+        m = slots["mean"]
+        v = slots["square"]
         ops.adam(
             w, g, m, v, layout.segments, clock, self.betas, self.eps, self.decoupled, loss_scale
         )

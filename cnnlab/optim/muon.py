@@ -65,7 +65,8 @@ class Muon(Optimizer, kind="muon"):
     ) -> Layout:
         matrices = []
         for name, (lr_factor, decay) in self.settings(filters, members).items():
-            rows, columns = filters[name][0], math.prod(filters[name][1:])
+            rows = filters[name][0]
+            columns = math.prod(filters[name][1:])
             lr_factor *= self.lr / self.clock_lr
             matrices.append(Matrix(spans[name].start, rows, columns, lr_factor, decay))
         with under("rest"):

@@ -104,9 +104,12 @@ class Plateau(Constant, kind="plateau"):
 
     def level(self, history: Sequence[Mapping[str, Any]]) -> float:
         """Worked out afresh from the history, so that a checkpoint needs nothing more."""
-        level, lowest, waited = 1.0, math.inf, 0
+        level = 1.0
+        lowest = math.inf
+        waited = 0
         for loss in (row["validation_loss"] for row in history):
             lowest, waited = (loss, 0) if loss < lowest * (1 - 1e-4) else (lowest, waited + 1)
             if waited > self.patience:
-                level, waited = level * self.factor, 0
+                level = level * self.factor
+                waited = 0
         return level

@@ -15,14 +15,16 @@ from cnnlab.weights import model_file
 from cnnlab.weights.model_file import BEST, ModelFile
 
 # The share by which a loss may differ: as the run computed it, and on another backend or precision.
-ROUNDING, OTHER_ROUNDING = 1e-4, 2e-2
+ROUNDING = 1e-4
+OTHER_ROUNDING = 2e-2
 
 
 def of_best_model(folder: Path, last: ModelFile, history: list[Row]) -> list[str]:
     if not (folder / BEST).exists():
         lost = f"{BEST} is missing, so the model shown is the last, and not the best."
         return [lost] if best_epoch(history) else []
-    found, expected = model_file.read(folder / BEST), (last.training or {}).get("best")
+    found = model_file.read(folder / BEST)
+    expected = (last.training or {}).get("best")
     if best_epoch(history) and best_model.is_own(found, last.description, expected):
         return []
     return [f"{BEST} is not the model that this run picked, but it is the one shown."]
@@ -39,7 +41,8 @@ def of_training_data(dataset: Dataset, last: ModelFile) -> list[str]:
 
 
 def of_scores(result: dict[str, Any], answers: Answers | None, model: Model) -> list[str]:
-    loss, accuracy = result["test_loss"], result["test_accuracy"]
+    loss = result["test_loss"]
+    accuracy = result["test_accuracy"]
     if answers is None:
         return (
             [] if loss is None else [f"The test set has gone, so {RESULT}'s scores are left out."]
@@ -47,7 +50,8 @@ def of_scores(result: dict[str, Any], answers: Answers | None, model: Model) -> 
     if loss is None:
         return [f"The run had no test set. The test scores here are new, and not in {RESULT}."]
     ops = core_of(model).ops
-    then, now = (result.get("backend"), result.get("precision")), (ops.name, ops.precision)
+    then = (result.get("backend"), result.get("precision"))
+    now = (ops.name, ops.precision)
     rounding = ROUNDING if then == now else OTHER_ROUNDING
     close = math.isclose(loss, answers.loss, rel_tol=rounding, abs_tol=1e-6)
     if close and accuracy == answers.accuracy:

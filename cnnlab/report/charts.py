@@ -78,7 +78,8 @@ def draw_history(
         ("training", key, BLUE),
         ("validation", f"validation_{key}", ORANGE),
     ):
-        if points := by_epoch(history, column):
+        points = by_epoch(history, column)
+        if points:
             draw_curve(axes, points, color=colour, label=label)
     scale_to_curves(axes, key)
     if test is not None:
@@ -179,7 +180,8 @@ def captioned(pictures: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
         rows = math.ceil(len(pictures) / columns)
         figure = Figure(figsize=(1.8 * columns, 1.8 * rows), dpi=120)
         for index, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
-            left, bottom = index % columns / columns, 1 - (index // columns + 0.76) / rows
+            left = index % columns / columns
+            bottom = 1 - (index // columns + 0.76) / rows
             axes = figure.add_axes((left, bottom, 1 / columns, 0.72 / rows))
             axes.imshow(picture)
             axes.set_axis_off()

@@ -17,7 +17,8 @@ from cnnlab.report.markup import Html, image, name, section, tag
 COLUMNS = 8
 EPOCHS_SHOWN = 3
 MOST_FILTERS = 64
-MOST_LAYERS, MOST_MAPS = 6, 16
+MOST_LAYERS = 6
+MOST_MAPS = 16
 
 
 def evenly(count: int, most: int) -> np.ndarray:
@@ -27,7 +28,8 @@ def evenly(count: int, most: int) -> np.ndarray:
 
 def training_images(model: Model, x: np.ndarray, augment: Augment, figures: Path | None) -> Html:
     if not augment:
-        title, explanation = "Training images", "This run does not augment them."
+        title = "Training images"
+        explanation = "This run does not augment them."
         shown = pictures.of_images(x[evenly(len(x), 2 * COLUMNS)])
         sheet = pictures.sheet(shown, COLUMNS)
     else:

@@ -32,7 +32,9 @@ def choose_layer(model: Model) -> Layer:
 
 def grad_cam(model: Model, x: np.ndarray, layer: Layer, direction: np.ndarray) -> np.ndarray:
     """The heat (H, W) for the batch of one image `x`. `direction` is one-hot at the class."""
-    ops, body, traces = core_of(model).ops, _up_to_scores(model), dict[str, Trace]()
+    ops = core_of(model).ops
+    body = _up_to_scores(model)
+    traces = dict[str, Trace]()
     with core_of(model).working():
         ctx = Context(ops, training=False, traces=traces)
         inputs = Samples(ops, x, None, core_of(model).preprocessing).inputs(1, ops.clock(Tick()))

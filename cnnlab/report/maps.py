@@ -17,7 +17,8 @@ def masks(answers: Answers, names: Sequence[str], split: str, figures: Path | No
     pairs = zip(answers.y, answers.predictions, strict=True)
     wrong = np.array([((truth != guess) & (truth != IGNORED)).sum() for truth, guess in pairs])
     rows = np.argsort(wrong, kind="stable")[gallery.evenly(len(wrong), gallery.COLUMNS)]
-    colours, photos = _colours(len(names)), pictures.of_images(answers.x[rows])
+    colours = _colours(len(names))
+    photos = pictures.of_images(answers.x[rows])
     height, width = photos.shape[1:3]  # a model's map may be smaller than its input
     down, across = (
         np.arange(n) * m // n for n, m in zip((height, width), answers.y.shape[1:], strict=True)

@@ -38,7 +38,8 @@ def write_model_report(
     history: Sequence[Row] | None = None,
 ) -> Path:
     """The page for a model without a run, scored on those samples. It writes no other file."""
-    core, page = core_of(model), as_path(path)
+    core = core_of(model)
+    page = as_path(path)
     if not isinstance(history, Sequence | None) or not all(map(_is_epoch, history or [])):
         raise InputError("history must be what Trainer.fit returned, or None.")
     with under("classes"):
@@ -56,7 +57,8 @@ def _is_epoch(row: object) -> bool:
 
 
 def _model_parts(model: Model, answers: Answers, history: list[Row]) -> Iterator[Html]:
-    summary, samples = Summary(core_of(model).network), f"the {len(answers.x):,} given samples"
+    summary = Summary(core_of(model).network)
+    samples = f"the {len(answers.x):,} given samples"
     values = {} if answers.accuracy is None else {"accuracy": f"{answers.accuracy:.2%}"}
     values |= {} if answers.mean_iou is None else {"mean IoU": f"{answers.mean_iou:.2%}"}
     values |= {"loss": f"{answers.loss:#.4g}", "parameters": f"{summary.total['parameters']:,}"}
@@ -72,7 +74,8 @@ def _model_parts(model: Model, answers: Answers, history: list[Row]) -> Iterator
 
 
 def _parts(record: Record, figures: Path) -> Iterator[Html]:
-    model, dataset = record.model, record.dataset
+    model = record.model
+    dataset = record.dataset
     yield _heading(record)
     if record.history:
         yield _learning_curves(record.history, _test_points(record), figures)
@@ -101,11 +104,13 @@ def _heading(record: Record) -> Html:
 
 def _description(record: Record) -> str:
     sentences = []
-    if (data := record.dataset) is not None and record.config.data is not None:
+    data = record.dataset
+    if data is not None and record.config.data is not None:
         splits = {"training": data.train, "validation": data.validation, "test": data.test}
         sizes = ", ".join(f"{len(split.x):,} {kind}" for kind, split in splits.items() if split)
         sentences.append(f"Data: {record.config.data.name}, with {sizes} samples.")
-    if (result := record.result) is not None:
+    result = record.result
+    if result is not None:
         speed = f"{result['images_per_second']:,.0f} samples a second"
         sentences.append(f"Trained on {result['backend']} in {result['precision']}, at {speed}.")
     if record.history and "validation_loss" in record.history[-1]:
@@ -115,17 +120,21 @@ def _description(record: Record) -> str:
 
 
 def _headlines(record: Record) -> dict[str, str]:
-    split, loss, accuracy = "test", _test_score(record, "loss"), _test_score(record, "accuracy")
+    split = "test"
+    loss = _test_score(record, "loss")
+    accuracy = _test_score(record, "accuracy")
     if loss is None and record.history:
         row = next(row for row in record.history if row["epoch"] == record.model_epoch)
         split, key = ("validation", "validation_") if "validation_loss" in row else ("training", "")
-        loss, accuracy = row[f"{key}loss"], row[f"{key}accuracy"]
+        loss = row[f"{key}loss"]
+        accuracy = row[f"{key}accuracy"]
     values = {}
     if accuracy is not None:
         values[f"{split} accuracy"] = f"{accuracy:.2%}"
     if record.result and (plain := record.result.get("plain_test_accuracy")) is not None:
         values["without test-time augmentation"] = f"{plain:.2%}"
-    if (iou := _test_score(record, "mean_iou")) is not None:
+    iou = _test_score(record, "mean_iou")
+    if iou is not None:
         values["test mean IoU"] = f"{iou:.2%}"
     if loss is not None:
         values[f"{split} loss"] = f"{loss:#.4g}"
@@ -170,7 +179,8 @@ def _learning_curves(
 def _scores(record: Record, model: Model, dataset: Dataset, figures: Path) -> list[Html]:
     core = core_of(model)
     if record.test_answers is not None:
-        answers, split = record.test_answers, "the test set"
+        answers = record.test_answers
+        split = "the test set"
     elif dataset.validation is not None:
         answers = examine(core, dataset.validation)
         split = "the validation set (there is no test set)"

@@ -49,7 +49,8 @@ def of_maps(maps: np.ndarray) -> np.ndarray:
     """A picture of each channel of (H, W, C), from its lowest value (dark) to its highest."""
     maps = np.moveaxis(maps, -1, 0).astype(np.float64)
     over = (1, 2) if maps[0].size > 1 else None  # single values can only be compared to each other
-    low, spread = maps.min(axis=over, keepdims=True), np.ptp(maps, axis=over, keepdims=True)
+    low = maps.min(axis=over, keepdims=True)
+    spread = np.ptp(maps, axis=over, keepdims=True)
     return colour((maps - low) / np.where(spread > 0, spread, 1), "viridis")
 
 
@@ -60,7 +61,8 @@ def colour(shares: np.ndarray, palette: str) -> np.ndarray:
 def resized(picture: np.ndarray, side: int = TILE) -> np.ndarray:
     """About `side` pixels long. A small picture's pixels become sharp, equal squares."""
     height, width = picture.shape[:2]
-    if (times := side // max(height, width)) >= 1:
+    times = side // max(height, width)
+    if times >= 1:
         return picture.repeat(times, axis=0).repeat(times, axis=1)
     smaller = Image.fromarray(picture)
     smaller.thumbnail((side, side))
@@ -74,13 +76,15 @@ def sheet(pictures: np.ndarray, columns: int = 8, side: int = TILE) -> np.ndarra
     rows = math.ceil(len(tiles) / columns)
     page = np.full((rows * (height + GAP) - GAP, columns * (width + GAP) - GAP, 3), 255, np.uint8)
     for index, tile in enumerate(tiles):
-        top, left = index // columns * (height + GAP), index % columns * (width + GAP)
+        top = index // columns * (height + GAP)
+        left = index % columns * (width + GAP)
         page[top : top + height, left : left + width] = tile
     return page
 
 
 def as_png(picture: np.ndarray) -> bytes:
-    file, info = io.BytesIO(), PngInfo()
+    file = io.BytesIO()
+    info = PngInfo()
     info.add_text("Software", "cnnlab")
     Image.fromarray(picture).save(file, "PNG", pnginfo=info)
     return file.getvalue()

@@ -152,8 +152,11 @@ class Mistake(NamedTuple):
 def _mistakes(
     model: Model, answers: Answers, labels: np.ndarray, split: str, figures: Path | None
 ) -> Html:
-    title, names, guesses = "The most confident mistakes", class_names(model), answers.guesses
-    confidence, wrong = by_class(answers.predictions).max(axis=1), np.flatnonzero(guesses != labels)
+    title = "The most confident mistakes"
+    names = class_names(model)
+    guesses = answers.guesses
+    confidence = by_class(answers.predictions).max(axis=1)
+    wrong = np.flatnonzero(guesses != labels)
     if not len(wrong):
         if figures is not None:
             remove(figures / "mistakes.png")  # an earlier report's
@@ -182,7 +185,9 @@ def _mistakes(
 
 
 def _wrong_tags(answers: Answers, names: Sequence[str], split: str) -> Html:
-    title, p, has = "The most confident mistakes", answers.predictions, answers.y > 0.5
+    title = "The most confident mistakes"
+    p = answers.predictions
+    has = answers.y > 0.5
     is_wrong = (p > 0.5) != has
     if not len(wrong := np.flatnonzero(is_wrong.any(axis=1))):
         return section(title, f"The model gives every sample of {split} exactly its tags.")
@@ -215,7 +220,9 @@ def _origins(answers: Answers, rows: np.ndarray) -> list[str]:
 def _mistake_pictures(
     mistakes: list[Mistake], images: np.ndarray, names: Sequence[str], figures: Path | None
 ) -> Html:
-    shown, cards, captions = [pictures.resized(picture, 192) for picture in images], [], []
+    shown = [pictures.resized(picture, 192) for picture in images]
+    cards = []
+    captions = []
     for picture, (_, true, guess, sure, origin) in zip(shown, mistakes, strict=True):
         lines = tag("div", "is ", name(names[true])), tag("div", f"{sure} ", name(names[guess]))
         photo = image(pictures.as_png(picture), origin)
@@ -237,7 +244,8 @@ def _regression(model: Model, answers: Answers, split: str, figures: Path | None
         "root mean square error": f"{np.sqrt(np.mean(errors**2)):.4g}",
         "mean absolute error": f"{np.abs(errors).mean():.4g}",
     }
-    if variance := targets.var(axis=0).mean():  # equal targets leave nothing to explain
+    variance = targets.var(axis=0).mean()
+    if variance:  # equal targets leave nothing to explain
         numbers["variance explained, R²"] = f"{1 - np.mean(errors**2) / variance:.4f}"
     if core_of(model).network.output_shape == model.input_shape and answers.x.ndim == 4:
         return maps.reconstructions(answers, numbers, split, figures)

@@ -39,7 +39,8 @@ class Trial:
 
     def results(self) -> dict[str, float | None]:
         """Of the epoch with the lowest validation loss, or else of the last."""
-        best, result = best_epoch(self.history), self.result or {}
+        best = best_epoch(self.history)
+        result = self.result or {}
         row = next((row for row in reversed(self.history) if best in (None, row["epoch"])), {})
         seconds = [row["seconds"] for row in self.history if row.get("seconds") is not None]
         return {
@@ -59,7 +60,8 @@ def find_trials(given: Any, name: str) -> list[Trial]:
         raise InputError(
             f"{name}: expected a history or a run's folder, but got a {type(given).__name__}."
         )
-    if not (items := list(given)):
+    items = list(given)
+    if not items:
         raise InputError(f"{name}: is empty, so there is nothing to compare.")
     if all(isinstance(row, Mapping) and {"epoch", "loss"} <= row.keys() for row in items):
         return [Trial(name, [dict(row) for row in items])]  # a copy, as training may go on
@@ -88,7 +90,8 @@ def _is_run(folder: Path) -> bool:
 
 
 def _read(folder: Path) -> Trial:
-    history, result = run_folder.read_history(folder), run_folder.read_result(folder)
+    history = run_folder.read_history(folder)
+    result = run_folder.read_result(folder)
     if result is not None and result.get("epochs") != len(history):
         result = None  # the run has been resumed since
     return Trial(folder.resolve().name, history, folder, _settings(folder / CONFIG), result)

@@ -31,7 +31,8 @@ _working_alone = ContextVar("working alone", default=False)
 class Cluster:
     """A cluster of one, which is what an ordinary run has."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     def share(self, count: int, rank: int | None = None) -> range:
         """A rank's part of `count` things. They differ by at most 1, and rank 0's is largest."""
@@ -59,8 +60,10 @@ class MpiCluster(Cluster):
     def __init__(self, mpi: Any) -> None:
         from mpi4py.util import pkl5  # which, unlike the plain communicator, can send over 2 GiB
 
-        self._mpi, self._world = mpi, pkl5.Intracomm(mpi.COMM_WORLD)
-        self.rank, self.size = self._world.rank, self._world.size
+        self._mpi = mpi
+        self._world = pkl5.Intracomm(mpi.COMM_WORLD)
+        self.rank = self._world.rank
+        self.size = self._world.size
         self.out_of_step = False  # this rank failed alone, and the others still wait for it
 
     def gather(self, value: T) -> list[T]:
@@ -82,7 +85,8 @@ class MpiCluster(Cluster):
         self._raise_first(None)
 
     def _raise_first(self, own: Error | None) -> None:
-        if error := next(filter(None, self.gather(own)), None):
+        error = next(filter(None, self.gather(own)), None)
+        if error:
             error.together = True
             raise error
 
@@ -147,7 +151,8 @@ def _connect(started: int) -> Cluster:
             f"{started} processes were started, but mpi4py sees {cluster.size}. Use the mpiexec "
             f"of the MPI library that it loads, or srun with a fitting --mpi option. {_ALONE}"
         )
-    host, cores = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED), machine.own_cores()
+    host = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    cores = machine.own_cores()
     rivals = sum(bool(cores & theirs) for theirs in host.allgather(cores))
     machine.place = machine.Place(cluster.rank, host.rank, host.size, rivals)
     return cluster

@@ -60,7 +60,8 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, signal: int, how: str, folder: Path, together: bool = False) -> None:
         super().__init__(f"interrupted {how}. The run in {folder} can be resumed")
-        self.exit_status, self.folder = 128 + signal, folder
+        self.exit_status = 128 + signal
+        self.folder = folder
         self.together = together  # all ranks stop at the same step
 
 

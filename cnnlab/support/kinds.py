@@ -77,7 +77,8 @@ class Naming:
         return member
 
     def _check_own(self, base: type, member: type, kind: str) -> None:
-        name, parent = member.__name__, base.__name__
+        name = member.__name__
+        parent = base.__name__
         if any(one is not base and vars(one).get("built_in") for one in member.__mro__):
             raise InputError(f"{name} must derive from {parent}, not from a built-in {self.noun}.")
         if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):

@@ -27,7 +27,8 @@ place = Place()  # cluster.py sets it
 
 def thread_count() -> int:
     """The user's own setting, or else this process's share of the cores and of the quota."""
-    if setting := os.environ.get("CNNLAB_THREADS", "").strip():
+    setting = os.environ.get("CNNLAB_THREADS", "").strip()
+    if setting:
         if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
             raise InputError(f"CNNLAB_THREADS is '{setting}'. Set it to a number from 1 to 1024.")
         return int(setting)

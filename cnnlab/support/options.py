@@ -94,7 +94,8 @@ class Choice(Options):
 
     def __init_subclass__(cls, family: str = "", kind: str = "") -> None:
         if family:
-            cls.family, cls.kinds = family, {}
+            cls.family = family
+            cls.kinds = {}
         if kind:
             cls.kind = kind
             cls.kinds[kind] = cls

@@ -17,7 +17,9 @@ class Average:
     """Between epochs the model holds the average, and the weights that training moves wait here."""
 
     def __init__(self, core: ModelCore, decay: float) -> None:
-        self._core, self._ops, self._decay = core, core.ops, decay
+        self._core = core
+        self._ops = core.ops
+        self._decay = decay
         learning = (one for one in walk(core.network.layers) if getattr(one, "trainable", True))
         names = [p.name for layer in learning for p in layer.parameters if p.statistic]
         self._model = {"": core.parameters.weights}
@@ -50,7 +52,8 @@ class Average:
 
     def resume(self, steps: int) -> None:
         """After `arrays` and the model have been filled from a checkpoint."""
-        self.steps, self._version = steps, self._core.version if steps else None
+        self.steps = steps
+        self._version = self._core.version if steps else None
 
     def statistics(self) -> dict[str, Array]:
         return {f"average/{name}": array for name, array in self._sums.items() if name}

@@ -23,7 +23,8 @@ def stands_at_best(loop: Loop) -> bool:
 
 def require(folder: Path, loop: Loop) -> None:
     """The run may end with an earlier epoch's model. If that is lost, the time to say so is now."""
-    epoch, file = best_epoch(loop.history), folder / BEST
+    epoch = best_epoch(loop.history)
+    file = folder / BEST
     if epoch is None:
         if file.exists():  # it would be taken for the run's model
             raise InputError(

@@ -37,7 +37,8 @@ class Callbacks(Listener):
     def __init__(self, trainer: Any, given: Iterable[AnyCallback]) -> None:
         if not isinstance(given, Iterable) or isinstance(given, str):
             raise InputError("callbacks is a list. Write callbacks=[yours].")
-        self.trainer, self.callbacks = trainer, list(given)
+        self.trainer = trainer
+        self.callbacks = list(given)
         for one in self.callbacks:
             if isinstance(one, type):
                 raise InputError(

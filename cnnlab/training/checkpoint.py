@@ -46,7 +46,8 @@ def restore(path: Path, loop: Loop, config: Config) -> None:
 
 def hand_out(loop: Loop, config: Config) -> None:
     """Puts every rank's loop where rank 0's stands, and has them learn together."""
-    cluster, content = loop.cluster, None
+    cluster = loop.cluster
+    content = None
     if cluster.rank == 0:
         content = _completed(capture(loop), config, len(loop.history))
         content.description = content.description.plain()  # its layers hold the backend's arrays
@@ -87,7 +88,8 @@ def _apply(content: ModelFile, loop: Loop, config: Config) -> None:
         raise InputError(f"its classes were {show(content.description.classes)}.")
     loop.restore(content.training, content.training_tensors or {})
     loop.core.restore(content)
-    if (begun := len(loop.history) + bool(loop.unfinished)) > config.train.epochs:
+    begun = len(loop.history) + bool(loop.unfinished)
+    if begun > config.train.epochs:
         raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")
 
 
@@ -103,7 +105,8 @@ def require_same_run(saved: Config, config: Config) -> None:
 
 def _differences(was: Any, now: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
-        was, now = dict(enumerate(was)), dict(enumerate(now))
+        was = dict(enumerate(was))
+        now = dict(enumerate(now))
     if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
         for name in was:
             yield from _differences(was[name], now[name], f"{key}.{name}" if key else name)

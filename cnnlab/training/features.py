@@ -29,7 +29,8 @@ def compute(
     core: ModelCore, count: int, x: np.ndarray, progress: Callable[[int], None]
 ) -> np.ndarray:
     """The outputs (N, F) of the first `count` layers."""
-    features, done = np.empty((len(x), *core.body[count].input_shape), core.ops.dtype), 0
+    features = np.empty((len(x), *core.body[count].input_shape), core.ops.dtype)
+    done = 0
     for batch in core.part(slice(count)).infer(x, augmented=False):
         values = core.ops.download(batch.outputs)
         features[done : done + len(values)] = values

@@ -28,8 +28,10 @@ class Interruption(Listener):
     """It must come after the listener that saves."""
 
     def __init__(self, folder: Path, cluster: Cluster) -> None:
-        self.folder, self.cluster = folder, cluster
-        self.received, self.when = 0, 0.0
+        self.folder = folder
+        self.cluster = cluster
+        self.received = 0
+        self.when = 0.0
         self.training = True
 
     @contextmanager
@@ -48,7 +50,8 @@ class Interruption(Listener):
         if not self.training:
             raise Interrupted(number, "after training, which is saved", self.folder)
         if not self.received:
-            self.received, self.when = number, time.monotonic()
+            self.received = number
+            self.when = time.monotonic()
         elif number not in PATIENT and time.monotonic() - self.when > ECHO_SECONDS:
             raise Interrupted(number, "again, so the work since the last save is lost", self.folder)
 
@@ -60,7 +63,8 @@ class Interruption(Listener):
         return bool(self.received)
 
     def paused(self) -> None:
-        if number := max(self.cluster.gather(self.received)):  # one rank's signal stops them all
+        number = max(self.cluster.gather(self.received))
+        if number:  # one rank's signal stops them all
             raise Interrupted(number, "and saved", self.folder, together=True)
 
     def epoch_ends(self, row: Row) -> None:

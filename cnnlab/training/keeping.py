@@ -14,7 +14,8 @@ class KeepBest(Listener):
     """Further training goes on from the last weights, to which the optimizer's averages belong."""
 
     def __init__(self, core: ModelCore) -> None:
-        self._core, self._lowest = core, math.inf
+        self._core = core
+        self._lowest = math.inf
         self._samples: dict[str, str] | None = None
         self._best: dict[str, np.ndarray] = {}
         self._last: dict[str, np.ndarray] = {}  # while the model has the best in their place
@@ -23,7 +24,9 @@ class KeepBest(Listener):
         """Losses on other samples cannot be compared, so with those it starts again."""
         samples = validation and Dataset(validation, None).fingerprints()
         if samples != self._samples:
-            self._samples, self._lowest, self._best = samples, math.inf, {}
+            self._samples = samples
+            self._lowest = math.inf
+            self._best = {}
 
     def epoch_ends(self, row: Row) -> None:
         if row["validation_loss"] < self._lowest:
@@ -36,6 +39,7 @@ class KeepBest(Listener):
 
     def put_last(self) -> None:
         """Unless the user has loaded other weights meanwhile."""
-        last, self._last = self._last, {}
+        last = self._last
+        self._last = {}
         if last and all(np.array_equal(t, self._best[n]) for n, t in self._core.weights().items()):
             self._core.load_weights(last)

@@ -44,9 +44,13 @@ class Loop:
         training: Training,
         shuffle: bool = True,
     ) -> None:
-        self.core, self.step = core, Step(core, optimizer, training)
-        self._optimizer, self.schedule, self._augment = optimizer, schedule, augment
-        self._training, self._shuffle = training, shuffle
+        self.core = core
+        self.step = Step(core, optimizer, training)
+        self._optimizer = optimizer
+        self.schedule = schedule
+        self._augment = augment
+        self._training = training
+        self._shuffle = shuffle
         self.history = History()
         self.steps_done = 0
         self.unfinished: Unfinished | None = None  # during a pause, or after resuming from one
@@ -76,24 +80,30 @@ class Loop:
 
     def run(self, train: Split, epochs: int, validation: Split | None) -> None:
         """Up to that many more epochs. `prepare_for` must have seen the targets."""
-        core, last, (x, y) = self.core, len(self.history) + epochs, train
+        core = self.core
+        last = len(self.history) + epochs
+        x, y = train
         with under("augment"):
             self._augment.check_shape(core.network.input_shape)
         whiten(core, x)
-        self.stopping, span = False, self.total_epochs or last
+        self.stopping = False
+        span = self.total_epochs or last
         with core.working(once=True):
-            began, fixed = time.perf_counter(), features.fixed_layers(core, self._augment, len(x))
+            began = time.perf_counter()
+            fixed = features.fixed_layers(core, self._augment, len(x))
             if fixed:
                 x = self._features(fixed, x)
                 validation = validation and Split(self._features(fixed, validation.x), validation.y)
                 core = core.part(slice(fixed, None))
-            self.step.core, spent = core, time.perf_counter() - began if fixed else 0
+            self.step.core = core
+            spent = time.perf_counter() - began if fixed else 0
             how = core.preprocessing, self._augment, core.seed, self._streamed(x, y)
             samples = Samples(core.ops, x, y, *how)
             self._tune(samples, epochs)
             while len(self.history) < last:
                 self._to_latest()
-                row, spent = self._epoch(samples, span, has_accuracy(y, core.loss), spent), 0
+                row = self._epoch(samples, span, has_accuracy(y, core.loss), spent)
+                spent = 0
                 self.step.adopt_statistics()
                 self._to_average()
                 if validation is not None:
@@ -108,7 +118,9 @@ class Loop:
 
     def single_step(self, batch: Split, lr: float | None) -> float:
         """Learns from a batch that is not part of any epoch, and returns its loss."""
-        core, step, count = self.core, self.step, len(batch.y)
+        core = self.core
+        step = self.step
+        count = len(batch.y)
         size = self._batch_size(count) if self._training.accumulate > 1 else count
         if self._feeder.is_new(batch):
             with under("augment"):
@@ -152,7 +164,8 @@ class Loop:
     def restore(self, saved: dict[str, Any], tensors: dict[str, np.ndarray]) -> None:
         """The opposite of `state`."""
         for key, now in self.fingerprints.items():
-            if (was := saved.get(key, now)) != now:  # a file of format 1 lacks some of them
+            was = saved.get(key, now)
+            if was != now:  # a file of format 1 lacks some of them
                 raise InputError(f"the data has changed, from {was} to {now}.")
         self.step.restore(tensors)
         self.steps_done = checked("steps", Whole, saved["steps"])
@@ -175,7 +188,8 @@ class Loop:
 
     def _check_augment(self, targets: np.ndarray) -> None:
         """A map of values is no mask, and is not known to lie over its image."""
-        augment, has_masks = self._augment, targets.ndim == 3
+        augment = self._augment
+        has_masks = targets.ndim == 3
         if has_masks and augment.mixup:
             raise OptionError("masks cannot be blended. Use cutmix.", "data", "augment", "mixup")
         if has_masks and augment and targets.shape[1:] != self.core.network.input_shape[:2]:
@@ -206,12 +220,15 @@ class Loop:
 
     def _epoch(self, samples: Samples, epochs: int, classifying: bool, spent: float) -> Row:
         """Runs an epoch, or what is left of one. `spent` seconds of work before it count as its."""
-        epoch, batch_size = len(self.history), self._batch_size(samples.count)
+        epoch = len(self.history)
+        batch_size = self._batch_size(samples.count)
         used = samples.count - (samples.count % batch_size if self._training.drop_last else 0)
         positions = range(0, used, batch_size * self._training.accumulate)
-        before, self.unfinished = self.unfinished or Unfinished(), None
+        before = self.unfinished or Unfinished()
+        self.unfinished = None
 
-        level, step = self.schedule.level(self.history), len(positions) - 1
+        level = self.schedule.level(self.history)
+        step = len(positions) - 1
 
         def factor(step: int) -> float:
             return level * self.schedule.at(epoch * len(positions) + step, len(positions), epochs)
@@ -280,7 +297,8 @@ class Loop:
 
     def _check_finite(self, row: Row) -> None:
         """The last update comes after the last loss, so it needs a check of its own."""
-        ops, parameters = self.core.ops, self.core.parameters
+        ops = self.core.ops
+        parameters = self.core.parameters
         with self.cluster.all_or_none():
             if not ops.all_finite([parameters.weights, *parameters.fixed.values()]):
                 raise self._diverged("a weight", self.steps_done)
@@ -306,7 +324,9 @@ class Loop:
 
     def _streamed(self, x: np.ndarray, y: np.ndarray) -> int | None:
         """The samples of one step, if the whole set does not fit in the backend's memory."""
-        ops, network, own = self.core.ops, self.core.network, self._own_batch_size(len(x))
+        ops = self.core.ops
+        network = self.core.network
+        own = self._own_batch_size(len(x))
         step = memory.needed_bytes(ops, network, own, True, self._extra_copies())
         fits = memory.fits_easily(ops, step + x.nbytes + y.nbytes)
         return None if fits else self._batch_size(len(x)) * self._training.accumulate

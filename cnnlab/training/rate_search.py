@@ -39,7 +39,8 @@ def search(
 ) -> RateSearch:
     """`step` learns from a batch at a rate, and returns the loss that it had before."""
     order = permutation(stream_key(seed, "rate search"), len(samples.y))
-    average, losses = 0.0, list[float]()
+    average = 0.0
+    losses = list[float]()
     for done, rate in enumerate(RATES):
         rows = order.take(range(done * batch_size, (done + 1) * batch_size), mode="wrap")
         if not math.isfinite(loss := step(samples.take(rows), rate)):

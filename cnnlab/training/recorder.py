@@ -38,7 +38,9 @@ class Recorder(Listener):
     """The checkpoint is always written first, so that no other file is ever ahead of it."""
 
     def __init__(self, folder: Path, loop: Loop, config: Config) -> None:
-        self.folder, self.loop, self.config = folder, loop, config
+        self.folder = folder
+        self.loop = loop
+        self.config = config
         self.latest: Waiting | None = None
         self.best: Waiting | None = None
         self.lowest_loss = min(map(_validation_loss, loop.history), default=math.inf)
@@ -61,8 +63,10 @@ class Recorder(Listener):
         for key, value in row.items():
             if not (isinstance(key, str) and isinstance(value, int | float | str | None)):
                 raise InputError(f"a run can save only numbers and text, not the column {key!r}.")
-        if is_best := _validation_loss(row) < self.lowest_loss:
-            self.lowest_loss, self.best = _validation_loss(row), None
+        is_best = _validation_loss(row) < self.lowest_loss
+        if is_best:
+            self.lowest_loss = _validation_loss(row)
+            self.best = None
             self.loop.best_checksum = best_model.checksum(self.loop.core.weights())
         if self._is_due(row["epoch"]):
             self._save(is_best)
@@ -108,7 +112,8 @@ class Recorder(Listener):
         self._write_the_rest(self.loop.history, self.loop.core.state() if is_best else None)
 
     def _write_waiting(self, waiting: Waiting, is_best: bool) -> None:
-        content, history = waiting.content, self.loop.history[: waiting.epoch]
+        content = waiting.content
+        history = self.loop.history[: waiting.epoch]
         checkpoint.write(self.folder / LAST, content, self.config, waiting.epoch)
         model = ModelFile(content.description, content.tensors)
         self._write_the_rest(history, model if is_best else None)

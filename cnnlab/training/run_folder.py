@@ -24,8 +24,11 @@ from cnnlab.training.history import OWN, Row
 from cnnlab.training.loop import Loop
 from cnnlab.weights.model_file import BEST, LAST, reading
 
-CONFIG, METRICS, RESULT = "config.yaml", "metrics.csv", "result.json"
-REPORT, FIGURES = "report.html", "figures"
+CONFIG = "config.yaml"
+METRICS = "metrics.csv"
+RESULT = "result.json"
+REPORT = "report.html"
+FIGURES = "figures"
 REPORT_TITLE = ": cnnlab report"  # how the title of every release's report ends
 FIGURE_NAMES = (
     *("loss", "accuracy", "confusion", "mistakes", "predictions", "fit"),
@@ -179,7 +182,8 @@ def _has_foreign_report(folder: Path) -> bool:
 
 def require_room(folder: Path) -> None:
     """For a folder with no saved model, in which no run can have drawn anything yet."""
-    if files := _files_in_the_way(folder):
+    files = _files_in_the_way(folder)
+    if files:
         raise InputError(
             f"{files[0]}: is there already, and the run's report would replace it. "
             f"Move it away, or give the run another folder with {worded('--output', 'output')}."

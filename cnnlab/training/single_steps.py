@@ -20,7 +20,8 @@ class Feeder:
     """
 
     def __init__(self, core: ModelCore, augment: Augment) -> None:
-        self._core, self._augment = core, augment
+        self._core = core
+        self._augment = augment
         self._held: dict[object, Samples] = {}
         self._seen = 0
 
@@ -28,7 +29,9 @@ class Feeder:
         return _shape_of(batch) not in self._held
 
     def feed(self, batch: Split, step: int, lr: float) -> tuple[Samples, Tick]:
-        (x, y), core, count = batch, self._core, len(batch.y)
+        x, y = batch
+        core = self._core
+        count = len(batch.y)
         if self.is_new(batch):
             if len(self._held) == MOST_SHAPES:
                 del self._held[next(iter(self._held))]

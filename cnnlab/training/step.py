@@ -28,8 +28,11 @@ class Step:
     """
 
     def __init__(self, core: ModelCore, optimizer: Optimizer, training: Training) -> None:
-        self.core, self.optimizer, self.training = core, optimizer, training
-        self.ops, self.parameters = core.ops, core.parameters
+        self.core = core
+        self.optimizer = optimizer
+        self.training = training
+        self.ops = core.ops
+        self.parameters = core.parameters
         if not self.parameters.trainable:
             raise OptionError("no layer has trainable parameters.", "model", "layers")
         with under("optimizer"):
@@ -73,7 +76,8 @@ class Step:
 
     def tune(self, samples: Samples, batch_size: int, tuning: Tuning) -> dict[str, str]:
         """Chooses the plans for full batches. Rank 0 does so for all, which then round alike."""
-        cluster, size = self.cluster, len(self.cluster.share(batch_size, rank=0))
+        cluster = self.cluster
+        size = len(self.cluster.share(batch_size, rank=0))
 
         def work() -> None:
             self._find_gradient(samples, self.ops.clock(Tick()), size, size, size)
@@ -109,7 +113,8 @@ class Step:
         All then make the same update, and their weights stay equal.
         """
         cluster = self.cluster
-        mine, own_size = cluster.share(count), len(cluster.share(batch_size, rank=0))
+        mine = cluster.share(count)
+        own_size = len(cluster.share(batch_size, rank=0))
         shares = (len(cluster.share(count, rank)) for rank in range(cluster.size))
         if any(share % own_size == 1 for share in shares) or own_size == 1:
             self.adopt_statistics()  # batch norm reads them if it has only one sample
@@ -126,13 +131,15 @@ class Step:
         self, samples: Samples, clock: Clock, count: int, batch_size: int, out_of: int
     ) -> None:
         """What the `count` samples at the clock add to the gradient of a step of `out_of`."""
-        ops, core = self.ops, self.core
+        ops = self.ops
+        core = self.core
         for done in range(0, count, batch_size):
             size = min(batch_size, count - done)
             if done:
                 clock = ops.advance(clock, batch_size)
             ctx = Context(ops, training=True, clock=clock, seed=core.seed, learning=True)
-            x, targets = samples.inputs(size, clock), samples.targets(size, clock, core.outputs)
+            x = samples.inputs(size, clock)
+            targets = samples.targets(size, clock, core.outputs)
             core.backpropagate(x, targets, core.loss.weight(out_of), self.meter, ctx)
             if self.training.accumulate > 1:
                 ops.blend(self.gradient, 1 if done else 0, self.parameters.gradients, 1)

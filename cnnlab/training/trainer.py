@@ -112,7 +112,8 @@ class Trainer:
         `validation` is a pair (x, y), or the share of the samples to hold out. A callback is a
         `cnnlab.Callback`, or a function of (trainer, row) that is called after each epoch.
         """
-        loop, epochs = self._loop, checked("epochs", Count, epochs)
+        loop = self._loop
+        epochs = checked("epochs", Count, epochs)
         with self._training():
             self._check_length(epochs)
             train, held_out = self._samples(x, y, validation)
@@ -140,7 +141,8 @@ class Trainer:
 
         It follows no schedule. The rate is `lr`, or else the optimizer's.
         """
-        loop, lr = self._loop, checked("lr", NonNegative | None, lr)
+        loop = self._loop
+        lr = checked("lr", NonNegative | None, lr)
         with self._training():
             if self._learns_range:  # the first batch may have been a quiet one
                 loop.core.preprocessing.widen_range(loop.core.as_inputs(x))
@@ -184,7 +186,8 @@ class Trainer:
             self._busy = False
 
     def _check_length(self, epochs: int) -> None:
-        loop, done = self._loop, len(self.history)
+        loop = self._loop
+        done = len(self.history)
         if loop.total_epochs and done + epochs > loop.total_epochs:
             raise InputError(
                 f"{done} epochs are done, and {epochs} more would pass total_epochs="
@@ -198,7 +201,8 @@ class Trainer:
             )
 
     def _samples(self, x: ArrayLike, y: ArrayLike, validation: Any) -> tuple[Split, Split | None]:
-        core, held_out = self._loop.core, None
+        core = self._loop.core
+        held_out = None
         train = core.checked_samples(x, y)
         if isinstance(validation, Real):
             share = checked("validation", Share, validation)

@@ -21,7 +21,8 @@ FLOOR = 5e-4  # added to each λ, so that a direction with only noise is not blo
 
 def whiten(core: ModelCore, x: np.ndarray) -> None:
     """Fits the first layer to the training images, if it asks for that and still has stand-ins."""
-    first, ops = core.network.layers[0], core.ops
+    first = core.network.layers[0]
+    ops = core.ops
     if not (isinstance(first, Conv) and first.init == "whitening"):
         return
     if not np.array_equal(ops.download(first.w.value), first.w.initial_value(core.seed)):

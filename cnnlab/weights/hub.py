@@ -15,7 +15,8 @@ from cnnlab.support.extras import require
 from cnnlab.support.options import Count, Text, checked
 
 PREFIX = "hf:"
-WEIGHTS, CONFIG = "model.safetensors", "config.json"
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
 IMAGENET_NAMES = "hf:microsoft/resnet-50"  # timm's models have none, and this one's are in order
 FITS: dict[str, Any] = {"center": "crop", "squash": "stretch", "border": "pad"}
 
@@ -81,7 +82,8 @@ def card(config: Path) -> Card | None:
             raise InputError("its model_args or global_pool change the architecture.")
         section = settings.get("pretrained_cfg", settings)
         channels, *size = checked("input_size", list[Count], section.get("input_size"))
-        fit, method = FITS[section.get("crop_mode", "center")], section.get("interpolation")
+        fit = FITS[section.get("crop_mode", "center")]
+        method = section.get("interpolation")
         fitting = Fitting(fit, None, method or "bicubic", min(section.get("crop_pct", 1), 1))
         outputs = checked("num_classes", Count, settings.get("num_classes"))
         imagenet = outputs == 1000 and "in1k" in section.get("tag", "in1k")
@@ -134,7 +136,8 @@ def _reading(config: Path) -> Iterator[Any]:
 
 def _download(source: str, name: str) -> Path | None:
     """None if the model has no such file or, offline, if the cache has none."""
-    hub, errors = require("huggingface_hub", "hub"), require("huggingface_hub.errors", "hub")
+    hub = require("huggingface_hub", "hub")
+    errors = require("huggingface_hub.errors", "hub")
     try:
         repository = source.removeprefix(PREFIX)
         return Path(hub.hf_hub_download(repository, name, local_files_only=_offline()))

@@ -30,7 +30,8 @@ from cnnlab.support.files import write_atomically
 from cnnlab.support.options import Options, Seed, Text
 
 FORMAT_VERSION = 3
-BEST, LAST = "best.safetensors", "last.safetensors"
+BEST = "best.safetensors"
+LAST = "last.safetensors"
 TRAINING_PREFIX = "training/"  # no layer's name has a slash
 
 MAX_HEADER_BYTES = 50_000_000  # the tensors' names and shapes, and all the metadata
@@ -143,7 +144,8 @@ def check_size(path: Path) -> None:
     """Refuses a safetensors file, ours or another's, that is too large to read."""
     with path.open("rb") as file:
         _check_header_size(file.read(9))
-    size, memory = path.stat().st_size, machine.memory_limit()
+    size = path.stat().st_size
+    memory = machine.memory_limit()
     if memory is not None and size > memory:
         raise InputError(f"it takes {size:,} bytes, and there are {memory:,} bytes of memory.")
 
@@ -164,10 +166,12 @@ def _read_whole(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     """The metadata and the tensors, if they are of a known format and are as they were written."""
     check_size(path)
     with safetensors.safe_open(path, framework="numpy") as file:
-        metadata, names = file.metadata() or {}, file.keys()
+        metadata = file.metadata() or {}
+        names = file.keys()
         version = _version(metadata)
         for name in names:
-            if (dtype := file.get_slice(name).get_dtype()) not in NUMPY_TYPES:
+            dtype = file.get_slice(name).get_dtype()
+            if dtype not in NUMPY_TYPES:
                 raise InputError(f"it is damaged: {name} holds {dtype} values.")
         tensors = {name: file.get_tensor(name) for name in names}
     # Format 1 has no checksum. But one changed byte must not make a later file pass for that.
@@ -183,7 +187,8 @@ def _version(metadata: dict[str, str]) -> int:
             "this safetensors file was not written by cnnlab. If it is from the Hugging Face Hub, "
             "put its config.json beside it and name their folder. Otherwise use cnnlab import."
         )
-    if (version := int(metadata["cnnlab_format"])) > FORMAT_VERSION:
+    version = int(metadata["cnnlab_format"])
+    if version > FORMAT_VERSION:
         raise InputError(
             f"it has format {version}, and this cnnlab reads up to {FORMAT_VERSION}. "
             "Upgrade cnnlab."
@@ -224,7 +229,8 @@ def _check_parts_agree(content: ModelFile) -> None:
     require_fit(content.tensors, {one.name: one.shape for one in network.parameters})
     with under("classes"):
         network.check_names(description.classes)
-    if normalization := description.preprocessing.normalization:
+    normalization = description.preprocessing.normalization
+    if normalization:
         with under("preprocessing", "normalization"):
             normalization.check_channels(network.input_shape[-1])
     if description.data is not None:

@@ -49,12 +49,12 @@ def _convert(
     """Takes each tensor out of `theirs`, so that what stays there is left over."""
     modules = sorted({name.rpartition(".")[0] for name in theirs})
     pairs = pytorch_names.pair(network, modules, architecture)
-    maps, ours, problems = pytorch_layout.flattened_maps(network), {}, _unnamed(network, pairs)
+    maps = pytorch_layout.flattened_maps(network)
+    ours = {}
+    problems = _unnamed(network, pairs)
     for layer, module in pairs:
-        replaced, flattened = (
-            without is not None and layer.name == without.name,
-            maps.get(layer.name),
-        )
+        replaced = without is not None and layer.name == without.name
+        flattened = maps.get(layer.name)
         if replaced:
             theirs.pop(f"{module}.bias", None)
         for parameter in layer.parameters[:1] if replaced else layer.parameters:

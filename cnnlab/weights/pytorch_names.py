@@ -43,7 +43,8 @@ def pair(network: Network, modules: Collection[str], architecture: str | None = 
 def _resnet(network: Network) -> Pairs:
     """conv1, bn1, then the blocks layer1.0, layer1.1, layer2.0 and so on, then fc."""
     pairs = _counted([layer for layer in network.layers if not isinstance(layer, Dense)], "")
-    stage, index = 0, 0
+    stage = 0
+    index = 0
     for block in (layer for layer in network.layers if isinstance(layer, Residual)):
         strides = [layer.geometry.stride for layer in block.layers if isinstance(layer, Conv)]
         opens_stage = stage == 0 or any(stride != (1, 1) for stride in strides)
@@ -58,7 +59,8 @@ def _resnet(network: Network) -> Pairs:
 
 def _counted(layers: list[Layer], prefix: str) -> Pairs:
     """conv1, bn1, conv2, bn2 and so on."""
-    pairs, counts = Pairs(), Counter[str]()
+    pairs = Pairs()
+    counts = Counter[str]()
     for layer in layers:
         if isinstance(layer, Conv | BatchNorm):
             word = "conv" if isinstance(layer, Conv) else "bn"
@@ -100,7 +102,8 @@ def _check_gaps(network: Network, pairs: Pairs) -> None:
     # Dropout does nothing in inference, and flatten need not be a module in PyTorch.
     names = [layer.name for layer in network.layers if not isinstance(layer, Dropout | Flatten)]
     for (first, before), (second, after) in pairwise(pairs):
-        (parent, _, start), (other, _, end) = before.rpartition("."), after.rpartition(".")
+        parent, _, start = before.rpartition(".")
+        other, _, end = after.rpartition(".")
         if parent != other or not (start.isdecimal() and end.isdecimal()):
             continue
         between = names[names.index(first.name) + 1 : names.index(second.name)]

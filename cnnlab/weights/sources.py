@@ -63,7 +63,8 @@ def _thawed(saved: Architecture) -> dict[str, Any]:
 
 
 def _from_hub(source: str) -> tuple[Path, ModelFile]:
-    if (card := _card(source)) is None:  # before the weights, which may take long
+    card = _card(source)
+    if card is None:  # before the weights, which may take long
         raise InputError(
             f"{source} names no architecture in a {hub.CONFIG}, as timm's models do. Describe its "
             f"layers in a config, and run cnnlab import. The known ones are:\n{zoo.listed()}"

@@ -44,9 +44,11 @@ def convnext(size: str, classes: int) -> list[Part]:
     width, counts = SIZES[size]
     layers = [patches("stem.0", width, 4), layernorm("stem.1")]
     for stage, count in enumerate(counts, start=1):
-        at, first = f"stages.{stage - 1}", 1
+        at = f"stages.{stage - 1}"
+        first = 1
         if stage > 1:
-            width, first = 2 * width, 2
+            width = 2 * width
+            first = 2
             halve = [layernorm(f"{at}.downsample.0"), patches(f"{at}.downsample.1", width, 2)]
             layers.append(block(stage, 1, halve))
         for index in range(count):

@@ -43,7 +43,9 @@ def stem(channels: int, activation: str) -> list[Part]:
 
 def body(channels: int, groups: Sequence[Sequence[Block]]) -> list[Part]:
     """`groups` are the blocks as timm numbers them. A stage here ends before each stride."""
-    layers, halvings, counts = [], 0, Counter[int]()
+    layers = []
+    halvings = 0
+    counts = Counter[int]()
     for number, group in enumerate(groups):
         for index, one in enumerate(group):
             halvings += one.stride == 2
@@ -56,7 +58,8 @@ def body(channels: int, groups: Sequence[Sequence[Block]]) -> list[Part]:
 
 
 def _branch(at: str, channels: int, one: Block) -> list[Part]:
-    widens, activation = one.expansion != 1, simple(one.activation)
+    widens = one.expansion != 1
+    activation = simple(one.activation)
     wide = rounded(channels * one.expansion) if widens else channels
     norms = (batchnorm(f"{at}.bn{number}") for number in (1, 2, 3))
     layers = [conv(f"{at}.conv_pw", wide, 1), next(norms), activation] if widens else []

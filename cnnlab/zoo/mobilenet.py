@@ -32,7 +32,8 @@ def v2(width: float, depth: float, classes: int) -> list[Part]:
         first = Block(3, expansion, rounded(channels * width), stride, "cnnlab.relu6")
         groups.append(repeated(first, math.ceil(count * depth) if count > 1 else 1))
     ends = width if depth == 1 else 1
-    start, last = rounded(32 * ends), rounded(1280 * max(ends, 1))
+    start = rounded(32 * ends)
+    last = rounded(1280 * max(ends, 1))
     end = block(5, 1, [conv("conv_head", last, 1), batchnorm("bn2"), simple("cnnlab.relu6")])
     layers = [*stem(start, "cnnlab.relu6"), *body(start, groups), end]
     return [*layers, simple("global_avgpool"), *head("classifier", classes)]
@@ -42,7 +43,8 @@ def gate(at: str, channels: int, wide: int) -> Part:
     return excitation(at, rounded(wide / 4), wide, "relu", "cnnlab.hardsigmoid")
 
 
-RE, HS = "relu", "cnnlab.hardswish"
+RE = "relu"
+HS = "cnnlab.hardswish"
 SMALL = [
     [Block(3, 1, 16, 2, RE, gate)],
     [Block(3, 4.5, 24, 2, RE), Block(3, 3.67, 24, 1, RE)],
@@ -62,7 +64,8 @@ LARGE = [
 
 def v3(table: list[list[Block]], hidden: int, width: float, classes: int) -> list[Part]:
     groups = [[b._replace(channels=rounded(b.channels * width)) for b in group] for group in table]
-    at, last = f"blocks.{len(table)}.0", rounded(6 * table[-1][-1].channels * width)
+    at = f"blocks.{len(table)}.0"
+    last = rounded(6 * table[-1][-1].channels * width)
     end = [conv(f"{at}.conv", last, 1), batchnorm(f"{at}.bn1"), simple(HS)]
     end += [simple("global_avgpool"), dense("conv_head", hidden), simple(HS)]
     return [*stem(16, HS), *body(16, groups), block(5, 1, end), *head("classifier", classes)]

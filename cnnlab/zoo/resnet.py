@@ -41,7 +41,8 @@ def resnet(depth: int, groups: int, group_width: int, classes: int) -> list[Part
         inner = groups * group_width * 2 ** (stage - 1)
         width = (64 if depth < 50 else 256) * 2 ** (stage - 1)
         for index in range(count):
-            at, stride = f"layer{stage}.{index}", 2 if stage > 1 and index == 0 else 1
+            at = f"layer{stage}.{index}"
+            stride = 2 if stage > 1 and index == 0 else 1
             if depth < 50:
                 branch = basic(at, width, stride)
             else:
