@@ -14,11 +14,11 @@ from cnnlab.support.moved import OldNames
 if TYPE_CHECKING:
     from cnnlab import functional, layers, losses, optim
     from cnnlab.data.loading import load_data
-    from cnnlab.experiment import fit
     from cnnlab.model import Model, load
     from cnnlab.model.evaluation import evaluate_folder
     from cnnlab.model.image_files import predict_files
     from cnnlab.report.comparison import compare
+    from cnnlab.run import fit
     from cnnlab.training.callbacks import Callback
     from cnnlab.training.trainer import Trainer
 
@@ -49,7 +49,7 @@ _HOMES = {
     "Model": "model",
     "load": "model",
     "Trainer": "training.trainer",
-    "fit": "experiment",
+    "fit": "run",
     "evaluate_folder": "model.evaluation",
     "predict_files": "model.image_files",
 }

@@ -28,11 +28,11 @@ train: {epochs: 3, batch_size: 20, patience: 2}
 """
 PROGRAM = """\
 import sys
-from cnnlab import experiment
+from cnnlab import run
 from cnnlab.training import run_folder
 from cnnlab.cli.main import main
 run_folder.SAVE_SECONDS = 0.01
-experiment._write_report = lambda record: None
+run._write_report = lambda record: None
 sys.exit(main())
 """
 

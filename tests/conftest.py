@@ -18,9 +18,9 @@ REAL_DATA = os.environ.get("CNNLAB_DATA")
 SLOW_PATHS = [
     *("backends/cuda", "emulator", "stand_in", "scripts", "interop", "cli", "report"),
     *("training/test_cluster.py", "training/test_interruption.py", "training/test_recorder.py"),
-    *("experiment/test_advice.py", "experiment/test_sweep.py", "config/test_reading_back.py"),
+    *("run/test_advice.py", "run/test_sweep.py", "config/test_reading_back.py"),
     *(
-        "weights/test_sources.py",
+        "formats/test_sources.py",
         "backends/cpu/test_library.py",
         "test_docs.py",
         "test_limits.py",
@@ -89,4 +89,4 @@ def reports():
 def _without_reports(request, monkeypatch):
     """Drawing takes far longer than training a tiny model, so other tests' runs skip it."""
     if "reports" not in request.fixturenames:
-        monkeypatch.setattr("cnnlab.experiment._write_report", lambda record: None)
+        monkeypatch.setattr("cnnlab.run._write_report", lambda record: None)

@@ -22,9 +22,9 @@ import pytest
 import cnnlab
 from cnnlab.config import load_config
 from cnnlab.data import cifar, images, mnist, npz
+from cnnlab.formats import model_file, pytorch_file
 from cnnlab.support import machine
-from cnnlab.weights import model_file, pytorch_file
-from tests.weights.test_model_file import FORMATS, parts_of, sealed
+from tests.formats.test_model_file import FORMATS, parts_of, sealed
 
 MEMORY = 60_000_000  # what the process may take, beyond its code
 TOO_MUCH = 80  # MB

@@ -23,11 +23,11 @@ import cnnlab
 from cnnlab import Error
 from cnnlab.config import load_config, overrides
 from cnnlab.data import cifar, decoding, images, mnist, npz
+from cnnlab.formats import model_file, pytorch_file
 from cnnlab.model import core_of, memory
-from cnnlab.weights import model_file, pytorch_file
 from tests.data import test_cifar, test_cifar100, test_mnist
+from tests.formats.test_model_file import FORMATS, parts_of, sealed
 from tests.running import TINY, assert_same_bits, tinted
-from tests.weights.test_model_file import FORMATS, parts_of, sealed
 
 SCALE = float(os.environ.get("CNNLAB_TEST_MUTATIONS", "1"))
 RUN = FORMATS / "1"  # it has every kind of layer

@@ -5,6 +5,7 @@ from argparse import Namespace
 import numpy as np
 
 from cnnlab.cli.arguments import overrides, set_test_augment
+from cnnlab.formats import sources
 from cnnlab.interop import destination, export, int8, onnx_model
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import by_class, predicts_tags, predicts_values
@@ -12,7 +13,6 @@ from cnnlab.model.segmentation import as_masks
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import write_atomically
 from cnnlab.support.log import warn
-from cnnlab.weights import sources
 
 TOLERABLE_LOSS = 0.03  # of the accuracy, or of the range of the values
 LOSES_MUCH = "note: this network loses much in 8 bits. Consider float32, or another network"

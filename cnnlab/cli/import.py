@@ -9,10 +9,10 @@ from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import Config, load_config
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.formats import hub, model_file, pytorch, sources
 from cnnlab.interop import destination
 from cnnlab.model.targets import check_outputs
 from cnnlab.support.errors import InputError, under
-from cnnlab.weights import hub, model_file, pytorch, sources
 
 
 def run(arguments: Namespace) -> None:

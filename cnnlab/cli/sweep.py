@@ -5,10 +5,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from cnnlab.cli.arguments import config_of, overrides
-from cnnlab.experiment.grid import combinations
-from cnnlab.experiment.sweep import Sweep
 from cnnlab.report import comparison_page, saving
 from cnnlab.report.comparison import compare
+from cnnlab.run.grid import combinations
+from cnnlab.run.sweep import Sweep
 from cnnlab.support.cluster import joined
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.files import as_path

@@ -10,12 +10,12 @@ from cnnlab.config import borrowing
 from cnnlab.config.places import Places
 from cnnlab.config.reader import read_content, read_file
 from cnnlab.config.schema import Config
+from cnnlab.formats import hub
 from cnnlab.layers.kinds import as_saved
 from cnnlab.support import resources
 from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.files import as_path
 from cnnlab.support.options import show
-from cnnlab.weights import hub
 from cnnlab.zoo.printing import config_text
 
 __all__ = ["Config", "Places", "Source", "load_config"]

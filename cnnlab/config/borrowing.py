@@ -6,10 +6,10 @@ from typing import Any
 from cnnlab.config import overrides as override
 from cnnlab.config.model_section import head_of
 from cnnlab.config.places import Places
+from cnnlab.formats import sources
 from cnnlab.layers.network import Architecture
 from cnnlab.support.errors import InputError, OptionError, under
 from cnnlab.support.options import Flag, Text, checked
-from cnnlab.weights import sources
 
 BORROWED = ("input", "layers")
 

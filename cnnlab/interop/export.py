@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from cnnlab.formats import model_file
+from cnnlab.formats.model_file import ModelFile
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.layers.network import Network
 from cnnlab.model import Model, from_file
 from cnnlab.model.targets import check_outputs
 from cnnlab.support.extras import require
-from cnnlab.weights import model_file
-from cnnlab.weights.model_file import ModelFile
 
 
 def exportable(file: Path, content: ModelFile) -> Model:

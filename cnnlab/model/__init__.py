@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
+from cnnlab.formats import model_file, sources
+from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.layers.base import Layer, Trace
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
@@ -21,8 +23,6 @@ from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
-from cnnlab.weights import model_file, sources
-from cnnlab.weights.model_file import Description, ModelFile
 
 DIVERGED = (
     "the model gives NaN or infinite outputs, so its answers and scores mean nothing. "

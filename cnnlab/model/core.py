@@ -22,6 +22,7 @@ from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.preprocessing import Preprocessing, as_inputs
 from cnnlab.data.views import Views
+from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.layers.base import Context
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.layers.network import Architecture, Network
@@ -33,7 +34,6 @@ from cnnlab.model.targets import as_targets, check_outputs
 from cnnlab.support.errors import RunError, under
 from cnnlab.support.log import warn
 from cnnlab.support.options import Flag, Seed, checked
-from cnnlab.weights.model_file import Description, ModelFile
 
 
 class ModelCore:

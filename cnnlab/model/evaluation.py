@@ -13,6 +13,7 @@ from cnnlab.data.classes import labels_of, relabel, with_tags
 from cnnlab.data.dataset import Split
 from cnnlab.data.names import Labels
 from cnnlab.data.source import DataSource
+from cnnlab.formats import sources
 from cnnlab.losses import BinaryCrossEntropy, Loss
 from cnnlab.model import DIVERGED, Model, core_of, from_file
 from cnnlab.model.core import ModelCore
@@ -22,7 +23,6 @@ from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError, OptionError, RunError, suggest, under
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
-from cnnlab.weights import sources
 
 
 def load_with_source(

@@ -10,6 +10,7 @@ import numpy as np
 
 from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.source import DataSource
+from cnnlab.formats import model_file
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import (
     load_with_source,
@@ -21,7 +22,6 @@ from cnnlab.model.evaluation import (
 from cnnlab.support.errors import OptionError, under
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
-from cnnlab.weights import model_file
 
 
 class Chosen(NamedTuple):

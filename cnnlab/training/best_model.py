@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from cnnlab.formats import model_file
+from cnnlab.formats.model_file import BEST, LAST, Description, ModelFile
 from cnnlab.support.errors import InputError
 from cnnlab.support.log import warn
 from cnnlab.training.history import Row, best_epoch
 from cnnlab.training.loop import Loop
-from cnnlab.weights import model_file
-from cnnlab.weights.model_file import BEST, LAST, Description, ModelFile
 
 
 def checksum(weights: dict[str, np.ndarray]) -> str:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.config import Config
+from cnnlab.formats import model_file
+from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.support.errors import InputError, worded
 from cnnlab.support.options import show
 from cnnlab.training.loop import Loop
-from cnnlab.weights import model_file
-from cnnlab.weights.model_file import Description, ModelFile
 
 MAY_CHANGE = (
     "name",

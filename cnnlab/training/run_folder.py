@@ -16,13 +16,13 @@ from cnnlab.config import HEADER, Config, Places, Source, load_config
 from cnnlab.config.earlier import EARLIER
 from cnnlab.config.model_section import head_of
 from cnnlab.config.reader import read_content, read_file
+from cnnlab.formats.model_file import BEST, LAST, reading
 from cnnlab.support.errors import Error, InputError, RunError, worded
 from cnnlab.support.files import remove_partials
 from cnnlab.support.log import warn
 from cnnlab.training import best_model, checkpoint
 from cnnlab.training.history import OWN, Row
 from cnnlab.training.loop import Loop
-from cnnlab.weights.model_file import BEST, LAST, reading
 
 CONFIG = "config.yaml"
 METRICS = "metrics.csv"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.normalization import Normalization
-from cnnlab.experiment.preparation import prepare
 from cnnlab.model import front_of
+from cnnlab.run.preparation import prepare
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.tables import table
 from cnnlab.training.loop import Loop

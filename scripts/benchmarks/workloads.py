@@ -130,7 +130,7 @@ def first_step_seconds(config: str, backend: str, *flags: str, **environment: st
 def step_seconds_on_ranks(config: str, ranks: int, steps: int = 4) -> list[float]:
     """A step's time in each epoch but the first of a short run under mpiexec, on CIFAR-10."""
     program = (
-        "import sys, cnnlab.experiment as e; e._write_report = lambda record: None\n"
+        "import sys, cnnlab.run as e; e._write_report = lambda record: None\n"
         "from cnnlab.cli.main import main; sys.exit(main())"
     )
     with tempfile.TemporaryDirectory() as output:

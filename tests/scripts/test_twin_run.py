@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from cnnlab.config import load_config
-from cnnlab.experiment.preparation import prepare
 from cnnlab.model import front_of
+from cnnlab.run.preparation import prepare
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError
 

@@ -13,7 +13,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from cnnlab import experiment
+from cnnlab import run
 from cnnlab.backends import cuda
 from cnnlab.cli.main import main
 from cnnlab.support import machine
@@ -57,7 +57,7 @@ def note_the_cards():
 
 
 if __name__ == "__main__":
-    experiment._write_report = lambda record: None
+    run._write_report = lambda record: None
     status = max(train(words) for words in json.loads(Path(sys.argv[1]).read_text()))
     if stand_in.is_active():
         note_the_cards()

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import cnnlab
 from cnnlab.data import download
+from cnnlab.formats import model_file
 from cnnlab.support import cluster, machine
 from cnnlab.training.run_folder import read_history, read_result
-from cnnlab.weights import model_file
 from tests.backends.cuda.conv import planted
 from tests.devices import use_backend
 from tests.needs import missing

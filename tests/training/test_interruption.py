@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import cnnlab
+from cnnlab.formats import model_file
 from cnnlab.training import run_folder
 from cnnlab.training.step import Step
-from cnnlab.weights import model_file
 from scripts import kill_and_resume
 from tests.devices import use_backend
 from tests.running import assert_same_bits, command, scores, tinted, write_tiny
@@ -118,7 +118,7 @@ def test_a_second_signal_stops_at_once_but_an_echo_does_not(
 
 def test_a_signal_during_the_test_leaves_a_run_that_finishes(config, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("cnnlab.experiment.examine", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("cnnlab.run.examine", lambda *_: signal.raise_signal(signal.SIGTERM))
         stopped = command(capsys, "train", "--config", config, "--output", "out")
     assert (stopped.status, "--resume out" in stopped.err) == (143, True)
     assert_same_run(cnnlab.fit(config, output="out", resume=True), cnnlab.fit(config))

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 import cnnlab
+from cnnlab.formats import model_file
 from cnnlab.training import recorder, run_folder
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
-from cnnlab.weights import model_file
 from tests.running import assert_same_bits, command, scores, write_tiny
 
 # One step an epoch. With this rate the validation loss goes up and down.

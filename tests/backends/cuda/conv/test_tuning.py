@@ -13,7 +13,7 @@ from cnnlab.backends import cuda
 from cnnlab.backends.cuda.conv import tuning
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem
 from cnnlab.backends.cuda.runtime.safety_net import KernelMismatch
-from cnnlab.weights import model_file
+from cnnlab.formats import model_file
 from tests.backends.cuda.conv import planted
 from tests.backends.cuda.conv.reference import random_trial
 from tests.backends.cuda.conv.test_tensor_cores import window

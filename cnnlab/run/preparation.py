@@ -10,11 +10,11 @@ from cnnlab.data.classes import has_tags, labels_of
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.source import DataSource
-from cnnlab.experiment import finetuning
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.losses import BinaryCrossEntropy, ForClasses
 from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import check_outputs, past_the_classes
+from cnnlab.run import finetuning
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
 from cnnlab.training.loop import Loop

@@ -15,9 +15,9 @@ import cnnlab
 from cnnlab import zoo
 from cnnlab.config import load_config
 from cnnlab.data.images import Fitting
+from cnnlab.formats import hub
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of
-from cnnlab.weights import hub
 from tests.running import assert_same_bits, command, tinted
 
 NAME = "mobilenetv2_035"

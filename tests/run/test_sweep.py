@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cnnlab
-from cnnlab.experiment.grid import folder_name, split_values
+from cnnlab.run.grid import folder_name, split_values
 from cnnlab.training.run_folder import read_result
 from tests.running import assert_same_bits, command, tinted, write_tiny
 
@@ -52,7 +52,7 @@ def test_the_same_command_trains_only_what_is_left(sweep, monkeypatch):
         return cnnlab.fit(*arguments, **keywords, callbacks=[interrupt])
 
     with monkeypatch.context() as patch:
-        patch.setattr("cnnlab.experiment.sweep.fit", stop_in_the_second_run)
+        patch.setattr("cnnlab.run.sweep.fit", stop_in_the_second_run)
         assert sweep("--vary", "seed=0,1,2").status == 130
     saved = Path("out/seed=0/last.safetensors").stat().st_mtime_ns
     outcome = sweep("--vary", "seed=0,1,2")

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 
 import cnnlab
 from cnnlab.config import load_config
+from cnnlab.formats import pytorch
 from cnnlab.model import core_of
-from cnnlab.weights import pytorch
 from tests.running import assert_same_bits, command
 
 SMALL = [{"conv": 4}, "relu", "flatten", {"dense": 3}]
@@ -23,7 +23,7 @@ SMALL_SHAPES = {"0.weight": (4, 3, 3, 3), "0.bias": (4,), "3.weight": (3, 96), "
 
 @pytest.fixture
 def theirs(torch):
-    return importlib.import_module("tests.weights.torch_networks")
+    return importlib.import_module("tests.formats.torch_networks")
 
 
 def write_config(layers, shape=(4, 6, 3), **data):

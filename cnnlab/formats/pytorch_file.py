@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from cnnlab.formats import model_file
 from cnnlab.support.errors import InputError
-from cnnlab.weights import model_file
 
 FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 # DataParallel, torch.compile and Lightning wrap a model, and so put these before each of its names.

@@ -7,14 +7,14 @@ from typing import Any
 
 from cnnlab import zoo
 from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.formats import hub, model_file, pytorch
+from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import CrossEntropy
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
-from cnnlab.weights import hub, model_file, pytorch
-from cnnlab.weights.model_file import Description, ModelFile
 
 
 def read(source: str | os.PathLike[str]) -> tuple[Path, ModelFile]:

@@ -9,13 +9,13 @@ from cnnlab.config import Config
 from cnnlab.config.model_section import head_of
 from cnnlab.data.names import Labels
 from cnnlab.data.normalization import Normalization
+from cnnlab.formats import hub, model_file, pytorch
 from cnnlab.layers import Sigmoid, Softmax
 from cnnlab.layers.base import Layer
 from cnnlab.losses import BinaryCrossEntropy
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.log import warn
-from cnnlab.weights import hub, model_file, pytorch
 
 
 def fit_head(config: Config, outputs: int, values: np.ndarray | None = None) -> None:

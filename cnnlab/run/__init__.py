@@ -14,12 +14,13 @@ from typing import Any
 from cnnlab.config import Config, Source
 from cnnlab.data.class_table import class_table
 from cnnlab.data.dataset import Dataset
-from cnnlab.experiment.preparation import prepare
+from cnnlab.formats import model_file
 from cnnlab.model import Model, front_of
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import Summary
 from cnnlab.report.plotting import import_matplotlib
 from cnnlab.report.record import Record
+from cnnlab.run.preparation import prepare
 from cnnlab.support.cluster import Cluster, joined
 from cnnlab.support.errors import (
     Error,
@@ -40,7 +41,6 @@ from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
 from cnnlab.training.recorder import Recorder
 from cnnlab.training.trainer import trainer_of
-from cnnlab.weights import model_file
 
 
 @dataclass(frozen=True)

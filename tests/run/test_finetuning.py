@@ -12,9 +12,9 @@ import cnnlab
 from cnnlab import Error, Model, Trainer
 from cnnlab import layers as L
 from cnnlab.config import load_config
+from cnnlab.formats import hub
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of
-from cnnlab.weights import hub
 from tests.running import assert_same_bits, command, tinted, write_tiny
 
 COLOURS = ["red", "green", "blue"]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from cnnlab.config import Config, Source, load_config
 from cnnlab.config.reader import read_file
-from cnnlab.experiment import fit
-from cnnlab.experiment.grid import Combination
 from cnnlab.model.targets import check_outputs
+from cnnlab.run import fit
+from cnnlab.run.grid import Combination
 from cnnlab.support.cluster import Cluster, alone
 from cnnlab.support.errors import Error, InputError, Interrupted, OptionError
 from cnnlab.support.log import tell, warn

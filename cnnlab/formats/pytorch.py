@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.data.normalization import Normalization
+from cnnlab.formats import hub, pytorch_file, pytorch_layout, pytorch_names
 from cnnlab.layers import ChannelScale
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Network
 from cnnlab.support.errors import InputError
-from cnnlab.weights import hub, pytorch_file, pytorch_layout, pytorch_names
 
 PROBLEMS_SHOWN = 8
 

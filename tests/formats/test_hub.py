@@ -14,11 +14,11 @@ from huggingface_hub import constants, errors
 import cnnlab
 from cnnlab.config import load_config
 from cnnlab.data.normalization import Normalization
+from cnnlab.formats import pytorch
 from cnnlab.model import core_of
-from cnnlab.weights import pytorch
+from tests.formats.loopback_hub import hub_serving
+from tests.formats.test_import import SMALL, code_in, refusal, run, write_config, write_small
 from tests.running import command, tinted
-from tests.weights.loopback_hub import hub_serving
-from tests.weights.test_import import SMALL, code_in, refusal, run, write_config, write_small
 
 SOURCE = "hf:someone/small"
 TIMM = {"pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}}

@@ -17,14 +17,14 @@ from safetensors.numpy import load_file, save, save_file
 
 import cnnlab
 from cnnlab import Error
+from cnnlab.formats import model_file
 from cnnlab.layers import Layer
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of
 from cnnlab.support.files import write_atomically
-from cnnlab.weights import model_file
 from tests.running import assert_same_bits, tinted
 
-FORMATS = Path(__file__).parents[1] / "formats"
+FORMATS = Path(__file__).parent
 VERSIONS = range(1, model_file.FORMAT_VERSION + 1)
 
 
