@@ -13,14 +13,14 @@ from cnnlab.support.moved import OldNames
 
 if TYPE_CHECKING:
     from cnnlab import functional, layers, losses, optim
-    from cnnlab.data.loading import load_data
+    from cnnlab.api.data import load_data
+    from cnnlab.api.trainer import Trainer
     from cnnlab.model import Model, load
     from cnnlab.model.evaluation import evaluate_folder
     from cnnlab.model.image_files import predict_files
     from cnnlab.report.comparison import compare
     from cnnlab.run import fit
     from cnnlab.training.callbacks import Callback
-    from cnnlab.training.trainer import Trainer
 
 sys.meta_path.insert(0, OldNames())
 
@@ -45,10 +45,10 @@ __all__ = [
 _HOMES = {
     "Callback": "training.callbacks",
     "compare": "report.comparison",
-    "load_data": "data.loading",
+    "load_data": "api.data",
     "Model": "model",
     "load": "model",
-    "Trainer": "training.trainer",
+    "Trainer": "api.trainer",
     "fit": "run",
     "evaluate_folder": "model.evaluation",
     "predict_files": "model.image_files",

@@ -21,7 +21,8 @@ import pytest
 
 import cnnlab
 from cnnlab.config import load_config
-from cnnlab.data import cifar, images, mnist, npz
+from cnnlab.data.images import reading
+from cnnlab.data.sources import cifar, mnist, npz
 from cnnlab.formats import model_file, pytorch_file
 from cnnlab.support import machine
 from tests.formats.test_model_file import FORMATS, parts_of, sealed
@@ -192,7 +193,7 @@ READERS = {
     ".cifar10": lambda path: cifar.load(cifar.CIFAR10, path),
     ".cifar100": lambda path: cifar.load(cifar.CIFAR100, path),
     ".idx": lambda path: mnist._read_array(mnist.MNIST, path, (60_000,)),
-    ".png": lambda path: images.read_image(path, (8, 8, 3)),
+    ".png": lambda path: reading.read_image(path, (8, 8, 3)),
     ".yaml": load_config,
 }
 

@@ -22,7 +22,8 @@ from PIL import Image
 import cnnlab
 from cnnlab import Error
 from cnnlab.config import load_config, overrides
-from cnnlab.data import cifar, decoding, images, mnist, npz
+from cnnlab.data.images import decoding, reading
+from cnnlab.data.sources import cifar, mnist, npz
 from cnnlab.formats import model_file, pytorch_file
 from cnnlab.model import core_of, memory
 from tests.data import test_cifar, test_cifar100, test_mnist
@@ -303,7 +304,7 @@ def test_images(monkeypatch, name, mode):
 
     def attempt(rng):
         shape = (4, 4, rng.choice([1, 3]))
-        pixels = images.read_image(written(name, changed_bytes(content, rng)), shape)
+        pixels = reading.read_image(written(name, changed_bytes(content, rng)), shape)
         assert (pixels.shape, pixels.dtype) == (shape, np.uint8)
 
     try_many(60, attempt)

@@ -17,7 +17,7 @@ from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.layers.containers import written_out
 from cnnlab.model.core import ModelCore
-from cnnlab.training import features
+from cnnlab.training import feature_cache
 
 ROUNDS = 5  # after one that is not counted, in which kernels compile and memory is first touched
 
@@ -101,7 +101,7 @@ def _time_once(core: ModelCore, blocks: list[Block], samples: Samples) -> None:
 
 def _blocks(core: ModelCore, batch_size: int, augment: Augment) -> list[Block]:
     learns = any(layer.learns() for layer in core.body)
-    fixed = features.fixed_layers(core, augment, samples=1) if learns else 0
+    fixed = feature_cache.fixed_layers(core, augment, samples=1) if learns else 0
     plan = [(planned, False) for planned in core.part(slice(fixed)).inference_plan]
     plan += [(planned, True) for planned in core.part(slice(fixed, None)).training_plan]
 

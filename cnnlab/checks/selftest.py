@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from cnnlab import layers as L
+from cnnlab.api.trainer import Trainer
 from cnnlab.backends import BackendName, Precision, cuda
 from cnnlab.backends.cuda.runtime import safety_net
 from cnnlab.backends.cuda.runtime.precision import reals_of
@@ -13,7 +14,6 @@ from cnnlab.backends.cuda.runtime.real import Real
 from cnnlab.backends.cuda.selftest import block_differences, differences, grouped_differences
 from cnnlab.layers.base import Layer
 from cnnlab.model import Model
-from cnnlab.training.trainer import Trainer
 
 FLOAT32_TOLERANCE = 1e-3
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
 from cnnlab.formats.model_file import LAST
+from cnnlab.formats.run_folder import CONFIG, require_run
 from cnnlab.run import fit
 from cnnlab.support import machine
 from cnnlab.support.cluster import launched
 from cnnlab.support.errors import InputError, Interrupted, as_command
 from cnnlab.training.progress import show_scores
-from cnnlab.training.run_folder import CONFIG, require_run
 
 
 def run(arguments: Namespace) -> None:

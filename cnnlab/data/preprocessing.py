@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from cnnlab.backends.types import Shape
 from cnnlab.data.dataset import Rows
-from cnnlab.data.images import Fitting
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.normalization import Normalization
 from cnnlab.data.scales import Pixels, pixels_of, range_of
 from cnnlab.data.views import Views

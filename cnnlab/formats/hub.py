@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cnnlab.data.images import Fitting
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.normalization import Normalization
 from cnnlab.support.errors import Error, InputError, RunError
 from cnnlab.support.extras import require

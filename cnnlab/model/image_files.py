@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.data import decoding, images, listing
+from cnnlab.data.images import decoding, listing, reading
 from cnnlab.layers.base import show_shape
 from cnnlab.model import DIVERGED, Model, core_of
 from cnnlab.model.evaluation import (
@@ -59,7 +59,7 @@ def predict_files(
     if predicts_values(model) and (core_of(model).data or {}).get("name") != "table":
         raise InputError("the model predicts values, not classes. Call model.predict from Python.")
     require_pixels(model)
-    images.check_decodable([], model.input_shape)
+    reading.check_decodable([], model.input_shape)
     files = []
     names = []
     problems = []
@@ -106,7 +106,7 @@ def _predictions(
             raise RunError(DIVERGED)
         for file, outputs in zip(some, predictions, strict=True):
             yield {"file": str(file), **answer(file, outputs)}
-    tell_notes(images.notes_on(facts))
+    tell_notes(reading.notes_on(facts))
     _refuse(problems)
 
 
@@ -124,7 +124,7 @@ def _answer(model: Model, top: int, file: Path, outputs: np.ndarray) -> dict[str
 
 def _read(
     model: Model, files: Sequence[Path], problems: list[str]
-) -> list[tuple[Path, np.ndarray, images.Facts]]:
+) -> list[tuple[Path, np.ndarray, reading.Facts]]:
     """Those that can be read. What is wrong with the others is added to `problems`."""
     height, width, channels = model.input_shape
     read = []
@@ -132,7 +132,7 @@ def _read(
     with decoding.session():
         for file in files:
             try:
-                read.append((file, *images.read(file, (height, width, channels), fitting)))
+                read.append((file, *reading.read(file, (height, width, channels), fitting)))
             except InputError as error:
                 problems.append(str(error))
     return read

@@ -7,12 +7,12 @@ from typing import Any
 from cnnlab.data.dataset import Dataset
 from cnnlab.formats import model_file
 from cnnlab.formats.model_file import BEST, ModelFile
+from cnnlab.formats.run_folder import RESULT
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import Answers
 from cnnlab.training import best_model
 from cnnlab.training.history import Row, best_epoch
 from cnnlab.training.progress import show_scores
-from cnnlab.training.run_folder import RESULT
 
 # The share by which a loss may differ: as the run computed it, and on another backend or precision.
 ROUNDING = 1e-4

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.data.dataset import Dataset
+from cnnlab.formats.run_folder import FIGURES, REPORT, REPORT_TITLE
 from cnnlab.model import DIVERGED, Model, core_of
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import COUNTS, HEADER, Summary
@@ -18,7 +19,6 @@ from cnnlab.report.saving import save_page
 from cnnlab.support.errors import InputError, RunError, under
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.training.history import Row
-from cnnlab.training.run_folder import FIGURES, REPORT, REPORT_TITLE
 
 MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
 

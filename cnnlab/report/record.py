@@ -6,15 +6,14 @@ from typing import Any
 
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
-from cnnlab.formats import model_file
+from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import BEST, LAST, ModelFile
+from cnnlab.formats.run_folder import METRICS, RESULT
 from cnnlab.model import Model, core_of, load
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.report import agreement
 from cnnlab.support.errors import Error, InputError
-from cnnlab.training import run_folder
 from cnnlab.training.history import History, Row, best_epoch
-from cnnlab.training.run_folder import METRICS, RESULT
 
 
 @dataclass

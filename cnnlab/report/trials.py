@@ -11,11 +11,11 @@ import yaml
 
 from cnnlab.config import HEADER, load_config
 from cnnlab.config.reader import read_content, read_file
+from cnnlab.formats import run_folder
+from cnnlab.formats.run_folder import CONFIG, METRICS
 from cnnlab.support.errors import Error, InputError
 from cnnlab.support.files import as_path
-from cnnlab.training import run_folder
 from cnnlab.training.history import Row, best_epoch
-from cnnlab.training.run_folder import CONFIG, METRICS
 
 EPOCH_SCORES = ("loss", "accuracy", "validation_loss", "validation_accuracy")
 TEST_SCORES = ("test_loss", "test_accuracy", "test_mean_iou")

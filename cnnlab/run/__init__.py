@@ -11,16 +11,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from cnnlab.api.trainer import trainer_of
 from cnnlab.config import Config, Source
 from cnnlab.data.class_table import class_table
 from cnnlab.data.dataset import Dataset
-from cnnlab.formats import model_file
+from cnnlab.formats import model_file, run_folder
 from cnnlab.model import Model, front_of
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import Summary
 from cnnlab.report.plotting import import_matplotlib
 from cnnlab.report.record import Record
+from cnnlab.run import tensorboard
+from cnnlab.run.interruption import Interruption
 from cnnlab.run.preparation import prepare
+from cnnlab.run.recorder import Recorder
 from cnnlab.support.cluster import Cluster, joined
 from cnnlab.support.errors import (
     Error,
@@ -32,15 +36,12 @@ from cnnlab.support.errors import (
 )
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
-from cnnlab.training import checkpoint, run_folder, tensorboard
+from cnnlab.training import checkpoint
 from cnnlab.training.callbacks import AnyCallback, Callbacks
 from cnnlab.training.history import History, best_epoch
-from cnnlab.training.interruption import Interruption
 from cnnlab.training.listener import Listener
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
-from cnnlab.training.recorder import Recorder
-from cnnlab.training.trainer import trainer_of
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from cnnlab.data import scales
 from cnnlab.data.classes import has_tags, labels_of
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.normalization import Normalization
-from cnnlab.data.source import DataSource
+from cnnlab.data.sources.base import DataSource
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.losses import BinaryCrossEntropy, ForClasses
 from cnnlab.model.core import ModelCore

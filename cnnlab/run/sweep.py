@@ -6,16 +6,16 @@ from pathlib import Path
 
 from cnnlab.config import Config, Source, load_config
 from cnnlab.config.reader import read_file
+from cnnlab.formats import run_folder
+from cnnlab.formats.run_folder import CONFIG, METRICS
 from cnnlab.model.targets import check_outputs
 from cnnlab.run import fit
 from cnnlab.run.grid import Combination
+from cnnlab.run.interruption import Interruption
 from cnnlab.support.cluster import Cluster, alone
 from cnnlab.support.errors import Error, InputError, Interrupted, OptionError
 from cnnlab.support.log import tell, warn
-from cnnlab.training import run_folder
 from cnnlab.training.history import reason_to_stop
-from cnnlab.training.interruption import Interruption
-from cnnlab.training.run_folder import CONFIG, METRICS
 
 
 class Sweep:

@@ -17,7 +17,7 @@ NEW_NAMES = {
     "cnnlab.history": "cnnlab.training.history",
     "cnnlab.schedules": "cnnlab.optim.schedules",
     "cnnlab.summary": "cnnlab.model.summary",
-    "cnnlab.trainer": "cnnlab.training.trainer",
+    "cnnlab.trainer": "cnnlab.api.trainer",
 }
 
 

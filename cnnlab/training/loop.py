@@ -21,7 +21,7 @@ from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.options import Text, Whole, checked
 from cnnlab.support.randomness import permutation, stream_key
-from cnnlab.training import features
+from cnnlab.training import feature_cache
 from cnnlab.training.history import History, Row, Unfinished, reason_to_stop
 from cnnlab.training.listener import Listener
 from cnnlab.training.single_steps import Feeder
@@ -90,7 +90,7 @@ class Loop:
         span = self.total_epochs or last
         with core.working(once=True):
             began = time.perf_counter()
-            fixed = features.fixed_layers(core, self._augment, len(x))
+            fixed = feature_cache.fixed_layers(core, self._augment, len(x))
             if fixed:
                 x = self._features(fixed, x)
                 validation = validation and Split(self._features(fixed, validation.x), validation.y)
@@ -206,7 +206,7 @@ class Loop:
             for listener in self.listeners:
                 listener.computed_features(done, len(x))
 
-        return features.compute(self.core, layers, x, progress)
+        return feature_cache.compute(self.core, layers, x, progress)
 
     def _tune(self, samples: Samples, epochs: int) -> None:
         def progress(done: int, total: int) -> None:

@@ -16,7 +16,7 @@ from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
-from cnnlab.training.average import Average
+from cnnlab.training.weight_sets import Average
 
 LOSS_SCALE = "loss_scale"
 

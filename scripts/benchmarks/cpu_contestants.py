@@ -20,8 +20,8 @@ Call = Callable[[], object]
 MULTIPLY_ADDS_A_SECOND = 100e9  # a guess, which only decides how many steps make a call
 MOST_DATA_BYTES = 8e6  # so that the peak memory is the network's, and not the data set's
 MATRIX = 2048
-TORCH_IMPORTS = ("cnnlab.training.trainer", "torch", "torch._dynamo")
-ONNX_IMPORTS = ("cnnlab.training.trainer", "cnnlab.interop.onnx_model", "onnxruntime")
+TORCH_IMPORTS = ("cnnlab.api.trainer", "torch", "torch._dynamo")
+ONNX_IMPORTS = ("cnnlab.api.trainer", "cnnlab.interop.onnx_model", "onnxruntime")
 
 
 def steps_in_a_call(workload: Workload) -> int:

@@ -28,7 +28,7 @@ class Contestant:
     """`prepare` gives the function to time. Its memory is counted from after the `imports`."""
 
     prepare: Callable[[], Callable[[], object]]
-    imports: tuple[str, ...] = ("cnnlab.training.trainer",)
+    imports: tuple[str, ...] = ("cnnlab.api.trainer",)
     steps: int = 1  # in one call of that function
     untimed_calls: int = 1
     settings: Settings = field(default_factory=dict)

@@ -16,8 +16,8 @@ from cnnlab.backends.types import Tick
 from cnnlab.config import load_config
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
+from cnnlab.formats.run_folder import read_history
 from cnnlab.model import core_of
-from cnnlab.training.run_folder import read_history
 from cnnlab.training.step import Step
 
 LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cnnlab.data import cifar, cifar_files
+from cnnlab.data.sources import cifar, cifar_files
 from cnnlab.support.errors import Error, InputError
 from tests.data.loopback import serving
 from tests.windows_acl import forbid_writing

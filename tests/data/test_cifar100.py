@@ -8,8 +8,8 @@ import tarfile
 import numpy as np
 import pytest
 
-from cnnlab.data import cifar
-from cnnlab.data.source import DataSource
+from cnnlab.data.sources import cifar
+from cnnlab.data.sources.base import DataSource
 from cnnlab.support.errors import InputError
 from tests.data.loopback import serving
 

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image, ImageOps, PngImagePlugin
 
 import cnnlab
-from cnnlab.data import decoding
-from cnnlab.data.images import Fitting, read_image
+from cnnlab.data.images import decoding
+from cnnlab.data.images.reading import Fitting, read_image
 from cnnlab.support.errors import RunError
 from tests.running import command
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import cnnlab
-from cnnlab.data import folder, images
 from cnnlab.data.dataset import Rows
-from cnnlab.data.source import DataSource
+from cnnlab.data.images import reading
+from cnnlab.data.sources import folder
+from cnnlab.data.sources.base import DataSource
 from cnnlab.support.errors import InputError
 
 SHAPE = (4, 6, 3)
@@ -93,7 +94,7 @@ def test_unreadable_files_are_named_together_across_splits(photos):
 
 def test_a_missing_heic_decoder_is_reported_before_decoding(photos, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.delattr(images, "read")
+    monkeypatch.delattr(reading, "read")
     with pytest.raises(InputError, match="pillow-heif"):
         folder.load(photos("a/1.png", "b/1.heic"), SHAPE)
 

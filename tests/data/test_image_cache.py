@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cnnlab.data import decoding, folder, images
+from cnnlab.data.images import decoding, reading
+from cnnlab.data.sources import folder
 from cnnlab.support.errors import InputError, RunError
 
 SHAPE = (4, 6, 3)
@@ -25,7 +26,7 @@ def path(photos):
 @pytest.fixture
 def load(path, monkeypatch):
     """Gives each image's grey, and the names of the files that had to be decoded."""
-    decoded, read_image = [], images.read
+    decoded, read_image = [], reading.read
 
     def watched(file, shape, fitting):
         decoded.append(file.name)
@@ -37,7 +38,7 @@ def load(path, monkeypatch):
         assert x.shape[1:] == shape
         return x.mean(axis=(1, 2, 3)).tolist(), sorted(decoded)
 
-    monkeypatch.setattr(images, "read", watched)
+    monkeypatch.setattr(reading, "read", watched)
     return load
 
 
@@ -84,7 +85,7 @@ def test_a_new_time_or_a_new_size_is_enough(path, load, side, seconds):
 def test_another_input_size_or_decoder_replaces_the_cache(load, kept, monkeypatch):
     load()
     assert load((6, 4, 3)) == ALL
-    monkeypatch.setattr(images, "VERSION", images.VERSION + 1)
+    monkeypatch.setattr(reading, "VERSION", reading.VERSION + 1)
     assert load((6, 4, 3)) == ALL
     monkeypatch.setattr("PIL.__version__", "99")
     assert load((6, 4, 3)) == ALL
@@ -172,7 +173,7 @@ def test_a_killed_runs_draft_is_removed_and_a_running_ones_is_not(photos, load, 
 
 
 def test_two_runs_at_once_each_get_their_own_size(path, kept, monkeypatch):
-    both_writing, read_image, waited = threading.Barrier(2), images.read, set()
+    both_writing, read_image, waited = threading.Barrier(2), reading.read, set()
 
     def meet(file, shape, fitting):
         if file.name == "3.png" and shape not in waited:
@@ -180,7 +181,7 @@ def test_two_runs_at_once_each_get_their_own_size(path, kept, monkeypatch):
             both_writing.wait(timeout=60)
         return read_image(file, shape, fitting)
 
-    monkeypatch.setattr(images, "read", meet)
+    monkeypatch.setattr(reading, "read", meet)
     shapes = [SHAPE, (5, 5, 1)]
     with ThreadPoolExecutor(2) as pool:
         datasets = list(pool.map(folder.load, [path, path], shapes))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import cnnlab
-from cnnlab.data import images, mask_files
+from cnnlab.data.images import mask_files, reading
 from tests.running import command, write_tiny
 
 MASK = np.kron([[0, 1, 2], [2, 0, 1]], np.ones((6, 6))).astype(np.uint8)  # 12×18
@@ -95,8 +95,8 @@ def test_a_photo_is_upright_before_it_meets_its_mask():
 @given(*[st.integers(8, 40)] * 4, st.sampled_from(["crop", "pad", "stretch"]))
 def test_a_mask_is_fitted_as_its_image_is(height, width, high, wide, fit):
     """Each pixel holds 5 times its row, so a mask may be half a row from the blended image."""
-    ramp, how = np.indices((height, width))[0].astype(np.uint8) * 5 + 10, images.Fitting(fit)
-    image = np.asarray(images._fitted(Image.fromarray(ramp), wide, high, how), float)
+    ramp, how = np.indices((height, width))[0].astype(np.uint8) * 5 + 10, reading.Fitting(fit)
+    image = np.asarray(reading._fitted(Image.fromarray(ramp), wide, high, how), float)
     mask, box = mask_files.fitted(ramp, (high, wide), how)
     assert np.abs(mask - image)[box].max() <= 4 and ((mask == 255) == (image == 0)).all()
     back = mask_files.unfitted(mask, ramp.shape, how, 255).astype(float)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cnnlab
-from cnnlab.data import mnist
-from cnnlab.data.source import DataSource
+from cnnlab.data.sources import mnist
+from cnnlab.data.sources.base import DataSource
 from cnnlab.support.errors import InputError, RunError
 from tests.data.loopback import serving
 

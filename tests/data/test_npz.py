@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cnnlab.data import npz
+from cnnlab.data.sources import npz
 from cnnlab.support.errors import InputError
 
 X = np.random.default_rng(0).integers(0, 256, (5, 4, 6, 3), np.uint8)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.data import shapes
+from cnnlab.data.sources import shapes
 
 
 @pytest.fixture(scope="module")

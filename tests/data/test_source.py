@@ -6,7 +6,7 @@ from cnnlab.data import normalization
 from cnnlab.data.class_table import class_table
 from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.normalization import Normalization
-from cnnlab.data.source import DataSource
+from cnnlab.data.sources.base import DataSource
 
 
 def read(y, **options):

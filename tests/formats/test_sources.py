@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 import cnnlab
 from cnnlab import zoo
 from cnnlab.config import load_config
-from cnnlab.data.images import Fitting
+from cnnlab.data.images.reading import Fitting
 from cnnlab.formats import hub
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of

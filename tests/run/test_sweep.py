@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cnnlab
+from cnnlab.formats.run_folder import read_result
 from cnnlab.run.grid import folder_name, split_values
-from cnnlab.training.run_folder import read_result
 from tests.running import assert_same_bits, command, tinted, write_tiny
 
 RATES_AND_SEEDS = "--vary", "optimizer.lr=0.01,0.001", "--vary", "seed=0,1"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab.training.run_folder import read_result
+from cnnlab.formats.run_folder import read_result
 from tests.running import command
 from tests.stand_in import child
 

@@ -5,8 +5,8 @@ import pytest
 
 import cnnlab
 from cnnlab import Trainer
-from cnnlab.training import run_folder
-from cnnlab.training.recorder import Recorder
+from cnnlab.formats import run_folder
+from cnnlab.run.recorder import Recorder
 from tests.backends.test_augment import COLOURS, MOVES
 from tests.devices import BACKENDS, use_backend
 from tests.running import assert_same_bits, scores, tinted, write_tiny

@@ -16,10 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cnnlab
-from cnnlab.data import download
+from cnnlab.data.sources import download
 from cnnlab.formats import model_file
+from cnnlab.formats.run_folder import read_history, read_result
 from cnnlab.support import cluster, machine
-from cnnlab.training.run_folder import read_history, read_result
 from tests.backends.cuda.conv import planted
 from tests.devices import use_backend
 from tests.needs import missing

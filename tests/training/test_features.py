@@ -5,7 +5,7 @@ import pytest
 
 import cnnlab
 from cnnlab.model.core import ModelCore
-from cnnlab.training import features
+from cnnlab.training import feature_cache
 from tests.devices import use_backend
 from tests.running import assert_same_bits, write_tiny
 
@@ -20,13 +20,13 @@ HEAD_ONLY = {
 @pytest.fixture
 def computed(monkeypatch):
     """The number of samples in each pass through the frozen layers."""
-    counts, compute = [], features.compute
+    counts, compute = [], feature_cache.compute
 
     def counting(core, count, x, progress):
         counts.append(len(x))
         return compute(core, count, x, progress)
 
-    monkeypatch.setattr(features, "compute", counting)
+    monkeypatch.setattr(feature_cache, "compute", counting)
     return counts
 
 
@@ -41,7 +41,7 @@ def test_it_learns_the_same_and_resumes_to_the_same_bits(tmp_path, monkeypatch, 
     resumed = cnnlab.fit(config, keys, "cut", resume=True, quiet=True)
     assert_same_bits(resumed.model.state_dict(), once.model.state_dict())
 
-    monkeypatch.setattr(features, "MOST_VALUES", 0)
+    monkeypatch.setattr(feature_cache, "MOST_VALUES", 0)
     monkeypatch.delattr(ModelCore, "part")
     every_epoch = cnnlab.fit(config, keys, quiet=True)
     for key in ("loss", "validation_loss"):

@@ -13,8 +13,7 @@ from pathlib import Path
 import pytest
 
 import cnnlab
-from cnnlab.formats import model_file
-from cnnlab.training import run_folder
+from cnnlab.formats import model_file, run_folder
 from cnnlab.training.step import Step
 from scripts import kill_and_resume
 from tests.devices import use_backend
@@ -188,7 +187,7 @@ def test_one_changed_pixel_is_a_changed_data_set(tmp_path):
 def test_a_closed_terminal_saves_but_not_under_nohup(config, monkeypatch):
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
-        monkeypatch.setattr("cnnlab.training.interruption.ECHO_SECONDS", -1)
+        monkeypatch.setattr("cnnlab.run.interruption.ECHO_SECONDS", -1)
         during_step(monkeypatch, 3, lambda: [signal.raise_signal(signal.SIGHUP) for _ in "ab"])
         with pytest.raises(KeyboardInterrupt, match="and saved"):
             cnnlab.fit(config, output="out")
@@ -200,7 +199,7 @@ def test_a_closed_terminal_saves_but_not_under_nohup(config, monkeypatch):
 
 
 def test_sigusr1_saves_and_stops_unless_the_program_has_a_use_for_it(config, monkeypatch, capsys):
-    monkeypatch.setattr("cnnlab.training.interruption.ECHO_SECONDS", -1)
+    monkeypatch.setattr("cnnlab.run.interruption.ECHO_SECONDS", -1)
     during_step(monkeypatch, 3, lambda: [signal.raise_signal(signal.SIGUSR1) for _ in "ab"])
     stopped = command(capsys, "train", "--config", config, "--output", "out")
     assert (stopped.status, checkpoint_of("out").training["steps"]) == (128 + signal.SIGUSR1, 3)

@@ -9,7 +9,7 @@ import pytest
 import cnnlab
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab.config import load_config
-from cnnlab.training.run_folder import load_for
+from cnnlab.formats.run_folder import load_for
 from tests.devices import BACKENDS, use_backend
 from tests.running import assert_same_bits, tinted, write_tiny
 

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 import cnnlab
-from cnnlab.formats import model_file
-from cnnlab.training import recorder, run_folder
+from cnnlab.formats import model_file, run_folder
+from cnnlab.run import recorder
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
 from tests.running import assert_same_bits, command, scores, write_tiny

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from cnnlab.data import archives
 from cnnlab.data.dataset import Dataset, Split, notes_on_copies
+from cnnlab.data.sources import archives
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError
 

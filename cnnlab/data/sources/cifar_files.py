@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.data import archives, download, pickles
+from cnnlab.data.sources import archives, download, pickles
 from cnnlab.support.errors import InputError
 
 PIXEL_BYTES = 3 * 32 * 32

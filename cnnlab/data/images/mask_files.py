@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from cnnlab.backends.types import IGNORED
-from cnnlab.data import decoding
-from cnnlab.data.images import Fitting
+from cnnlab.data.images import decoding
+from cnnlab.data.images.reading import Fitting
 from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]

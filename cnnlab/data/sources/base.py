@@ -9,7 +9,6 @@ import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Shape
-from cnnlab.data import cifar, folder, masks, mnist, npz, shapes, table
 from cnnlab.data.classes import (
     allow_absent,
     choose_classes,
@@ -19,10 +18,11 @@ from cnnlab.data.classes import (
     with_models_names,
 )
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.images import Fit, Fitting, WhiteLevel
+from cnnlab.data.images.reading import Fit, Fitting, WhiteLevel
 from cnnlab.data.names import composed
 from cnnlab.data.normalization import Normalization
-from cnnlab.data.table_columns import Columns
+from cnnlab.data.sources import cifar, folder, masks, mnist, npz, shapes, table
+from cnnlab.data.sources.table_columns import Columns
 from cnnlab.losses import Loss
 from cnnlab.support.errors import InputError, OptionError, worded
 from cnnlab.support.options import Count, Flag, Options, Share, Text, checked, rule

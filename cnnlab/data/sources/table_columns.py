@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from cnnlab.data import layout
-from cnnlab.data.table_rows import FILE_HEADER, Sheet, has_suffixes
+from cnnlab.data.sources import layout
+from cnnlab.data.sources.table_rows import FILE_HEADER, Sheet, has_suffixes
 from cnnlab.support.errors import OptionError, suggest
 
 LABEL_HEADER = re.compile(r"(label|class|classes|category|tag|target)s?([ _-]?names?)?", re.I)

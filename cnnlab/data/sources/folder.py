@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.data import image_cache, images, layout, listing
 from cnnlab.data.dataset import Dataset, Rows, Split, notes_on_copies
-from cnnlab.data.images import Fitting
+from cnnlab.data.images import cache, listing, reading
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.names import Labels, composed
+from cnnlab.data.sources import layout
 from cnnlab.support.errors import InputError, suggest
 
 FilesByClass = dict[str, list[Path]]
@@ -19,7 +20,7 @@ def load(
     path: Path,
     shape: tuple[int, int, int],
     skip_unreadable: bool = False,
-    fitting: Fitting = images.USUAL,
+    fitting: Fitting = reading.USUAL,
     chosen: Sequence[str] | None = None,
     testing: Sequence[str] | None = None,
 ) -> Dataset:
@@ -47,11 +48,11 @@ def load(
         nothing = Split(np.empty((0, *shape), np.uint8), labels)
         return Dataset(nothing, nothing, None, classes, [], has_splits)
 
-    images.check_decodable(files, shape)
-    pixels, facts = image_cache.load(path, files, shape, fitting)
+    reading.check_decodable(files, shape)
+    pixels, facts = cache.load(path, files, shape, fitting)
     problems = {row: one for row, one in enumerate(facts) if isinstance(one, str)}
     rows = {split: np.setdiff1d(some, list(problems)) for split, some in rows.items()}
-    notes = listing.notes_on_others(placed) + images.report(
+    notes = listing.notes_on_others(placed) + reading.report(
         list(problems.values()), len(files), skip_unreadable
     )
     beside = sum(map(listing.is_image, set(everything) - set(placed)))
@@ -65,7 +66,7 @@ def load(
         notes += [] if has_splits else layout.notes_on(folders[""], classes)
         notes += _notes_on_absent(parts, first, folders, classes)
     read = {row: one for row, one in enumerate(facts) if not isinstance(one, str)}
-    notes += images.notes_on(list(read.values()))
+    notes += reading.notes_on(list(read.values()))
     digests = {split: [read[row].digest for row in some] for split, some in rows.items()}
     notes += notes_on_copies(digests.get("train", []), digests.get("val"), digests.get("test"))
     return Dataset(parts[first], parts.get("test"), parts.get("val"), classes, notes, has_splits)

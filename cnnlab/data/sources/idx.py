@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.data import archives
+from cnnlab.data.sources import archives
 
 UNSIGNED_BYTES = 8  # the header's code for the type of the values
 

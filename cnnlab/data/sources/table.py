@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.data import images, layout, table_columns, table_labels, table_rows
 from cnnlab.data.dataset import Dataset
-from cnnlab.data.gathered import Decoded
-from cnnlab.data.images import Fitting, ImageShape
-from cnnlab.data.table_columns import Chosen, Columns
-from cnnlab.data.table_files import Finder
-from cnnlab.data.table_labels import show_rows
-from cnnlab.data.table_rows import Row
+from cnnlab.data.images import reading
+from cnnlab.data.images.gathered import Decoded
+from cnnlab.data.images.reading import Fitting, ImageShape
+from cnnlab.data.sources import layout, table_columns, table_labels, table_rows
+from cnnlab.data.sources.table_columns import Chosen, Columns
+from cnnlab.data.sources.table_files import Finder
+from cnnlab.data.sources.table_labels import show_rows
+from cnnlab.data.sources.table_rows import Row
 from cnnlab.support.errors import InputError, setting
 
 
@@ -41,7 +42,7 @@ def load(
             for index, one in zip(first, decoded.facts, strict=True)
             if isinstance(one, str)
         ]
-        notes = images.report(problems, len(found) + len(missing), skip_unreadable) + notes
+        notes = reading.report(problems, len(found) + len(missing), skip_unreadable) + notes
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     dataset = decoded.dataset(y[first], [splits[index] for index in first], testing)
@@ -98,6 +99,6 @@ def _merged(
         advice = (
             f"Keep one row of each. For a tag in each row, run with {setting('data.tags', ';')}."
         )
-        lines = ["some images have conflicting labels or splits.", *images.first_few(conflicts)]
+        lines = ["some images have conflicting labels or splits.", *reading.first_few(conflicts)]
         raise InputError("\n".join([*lines, advice]))
     return y

@@ -23,8 +23,9 @@ from typing import BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from cnnlab.data import decoding, download, images
-from cnnlab.data.images import Facts, Fitting, ImageShape
+from cnnlab.data.images import decoding, reading
+from cnnlab.data.images.reading import Facts, Fitting, ImageShape
+from cnnlab.data.sources import download
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError, data_folder_setting
 
@@ -50,18 +51,18 @@ class Wanted:
 
     def index(self) -> Index:
         """That of an empty cache."""
-        return Index(images.decoder_version(self.fitting), list(self.shape))
+        return Index(reading.decoder_version(self.fitting), list(self.shape))
 
     def decode(self, row: int) -> tuple[np.ndarray, Facts] | str:
         """A file's pixels, or why it has none."""
         try:
-            return images.read(self.files[row], self.shape, self.fitting)
+            return reading.read(self.files[row], self.shape, self.fitting)
         except InputError as error:
             return str(error)
 
 
 def load(
-    folder: Path, files: list[Path], shape: ImageShape, fitting: Fitting = images.USUAL
+    folder: Path, files: list[Path], shape: ImageShape, fitting: Fitting = reading.USUAL
 ) -> tuple[np.ndarray, list[Facts | str]]:
     """Read-only pixels (N, H, W, C) with a row for each file, and its facts or why it is blank."""
     cache = _place(folder)

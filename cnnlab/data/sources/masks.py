@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.backends.types import IGNORED
-from cnnlab.data import decoding, images, layout, listing, mask_files
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.gathered import Decoded
-from cnnlab.data.images import Fitting, ImageShape
+from cnnlab.data.images import decoding, listing, mask_files, reading
+from cnnlab.data.images.gathered import Decoded
+from cnnlab.data.images.reading import Fitting, ImageShape
 from cnnlab.data.names import composed
+from cnnlab.data.sources import layout
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError
 
@@ -46,7 +47,7 @@ def load(
         held = dict(
             zip((mask for _, mask in pairs), pool.map(read, range(len(pairs))), strict=True)
         )
-    notes = images.report(decoded.problems(), len(pairs), skip_unreadable)
+    notes = reading.report(decoded.problems(), len(pairs), skip_unreadable)
     values = {value: file for file in reversed(held) for value in held[file]}
     if values.keys() <= {0, 255}:  # black and white
         for mask, box in zip(y, boxes, strict=True):
@@ -130,7 +131,7 @@ def _pairs(of_images: Path, of_masks: Path) -> Pairs:
     problems += [f"{masks[stem]} has no image." for stem in masks if stem not in pictures]
     if problems or not pictures:
         advice = f"Give each image in {of_images} a mask of the same name in {of_masks}."
-        raise InputError("\n".join([*images.first_few(problems), advice]))
+        raise InputError("\n".join([*reading.first_few(problems), advice]))
     return [(picture, masks[stem]) for stem, picture in pictures.items()]
 
 

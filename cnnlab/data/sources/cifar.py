@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.data import download
-from cnnlab.data.cifar_files import PIXEL_BYTES, Cifar, Contents
 from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.sources import download
+from cnnlab.data.sources.cifar_files import PIXEL_BYTES, Cifar, Contents
 from cnnlab.support.errors import InputError
 from cnnlab.support.log import warn
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import numpy as np
 
-from cnnlab.data import decoding
-from cnnlab.data.listing import HEIC_SUFFIXES
+from cnnlab.data.images import decoding
+from cnnlab.data.images.listing import HEIC_SUFFIXES
 from cnnlab.support.errors import InputError, setting
 from cnnlab.support.options import Options, rule
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnnlab.data import image_cache, images
 from cnnlab.data.dataset import Dataset, Rows, Split, notes_on_copies
-from cnnlab.data.images import Facts, Fitting, ImageShape
+from cnnlab.data.images import cache, reading
+from cnnlab.data.images.reading import Facts, Fitting, ImageShape
 from cnnlab.support.errors import InputError
 
 
@@ -20,8 +20,8 @@ class Decoded(NamedTuple):
 
     @classmethod
     def of(cls, source: Path, files: list[Path], shape: ImageShape, how: Fitting) -> "Decoded":
-        images.check_decodable(files, shape)
-        return cls(source, files, *image_cache.load(source, files, shape, how))
+        reading.check_decodable(files, shape)
+        return cls(source, files, *cache.load(source, files, shape, how))
 
     def problems(self) -> list[str]:
         return [one for one in self.facts if isinstance(one, str)]
@@ -38,6 +38,6 @@ class Decoded(NamedTuple):
         whole = Split(Rows(self.pixels, np.arange(len(y)), self.files).as_array(), y)
         parts = {split: whole.take(np.array(some)) for split, some in rows.items()}
         digests = {split: [read[row].digest for row in some] for split, some in rows.items()}
-        notes = images.notes_on(list(read.values()))
+        notes = reading.notes_on(list(read.values()))
         notes += notes_on_copies(digests.get("train", []), digests.get("val"), digests.get("test"))
         return Dataset(parts[first], parts.get("test"), parts.get("val"), None, notes, any(splits))

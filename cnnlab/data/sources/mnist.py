@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.data import download, idx, npz
 from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.sources import download, idx, npz
 from cnnlab.support.errors import InputError
 
 SAMPLES = {"train": 60_000, "t10k": 10_000}

@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from cnnlab.data import listing
+from cnnlab.data.images import listing
 from cnnlab.data.names import composed
 
 

@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cnnlab.config import Config
-from cnnlab.formats import model_file
+from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import BEST, LAST, ModelFile
+from cnnlab.formats.run_folder import CONFIG, METRICS, REPORT, RESULT
 from cnnlab.support.errors import HeldFileError, InputError, RunError, as_command
 from cnnlab.support.files import remove, write_atomically
 from cnnlab.support.log import warn
 from cnnlab.support.text import csv_line
-from cnnlab.training import best_model, checkpoint, run_folder
+from cnnlab.training import best_model, checkpoint
 from cnnlab.training.history import Row, columns_of
 from cnnlab.training.listener import Listener
 from cnnlab.training.loop import Loop
-from cnnlab.training.run_folder import CONFIG, METRICS, REPORT, RESULT
 
 FIRST_EPOCHS = 10  # each of these is saved, however quick
 SECONDS_PER_ROW = 0.01  # of training since the last save, for each row that the next one writes

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from cnnlab.data import listing
-from cnnlab.data.table_files import Finder
+from cnnlab.data.images import listing
+from cnnlab.data.sources.table_files import Finder
 from cnnlab.support.errors import InputError, setting
 
 MOST_BYTES = 1 << 30

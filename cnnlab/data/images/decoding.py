@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from cnnlab.data import depth, metadata
-from cnnlab.data.listing import is_image
+from cnnlab.data.images import depth, metadata
+from cnnlab.data.images.listing import is_image
 from cnnlab.support.errors import InputError, RunError
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnlab.data.names import composed
-from cnnlab.data.table_columns import NO, YES, Chosen, Columns, is_yes_or_no
-from cnnlab.data.table_rows import Row, Sheet
+from cnnlab.data.sources.table_columns import NO, YES, Chosen, Columns, is_yes_or_no
+from cnnlab.data.sources.table_rows import Row, Sheet
 from cnnlab.support.errors import InputError, setting
 
 # What pandas, R and spreadsheets write for an empty cell, or for a formula that failed.

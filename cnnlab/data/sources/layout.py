@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from cnnlab.data.listing import find_files, is_image, subfolders
+from cnnlab.data.images.listing import find_files, is_image, subfolders
 from cnnlab.data.names import Labels
 from cnnlab.support.errors import InputError
 

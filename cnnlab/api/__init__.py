@@ -1,0 +1,1 @@
+"""The objects and functions that users call. They check their arguments and hand the work down."""

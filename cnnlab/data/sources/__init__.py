@@ -1,0 +1,1 @@
+"""Where samples come from: a class for each value of `data.name`."""
