@@ -8,7 +8,7 @@ import numpy as np
 from cnnlab import layers as L
 from cnnlab.api.trainer import Trainer
 from cnnlab.backends import BackendName, Precision, cuda
-from cnnlab.backends.cuda.runtime import safety_net
+from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.precision import reals_of
 from cnnlab.backends.cuda.runtime.real import Real
 from cnnlab.backends.cuda.selftest import block_differences, differences, grouped_differences
@@ -67,9 +67,9 @@ def cuda_checks() -> Iterator[Check]:
 
 
 def _trials(what: str, found: dict[str, float], real: Real) -> Check:
-    wrong = [variant for variant, value in found.items() if not value <= safety_net.TOLERANCE]
+    wrong = [variant for variant, value in found.items() if not value <= verification.TOLERANCE]
     which = ", ".join(wrong) or f"{len(found)} in {real.name}"
-    return Check(f"{what}: {which}", float(np.max(list(found.values()))), safety_net.TOLERANCE)
+    return Check(f"{what}: {which}", float(np.max(list(found.values()))), verification.TOLERANCE)
 
 
 def _smooth_layers() -> list[Layer]:

@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 NEW_NAMES = {
-    "cnnlab.backends.cuda.products": "cnnlab.backends.cuda.runtime.safety_net",  # KernelMismatch
+    "cnnlab.backends.cuda.products": "cnnlab.backends.cuda.runtime.verification",  # KernelMismatch
     "cnnlab.errors": "cnnlab.support.errors",
     "cnnlab.evaluation": "cnnlab.model.evaluation",
     "cnnlab.history": "cnnlab.training.history",

@@ -5,7 +5,7 @@ import pytest
 
 from cnnlab.backends.cuda import CudaBackend
 from cnnlab.backends.cuda.ops import muon
-from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE, KernelMismatch
+from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.types import Matrix, MuonOptions, Tick
 from tests import oracle
 from tests.backends.bench import Bench

@@ -25,9 +25,9 @@ from cnnlab.backends.block import (
     Shortcut,
 )
 from cnnlab.backends.cpu import pointwise
-from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.cpu.norm import Normalizer
 from cnnlab.backends.cpu.pointwise import UNCHANGED, Derivative, Formula, Reader, Writer
+from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.cpu.windows import Convolution, NoWindow, Pooling, Window
 from cnnlab.backends.geometry import Geometry
 

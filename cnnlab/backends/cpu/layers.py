@@ -10,8 +10,8 @@ import numpy as np
 
 from cnnlab.backends.block import Affine
 from cnnlab.backends.cpu import pointwise, structures
-from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.cpu.pointwise import UNCHANGED, Derivative, Formula, Reader, Writer
+from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.cpu.windows import Convolution, Pooling
 from cnnlab.backends.geometry import Geometry

@@ -11,8 +11,8 @@ import numpy as np
 
 from cnnlab.backends.block import Norm
 from cnnlab.backends.cpu import pointwise
-from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.cpu.pointwise import DOUBLE, Formula, Reader
+from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.cpu.structures import address
 
 Pair = tuple[np.ndarray, np.ndarray]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from cnnlab.backends.cpu import structures
-from cnnlab.backends.cpu.cpu import Cpu
+from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.geometry import Geometry
 
 BAND_VALUES = 1 << 16  # of a band and its frame, which should fit in a core's second cache

@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from cnnlab.backends.cpu import structures
-from cnnlab.backends.cpu.cpu import Cpu
+from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.types import Function, Shape
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.cpu import structures
-from cnnlab.backends.cpu.cpu import Cpu
 from cnnlab.backends.cpu.layers import matmul
 from cnnlab.backends.cpu.pointwise import DOUBLE
+from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.numpy import augment as plain_augment
 from cnnlab.backends.numpy import loss as plain_loss

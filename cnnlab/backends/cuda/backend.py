@@ -8,14 +8,13 @@ from typing import Any
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.block import Affine, Block, Fused
-from cnnlab.backends.cuda.conv.convolutions import Convolutions, tuned_kernels
+from cnnlab.backends.cuda.conv import Convolutions, tuned_kernels
 from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.conv.tuning import Tuner
-from cnnlab.backends.cuda.fused import block_trial
+from cnnlab.backends.cuda.fused import fused_kernels, verification
 from cnnlab.backends.cuda.fused.affine import FusedActivation
-from cnnlab.backends.cuda.fused.block_trial import Variant
-from cnnlab.backends.cuda.fused.choose import fused_kernels
 from cnnlab.backends.cuda.fused.guarded import Guarded
+from cnnlab.backends.cuda.fused.verification import Variant
 from cnnlab.backends.cuda.ops import (
     batch,
     channels,
@@ -100,7 +99,7 @@ class CudaBackend(Backend):
         """In float32, as 16-bit ops round between stages, which would move a pool's winners."""
         ops = CudaBackend(self.device, "fp32")
         ops.convolutions = Convolutions(Plain(ops.gpu))
-        return block_trial.difference(ops.gpu, variant, partial(PlainBlock, ops))
+        return verification.difference(ops.gpu, variant, partial(PlainBlock, ops))
 
     def conv(self, x: Array, w: Array, b: Array | None, geometry: Geometry | None) -> Array:
         return self.convolutions.forward(x, Affine(w, b, None, None, geometry))[0]

@@ -6,11 +6,11 @@ right kernel stays within safety_net.TOLERANCE. If one gives NaN, so is its diff
 
 from itertools import product
 
-from cnnlab.backends.cuda.conv.convolutions import tuned_kernels
-from cnnlab.backends.cuda.conv.depthwise import SIZES, STRIDES, Depthwise
+from cnnlab.backends.cuda.conv import tuned_kernels
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS
+from cnnlab.backends.cuda.conv.specialized import SIZES, STRIDES, Depthwise
 from cnnlab.backends.cuda.conv.stem import Stem
-from cnnlab.backends.cuda.fused.block_trial import Kind, Variant, fused_difference
+from cnnlab.backends.cuda.fused.verification import Kind, Variant, fused_difference
 from cnnlab.backends.cuda.ops import muon
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import FP32

@@ -13,7 +13,7 @@ from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.cpu import CpuBackend, layers, library, plans
-from cnnlab.backends.cpu.cpu import Cpu
+from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.backends.types import IGNORED, LossOptions, Tally, Tick

@@ -1,1 +1,99 @@
-"""Convolution and dense layers, as matrix products on ordinary cores or on tensor cores."""
+"""Convolution and dense layers. implicit_gemm.py turns each direction into a matrix product."""
+
+from cnnlab.backends.block import Affine
+from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
+from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
+from cnnlab.backends.cuda.conv.plain import Forward, Plain
+from cnnlab.backends.cuda.conv.problem import Direction
+from cnnlab.backends.cuda.conv.specialized import Depthwise
+from cnnlab.backends.cuda.conv.split_k import Gradients
+from cnnlab.backends.cuda.conv.stem import Stem
+from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
+from cnnlab.backends.cuda.ops.elementwise import activate
+from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu
+from cnnlab.backends.cuda.runtime.real import FP32
+from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.types import Function
+
+ONE_CELL = Geometry((1, 1), (1, 1), (1, 1), (0, 0), (1, 1))
+"""A dense layer is a 1×1 convolution of a 1×1 map."""
+
+
+def tuned_kernels(gpu: Gpu) -> ImplicitGemm:
+    return CudaCores(gpu) if gpu.real is FP32 else TensorCores(gpu)
+
+
+class Convolutions:
+    """Computes an Affine with the tuned kernels, or with the plain ones."""
+
+    def __init__(self, kernels: ImplicitGemm | Plain) -> None:
+        self.gpu, self.kernels, self.stem = kernels.gpu, kernels, Stem(kernels.gpu)
+        self.depthwise = Depthwise(kernels.gpu)
+
+    def is_stem(self, a: Affine) -> bool:
+        """Whether the stem's own kernels take this layer."""
+        is_tuned = isinstance(self.kernels, ImplicitGemm)
+        return is_tuned and a.geometry is not None and self.stem.takes(_window(0, a))
+
+    def forward(
+        self,
+        x: DeviceArray,
+        a: Affine,
+        function: Function | None = None,
+        slope: float = 0.0,
+        statistics: bool = False,
+    ) -> Forward:
+        """A ReLU costs nothing extra, and nor does a stem's other activation.
+
+        Ask for `statistics` only without an activation.
+        """
+        g, w = _window(len(x), a), self.gpu.as_real(a.w)
+        if self.is_stem(a) and self.stem.trusts_forward(function):
+            return self.stem.forward(x, w, a.b, g, function, slope, statistics)
+        kernels = self._kernels_for("forward", g, x, a.b)
+        y, sums = kernels.forward(x, w, a.b, g, function == "relu", statistics)
+        if function is not None and function != "relu":
+            y = activate(self.gpu, function, y, slope)
+        return y if a.geometry else y.reshape(g.N, g.K), sums
+
+    def backward(
+        self,
+        dy: DeviceArray,
+        x: DeviceArray,
+        a: Affine,
+        need_dx: bool,
+        plus: DeviceArray | None = None,
+    ) -> DeviceArray | None:
+        """Writes the Affine's gradients, and returns dx + `plus` if dx is needed."""
+        gpu, g, later, dx = self.gpu, _window(len(x), a), Gradients(), None
+        if a.dw is not None or a.db is not None:  # db comes as a by-product of dw
+            is_stem = self.is_stem(a) and dy.address % 16 == 0 and self.stem.trusts_dw()
+            dw = gpu.empty(g.w_shape) if a.dw is None else a.dw
+            kernels = self.stem if is_stem else self._kernels_for("dw", g, dy, x)
+            kernels.dw(dy, x, dw, a.db, g, later)
+        if need_dx:
+            w = gpu.as_real(a.w)
+            dx = self._kernels_for("dx", g, dy, plus).dx(dy, w, g, later, plus).reshape(x.shape)
+        later.finish(gpu)
+        return dx
+
+    def transposed(self, dy: DeviceArray, a: Affine) -> DeviceArray:
+        """dx alone, which needs no x."""
+        g, later = _window(len(dy), a), Gradients()
+        dx = self._kernels_for("dx", g, dy).dx(dy, self.gpu.as_real(a.w), g, later, None)
+        later.finish(self.gpu)
+        return dx.reshape(g.x_shape)
+
+    def _kernels_for(
+        self, direction: Direction, g: Window, *arrays: DeviceArray | None
+    ) -> ImplicitGemm | Depthwise | Plain:
+        if isinstance(self.kernels, ImplicitGemm) and self.depthwise.takes(g, *arrays):
+            return self.depthwise if self.depthwise.trusts(direction, g) else self.kernels.plain
+        return self.kernels
+
+
+def _window(samples: int, a: Affine) -> Window:
+    geometry = a.geometry or ONE_CELL
+    return Window.of(geometry, samples, a.w.shape[-1] * geometry.groups, len(a.w))

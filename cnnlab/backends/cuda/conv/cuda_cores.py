@@ -8,7 +8,7 @@ from cnnlab.backends.cuda.conv.card import CYCLES_A_SECOND
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.plain import Forward
 from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, band_of, product_of
-from cnnlab.backends.cuda.conv.second_pass import Gradients, finish_forward
+from cnnlab.backends.cuda.conv.split_k import Gradients, finish_forward
 from cnnlab.backends.cuda.conv.tiles import TILES, Plan, Tiling, choose_plan, choose_splits, suits
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.grids import down_columns

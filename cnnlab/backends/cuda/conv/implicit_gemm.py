@@ -12,15 +12,15 @@ from math import prod
 from cnnlab.backends.cuda.conv import bands
 from cnnlab.backends.cuda.conv.plain import Forward, Plain
 from cnnlab.backends.cuda.conv.problem import Direction, Problem, is_a_product
-from cnnlab.backends.cuda.conv.second_pass import Gradients
+from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.tiles import Plan, Tiling, suits
-from cnnlab.backends.cuda.conv.trial import (
+from cnnlab.backends.cuda.conv.verification import (
     Trial,
     general_window_for,
     largest_difference,
     window_for,
 )
-from cnnlab.backends.cuda.runtime import safety_net
+from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.window import Window
@@ -122,7 +122,7 @@ class ImplicitGemm(ABC):
     def _passes(self, direction: Direction, tile: Tiling, general: bool) -> bool:
         variant = f"tuned convolution kernel ({self.name(direction, tile, general)})"
         difference = partial(self.difference, direction, tile, general)
-        return safety_net.passes(self.gpu, variant, difference, PLAIN_FILES)
+        return verification.passes(self.gpu, variant, difference, PLAIN_FILES)
 
     def name(self, direction: Direction, tile: Tiling, general: bool) -> str:
         return f"{self.real.name} {direction} {tile.name}" + " with dilation or groups" * general

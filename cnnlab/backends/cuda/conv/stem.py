@@ -4,10 +4,10 @@ import numpy as np
 
 from cnnlab.backends.cuda.conv.implicit_gemm import PLAIN_FILES, expect
 from cnnlab.backends.cuda.conv.plain import MAX_PARTS, Forward, Plain
-from cnnlab.backends.cuda.conv.second_pass import Gradients
-from cnnlab.backends.cuda.conv.trial import Trial, largest_difference
+from cnnlab.backends.cuda.conv.split_k import Gradients
+from cnnlab.backends.cuda.conv.verification import Trial, largest_difference
 from cnnlab.backends.cuda.ops.elementwise import activate, fixed_function
-from cnnlab.backends.cuda.runtime import safety_net
+from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import Grid, ceil_div
@@ -82,13 +82,13 @@ class Stem:
     def trusts_forward(self, function: Function | None) -> bool:
         variant = f"stem kernel ({self.gpu.precision} forward, {function or 'no activation'})"
         files = (*PLAIN_FILES, "elementwise")
-        return safety_net.passes(
+        return verification.passes(
             self.gpu, variant, lambda: self.forward_difference(function), files
         )
 
     def trusts_dw(self) -> bool:
         variant = f"stem kernel ({self.gpu.precision} dw)"
-        return safety_net.passes(self.gpu, variant, self.dw_difference, PLAIN_FILES)
+        return verification.passes(self.gpu, variant, self.dw_difference, PLAIN_FILES)
 
     def forward_difference(self, function: Function | None) -> float:
         gpu, g, x, w, b, *_ = Trial.random(self.gpu, _TRIAL)

@@ -10,7 +10,7 @@ from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.mma_tiles import MmaTile, narrow_matrices, ranked_plans, tiles_for
 from cnnlab.backends.cuda.conv.plain import MAX_PARTS, Forward
 from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, band_of, product_of
-from cnnlab.backends.cuda.conv.second_pass import Gradients, finish_forward, fold
+from cnnlab.backends.cuda.conv.split_k import Gradients, finish_forward, fold
 from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu

@@ -12,9 +12,9 @@ from math import prod
 from cnnlab.backends.cuda.conv import plan_cache
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
 from cnnlab.backends.cuda.conv.problem import Problem
-from cnnlab.backends.cuda.conv.second_pass import Gradients
+from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.tiles import Plan
-from cnnlab.backends.cuda.conv.trial import Trial
+from cnnlab.backends.cuda.conv.verification import Trial
 from cnnlab.backends.cuda.runtime.device import Graph
 from cnnlab.backends.cuda.runtime.replay import no_garbage_collection
 from cnnlab.backends.types import Tuning

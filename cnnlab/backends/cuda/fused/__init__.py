@@ -1,1 +1,55 @@
-"""Blocks of layers that the GPU computes as one."""
+"""Which blocks of layers the GPU computes as one. It takes only what is listed here."""
+
+from math import prod
+
+from cnnlab.backends.block import Activation, Affine, Block, Fused, MaxPool, Norm, Shortcut
+from cnnlab.backends.cuda.conv import Convolutions
+from cnnlab.backends.cuda.fused.affine import FusedActivation, FusedPool
+from cnnlab.backends.cuda.fused.norm import FusedNorm
+from cnnlab.backends.cuda.fused.pool_norm import FusedPoolNorm
+from cnnlab.backends.cuda.fused.pools import lies_apart
+from cnnlab.backends.cuda.fused.residual import FusedNormAdd
+from cnnlab.backends.geometry import Geometry
+
+_MOST_CELLS = 255  # of a window: winners.cuh numbers them in a byte, and needs one number more
+
+
+def fused_kernels(convolutions: Convolutions, block: Block) -> Fused | None:
+    """The fast way to compute a block, with no safety net."""
+    pool = block.find(MaxPool)
+    if pool and not _is_small(pool.geometry):
+        return None
+    if block.find(Norm):
+        return _with_norm(convolutions, block)
+    match block.stages:
+        case [Affine() as affine, Activation() as activation]:
+            if activation.function == "relu" or convolutions.is_stem(affine):
+                return FusedActivation(convolutions, affine, activation)
+        case [Affine() as affine, Activation("relu"), MaxPool(geometry)]:
+            return FusedPool(convolutions, affine, "relu", geometry)
+        case [Affine() as affine, MaxPool(geometry)]:
+            return FusedPool(convolutions, affine, None, geometry)
+    return None
+
+
+def _with_norm(convolutions: Convolutions, block: Block) -> Fused | None:
+    """Each of these kernels runs with or without an affine stage before it."""
+    affine = block.find(Affine)
+    activation = block.find(Activation)
+    match block.stages[1:] if affine else block.stages:
+        case [Norm() as norm] | [Norm() as norm, Activation()]:
+            return FusedNorm(convolutions, affine, norm, activation)
+        case [Norm() as norm, MaxPool(pool)] | [Norm() as norm, Activation(), MaxPool(pool)]:
+            return FusedNorm(convolutions, affine, norm, activation, pool)
+        case [MaxPool(pool), Norm() as norm] | [MaxPool(pool), Norm() as norm, Activation()]:
+            if lies_apart(pool):
+                return FusedPoolNorm(convolutions, affine, pool, norm, activation)
+        case [Norm() as norm, Shortcut(), Activation("relu")]:
+            return FusedNormAdd(convolutions, affine, norm)
+    return None
+
+
+def _is_small(pool: Geometry) -> bool:
+    """Whether its windows are small, and no cell lies in more than two of them along an axis."""
+    reach = all(size <= 2 * step for size, step in zip(pool.kernel, pool.stride, strict=True))
+    return pool.is_plain and prod(pool.kernel) <= _MOST_CELLS and reach

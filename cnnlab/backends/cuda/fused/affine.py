@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnlab.backends.block import Activation, Affine, Fused, Gradients
-from cnnlab.backends.cuda.conv.convolutions import Convolutions
+from cnnlab.backends.cuda.conv import Convolutions
 from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.ops.elementwise import activate_backward, add
 from cnnlab.backends.cuda.ops.pool import pool_window

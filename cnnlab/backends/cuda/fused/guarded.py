@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from cnnlab.backends.block import Fused, Gradients
-from cnnlab.backends.cuda.fused.block_trial import Variant, fused_difference
-from cnnlab.backends.cuda.runtime import safety_net
+from cnnlab.backends.cuda.fused.verification import Variant, fused_difference
+from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.types import Array
 from cnnlab.support.errors import RunError
@@ -41,11 +41,11 @@ class Guarded(Fused):
         return self._chosen().backward(dy, saved, need_dx, plus)
 
     def _chosen(self) -> Fused:
-        passed = safety_net.passes(self.gpu, self.name, self._trial, ["conv_plain"])
+        passed = verification.passes(self.gpu, self.name, self._trial, ["conv_plain"])
         return self.fast if passed else self.plain
 
     def _trial(self) -> float:
-        found, most = fused_difference(self.gpu, self.variant), safety_net.TOLERANCE
+        found, most = fused_difference(self.gpu, self.variant), verification.TOLERANCE
         if not (found <= most or self._plain_difference(self.variant) <= most):
             raise RunError(
                 f"the {self.name} gives WRONG ANSWERS on the {self.gpu.device.name}, and so do the "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab.backends.block import Activation, Affine, Fused, Gradients, Norm
-from cnnlab.backends.cuda.conv.convolutions import Convolutions
+from cnnlab.backends.cuda.conv import Convolutions
 from cnnlab.backends.cuda.fused.affine import with_plus
 from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.ops.elementwise import fixed_function

@@ -7,7 +7,7 @@ backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the pool's i
 import numpy as np
 
 from cnnlab.backends.block import Activation, Affine, Norm
-from cnnlab.backends.cuda.conv.convolutions import Convolutions
+from cnnlab.backends.cuda.conv import Convolutions
 from cnnlab.backends.cuda.fused.norm import FindMoments, FusedNorm, Saved
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.array import DeviceArray

@@ -9,7 +9,7 @@ backward   the gradient of the sum, with the sums for ∂L/∂β and ∂L/∂γ;
 from typing import Any
 
 from cnnlab.backends.block import Affine, Fused, Gradients, Norm
-from cnnlab.backends.cuda.conv.convolutions import Convolutions
+from cnnlab.backends.cuda.conv import Convolutions
 from cnnlab.backends.cuda.fused.norm import FusedNorm, Saved
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.slices import Slices

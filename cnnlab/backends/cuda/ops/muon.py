@@ -8,8 +8,8 @@ import numpy as np
 
 from cnnlab.backends.cuda.conv.card import Card
 from cnnlab.backends.cuda.conv.mma_tiles import CHUNK, SMALL, fitted
-from cnnlab.backends.cuda.conv.trial import largest_difference
-from cnnlab.backends.cuda.runtime import safety_net, source
+from cnnlab.backends.cuda.conv.verification import largest_difference
+from cnnlab.backends.cuda.runtime import source, verification
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import BLOCK, Grid, ceil_div
@@ -41,7 +41,7 @@ def muon(
     gpu.launch("muon.muon_start", grid, gradients, velocity, squares, x, *settings)
 
     variant = f"Newton-Schulz kernel ({gpu.precision})"
-    tuned = gpu.real is not FP32 and safety_net.passes(gpu, variant, partial(difference, gpu), [])
+    tuned = gpu.real is not FP32 and verification.passes(gpu, variant, partial(difference, gpu), [])
     for _ in range(options.steps):
         x = batch.newton_schulz(x, NEWTON_SCHULZ, tuned)[-1]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS, product_of
-from cnnlab.backends.cuda.conv.trial import Trial
+from cnnlab.backends.cuda.conv.verification import Trial
 from cnnlab.backends.cuda.runtime.real import FP32
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.conv.depthwise import SIZES, STRIDES, Depthwise
+from cnnlab.backends.cuda.conv.specialized import SIZES, STRIDES, Depthwise
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.safety_net import KernelMismatch
+from cnnlab.backends.cuda.runtime.verification import KernelMismatch
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from scripts.benchmarks.launches import Recorder

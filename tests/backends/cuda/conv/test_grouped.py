@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.cuda import CudaBackend, selftest
-from cnnlab.backends.cuda.conv import bands, mma_tiles
-from cnnlab.backends.cuda.conv.convolutions import tuned_kernels
+from cnnlab.backends.cuda.conv import bands, mma_tiles, tuned_kernels
 from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem
 from cnnlab.backends.cuda.conv.stem import Stem
 from cnnlab.backends.cuda.conv.tiles import Plan, suits
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE, KernelMismatch
+from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Tuning

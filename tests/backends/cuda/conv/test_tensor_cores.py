@@ -11,10 +11,10 @@ from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem, product_of
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.conv.tiles import Plan
-from cnnlab.backends.cuda.conv.trial import window_for
 from cnnlab.backends.cuda.conv.tuning import Tuner
+from cnnlab.backends.cuda.conv.verification import window_for
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE
+from cnnlab.backends.cuda.runtime.verification import TOLERANCE
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from cnnlab.config import load_config

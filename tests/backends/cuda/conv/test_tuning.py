@@ -12,7 +12,7 @@ import cnnlab
 from cnnlab.backends import cuda
 from cnnlab.backends.cuda.conv import tuning
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem
-from cnnlab.backends.cuda.runtime.safety_net import KernelMismatch
+from cnnlab.backends.cuda.runtime.verification import KernelMismatch
 from cnnlab.formats import model_file
 from tests.backends.cuda.conv import planted
 from tests.backends.cuda.conv.reference import random_trial

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnlab.backends.block import Activation, Affine, Block, MaxPool, Norm, Shortcut
-from cnnlab.backends.cuda.fused.choose import fused_kernels
+from cnnlab.backends.cuda.fused import fused_kernels
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.backends.types import KEEPS_OUTPUT

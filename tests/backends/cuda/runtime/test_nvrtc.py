@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab.backends.cuda.conv import bands, depthwise, mma_tiles, stem, tiles
+from cnnlab.backends.cuda.conv import bands, mma_tiles, specialized, stem, tiles
 from cnnlab.backends.cuda.conv.card import Card
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS
 from cnnlab.backends.cuda.ops import muon
@@ -61,8 +61,10 @@ def variants(file, architecture):
     if file == "mma_muon":
         return [real.constants + mma_tiles.fitted(mma_tiles.SMALL, card).constants]
     if file == "depthwise":  # the first, 7×7 at stride 1, needs the most registers
-        sizes = sorted(depthwise.SIZES, reverse=True)
-        shapes = [depthwise.constants(size, step) for size in sizes for step in depthwise.STRIDES]
+        sizes = sorted(specialized.SIZES, reverse=True)
+        shapes = [
+            specialized.constants(size, step) for size in sizes for step in specialized.STRIDES
+        ]
         found = [real.constants + shape for shape in shapes[: None if architecture == 90 else 1]]
         return found + [FP32.constants + shapes[0]] * thorough
     usual = real.constants if source.uses_real(file) else ()
@@ -148,7 +150,7 @@ def agreements(file):
             f"TAPS == {stem.TAPS}" if "dw" in file else f"sizeof(Slice) == {stem.SLICE_BYTES}"
         ]
     if file == "depthwise":
-        claims += [f"WIDTH == {depthwise.WIDTH}", f"CELLS == {depthwise.CELLS}"]
+        claims += [f"WIDTH == {specialized.WIDTH}", f"CELLS == {specialized.CELLS}"]
     if file == "banded":
         claims += [f"BAND_LINES == {bands.LINES}", f"BAND_MULTIPLE == {bands.MULTIPLE}"]
     if file == "muon":

@@ -7,9 +7,9 @@ import numpy as np
 from cnnlab.backends.cuda.conv.implicit_gemm import PLAIN_FILES, expect
 from cnnlab.backends.cuda.conv.plain import MAX_PARTS, Forward, Plain
 from cnnlab.backends.cuda.conv.problem import Direction
-from cnnlab.backends.cuda.conv.second_pass import Gradients
-from cnnlab.backends.cuda.conv.trial import Trial, largest_difference
-from cnnlab.backends.cuda.runtime import safety_net
+from cnnlab.backends.cuda.conv.split_k import Gradients
+from cnnlab.backends.cuda.conv.verification import Trial, largest_difference
+from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.grids import SLICE, Grid, ceil_div, down_slices
@@ -103,7 +103,7 @@ class Depthwise:
     def trusts(self, direction: Direction, g: Window) -> bool:
         variant = direction, g.R, g.stride_h
         name = f"tuned convolution kernel ({self.name(*variant)})"
-        return safety_net.passes(self.gpu, name, lambda: self.difference(*variant), PLAIN_FILES)
+        return verification.passes(self.gpu, name, lambda: self.difference(*variant), PLAIN_FILES)
 
     def name(self, direction: Direction, size: int, stride: int) -> str:
         return f"{self.gpu.precision} {direction} depthwise {size}x{size} stride {stride}"

@@ -14,9 +14,9 @@ import numpy as np
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.block import Activation, Affine, Block, Fused, MaxPool, Norm, Shortcut, Stage
-from cnnlab.backends.cuda.conv.convolutions import Convolutions
+from cnnlab.backends.cuda.conv import Convolutions
 from cnnlab.backends.cuda.conv.plain import Plain
-from cnnlab.backends.cuda.fused.choose import fused_kernels
+from cnnlab.backends.cuda.fused import fused_kernels
 from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry

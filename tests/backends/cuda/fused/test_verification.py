@@ -5,10 +5,10 @@ from contextlib import nullcontext
 import pytest
 
 from cnnlab.backends.cuda import CudaBackend, selftest
-from cnnlab.backends.cuda.fused import block_trial
-from cnnlab.backends.cuda.fused.block_trial import Kind, Variant
+from cnnlab.backends.cuda.fused import verification
+from cnnlab.backends.cuda.fused.verification import Kind, Variant
 from cnnlab.backends.cuda.runtime import source
-from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE, KernelMismatch
+from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.plain_block import PlainBlock
 from cnnlab.support import resources
 from cnnlab.support.errors import RunError
@@ -120,7 +120,7 @@ def test_the_plain_block_equals_the_reference(monkeypatch, case, change):
 )
 def test_right_kernels_pass_with_a_wide_margin(device, precision, variant):
     gpu = open_backend(device, precision)
-    assert block_trial.fused_difference(gpu.gpu, variant) < TOLERANCE / 20
+    assert verification.fused_difference(gpu.gpu, variant) < TOLERANCE / 20
 
 
 def test_the_doctor_runs_every_fused_kernel():

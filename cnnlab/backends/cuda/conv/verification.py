@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab.backends.cuda.conv.problem import Direction
-from cnnlab.backends.cuda.conv.second_pass import Gradients
+from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.tiles import Plan, Tiling, suits
 from cnnlab.backends.cuda.runtime.array import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu

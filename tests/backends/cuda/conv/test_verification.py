@@ -8,7 +8,7 @@ from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.real import BF16, FP32
-from cnnlab.backends.cuda.runtime.safety_net import TOLERANCE, KernelMismatch
+from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.cuda.runtime.window import Window
 from cnnlab.backends.geometry import Geometry
 from tests.backends.cuda.conv.reference import check, random_trial
