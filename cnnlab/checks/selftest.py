@@ -8,10 +8,9 @@ import numpy as np
 from cnnlab import layers as L
 from cnnlab.api.trainer import Trainer
 from cnnlab.backends import BackendName, Precision, cuda
+from cnnlab.backends.cuda.diagnostics import block_differences, differences, grouped_differences
 from cnnlab.backends.cuda.runtime import verification
-from cnnlab.backends.cuda.runtime.precision import reals_of
-from cnnlab.backends.cuda.runtime.real import Real
-from cnnlab.backends.cuda.selftest import block_differences, differences, grouped_differences
+from cnnlab.backends.cuda.runtime.precision import Real, reals_of
 from cnnlab.layers.base import Layer
 from cnnlab.model import Model
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.runtime.replay import no_garbage_collection
+from cnnlab.backends.cuda.runtime.launcher import no_garbage_collection
 from cnnlab.backends.types import Array
 
 EMULATED = ("Stand-in", "emulator")  # how the name of a card begins that is no hardware

@@ -12,7 +12,7 @@ from cnnlab.backends.cuda import CudaBackend
 from cnnlab.backends.cuda.conv.problem import Direction, Problem
 from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.verification import Trial
-from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.geometry import Window
 from cnnlab.config import load_config
 from cnnlab.layers import Conv
 from cnnlab.layers.base import walk

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from cnnlab.backends.cuda.conv.problem import Direction
-from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.geometry import Window
 from cnnlab.optim import SGD
 from scripts.benchmarks import workloads
 from scripts.benchmarks.autocast import DTYPES

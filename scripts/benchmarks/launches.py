@@ -13,14 +13,18 @@ from unittest.mock import Mock, patch
 
 from cnnlab import Model
 from cnnlab.backends import cuda
-from cnnlab.backends.cuda.conv.mma_tiles import STEP
-from cnnlab.backends.cuda.conv.problem import Direction, product_of, skipping_depths
-from cnnlab.backends.cuda.conv.tiles import Plan, count_tiles
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.device import Device
-from cnnlab.backends.cuda.runtime.grids import Grid, ceil_div
+from cnnlab.backends.cuda.conv.problem import (
+    Direction,
+    Plan,
+    count_tiles,
+    product_of,
+    skipping_depths,
+)
+from cnnlab.backends.cuda.conv.tensor_cores import STEP
+from cnnlab.backends.cuda.runtime.device import Device, DeviceArray, Grid
+from cnnlab.backends.cuda.runtime.gpu import ceil_div
 from cnnlab.backends.cuda.runtime.launcher import Launcher
-from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.geometry import Window
 from cnnlab.model import core_of
 from scripts.benchmarks import workloads
 from scripts.benchmarks.workloads import Workload

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.ops import muon
+from cnnlab.backends.cuda.ops import update
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.types import Matrix, MuonOptions, Tick
 from tests import oracle
@@ -60,14 +60,14 @@ def check_16_bits(gpu):
 @pytest.mark.parametrize("device", ["emulator", "gpu"])
 def test_in_16_bits(device, precision):
     check_16_bits(gpu := open_backend(device, precision))
-    assert muon.difference(gpu.gpu) <= TOLERANCE / 20
+    assert update.newton_schulz_difference(gpu.gpu) <= TOLERANCE / 20
 
 
 @pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp16"), ((9, 0), "fp32")])
 def test_no_bank_conflicts_in_its_products(capability, precision):
     device = EmulatedDevice(capability=capability, count_conflicts=True, reverse=True)
     gpu = CudaBackend(device, precision).gpu
-    batch = muon.Matrices(gpu, [Matrix(0, 72, 80, 1, 0)])
+    batch = update.Matrices(gpu, [Matrix(0, 72, 80, 1, 0)])
     batch.newton_schulz(gpu.zeros((batch.x_size,), gpu.real.dtype), (1, 1, 1), precision != "fp32")
     assert device.bank_conflicts == 0
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda.runtime.real import BF16, FP16
+from cnnlab.backends.cuda.runtime.precision import BF16, FP16
 from tests.emulator import EmulatedDevice, build
 from tests.needs import missing
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.conv.mma_tiles import TALL
-from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
-from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda.conv.problem import Plan
+from cnnlab.backends.cuda.conv.tensor_cores import TALL, TensorCores
 from cnnlab.backends.cuda.conv.verification import Trial, window_for
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry

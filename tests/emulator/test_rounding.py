@@ -6,9 +6,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda.conv.problem import Problem
-from cnnlab.backends.cuda.conv.tiles import Plan
-from cnnlab.backends.cuda.runtime.real import BF16, FP16
+from cnnlab.backends.cuda.conv.problem import Plan, Problem
+from cnnlab.backends.cuda.runtime.precision import BF16, FP16
 from tests.backends.cuda.conv import reference
 from tests.backends.cuda.conv.test_tensor_cores import open_cores, window
 from tests.emulator import EmulatedDevice

@@ -5,8 +5,8 @@ import pytest
 
 from cnnlab import Model
 from cnnlab import layers as L
+from cnnlab.backends.layer_ops import PlainBlock
 from cnnlab.backends.numpy import NumpyBackend
-from cnnlab.backends.plain_block import PlainBlock
 from cnnlab.model import core_of, fusion
 
 SHAPE = (6, 6, 4)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from cnnlab.backends import cuda
-from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.geometry import Window
 from scripts.benchmarks import gpu, gpu_kernels, gpu_start, gpu_timing, launches, workloads
 from scripts.benchmarks.gpu_timing import Timed, by_turns, microseconds
 from scripts.benchmarks.turns import Result

@@ -14,7 +14,7 @@ FAULTS = {
         "bytes of shared memory, and may have only",
     ),
     "a pinned buffer is refilled too soon": (
-        *("ops/streaming.py", "self._arrived[half].synchronize()", "pass"),
+        *("ops/batch.py", "self._arrived[half].synchronize()", "pass"),
         "pinned memory changed",
     ),
     "compute does not wait for the copy": (
@@ -44,7 +44,7 @@ def run_with(file, right, wrong):
 
 
 def test_with_no_fault_the_copy_passes():
-    done = run_with("ops/streaming.py", "class Streamed", "class Streamed")
+    done = run_with("ops/batch.py", "class Streamed", "class Streamed")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "stand-in:" not in done.stderr
 

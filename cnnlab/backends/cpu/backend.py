@@ -9,8 +9,7 @@ from numpy.typing import DTypeLike
 from cnnlab.backends.block import Block, Fused
 from cnnlab.backends.cpu import blocks, layers, norm, training
 from cnnlab.backends.cpu.library import Library
-from cnnlab.backends.cpu.memory import aligned_zeros
-from cnnlab.backends.cpu.runtime import Cpu
+from cnnlab.backends.cpu.runtime import Cpu, aligned_zeros
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.backends.types import Shape
 from cnnlab.support import machine

@@ -13,7 +13,7 @@ from cnnlab.backends.cpu.layers import matmul
 from cnnlab.backends.cpu.pointwise import DOUBLE
 from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.cpu.structures import address
-from cnnlab.backends.numpy import augment as plain_augment
+from cnnlab.backends.numpy import batch as plain_augment
 from cnnlab.backends.numpy import loss as plain_loss
 from cnnlab.backends.types import (
     IGNORED,

@@ -9,7 +9,6 @@ import numpy as np
 
 from cnnlab.backends.block import Affine
 from cnnlab.backends.cpu import plans, pointwise, structures
-from cnnlab.backends.cpu.memory import aligned_zeros
 from cnnlab.backends.cpu.pointwise import (
     DOUBLE,
     UNCHANGED,
@@ -20,7 +19,7 @@ from cnnlab.backends.cpu.pointwise import (
     pooled,
     winners_shape,
 )
-from cnnlab.backends.cpu.runtime import Cpu
+from cnnlab.backends.cpu.runtime import Cpu, aligned_zeros
 from cnnlab.backends.cpu.structures import address
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Shape

@@ -9,33 +9,18 @@ from typing import Any
 from cnnlab.backends.base import Backend
 from cnnlab.backends.block import Affine, Block, Fused
 from cnnlab.backends.cuda.conv import Convolutions, tuned_kernels
-from cnnlab.backends.cuda.conv.plain import Plain
 from cnnlab.backends.cuda.conv.tuning import Tuner
+from cnnlab.backends.cuda.conv.verification import Plain
 from cnnlab.backends.cuda.fused import fused_kernels, verification
 from cnnlab.backends.cuda.fused.affine import FusedActivation
-from cnnlab.backends.cuda.fused.guarded import Guarded
-from cnnlab.backends.cuda.fused.verification import Variant
-from cnnlab.backends.cuda.ops import (
-    batch,
-    channels,
-    concat,
-    elementwise,
-    enlarge,
-    loss,
-    loss_scale,
-    muon,
-    norm,
-    own_layers,
-    pool,
-    sample_norm,
-    update,
-)
+from cnnlab.backends.cuda.fused.verification import Variant, Verified
+from cnnlab.backends.cuda.ops import batch, elementwise, loss, norm, own_layers, pool, update
 from cnnlab.backends.cuda.runtime.device import Device
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.real import FP16
-from cnnlab.backends.cuda.runtime.replay import Replayer
+from cnnlab.backends.cuda.runtime.launcher import Replayer
+from cnnlab.backends.cuda.runtime.precision import FP16
 from cnnlab.backends.geometry import Geometry
-from cnnlab.backends.plain_block import PlainBlock
+from cnnlab.backends.layer_ops import PlainBlock
 from cnnlab.backends.types import Array, Replay, Tuning
 from cnnlab.support.cluster import Cluster
 
@@ -58,7 +43,7 @@ class CudaBackend(Backend):
         self._turn = threading.RLock()
         self.real, self.precision = self.gpu.real, self.gpu.precision
         if self.real is FP16:
-            self.loss_factors = loss_scale.FACTORS
+            self.loss_factors = loss.FACTORS
 
     def describe(self) -> str:
         return self.device.name
@@ -93,7 +78,7 @@ class CudaBackend(Backend):
         if fast is None or isinstance(fast, FusedActivation):  # the convolution has a trial
             return fast
         variant = Variant.of(block, self.gpu.pack)
-        return Guarded(self.gpu, variant, fast, PlainBlock(self, block), self._plain_difference)
+        return Verified(self.gpu, variant, fast, PlainBlock(self, block), self._plain_difference)
 
     def _plain_difference(self, variant: Variant) -> float:
         """In float32, as 16-bit ops round between stages, which would move a pool's winners."""
@@ -118,7 +103,7 @@ class CudaBackend(Backend):
 
     def conv_transpose(self, x: Array, w: Array, b: Array | None, geometry: Geometry) -> Array:
         y = self.convolutions.transposed(x, Affine(w, None, None, None, geometry))
-        return y if b is None else enlarge.add_bias(self.gpu, y, b)
+        return y if b is None else pool.add_bias(self.gpu, y, b)
 
     def dense(self, x: Array, w: Array, b: Array | None) -> Array:
         return self.conv(x, w, b, None)
@@ -152,24 +137,24 @@ class CudaBackend(Backend):
     avg_pool = _with_gpu(pool.avg_pool)
     avg_pool_backward = _with_gpu(pool.avg_pool_backward)
 
-    upsample = _with_gpu(enlarge.upsample)
-    upsample_backward = _with_gpu(enlarge.upsample_backward)
+    upsample = _with_gpu(pool.upsample)
+    upsample_backward = _with_gpu(pool.upsample_backward)
 
     moments = _with_gpu(norm.moments)
     blend = _with_gpu(norm.blend)
     normalize = _with_gpu(norm.normalize)
     normalize_backward = _with_gpu(norm.normalize_backward)
 
-    group_norm = _with_gpu(sample_norm.group_norm)
-    group_norm_backward = _with_gpu(sample_norm.group_norm_backward)
+    group_norm = _with_gpu(norm.group_norm)
+    group_norm_backward = _with_gpu(norm.group_norm_backward)
 
-    scale_channels = _with_gpu(channels.scale_channels)
-    scale_channels_backward = _with_gpu(channels.scale_channels_backward)
-    gate = _with_gpu(channels.gate)
-    gate_backward = _with_gpu(channels.gate_backward)
+    scale_channels = _with_gpu(elementwise.scale_channels)
+    scale_channels_backward = _with_gpu(elementwise.scale_channels_backward)
+    gate = _with_gpu(elementwise.gate)
+    gate_backward = _with_gpu(elementwise.gate_backward)
 
-    split = _with_gpu(concat.split)
-    concat = _with_gpu(concat.concat)
+    split = _with_gpu(elementwise.split)
+    concat = _with_gpu(elementwise.concat)
 
     activate = _with_gpu(elementwise.activate)
     activate_backward = _with_gpu(elementwise.activate_backward)
@@ -182,15 +167,15 @@ class CudaBackend(Backend):
     product_backward = _with_gpu(elementwise.product_backward)
     dropout = _with_gpu(elementwise.dropout)
 
-    new_loss_scale = _with_gpu(loss_scale.new_loss_scale)
-    adjust_loss_scale = _with_gpu(loss_scale.adjust_loss_scale)
-    all_finite = _with_gpu(loss_scale.all_finite)
+    new_loss_scale = _with_gpu(loss.new_loss_scale)
+    adjust_loss_scale = _with_gpu(loss.adjust_loss_scale)
+    all_finite = _with_gpu(loss.all_finite)
 
     clip = _with_gpu(update.clip)
     sgd = _with_gpu(update.sgd)
     adam = _with_gpu(update.adam)
     rmsprop = _with_gpu(update.rmsprop)
-    muon = _with_gpu(muon.muon)
+    muon = _with_gpu(update.muon)
 
     target_values = _with_gpu(loss.target_values)
     own_loss = _with_gpu(loss.own_loss)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cnnlab.backends.base import Backend
-from cnnlab.backends.numpy import activations, batch, conv, elementwise, loss, norm, pool, update
+from cnnlab.backends.numpy import batch, conv, elementwise, loss, norm, pool, update
 from cnnlab.backends.types import Shape, Tick
 from cnnlab.support import machine
 
@@ -74,10 +74,10 @@ class NumpyBackend(Backend):
     group_norm = staticmethod(norm.group_norm)
     group_norm_backward = staticmethod(norm.group_norm_backward)
 
-    activate = staticmethod(activations.activate)
-    activate_backward = staticmethod(activations.activate_backward)
-    softmax = staticmethod(activations.softmax)
-    softmax_backward = staticmethod(activations.softmax_backward)
+    activate = staticmethod(elementwise.activate)
+    activate_backward = staticmethod(elementwise.activate_backward)
+    softmax = staticmethod(elementwise.softmax)
+    softmax_backward = staticmethod(elementwise.softmax_backward)
 
     scale = staticmethod(elementwise.scale)
     add = staticmethod(elementwise.add)

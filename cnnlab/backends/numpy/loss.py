@@ -5,7 +5,7 @@ from typing import assert_never
 
 import numpy as np
 
-from cnnlab.backends.numpy.activations import sigmoid
+from cnnlab.backends.numpy.elementwise import sigmoid
 from cnnlab.backends.types import IGNORED, LossKind, LossOptions, Tally
 
 OUTPUTS_AT_ONCE = 1 << 17

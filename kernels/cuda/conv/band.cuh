@@ -19,7 +19,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int BAND_LINES = 64;  // filters that share a band, as in bands.py
+constexpr int BAND_LINES = 64;  // filters that share a band, as in problem.py
 constexpr int BAND_MULTIPLE = 8;  // a band starts at a multiple of this, for 16-byte loads
 
 struct Band {

@@ -14,13 +14,13 @@
 //   come from the cache. The block's filters wait in shared memory.
 // - The filter's size and the stride are known when compiling, so a strip lives in registers.
 //
-// depthwise.py defines SIZE, the filter's height and width, and STRIDE.
+// specialized.py defines SIZE, the filter's height and width, and STRIDE.
 #define WIDEST 4  // with 8 channels, a strip would not fit in a thread's registers
 #include "slices.cuh"
 #include "window.cuh"
 
 constexpr int TAPS = SIZE * SIZE;
-constexpr int CELLS = 8;                              // of x in a strip, as in depthwise.py
+constexpr int CELLS = 8;                              // of x in a strip, as in specialized.py
 constexpr int WINDOWS = CELLS / STRIDE;               // that start on those cells
 constexpr int REACH = (WINDOWS - 1) * STRIDE + SIZE;  // the cells that those windows cover
 

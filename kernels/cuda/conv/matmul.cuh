@@ -15,7 +15,7 @@
 // - Where there are too few tiles to fill the chip, blocks along z each take a part of the depth
 //   and write a result of their own. conv_finish.cu then adds those up.
 //
-// tiles.py defines these when it compiles a kernel:
+// cuda_cores.py defines these when it compiles a kernel:
 //     TILE_ROWS, TILE_COLUMNS   a block's part of the result
 //     THREAD_COLUMNS            a thread's part is THREAD_ROWS × THREAD_COLUMNS
 //     VECTOR                    floats in an access to global memory: 4 or 1

@@ -10,7 +10,7 @@
 // - Where there are too few tiles to fill the chip, blocks along z each take a part of the depth
 //   and write a result of their own. conv_finish.cu then adds those up.
 //
-// mma_tiles.py defines these when it compiles a kernel:
+// tensor_cores.py defines these when it compiles a kernel:
 //     TILE_ROWS, TILE_COLUMNS    a block's part of the result
 //     WARPS_DOWN, WARPS_ACROSS   how its warps share that
 //     STAGES                     slabs of each matrix in shared memory

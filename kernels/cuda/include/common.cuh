@@ -5,7 +5,7 @@
 #define MAY_BE_NULL  // the caller may pass None
 #define MAY_BE_HUGE  // the kernel indexes it with 64 bits; all other arrays are indexed with an int
 
-constexpr int BLOCK = 256;  // threads in a block, as in grids.py
+constexpr int BLOCK = 256;  // threads in a block, as in gpu.py
 constexpr int WARP = 32;
 constexpr int IGNORED = 255;  // in a mask, a pixel without a label, as in types.py
 

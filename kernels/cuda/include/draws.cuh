@@ -61,7 +61,7 @@ struct Axis {
 };
 
 // Where the sample at that position of the order is stored. Of a streamed data set the GPU holds
-// only a ring of that many rows, which is filled in order (streaming.py). Otherwise `ring` is 0.
+// only a ring of that many rows, which is filled in order (batch.py). Otherwise `ring` is 0.
 __device__ inline long long place_of(int position, const int* order, int ring) {
     return ring ? position % ring : order[position];
 }

@@ -6,7 +6,7 @@
 //     bf16    1       8          7     the upper half of a float32: the same range, less precision
 //     fp16    1       5         10     more precise than bf16, but it overflows past 65504
 //
-// real.py defines REAL when it compiles a kernel.
+// precision.py defines REAL when it compiles a kernel.
 #pragma once
 #include "ptx.cuh"
 

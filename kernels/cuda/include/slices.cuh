@@ -26,7 +26,7 @@
 #endif
 
 constexpr int WIDTH = WIDE ? WIDEST : 1;  // a thread's channels
-constexpr int SLICE = 32;                 // a block's channels, as in grids.py
+constexpr int SLICE = 32;                 // a block's channels, as in gpu.py
 constexpr int ACROSS = SLICE / WIDTH;     // blockDim.x
 constexpr int DOWN = BLOCK / ACROSS;      // blockDim.y
 

@@ -12,8 +12,7 @@ from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends.block import Affine, Block, MaxPool
 from cnnlab.backends.cpu import CpuBackend, build, plans, structures
-from cnnlab.backends.cpu.memory import Arena
-from cnnlab.backends.cpu.runtime import Cpu
+from cnnlab.backends.cpu.runtime import Arena, Cpu
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Function, Segment, Tick
 from cnnlab.config import load_config

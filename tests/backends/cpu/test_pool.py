@@ -12,7 +12,7 @@ import pytest
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends.cpu import library
-from cnnlab.backends.cpu.threads import Pool
+from cnnlab.backends.cpu.runtime import Pool
 
 pytestmark = pytest.mark.skipif(not library.available(), reason="there are no compiled kernels")
 

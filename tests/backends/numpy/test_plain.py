@@ -9,7 +9,8 @@ import pytest
 
 from cnnlab import Model
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.numpy import NumpyBackend, augment, conv, loss
+from cnnlab.backends.numpy import NumpyBackend, conv, loss
+from cnnlab.backends.numpy.batch import sampling
 from cnnlab.backends.types import IGNORED, LossOptions, Tally, Tick
 from tests import oracle
 from tests.backends.sliding import Case, random_case, random_grouped_case
@@ -109,7 +110,7 @@ def test_overflow_gives_no_warning():
 @pytest.mark.parametrize("fill", ["zero", "reflect"])
 def test_a_sampling_never_points_outside_its_image(fill, crop):
     changes = Augment(flip=True, shift=9, fill=fill, crop=crop)
-    where = augment.sampling((5, 7), np.arange(200), 0, changes, key=1)
+    where = sampling((5, 7), np.arange(200), 0, changes, key=1)
     for places, size in (where.down, 5), (where.across, 7):
         assert (places.shape, places.dtype) == ((200, size), np.float64)
         assert 0 <= places.min() <= places.max() <= size - 1

@@ -3,18 +3,16 @@
 from cnnlab.backends.block import Affine
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
-from cnnlab.backends.cuda.conv.plain import Forward, Plain
 from cnnlab.backends.cuda.conv.problem import Direction
-from cnnlab.backends.cuda.conv.specialized import Depthwise
+from cnnlab.backends.cuda.conv.specialized import Depthwise, Stem
 from cnnlab.backends.cuda.conv.split_k import Gradients
-from cnnlab.backends.cuda.conv.stem import Stem
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
+from cnnlab.backends.cuda.conv.verification import Forward, Plain
 from cnnlab.backends.cuda.ops.elementwise import activate
-from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.device import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.real import FP32
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.cuda.runtime.precision import FP32
+from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.backends.types import Function
 
 ONE_CELL = Geometry((1, 1), (1, 1), (1, 1), (0, 0), (1, 1))

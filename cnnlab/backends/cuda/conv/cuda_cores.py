@@ -1,18 +1,119 @@
-"""The three products of convolution in float32, on the GPU's ordinary cores (matmul.cuh)."""
+"""The three products of convolution in float32, on the GPU's ordinary cores (matmul.cuh).
 
-from typing import Any
+A rule picks a plan from the product's shape and the GPU's size. tuning.py may time others.
+"""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.card import CYCLES_A_SECOND
-from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
-from cnnlab.backends.cuda.conv.plain import Forward
-from cnnlab.backends.cuda.conv.problem import Direction, PhaseSize, Problem, band_of, product_of
+from cnnlab.backends.cuda.conv.implicit_gemm import CYCLES_A_SECOND, ImplicitGemm
+from cnnlab.backends.cuda.conv.problem import (
+    Direction,
+    PhaseSize,
+    Plan,
+    Problem,
+    Product,
+    Tiling,
+    band_of,
+    count_tiles,
+    product_of,
+    suits,
+)
 from cnnlab.backends.cuda.conv.split_k import Gradients, finish_forward
-from cnnlab.backends.cuda.conv.tiles import TILES, Plan, Tiling, choose_plan, choose_splits, suits
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.grids import down_columns
-from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.cuda.conv.verification import Forward
+from cnnlab.backends.cuda.runtime.device import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import ceil_div, down_columns
+from cnnlab.backends.cuda.runtime.precision import Constants
+from cnnlab.backends.geometry import Window
+
+# ---- How a product is cut up among blocks ----
+
+STEP = 8  # as in matmul.cuh
+THREAD_ROWS = 8
+
+# Guesses at costs, in steps of the main loop. They affect only the speed.
+_START_AND_FINISH = 8  # of each block
+_SECOND_PASS = 8
+
+
+class Tile(NamedTuple):
+    """A block's part of the result. matmul.cuh explains the fields."""
+
+    rows: int
+    columns: int
+    thread_columns: int
+    vector: int
+    resident: int
+
+    @property
+    def threads(self) -> int:
+        return (self.rows // THREAD_ROWS) * (self.columns // self.thread_columns)
+
+    @property
+    def constants(self) -> Constants:
+        names = ("TILE_ROWS", "TILE_COLUMNS", "THREAD_COLUMNS", "VECTOR", "RESIDENT")
+        return tuple(zip(names, self, strict=True))
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}" + (" scalar" if self.vector == 1 else "")
+
+    @property
+    def multiple(self) -> int:
+        return self.vector
+
+    @property
+    def skipping(self) -> bool:
+        return False
+
+
+LARGE = Tile(128, 128, thread_columns=16, vector=4, resident=2)
+TALL = Tile(128, 64, thread_columns=8, vector=4, resident=3)
+SMALL = Tile(64, 64, thread_columns=4, vector=4, resident=4)
+SCALAR = Tile(64, 64, thread_columns=4, vector=1, resident=4)  # for any number of channels
+TILES = (LARGE, TALL, SMALL, SCALAR)
+
+
+@lru_cache(maxsize=1024)
+def choose_plan(
+    product: Product, vectors: bool, multiprocessors: int, tiles: tuple[Tile, ...] = TILES
+) -> Plan:
+    """`vectors` says whether the tensors can be read 16 bytes at a time."""
+    tile = _choose_tile(product, tiles) if vectors else SCALAR
+    return Plan(tile, choose_splits(product, tile, multiprocessors))
+
+
+def _choose_tile(product: Product, tiles: tuple[Tile, ...]) -> Tile:
+    """The largest, as it reuses values most, unless much more of it hangs over the edge."""
+
+    def area(tile: Tile) -> int:
+        return count_tiles(product, tile) * tile.rows * tile.columns
+
+    return next(tile for tile in tiles if area(tile) <= 1.15 * area(SMALL))
+
+
+def choose_splits(product: Product, tile: Tile, multiprocessors: int) -> int:
+    """Blocks run in waves, and a wave that is half empty takes about as long as a full one.
+
+    Splitting the depth gives more and shorter blocks, which fill the waves better. Going no
+    further than four waves keeps the partial results small.
+    """
+    wave = multiprocessors * tile.resident
+    blocks = max(count_tiles(product, tile) * product.phases, 1)
+    steps = ceil_div(product.depth, STEP)
+
+    def cost(splits: int) -> int:
+        waves = ceil_div(blocks * splits, wave)
+        each = ceil_div(steps, splits) + _START_AND_FINISH
+        return waves * each + (_SECOND_PASS if splits > 1 else 0)
+
+    most = min(4 * wave // blocks, steps // _START_AND_FINISH)
+    return min(range(1, max(most, 1) + 1), key=cost)
+
+
+# ---- The launches ----
 
 
 class CudaCores(ImplicitGemm):

@@ -1,7 +1,7 @@
 """Convolution as three matrix products (problem.py), by tuned kernels under a safety net.
 
 cuda_cores.py computes them in float32, and tensor_cores.py in 16 bits. Each variant must match
-the plain kernel before its first use on a device (safety_net.py).
+the plain kernel before its first use on a device (verification.py).
 """
 
 from abc import ABC, abstractmethod
@@ -9,22 +9,34 @@ from collections.abc import Hashable
 from functools import partial
 from math import prod
 
-from cnnlab.backends.cuda.conv import bands
-from cnnlab.backends.cuda.conv.plain import Forward, Plain
-from cnnlab.backends.cuda.conv.problem import Direction, Problem, is_a_product
+from cnnlab.backends.cuda.conv.problem import (
+    Direction,
+    Plan,
+    Problem,
+    Tiling,
+    banded_dx_weights,
+    banded_forward_weights,
+    empty_banded_dw,
+    is_a_product,
+    suits,
+    unband_dw,
+)
 from cnnlab.backends.cuda.conv.split_k import Gradients
-from cnnlab.backends.cuda.conv.tiles import Plan, Tiling, suits
 from cnnlab.backends.cuda.conv.verification import (
+    Forward,
+    Plain,
     Trial,
     general_window_for,
-    largest_difference,
     window_for,
 )
 from cnnlab.backends.cuda.runtime import verification
-from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.device import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.cuda.runtime.verification import largest_difference
+from cnnlab.backends.geometry import Window
 from cnnlab.backends.types import Shape
+
+CYCLES_A_SECOND = 1.7e9  # about, on all recent cards
 
 PLAIN_FILES = ("conv_plain", "conv_finish")  # that a trial needs beside the variant's own
 
@@ -56,7 +68,7 @@ class ImplicitGemm(ABC):
         parts to Σy and Σy² of each channel of y as stored. Otherwise they are None."""
         expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
         if plan := self._trusted(Problem("forward", g, statistics, self._aligned(x, w)), plan):
-            banded = bands.forward_weights(self.gpu, w, g)
+            banded = banded_forward_weights(self.gpu, w, g)
             return self._forward(x, banded, b, g, relu, statistics, plan)
         return self.plain.forward(x, w, b, g, relu, statistics)
 
@@ -72,7 +84,7 @@ class ImplicitGemm(ABC):
         """dx + `plus`. It is complete only after `later.finish`."""
         expect((dy, g.y_shape), (w, g.w_shape), (plus, g.x_shape))
         if plan := self._trusted(Problem("dx", g, False, self._aligned(dy, w)), plan):
-            return self._dx(dy, bands.dx_weights(self.gpu, w, g), g, later, plus, plan)
+            return self._dx(dy, banded_dx_weights(self.gpu, w, g), g, later, plus, plan)
         return self.plain.dx(dy, w, g, later, plus)
 
     def dw(
@@ -93,10 +105,10 @@ class ImplicitGemm(ABC):
         elif g.groups == 1:
             self._dw(dy, x, dw, db, g, later, plan)
         else:
-            banded, now = bands.room_for_dw(self.gpu, g), Gradients()
+            banded, now = empty_banded_dw(self.gpu, g), Gradients()
             self._dw(dy, x, banded, db, g, now, plan)
             now.finish(self.gpu)
-            bands.keep_own(self.gpu, banded, dw, g)
+            unband_dw(self.gpu, banded, dw, g)
 
     def _aligned(self, *arrays: DeviceArray) -> bool:
         return all(array.address % 16 == 0 for array in arrays if array.dtype == self.real.dtype)

@@ -1,4 +1,4 @@
-"""One direction of a convolution, and the matrix product that it is.
+"""One direction of a convolution, the matrix product that it is, and a plan to compute it.
 
           rows      columns   depth
 forward   N·P·Q     K         R·S·C
@@ -8,11 +8,13 @@ dw        K         R·S·C     N·P·Q
 With groups, only a band of the C channels counts beside R·S, or in dx a band of the K filters.
 """
 
-from typing import Literal, NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple, Protocol
 
-from cnnlab.backends.cuda.conv import bands
-from cnnlab.backends.cuda.runtime.grids import ceil_div
-from cnnlab.backends.cuda.runtime.window import Window
+from cnnlab.backends.cuda.runtime.device import DeviceArray, Grid
+from cnnlab.backends.cuda.runtime.gpu import Gpu, ceil_div, per_value
+from cnnlab.backends.cuda.runtime.precision import Constants
+from cnnlab.backends.geometry import Window
 
 Direction = Literal["forward", "dx", "dw"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "dx", "dw")
@@ -47,10 +49,6 @@ class PhaseSize(NamedTuple):
     @classmethod
     def of(cls, g: Window) -> "PhaseSize":
         return cls(ceil_div(g.H, g.stride_h), ceil_div(g.W, g.stride_w), ceil_div(g.S, g.stride_w))
-
-
-def band_of(direction: Direction, g: Window) -> bands.Band:
-    return bands.of_filters(g) if direction == "dx" else bands.of_channels(g)
 
 
 def is_a_product(direction: Direction, g: Window) -> bool:
@@ -105,3 +103,121 @@ def is_worth_skipping(problem: Problem) -> bool:
     if not can_skip(g) or largest > 256 or not g.N or (direction == "dw" and sums):
         return False
     return sum(skipping_depths("forward", g)) <= 0.9 * g.P * g.Q * g.R * g.S * g.C
+
+
+# ---- Plans ----
+
+
+class Tiling(Protocol):
+    """A variant of a tuned kernel: a Tile (cuda_cores.py) or an MmaTile (tensor_cores.py)."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def constants(self) -> Constants: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def multiple(self) -> int:
+        """The tile takes any problem whose channel counts are multiples of this."""
+
+    @property
+    def skipping(self) -> bool:
+        """Whether it leaves out the products with padding (skipping.cuh)."""
+
+
+class Plan(NamedTuple):
+    tile: Tiling
+    splits: int  # the depth is shared among this many blocks (split-K)
+
+    @property
+    def name(self) -> str:
+        return f"{self.tile.name} /{self.splits}"
+
+    def grid(self, direction: Direction, g: Window) -> Grid:
+        product = product_of(direction, g, self.tile.skipping)
+        blocks = (count_tiles(product, self.tile), product.phases, self.splits)
+        return Grid(blocks, (self.tile.threads, 1, 1))
+
+
+def suits(tile: Tiling, direction: Direction, g: Window) -> bool:
+    """Whether the tile takes such a window. With groups, its lines must all share one band."""
+    if tile.skipping:
+        return can_skip(g)
+    return g.groups == 1 or (tile.rows if direction == "dw" else tile.columns) == BAND_LINES
+
+
+def count_tiles(product: Product, tile: Tiling) -> int:
+    """How many cover one result."""
+    return ceil_div(product.rows, tile.rows) * ceil_div(product.columns, tile.columns)
+
+
+# ---- Groups, as the matrix products take them (kernels/cuda/conv/band.cuh) ----
+
+BAND_LINES, BAND_MULTIPLE = 64, 8  # as in band.cuh
+
+
+class Band(NamedTuple):
+    """See band.cuh."""
+
+    width: int
+    group_lines: int
+    group_width: int
+    last_start: int
+
+
+def band_of(direction: Direction, g: Window) -> Band:
+    return band_of_filters(g) if direction == "dx" else band_of_channels(g)
+
+
+def band_of_channels(g: Window) -> Band:
+    """What a tile of filters sees, in forward and dw."""
+    return _band(g.K, g.C, g.groups)
+
+
+def band_of_filters(g: Window) -> Band:
+    """What a tile of channels is seen by, in dx."""
+    return _band(g.C, g.K, g.groups)
+
+
+@lru_cache(maxsize=1024)
+def _band(lines: int, across: int, groups: int) -> Band:
+    """All tiles get the width that the neediest must have."""
+    group_lines, group_width = lines // groups, across // groups
+
+    def needed(first: int) -> int:
+        start = first // group_lines * group_width // BAND_MULTIPLE * BAND_MULTIPLE
+        return ceil_div(first + BAND_LINES, group_lines) * group_width - start
+
+    widest = max(map(needed, range(0, lines, BAND_LINES)))
+    width = min(ceil_div(widest, BAND_MULTIPLE) * BAND_MULTIPLE, across)
+    return Band(width, group_lines, group_width, across - width)
+
+
+def banded_forward_weights(gpu: Gpu, w: DeviceArray, g: Window) -> DeviceArray:
+    if g.groups == 1:
+        return w
+    banded = gpu.empty_real((g.K, g.R, g.S, band_of_channels(g).width))
+    gpu.launch("banded.band_of_channels", per_value(banded.size), w, banded, g, band_of_channels(g))
+    return banded
+
+
+def banded_dx_weights(gpu: Gpu, w: DeviceArray, g: Window) -> DeviceArray:
+    if g.groups == 1:
+        return w
+    banded = gpu.empty_real((band_of_filters(g).width, g.R, g.S, g.C))
+    gpu.launch("banded.band_of_filters", per_value(banded.size), w, banded, g, band_of_filters(g))
+    return banded
+
+
+def empty_banded_dw(gpu: Gpu, g: Window) -> DeviceArray:
+    return gpu.empty((g.K, g.R, g.S, band_of_channels(g).width))
+
+
+def unband_dw(gpu: Gpu, banded: DeviceArray, dw: DeviceArray, g: Window) -> None:
+    """Copies the gradients of the real weights from `banded` to dw."""
+    gpu.launch("banded.out_of_band", per_value(dw.size), banded, dw, g, band_of_channels(g))

@@ -5,12 +5,11 @@ from math import prod
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.plain import MAX_PARTS
 from cnnlab.backends.cuda.runtime import source
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import BLOCK, Grid, ceil_div, per_value
+from cnnlab.backends.cuda.runtime.device import DeviceArray, Grid
+from cnnlab.backends.cuda.runtime.gpu import BLOCK, Gpu, ceil_div, per_value
 
+MAX_PARTS = 256  # of a convolution's statistics. Each block of a batch norm reads them all.
 _RUN = 8  # as in epilogue.cuh
 
 Unfinished = tuple[DeviceArray, DeviceArray] | tuple[None, None]

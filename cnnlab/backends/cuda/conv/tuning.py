@@ -1,23 +1,29 @@
 """Times each convolution's plans on the card at hand, and keeps the fastest.
 
-The rule in tiles.py and mma_tiles.py only guesses. But a timing differs from run to run, and a plan
-decides in which order a sum is rounded. So `tune: auto` times only the plans that add in the same
-order as the rule's. Whichever of them wins, the run gives the same bits.
+The rule in cuda_cores.py and tensor_cores.py only guesses. But a timing differs from run to run,
+and a plan decides in which order a sum is rounded. So `tune: auto` times only the plans that add in
+the same order as the rule's. Whichever of them wins, the run gives the same bits.
 """
 
+import hashlib
+import json
+import os
 from collections.abc import Callable
 from functools import partial
 from math import prod
+from pathlib import Path
 
-from cnnlab.backends.cuda.conv import plan_cache
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
-from cnnlab.backends.cuda.conv.problem import Problem
+from cnnlab.backends.cuda.conv.problem import Plan, Problem
 from cnnlab.backends.cuda.conv.split_k import Gradients
-from cnnlab.backends.cuda.conv.tiles import Plan
 from cnnlab.backends.cuda.conv.verification import Trial
-from cnnlab.backends.cuda.runtime.device import Graph
-from cnnlab.backends.cuda.runtime.replay import no_garbage_collection
+from cnnlab.backends.cuda.runtime import source
+from cnnlab.backends.cuda.runtime.device import Device, Graph
+from cnnlab.backends.cuda.runtime.launcher import no_garbage_collection
 from cnnlab.backends.types import Tuning
+from cnnlab.support.errors import Error
+from cnnlab.support.files import write_atomically
+from cnnlab.support.log import warn
 
 LONG_RUN = 120
 """Seconds that a run's convolutions would take at the card's peak, which they never reach.
@@ -38,8 +44,8 @@ class Tuner:
         if tuning.mode is False:
             return {}
         is_long = tuning.multiply_adds >= LONG_RUN * self.kernels.products_a_second
-        path = plan_cache.path_for(self.gpu.device)
-        cached = {} if tuning.follows else plan_cache.read(path)
+        path = cache_path(self.gpu.device)
+        cached = {} if tuning.follows else read_cache(path)
         may_race = not tuning.follows and (tuning.mode is True or is_long)
         if not (may_race or cached or tuning.known):
             return {}
@@ -56,7 +62,7 @@ class Tuner:
 
         chosen = {self._key(one, same_bits): plan.name for one, plan in self.kernels.tuned.items()}
         if undecided:
-            plan_cache.write(path, cached | chosen)
+            write_cache(path, cached | chosen)
         return chosen
 
     def candidates(self, problem: Problem, same_bits: bool) -> list[Plan]:
@@ -147,3 +153,42 @@ class Tuner:
 def _repeat(run: Callable[[Plan], None], plan: Plan, times: int) -> None:
     for _ in range(times):
         run(plan)
+
+
+# ---- The cache ----
+#
+# It keeps the winners between runs. Losing them costs only the time to find them again.
+
+MAX_CACHE_BYTES = 1 << 24  # room for over 100,000 plans
+
+
+def cache_path(device: Device) -> Path:
+    """Another card, compiler or kernel would give other times, so each has a file of its own."""
+    import pooch
+
+    kernels = [file.read_bytes() for file in source.files().values()]
+    machine = repr((device.name, device.multiprocessors, device.versions())).encode()
+    name = hashlib.sha256(b"".join([machine, *kernels])).hexdigest()[:16]
+    return Path(
+        os.environ.get("CNNLAB_PLANS") or pooch.os_cache("cnnlab") / "plans", f"{name}.json"
+    )
+
+
+def read_cache(path: Path) -> dict[str, str]:
+    """The name of each problem's plan. The tuner takes one only if it is among its candidates."""
+    try:
+        with path.open("rb") as file:
+            return {**json.loads(file.read(MAX_CACHE_BYTES))}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, TypeError, RecursionError):
+        warn(f"note: the tuned plans in {path} cannot be read, so they are left aside.")
+        return {}
+
+
+def write_cache(path: Path, plans: dict[str, str]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(plans, indent=0).encode())
+    except (OSError, Error):
+        warn(f"note: the tuned plans cannot be kept in {path.parent}. CNNLAB_PLANS names a folder.")

@@ -1,19 +1,80 @@
-"""A small convolution on which a tuned kernel can be compared with the plain one."""
+"""Convolution by its definition, and the trial in which a tuned kernel must match that.
 
-from collections.abc import Iterable
+The plain kernels (conv_plain.cu) are slow, and simple enough to trust. They also take over where a
+tuned kernel fails its trial, or none takes the layer.
+"""
+
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.problem import Direction
-from cnnlab.backends.cuda.conv.split_k import Gradients
-from cnnlab.backends.cuda.conv.tiles import Plan, Tiling, suits
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.real import FP32, Real
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.cuda.conv.problem import Direction, Plan, Tiling, suits
+from cnnlab.backends.cuda.conv.split_k import MAX_PARTS, Gradients
+from cnnlab.backends.cuda.runtime.device import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu, ceil_div, per_value
+from cnnlab.backends.cuda.runtime.precision import FP32, Real
+from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.backends.types import Shape
+
+Forward = tuple[DeviceArray, DeviceArray | None]
+"""y, and its statistics if they were asked for."""
+
+
+class Plain:
+    """It has the three methods of ImplicitGemm. It needs no plan, and leaves nothing for later."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.real = gpu, gpu.real
+
+    def forward(
+        self,
+        x: DeviceArray,
+        w: DeviceArray,
+        b: DeviceArray | None,
+        g: Window,
+        relu: bool,
+        statistics: bool,
+    ) -> Forward:
+        y = self.gpu.empty(g.y_shape, self.real.dtype)
+        self._launch("plain_forward", y.size, x, w, b, y, g, relu)
+        if not statistics:
+            return y, None
+        rows = g.N * g.P * g.Q
+        parts = min(ceil_div(rows, 32), MAX_PARTS)
+        sums = self.gpu.empty((parts, 2, g.K), np.float32)
+        self._launch("plain_statistics", parts * g.K, y, sums, rows, g.K, parts)
+        return y, sums
+
+    def dx(
+        self,
+        dy: DeviceArray,
+        w: DeviceArray,
+        g: Window,
+        later: object,
+        plus: DeviceArray | None = None,
+    ) -> DeviceArray:
+        dx = self.gpu.empty(g.x_shape, self.real.dtype)
+        self._launch("plain_dx", dx.size, dy, w, plus, dx, g)
+        return dx
+
+    def dw(
+        self,
+        dy: DeviceArray,
+        x: DeviceArray,
+        dw: DeviceArray,
+        db: DeviceArray | None,
+        g: Window,
+        later: object,
+    ) -> None:
+        self._launch("plain_dw", dw.size, dy, x, dw, g)
+        if db is not None:
+            self._launch("plain_db", g.K, dy, db, g.N * g.P * g.Q, g.K)
+
+    def _launch(self, kernel: str, threads: int, *arguments: Any) -> None:
+        self.gpu.launch(f"conv_plain.{kernel}", per_value(threads), *arguments)
+
+
+# ---- The trial: a small convolution ----
 
 _STRIDED = Geometry.of((7, 9), (3, 3), (1, 2), "same")  # padded too, with 35 windows
 _TINY = Geometry.of((2, 2), (3, 2), (1, 1), "same")  # each window lacks other taps
@@ -55,12 +116,6 @@ def eighths(gpu: Gpu, shape: Shape, seed: int, real: Real | None = None) -> Devi
     agree to the last bit even after rounding to 16 bits."""
     some = np.random.default_rng(seed).integers(-16, 17, 100_003) / 8  # a large array repeats them
     return gpu.upload(np.resize((real or gpu.real).encode(some), shape))
-
-
-def largest_difference(runs: Iterable[list[np.ndarray]], expected: list[np.ndarray]) -> float:
-    """Relative to each expected array's largest value. If a run has a NaN, so does this."""
-    pairs = (pair for found in runs for pair in zip(found, expected, strict=True))
-    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
 
 class Trial(NamedTuple):

@@ -4,11 +4,8 @@ from math import prod
 
 from cnnlab.backends.block import Activation, Affine, Block, Fused, MaxPool, Norm, Shortcut
 from cnnlab.backends.cuda.conv import Convolutions
-from cnnlab.backends.cuda.fused.affine import FusedActivation, FusedPool
-from cnnlab.backends.cuda.fused.norm import FusedNorm
-from cnnlab.backends.cuda.fused.pool_norm import FusedPoolNorm
-from cnnlab.backends.cuda.fused.pools import lies_apart
-from cnnlab.backends.cuda.fused.residual import FusedNormAdd
+from cnnlab.backends.cuda.fused.affine import FusedActivation, FusedPool, lies_apart
+from cnnlab.backends.cuda.fused.norm import FusedNorm, FusedNormAdd, FusedPoolNorm
 from cnnlab.backends.geometry import Geometry
 
 _MOST_CELLS = 255  # of a window: winners.cuh numbers them in a byte, and needs one number more

@@ -6,12 +6,11 @@ import numpy as np
 
 from cnnlab.backends.block import Activation, Affine, Fused, Gradients
 from cnnlab.backends.cuda.conv import Convolutions
-from cnnlab.backends.cuda.fused.pools import pool_constants
 from cnnlab.backends.cuda.ops.elementwise import activate_backward, add
 from cnnlab.backends.cuda.ops.pool import pool_window
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.slices import Slices
+from cnnlab.backends.cuda.runtime.device import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu, Slices
+from cnnlab.backends.cuda.runtime.precision import Constants
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import KEEPS_OUTPUT, Function
 
@@ -94,3 +93,20 @@ class FusedPool(Fused):
         )
         dx = self.convolutions.backward(dz, saved.x, self.affine, need_dx)
         return with_plus(self.gpu, dx, plus)
+
+
+# ---- The two kinds of max pool that all fused kernels tell apart (winners.cuh) ----
+
+
+def lies_apart(pool: Geometry) -> bool:
+    """Whether no two of its windows overlap, and all lie wholly inside the map."""
+    axes = zip(pool.input, pool.kernel, pool.stride, pool.padding, pool.output, strict=True)
+    return all(
+        kernel <= stride and padding == 0 and (output - 1) * stride + kernel <= size
+        for size, kernel, stride, padding, output in axes
+    )
+
+
+def pool_constants(pool: Geometry | None) -> Constants:
+    """See slices.cuh."""
+    return () if pool is None or lies_apart(pool) else (("OVERLAPPING", 1),)

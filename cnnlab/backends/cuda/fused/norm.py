@@ -1,9 +1,6 @@
-"""[convolution →] batch norm [→ activation] [→ max pool] as one (kernels/cuda/fused/fused_norm.cu).
+"""A batch norm and the layers around it as one (kernels/cuda/fused/).
 
-Beside the convolution's own, it takes one launch forward and two backward:
-
-forward    finish the statistics, move the running averages, normalise, activate and pool
-backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the norm's input
+Beside the convolution's own, it takes one launch forward and two backward.
 """
 
 from math import prod
@@ -13,14 +10,18 @@ import numpy as np
 
 from cnnlab.backends.block import Activation, Affine, Fused, Gradients, Norm
 from cnnlab.backends.cuda.conv import Convolutions
-from cnnlab.backends.cuda.fused.affine import with_plus
-from cnnlab.backends.cuda.fused.pools import pool_constants
+from cnnlab.backends.cuda.fused.affine import pool_constants, with_plus
 from cnnlab.backends.cuda.ops.elementwise import fixed_function
 from cnnlab.backends.cuda.ops.pool import pool_window
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.real import FP32
-from cnnlab.backends.cuda.runtime.slices import Slices
+from cnnlab.backends.cuda.runtime.device import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Slices
+from cnnlab.backends.cuda.runtime.precision import FP32
 from cnnlab.backends.geometry import Geometry
+
+# ---- [convolution →] batch norm [→ activation] [→ max pool] (fused_norm.cu) ----
+#
+# forward    finish the statistics, move the running averages, normalise, activate and pool
+# backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the norm's input
 
 SMALL_MAP = 2048
 """Up to this many pixels in a batch, one block for each slice makes both backward passes."""
@@ -185,3 +186,98 @@ class FusedNorm(Fused):
 
     def _launch(self, slices: Slices, kernel: str, *arguments: Any) -> None:
         slices.launch(f"fused_norm.{kernel}", *arguments, constants=self.constants)
+
+
+# ---- [convolution →] max pool → batch norm [→ activation] (fused_pool_norm.cu) ----
+#
+# forward    pool and sum, in one more launch;  finish the statistics, normalise and activate
+# backward   the sums for ∂L/∂β and ∂L/∂γ;  the gradient of the pool's input
+
+
+class FusedPoolNorm(FusedNorm):
+    """u is the pool's input. Of it, backward needs only a byte for each window."""
+
+    def __init__(
+        self,
+        convolutions: Convolutions,
+        affine: Affine | None,
+        pool: Geometry,
+        norm: Norm,
+        activation: Activation | None,
+    ) -> None:
+        super().__init__(convolutions, affine, norm, activation)
+        self.first_pool = pool
+
+    def up_to_the_norm(
+        self, block_input: DeviceArray, training: bool, learning: bool
+    ) -> tuple[Saved, FindMoments]:
+        gpu, a = self.gpu, self.affine
+        u = self.convolutions.forward(block_input, a)[0] if a else block_input
+        g = pool_window(u, self.first_pool)
+        x = gpu.empty_real(g.y_shape)
+        winners = gpu.empty(g.y_shape, np.uint8) if training else None
+        slices = Slices(gpu, x, u)
+        from_batch = self.norm.from_batch(training, slices.rows)
+        partial = slices.partial_sums() if from_batch else None
+        slices.launch(
+            "fused_pool_norm.pool_and_sum", u, x, winners, partial, g, constants=self.constants
+        )
+        saved, moments = self._moments(block_input, x, partial, x, learning)
+        return saved._replace(winners=winners), moments
+
+    def _input_gradient(
+        self, dy: DeviceArray, saved: Saved, partial: DeviceArray | None
+    ) -> DeviceArray:
+        """∂L/∂u. It also writes dgamma and dbeta."""
+        g = pool_window(dy, self.first_pool)
+        du = self.gpu.empty_real(g.x_shape)
+        self._second_slices(partial, dy).launch(
+            "fused_pool_norm.pool_norm_backward",
+            *(dy, saved.winners, saved.x, du, *self._second_pass(saved, partial), g),
+            constants=self.constants,
+        )
+        return du
+
+
+# ---- [convolution →] batch norm → + shortcut → ReLU (fused_residual.cu) ----
+#
+# forward    finish the statistics, normalise, add and activate
+# backward   the gradient of the sum, with the sums for ∂L/∂β and ∂L/∂γ;  that of the norm's input
+
+
+class FusedNormAdd(Fused):
+    """It keeps y for the ReLU's gradient, which is free as the next layer keeps y too."""
+
+    def __init__(self, convolutions: Convolutions, affine: Affine | None, norm: Norm) -> None:
+        self.gpu = convolutions.gpu
+        self.norm = norm
+        self.branch = FusedNorm(convolutions, affine, norm)  # up to the sum
+
+    def forward(
+        self, x: DeviceArray, training: bool, learning: bool, shortcut: DeviceArray | None = None
+    ) -> tuple[DeviceArray, tuple[Saved, DeviceArray]]:
+        assert shortcut is not None
+        saved, moments = self.branch.up_to_the_norm(x, training, learning)
+        y = self.gpu.empty_real(shortcut.shape)
+        slices = Slices(self.gpu, saved.x, shortcut)
+        self._launch(slices, "norm_add_forward", saved.x, shortcut, y, *moments)
+        return y, (saved, y)
+
+    def backward(
+        self,
+        dy: DeviceArray,
+        saved: tuple[Saved, DeviceArray],
+        need_dx: bool,
+        plus: DeviceArray | None = None,
+    ) -> Gradients:
+        kept, y = saved
+        dz, slices = self.gpu.empty_real(y.shape), Slices(self.gpu, dy, kept.x)
+        partial = slices.partial_sums()
+        arrays = dy, y, kept.x, dz, partial, kept.mean, kept.variance
+        self._launch(slices, "norm_add_gradient_sums", *arrays)
+        dx = self.branch.back_from_the_sums(dz, kept, partial, need_dx, plus).dx
+        return Gradients(dx, dshortcut=dz)
+
+    def _launch(self, slices: Slices, kernel: str, *arrays: Any) -> None:
+        settings = (self.norm.gamma, self.norm.beta, self.norm.eps)
+        slices.launch(f"fused_residual.{kernel}", *arrays, *settings, slices.rows, slices.channels)

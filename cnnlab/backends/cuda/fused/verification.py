@@ -1,4 +1,4 @@
-"""A small block on which the fused kernels can be compared with the plain ops.
+"""The safety net under the fused kernels: on a small block, they must match the plain ops.
 
 The plain ops run on the host, in float64. They then need no compiling, and a fault of the card
 cannot spoil both sides alike.
@@ -13,16 +13,28 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from cnnlab.backends.base import Backend
-from cnnlab.backends.block import Activation, Affine, Block, Fused, MaxPool, Norm, Shortcut, Stage
+from cnnlab.backends.block import (
+    Activation,
+    Affine,
+    Block,
+    Fused,
+    Gradients,
+    MaxPool,
+    Norm,
+    Shortcut,
+    Stage,
+)
 from cnnlab.backends.cuda.conv import Convolutions
-from cnnlab.backends.cuda.conv.plain import Plain
+from cnnlab.backends.cuda.conv.verification import Plain
 from cnnlab.backends.cuda.fused import fused_kernels
-from cnnlab.backends.cuda.fused.pools import pool_constants
+from cnnlab.backends.cuda.fused.affine import pool_constants
+from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.layer_ops import PlainBlock
 from cnnlab.backends.numpy import NumpyBackend
-from cnnlab.backends.plain_block import PlainBlock
 from cnnlab.backends.types import Array, Function
+from cnnlab.support.errors import RunError
 
 Mode = Literal["training", "after a convolution", "frozen", "inference"]
 
@@ -60,7 +72,7 @@ class Variant(NamedTuple):
     kind: Kind
     function: Function | None
     pool: bool = False  # whether one ends the block
-    wide: bool = True  # whether a thread moves 16 bytes at a time (slices.py)
+    wide: bool = True  # whether a thread moves 16 bytes at a time (slices.cuh)
     overlapping: bool = False  # of that pool (winners.cuh)
 
     @classmethod
@@ -185,3 +197,47 @@ class BlockTrial:
         norm = block.find(Norm)
         if norm and self.mode != "frozen":
             yield from (norm.dgamma, norm.dbeta, norm.running_mean, norm.running_var)
+
+
+class Verified(Fused):
+    """`fast` if its kernels pass their trial on this card, and otherwise `plain`.
+
+    The plain ops share some code with the fused kernels, so they may be wrong as well. Before they
+    take over, `plain_difference` gives them the same trial.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        variant: Variant,
+        fast: Fused,
+        plain: Fused,
+        plain_difference: Callable[[Variant], float],
+    ) -> None:
+        self.gpu, self.variant, self.fast, self.plain = gpu, variant, fast, plain
+        self._plain_difference = plain_difference
+        self.name = f"fused kernel ({gpu.precision} {variant.name})"
+
+    def forward(
+        self, x: Array, training: bool, learning: bool, shortcut: Array | None = None
+    ) -> tuple[Array, Any]:
+        return self._chosen().forward(x, training, learning, shortcut)
+
+    def backward(
+        self, dy: Array, saved: Any, need_dx: bool, plus: Array | None = None
+    ) -> Gradients:
+        return self._chosen().backward(dy, saved, need_dx, plus)
+
+    def _chosen(self) -> Fused:
+        passed = verification.passes(self.gpu, self.name, self._trial, ["conv_plain"])
+        return self.fast if passed else self.plain
+
+    def _trial(self) -> float:
+        found, most = fused_difference(self.gpu, self.variant), verification.TOLERANCE
+        if not (found <= most or self._plain_difference(self.variant) <= most):
+            raise RunError(
+                f"the {self.name} gives WRONG ANSWERS on the {self.gpu.device.name}, and so do the "
+                "plain ops. Use backend numpy, and please report this, with the output of "
+                "`cnnlab doctor`."
+            )
+        return found

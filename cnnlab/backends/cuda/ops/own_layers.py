@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cnnlab.backends.cuda.runtime import installation, replay
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import per_value
+from cnnlab.backends.cuda.runtime import installation, launcher
+from cnnlab.backends.cuda.runtime.device import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu, per_value
 from cnnlab.backends.types import Shape
 from cnnlab.support.errors import Error, InputError
 
@@ -60,7 +59,7 @@ def running_layer(gpu: Gpu, name: str) -> Iterator[None]:
 
 def _explain(gpu: Gpu, error: Exception) -> str | None:
     cause = str(error).strip().partition("\n")[0].rstrip(".")
-    if replay.is_capturing(gpu.device):  # the same code has already run once without a graph
+    if launcher.is_capturing(gpu.device):  # the same code has already run once without a graph
         return (
             f"it sets capturable, but does what a CUDA graph cannot hold ({cause}). Remove "
             "`capturable = True`; or copy no array to or from the host in forward and "

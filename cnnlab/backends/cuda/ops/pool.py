@@ -1,15 +1,15 @@
-"""Max and average pooling (kernels/cuda/ops/pool.cu)."""
+"""Pooling, which makes a map smaller, and upsampling, which makes it larger."""
 
 from math import prod
 
 import numpy as np
 
-from cnnlab.backends.cuda.ops import channels
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import per_value
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.cuda.ops import elementwise
+from cnnlab.backends.cuda.runtime.device import DeviceArray
+from cnnlab.backends.cuda.runtime.gpu import Gpu, per_value
+from cnnlab.backends.geometry import Geometry, Window
+
+# ---- Max and average pooling (kernels/cuda/ops/pool.cu) ----
 
 _MOST_CELLS = 64  # that one thread should add up, if their window is the whole map
 
@@ -33,7 +33,7 @@ def max_pool_backward(
 def avg_pool(gpu: Gpu, x: DeviceArray, geometry: Geometry) -> DeviceArray:
     g = pool_window(x, geometry)
     if _is_a_large_map(geometry):
-        return channels.average(gpu, x).reshape(g.y_shape)
+        return elementwise.average(gpu, x).reshape(g.y_shape)
     y = gpu.empty_real(g.y_shape)
     gpu.launch("pool.avg_pool", per_value(y.size), x, y, g)
     return y
@@ -42,7 +42,7 @@ def avg_pool(gpu: Gpu, x: DeviceArray, geometry: Geometry) -> DeviceArray:
 def avg_pool_backward(gpu: Gpu, dy: DeviceArray, geometry: Geometry) -> DeviceArray:
     g = pool_window(dy, geometry)
     if _is_a_large_map(geometry):
-        return channels.average_backward(gpu, dy, g.H, g.W)
+        return elementwise.average_backward(gpu, dy, g.H, g.W)
     dx = gpu.empty_real(g.x_shape)
     gpu.launch("pool.avg_pool_backward", per_value(dx.size), dy, dx, g)
     return dx
@@ -58,3 +58,27 @@ def _is_a_large_map(geometry: Geometry) -> bool:
     """Whether its only window is all of one, as in a gate. A thread a value would leave few."""
     is_whole = geometry == Geometry.of(geometry.input, geometry.input, geometry.stride, "valid")
     return is_whole and prod(geometry.input) > _MOST_CELLS
+
+
+# ---- Upsampling, and a transposed convolution's bias (kernels/cuda/ops/enlarge.cu) ----
+
+
+def upsample(gpu: Gpu, x: DeviceArray, factor: int, bilinear: bool) -> DeviceArray:
+    count, height, width, channels = x.shape
+    y = gpu.empty_real((count, factor * height, factor * width, channels))
+    gpu.launch("enlarge.upsample", per_value(y.size), x, y, *y.shape[1:], factor, bilinear, y.size)
+    return y
+
+
+def upsample_backward(gpu: Gpu, dy: DeviceArray, factor: int, bilinear: bool) -> DeviceArray:
+    count, height, width, channels = dy.shape
+    dx = gpu.empty_real((count, height // factor, width // factor, channels))
+    how = *dx.shape[1:], factor, bilinear, dx.size
+    gpu.launch("enlarge.upsample_backward", per_value(dx.size), dy, dx, *how)
+    return dx
+
+
+def add_bias(gpu: Gpu, y: DeviceArray, b: DeviceArray) -> DeviceArray:
+    """In place."""
+    gpu.launch("enlarge.add_bias", per_value(y.size), y, b, len(b), y.size)
+    return y

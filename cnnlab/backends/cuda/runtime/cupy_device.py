@@ -16,7 +16,7 @@ from typing import Any, cast
 import cupy
 import numpy as np
 
-from cnnlab.backends.cuda.runtime import driver, installation
+from cnnlab.backends.cuda.runtime import installation
 from cnnlab.backends.cuda.runtime.device import Device, Dim3, Graph, Mark, Memory
 from cnnlab.backends.cuda.runtime.source import OPTIONS
 from cnnlab.backends.types import Shape
@@ -121,7 +121,7 @@ class CupyDevice(Device):
         self._pools: weakref.WeakSet[_PrivatePool] = weakref.WeakSet()
 
     def versions(self) -> str:
-        nvrtc, newest = cupy.cuda.nvrtc.getVersion(), driver.newest_cuda()
+        nvrtc, newest = cupy.cuda.nvrtc.getVersion(), installation.newest_cuda()
         return (
             f"CuPy {cupy.__version__} for CUDA {self.cuda_version}, NVRTC {nvrtc[0]}.{nvrtc[1]}, "
             f"a driver for CUDA {newest[0]}.{newest[1]}"

@@ -1,13 +1,15 @@
-"""All that the CUDA backend asks of a GPU.
+"""All that the CUDA backend asks of a GPU, and an array in its memory.
 
-cupy_device.py implements it with CuPy, and tests/emulator/ on the CPU, so everything above this
-seam and every kernel runs in the tests. Work happens in the order in which it was asked for.
+cupy_device.py implements Device with CuPy, and tests/emulator/ on the CPU, so everything above
+this seam and every kernel runs in the tests. Work happens in the order in which it was asked for.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +17,11 @@ from cnnlab.backends.types import Shape
 from cnnlab.support.cluster import Cluster
 
 Dim3 = tuple[int, int, int]
+
+
+class Grid(NamedTuple):
+    blocks: Dim3
+    threads: Dim3  # of a block
 
 
 class Memory(Protocol):
@@ -44,7 +51,7 @@ class Device(ABC):
     multiprocessors: int
     shared_limit: int  # the most bytes of shared memory that a block can ask for
     xp: Any  # the array library of a user's own layer
-    safety_net = True  # whether a tuned kernel is checked before its first use (safety_net.py)
+    safety_net = True  # whether a tuned kernel is checked before its first use (verification.py)
     cuda_version: int  # the major one that `xp` was built for
 
     def versions(self) -> str:
@@ -133,3 +140,51 @@ class Device(ABC):
     @abstractmethod
     def borrow(self, values: Any) -> Memory:
         """The memory of a contiguous `xp` array."""
+
+
+@dataclass(slots=True, eq=False)
+class DeviceArray:
+    """An array in the GPU's memory. It does no arithmetic: that is what kernels are for.
+
+    It is always contiguous. Views share the `owner`, which keeps the memory allocated.
+    """
+
+    address: int
+    shape: Shape
+    dtype: np.dtype
+    owner: Memory
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def reshape(self, *sizes: Any) -> "DeviceArray":
+        """A view. As in NumPy, the sizes may come as one tuple, and one of them may be −1."""
+        wanted = tuple(sizes[0]) if len(sizes) == 1 and np.iterable(sizes[0]) else sizes
+        shape = tuple(map(int, wanted))
+        if shape.count(-1) == 1 and 0 not in shape:
+            rest = self.size // -prod(shape)
+            shape = tuple(rest if size == -1 else size for size in shape)
+        if prod(shape) != self.size or min(shape, default=0) < 0:
+            raise ValueError(f"cannot reshape {self.shape} to {wanted}")
+        return DeviceArray(self.address, shape, self.dtype, self.owner)
+
+    def __getitem__(self, rows: slice) -> "DeviceArray":
+        """A view of consecutive rows. No other part of an array is contiguous."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError(f"a DeviceArray takes only [start:stop], not [{rows}]")
+        start, stop, _ = rows.indices(len(self))
+        row = self.shape[1:]
+        address = self.address + start * prod(row) * self.dtype.itemsize
+        return DeviceArray(address, (max(stop - start, 0), *row), self.dtype, self.owner)

@@ -1,21 +1,18 @@
-"""What every op is given: the card, its memory, and the means to launch a kernel."""
+"""What every op is given: the card, its memory, and the grids on which to launch a kernel."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from cnnlab.backends.cuda.runtime import source
-from cnnlab.backends.cuda.runtime.array import DeviceArray
-from cnnlab.backends.cuda.runtime.device import Device, Memory
-from cnnlab.backends.cuda.runtime.grids import ONE_THREAD, ceil_div, per_value
-from cnnlab.backends.cuda.runtime.launcher import Launcher
-from cnnlab.backends.cuda.runtime.precision import choose_real
-from cnnlab.backends.cuda.runtime.real import FP32
-from cnnlab.backends.cuda.runtime.replay import drop_idle_graphs
+from cnnlab.backends.cuda.runtime.device import Device, DeviceArray, Grid, Memory
+from cnnlab.backends.cuda.runtime.launcher import Launcher, drop_idle_graphs
+from cnnlab.backends.cuda.runtime.precision import FP32, Constants, choose_real
 from cnnlab.backends.types import Shape, Tick
 
 
@@ -149,3 +146,115 @@ class Gpu:
     def refresh_mirror(self, array: DeviceArray) -> None:
         if (mirror := self.mirror_of(array)) is not None:
             self.launch("memory.to_reals", per_value(array.size), array, mirror, array.size)
+
+
+# ---- Grids: the ways in which kernels share out their work among threads ----
+
+BLOCK = 256  # threads, as in common.cuh
+WARP = 32
+SLICE = 32  # channels, as in slices.cuh
+_MOST_THREADS = 1024  # in a block
+_ENOUGH_BLOCKS = 1024  # to fill the largest GPUs
+
+
+ONE_THREAD = Grid((1, 1, 1), (1, 1, 1))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def per_value(count: int) -> Grid:
+    """A thread for each value."""
+    return Grid((ceil_div(count, BLOCK), 1, 1), (BLOCK, 1, 1))
+
+
+def per_four(count: int) -> Grid:
+    """A thread for each four values (four.cuh)."""
+    return per_value(ceil_div(count, 4))
+
+
+def per_row(rows: int, team: int = WARP) -> Grid:
+    """A team of threads for each row (rows.cuh)."""
+    return Grid((ceil_div(rows, BLOCK // team), 1, 1), (team, BLOCK // team, 1))
+
+
+def team_for(count: int) -> int:
+    """The smallest team with that many members, or else the largest."""
+    return min(_power_of_two(count), WARP)
+
+
+def all_rows(rows: int, columns: int) -> Grid:
+    """One block for all rows (rows.cuh), with the largest teams that leave no row waiting."""
+    team = min(team_for(columns), max(_MOST_THREADS // _power_of_two(rows), 1))
+    threads = min(ceil_div(max(rows, 1) * team, WARP) * WARP, _MOST_THREADS)
+    return Grid((1, 1, 1), (team, threads // team, 1))
+
+
+@lru_cache(maxsize=1024)
+def down_columns(rows: int, columns: int) -> Grid:
+    """Many blocks for each column (columns.cuh). A sum leaves `blocks[1]` partial results."""
+    width = min(_power_of_two(columns), WARP)
+    height = BLOCK // width
+    across = ceil_div(columns, width)
+    down = min(ceil_div(rows, 8 * height), _ENOUGH_BLOCKS // across)
+    return Grid((across, max(down, 1), 1), (width, height, 1))
+
+
+@lru_cache(maxsize=1024)
+def whole_columns(rows: int, columns: int) -> Grid:
+    """One block for each column (columns.cuh), to finish a sum. More rows make it narrower."""
+    height = min(_power_of_two(ceil_div(rows, 8)), 32)
+    width = min(BLOCK // height, _power_of_two(columns))
+    return Grid((ceil_div(columns, width), 1, 1), (width, BLOCK // width, 1))
+
+
+def down_slices(rows: int, channels: int, width: int, blocks: int, samples: int = 1) -> Grid:
+    """About that many blocks at most, whose threads take `width` channels each (slices.cuh)."""
+    across, height = ceil_div(channels, SLICE), BLOCK * width // SLICE
+    down = max(min(ceil_div(rows, height), blocks // (across * max(samples, 1))), 1)
+    return Grid((across, down, samples), (SLICE // width, height, 1))
+
+
+def _power_of_two(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+class Slices:
+    """Launches the kernels that share out a tensor's channels as slices.cuh says.
+
+    Its grid covers the first of the `arrays`. A thread takes 16 bytes if all of them allow it.
+
+    It has `resident` blocks for each multiprocessor, so that all of them run at once. That is
+    enough to keep the memory busy, as each thread has several loads in flight, and few blocks leave
+    few partial sums. Or else each slice has a block that is `alone`.
+
+    With `by_sample` each sample is a matrix of its own, and blockIdx.z says which.
+    """
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        *arrays: DeviceArray,
+        resident: int = 2,
+        alone: bool = False,
+        by_sample: bool = False,
+    ) -> None:
+        self.gpu = gpu
+        *others, self.channels = arrays[0].shape
+        samples = others.pop(0) if by_sample else 1
+        self.rows = prod(others)
+        wide = self.channels % gpu.pack == 0 and all(a.address % 16 == 0 for a in arrays)
+        self.width = gpu.pack if wide else 1
+        blocks = 0 if alone else gpu.multiprocessors * resident
+        self.grid = down_slices(self.rows, self.channels, self.width, blocks, samples)
+        self.parts = self.grid.blocks[1]  # the blocks that share a matrix's rows
+        self.constants: Constants = (("WIDE", int(wide)),)
+
+    def partial_sums(self) -> DeviceArray:
+        """Room for two sums a channel from each row of blocks, sample after sample."""
+        return self.gpu.empty((self.grid.blocks[2] * self.parts, 2, self.channels))
+
+    def launch(self, kernel: str, *arguments: Any, constants: Constants = ()) -> None:
+        self.gpu.launch(kernel, self.grid, *arguments, constants=(*self.constants, *constants))

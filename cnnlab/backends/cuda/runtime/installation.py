@@ -1,14 +1,51 @@
-"""The pip commands that lead from whatever is installed to a CuPy that works on this machine.
+"""What is installed, and the pip commands that lead from there to a CuPy that works."""
 
-Two facts shape them. All CuPy packages share one folder, so removing one empties it for the others
-while pip still lists them: they must all go, and one must come back. And where NVIDIA's libraries
-are installed for both CUDA 12 and 13, CuPy loads those of 13, whichever it was built for.
-"""
-
+import ctypes
 import re
+import sys
 from importlib import metadata
 
-from cnnlab.backends.cuda.runtime import driver
+# ---- The driver ----
+#
+# What it says without CuPy, which may be missing or broken. Asking opens no card.
+
+_MAJOR, _MINOR = 75, 76  # the numbers of a card's attributes
+
+
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def has_driver() -> bool:
+    try:
+        _driver()
+    except OSError:
+        return False
+    return True
+
+
+def newest_cuda() -> tuple[int, int]:
+    """The newest version of CUDA that the driver runs, as nvidia-smi shows it."""
+    version = ctypes.c_int()
+    _driver().cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def card_capability() -> tuple[int, int] | None:
+    """The first card's, such as (7, 5). None if the driver finds no card."""
+    driver, (card, major, minor) = _driver(), (ctypes.c_int() for _ in range(3))
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(card), 0):  # 0 means success
+        return None
+    driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, card)
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR, card)
+    return major.value, minor.value
+
+
+# ---- The advice ----
+#
+# Two facts shape it. All CuPy packages share one folder, so removing one empties it for the others
+# while pip still lists them: they must all go, and one must come back. And where NVIDIA's libraries
+# are installed for both CUDA 12 and 13, CuPy loads those of 13, whichever it was built for.
 
 _CUPY = re.compile(r"cupy(-cuda\d+x?|-rocm-.+)?")
 _OF_CUDA_13 = re.compile(
@@ -30,7 +67,7 @@ def cupy_packages() -> list[str]:
 
 def advice() -> str:
     """How to get a working CuPy, from any state."""
-    if not driver.is_installed():
+    if not has_driver():
         return f"{GET_A_DRIVER} Then `cnnlab doctor` says what to install with pip."
     major = suitable_cuda()
     if major is None:
@@ -47,10 +84,10 @@ def advice() -> str:
 
 def suitable_cuda() -> int | None:
     """CUDA 13 needs driver 580 and a card from Turing on. None if the driver is too old for 12."""
-    newest, _ = driver.newest_cuda()
+    newest, _ = newest_cuda()
     if newest < 12:
         return None
-    capability = driver.capability()
+    capability = card_capability()
     return 12 if newest == 12 or (capability and capability < (7, 5)) else 13
 
 

@@ -4,12 +4,14 @@ Such a kernel leans on fine points of the card and the compiler, which only that
 each variant first solves a small problem, and must match the plain ops. That waits for the GPU, and
 so happens in the step that runs before a graph is recorded.
 
-conv/trial.py has the problem for a convolution, and fused/block_trial.py for a fused block.
+conv/verification.py has the problem for a convolution, and fused/verification.py for a block.
 """
 
 import warnings
 from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from cnnlab.backends.cuda.runtime.device import Device
 from cnnlab.backends.cuda.runtime.gpu import Gpu
@@ -48,3 +50,9 @@ def passes(gpu: Gpu, variant: str, difference: Callable[[], float], files: Itera
                 stacklevel=3,
             )
     return verdicts[variant]
+
+
+def largest_difference(runs: Iterable[list[np.ndarray]], expected: list[np.ndarray]) -> float:
+    """Relative to each expected array's largest value. If a run has a NaN, so does this."""
+    pairs = (pair for found in runs for pair in zip(found, expected, strict=True))
+    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))

@@ -4,9 +4,8 @@ import numpy as np
 
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS, product_of
 from cnnlab.backends.cuda.conv.verification import Trial
-from cnnlab.backends.cuda.runtime.real import FP32
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.cuda.runtime.precision import FP32
+from cnnlab.backends.geometry import Geometry, Window
 
 
 def random_window(rng, multiple, most_stride=3):

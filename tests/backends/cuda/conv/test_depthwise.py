@@ -9,8 +9,7 @@ from cnnlab.backends.cuda import CudaBackend
 from cnnlab.backends.cuda.conv.specialized import SIZES, STRIDES, Depthwise
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.verification import KernelMismatch
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.geometry import Geometry, Window
 from scripts.benchmarks.launches import Recorder
 from tests.backends.cuda.conv.reference import by_numpy, check, close, random_trial
 from tests.devices import open_backend

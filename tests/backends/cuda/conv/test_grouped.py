@@ -5,16 +5,14 @@ from itertools import product
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda import CudaBackend, selftest
-from cnnlab.backends.cuda.conv import bands, mma_tiles, tuned_kernels
-from cnnlab.backends.cuda.conv.plain import Plain
-from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem
-from cnnlab.backends.cuda.conv.stem import Stem
-from cnnlab.backends.cuda.conv.tiles import Plan, suits
+from cnnlab.backends.cuda import CudaBackend, diagnostics
+from cnnlab.backends.cuda.conv import tensor_cores, tuned_kernels
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Plan, Problem, band_of_channels, suits
+from cnnlab.backends.cuda.conv.specialized import Stem
+from cnnlab.backends.cuda.conv.verification import Plain
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.backends.types import Tuning
 from scripts.benchmarks.launches import Recorder
 from tests.backends.cuda.conv.reference import check, random_trial
@@ -54,12 +52,12 @@ def test_every_tile_that_the_tuner_may_try(device, precision, name):
 def test_a_band_holds_the_groups_of_all_its_lines():
     for groups, filters, channels in product([1, 2, 3, 32, 67], [1, 3, 8, 70], [1, 4, 9, 24]):
         g = window(groups * channels, groups * filters, groups)
-        band, lines = bands.of_channels(g), np.arange(g.K)
+        band, lines = band_of_channels(g), np.arange(g.K)
         first = lines // filters * channels
         starts = np.minimum(first[lines // 64 * 64] // 8 * 8, band.last_start)
         assert (starts <= first).all() and (first + channels <= starts + band.width).all()
         assert band.last_start + band.width == g.C
-    assert bands.of_channels(window(1024, 1024, 32)).width == 64
+    assert band_of_channels(window(1024, 1024, 32)).width == 64
 
 
 def test_only_dx_with_both_a_stride_and_a_dilation_is_left_to_a_plain_kernel():
@@ -76,13 +74,13 @@ def test_the_stem_and_the_skipping_tiles_decline(change):
     for one, skips in (g, True), (g._replace(**change), False):
         assert any(plan.tile.skipping for plan in cores.plans(Problem("dx", one))) == skips
     with pytest.raises(ValueError, match="does not suit"):
-        random_trial(gpu, one).run(cores, "dx", Plan(mma_tiles.TALL._replace(skipping=True), 1))
+        random_trial(gpu, one).run(cores, "dx", Plan(tensor_cores.TALL._replace(skipping=True), 1))
 
 
 def test_a_tile_must_not_span_two_bands():
     g = WINDOWS["resnext"]
-    assert suits(mma_tiles.TALL, "forward", g) and not suits(mma_tiles.TALL, "dw", g)
-    assert not any(suits(mma_tiles.LARGE, direction, g) for direction in DIRECTIONS)
+    assert suits(tensor_cores.TALL, "forward", g) and not suits(tensor_cores.TALL, "dw", g)
+    assert not any(suits(tensor_cores.LARGE, direction, g) for direction in DIRECTIONS)
 
 
 def test_the_tuner_keeps_the_options_apart_and_a_plain_windows_key_stays(monkeypatch):
@@ -118,6 +116,6 @@ def test_a_fault_that_only_groups_or_a_dilation_show_is_found(kernel, right, wro
 
 @pytest.mark.parametrize("name", ["emulator-bf16", "gpu-fp32", "gpu-bf16", "gpu-fp16"])
 def test_the_selftest_passes(name):
-    found = selftest.grouped_differences(open_backend(*name.split("-")).gpu)
+    found = diagnostics.grouped_differences(open_backend(*name.split("-")).gpu)
     assert sum("depthwise" in variant for variant in found) == 18
     assert np.max(list(found.values())) < TOLERANCE / 20

@@ -5,7 +5,7 @@ import pytest
 
 from cnnlab.backends.block import Activation, Affine, Block
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.conv.stem import Stem
+from cnnlab.backends.cuda.conv.specialized import Stem
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.geometry import Geometry
 from tests import oracle

@@ -4,19 +4,15 @@ import numpy as np
 import pytest
 
 from cnnlab import layers
-from cnnlab.backends.cuda import selftest
-from cnnlab.backends.cuda.conv import mma_tiles
-from cnnlab.backends.cuda.conv.card import Card
-from cnnlab.backends.cuda.conv.plain import Plain
-from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem, product_of
-from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
-from cnnlab.backends.cuda.conv.tiles import Plan
+from cnnlab.backends.cuda import diagnostics
+from cnnlab.backends.cuda.conv import tensor_cores
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Plan, Problem, product_of
+from cnnlab.backends.cuda.conv.tensor_cores import Card, TensorCores
 from cnnlab.backends.cuda.conv.tuning import Tuner
-from cnnlab.backends.cuda.conv.verification import window_for
+from cnnlab.backends.cuda.conv.verification import Plain, window_for
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
 from cnnlab.support import resources
@@ -78,7 +74,7 @@ def test_several_tiles_with_threads_in_reverse_and_no_bank_conflicts(name, direc
 @pytest.mark.parametrize("name", ["sm_75-fp16", "gpu-bf16", "gpu-fp16"])
 def test_the_selftest_passes(name):
     cores = open_cores(name)
-    assert np.max(list(selftest.differences(cores.gpu).values())) <= TOLERANCE
+    assert np.max(list(diagnostics.differences(cores.gpu).values())) <= TOLERANCE
 
 
 def test_the_plain_kernels(cores):
@@ -140,7 +136,7 @@ def test_each_layer_with_the_plan_of_its_real_size(name, g):
         plan = cores.plans(Problem(direction, g))[0]
         small = shrunk(g, plan.tile.skipping) if is_emulated else g._replace(N=2)
         if is_emulated:  # at most one block is left with no depth
-            steps = -(-product_of(direction, small, plan.tile.skipping).depth // mma_tiles.STEP)
+            steps = -(-product_of(direction, small, plan.tile.skipping).depth // tensor_cores.STEP)
             plan = plan._replace(splits=min(plan.splits, steps + 1))
         check_plan(cores, small, direction, plan)
 
@@ -153,7 +149,7 @@ CARDS += [((7, 5), 40, 64 * 1024), ((8, 6), 28, 99 * 1024, True), ((8, 9), 128, 
 def test_every_plan_fits_its_card_with_at_least_8_warps(card):
     """test_nvrtc.py shows that the registers allow as many blocks as the tile's launch bounds."""
     for g, direction in ((g, direction) for g in LAYERS for direction in DIRECTIONS):
-        for tile, splits in mma_tiles.ranked_plans(Problem(direction, g), card):
+        for tile, splits in tensor_cores.ranked_plans(Problem(direction, g), card):
             blocks = min(tile.resident, card.blocks_that_fit(tile.shared))
             assert tile.shared <= card.shared_limit and blocks * tile.threads >= 8 * 32
             product = product_of(direction, g, tile.skipping)
@@ -165,7 +161,7 @@ def test_a_tile_that_skips_padding_multiplies_less(direction):
     """A 3×3 window on a 2×2 map has four real taps. The benchmark's count must be the true one."""
     cores, g, counts = open_cores("sm_90-bf16"), window(2, 64, 64, 3, samples=128), []
     g = g._replace(C=128) if direction == "dw" else g
-    oblong = mma_tiles.FLAT if direction == "dw" else mma_tiles.TALL
+    oblong = tensor_cores.FLAT if direction == "dw" else tensor_cores.TALL
     for plan in Plan(oblong, 1), Plan(oblong._replace(skipping=True), 1), Plan(oblong, 5):
         cores.gpu.device.tensor_products = 0
         Tuner(cores).runner(Problem(direction, g))(plan)
@@ -185,7 +181,7 @@ def test_hundreds_of_partials(cores):
 def test_a_large_batch_has_few_parts_of_statistics(monkeypatch):
     monkeypatch.setattr("cnnlab.backends.cuda.conv.tensor_cores.MAX_PARTS", 4)
     cores, g = open_cores("sm_90-bf16"), window(8, 8, 8, samples=9)
-    check_plan(cores, g, "forward", Plan(mma_tiles.TALL, 1))
+    check_plan(cores, g, "forward", Plan(tensor_cores.TALL, 1))
     assert "fold" in cores.gpu.device.launches
 
 

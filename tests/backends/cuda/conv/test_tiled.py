@@ -3,22 +3,20 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda import selftest
-from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
-from cnnlab.backends.cuda.conv.plain import Plain
-from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Problem, Product
-from cnnlab.backends.cuda.conv.tiles import (
+from cnnlab.backends.cuda import diagnostics
+from cnnlab.backends.cuda.conv.cuda_cores import (
     LARGE,
     SCALAR,
     SMALL,
     TALL,
     TILES,
-    Plan,
+    CudaCores,
     choose_plan,
 )
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Plan, Problem, Product
+from cnnlab.backends.cuda.conv.verification import Plain
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.geometry import Geometry, Window
 from tests.backends.cuda.conv.reference import check, random_trial, random_window
 from tests.emulator import EmulatedDevice
 
@@ -70,7 +68,7 @@ def test_an_array_between_16_byte_boundaries(gpu):
 
 
 def test_the_selftest_passes(gpu):
-    assert 0 < np.max(list(selftest.differences(gpu).values())) < 1e-5
+    assert 0 < np.max(list(diagnostics.differences(gpu).values())) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,13 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda import selftest
+from cnnlab.backends.cuda import diagnostics
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.real import BF16, FP32
+from cnnlab.backends.cuda.runtime.precision import BF16, FP32
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.geometry import Geometry, Window
 from tests.backends.cuda.conv.reference import check, random_trial
 from tests.emulator import EmulatedDevice
 from tests.emulator.saboteur import Saboteur
@@ -78,6 +77,6 @@ def test_the_selftest_notices_one_wrong_variant(monkeypatch, error):
         return error if (direction, tile.name) == ("dx", "128x64") else 0.0
 
     monkeypatch.setattr(TensorCores, "difference", difference)
-    found = selftest.differences(Gpu(EmulatedDevice(), "bf16"))
+    found = diagnostics.differences(Gpu(EmulatedDevice(), "bf16"))
     assert [name for name in found if not found[name] <= TOLERANCE] == ["bf16 dx 128x64"]
     assert np.max(list(found.values())) == pytest.approx(error, nan_ok=True)

@@ -4,12 +4,12 @@ from contextlib import nullcontext
 
 import pytest
 
-from cnnlab.backends.cuda import CudaBackend, selftest
+from cnnlab.backends.cuda import CudaBackend, diagnostics
 from cnnlab.backends.cuda.fused import verification
 from cnnlab.backends.cuda.fused.verification import Kind, Variant
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
-from cnnlab.backends.plain_block import PlainBlock
+from cnnlab.backends.layer_ops import PlainBlock
 from cnnlab.support import resources
 from cnnlab.support.errors import RunError
 from tests.backends.cuda.fused.block_reference import Case, compare
@@ -125,7 +125,7 @@ def test_right_kernels_pass_with_a_wide_margin(device, precision, variant):
 
 def test_the_doctor_runs_every_fused_kernel():
     gpu = open_backend("emulator", "bf16")
-    assert max(selftest.block_differences(gpu.gpu).values()) < TOLERANCE / 20
+    assert max(diagnostics.block_differences(gpu.gpu).values()) < TOLERANCE / 20
     files = [file.stem for file in resources.folder("kernels").glob("cuda/fused/*.cu")]
     kernels = {kernel for file in files for kernel in source.signatures(file)}
     assert kernels == set(FAULTS) <= set(gpu.device.launches)

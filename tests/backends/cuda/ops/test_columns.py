@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda.runtime.grids import down_columns
+from cnnlab.backends.cuda.runtime.gpu import down_columns
 
 SHAPES = [(1, 1), (3, 700), (1025, 5), (4200, 33), (20_000, 17)]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda.runtime.array import DeviceArray
+from cnnlab.backends.cuda.runtime.device import DeviceArray
 
 MODEL = np.zeros((5, 4, 3), np.float32)
 ARRAY = DeviceArray(MODEL.ctypes.data, MODEL.shape, MODEL.dtype, owner=object())

@@ -8,16 +8,15 @@ import pytest
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
-from cnnlab.backends.cuda.conv.tiles import LARGE, Plan
+from cnnlab.backends.cuda.conv.cuda_cores import LARGE, CudaCores
+from cnnlab.backends.cuda.conv.problem import Plan
 from cnnlab.backends.cuda.runtime import source
-from cnnlab.backends.cuda.runtime.device import Device
-from cnnlab.backends.cuda.runtime.grids import Grid, per_value
+from cnnlab.backends.cuda.runtime.device import Device, Grid
+from cnnlab.backends.cuda.runtime.gpu import per_value
 from cnnlab.backends.cuda.runtime.launcher import Launcher
-from cnnlab.backends.cuda.runtime.parameters import MAX_VALUES, Divisor
-from cnnlab.backends.cuda.runtime.real import FP32, REALS
-from cnnlab.backends.cuda.runtime.window import Window
-from cnnlab.backends.geometry import Geometry
+from cnnlab.backends.cuda.runtime.precision import FP32, REALS
+from cnnlab.backends.cuda.runtime.source import MAX_VALUES, Divisor
+from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.backends.types import LossOptions, Segment, Tally, Tick
 from cnnlab.support import resources
 from cnnlab.support.errors import InputError

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab.backends.cuda.conv import bands, mma_tiles, specialized, stem, tiles
-from cnnlab.backends.cuda.conv.card import Card
-from cnnlab.backends.cuda.conv.problem import DIRECTIONS
-from cnnlab.backends.cuda.ops import muon
-from cnnlab.backends.cuda.runtime import grids, source
-from cnnlab.backends.cuda.runtime.parameters import Enum
-from cnnlab.backends.cuda.runtime.real import BF16, FP16, FP32
+from cnnlab.backends.cuda.conv import cuda_cores, specialized, tensor_cores
+from cnnlab.backends.cuda.conv.problem import BAND_LINES, BAND_MULTIPLE, DIRECTIONS
+from cnnlab.backends.cuda.conv.tensor_cores import Card
+from cnnlab.backends.cuda.ops import update
+from cnnlab.backends.cuda.runtime import source
+from cnnlab.backends.cuda.runtime.gpu import BLOCK, WARP
+from cnnlab.backends.cuda.runtime.precision import BF16, FP16, FP32
+from cnnlab.backends.cuda.runtime.source import Enum
 from tests.emulator.device import SHARED_LIMITS
 from tests.needs import missing
 from tests.stand_in.cubin import Cubin
@@ -52,18 +53,22 @@ def variants(file, architecture):
     """The constants to compile with. sm_75 and sm_90 get the most, as there is no time for all."""
     thorough, real = architecture in (75, 90), usual_real(architecture)
     if file in TILED:
-        return [FP32.constants + tile.constants for tile in tiles.TILES[: None if thorough else 1]]
+        return [
+            FP32.constants + tile.constants for tile in cuda_cores.TILES[: None if thorough else 1]
+        ]
     capability = divmod(architecture, 10)
     card = Card(capability, 132, SHARED_LIMITS[capability])
     if file in MMA:  # these are close to the limit on registers, so every tile counts
-        found = mma_tiles.tiles_for(file.removeprefix("mma_"), card)
+        found = tensor_cores.tiles_for(file.removeprefix("mma_"), card)
         return [real.constants + tile.constants for tile in found]
     if file == "mma_muon":
-        return [real.constants + mma_tiles.fitted(mma_tiles.SMALL, card).constants]
+        return [real.constants + tensor_cores.fitted(tensor_cores.SMALL, card).constants]
     if file == "depthwise":  # the first, 7×7 at stride 1, needs the most registers
         sizes = sorted(specialized.SIZES, reverse=True)
         shapes = [
-            specialized.constants(size, step) for size in sizes for step in specialized.STRIDES
+            specialized.depthwise_constants(size, step)
+            for size in sizes
+            for step in specialized.STRIDES
         ]
         found = [real.constants + shape for shape in shapes[: None if architecture == 90 else 1]]
         return found + [FP32.constants + shapes[0]] * thorough
@@ -139,22 +144,27 @@ def tool(name):
 def agreements(file):
     """C++ that compiles only if Python's idea of the file's types and constants is right."""
     text = source.text(file)
-    claims = [f"BLOCK == {grids.BLOCK}", f"WARP == {grids.WARP}"]
+    claims = [f"BLOCK == {BLOCK}", f"WARP == {WARP}"]
     if file in MMA:
-        claims += [f"STEP == {mma_tiles.STEP}", f"CHUNK == {mma_tiles.CHUNK}"]
+        claims += [f"STEP == {tensor_cores.STEP}", f"CHUNK == {tensor_cores.CHUNK}"]
     if file in TILED:
-        claims += [f"STEP == {tiles.STEP}", f"THREAD_ROWS == {tiles.THREAD_ROWS}"]
+        claims += [f"STEP == {cuda_cores.STEP}", f"THREAD_ROWS == {cuda_cores.THREAD_ROWS}"]
     if file.startswith("stem"):
-        claims += [f"STEM_THREADS == {stem.THREADS}", f"FILTERS == {stem.FILTERS}"]
+        claims += [f"STEM_THREADS == {specialized.THREADS}", f"FILTERS == {specialized.FILTERS}"]
         claims += [
-            f"TAPS == {stem.TAPS}" if "dw" in file else f"sizeof(Slice) == {stem.SLICE_BYTES}"
+            f"TAPS == {specialized.TAPS}"
+            if "dw" in file
+            else f"sizeof(Slice) == {specialized.SLICE_BYTES}"
         ]
     if file == "depthwise":
         claims += [f"WIDTH == {specialized.WIDTH}", f"CELLS == {specialized.CELLS}"]
     if file == "banded":
-        claims += [f"BAND_LINES == {bands.LINES}", f"BAND_MULTIPLE == {bands.MULTIPLE}"]
+        claims += [
+            f"BAND_LINES == {BAND_LINES}",
+            f"BAND_MULTIPLE == {BAND_MULTIPLE}",
+        ]
     if file == "muon":
-        claims += [f"SIDE == {muon.SIDE}"]
+        claims += [f"SIDE == {update.SIDE}"]
     declarations = " ".join(re.findall(r"__global__[^{]*", text))
     used = {"Divisor", "Tick", *re.findall(r"\w+", declarations)} - {"real"}
     for name in used & set(re.findall(r"(?:struct|enum) (\w+)", text)):
@@ -189,12 +199,12 @@ def check_main_loop(cubin, constants, architecture):
     tile, loop = dict(constants), main_loop(cubin)
     rows = tile["TILE_ROWS"] // tile["WARPS_DOWN"]
     columns = tile["TILE_COLUMNS"] // tile["WARPS_ACROSS"]
-    threads = grids.WARP * tile["WARPS_DOWN"] * tile["WARPS_ACROSS"]
+    threads = WARP * tile["WARPS_DOWN"] * tile["WARPS_ACROSS"]
     wide = tile["TILE_ROWS"] * (1 - tile["NARROW_A"]) + tile["TILE_COLUMNS"] * (
         1 - tile["NARROW_B"]
     )
-    assert loop["HMMA"] >= rows * columns * mma_tiles.STEP // (16 * 8 * 16)
-    assert loop["LDSM"] == (rows + columns) * mma_tiles.STEP // (16 * 16)
+    assert loop["HMMA"] >= rows * columns * tensor_cores.STEP // (16 * 8 * 16)
+    assert loop["LDSM"] == (rows + columns) * tensor_cores.STEP // (16 * 16)
     assert loop["LDGSTS"] == (wide * 8 // threads if architecture >= 80 else 0)
     assert loop["BAR"] == 1
     assert loop["MUFU"] == 0  # a division would start from a reciprocal
@@ -215,7 +225,7 @@ def test_compiles_without_spills_to_the_launchers_signatures(nvrtc, file, consta
 
 
 def test_a_spill_would_be_noticed(nvrtc):
-    cramped = tiles.SMALL._replace(resident=12)
+    cramped = cuda_cores.SMALL._replace(resident=12)
     _, log = build(nvrtc, source.text("conv_dw", cramped.constants), 90)
     assert max(local_bytes(log)) > 0
 
@@ -229,6 +239,6 @@ def test_the_stand_in_reads_a_cubin_as_cuobjdump_does(nvrtc, architecture):
     reserved, limits = 1024 * (architecture >= 90), limits_of(cubin)
     expected = {name: (int(count), max(int(size) - reserved, 0)) for name, count, size in rows}
     assert {name: (one.registers, one.shared) for name, one in limits.items()} == expected
-    assert limits["norm_forward"].threads == grids.BLOCK and limits["norm_forward"].shared > 0
+    assert limits["norm_forward"].threads == BLOCK and limits["norm_forward"].shared > 0
     cubin, _ = build(nvrtc, source.text("probe"), architecture)
     assert limits_of(cubin)["squares"].threads == 1024  # it has no launch bounds

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from cnnlab.backends.cuda.runtime.grids import BLOCK, Grid
-from cnnlab.backends.cuda.runtime.real import BF16, FP16
+from cnnlab.backends.cuda.runtime.device import Grid
+from cnnlab.backends.cuda.runtime.gpu import BLOCK
+from cnnlab.backends.cuda.runtime.precision import BF16, FP16
 
 each_format = pytest.mark.parametrize("real", [BF16, FP16], ids=["bf16", "fp16"])
 

@@ -9,7 +9,7 @@ import pytest
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.backends import cuda
-from cnnlab.backends.cuda.runtime.replay import STEPS_AHEAD
+from cnnlab.backends.cuda.runtime.launcher import STEPS_AHEAD
 from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.model import core_of

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from cnnlab.backends.cuda import NoGpu, probe
-from cnnlab.backends.cuda.runtime import driver, installation
+from cnnlab.backends.cuda import NoGpu, diagnostics
+from cnnlab.backends.cuda.runtime import installation
 from tests.stand_in import child
 
 PROBE = """
@@ -92,9 +92,9 @@ def machine(monkeypatch, tmp_path):
     """Sets up a driver, a card, and what pip lists. No file of CuPy's is there."""
 
     def set_up(cuda=13, capability=(7, 5), packages=()):
-        monkeypatch.setattr(driver, "is_installed", lambda: bool(cuda))
-        monkeypatch.setattr(driver, "newest_cuda", lambda: (cuda, 0))
-        monkeypatch.setattr(driver, "capability", lambda: capability)
+        monkeypatch.setattr(installation, "has_driver", lambda: bool(cuda))
+        monkeypatch.setattr(installation, "newest_cuda", lambda: (cuda, 0))
+        monkeypatch.setattr(installation, "card_capability", lambda: capability)
         for package in packages:
             name, _, version = package.partition("==")
             folder = tmp_path / f"{name.replace('-', '_')}-{version or 14}.dist-info"
@@ -109,7 +109,7 @@ def machine(monkeypatch, tmp_path):
 
 def refusal():
     with pytest.raises(NoGpu) as caught:
-        probe._open_device()
+        diagnostics._open_device()
     return str(caught.value), caught.value.fix
 
 

@@ -1,20 +1,27 @@
-"""Finds out whether there is a GPU that works, and if not, why.
-
-CuPy imports happily with no driver, or with a compiler that does not know the card. The only
-proof is to compile a kernel, run it and read its answer.
-"""
+"""Finds out whether there is a GPU that works, and whether its tuned kernels are right."""
 
 from functools import cache
 from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 
 from cnnlab.backends.cuda.backend import CudaBackend
-from cnnlab.backends.cuda.runtime import driver, installation
+from cnnlab.backends.cuda.conv import tuned_kernels
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS
+from cnnlab.backends.cuda.conv.specialized import SIZES, STRIDES, Depthwise, Stem
+from cnnlab.backends.cuda.fused.verification import Kind, Variant, fused_difference
+from cnnlab.backends.cuda.ops import update
+from cnnlab.backends.cuda.runtime import installation
 from cnnlab.backends.cuda.runtime.device import Device
-from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.grids import per_value
+from cnnlab.backends.cuda.runtime.gpu import Gpu, per_value
+from cnnlab.backends.cuda.runtime.precision import FP32
 from cnnlab.support.errors import Error
+
+# ---- The probe ----
+#
+# CuPy imports happily with no driver, or with a compiler that does not know the card. The only
+# proof is to compile a kernel, run it and read its answer.
 
 _CHECK_CARD = "Check that nvidia-smi lists the card, and that CUDA_VISIBLE_DEVICES allows it."
 _CHECK_USE = "See with nvidia-smi whether the card is healthy and has free memory."
@@ -65,7 +72,7 @@ def _open_device() -> Device:
         if listed := installation.cupy_packages():
             raise _BadInstallation(f"CuPy's files are gone, though pip lists {', '.join(listed)}")
         raise _BadInstallation("CuPy is not installed")
-    if not driver.is_installed():
+    if not installation.has_driver():
         raise _no_driver()
 
     try:
@@ -123,3 +130,57 @@ def _compile(gpu: Gpu) -> None:
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+# ---- The self-test: the safety net's trial for every kind of tuned or fused kernel ----
+#
+# Each function gives the largest relative difference from the plain ops for each variant, by name.
+# A right kernel stays within verification.TOLERANCE. If one gives NaN, so is its difference.
+
+KINDS_OF_BLOCK = (
+    Variant(Kind.AFFINE, "relu", pool=True),
+    Variant(Kind.NORM, "relu"),
+    Variant(Kind.NORM, "relu", pool=True),
+    Variant(Kind.NORM, "relu", pool=True, overlapping=True),
+    Variant(Kind.POOL_NORM, "relu"),
+    Variant(Kind.RESIDUAL, "relu"),
+)
+"""Each other activation is compiled apart. The safety net checks those that a network uses."""
+
+MOBILE_BLOCKS = tuple(Variant(Kind.NORM, phi) for phi in ("relu6", "hardswish", "silu", None))
+"""Those of MobileNet and EfficientNet, whose channels are always a multiple of 8."""
+
+
+def differences(gpu: Gpu) -> dict[str, float]:
+    """The convolutions and Muon's products, by names such as "bf16 dx 128x64"."""
+    cores = tuned_kernels(gpu)
+    found = {
+        cores.name(direction, tile, False): cores.difference(direction, tile)
+        for direction in DIRECTIONS
+        for tile in cores.tiles(direction)
+    }
+    if gpu.real is not FP32:
+        found[f"{gpu.precision} stem forward"] = Stem(gpu).forward_difference(None)
+        found[f"{gpu.precision} stem dw"] = Stem(gpu).dw_difference()
+        found[f"{gpu.precision} Newton-Schulz"] = update.newton_schulz_difference(gpu)
+    return found
+
+
+def grouped_differences(gpu: Gpu) -> dict[str, float]:
+    """The convolutions with groups or a dilation, and the depthwise ones."""
+    cores, depthwise = tuned_kernels(gpu), Depthwise(gpu)
+    general = {
+        cores.name(direction, tile, True): cores.difference(direction, tile, general=True)
+        for direction in DIRECTIONS
+        for tile in cores.tiles(direction)
+        if not tile.skipping
+    }
+    variants = product(DIRECTIONS, SIZES, STRIDES)
+    return general | {depthwise.name(*one): depthwise.difference(*one) for one in variants}
+
+
+def block_differences(gpu: Gpu) -> dict[str, float]:
+    """The fused blocks, by names such as "bf16 batch norm + relu narrow"."""
+    variants = [kind._replace(wide=wide) for kind in KINDS_OF_BLOCK for wide in (True, False)]
+    variants += MOBILE_BLOCKS
+    return {f"{gpu.precision} {one.name}": fused_difference(gpu, one) for one in variants}
