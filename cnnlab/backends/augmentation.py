@@ -46,7 +46,9 @@ Strength = Annotated[float, rule("a number from 0 to 1", ge=0, le=1)]
 Alpha = Annotated[float, rule("a number from 0 to 100", ge=0, le=100)]
 
 LUMA = (0.299, 0.587, 0.114)  # the grey of red, green and blue. Other channels count alike.
-TABLE_SIZE, ONE = 1024, 1 << 16  # a table of whole numbers gives both backends the same boxes
+# A table of whole numbers gives both backends the same boxes.
+TABLE_SIZE = 1024
+ONE = 1 << 16
 
 
 @dataclass
@@ -107,7 +109,8 @@ def _beta_quantiles(alpha: float) -> np.ndarray:
 
     It is symmetric, so half will do. Writing s = vᵖ / 2 takes away its infinity at 0.
     """
-    power, edges = max(1 / alpha, 1), np.linspace(0, 1, 1 << 14)
+    power = max(1 / alpha, 1)
+    edges = np.linspace(0, 1, 1 << 14)
     v = (edges[1:] + edges[:-1]) / 2
     below = np.cumsum([0, *(v ** (power * alpha - 1) * (2 - v**power) ** (alpha - 1))])
     wanted = (np.arange(TABLE_SIZE // 2) + 0.5) / (TABLE_SIZE // 2)

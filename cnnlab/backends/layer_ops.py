@@ -119,7 +119,8 @@ class LayerOps(ABC):
         running_mean ← (1 − momentum) running_mean + momentum · mean
         running_var  ← (1 − momentum) running_var  + momentum · variance · m / (m − 1)
         """
-        keep, unbiased = 1 - norm.momentum, m / (m - 1)
+        keep = 1 - norm.momentum
+        unbiased = m / (m - 1)
         self.blend(norm.running_mean, keep, mean, norm.momentum)
         self.blend(norm.running_var, keep, variance, norm.momentum * unbiased)
 

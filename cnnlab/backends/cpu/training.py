@@ -13,7 +13,7 @@ from cnnlab.backends.cpu.layers import matmul
 from cnnlab.backends.cpu.pointwise import DOUBLE
 from cnnlab.backends.cpu.runtime import Cpu
 from cnnlab.backends.cpu.structures import address
-from cnnlab.backends.numpy import batch as plain_augment
+from cnnlab.backends.numpy import batch as plain_batch
 from cnnlab.backends.numpy import loss as plain_loss
 from cnnlab.backends.types import (
     IGNORED,
@@ -47,11 +47,11 @@ def gather_inputs(
     rows = order[clock.position : clock.position + count]
     moves = None
     if augment and (augment.moves or augment.cutout):
-        moves = plain_augment.sampling(inputs.shape[1:3], rows, clock.epoch, augment, key)
+        moves = plain_batch.sampling(inputs.shape[1:3], rows, clock.epoch, augment, key)
     if augment and augment.has_first_pass:
-        draws = plain_augment.draws_for(key, clock.epoch, rows)
+        draws = plain_batch.draws_for(key, clock.epoch, rows)
         images = inputs[rows].astype(np.float32)
-        inputs = plain_augment.first_pass(images, draws, augment, blank=-offset / scale)
+        inputs = plain_batch.first_pass(images, draws, augment, blank=-offset / scale)
     elif isinstance(inputs, np.ndarray) and inputs.flags.aligned:
         return _gather(cpu, inputs, rows, count, scale, offset, moves)
     else:  # such as a folder's images, which are read from the disk
@@ -67,7 +67,7 @@ def _gather(
     count: int,
     scale: np.ndarray,
     offset: np.ndarray,
-    moves: plain_augment.Sampling | None,
+    moves: plain_batch.Sampling | None,
 ) -> np.ndarray:
     listed = rows.tolist()  # for so few, that is quicker than NumPy
     if min(listed) < 0 or max(listed) >= len(inputs):
@@ -132,10 +132,7 @@ def pixel_loss(
 ) -> np.ndarray:
     if not _is_cross_entropy(options, outputs):
         return plain_loss.pixel_loss(options, outputs, masks, scale, averaged, tally)
-    labelled = int(np.count_nonzero(masks != IGNORED))
-    tally.totals[3] += labelled
-    if averaged:
-        scale /= max(labelled, 1)
+    scale = plain_loss.count_labelled(masks != IGNORED, scale, averaged, tally)
     return _cross_entropy(cpu, "pixel", options, outputs, masks, scale, tally)
 
 

@@ -37,11 +37,14 @@ class CudaBackend(Backend):
     dtype = Gpu.dtype
 
     def __init__(self, device: Device, precision: str = "fp32") -> None:
-        self.device, self.gpu = device, Gpu(device, precision)
-        self.convolutions = Convolutions(kernels := tuned_kernels(self.gpu))
+        self.device = device
+        self.gpu = Gpu(device, precision)
+        kernels = tuned_kernels(self.gpu)
+        self.convolutions = Convolutions(kernels)
         self.tuner = Tuner(kernels)
         self._turn = threading.RLock()
-        self.real, self.precision = self.gpu.real, self.gpu.precision
+        self.real = self.gpu.real
+        self.precision = self.gpu.precision
         if self.real is FP16:
             self.loss_factors = loss.FACTORS
 

@@ -27,7 +27,9 @@ _CHECK_CARD = "Check that nvidia-smi lists the card, and that CUDA_VISIBLE_DEVIC
 _CHECK_USE = "See with nvidia-smi whether the card is healthy and has free memory."
 
 # The CUDA runtime's error codes
-_STUB_DRIVER, _OLD_DRIVER, _NO_DEVICE = 34, 35, 100
+_STUB_DRIVER = 34
+_OLD_DRIVER = 35
+_NO_DEVICE = 100
 
 
 class NoGpu(Error):
@@ -69,7 +71,8 @@ def _open_device() -> Device:
     # These checks come first because importing CuPy is slow.
     spec = find_spec("cupy")
     if spec is None or spec.origin is None:  # the second is a folder that pip has emptied
-        if listed := installation.cupy_packages():
+        listed = installation.cupy_packages()
+        if listed:
             raise _BadInstallation(f"CuPy's files are gone, though pip lists {', '.join(listed)}")
         raise _BadInstallation("CuPy is not installed")
     if not installation.has_driver():
@@ -123,7 +126,8 @@ def _compile(gpu: Gpu) -> None:
 
         major, minor = gpu.device.capability
         reason = f"CuPy cannot compile for the {gpu.device.name} (sm_{major}{minor})"
-        if versions := nvrtc_of_another_cuda():
+        versions = nvrtc_of_another_cuda()
+        if versions:
             reason += ": it is built for CUDA {}, but finds the NVRTC of CUDA {}".format(*versions)
         raise _BadInstallation(reason, error) from error
 
@@ -168,7 +172,8 @@ def differences(gpu: Gpu) -> dict[str, float]:
 
 def grouped_differences(gpu: Gpu) -> dict[str, float]:
     """The convolutions with groups or a dilation, and the depthwise ones."""
-    cores, depthwise = tuned_kernels(gpu), Depthwise(gpu)
+    cores = tuned_kernels(gpu)
+    depthwise = Depthwise(gpu)
     general = {
         cores.name(direction, tile, True): cores.difference(direction, tile, general=True)
         for direction in DIRECTIONS

@@ -33,10 +33,7 @@ def pixel_loss(
     pixels = outputs.reshape(-1, classes)
     labels = masks.reshape(-1)
     labelled = labels != IGNORED
-    count = int(np.count_nonzero(labelled))
-    tally.totals[3] += count
-    if averaged:
-        scale /= max(count, 1)
+    scale = count_labelled(labelled, scale, averaged, tally)
 
     gradient = np.empty_like(pixels)
     run = max(OUTPUTS_AT_ONCE // classes, 1)
@@ -50,6 +47,13 @@ def pixel_loss(
         _record(tally, losses * labelled[some], right * labelled[some])
         gradient[some] = dz * labelled[some, None] * scale
     return gradient.reshape(outputs.shape)
+
+
+def count_labelled(labelled: np.ndarray, scale: float, averaged: bool, tally: Tally) -> float:
+    """Adds the pixels that have a label to the tally, and returns the scale of each one's loss."""
+    count = int(np.count_nonzero(labelled))
+    tally.totals[3] += count
+    return scale / max(count, 1) if averaged else scale
 
 
 def own_loss(

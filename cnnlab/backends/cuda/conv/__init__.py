@@ -27,7 +27,9 @@ class Convolutions:
     """Computes an Affine with the tuned kernels, or with the plain ones."""
 
     def __init__(self, kernels: ImplicitGemm | Plain) -> None:
-        self.gpu, self.kernels, self.stem = kernels.gpu, kernels, Stem(kernels.gpu)
+        self.gpu = kernels.gpu
+        self.kernels = kernels
+        self.stem = Stem(kernels.gpu)
         self.depthwise = Depthwise(kernels.gpu)
 
     def is_stem(self, a: Affine) -> bool:
@@ -47,7 +49,8 @@ class Convolutions:
 
         Ask for `statistics` only without an activation.
         """
-        g, w = _window(len(x), a), self.gpu.as_real(a.w)
+        g = _window(len(x), a)
+        w = self.gpu.as_real(a.w)
         if self.is_stem(a) and self.stem.trusts_forward(function):
             return self.stem.forward(x, w, a.b, g, function, slope, statistics)
         kernels = self._kernels_for("forward", g, x, a.b)
@@ -65,7 +68,10 @@ class Convolutions:
         plus: DeviceArray | None = None,
     ) -> DeviceArray | None:
         """Writes the Affine's gradients, and returns dx + `plus` if dx is needed."""
-        gpu, g, later, dx = self.gpu, _window(len(x), a), Gradients(), None
+        gpu = self.gpu
+        g = _window(len(x), a)
+        later = Gradients()
+        dx = None
         if a.dw is not None or a.db is not None:  # db comes as a by-product of dw
             is_stem = self.is_stem(a) and dy.address % 16 == 0 and self.stem.trusts_dw()
             dw = gpu.empty(g.w_shape) if a.dw is None else a.dw
@@ -79,7 +85,8 @@ class Convolutions:
 
     def transposed(self, dy: DeviceArray, a: Affine) -> DeviceArray:
         """dx alone, which needs no x."""
-        g, later = _window(len(dy), a), Gradients()
+        g = _window(len(dy), a)
+        later = Gradients()
         dx = self._kernels_for("dx", g, dy).dx(dy, self.gpu.as_real(a.w), g, later, None)
         later.finish(self.gpu)
         return dx.reshape(g.x_shape)

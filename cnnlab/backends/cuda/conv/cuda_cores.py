@@ -126,7 +126,8 @@ class CudaCores(ImplicitGemm):
 
     def plans(self, problem: Problem) -> tuple[Plan, ...]:
         direction, g, _, aligned = problem
-        product, size = product_of(direction, g), self.gpu.device.multiprocessors
+        product = product_of(direction, g)
+        size = self.gpu.device.multiprocessors
         vectors = aligned and g.C % 4 == 0 and g.K % 4 == 0
         able = tuple(tile for tile in TILES if suits(tile, direction, g))
         rule = choose_plan(product, vectors, size, able)
@@ -161,7 +162,8 @@ class CudaCores(ImplicitGemm):
         dx = self.gpu.empty(g.x_shape, np.float32)
         partials = self._multiply("dx", plan, (dy, w), dx, g, PhaseSize.of(g))
         if plan.splits > 1 or plus is not None:
-            later.dx, later.plus = (partials, dx), plus
+            later.dx = (partials, dx)
+            later.plus = plus
         return dx
 
     def _dw(

@@ -49,7 +49,9 @@ class ImplicitGemm(ABC):
     """
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.real, self.plain = gpu, gpu.real, Plain(gpu)
+        self.gpu = gpu
+        self.real = gpu.real
+        self.plain = Plain(gpu)
         self.tuned: dict[Problem, Plan] = {}
         self.met: dict[Problem, None] = {}  # in dry runs; a dict is a set that keeps its order
         self._on_trial = False
@@ -67,7 +69,8 @@ class ImplicitGemm(ABC):
         """(y, sums). With `statistics`, the sums are float32 (parts, 2, K), and add up over their
         parts to Σy and Σy² of each channel of y as stored. Otherwise they are None."""
         expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
-        if plan := self._trusted(Problem("forward", g, statistics, self._aligned(x, w)), plan):
+        plan = self._trusted(Problem("forward", g, statistics, self._aligned(x, w)), plan)
+        if plan:
             banded = banded_forward_weights(self.gpu, w, g)
             return self._forward(x, banded, b, g, relu, statistics, plan)
         return self.plain.forward(x, w, b, g, relu, statistics)
@@ -83,7 +86,8 @@ class ImplicitGemm(ABC):
     ) -> DeviceArray:
         """dx + `plus`. It is complete only after `later.finish`."""
         expect((dy, g.y_shape), (w, g.w_shape), (plus, g.x_shape))
-        if plan := self._trusted(Problem("dx", g, False, self._aligned(dy, w)), plan):
+        plan = self._trusted(Problem("dx", g, False, self._aligned(dy, w)), plan)
+        if plan:
             return self._dx(dy, banded_dx_weights(self.gpu, w, g), g, later, plus, plan)
         return self.plain.dx(dy, w, g, later, plus)
 
@@ -105,7 +109,8 @@ class ImplicitGemm(ABC):
         elif g.groups == 1:
             self._dw(dy, x, dw, db, g, later, plan)
         else:
-            banded, now = empty_banded_dw(self.gpu, g), Gradients()
+            banded = empty_banded_dw(self.gpu, g)
+            now = Gradients()
             self._dw(dy, x, banded, db, g, now, plan)
             now.finish(self.gpu)
             unband_dw(self.gpu, banded, dw, g)
@@ -137,7 +142,8 @@ class ImplicitGemm(ABC):
         return verification.passes(self.gpu, variant, difference, PLAIN_FILES)
 
     def name(self, direction: Direction, tile: Tiling, general: bool) -> str:
-        return f"{self.real.name} {direction} {tile.name}" + " with dilation or groups" * general
+        name = f"{self.real.name} {direction} {tile.name}"
+        return f"{name} with dilation or groups" if general else name
 
     def difference(self, direction: Direction, tile: Tiling, general: bool = False) -> float:
         """The largest relative difference between a variant, split or not, and the plain kernel."""

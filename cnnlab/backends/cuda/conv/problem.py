@@ -64,7 +64,8 @@ def product_of(direction: Direction, g: Window, skipping: bool = False) -> Produ
         mean_share = sum(depths) / max(len(depths) * max(depths), 1)
         return Product(rows, columns, max(depths), len(depths), mean_share)
     band = band_of(direction, g).width
-    windows, taps = g.N * g.P * g.Q, g.R * g.S * band
+    windows = g.N * g.P * g.Q
+    taps = g.R * g.S * band
     if direction == "forward":
         return Product(windows, g.K, taps)
     if direction == "dw":
@@ -83,11 +84,13 @@ def skipping_depths(direction: Direction, g: Window) -> list[int]:
         found = [0] * (windows, taps, cells)[which]
         for window in range(windows):
             for tap in range(taps):
-                if 0 <= (cell := window - padding + tap) < cells:
+                cell = window - padding + tap
+                if 0 <= cell < cells:
                     found[(window, tap, cell)[which]] += 1
         return found
 
-    down, across = counts(g.P, g.R, g.H, g.top), counts(g.Q, g.S, g.W, g.left)
+    down = counts(g.P, g.R, g.H, g.top)
+    across = counts(g.Q, g.S, g.W, g.left)
     return [rows * columns * inner for rows in down for columns in across]
 
 
@@ -158,7 +161,9 @@ def count_tiles(product: Product, tile: Tiling) -> int:
 
 # ---- Groups, as the matrix products take them (kernels/cuda/conv/band.cuh) ----
 
-BAND_LINES, BAND_MULTIPLE = 64, 8  # as in band.cuh
+# As in band.cuh
+BAND_LINES = 64
+BAND_MULTIPLE = 8
 
 
 class Band(NamedTuple):
@@ -187,7 +192,8 @@ def band_of_filters(g: Window) -> Band:
 @lru_cache(maxsize=1024)
 def _band(lines: int, across: int, groups: int) -> Band:
     """All tiles get the width that the neediest must have."""
-    group_lines, group_width = lines // groups, across // groups
+    group_lines = lines // groups
+    group_width = across // groups
 
     def needed(first: int) -> int:
         start = first // group_lines * group_width // BAND_MULTIPLE * BAND_MULTIPLE

@@ -22,8 +22,10 @@ from cnnlab.backends.types import Function
 
 # ---- Depthwise convolution (kernels/cuda/conv/depthwise.cu) ----
 
-SIZES, STRIDES = (3, 5, 7), (1, 2)
-WIDTH, CELLS = 4, 8  # a thread's channels, and its strip, as in depthwise.cu
+SIZES = (3, 5, 7)
+STRIDES = (1, 2)
+WIDTH = 4  # a thread's channels, as in depthwise.cu
+CELLS = 8  # of its strip
 _BLOCKS = 8  # for each multiprocessor. Two run at once, so an uneven last wave costs little.
 
 
@@ -38,7 +40,8 @@ class Depthwise:
     """
 
     def __init__(self, gpu: Gpu, most_parts: int = MAX_PARTS) -> None:
-        self.gpu, self.most_parts = gpu, most_parts
+        self.gpu = gpu
+        self.most_parts = most_parts
 
     def takes(self, g: Window, *arrays: DeviceArray | None) -> bool:
         """One filter for each channel, a listed square window, and whole packs of channels."""
@@ -62,7 +65,8 @@ class Depthwise:
     ) -> Forward:
         expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
         across = ceil_div(g.Q * g.stride_w, CELLS)
-        y, grid = self.gpu.empty_real(g.y_shape), self._grid(g, g.N * g.P * across)
+        y = self.gpu.empty_real(g.y_shape)
+        grid = self._grid(g, g.N * g.P * across)
         sums = self.gpu.empty((grid.blocks[1], 2, g.K), np.float32) if statistics else None
         self._launch("forward", grid, g, x, w, b, y, sums, relu, g, across)
         return y, sums
@@ -76,7 +80,8 @@ class Depthwise:
         plus: DeviceArray | None = None,
     ) -> DeviceArray:
         expect((dy, g.y_shape), (w, g.w_shape), (plus, g.x_shape))
-        across, dx = ceil_div(g.W + g.left % g.stride_w, CELLS), self.gpu.empty_real(g.x_shape)
+        across = ceil_div(g.W + g.left % g.stride_w, CELLS)
+        dx = self.gpu.empty_real(g.x_shape)
         self._launch("dx", self._grid(g, g.N * g.H * across), g, dy, w, plus, dx, g, across)
         return dx
 
@@ -115,7 +120,8 @@ class Depthwise:
 
     def difference(self, direction: Direction, size: int, stride: int) -> float:
         """The trial has a short last slice and strip, and several strips for each thread."""
-        channels, padding = SLICE + WIDTH, (size // 2, size // 2 | 1)
+        channels = SLICE + WIDTH
+        padding = (size // 2, size // 2 | 1)
         geometry = Geometry.of((9, 19), (size, size), (stride, stride), padding, groups=channels)
         trial = Trial.random(self.gpu, Window.of(geometry, 4 * stride, channels, channels))
         found = trial.run(Depthwise(self.gpu, most_parts=2), direction)
@@ -124,7 +130,11 @@ class Depthwise:
 
 # ---- The first convolution, on tensor cores (kernels/cuda/conv/stem.cuh) ----
 
-THREADS, FILTERS, TAPS = 128, 64, 32  # of a block, as in stem.cuh and stem_dw.cu
+# Of a block, as in stem.cuh and stem_dw.cu
+THREADS = 128
+FILTERS = 64
+TAPS = 32
+
 SLICE_BYTES = 2176  # of shared memory for each 16 taps, as in stem_forward.cu
 
 # Padded and strided, with more filters and taps than one block takes, and a short last turn.
@@ -152,7 +162,8 @@ class Stem:
     ) -> Forward:
         """As ImplicitGemm.forward, but with any activation."""
         expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
-        gpu, across = self.gpu, ceil_div(g.K, FILTERS)
+        gpu = self.gpu
+        across = ceil_div(g.K, FILTERS)
         blocks = self._blocks(g, 2 * gpu.multiprocessors // across, turns=1)
         y = gpu.empty_real(g.y_shape)
         sums = gpu.empty((blocks, 2, g.K), np.float32) if statistics else None

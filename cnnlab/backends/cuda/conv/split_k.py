@@ -25,7 +25,8 @@ def finish_forward(
     statistics: bool,
 ) -> DeviceArray | None:
     """Adds up the partials into y through the epilogue, and returns the statistics."""
-    rows, columns = prod(y.shape[:-1]), y.shape[-1]
+    rows = prod(y.shape[:-1])
+    columns = y.shape[-1]
     parts = min(ceil_div(rows, 32), MAX_PARTS)
     sums = gpu.empty((parts, 2, columns), np.float32) if statistics else None
     grid = Grid((ceil_div(columns, 64), parts, 1), (BLOCK, 1, 1))
@@ -53,14 +54,17 @@ class Gradients:
         self, gpu: Gpu, splits: int, dw: DeviceArray, db: DeviceArray | None
     ) -> tuple[DeviceArray, DeviceArray | None]:
         """Room for the partials of dw and db, which a kernel must then fill."""
-        self.dw = (of_dw := gpu.empty((splits, dw.size)), dw)
+        of_dw = gpu.empty((splits, dw.size))
+        self.dw = (of_dw, dw)
         if db is None:
             return of_dw, None
-        self.db = (of_db := gpu.empty((splits, db.size)), db)
+        of_db = gpu.empty((splits, db.size))
+        self.db = (of_db, db)
         return of_dw, of_db
 
     def finish(self, gpu: Gpu) -> None:
-        arguments, blocks = [], 0
+        arguments = []
+        blocks = 0
         for partials, result in self.dw, self.db, self.dx:
             splits, size = (0, 0) if partials is None else partials.shape
             # About 4 partials for each thread. dx is large enough to fill the chip with one team.

@@ -96,9 +96,11 @@ class MmaTile(NamedTuple):
 
     @property
     def name(self) -> str:
-        narrow = "A" * self.narrow_a + "B" * self.narrow_b
-        kind = f" narrow {narrow}" if narrow else " skipping" if self.skipping else ""
-        return f"{self.rows}x{self.columns}{kind}"
+        size = f"{self.rows}x{self.columns}"
+        narrow = ("A" if self.narrow_a else "") + ("B" if self.narrow_b else "")
+        if narrow:
+            return f"{size} narrow {narrow}"
+        return f"{size} skipping" if self.skipping else size
 
     @property
     def multiple(self) -> int:
@@ -134,7 +136,8 @@ def fitted(tile: MmaTile, card: Card) -> MmaTile:
 def tiles_for(direction: Direction, card: Card) -> tuple[MmaTile, ...]:
     """Each variant costs compile time at a cold start, so a direction has only those it needs."""
     oblong = FLAT if direction == "dw" else TALL
-    tiles = [HUGE] * card.is_large + [LARGE, oblong, SMALL]
+    tiles = [HUGE] if card.is_large else []
+    tiles += [LARGE, oblong, SMALL]
     tiles += [tile._replace(skipping=True) for tile in (LARGE, oblong)]
     if direction == "dw":  # a narrow x may have a large dy, worth copying 16 bytes at a time
         tiles.append(SMALL._replace(narrow_b=True))
@@ -185,7 +188,8 @@ _SLAB_BYTES_A_CYCLE = 64
 _STORED_SUMS_A_CYCLE = 12
 _PARTIAL_BYTES_A_CYCLE = {True: 20, False: 8}  # on a large card, and on another
 _FIRST_SLAB = 1500  # the wait for it
-_WIDE_STEP, _NARROW_STEP = 500, 2500  # the least that a step takes, waiting for memory
+_WIDE_STEP = 500  # the least that a step takes, waiting for memory
+_NARROW_STEP = 2500  # the same, if B is narrow
 _SECOND_LAUNCH = 6000
 _ALONE = 1.25  # how much slower four warps are, with no others to fill their pauses
 _WORTH_COMPILING = 10_000  # what a rare tile must save, as one more variant slows a cold start
@@ -199,7 +203,8 @@ def cycles(product: Product, tile: MmaTile, splits: int, card: Card) -> float:
     blocks = ceil_div(count_tiles(product, tile) * product.phases * splits, card.multiprocessors)
     waves = ceil_div(blocks, min(tile.resident, card.blocks_that_fit(tile.shared)))
     steps = ceil_div(ceil_div(product.depth, STEP), splits)
-    area, slab_bytes = tile.rows * tile.columns, tile.shared / tile.stages
+    area = tile.rows * tile.columns
+    slab_bytes = tile.shared / tile.stages
 
     work = area * STEP / card.products_a_cycle + slab_bytes / _SLAB_BYTES_A_CYCLE
     if blocks * tile.threads <= 4 * WARP * waves:
@@ -235,7 +240,8 @@ class TensorCores(ImplicitGemm):
         return ranked_plans(problem, self._card)
 
     def order_of_sums(self, problem: Problem, plan: Plan) -> Hashable:
-        order, tile = super().order_of_sums(problem, plan), plan.tile
+        order = super().order_of_sums(problem, plan)
+        tile = plan.tile
         if problem.direction == "forward" and problem.sums and plan.splits == 1:
             return order, tile.rows, tile.threads // tile.columns  # how its epilogue sums the rows
         return order
@@ -272,10 +278,12 @@ class TensorCores(ImplicitGemm):
         plus: DeviceArray | None,
         plan: Plan,
     ) -> DeviceArray:
-        dx, partials = self.gpu.empty_real(g.x_shape), None
+        dx = self.gpu.empty_real(g.x_shape)
+        partials = None
         if plan.splits > 1:
             partials = self._floats(plan.splits, dx.size)
-            later.dx, later.plus = (partials, dx), plus
+            later.dx = (partials, dx)
+            later.plus = plus
         self._multiply("dx", plan, g, dy, w, plus, dx, partials, g, PhaseSize.of(g))
         return dx
 
@@ -300,11 +308,13 @@ class TensorCores(ImplicitGemm):
         tile = plan.tile
         if not isinstance(tile, MmaTile):
             raise ValueError(f"the plan {plan.name} does not suit {g} on tensor cores")
-        narrow, needed = (tile.narrow_a, tile.narrow_b), narrow_matrices(Problem(direction, g))
+        narrow = (tile.narrow_a, tile.narrow_b)
+        needed = narrow_matrices(Problem(direction, g))
         for array, gathers, must in zip(arguments[:2], narrow, needed, strict=True):
             if not gathers and (must or array.address % 16):
                 raise ValueError(f"{tile.name} cannot read {array.shape} in 16-byte chunks")
-        kernel, grid = f"mma_{direction}.mma_{direction}", plan.grid(direction, g)
+        kernel = f"mma_{direction}.mma_{direction}"
+        grid = plan.grid(direction, g)
         arguments += (band_of(direction, g),)
         self.gpu.launch(kernel, grid, *arguments, constants=tile.constants, shared=tile.shared)
 

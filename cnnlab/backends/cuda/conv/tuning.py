@@ -30,13 +30,15 @@ LONG_RUN = 120
 From here on, a gain of a few percent repays compiling and timing the other plans."""
 
 ROUNDS = 3
-TURN_SECONDS, MOST_REPEATS = 2e-4, 8  # a turn repeats a short kernel, so that it can be timed
+TURN_SECONDS = 2e-4  # a turn repeats a short kernel, so that it can be timed
+MOST_REPEATS = 8
 MARGIN = 0.98  # a plan must take less than this share of the rule's time, or noise would choose
 
 
 class Tuner:
     def __init__(self, kernels: ImplicitGemm) -> None:
-        self.kernels, self.gpu = kernels, kernels.gpu
+        self.kernels = kernels
+        self.gpu = kernels.gpu
 
     def tune(self, work: Callable[[], None], tuning: Tuning) -> dict[str, str]:
         """See Backend.tune. A plan comes from `known`, or the cache, or else from a race."""
@@ -50,11 +52,14 @@ class Tuner:
         if not (may_race or cached or tuning.known):
             return {}
 
-        same_bits, undecided = tuning.mode == "auto", {}
+        same_bits = tuning.mode == "auto"
+        undecided = {}
         for problem in self._problems_of(work):
-            plans, key = self.candidates(problem, same_bits), self._key(problem, same_bits)
+            plans = self.candidates(problem, same_bits)
+            key = self._key(problem, same_bits)
             names = [plans_by_key.get(key) for plans_by_key in (tuning.known, cached)]
-            if found := [plan for name in names for plan in plans if plan.name == name]:
+            found = [plan for name in names for plan in plans if plan.name == name]
+            if found:
                 self.kernels.tuned[problem] = found[0]
             elif may_race:
                 undecided[problem] = plans
@@ -85,8 +90,11 @@ class Tuner:
         direction, g, sums, _ = problem
         sizes = g[: g._fields.index("dilation_h")] if g.is_plain else g
         words = [self.gpu.precision, direction, *map(str, sizes)]
-        words += ["sums" * sums, "auto" * same_bits]
-        return " ".join(filter(None, words))
+        if sums:
+            words.append("sums")
+        if same_bits:
+            words.append("auto")
+        return " ".join(words)
 
     def _race_all(
         self, problems: dict[Problem, list[Plan]], progress: Callable[[int, int], None]
@@ -107,11 +115,13 @@ class Tuner:
 
     def _race(self, problem: Problem, plans: list[Plan]) -> Plan:
         """The plans take turns, so that the card's heat and clock touch all alike."""
-        rule, device = plans[0], self.gpu.device
+        rule = plans[0]
+        device = self.gpu.device
         plans = [plan for plan in plans if self.kernels.trusts(problem, plan.tile)]
         if len(plans) < 2:
             return plans[0] if plans else rule
-        run, graphs = self.runner(problem), dict[Plan, Graph]()
+        run = self.runner(problem)
+        graphs: dict[Plan, Graph] = {}
         seconds = (
             prod(problem.g.y_shape) * prod(problem.g.w_shape[1:]) / self.kernels.products_a_second
         )
@@ -130,11 +140,15 @@ class Tuner:
 
         Their values are random, as a GPU draws less power on zeros and so runs faster.
         """
-        gpu, kernels, (direction, g, sums, _) = self.gpu, self.kernels, problem
+        gpu = self.gpu
+        kernels = self.kernels
+        direction, g, sums, _ = problem
         x, w, dy = (gpu.empty_real(shape) for shape in (g.x_shape, g.w_shape, g.y_shape))
         if not gpu.launch.dry_run:
-            _, _, x, w, _, dy, _ = Trial.random(gpu, g)
-        dw, db = gpu.empty(g.w_shape), gpu.empty((g.K,)) if sums else None
+            trial = Trial.random(gpu, g)
+            x, w, dy = trial.x, trial.w, trial.dy
+        dw = gpu.empty(g.w_shape)
+        db = gpu.empty((g.K,)) if sums else None
 
         def run(plan: Plan) -> None:
             later = Gradients()

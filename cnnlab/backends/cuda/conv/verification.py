@@ -24,7 +24,8 @@ class Plain:
     """It has the three methods of ImplicitGemm. It needs no plan, and leaves nothing for later."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.real = gpu, gpu.real
+        self.gpu = gpu
+        self.real = gpu.real
 
     def forward(
         self,
@@ -83,7 +84,8 @@ _TINY = Geometry.of((2, 2), (3, 2), (1, 1), "same")  # each window lacks other t
 def window_for(direction: Direction, tile: Tiling) -> Window:
     """Its product reaches just past a tile each way, and is deep enough to reuse every buffer."""
     extra = 3 if tile.multiple == 1 else tile.multiple
-    rows, columns = tile.rows + extra, tile.columns + extra
+    rows = tile.rows + extra
+    columns = tile.columns + extra
     if tile.skipping:
         sizes = {
             "forward": (rows, 56, columns),

@@ -62,10 +62,13 @@ class FusedNorm(Fused):
         self, x: DeviceArray, training: bool, learning: bool, shortcut: DeviceArray | None = None
     ) -> tuple[DeviceArray, Saved]:
         saved, moments = self.up_to_the_norm(x, training, learning)
-        gpu, norm, x = self.gpu, self.norm, saved.x
+        gpu = self.gpu
+        norm = self.norm
+        x = saved.x
         settings = *moments, norm.gamma, norm.beta, norm.eps, self.slope
         if self.pool is None:
-            y, slices = gpu.empty_real(x.shape), Slices(gpu, x)
+            y = gpu.empty_real(x.shape)
+            slices = Slices(gpu, x)
             self._launch(slices, "norm_forward", x, y, *settings, slices.rows, slices.channels)
             return y, saved
         g = pool_window(x, self.pool)
@@ -84,9 +87,11 @@ class FusedNorm(Fused):
         self, block_input: DeviceArray, training: bool, learning: bool
     ) -> tuple[Saved, FindMoments]:
         """Computes the norm's input, and if need be the sums for its statistics."""
-        x, partial = block_input, None
+        x = block_input
+        partial = None
         from_batch = self.norm.from_batch(training, self._pixels(x))
-        if a := self.affine:
+        a = self.affine
+        if a:
             # mean(x²) − mean(x)² loses digits as the mean outgrows the spread. 16-bit values have
             # fewer to lose, so the epilogue's sums are good enough, unless a bias moves the mean.
             summed = from_batch and a.b is None and self.gpu.real is not FP32
@@ -132,7 +137,8 @@ class FusedNorm(Fused):
         learning: bool,
     ) -> tuple[Saved, FindMoments]:
         """With no `partial`, they are the running averages. Otherwise the kernel fills them."""
-        norm, from_batch = self.norm, partial is not None
+        norm = self.norm
+        from_batch = partial is not None
         moments = running = norm.running_mean, norm.running_var
         if from_batch:
             moments = self.gpu.empty(x.shape[-1:]), self.gpu.empty(x.shape[-1:])
@@ -145,7 +151,8 @@ class FusedNorm(Fused):
             return None
         x = saved.x if self.pool is None else saved.winning_x
         slices = Slices(self.gpu, dy, saved.x)
-        partial, settings = slices.partial_sums(), self._settings(saved)
+        partial = slices.partial_sums()
+        settings = self._settings(saved)
         size = (slices.rows, slices.channels)
         self._launch(slices, "norm_gradient_sums", dy, x, partial, *settings, *size)
         return partial
@@ -155,7 +162,8 @@ class FusedNorm(Fused):
     ) -> DeviceArray:
         """It also writes dgamma and dbeta."""
         x = saved.x
-        dx, slices = self.gpu.empty_real(x.shape), self._second_slices(partial, x, dy)
+        dx = self.gpu.empty_real(x.shape)
+        slices = self._second_slices(partial, x, dy)
         shared = (x, dx, *self._second_pass(saved, partial))
         if self.pool is None:
             self._launch(slices, "norm_backward", dy, *shared, slices.rows, slices.channels)
@@ -169,7 +177,8 @@ class FusedNorm(Fused):
 
     def _second_pass(self, saved: Saved, partial: DeviceArray | None) -> tuple[Any, ...]:
         """What every kernel needs to get from dy to dx, dgamma and dbeta."""
-        parts, norm = 0 if partial is None else len(partial), self.norm
+        parts = 0 if partial is None else len(partial)
+        norm = self.norm
         sums = (partial, parts, saved.from_batch, norm.dgamma, norm.dbeta)
         return *sums, *self._settings(saved)
 
@@ -211,7 +220,8 @@ class FusedPoolNorm(FusedNorm):
     def up_to_the_norm(
         self, block_input: DeviceArray, training: bool, learning: bool
     ) -> tuple[Saved, FindMoments]:
-        gpu, a = self.gpu, self.affine
+        gpu = self.gpu
+        a = self.affine
         u = self.convolutions.forward(block_input, a)[0] if a else block_input
         g = pool_window(u, self.first_pool)
         x = gpu.empty_real(g.y_shape)
@@ -271,7 +281,8 @@ class FusedNormAdd(Fused):
         plus: DeviceArray | None = None,
     ) -> Gradients:
         kept, y = saved
-        dz, slices = self.gpu.empty_real(y.shape), Slices(self.gpu, dy, kept.x)
+        dz = self.gpu.empty_real(y.shape)
+        slices = Slices(self.gpu, dy, kept.x)
         partial = slices.partial_sums()
         arrays = dy, y, kept.x, dz, partial, kept.mean, kept.variance
         self._launch(slices, "norm_add_gradient_sums", *arrays)

@@ -119,13 +119,16 @@ def difference(gpu: Gpu, variant: Variant, make: Callable[[Block], Any]) -> floa
 
     The rounding of a result to 16 bits does not count. If a result is NaN, so is this.
     """
-    host, differences = NumpyBackend("fp64"), []
+    host = NumpyBackend("fp64")
+    differences = []
     modes: list[Mode] = [] if variant.kind is Kind.AFFINE else ["training", "frozen"]
     for mode in [*modes, "after a convolution", "inference"]:
         trial = BlockTrial(variant, mode)
-        found = trial.run(gpu, make(block := trial.block(gpu)), block)
+        on_gpu = trial.block(gpu)
+        found = trial.run(gpu, make(on_gpu), on_gpu)
         with host.working():
-            expected = trial.run(host, PlainBlock(host, block := trial.block(host)), block)
+            on_host = trial.block(host)
+            expected = trial.run(host, PlainBlock(host, on_host), on_host)
             for ours, right in zip(found, expected, strict=True):
                 rounding = gpu.real.epsilon / 2 if ours.dtype == gpu.real.dtype else 0
                 error = np.abs(gpu.download(ours) - right) - rounding * np.abs(right)
@@ -140,7 +143,8 @@ class BlockTrial:
     """
 
     def __init__(self, variant: Variant, mode: Mode) -> None:
-        self.variant, self.mode = variant, mode
+        self.variant = variant
+        self.mode = mode
         self.channels = 40 if variant.wide else 35  # just past a block's 32
         # Enough rows, after any pool, for every thread to reach its unrolled loop. In training the
         # norm also gets more than a SMALL_MAP, and after a convolution it gets less.
@@ -169,7 +173,8 @@ class BlockTrial:
         return Block(tuple(stages))
 
     def _norm(self, ops: Backend | Gpu) -> Norm:
-        rng, channels = np.random.default_rng(0), self.channels
+        rng = np.random.default_rng(0)
+        channels = self.channels
         signs = np.array([rng.choice([-1, 1], channels) for _ in range(3)] + [[1] * channels])
         values = (rng.uniform(0.5, 1, signs.shape) * signs).astype(np.float32)
         values[0] *= _GAINS.get(self.variant.function, 1)
@@ -180,7 +185,8 @@ class BlockTrial:
 
     def run(self, ops: Backend | Gpu, fused: Fused, block: Block) -> Iterator[Array]:
         """All that the block computes, forward and backward."""
-        rng, training = np.random.default_rng(1), self.mode != "inference"
+        rng = np.random.default_rng(1)
+        training = self.mode != "inference"
 
         def eighths(shape: tuple[int, ...]) -> Array:
             values = rng.integers(-12, 17, shape) / 8
@@ -214,7 +220,10 @@ class Verified(Fused):
         plain: Fused,
         plain_difference: Callable[[Variant], float],
     ) -> None:
-        self.gpu, self.variant, self.fast, self.plain = gpu, variant, fast, plain
+        self.gpu = gpu
+        self.variant = variant
+        self.fast = fast
+        self.plain = plain
         self._plain_difference = plain_difference
         self.name = f"fused kernel ({gpu.precision} {variant.name})"
 
@@ -233,7 +242,8 @@ class Verified(Fused):
         return self.fast if passed else self.plain
 
     def _trial(self) -> float:
-        found, most = fused_difference(self.gpu, self.variant), verification.TOLERANCE
+        found = fused_difference(self.gpu, self.variant)
+        most = verification.TOLERANCE
         if not (found <= most or self._plain_difference(self.variant) <= most):
             raise RunError(
                 f"the {self.name} gives WRONG ANSWERS on the {self.gpu.device.name}, and so do the "

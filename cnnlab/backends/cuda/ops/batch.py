@@ -20,7 +20,8 @@ class Streamed:
     """
 
     def __init__(self, gpu: Gpu, values: np.ndarray, rows: int) -> None:
-        self.device, self.rows = gpu.device, rows
+        self.device = gpu.device
+        self.rows = rows
         self.values = values  # never copied whole: it may be a file that is larger than memory
         self.ring = gpu.empty((2 * rows, *values.shape[1:]), values.dtype)
         pinned = self.device.allocate_pinned(self.ring.nbytes)
@@ -58,6 +59,9 @@ def fetch(gpu: Gpu, streamed: DeviceArray | Streamed, rows: np.ndarray, position
         streamed.fetch(rows, position)
 
 
+# ---- Gathering, augmenting and mixing ----
+
+
 def gather_inputs(
     gpu: Gpu,
     inputs: DeviceArray | Streamed,
@@ -73,17 +77,24 @@ def gather_inputs(
     batch = gpu.empty_real((count, *inputs.shape[1:]))
     height, width = inputs.shape[1:-1] or (1, 1)
     channels = inputs.shape[-1]
-    across = 1 if channels <= 4 else WARP if height * width > 1 else BLOCK
+    if channels <= 4:
+        across = 1
+    elif height * width > 1:
+        across = WARP
+    else:
+        across = BLOCK
     blocks = ceil_div(ceil_div(height, STRIP) * width, BLOCK // across)
     grid = Grid((count * blocks, 1, 1), (across, BLOCK // across, 1))
     shape = _shape_of(height, width, channels, blocks)
     how = _as_struct(augment or NO_AUGMENT, key)
     if augment and augment.has_first_pass:
         kernel = f"augment.first_pass_of_{'bytes' if inputs.dtype == np.uint8 else 'floats'}"
-        changed, first = gpu.empty(batch.shape), _first_pass(augment)
+        changed = gpu.empty(batch.shape)
+        first = _first_pass(augment)
         arrays = inputs, ring, order, clock, scale, offset, changed
         gpu.launch(kernel, per_value(count * BLOCK), *arrays, shape, how, first)
-        inputs, ring = changed, count
+        inputs = changed
+        ring = count
     kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
     gpu.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, how)
     return batch
@@ -95,7 +106,8 @@ def gather_targets(
     targets, ring = _on_device(targets)
     batch = gpu.empty((count, *targets.shape[1:]), targets.dtype)
     kernel = "batch.gather_labels" if targets.dtype == np.int32 else "batch.gather_values"
-    grid, width = per_value(batch.size), prod(targets.shape[1:])
+    grid = per_value(batch.size)
+    width = prod(targets.shape[1:])
     gpu.launch(kernel, grid, targets, ring, order, clock, batch, width, batch.size)
     return batch
 
@@ -110,7 +122,8 @@ def gather_masks(
     key: int,
 ) -> DeviceArray:
     masks, ring = _on_device(masks)
-    batch, grid = gpu.empty((count, *masks.shape[1:]), np.uint8), per_value(count * BLOCK)
+    batch = gpu.empty((count, *masks.shape[1:]), np.uint8)
+    grid = per_value(count * BLOCK)
     how = _shape_of(*masks.shape[1:]), _as_struct(augment, key), _first_pass(augment)
     arrays = masks, ring, order, clock, batch
     gpu.launch("augment.gather_masks", grid, *arrays, *how, augment.crop or 0.0)
@@ -127,9 +140,12 @@ def mix(
     shares: DeviceArray,
     size: Pair,
 ) -> DeviceArray:
-    mixed, grid = gpu.empty(batch.shape, batch.dtype), per_value(len(batch) * BLOCK)
+    mixed = gpu.empty(batch.shape, batch.dtype)
+    grid = per_value(len(batch) * BLOCK)
     kernel = {4: "augment.mix_images", 3: "augment.mix_masks", 2: "augment.mix_values"}[batch.ndim]
-    mixing = "mixup" if not augment.cutmix else "either" if augment.mixup else "cutmix"
+    mixing = "cutmix" if augment.cutmix else "mixup"
+    if augment.cutmix and augment.mixup:
+        mixing = "either"
     how = _shape_of(*size, batch.shape[-1]), _as_struct(augment, key), mixing
     gpu.launch(kernel, grid, batch, mixed, order, clock, shares, *how, prod(batch.shape[1:]))
     return mixed

@@ -29,25 +29,29 @@ def activate(gpu: Gpu, function: Function, x: DeviceArray, slope: float = 0.0) -
 def activate_backward(
     gpu: Gpu, function: Function, dy: DeviceArray, kept: DeviceArray, slope: float = 0.0
 ) -> DeviceArray:
-    dx, grid = gpu.empty_real(dy.shape), _per_pack(gpu, dy.size)
+    dx = gpu.empty_real(dy.shape)
+    grid = _per_pack(gpu, dy.size)
     gpu.launch("elementwise.activate_backward", grid, function, dy, kept, dx, slope, dy.size)
     return dx
 
 
 def softmax(gpu: Gpu, x: DeviceArray) -> DeviceArray:
-    y, rows = gpu.empty_real(x.shape), prod(x.shape[:-1])
+    y = gpu.empty_real(x.shape)
+    rows = prod(x.shape[:-1])
     gpu.launch("softmax.softmax", per_row(rows), x, y, rows, x.shape[-1])
     return y
 
 
 def softmax_backward(gpu: Gpu, dy: DeviceArray, y: DeviceArray) -> DeviceArray:
-    dx, rows = gpu.empty_real(y.shape), prod(y.shape[:-1])
+    dx = gpu.empty_real(y.shape)
+    rows = prod(y.shape[:-1])
     gpu.launch("softmax.softmax_backward", per_row(rows), dy, y, dx, rows, y.shape[-1])
     return dx
 
 
 def probabilities(gpu: Gpu, function: Literal["softmax", "sigmoid"], z: DeviceArray) -> DeviceArray:
-    y, rows = gpu.empty(z.shape), prod(z.shape[:-1])
+    y = gpu.empty(z.shape)
+    rows = prod(z.shape[:-1])
     gpu.launch(f"softmax.{function}_probabilities", per_row(rows), z, y, rows, z.shape[-1])
     return y
 
@@ -85,8 +89,11 @@ def product_backward(gpu: Gpu, dy: DeviceArray, x: DeviceArray, group: int) -> D
 def dropout(
     gpu: Gpu, x: DeviceArray, rate: float, key: int, clock: DeviceArray, whole_samples: bool = False
 ) -> DeviceArray:
-    y, grid = gpu.empty_real(x.shape), _per_pack(gpu, x.size)
-    threshold, gain, width = int(rate * 2**32), 1 / (1 - rate), prod(x.shape[1:])
+    y = gpu.empty_real(x.shape)
+    grid = _per_pack(gpu, x.size)
+    threshold = int(rate * 2**32)
+    gain = 1 / (1 - rate)
+    width = prod(x.shape[1:])
     settings = key, threshold, gain, whole_samples, width
     gpu.launch("elementwise.dropout", grid, x, y, clock, *settings, x.size)
     return y
@@ -101,7 +108,8 @@ def _per_pack(gpu: Gpu, count: int) -> Grid:
 
 
 def scale_channels(gpu: Gpu, x: DeviceArray, w: DeviceArray) -> DeviceArray:
-    y, slices = gpu.empty_real(x.shape), Slices(gpu, x, w)
+    y = gpu.empty_real(x.shape)
+    slices = Slices(gpu, x, w)
     slices.launch("channels.scale_channels", x, w, y, slices.rows, slices.channels)
     return y
 
@@ -111,8 +119,10 @@ def scale_channels_backward(
 ) -> DeviceArray:
     if dw is None:
         return scale_channels(gpu, dy, w)
-    dx, slices = gpu.empty_real(x.shape), Slices(gpu, x, dy, w)
-    partial, size = slices.partial_sums(), (slices.rows, slices.channels)
+    dx = gpu.empty_real(x.shape)
+    slices = Slices(gpu, x, dy, w)
+    partial = slices.partial_sums()
+    size = (slices.rows, slices.channels)
     slices.launch("channels.scale_channels_backward", dy, x, w, dx, partial, *size)
     add_partials(gpu, x, partial, dw, None)
     return dx
@@ -121,7 +131,8 @@ def scale_channels_backward(
 def gate(gpu: Gpu, x: DeviceArray, g: DeviceArray) -> DeviceArray:
     if g.shape == x.shape:
         return multiply(gpu, x, g)
-    y, slices = gpu.empty_real(x.shape), Slices(gpu, x, g, by_sample=True)
+    y = gpu.empty_real(x.shape)
+    slices = Slices(gpu, x, g, by_sample=True)
     slices.launch("channels.gate", x, g, y, slices.rows, slices.channels)
     return y
 
@@ -131,7 +142,8 @@ def gate_backward(
 ) -> tuple[DeviceArray, DeviceArray]:
     if g.shape == x.shape:
         return multiply(gpu, dy, g), multiply(gpu, dy, x)
-    dx, slices = gpu.empty_real(x.shape), Slices(gpu, x, dy, g, by_sample=True)
+    dx = gpu.empty_real(x.shape)
+    slices = Slices(gpu, x, dy, g, by_sample=True)
     partial = slices.partial_sums()
     slices.launch("channels.gate_backward", dy, x, g, dx, partial, slices.rows, slices.channels)
     return dx, _sample_totals(gpu, slices, partial, len(x), 1.0)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cnnlab.backends.cuda.ops.own_layers import as_floats
 from cnnlab.backends.cuda.runtime.device import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import (
     BLOCK,
@@ -44,13 +45,15 @@ def pixel_loss(
     averaged: bool,
     tally: Tally,
 ) -> DeviceArray:
-    pixels, classes = masks.size, outputs.shape[-1]
+    pixels = masks.size
+    classes = outputs.shape[-1]
     counts = gpu.empty((min(ceil_div(pixels, 16 * BLOCK), 64),), np.float64)
     gpu.launch("loss.count_labelled", per_value(len(counts) * BLOCK), masks, counts, pixels)
 
     # Each thread takes several classes and several pixels, so that its sums are worth their cost.
     grid = per_row(ceil_div(pixels, 8), team_for(ceil_div(classes, 8)))
-    gradient, scores = gpu.empty_real(outputs.shape), gpu.empty((grid.blocks[0], 2), np.float64)
+    gradient = gpu.empty_real(outputs.shape)
+    scores = gpu.empty((grid.blocks[0], 2), np.float64)
     arrays = outputs, masks, gradient, scores, tally.totals, counts
     numbers = len(counts), tally.loss_scale, scale, averaged, pixels, classes
     gpu.launch("loss.pixel_loss", grid, *_formula(options), *arrays, *numbers)
@@ -69,12 +72,6 @@ def own_loss(
 ) -> DeviceArray:
     given = (as_floats(gpu, losses), as_floats(gpu, gradient))
     return _score(gpu, "loss.own_loss", given, outputs, targets, scale, tally)
-
-
-def as_floats(gpu: Gpu, values: Any) -> DeviceArray:
-    """Any `xp` array as float32, for a kernel to read. It may share the memory."""
-    memory = gpu.device.borrow(gpu.device.xp.ascontiguousarray(values, gpu.dtype))
-    return DeviceArray(memory.ptr, values.shape, gpu.dtype, memory)
 
 
 def target_values(gpu: Gpu, targets: DeviceArray, classes: int) -> DeviceArray:
@@ -109,7 +106,8 @@ def _score(
     labels, values = (targets, None) if targets.ndim == 1 else (None, targets)
     gradient = gpu.empty_real(outputs.shape)
     if outputs.size <= ONE_BLOCK_OUTPUTS:
-        grid, scores = all_rows(samples, classes), None
+        grid = all_rows(samples, classes)
+        scores = None
     else:
         grid = per_row(samples)
         scores = gpu.empty((grid.blocks[0], 2), np.float64)
@@ -150,7 +148,8 @@ def all_finite(gpu: Gpu, arrays: Sequence[DeviceArray]) -> bool:
 def _find_overflow(gpu: Gpu, arrays: Sequence[DeviceArray]) -> DeviceArray:
     """A few sums, which are all finite only if every value is."""
     grids = [down_columns(array.size, 1) for array in arrays]
-    partial, start = gpu.empty((sum(grid.blocks[1] for grid in grids),), np.float64), 0
+    partial = gpu.empty((sum(grid.blocks[1] for grid in grids),), np.float64)
+    start = 0
     for array, grid in zip(arrays, grids, strict=True):
         gpu.launch("loss_scale.find_overflow", grid, array, partial[start:], array.size)
         start += grid.blocks[1]

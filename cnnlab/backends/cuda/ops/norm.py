@@ -29,7 +29,8 @@ def moments(gpu: Gpu, x: DeviceArray) -> tuple[DeviceArray, DeviceArray]:
     partial = gpu.empty((parts, 2, channels), np.float64)
     gpu.launch("norm.moment_sums", grid, x, partial, rows, channels)
 
-    mean, variance = gpu.empty((channels,)), gpu.empty((channels,))
+    mean = gpu.empty((channels,))
+    variance = gpu.empty((channels,))
     grid = whole_columns(parts, channels)
     gpu.launch("norm.moments", grid, partial, mean, variance, parts, rows, channels)
     return mean, variance
@@ -50,7 +51,8 @@ def normalize(
     eps: float,
 ) -> DeviceArray:
     rows, channels = _as_matrix(x)
-    y, grid = gpu.empty_real(x.shape), down_columns(rows, channels)
+    y = gpu.empty_real(x.shape)
+    grid = down_columns(rows, channels)
     gpu.launch("norm.normalize", grid, x, mean, variance, gamma, beta, y, eps, rows, channels)
     return y
 
@@ -104,7 +106,8 @@ def group_norm(
         _per_row(Slices(gpu, x, gamma, beta), "layer_norm", x, gamma, beta, y, statistics, eps)
         return y, statistics
     slices = Slices(gpu, x, gamma, beta, by_sample=True)
-    partial, size = slices.partial_sums(), (slices.rows, slices.channels)
+    partial = slices.partial_sums()
+    size = (slices.rows, slices.channels)
     slices.launch("group_norm.channel_sums", x, partial, *size)
     _per_group(slices, statistics, "group_statistics", x, partial, statistics, eps)
     slices.launch("group_norm.group_norm", x, statistics, gamma, beta, y, groups, *size)
@@ -121,9 +124,12 @@ def group_norm_backward(
     dgamma: DeviceArray | None,
     dbeta: DeviceArray | None,
 ) -> DeviceArray:
-    dx, learns = gpu.empty_real(x.shape), dgamma is not None or dbeta is not None
+    dx = gpu.empty_real(x.shape)
+    learns = dgamma is not None or dbeta is not None
     slices = Slices(gpu, x, dy, gamma, by_sample=not _is_layer_norm(x, groups))
-    given, partial, size = (dy, x, statistics), slices.partial_sums(), (slices.rows, x.shape[-1])
+    given = (dy, x, statistics)
+    partial = slices.partial_sums()
+    size = (slices.rows, x.shape[-1])
     if _is_layer_norm(x, groups):
         _per_row(slices, "layer_norm_backward", *given, gamma, dx)
         if learns:

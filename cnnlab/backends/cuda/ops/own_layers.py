@@ -30,15 +30,21 @@ def placeholder(gpu: Gpu, shape: Shape) -> DeviceArray | None:
 
 def to_xp(gpu: Gpu, array: DeviceArray) -> Any:
     if array.dtype != gpu.dtype:
-        reals, array = array, gpu.empty(array.shape)
+        reals = array
+        array = gpu.empty(array.shape)
         gpu.launch("memory.to_floats", per_value(array.size), reals, array, array.size)
     return gpu.device.lend(array.owner, array.address, array.shape)
 
 
+def as_floats(gpu: Gpu, values: Any) -> DeviceArray:
+    """Any `xp` array as float32, for a kernel to read. It may share the memory."""
+    memory = gpu.device.borrow(gpu.device.xp.ascontiguousarray(values, gpu.dtype))
+    return DeviceArray(memory.ptr, values.shape, gpu.dtype, memory)
+
+
 def from_xp(gpu: Gpu, values: Any) -> DeviceArray:
     """It copies even float32, as the layer's array may be unaligned or be used again."""
-    memory = gpu.device.borrow(gpu.device.xp.ascontiguousarray(values, gpu.dtype))
-    floats = DeviceArray(memory.ptr, values.shape, gpu.dtype, memory)
+    floats = as_floats(gpu, values)
     reals = gpu.empty_real(values.shape)
     gpu.launch("memory.to_reals", per_value(reals.size), floats, reals, reals.size)
     return reals
@@ -52,7 +58,8 @@ def running_layer(gpu: Gpu, name: str) -> Iterator[None]:
     except (Error, MemoryError):
         raise
     except Exception as error:
-        if problem := _explain(gpu, error):
+        problem = _explain(gpu, error)
+        if problem:
             raise InputError(f"{name}: {problem}") from error
         raise
 
@@ -65,7 +72,8 @@ def _explain(gpu: Gpu, error: Exception) -> str | None:
             "`capturable = True`; or copy no array to or from the host in forward and "
             "backward, and call no library such as cuBLAS."
         )
-    if isinstance(error, ImportError | RuntimeError) and (found := _NOT_LOADED.search(cause)):
+    found = _NOT_LOADED.search(cause)
+    if isinstance(error, ImportError | RuntimeError) and found:
         advice = installation.library_advice(found[1], gpu.device.cuda_version)
         return f"on a GPU it needs {_LIBRARIES[found[1]]}, which CuPy cannot find. {advice}"
     if isinstance(error, TypeError | ValueError) and _NUMPY_ARRAY.search(cause):

@@ -16,7 +16,8 @@ _MOST_CELLS = 64  # that one thread should add up, if their window is the whole 
 
 def max_pool(gpu: Gpu, x: DeviceArray, geometry: Geometry) -> tuple[DeviceArray, DeviceArray]:
     g = pool_window(x, geometry)
-    y, winners = gpu.empty_real(g.y_shape), gpu.empty(g.y_shape, np.int32)
+    y = gpu.empty_real(g.y_shape)
+    winners = gpu.empty(g.y_shape, np.int32)
     gpu.launch("pool.max_pool", per_value(y.size), x, y, winners, g)
     return y, winners
 

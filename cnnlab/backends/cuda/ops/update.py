@@ -18,7 +18,8 @@ from cnnlab.backends.types import NEWTON_SCHULZ, Matrix, MuonOptions, Segment
 def clip(
     gpu: Gpu, gradients: DeviceArray, max_norm: float, loss_scale: DeviceArray | None = None
 ) -> None:
-    count, grid = gradients.size, down_columns(gradients.size, 1)
+    count = gradients.size
+    grid = down_columns(gradients.size, 1)
     partial = gpu.empty((grid.blocks[1],), np.float64)
     gpu.launch("update.sum_of_squares", grid, gradients, partial, count)
     gpu.launch("update.clip", grid, gradients, partial, loss_scale, max_norm, count)
@@ -116,7 +117,8 @@ def muon(
     batch = Matrices(gpu, matrices)
     parts = min(ceil_div(max(m.rows * m.columns for m in matrices), 8 * BLOCK), _MOST_PARTS)
     grid = Grid((len(matrices), parts, 1), (1, BLOCK, 1))
-    squares, x = gpu.empty((len(matrices), 2, parts), np.float64), gpu.empty_real((batch.x_size,))
+    squares = gpu.empty((len(matrices), 2, parts), np.float64)
+    x = gpu.empty_real((batch.x_size,))
     settings = batch.table, loss_scale, options.momentum, options.nesterov
     gpu.launch("muon.muon_velocity", grid, weights, gradients, velocity, squares, *settings)
     gpu.launch("muon.muon_start", grid, gradients, velocity, squares, x, *settings)
@@ -136,8 +138,11 @@ class Matrices:
     """Lays out the matrices as matrices.cuh says, and multiplies them."""
 
     def __init__(self, gpu: Gpu, matrices: Sequence[Matrix]) -> None:
-        self.gpu, self.x_size, self.square_size = gpu, 0, 0
-        self.shapes, rows = [], []
+        self.gpu = gpu
+        self.x_size = 0
+        self.square_size = 0
+        self.shapes = []
+        rows = []
         for m in matrices:
             height, width = (ceil_div(n, CHUNK) * CHUNK for n in sorted([m.rows, m.columns]))
             place = {"x_start": self.x_size, "square_start": self.square_size}
@@ -153,7 +158,8 @@ class Matrices:
         self, x: DeviceArray, factors: tuple[float, float, float], tuned: bool
     ) -> list[DeviceArray]:
         """One step: A = X Xᵀ, B = b A + c A Aᵀ, and the new X = a X + B X. A is symmetric."""
-        (a, b, c), squares = factors, [(height, height) for height, _ in self.shapes]
+        a, b, c = factors
+        squares = [(height, height) for height, _ in self.shapes]
         A, B = (self.gpu.empty_real((self.square_size,)) for _ in range(2))
         new_x = self.gpu.empty_real(x.shape)
         self._launch("times_transpose", tuned, squares, x, A, self.table, False, 0.0, 1.0)

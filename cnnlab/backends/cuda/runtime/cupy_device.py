@@ -121,7 +121,8 @@ class CupyDevice(Device):
         self._pools: weakref.WeakSet[_PrivatePool] = weakref.WeakSet()
 
     def versions(self) -> str:
-        nvrtc, newest = cupy.cuda.nvrtc.getVersion(), installation.newest_cuda()
+        nvrtc = cupy.cuda.nvrtc.getVersion()
+        newest = installation.newest_cuda()
         return (
             f"CuPy {cupy.__version__} for CUDA {self.cuda_version}, NVRTC {nvrtc[0]}.{nvrtc[1]}, "
             f"a driver for CUDA {newest[0]}.{newest[1]}"
@@ -238,7 +239,8 @@ class CupyDevice(Device):
         return np.frombuffer(memory, np.uint8, size)
 
     def copy_in_beside(self, address: int, pinned: np.ndarray, after: Mark) -> Mark:
-        runtime, stream = cupy.cuda.runtime, self._copy_stream
+        runtime = cupy.cuda.runtime
+        stream = self._copy_stream
         with self.working():
             stream.wait_event(after)
             runtime.memcpyAsync(

@@ -144,7 +144,8 @@ class Gpu:
         return owner.mirror[start : start + array.size].reshape(array.shape)
 
     def refresh_mirror(self, array: DeviceArray) -> None:
-        if (mirror := self.mirror_of(array)) is not None:
+        mirror = self.mirror_of(array)
+        if mirror is not None:
             self.launch("memory.to_reals", per_value(array.size), array, mirror, array.size)
 
 
@@ -211,7 +212,8 @@ def whole_columns(rows: int, columns: int) -> Grid:
 
 def down_slices(rows: int, channels: int, width: int, blocks: int, samples: int = 1) -> Grid:
     """About that many blocks at most, whose threads take `width` channels each (slices.cuh)."""
-    across, height = ceil_div(channels, SLICE), BLOCK * width // SLICE
+    across = ceil_div(channels, SLICE)
+    height = BLOCK * width // SLICE
     down = max(min(ceil_div(rows, height), blocks // (across * max(samples, 1))), 1)
     return Grid((across, down, samples), (SLICE // width, height, 1))
 

@@ -9,7 +9,9 @@ from importlib import metadata
 #
 # What it says without CuPy, which may be missing or broken. Asking opens no card.
 
-_MAJOR, _MINOR = 75, 76  # the numbers of a card's attributes
+# The numbers of a card's attributes
+_MAJOR = 75
+_MINOR = 76
 
 
 def _driver() -> ctypes.CDLL:
@@ -33,7 +35,8 @@ def newest_cuda() -> tuple[int, int]:
 
 def card_capability() -> tuple[int, int] | None:
     """The first card's, such as (7, 5). None if the driver finds no card."""
-    driver, (card, major, minor) = _driver(), (ctypes.c_int() for _ in range(3))
+    driver = _driver()
+    card, major, minor = (ctypes.c_int() for _ in range(3))
     if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(card), 0):  # 0 means success
         return None
     driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR, card)

@@ -72,7 +72,8 @@ class Launcher:
         """The kernels of `file`.cu, by name."""
         constants = self._with_real(file, constants)
         if (file, constants) not in self._files:
-            text, names = source.text(file, constants), list(source.signatures(file))
+            text = source.text(file, constants)
+            names = list(source.signatures(file))
             self._files[file, constants] = self.device.compile(text, names)
         return self._files[file, constants]
 
@@ -81,7 +82,8 @@ class Launcher:
 
         Code that keeps a kernel's result for later, or reads it, must therefore look at `dry_run`.
         """
-        self.dry_run, self._wanted = True, set()
+        self.dry_run = True
+        self._wanted = set()
         try:
             work()
         finally:
@@ -147,7 +149,8 @@ class Replayer:
     """
 
     def __init__(self, launch: Launcher) -> None:
-        self.launch, self.device = launch, launch.device
+        self.launch = launch
+        self.device = launch.device
         self._has_run: set[Hashable] = set()
         self._queued: deque[Mark] = deque()
         self.graphs: dict[Hashable, Graph] = {}

@@ -192,7 +192,8 @@ def _lines(name: str, pasted: set[str]) -> list[str]:
     original = files()[name].read_text(encoding="utf-8")
     lines = [f'#line 1 "{name}"']
     for number, line in enumerate(original.splitlines(), start=1):
-        if include := _INCLUDE.match(line):
+        include = _INCLUDE.match(line)
+        if include:
             lines += [*_lines(include[1], pasted), f'#line {number + 1} "{name}"']
         else:
             lines.append("" if line == "#pragma once" else line.partition("//")[0].rstrip())
@@ -237,9 +238,11 @@ def type_named(file: str, name: str) -> Value:
         return SCALARS[name]
     if name == "real":
         raise TypeError(f"{file}.cu: pass a single number as a float, not as a real")
-    if enum := re.search(rf"enum {name} {{(.*?)}};", text(file), re.DOTALL):
+    enum = re.search(rf"enum {name} {{(.*?)}};", text(file), re.DOTALL)
+    if enum:
         return Enum(enum[1].replace(",", " ").lower().split())
-    if body := re.search(rf"struct {name} {{([\w\s,;]*)}};", text(file)):
+    body = re.search(rf"struct {name} {{([\w\s,;]*)}};", text(file))
+    if body:
         lines = [line.replace(",", " ").split() for line in body[1].split(";")[:-1]]
         return Struct({field: type_named(file, kind) for kind, *names in lines for field in names})
     raise TypeError(f"{file}.cu: the launcher cannot pass a parameter of type '{name}'")

@@ -31,7 +31,8 @@ def passes(gpu: Gpu, variant: str, difference: Callable[[], float], files: Itera
 
     `files` are the other kernel files that the trial needs.
     """
-    if not (device := gpu.device).safety_net:
+    device = gpu.device
+    if not device.safety_net:
         return True
     if gpu.launch.dry_run:  # the trial comes in the real run
         for file in files:
