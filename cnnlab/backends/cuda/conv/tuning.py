@@ -86,10 +86,9 @@ class Tuner:
         return [problem for problem in self.kernels.met if problem.aligned]
 
     def _key(self, problem: Problem, same_bits: bool) -> str:
-        """A plain window's options are left out, so older checkpoints still find their plans."""
+        """Checkpoints keep their plans under these keys, so a change needs a migration."""
         direction, g, sums, _ = problem
-        sizes = g[: g._fields.index("dilation_h")] if g.is_plain else g
-        words = [self.gpu.precision, direction, *map(str, sizes)]
+        words = [self.gpu.precision, direction, *map(str, g)]
         if sums:
             words.append("sums")
         if same_bits:

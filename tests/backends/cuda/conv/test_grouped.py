@@ -83,7 +83,7 @@ def test_a_tile_must_not_span_two_bands():
     assert not any(suits(tensor_cores.LARGE, direction, g) for direction in DIRECTIONS)
 
 
-def test_the_tuner_keeps_the_options_apart_and_a_plain_windows_key_stays(monkeypatch):
+def test_the_tuner_keeps_the_options_apart_in_its_keys(monkeypatch):
     ops, plain = CudaBackend(Recorder(), "bf16"), window(8, 8, 1)
     monkeypatch.setattr(ops.device, "versions", lambda: "", raising=False)
     monkeypatch.setattr(ops.tuner, "_race", lambda problem, plans: plans[0])
@@ -94,7 +94,7 @@ def test_the_tuner_keeps_the_options_apart_and_a_plain_windows_key_stays(monkeyp
             ops.tuner.kernels.forward(x, w, None, g)
 
     keys = list(ops.tune(work, Tuning(True, 0, {})))
-    assert len(keys) == 3 and keys[0] == "bf16 forward 2 5 6 8 3 2 5 6 8 1 1 1 0"
+    assert len(keys) == 3 and keys[0] == "bf16 forward 2 5 6 8 3 2 5 6 8 1 1 1 0 1 1 1"
 
 
 @pytest.mark.parametrize(
