@@ -16,7 +16,7 @@ import numpy as np
 
 import cnnlab
 from cnnlab import zoo
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.model import Model, core_of
 

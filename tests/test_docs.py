@@ -17,7 +17,7 @@ from cnnlab.cli.arguments import VERBS, parser
 from cnnlab.cli.main import main
 from cnnlab.config import Config, load_config
 from cnnlab.config.schema import Training
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers import Layer
 from cnnlab.losses import Loss

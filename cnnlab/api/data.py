@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.data.dataset import Split
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.config.schema import Training
-from cnnlab.data.classes import hold_out
 from cnnlab.data.dataset import Split
+from cnnlab.data.splits import hold_out
 from cnnlab.model import Model, core_of, front_of
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Schedule

@@ -9,7 +9,7 @@ from cnnlab import __version__
 from cnnlab.backends import cuda
 from cnnlab.backends.cpu import CpuBackend, NoKernels, library
 from cnnlab.checks import selftest
-from cnnlab.data.sources.download import data_folder
+from cnnlab.data.download import data_folder
 from cnnlab.support.errors import RunError
 
 

@@ -7,8 +7,7 @@ from typing import Literal
 
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import Config, load_config
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.formats import hub, model_file, pytorch, sources
 from cnnlab.interop import destination
 from cnnlab.model.targets import check_outputs

@@ -15,7 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from cnnlab.config.model_section import ModelSection
 from cnnlab.config.schema import Config
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
 from cnnlab.optim import Optimizer

@@ -7,8 +7,8 @@ import yaml
 
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config.model_section import ModelSection
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.preprocessing import Normalization
+from cnnlab.data.sources import DataSource
 from cnnlab.data.views import Views
 from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.optim import SGD, Adam, Optimizer

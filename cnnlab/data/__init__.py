@@ -1,1 +1,1 @@
-"""Data sets: a file for each source, and source.py, which picks one as a config asks."""
+"""Data sets: where samples come from, and how they reach a network in batches."""

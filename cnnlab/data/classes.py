@@ -1,14 +1,45 @@
-"""Choosing and naming a data set's classes, and drawing samples with the classes in proportion."""
+"""A data set's classes: their names, a choice among them, and their sizes."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.names import Labels
 from cnnlab.support.errors import OptionError, suggest
-from cnnlab.support.randomness import permutation, stream_key
+from cnnlab.support.tables import table
+
+# ---- Telling when two spellings name the same class ----
+
+
+def composed(name: str) -> str:
+    """Unicode can write é as one character or as e and an accent, and macOS prefers the second."""
+    return unicodedata.normalize("NFC", name)
+
+
+class Labels:
+    """Each class's label by its name. `café` matches in either form, and `07` matches `7`."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._exact = {name: label for label, name in reversed(list(enumerate(names)))}
+        self._alike = {_plain(name): label for name, label in self._exact.items()}
+
+    def get(self, name: str) -> int | None:
+        return self._exact.get(name, self._alike.get(_plain(name)))
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def __getitem__(self, name: str) -> int:
+        return self._exact[name] if name in self._exact else self._alike[_plain(name)]
+
+
+def _plain(name: str) -> str:
+    return (name.lstrip("0") or "0") if name.isdecimal() else composed(name)
+
+
+# ---- Choosing classes ----
 
 
 def labels_of(split: Split) -> np.ndarray | None:
@@ -126,33 +157,35 @@ def choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
     return replace(dataset, train=kept(train), test=test, validation=validation, classes=chosen)
 
 
-def hold_out(split: Split, share: float, seed: int, are_classes: bool) -> tuple[Split, Split]:
-    """The training split, divided into the samples to train on and those to validate on."""
-    order = fair_order(split, stream_key(seed, "validation"))
-    if are_classes and split.y.size == len(
-        split.y
-    ):  # each class's last sample stays, or it could not be learned
-        _, from_end = np.unique(split.y[order[::-1]], axis=0, return_index=True)
-        order = np.delete(order, len(order) - 1 - from_end)
-    held = order[: round(share * len(split.x))]
-    if not 0 < len(held) < len(split.x):
-        problem = f"{share:g} of {len(split.x)} samples leaves one of the two splits empty."
-        raise OptionError(problem, "validation")
-    return split.take(np.delete(np.arange(len(split.x)), held)), take_in_order(split, held)
+# ---- How many samples each class has in each split ----
 
 
-def fair_order(split: Split, key: int) -> np.ndarray:
-    """A random order in which the first n samples, for any n, have each class in proportion."""
-    order = permutation(key, len(split.x))
-    labels = labels_of(split)
-    if labels is None:
-        return order
-    _, classes, counts = np.unique(labels[order], return_inverse=True, return_counts=True)
-    rank = np.empty(len(order))  # of each sample within its class
-    first_of_class = np.repeat(np.cumsum(counts) - counts, counts)
-    rank[np.argsort(classes, kind="stable")] = np.arange(len(order)) - first_of_class
-    return order[np.argsort((rank + 0.5) / counts[classes], kind="stable")]
+MOST_ROWS = 20
 
 
-def take_in_order(split: Split, rows: np.ndarray) -> Split:
-    return split.take(np.sort(rows))
+def class_table(dataset: Dataset) -> str:
+    """Empty if the data names no classes. Of very many, it lists the largest and the smallest."""
+    names = dataset.classes
+    if names is None or dataset.train.y.ndim > 2:
+        return ""
+    every = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
+    splits = {title: split for title, split in every.items() if split is not None}
+    counts = np.column_stack([_count(split, len(names)) for split in splits.values()])
+
+    rows = list(zip(names, counts, strict=True))
+    if len(rows) > MOST_ROWS:
+        rows.sort(key=lambda row: -row[1][0])
+        middle = slice(MOST_ROWS // 2, 1 - MOST_ROWS // 2)
+        hidden = [numbers for _, numbers in rows[middle]]
+        rows[middle] = [(f"({len(hidden):,} more)", np.sum(hidden, axis=0))]
+    rows.append(("(all)", np.array([len(split.y) for split in splits.values()])))
+    cells = [[name, *(f"{number:,}" for number in numbers)] for name, numbers in rows]
+    return table(["class", *splits], cells)
+
+
+def _count(split: Split, classes: int) -> np.ndarray:
+    """Labels may stand in a column. Rows of several values say yes or no to each class."""
+    y = split.y.reshape(len(split.y), -1)
+    return (
+        np.bincount(y[:, 0].astype(int), minlength=classes) if y.shape[1] == 1 else (y > 0.5).sum(0)
+    )

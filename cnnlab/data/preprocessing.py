@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,12 +10,54 @@ from numpy.typing import ArrayLike
 from cnnlab.backends.types import Shape
 from cnnlab.data.dataset import Rows
 from cnnlab.data.images.reading import Fitting
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.scales import Pixels, pixels_of, range_of
 from cnnlab.data.views import Views
 from cnnlab.layers.base import show_shape
 from cnnlab.support.errors import InputError, OptionError
-from cnnlab.support.options import Number, Options
+from cnnlab.support.options import Number, Options, Positive
+
+Pixels = Literal["0-1", "0-255", "other"]
+
+SLACK = 0.3  # resampling and noise push pixels past the ends of their range, by up to this share
+CHUNK_VALUES = 1 << 18
+CHUNK_SAMPLES = 256  # 256 · 255² < 2²⁴, so float32 adds up a chunk's squared bytes exactly
+MOST_VALUES = 200_000_000  # CIFAR has fewer; of a larger set, only SAMPLE_VALUES are read
+SAMPLE_VALUES = 50_000_000
+
+
+@dataclass
+class Normalization(Options):
+    """A mean and a std for each channel or feature, or one for all. uint8 counts as 0 to 1."""
+
+    mean: list[Number]
+    std: list[Positive]
+
+    def check_channels(self, channels: int) -> None:
+        for key, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, channels):
+                raise OptionError(f"there are {len(values)} values for {channels} channels.", key)
+
+    @classmethod
+    def measure(cls, x: np.ndarray) -> "Normalization":
+        """Of the last axis of x, a chunk at a time, so that x is never held as floats."""
+        channels = x.shape[-1]
+        values = x[0].size
+        count = len(x) if len(x) * values <= MOST_VALUES else max(SAMPLE_VALUES // values, 1)
+        rows = np.arange(count) * len(x) // count  # evenly spaced
+        size = min(max(CHUNK_VALUES // values, 1), CHUNK_SAMPLES)
+        # Distances from the first pixel keep the squares small, and are 0 in a constant channel.
+        origin = x[0].reshape(-1, channels)[0].astype(np.float64)
+        floats = np.float32 if x.dtype == np.uint8 else np.float64
+        origins = np.tile(origin, values // channels).astype(floats)
+        sums = np.zeros((2, values))
+        for start in range(0, count, size):
+            d = x[rows[start : start + size]].reshape(-1, values).astype(floats)
+            d -= origins
+            sums[0] += d.sum(axis=0)
+            sums[1] += np.einsum("ij,ij->j", d, d)
+        mean, square = sums.reshape(2, -1, channels).mean(axis=1) / count
+        std = np.sqrt(np.maximum(square - mean**2, 0))
+        unit = 255 if x.dtype == np.uint8 else 1
+        return cls(((origin + mean) / unit).tolist(), np.where(std > 0, std / unit, 1).tolist())
 
 
 @dataclass
@@ -51,6 +94,18 @@ class Preprocessing(Options):
         ends = [*range_of(x), *(self.input_range or [])]
         self.input_range = [min(ends), max(ends)]
         self.pixels = pixels_of(*self.input_range) if x.ndim == 4 else None
+
+
+def range_of(x: np.ndarray) -> tuple[float, float]:
+    return (0.0, 1.0) if x.dtype == np.uint8 else (float(x.min()), float(x.max()))
+
+
+def pixels_of(least: float, largest: float) -> Pixels:
+    if -SLACK * largest <= least and largest <= 1 + SLACK:
+        return "0-1"
+    if -SLACK * largest <= least and 127 < largest <= 255 * (1 + SLACK):
+        return "0-255"
+    return "other"
 
 
 def as_numbers(values: ArrayLike, name: str) -> np.ndarray:

@@ -3,31 +3,14 @@
 uint8 is divided by 255 on its way in, so it counts as 0 to 1 here. Other types are not scaled.
 """
 
-from typing import Literal
-
 import numpy as np
 
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import SLACK, Normalization, Pixels, pixels_of, range_of
 from cnnlab.support.errors import InputError
 
-Pixels = Literal["0-1", "0-255", "other"]
-
-SLACK = 0.3  # resampling and noise push pixels past the ends of their range, by up to this share
 BEYOND_UNIT_RANGE = 2
 FAR = 20  # a factor between two scales that no ordinary sample explains
 MANY_SAMPLES, MANY_VALUES = 8, 64  # fewer may well be all dark, or all bright
-
-
-def range_of(x: np.ndarray) -> tuple[float, float]:
-    return (0.0, 1.0) if x.dtype == np.uint8 else (float(x.min()), float(x.max()))
-
-
-def pixels_of(least: float, largest: float) -> Pixels:
-    if -SLACK * largest <= least and largest <= 1 + SLACK:
-        return "0-1"
-    if -SLACK * largest <= least and 127 < largest <= 255 * (1 + SLACK):
-        return "0-255"
-    return "other"
 
 
 def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] | None) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.data.images.reading import Fitting
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.support.errors import Error, InputError, RunError
 from cnnlab.support.extras import require
 from cnnlab.support.options import Count, Text, checked

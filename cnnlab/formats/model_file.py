@@ -19,7 +19,7 @@ import safetensors.numpy
 
 from cnnlab.backends import Precision
 from cnnlab.data.preprocessing import Preprocessing
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource
 from cnnlab.layers.kinds import as_saved
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.layers.parameters import require_fit

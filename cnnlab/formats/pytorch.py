@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import hub, pytorch_file, pytorch_layout, pytorch_names
 from cnnlab.layers import ChannelScale
 from cnnlab.layers.base import Layer, walk

@@ -19,8 +19,7 @@ from cnnlab.backends.types import IGNORED, Array
 from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.preprocessing import Preprocessing, as_inputs
+from cnnlab.data.preprocessing import Normalization, Preprocessing, as_inputs
 from cnnlab.data.views import Views
 from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.layers.base import Context

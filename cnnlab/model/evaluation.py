@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from cnnlab.config import Places, load_config
-from cnnlab.data.classes import labels_of, relabel, with_tags
+from cnnlab.data.classes import Labels, labels_of, relabel, with_tags
 from cnnlab.data.dataset import Split
-from cnnlab.data.names import Labels
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource
 from cnnlab.formats import sources
 from cnnlab.losses import BinaryCrossEntropy, Loss
 from cnnlab.model import DIVERGED, Model, core_of, from_file

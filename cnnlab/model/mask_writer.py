@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from cnnlab.data.classes import composed
 from cnnlab.data.images import decoding, mask_files
 from cnnlab.data.images.reading import Fitting
-from cnnlab.data.names import composed
 from cnnlab.model.core import ModelCore
 from cnnlab.model.segmentation import as_masks
 from cnnlab.support.errors import InputError, RunError

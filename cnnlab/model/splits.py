@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab.data.dataset import Dataset, Rows, Split
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource
 from cnnlab.formats import model_file
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import (

@@ -13,7 +13,7 @@ from typing import Any
 
 from cnnlab.api.trainer import trainer_of
 from cnnlab.config import Config, Source
-from cnnlab.data.class_table import class_table
+from cnnlab.data.classes import class_table
 from cnnlab.data.dataset import Dataset
 from cnnlab.formats import model_file, run_folder
 from cnnlab.model import Model, front_of

@@ -7,8 +7,8 @@ import numpy as np
 
 from cnnlab.config import Config
 from cnnlab.config.model_section import head_of
-from cnnlab.data.names import Labels
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.classes import Labels
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import hub, model_file, pytorch
 from cnnlab.layers import Sigmoid, Softmax
 from cnnlab.layers.base import Layer

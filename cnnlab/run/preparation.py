@@ -8,8 +8,8 @@ from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.classes import has_tags, labels_of
 from cnnlab.data.dataset import Dataset
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.preprocessing import Normalization
+from cnnlab.data.sources import DataSource
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.losses import BinaryCrossEntropy, ForClasses
 from cnnlab.model.core import ModelCore

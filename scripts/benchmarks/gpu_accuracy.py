@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.model import front_of
 from cnnlab.run.preparation import prepare
 from cnnlab.support.cluster import Cluster

@@ -7,8 +7,7 @@ from PIL import Image, ImageEnhance
 from cnnlab.backends.augmentation import ONE, Augment
 from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.support.randomness import random_bits, stream_key
 from tests.devices import BACKENDS, open_backend
 

@@ -4,7 +4,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from cnnlab.data.sources import download
+from cnnlab.data import download
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cnnlab.data.sources import cifar, cifar_files
+from cnnlab.data.sources import cifar
 from cnnlab.support.errors import Error, InputError
 from tests.data.loopback import serving
 from tests.windows_acl import forbid_writing
@@ -205,7 +205,7 @@ def test_a_damaged_archive_is_named_and_not_unpacked(small, tmp_path, damage):
 
 def test_nothing_much_larger_than_the_set_is_read(small, tmp_path, monkeypatch):
     folder, archive = write_folder(tmp_path / "set", "bin"), tmp_path / "set.tar.gz"
-    monkeypatch.setattr(cifar_files, "LARGEST_BYTES", 100_000)
+    monkeypatch.setattr(cifar, "LARGEST_BYTES", 100_000)
     assert_is_the_small_set(load(write_archive(archive, "bin")))
     archive.write_bytes(archive.read_bytes() + gzip.compress(bytes(100_000)))
     (folder / "test_batch.bin").write_bytes(bytes(100_001))

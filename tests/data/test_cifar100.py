@@ -8,8 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from cnnlab.data.sources import cifar
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource, cifar
 from cnnlab.support.errors import InputError
 from tests.data.loopback import serving
 

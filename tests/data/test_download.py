@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from cnnlab.data.sources import download
+from cnnlab.data import download
 from cnnlab.support.errors import InputError, RunError
 from tests.data.loopback import serving
 from tests.windows_acl import forbid_writing

@@ -6,8 +6,7 @@ import pytest
 import cnnlab
 from cnnlab.data.dataset import Rows
 from cnnlab.data.images import reading
-from cnnlab.data.sources import folder
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource, folder
 from cnnlab.support.errors import InputError
 
 SHAPE = (4, 6, 3)

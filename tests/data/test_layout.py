@@ -9,8 +9,7 @@ import pytest
 from PIL import Image
 
 import cnnlab
-from cnnlab.data.sources import folder
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource, folder
 from cnnlab.support.errors import InputError, RunError
 from tests.running import command
 

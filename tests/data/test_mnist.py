@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import cnnlab
-from cnnlab.data.sources import mnist
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.sources import DataSource, mnist
 from cnnlab.support.errors import InputError, RunError
 from tests.data.loopback import serving
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import cnnlab
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.model import core_of
 from tests.running import tinted, write_tiny
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from cnnlab import Error
-from cnnlab.data import normalization
-from cnnlab.data.class_table import class_table
+from cnnlab.data import preprocessing
+from cnnlab.data.classes import class_table
 from cnnlab.data.dataset import Dataset, Rows, Split
-from cnnlab.data.normalization import Normalization
-from cnnlab.data.sources.base import DataSource
+from cnnlab.data.preprocessing import Normalization
+from cnnlab.data.sources import DataSource
 
 
 def read(y, **options):
@@ -72,8 +72,8 @@ def test_normalization_is_each_channels_mean_and_deviation():
 
 
 def test_a_large_set_is_measured_on_evenly_spaced_samples(monkeypatch):
-    monkeypatch.setattr(normalization, "MOST_VALUES", 400)
-    monkeypatch.setattr(normalization, "SAMPLE_VALUES", 100)
+    monkeypatch.setattr(preprocessing, "MOST_VALUES", 400)
+    monkeypatch.setattr(preprocessing, "SAMPLE_VALUES", 100)
     x = np.random.default_rng(0).integers(256, size=(60, 10), dtype=np.uint8)
     assert Normalization.measure(x[:40]).mean == pytest.approx((x[:40] / 255).mean(axis=0))
     measured = Normalization.measure(Rows(x, np.arange(60)))

@@ -13,7 +13,7 @@ from huggingface_hub import constants, errors
 
 import cnnlab
 from cnnlab.config import load_config
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import pytorch
 from cnnlab.model import core_of
 from tests.formats.loopback_hub import hub_serving

@@ -14,7 +14,7 @@ import cnnlab
 from cnnlab import Model, optim
 from cnnlab import layers as L
 from cnnlab.config import load_config
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.interop import onnx_model
 from cnnlab.interop.onnx_layers import TRANSLATORS
 from cnnlab.layers.base import walk

@@ -6,7 +6,7 @@ from PIL import Image
 
 import cnnlab
 from cnnlab import layers as L
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.model import core_of
 from cnnlab.report import gradcam
 from cnnlab.report.visualize import visualize

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cnnlab
-from cnnlab.data.sources import download
+from cnnlab.data import download
 from cnnlab.formats import model_file
 from cnnlab.formats.run_folder import read_history, read_result
 from cnnlab.support import cluster, machine

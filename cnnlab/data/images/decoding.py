@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import io
+import re
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from cnnlab.data.images import depth, metadata
+import numpy as np
+
 from cnnlab.data.images.listing import is_image
 from cnnlab.support.errors import InputError, RunError
 
@@ -34,7 +37,7 @@ class _TooLarge(Exception):
 @contextmanager
 def session() -> Iterator[None]:
     """Surrounds decoding. Pillow's warnings are about metadata, or sizes that are checked here."""
-    with warnings.catch_warnings(), depth.more_tiffs():
+    with warnings.catch_warnings(), more_tiffs():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
@@ -105,7 +108,7 @@ def _despite_metadata(
     try:
         return _read(stream, side, white_level)
     except (OSError, ValueError, SyntaxError):
-        bare = metadata.removed(stream)
+        bare = _without_metadata(stream)
         if bare is None:
             raise
     return _read(io.BytesIO(bare.content), side, white_level, bare.exif)
@@ -120,7 +123,7 @@ def _read(
     # A large JPEG can be decoded at a fraction of its size, in a fraction of the time and memory.
     least = min(file.size) // 4 if file.width * file.height > MAX_PIXELS else 4 * side
     file.draft(None, (min(least, 4 * side),) * 2)
-    picture, brightest = depth.to_8_bits(file, white_level, lambda: _open(stream))
+    picture, brightest = to_8_bits(file, white_level, lambda: _open(stream))
     # Cameras store the pixels as the sensor lay, with a note of which way is up. Pillow has
     # already followed a TIFF's note while loading it, and removed it.
     turn = _turn(file, exif)
@@ -132,7 +135,7 @@ def _open(stream: IO[bytes]) -> ImageFile:
     from PIL import Image, JpegImagePlugin
 
     stream.seek(0)
-    is_jpeg = stream.read(3) == metadata.JPEG
+    is_jpeg = stream.read(3) == JPEG
     stream.seek(0)
     # Image.open would hold a JPEG to Pillow's own limit, which is below a phone's 200 megapixels.
     file = JpegImagePlugin.JpegImageFile(stream) if is_jpeg else Image.open(stream)
@@ -158,3 +161,182 @@ def _on_white(picture: Picture) -> Picture:
         return picture
     white = Image.new("RGBA", picture.size, "white")
     return Image.alpha_composite(white, picture.convert("RGBA"))
+
+
+# ---- Bringing pixels of more than 8 bits down to 8, as the file declares them ----
+#
+# Pillow's own conversion would clip 16-bit greys at 255, and leave an almost white picture.
+
+
+if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
+    from PIL.ImageFile import ImageFile
+
+FULL = 65535
+DIM = 1 / 8  # of white. Data of 12 bits in a 16-bit file reach 1/16.
+BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # TIFF's two tags, and a value
+DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # Pillow's names for such data
+
+
+@contextmanager
+def more_tiffs() -> Iterator[None]:
+    """Lets Pillow open deep greys in each byte order, whichever end is white."""
+    from PIL.TiffImagePlugin import II, MM, OPEN_INFO
+
+    kinds = {(II, 12): ("I;16", "I;12"), (MM, 12): ("I;16", "I;12"), (MM, 16): ("I;16B", "I;16B")}
+    added: dict[Any, tuple[str, str]] = {
+        key: modes
+        for (order, bits), modes in kinds.items()
+        for photometric in (0, 1)
+        if (key := (order, photometric, (1,), 1, (bits,), ())) not in OPEN_INFO
+    }
+    OPEN_INFO.update(added)
+    try:
+        yield
+    finally:
+        for key in added:
+            OPEN_INFO.pop(key, None)
+
+
+def to_8_bits(
+    file: ImageFile, white_level: int | None, reopen: Callable[[], ImageFile]
+) -> tuple[Picture, int | None]:
+    """Loads the file. Gives its picture and, if it is deep and dim, its largest value."""
+    # Loading forgets how the file stores its pixels.
+    stored = _stored_as(file)
+    maxval = _netpbm_maxval(file)
+    file.load()
+    if file.mode.startswith(("I", "F")):
+        return _greys(file, white_level, maxval)
+    if maxval > 255 and white_level:
+        raise ValueError("data.white_level cannot be applied to a colour PPM. Save it as PNG")
+    if not DEEP_COLOUR.fullmatch(stored):
+        return file, None
+    return _colours(file, white_level, reopen)
+
+
+def _greys(file: ImageFile, white_level: int | None, maxval: int) -> tuple[Picture, int | None]:
+    from PIL import Image
+
+    values = np.asarray(file)
+    tags = getattr(file, "tag_v2", {})
+    if file.mode == "F" or values.min() < 0 or values.max() > FULL:
+        raise ValueError("its pixels are neither 8-bit nor 16-bit values")
+    white = white_level or (4095 if tags.get(BITS_PER_SAMPLE) == (12,) else FULL)
+    stretch = FULL / maxval if maxval and white_level else 1  # Pillow has stretched a PGM's values
+    greys = _scaled(values, white * stretch)
+    if tags.get(PHOTOMETRIC) == WHITE_IS_ZERO:
+        greys = 255 - greys
+    if "transparency" in file.info:
+        greys[values == file.info["transparency"]] = 255
+    largest = int(values.max())
+    is_dim = largest < DIM * white * stretch
+    return Image.fromarray(greys), round(largest * (maxval or FULL) / FULL) if is_dim else None
+
+
+def _colours(
+    file: ImageFile, white_level: int | None, reopen: Callable[[], ImageFile]
+) -> tuple[Picture, int | None]:
+    """Pillow keeps only the high byte of a 16-bit colour, which is all that is usually needed."""
+    from PIL import Image
+
+    pixels = np.array(file)
+    values = pixels[..., :3].astype(np.uint16) << 8
+    if white_level:
+        pixels[..., :3] = _scaled(values := values | _low_bytes(reopen())[..., :3], white_level)
+    largest = int(values.max()) | (0 if white_level else 255)
+    picture = Image.fromarray(pixels) if white_level else file
+    return picture, largest if largest < DIM * (white_level or FULL) else None
+
+
+def _low_bytes(file: ImageFile) -> np.ndarray:
+    """Told that the bytes lie in the other order, Pillow keeps the other one."""
+    channels, order = _stored_as(file).split(";16")
+    if channels == "LA":
+        raise ValueError("data.white_level cannot be applied to greys with transparency")
+    swapped = f"{channels};16{'L' if order == 'B' or order + sys.byteorder == 'Nbig' else 'B'}"
+    file.tile = [_with_arguments(tile, (swapped, *_arguments(tile)[1:])) for tile in file.tile]
+    return np.asarray(file)
+
+
+def _scaled(values: np.ndarray, white: float) -> np.ndarray:
+    return np.rint(values / np.float32(white / 255)).clip(0, 255).astype(np.uint8)
+
+
+# Pillow describes each stretch of a file as a tile: (decoder, box, offset, arguments).
+
+
+def _arguments(tile: Any) -> tuple[Any, ...]:
+    return tile[3] if isinstance(tile[3], tuple) else (tile[3],)
+
+
+def _with_arguments(tile: Any, arguments: tuple[Any, ...]) -> Any:
+    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)
+
+
+def _stored_as(file: ImageFile) -> str:
+    return str(_arguments(file.tile[0])[0]) if file.tile and _arguments(file.tile[0]) else ""
+
+
+def _netpbm_maxval(file: ImageFile) -> int:
+    """The white that a PGM or PPM declares, or 0 if it is the largest value of its type."""
+    declares = file.tile and file.tile[0][0].startswith("ppm") and file.mode != "1"
+    return int(_arguments(file.tile[0])[-1]) if declares else 0
+
+
+# ---- A PNG or JPEG file without its notes: text, colour profiles and thumbnails ----
+
+
+PNG = b"\x89PNG\r\n\x1a\n"
+JPEG = b"\xff\xd8\xff"
+PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+# JPEG's notes are comments and APP0 to APP15, but for APP14, which says how colours are stored.
+JPEG_NOTES = {0xFE, *range(0xE0, 0xF0)} - {0xEE}
+START_OF_SCAN = 0xDA
+
+
+class Bare(NamedTuple):
+    content: bytes
+    exif: bytes  # kept apart, as it says which way is up
+
+
+def _without_metadata(stream: IO[bytes]) -> Bare | None:
+    """None for a file of another format, or with nothing to remove."""
+    stream.seek(0)
+    start = stream.read(len(PNG))
+    if not start.startswith((PNG, JPEG)):
+        return None
+    content = start + stream.read()
+    bare = _of_png(content) if start == PNG else _of_jpeg(content)
+    return bare if len(bare.content) < len(content) else None
+
+
+def _of_png(content: bytes) -> Bare:
+    """Each chunk is 4 bytes of length, 4 of name, its data and 4 of checksum."""
+    kept = [PNG]
+    exif = b""
+    at = len(PNG)
+    while at < len(content):
+        end = at + 12 + int.from_bytes(content[at : at + 4], "big")
+        name = content[at + 4 : at + 8]
+        if name in PNG_PICTURE:
+            kept.append(content[at:end])
+        elif name == b"eXIf":
+            exif = content[at + 8 : end - 4]
+        at = end if name.isalpha() else len(content)
+    return Bare(b"".join(kept), exif)
+
+
+def _of_jpeg(content: bytes) -> Bare:
+    """Each segment before the pixels is 0xFF, a marker, 2 bytes of length and its data."""
+    kept = [content[:2]]
+    exif = b""
+    at = 2
+    while at + 1 < len(content) and content[at] == 0xFF and content[at + 1] != START_OF_SCAN:
+        end = at + 2 + int.from_bytes(content[at + 2 : at + 4], "big")
+        if content[at + 1] not in JPEG_NOTES:
+            kept.append(content[at:end])
+        elif content.startswith(b"Exif\0\0", at + 4):
+            exif = content[at + 4 : end]
+        at = end
+    return Bare(b"".join([*kept, content[at:]]), exif)

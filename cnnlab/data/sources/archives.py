@@ -1,12 +1,20 @@
-"""Reading compressed files and archives, whose headers may claim any size."""
+"""Reading archives, whose headers may claim any size, and pickles, which may carry code."""
 
 import gzip
+import io
+import pickle
+import pickletools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cnnlab.support.errors import InputError
+
+# ---- Archives ----
+
 
 GZIP_START = b"\x1f\x8b"
 LIST_BYTES = 500_000  # about 1,000 members of a tar file, or 8,000 of a zip file
@@ -43,3 +51,61 @@ class Rationed:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stream, name)
+
+
+# ---- Pickles of byte arrays ----
+
+
+MAX_STEPS = 1_000_000  # CIFAR-100's training batch takes 4 or so for each of its 50,000 images
+
+
+def unpickle(content: bytes) -> Any:
+    """The pickled value. Text comes as bytes, and each array as a description for `byte_array`."""
+    _check_steps(content)
+    return _ArrayUnpickler(io.BytesIO(content), encoding="bytes").load()
+
+
+def byte_array(description: Any) -> np.ndarray:
+    _version, shape, dtype, by_column, values = description.state
+    if dtype.arguments[0] not in (b"u1", "u1"):
+        raise ValueError("its values are not bytes")
+    return np.frombuffer(values, np.uint8).reshape(shape, order="F" if by_column else "C")
+
+
+def lines(texts: list[bytes], largest: int) -> bytes:
+    """A line for each text. A small pickle can repeat a long text any number of times."""
+    if sum(map(len, texts)) > largest:
+        raise ValueError(f"its text takes more than {largest:,} bytes")
+    return b"\n".join(texts)
+
+
+def _check_steps(content: bytes) -> None:
+    """Each step may build an object, and PUT n makes the unpickler take room for n of them."""
+    stream = io.BytesIO(content)
+    try:
+        for count, (step, argument, _) in enumerate(pickletools.genops(stream), start=1):
+            if count > MAX_STEPS or (step.name.endswith("PUT") and (argument or 0) > MAX_STEPS):
+                raise pickle.UnpicklingError(f"it takes more than {MAX_STEPS:,} steps or objects")
+    except ValueError as error:
+        if stream.tell() < len(content):
+            raise
+        raise EOFError("the pickle is truncated") from error
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """A pickle may call any function that it names. Here it can only describe arrays."""
+
+    def find_class(self, module: str, name: str) -> type:
+        if module.startswith("numpy") and name in ("_reconstruct", "ndarray", "dtype"):
+            return _Description
+        raise pickle.UnpicklingError(f"it calls {module}.{name}, and only arrays are allowed")
+
+
+class _Description:
+    """Notes what a pickle says about an array or a dtype. NumPy itself would believe all of it."""
+
+    def __init__(self, *arguments: object) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state

@@ -12,17 +12,15 @@ from cnnlab.backends.types import Shape
 from cnnlab.data.classes import (
     allow_absent,
     choose_classes,
-    fair_order,
-    hold_out,
-    take_in_order,
+    composed,
     with_models_names,
 )
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.images.reading import Fit, Fitting, WhiteLevel
-from cnnlab.data.names import composed
-from cnnlab.data.normalization import Normalization
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import cifar, folder, masks, mnist, npz, shapes, table
-from cnnlab.data.sources.table_columns import Columns
+from cnnlab.data.sources.sheet import Columns
+from cnnlab.data.splits import fair_order, hold_out, take_in_order
 from cnnlab.losses import Loss
 from cnnlab.support.errors import InputError, OptionError, worded
 from cnnlab.support.options import Count, Flag, Options, Share, Text, checked, rule

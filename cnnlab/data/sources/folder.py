@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from cnnlab.data.classes import Labels, composed
 from cnnlab.data.dataset import Dataset, Rows, Split, notes_on_copies
 from cnnlab.data.images import cache, listing, reading
 from cnnlab.data.images.reading import Fitting
-from cnnlab.data.names import Labels, composed
-from cnnlab.data.sources import layout
+from cnnlab.data.splits import notes_on_layout, split_folders, unwrapped
 from cnnlab.support.errors import InputError, suggest
 
 FilesByClass = dict[str, list[Path]]
@@ -30,12 +30,12 @@ def load(
     to be scored. Nothing need then be there to train on: the test split stands in for that.
     """
     known = [*(chosen or ()), *(testing or ())]
-    folders = layout.split_folders(path, known)
+    folders = split_folders(path, known)
     has_splits = "" not in folders
     first = _first_split(folders, path, testing)
-    folders[first] = layout.unwrapped(folders[first], known)
+    folders[first] = unwrapped(folders[first], known)
     classes = listing.subfolders(folders[first])
-    folders = {split: layout.unwrapped(folder, classes) for split, folder in folders.items()}
+    folders = {split: unwrapped(folder, classes) for split, folder in folders.items()}
 
     everything = listing.find_files(path)
     splits = {split: _files_by_class(folder, everything) for split, folder in folders.items()}
@@ -63,7 +63,7 @@ def load(
     parts = {split: whole.take(some) for split, some in rows.items()}
     _check_some_are_left(parts, splits[first] if testing is None else {}, folders, classes)
     if testing is None:
-        notes += [] if has_splits else layout.notes_on(folders[""], classes)
+        notes += [] if has_splits else notes_on_layout(folders[""], classes)
         notes += _notes_on_absent(parts, first, folders, classes)
     read = {row: one for row, one in enumerate(facts) if not isinstance(one, str)}
     notes += reading.notes_on(list(read.values()))

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.backends.types import IGNORED
+from cnnlab.data.classes import composed
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.images import decoding, listing, mask_files, reading
-from cnnlab.data.images.gathered import Decoded
+from cnnlab.data.images.cache import Decoded
 from cnnlab.data.images.reading import Fitting, ImageShape
-from cnnlab.data.names import composed
-from cnnlab.data.sources import layout
+from cnnlab.data.splits import split_named, unwrapped
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError
 
@@ -78,11 +78,11 @@ def of_arrays(dataset: Dataset) -> Dataset:
 
 def _folders(path: Path) -> dict[str, tuple[Path, Path]]:
     """The images' and the masks' folder of each split. Without splits they are under ""."""
-    path = layout.unwrapped(path)
+    path = unwrapped(path)
     both = _images_and_masks(path)
     if not both:
         return {split: _required(folder) for split, folder in (_splits(path) or {"": path}).items()}
-    named = [layout.split_named(name) for name in listing.subfolders(both[0])]
+    named = [split_named(name) for name in listing.subfolders(both[0])]
     if not named or (None in named and len(set(named)) < 3):  # beside bus, train is no split
         return {"": both}
     of_images, of_masks = map(_splits, both)  # as in images/train and masks/train
@@ -108,7 +108,7 @@ def _splits(folder: Path) -> dict[str, Path]:
     """If there are any, images beside them would be left out without a word."""
     found: dict[str, Path] = {}
     for name in listing.subfolders(folder):
-        split = layout.split_named(name)
+        split = split_named(name)
         if split:
             if split in found:
                 raise InputError(f"{found[split]} and {folder / name} are both the {split} split.")

@@ -4,13 +4,18 @@ Fashion-MNIST was made to stand in for MNIST, so its four files have the same na
 Each set therefore gets a folder of its own, and is recognised by what its files hold.
 """
 
+import gzip
+import math
+import struct
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from cnnlab.data import download
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.sources import download, idx, npz
+from cnnlab.data.sources import archives, npz
 from cnnlab.support.errors import InputError
 
 SAMPLES = {"train": 60_000, "t10k": 10_000}
@@ -87,7 +92,7 @@ def load(mnist: Mnist, path: Path | None) -> Dataset:
     return Dataset(train, test, classes=list(mnist.classes))
 
 
-# Finding the files
+# ---- Finding the files ----
 
 
 def _find(mnist: Mnist, path: Path) -> Path | None:
@@ -129,7 +134,7 @@ def _download(mnist: Mnist) -> Path:
     return folder
 
 
-# Reading them
+# ---- Reading them ----
 
 
 def _read_idx(mnist: Mnist, folder: Path) -> list[Split]:
@@ -147,7 +152,7 @@ def _read_idx(mnist: Mnist, folder: Path) -> list[Split]:
 
 def _read_array(mnist: Mnist, file: Path, shape: tuple[int, ...]) -> np.ndarray:
     try:
-        return idx.read(file, shape)
+        return _parse_idx(file, shape)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     except ValueError as error:
@@ -192,3 +197,33 @@ def _another_set(mnist: Mnist, file: Path, reason: str) -> InputError:
         "MNIST and Fashion-MNIST have the same file names. Check data.name and data.path, and keep "
         f"each set in a folder of its own: {MNIST.folders[0]} and {FASHION_MNIST.folders[0]}."
     )
+
+
+# ---- The idx format: a header that gives an array's shape, then its bytes ----
+
+
+UNSIGNED_BYTES = 8  # the header's code for the type of the values
+
+
+def _parse_idx(file: Path, shape: tuple[int, ...]) -> np.ndarray:
+    """The uint8 array in a file, gzipped or not. Raises ValueError unless it has that shape."""
+    header = struct.pack(f">HBB{len(shape)}I", 0, UNSIGNED_BYTES, len(shape), *shape)
+    expected = len(header) + math.prod(shape)
+    # One byte more shows a file that is too long, and makes gzip compare its checksum.
+    content = _first_bytes(file, expected + 1)
+    if not content.startswith(header):
+        raise ValueError(f"its header does not announce {'×'.join(map(str, shape))} bytes")
+    if len(content) > expected:
+        raise ValueError(f"it holds more than {expected:,} bytes")
+    if len(content) < expected:
+        raise ValueError(f"it holds {len(content):,} bytes instead of {expected:,}")
+    return np.frombuffer(content, np.uint8, offset=len(header)).reshape(shape)
+
+
+def _first_bytes(file: Path, count: int) -> bytes:
+    """No more than `count`, since a small gzip file can unpack to any size."""
+    try:
+        with archives.unpacked(file) as stream:
+            return stream.read(count)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(str(error)) from error

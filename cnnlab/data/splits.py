@@ -1,12 +1,54 @@
-"""Which of a data set's folders are its splits, and which its classes."""
+"""Dividing samples among the splits: at random, or as their folders' names say."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
+from cnnlab.data.classes import Labels, labels_of
+from cnnlab.data.dataset import Split
 from cnnlab.data.images.listing import find_files, is_image, subfolders
-from cnnlab.data.names import Labels
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import InputError, OptionError
+from cnnlab.support.randomness import permutation, stream_key
+
+# ---- Drawing samples, with the classes in proportion ----
+
+
+def hold_out(split: Split, share: float, seed: int, are_classes: bool) -> tuple[Split, Split]:
+    """The training split, divided into the samples to train on and those to validate on."""
+    order = fair_order(split, stream_key(seed, "validation"))
+    if are_classes and split.y.size == len(
+        split.y
+    ):  # each class's last sample stays, or it could not be learned
+        _, from_end = np.unique(split.y[order[::-1]], axis=0, return_index=True)
+        order = np.delete(order, len(order) - 1 - from_end)
+    held = order[: round(share * len(split.x))]
+    if not 0 < len(held) < len(split.x):
+        problem = f"{share:g} of {len(split.x)} samples leaves one of the two splits empty."
+        raise OptionError(problem, "validation")
+    return split.take(np.delete(np.arange(len(split.x)), held)), take_in_order(split, held)
+
+
+def fair_order(split: Split, key: int) -> np.ndarray:
+    """A random order in which the first n samples, for any n, have each class in proportion."""
+    order = permutation(key, len(split.x))
+    labels = labels_of(split)
+    if labels is None:
+        return order
+    _, classes, counts = np.unique(labels[order], return_inverse=True, return_counts=True)
+    rank = np.empty(len(order))  # of each sample within its class
+    first_of_class = np.repeat(np.cumsum(counts) - counts, counts)
+    rank[np.argsort(classes, kind="stable")] = np.arange(len(order)) - first_of_class
+    return order[np.argsort((rank + 0.5) / counts[classes], kind="stable")]
+
+
+def take_in_order(split: Split, rows: np.ndarray) -> Split:
+    return split.take(np.sort(rows))
+
+
+# ---- Which of a data set's folders are its splits, and which its classes ----
+
 
 SPLITS = {
     "train": re.compile(r"train(ing)?(set|data|dataset|images)?"),
@@ -57,7 +99,7 @@ def unwrapped(folder: Path, known: Sequence[str] = ()) -> Path:
     return folder
 
 
-def notes_on(folder: Path, classes: list[str]) -> list[str]:
+def notes_on_layout(folder: Path, classes: list[str]) -> list[str]:
     """On the classes of a folder without splits, where they may be meant as splits after all."""
     suspects = [name for name in classes if _only_names_a_split(name) and name.lower() != "train"]
     if suspects and len(classes) > 2:
