@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.base import Backend
+from cnnlab.backends.cuda import CudaBackend
+from cnnlab.backends.cuda.runtime.launcher import no_garbage_collection
 from cnnlab.backends.types import Array, Tick, Tuning
-from cnnlab.checks import stopwatch
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import backward_all, forward_all
@@ -63,7 +66,7 @@ def profile(core: ModelCore, batch_size: int, augment: Augment) -> list[Block]:
     """On random inputs. An emulated card's times mean nothing, so its blocks get none."""
     core.require_batch(batch_size, "train", "batch_size")
     blocks = _blocks(core, batch_size, augment)
-    if stopwatch.is_emulated(core.ops):
+    if is_emulated(core.ops):
         return blocks
     shape = batch_size, *core.network.input_shape
     x = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
@@ -90,12 +93,12 @@ def _time_once(core: ModelCore, blocks: list[Block], samples: Samples) -> None:
     for block in blocks:
         contexts.append(_Keeping(core, block.training, clock))
         work = partial(forward_all, [block.planned], signal, contexts[-1])
-        signal, seconds = stopwatch.timed(core.ops, work, replays)
+        signal, seconds = timed(core.ops, work, replays)
         block.forward.times.append(seconds)
     for block in reversed(blocks):  # the output has the shape of its gradient, so it stands in
         if block.backward is not None:
             work = partial(backward_all, [block.planned], signal, contexts.pop(), block.need_dx)
-            signal, seconds = stopwatch.timed(core.ops, work, replays)
+            signal, seconds = timed(core.ops, work, replays)
             block.backward.times.append(seconds)
 
 
@@ -128,3 +131,38 @@ def _backward_macs(layers: Sequence[Layer], need_dx: bool) -> int:
         total += sum(_backward_macs(branch, need_dx) for branch in layer.inside().values())
         need_dx = need_dx or layer.learns()
     return total
+
+
+# ---- How long some work takes a backend ----
+
+
+EMULATED = ("Stand-in", "emulator")  # how the name of a card begins that is no hardware
+
+
+def is_emulated(ops: Backend) -> bool:
+    return isinstance(ops, CudaBackend) and ops.device.name.startswith(EMULATED)
+
+
+def timed(ops: Backend, work: Callable[[], Array], replays: bool) -> tuple[Array, float]:
+    """The work's result, and its seconds. It must be fit to run twice.
+
+    A GPU that `replays` its steps as a graph is timed on a graph, by its own clock. The host's
+    would mostly show how long Python takes to launch the kernels.
+    """
+    if not isinstance(ops, CudaBackend):
+        return _by_the_host(work, wait=lambda: None)
+    if not replays:
+        return _by_the_host(work, wait=ops.device.synchronize)
+    result = work()  # which also compiles what it needs, as a recording cannot
+    with no_garbage_collection():
+        graph = ops.device.capture(work)
+    ops.device.seconds(graph)  # the first launch also uploads the graph
+    return result, ops.device.seconds(graph)
+
+
+def _by_the_host(work: Callable[[], Array], wait: Callable[[], None]) -> tuple[Array, float]:
+    wait()
+    began = time.perf_counter()
+    result = work()
+    wait()
+    return result, time.perf_counter() - began

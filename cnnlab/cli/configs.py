@@ -1,16 +1,23 @@
-"""cnnlab configs"""
+"""The verbs that only read a config: configs, summary and schema."""
 
+import json
 import sys
 from argparse import Namespace
 
 from cnnlab import zoo
+from cnnlab.cli.arguments import config_of, overrides
+from cnnlab.config import load_config
+from cnnlab.config.json_schema import config_schema
+from cnnlab.model.summary import Summary
 from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.resources import shipped_configs
 from cnnlab.support.tables import table
 from cnnlab.zoo.printing import config_text
 
+# ---- cnnlab configs ----
 
-def run(arguments: Namespace) -> None:
+
+def run_configs(arguments: Namespace) -> None:
     configs = shipped_configs()
     name = arguments.name
     if name is None:
@@ -28,3 +35,20 @@ def run(arguments: Namespace) -> None:
         raise InputError(
             f"there is no shipped config '{name}'. {suggest(name, [*configs, *zoo.BUILDERS])}"
         )
+
+
+# ---- cnnlab summary ----
+
+
+def run_summary(arguments: Namespace) -> None:
+    config, _ = load_config(config_of(arguments), overrides(arguments))
+    batch_size = config.train.batch_size
+    summary = Summary(config.network, None if batch_size == "full" else batch_size)
+    print(json.dumps(summary.as_dict(), indent=2) if arguments.json else summary)
+
+
+# ---- cnnlab schema ----
+
+
+def run_schema(arguments: Namespace) -> None:
+    print(json.dumps(config_schema(), indent=2))

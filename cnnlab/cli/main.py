@@ -9,19 +9,30 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 from typing import TextIO
 
 from cnnlab.cli.arguments import parser
-from cnnlab.cli.imports import run_users_code
 from cnnlab.support import machine
 from cnnlab.support.errors import (
     Error,
+    InputError,
     Interrupted,
     RunError,
     explaining_the_system,
     on_command_line,
 )
 from cnnlab.support.text import printable_lines
+
+MODULES = {
+    "training": ("train", "sweep"),
+    "inference": ("evaluate", "predict"),
+    "results": ("compare", "report", "visualize"),
+    "conversion": ("import", "export"),
+    "diagnostics": ("doctor", "gradcheck", "profile"),
+    "configs": ("configs", "summary", "schema"),
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -52,7 +63,8 @@ def _run(arguments: Namespace) -> None:
         os.environ["CNNLAB_DATA"] = arguments.data_dir
     for name in getattr(arguments, "imports", []):
         run_users_code(name)
-    import_module(f"cnnlab.cli.{arguments.verb}").run(arguments)
+    module = next(module for module, verbs in MODULES.items() if arguments.verb in verbs)
+    getattr(import_module(f"cnnlab.cli.{module}"), f"run_{arguments.verb}")(arguments)
 
 
 def _set_up_output() -> None:
@@ -90,3 +102,31 @@ def _fail(message: str, status: int, debug: bool) -> int:
 def _discard(stream: TextIO) -> None:
     """Or else Python would try to flush it on the way out, fail, and change the exit status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+# ---- --import: the one way in which the command line runs a user's code ----
+
+
+def run_users_code(name: str) -> None:
+    """Imports a .py file or a module. Its layers register their kinds as they are defined."""
+    is_file = name.endswith(".py")
+    folder = Path(name).parent if is_file else Path()
+    sys.path.append(str(folder.resolve()))  # so that it finds its neighbours
+    try:
+        if is_file:
+            _import_file(Path(name))
+        else:
+            import_module(name)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if f.name == "<module>" and not f.filename.startswith("<")]
+        place = f"{own[0].filename}:{own[0].lineno}" if own else f"--import {name}"
+        raise InputError(f"{place}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> None:
+    # Under a name of its own, so that a file called random.py does not hide Python's.
+    spec = spec_from_file_location(f"_imported_{path.stem}", path)
+    assert spec is not None and spec.loader is not None  # a .py file always has them
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)

@@ -8,6 +8,7 @@ from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.layers.network import Network
 from cnnlab.model import Model, from_file
 from cnnlab.model.targets import check_outputs
+from cnnlab.support.errors import InputError, worded
 from cnnlab.support.extras import require
 
 
@@ -27,3 +28,25 @@ def as_onnx(model: Model) -> tuple[bytes, float]:
     graph = onnx_model.translate(model)
     content = onnx_model.serialize(graph, model)
     return content, onnx_check.check(content, graph, model)
+
+
+# ---- The file that `import` or `export` is told to write ----
+
+
+def choose_output(output: str | None, suffix: str) -> Path:
+    if output is None:
+        raise InputError(f"--output is missing. Try --output model{suffix}.")
+    path = Path(output)
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise InputError(
+            f"{path}: {worded('--output', 'path')} must name a file that ends in {suffix}."
+        )
+    if not path.parent.is_dir():
+        raise InputError(f"{path}: there is no folder {path.parent}. Make it first.")
+    return path
+
+
+def protect_inputs(output: Path, *inputs: Path) -> None:
+    """Refuses to write over an input, under whatever name or link it is reached."""
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise InputError(f"{output}: is an input of this command. Choose another --output.")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.interop import onnx_model
-from cnnlab.interop.onnx_graph import Graph
+from cnnlab.interop.onnx_layers import Graph
 from cnnlab.layers.base import walk
 from cnnlab.model import Model, core_of
 from cnnlab.support import machine

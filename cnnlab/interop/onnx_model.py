@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.data.views import View
-from cnnlab.interop.onnx_graph import Graph
-from cnnlab.interop.onnx_layers import TRANSLATORS, translate_all
+from cnnlab.interop.onnx_layers import TRANSLATORS, Graph, translate_all
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
 from cnnlab.model import Model, core_of

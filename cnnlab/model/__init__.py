@@ -220,9 +220,9 @@ class Model:
 
     def export(self, path: str | PathLike[str]) -> None:
         """Writes an ONNX file that gives what `predict` gives, as in model.export("m.onnx")."""
-        from cnnlab.interop import destination, export
+        from cnnlab.interop import export
 
-        output = destination.choose(str(as_path(path)), ".onnx")
+        output = export.choose_output(str(as_path(path)), ".onnx")
         content, _ = export.as_onnx(export.exportable(Path("the model"), self._core.state()))
         write_atomically(output, content)
 

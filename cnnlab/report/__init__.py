@@ -1,13 +1,10 @@
 """Pictures of a run and of a model.
 
-record.py       what a report is made from; agreement.py checks that its parts belong together
+record.py       what a report is made from, and whether its parts belong together
 page.py         report.html; scores.py and gallery.py give it their sections
-comparison.py   several runs side by side: trials.py reads them, groups.py joins their seeds,
-                differences.py finds the keys that differ, and comparison_page.py is the page
-saving.py       writes a page, but never over a user's own file
-curves.py       plots that a notebook shows
+comparison.py   several runs side by side; runs.py reads them and joins their seeds
 visualize.py    one image's feature maps, and gradcam.py's overlay
-charts.py       plots, with matplotlib, which plotting.py imports
+charts.py       plots; the only module that loads matplotlib as it is imported
 pictures.py     arrays as images
-markup.py       HTML, in which users' text stays text; style.py is its CSS
+markup.py       HTML, in which users' text stays text, and its CSS
 """

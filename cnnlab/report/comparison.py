@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterable, Mapping
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cnnlab.report import markup
 from cnnlab.report.differences import Values, differences
-from cnnlab.report.groups import Group, Spread, by_seed, under_name
-from cnnlab.report.trials import RESULTS, Trial, find_trials
+from cnnlab.report.markup import Html, image, save_page, section, tag
+from cnnlab.report.runs import RESULTS, Group, Spread, Trial, by_seed, find_trials, under_name
 from cnnlab.support.errors import InputError
 from cnnlab.support.tables import html_table, table
 
@@ -44,7 +46,7 @@ class Comparison:
 
     def plot(self) -> "Figure":
         """The loss and the accuracy by epoch, in a colour for each row."""
-        from cnnlab.report.curves import plot_together
+        from cnnlab.report.charts import plot_together
 
         return plot_together([(g.name, [t.history for t in g.trials]) for g in self.groups])
 
@@ -132,3 +134,50 @@ def _show_result(key: str, spread: Spread | None) -> str:
         return f"{mean:g}" if key == "epochs" else f"{mean:,.1f}"
     form, rougher = (".2%", ".2%") if key.endswith(("accuracy", "iou")) else ("#.4g", ".2g")
     return format(mean, form) + ("" if deviation is None else f" ± {deviation:{rougher}}")
+
+
+# ---- A comparison as one page that needs no other file ----
+
+
+TITLE = "cnnlab comparison"
+
+
+def write_comparison(comparison: Comparison, path: Path) -> None:
+    runs = sum(len(group.trials) for group in comparison.groups)
+    heading = f"A comparison of {runs:,} run{'s' * (runs > 1)}"
+    parts = [tag("header", tag("h1", heading)), _results(comparison)]
+    if any(trial.history for group in comparison.groups for trial in group.trials):
+        parts.append(_curves(comparison))
+    save_page(path, f"{heading}: ", TITLE, [*parts, _settings(comparison)])
+
+
+def _results(comparison: Comparison) -> Html:
+    explanation = (
+        "Runs that differ only in their seed share a row, which gives their mean ± standard "
+        "deviation. The scores are those of the epoch with the lowest validation loss, or else of "
+        "the last. Choose by the validation scores, or the test scores will flatter your choice."
+    )
+    names = {"run": comparison.setting_columns()["run"]}
+    return section("Results", explanation, _table(names | comparison.result_columns()))
+
+
+def _curves(comparison: Comparison) -> Html:
+    from cnnlab.report import charts  # matplotlib loads slowly, and a table needs none
+
+    figure = comparison.plot()
+    figure.set_dpi(180)
+    with charts.drawing():
+        plot = image(charts.as_png(figure), "the learning curves of all the runs")
+    explanation = "A band is one standard deviation to each side of the mean over seeds."
+    return section("Learning curves", explanation, tag("div.wide", plot))
+
+
+def _settings(comparison: Comparison) -> Html:
+    if not comparison.differences:
+        return section("Settings", "No key differs between the rows.")
+    explanation = "These are the keys that differ. Each run's config.yaml has the rest."
+    return section("Settings", explanation, _table(comparison.setting_columns()))
+
+
+def _table(columns: dict[str, list[str]]) -> Html:
+    return tag("div.runs", markup.table(list(columns), zip(*columns.values(), strict=True)))

@@ -13,9 +13,8 @@ from cnnlab.model import DIVERGED, Model, core_of
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores
-from cnnlab.report.markup import Html, document, image, name, section, table, tag, tiles
+from cnnlab.report.markup import Html, document, image, name, save_page, section, table, tag, tiles
 from cnnlab.report.record import Record
-from cnnlab.report.saving import save_page
 from cnnlab.support.errors import InputError, RunError, under
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.training.history import Row

@@ -5,13 +5,18 @@ A picture is uint8 of shape (H, W, 3).
 
 import io
 import math
+import os
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from cnnlab.report.plotting import import_matplotlib
 from cnnlab.support.errors import RunError
 from cnnlab.support.files import write_atomically
 
@@ -106,3 +111,28 @@ def save(folder: Path | None, name: str, png: bytes) -> bytes:
         raise RunError(f"{folder}: cannot be a folder for pictures: {error.strerror}.") from error
     write_atomically(folder / f"{name}.png", png)
     return png
+
+
+# ---- matplotlib ----
+
+
+_IMPORTING = threading.Lock()
+
+
+def import_matplotlib() -> ModuleType:
+    """Imports it, whatever backend the environment asks for. Our plots use none.
+
+    Jupyter sets MPLBACKEND for the commands that it starts, which may run in another Python.
+    If that one lacks Jupyter's backend, a plain `import matplotlib` fails.
+    """
+    with _IMPORTING:
+        if "matplotlib" in sys.modules or "MPLBACKEND" not in os.environ:
+            return import_module("matplotlib")
+        backend = os.environ.pop("MPLBACKEND")
+        try:
+            matplotlib = import_module("matplotlib")
+        finally:
+            os.environ["MPLBACKEND"] = backend
+        with suppress(ValueError):  # where it does exist, the user's own plots still get it
+            matplotlib.rcParams["backend"] = backend
+        return matplotlib

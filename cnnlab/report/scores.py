@@ -9,7 +9,7 @@ import numpy as np
 
 from cnnlab.model import Model, core_of
 from cnnlab.model.evaluation import Answers, by_class, class_names, class_scores
-from cnnlab.report import charts, maps, pictures
+from cnnlab.report import charts, gallery, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
 from cnnlab.support.files import remove
 from cnnlab.support.text import printable
@@ -27,7 +27,7 @@ def sections(model: Model, answers: Answers, split: str, figures: Path | None) -
     names = class_names(model)
     each_class = _each_class(class_scores(answers, names), split)
     if answers.y.ndim == 3:
-        return [maps.masks(answers, names, split, figures), each_class]
+        return [gallery.masks(answers, names, split, figures), each_class]
     if answers.labels is None:  # a sample may be in several classes, so none is "confused"
         return [each_class, _wrong_tags(answers, names, split)]
     return [
@@ -248,7 +248,7 @@ def _regression(model: Model, answers: Answers, split: str, figures: Path | None
     if variance:  # equal targets leave nothing to explain
         numbers["variance explained, R²"] = f"{1 - np.mean(errors**2) / variance:.4f}"
     if core_of(model).network.output_shape == model.input_shape and answers.x.ndim == 4:
-        return maps.reconstructions(answers, numbers, split, figures)
+        return gallery.reconstructions(answers, numbers, split, figures)
     png = charts.predictions_against_targets(targets, answers.predictions)
     plots = [image(pictures.save(figures, "predictions", png), "predictions against targets")]
     if model.input_shape == (1,):

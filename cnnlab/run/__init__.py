@@ -19,7 +19,7 @@ from cnnlab.formats import model_file, run_folder
 from cnnlab.model import Model, front_of
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import Summary
-from cnnlab.report.plotting import import_matplotlib
+from cnnlab.report.pictures import import_matplotlib
 from cnnlab.report.record import Record
 from cnnlab.run import tensorboard
 from cnnlab.run.interruption import Interruption

@@ -36,7 +36,7 @@ class History(list[Row]):
 
     def plot(self) -> Any:
         """The loss and the accuracy by epoch, as a matplotlib Figure."""
-        from cnnlab.report.curves import plot_history
+        from cnnlab.report.charts import plot_history
 
         return plot_history(self)
 

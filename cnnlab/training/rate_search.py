@@ -29,7 +29,7 @@ class RateSearch:
 
     def plot(self) -> Any:
         """The loss at each rate, as a matplotlib Figure."""
-        from cnnlab.report.curves import plot_search
+        from cnnlab.report.charts import plot_search
 
         return plot_search(self.rates, self.losses, self.suggestion)
 

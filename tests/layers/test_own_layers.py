@@ -11,7 +11,7 @@ import yaml
 import cnnlab
 from cnnlab import Error, Model, Trainer
 from cnnlab import layers as L
-from cnnlab.cli.imports import run_users_code
+from cnnlab.cli.main import run_users_code
 from tests.devices import BACKENDS, use_backend
 from tests.running import command, tinted
 

@@ -1,20 +1,29 @@
-"""cnnlab import"""
+"""The verbs that convert a model: import from PyTorch, and export to ONNX."""
 
 import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Literal
 
-from cnnlab.cli.arguments import config_of, overrides
+import numpy as np
+
+from cnnlab.cli.arguments import config_of, overrides, set_test_augment
 from cnnlab.config import Config, load_config
 from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.formats import hub, model_file, pytorch, sources
-from cnnlab.interop import destination
+from cnnlab.interop import export, int8, onnx_model
+from cnnlab.model import Model, core_of
+from cnnlab.model.evaluation import by_class, predicts_tags, predicts_values
+from cnnlab.model.segmentation import as_masks
 from cnnlab.model.targets import check_outputs
 from cnnlab.support.errors import InputError, under
+from cnnlab.support.files import write_atomically
+from cnnlab.support.log import warn
+
+# ---- cnnlab import ----
 
 
-def run(arguments: Namespace) -> None:
+def run_import(arguments: Namespace) -> None:
     if arguments.weights is None:
         raise InputError("--weights is missing. Give a .safetensors file, or hf:OWNER/NAME.")
     if arguments.config is None and hub.is_source(arguments.weights):
@@ -29,21 +38,21 @@ def _import_whole(arguments: Namespace) -> None:
         raise InputError(
             "--set changes a config, and there is none. Leave it out, or add --config."
         )
-    output = destination.choose(arguments.output, ".safetensors")
+    output = export.choose_output(arguments.output, ".safetensors")
     file, content = sources.read(arguments.weights)
-    destination.protect(output, file)
+    export.protect_inputs(output, file)
     _write(output, content)
 
 
 def _import_into_config(arguments: Namespace) -> None:
     config, places = load_config(config_of(arguments), overrides(arguments))
-    output = destination.choose(arguments.output, ".safetensors")
+    output = export.choose_output(arguments.output, ".safetensors")
     network = config.network
     with places.blame():
         check_outputs(network, config.loss)
         classes = _own_classes(config)
     weights = pytorch.read(arguments.weights, network)
-    destination.protect(output, weights.file, Path(arguments.config))
+    export.protect_inputs(output, weights.file, Path(arguments.config))
 
     normalization = _normalization(config, weights.normalization)
     pixels: Literal["0-1"] | None = "0-1" if len(network.input_shape) == 3 else None
@@ -94,3 +103,61 @@ def _normalization(config: Config, from_hub: Normalization | None) -> Normalizat
 
 def _show(normalization: Normalization | None) -> str:
     return f"mean {normalization.mean}, std {normalization.std}" if normalization else "none"
+
+
+# ---- cnnlab export ----
+
+
+TOLERABLE_LOSS = 0.03  # of the accuracy, or of the range of the values
+LOSES_MUCH = "note: this network loses much in 8 bits. Consider float32, or another network"
+
+
+def run_export(arguments: Namespace) -> None:
+    file, content = sources.read(arguments.model)
+    output = export.choose_output(arguments.output, ".onnx")
+    export.protect_inputs(output, file)
+    if arguments.set and not arguments.int8:
+        raise InputError("--set names the data for --int8. Add that, or leave --set out.")
+
+    model = export.exportable(file, content)
+    set_test_augment(model, arguments)
+    data = int8.data_for(arguments.model, overrides(arguments)) if arguments.int8 else None
+
+    written, difference = export.as_onnx(model)
+    outcome = f"ONNX Runtime differs from predict by {difference:.1e}"
+    if data:
+        floats = written
+        written = int8.quantize(written, model, data.calibration)
+        outcome = _compare(floats, written, model, data)
+    write_atomically(output, written)
+    shape = "×".join(map(str, ["N", *model.input_shape]))
+    print(f"{output}: takes {onnx_model.input_type(model)} {shape}; {outcome}")
+
+
+def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
+    before, after = (int8.outputs(content, model, data.x) for content in (floats, small))
+    lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
+    samples = f"{len(before):,} {data.split} samples"
+    if predicts_values(model):
+        gap = np.abs(before - after).max()
+        if np.abs(before - after).mean() > TOLERABLE_LOSS * np.ptp(before):
+            warn(LOSES_MUCH)
+        return f"{lines[0]}\nthe outputs differ by up to {gap:.3g} on {samples}"
+    if core_of(model).segments:
+        guesses = [as_masks(p, 0.5) for p in (before, after)]
+        samples = f"the pixels of {samples}"
+    elif predicts_tags(model):
+        guesses = [p > 0.5 for p in (before, after)]
+        samples = f"the tags of {samples}"
+    else:
+        guesses = [by_class(outputs).argmax(axis=1) for outputs in (before, after)]
+    kept = (guesses[0] == guesses[1]).mean()
+    lines.append(f"the two give the same class for {kept:.2%} of {samples}")
+    lost = 1 - kept
+    if data.labels is not None:
+        was, now = ((some == data.labels).mean() for some in guesses)
+        lines.append(f"accuracy: float32 {was:.2%}, int8 {now:.2%}")
+        lost = was - now
+    if lost > TOLERABLE_LOSS:
+        warn(LOSES_MUCH)
+    return "\n".join(lines)

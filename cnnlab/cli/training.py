@@ -1,4 +1,4 @@
-"""cnnlab train"""
+"""The verbs that train: train and sweep."""
 
 import sys
 from argparse import Namespace
@@ -8,14 +8,21 @@ from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
 from cnnlab.formats.model_file import LAST
 from cnnlab.formats.run_folder import CONFIG, require_run
+from cnnlab.report import markup
+from cnnlab.report.comparison import TITLE, compare, write_comparison
 from cnnlab.run import fit
+from cnnlab.run.grid import combinations
+from cnnlab.run.sweep import Sweep
 from cnnlab.support import machine
-from cnnlab.support.cluster import launched
-from cnnlab.support.errors import InputError, Interrupted, as_command
+from cnnlab.support.cluster import joined, launched
+from cnnlab.support.errors import InputError, Interrupted, RunError, as_command
+from cnnlab.support.files import as_path
 from cnnlab.training.progress import show_scores
 
+# ---- cnnlab train ----
 
-def run(arguments: Namespace) -> None:
+
+def run_train(arguments: Namespace) -> None:
     config, output = _config_and_output(arguments)
     if arguments.print_config:
         sys.stdout.flush()
@@ -59,3 +66,46 @@ def _config_and_output(arguments: Namespace) -> tuple[str | Path, Path | None]:
     if arguments.config is None and arguments.resume and output and (output / CONFIG).is_file():
         return output / CONFIG, output
     return config_of(arguments), output
+
+
+# ---- cnnlab sweep ----
+
+
+PAGE = "comparison.html"
+
+
+def run_sweep(arguments: Namespace) -> None:
+    with joined() as cluster:
+        with cluster.all_or_none():
+            sweep = _prepare(arguments)
+        failures = sweep.train(cluster, arguments.quiet)
+        with cluster.all_or_none():
+            if cluster.rank == 0:
+                _conclude(sweep, failures)
+
+
+def _prepare(arguments: Namespace) -> Sweep:
+    config = config_of(arguments)
+    if not arguments.vary:
+        raise InputError("--vary is missing. Try --vary optimizer.lr=0.01,0.001.")
+    if arguments.output is None:
+        raise InputError("--output is missing. Name a folder for the runs, such as runs/sweep.")
+    folder = as_path(arguments.output)
+    sweep = Sweep(config, combinations(overrides(arguments), arguments.vary), folder)
+    if folder.is_dir():
+        markup.require_room(folder / PAGE, TITLE)
+    elif folder.exists():
+        raise InputError(f"{folder}: is a file. Name a folder for the runs.")
+    return sweep
+
+
+def _conclude(sweep: Sweep, failures: dict[str, str]) -> None:
+    done: list[Path] = [sweep.folder / name for name in sweep.configs if name not in failures]
+    if done:
+        comparison = compare(done)
+        print(comparison, flush=True)
+        write_comparison(comparison, sweep.folder / PAGE)
+        print(f"the curves are in {sweep.folder / PAGE}", file=sys.stderr)
+    if failures:
+        reasons = "".join(f"\n{name}: {problem}" for name, problem in failures.items())
+        raise RunError(f"{len(failures):,} of the {len(sweep.runs):,} runs failed.{reasons}")

@@ -1,26 +1,98 @@
-"""cnnlab profile"""
+"""The verbs that check and time: doctor, gradcheck and profile."""
 
 import json
+import platform
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from cnnlab import __version__
+from cnnlab.backends import cuda
 from cnnlab.backends.augmentation import Augment
-from cnnlab.checks import stopwatch
+from cnnlab.backends.cpu import CpuBackend, NoKernels, library
+from cnnlab.checks import gradcheck, profiling, selftest
 from cnnlab.checks.profiling import Block, Pass, profile
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
+from cnnlab.data.download import data_folder
 from cnnlab.model import Model, core_of
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.log import warn
 from cnnlab.support.tables import table
+
+# ---- cnnlab doctor ----
+
+
+def run_doctor(arguments: Namespace) -> None:
+    _show("cnnlab", __version__)
+    _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    _show("NumPy", np.__version__)
+    _show("data folder", str(data_folder()))
+    checks = [selftest.numpy_checks()]
+    try:
+        _show("CPU", CpuBackend(library.load()).describe())
+        checks.append(selftest.kernel_checks())
+    except NoKernels as error:
+        _show("CPU", f"plain NumPy, because {error}. {error.fix}")
+    try:
+        gpu = cuda.open_gpu()
+        _show("GPU", "{} (sm_{}{})".format(gpu.describe(), *gpu.device.capability))
+        _show("CUDA", gpu.device.versions())
+        checks.append(selftest.cuda_checks())
+    except cuda.NoGpu as error:
+        _show("GPU", f"none, because {error}. {error.fix}")
+
+    failed = []
+    for check in (check for some in checks for check in some):
+        verdict = "ok" if check.passed else "FAILED"
+        _show("self-test", f"{verdict}: {check.name} (difference {check.difference:.0e})")
+        failed += [] if check.passed else [check.name]
+    if failed:
+        raise RunError(f"the self-test failed: {'; '.join(failed)}. Do not trust those results.")
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:<13}{text}", flush=True)
+
+
+# ---- cnnlab gradcheck ----
+
+
+def run_gradcheck(arguments: Namespace) -> None:
+    exact = {"backend": "numpy", "precision": "fp64"}
+    rows = gradcheck.check(Model.from_config(config_of(arguments), overrides(arguments) | exact))
+    if not rows:
+        raise InputError("no layer has trainable parameters, so there is no gradient to check.")
+    cells = [
+        [
+            row.name,
+            f"{row.backpropagation:.6e}",
+            f"{row.finite_difference:.6e}",
+            f"{row.error:.0e}",
+            "ok" if row.passed else "WRONG",
+        ]
+        for row in rows
+    ]
+    print(table(["parameter", "backpropagation", "finite difference", "error", ""], cells))
+    wrong = [row.name for row in rows if not row.passed]
+    if wrong:
+        raise RunError(
+            f"{len(wrong)} of {len(rows)} gradients are wrong. Mistakes travel backward, so look "
+            f"at the layer of {wrong[-1]}, and at those between it and the next right one."
+        )
+
+
+# ---- cnnlab profile ----
+
 
 HEADER = ("block", "output", "forward ms", "GFLOP/s", "backward ms", "GFLOP/s", "share")
 DIRECTIONS = ("forward", "backward")
 
 
-def run(arguments: Namespace) -> None:
+def run_profile(arguments: Namespace) -> None:
     config, places = load_config(config_of(arguments), overrides(arguments))
     batch_size = config.train.batch_size
     if batch_size == "full":
@@ -29,7 +101,7 @@ def run(arguments: Namespace) -> None:
     print(f"backend: {core.backend_note}; batches of {batch_size:,}", file=sys.stderr)
     with places.blame():
         blocks = profile(core, batch_size, config.data.augment if config.data else Augment())
-    if stopwatch.is_emulated(core.ops):
+    if profiling.is_emulated(core.ops):
         warn("note: this card is a stand-in, which says nothing about speed, so nothing is timed")
     once = [block for block in blocks if not block.training]
     if once:
