@@ -35,8 +35,8 @@ def logits(model: Model, x: np.ndarray) -> np.ndarray:
 
 
 def exported_logits(model: Model, x: np.ndarray) -> np.ndarray:
-    graph = onnx_model.translate(model)
-    content = onnx_model.serialize(graph, model, also=(graph.layer_outputs["head"],))
+    graph = onnx_model.translate(core_of(model))
+    content = onnx_model.serialize(graph, core_of(model), also=(graph.layer_outputs["head"],))
     return onnx_check.session(content).run(None, {onnx_model.INPUT: x})[1]
 
 

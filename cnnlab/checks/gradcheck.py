@@ -20,7 +20,7 @@ import numpy as np
 from cnnlab.backends.types import Tick
 from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import forward_all
-from cnnlab.model import Model, core_of, inspection
+from cnnlab.model import inspection
 from cnnlab.model.core import ModelCore
 
 SAMPLES = 4
@@ -46,13 +46,12 @@ class Row(NamedTuple):
         return self.error <= TOLERANCE  # NaN does not pass
 
 
-def check(model: Model) -> list[Row]:
+def check(core: ModelCore) -> list[Row]:
     """A row for each trainable parameter of a float64 NumPy model, whose weights it changes.
 
     It checks the layers' own methods. A user's own loss gets the last row, which checks its
     gradient apart from the layers'.
     """
-    core = core_of(model)
     generator = np.random.default_rng(0)
     for parameter in core.parameters.trainable:
         if not isinstance(parameter.init, str):  # a bias of 0 or a scale of 1 could hide a mistake

@@ -6,13 +6,18 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from cnnlab import layers as L
-from cnnlab.api.trainer import Trainer
 from cnnlab.backends import BackendName, Precision, cuda
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.cuda.diagnostics import block_differences, differences, grouped_differences
 from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.precision import Real, reals_of
+from cnnlab.config.schema import Training
 from cnnlab.layers.base import Layer
-from cnnlab.model import Model
+from cnnlab.model import inspection
+from cnnlab.model.core import ModelCore
+from cnnlab.optim import SGD, Adam, Optimizer
+from cnnlab.optim.schedules import Constant
+from cnnlab.training.loop import Loop
 
 FLOAT32_TOLERANCE = 1e-3
 
@@ -33,8 +38,7 @@ def numpy_checks() -> Iterator[Check]:
 
 def kernel_checks() -> Iterator[Check]:
     yield Check("the CPU kernels' gradients", _cpu_difference(fuse=True))
-    found = [_training_difference(optimizer, "numpy") for optimizer in ("sgd", "adam")]
-    yield Check("the CPU kernels' steps, with SGD and Adam", float(np.max(found)))
+    yield Check("the CPU kernels' steps, with SGD and Adam", _training_difference("numpy"))
 
 
 def _cpu_difference(fuse: bool) -> float:
@@ -61,8 +65,7 @@ def cuda_checks() -> Iterator[Check]:
             difference = _gradient_difference(layers, "cuda", precision)
             tolerance = FLOAT32_TOLERANCE if precision == "fp32" else tolerance
             yield Check(f"the GPU's gradients in {precision} for {name}", difference, tolerance)
-    found = [_training_difference(optimizer, "cuda") for optimizer in ("sgd", "adam")]
-    yield Check("the GPU's replayed steps in fp32, with SGD and Adam", float(np.max(found)))
+    yield Check("the GPU's replayed steps in fp32, with SGD and Adam", _training_difference("cuda"))
 
 
 def _trials(what: str, found: dict[str, float], real: Real) -> Check:
@@ -107,24 +110,31 @@ def _gradient_difference(
     generator = np.random.default_rng(0)
     x = generator.standard_normal((16, 8, 8, 3))
     y = generator.integers(5, size=16)
-    _, got = Model(layers, x.shape[1:], backend=backend, precision=precision, fuse=fuse).gradients(
-        x, y
+    _, got = inspection.gradients(
+        ModelCore.new(layers, x.shape[1:], backend, precision, fuse), x, y
     )
-    _, wanted = Model(layers, x.shape[1:], backend="numpy", precision="fp64").gradients(x, y)
-    norm = np.linalg.norm
-    return float(np.max([norm(got[name] - wanted[name]) / norm(wanted[name]) for name in wanted]))
+    _, wanted = inspection.gradients(ModelCore.new(layers, x.shape[1:], "numpy", "fp64"), x, y)
+    return float(np.max([_relative(got[name], wanted[name]) for name in wanted]))
 
 
-def _training_difference(optimizer: str, tested: BackendName) -> float:
+def _training_difference(tested: BackendName) -> float:
     """The same for how far four steps move the weights: batches, the update and the graph."""
-    generator = np.random.default_rng(0)
-    moves = []
-    x = generator.integers(256, size=(16, 4, 4, 3), dtype=np.uint8)
-    y = np.arange(16) % 5
-    settings: list[tuple[BackendName, Precision]] = [(tested, "fp32"), ("numpy", "fp64")]
-    for backend, precision in settings:
-        model = Model([L.Flatten(), L.Dense(5)], x.shape[1:], backend=backend, precision=precision)
-        before = model.state_dict()["dense1.weight"]
-        Trainer(model, optimizer, 4, augment={"flip": True, "shift": 1}, clip_norm=1).fit(x, y)
-        moves.append(model.state_dict()["dense1.weight"] - before)
-    return float(np.linalg.norm(moves[0] - moves[1]) / np.linalg.norm(moves[1]))
+    found = [
+        _relative(_movement(optimizer, tested, "fp32"), _movement(optimizer, "numpy", "fp64"))
+        for optimizer in (SGD(), Adam())
+    ]
+    return float(np.max(found))
+
+
+def _movement(optimizer: Optimizer, backend: BackendName, precision: Precision) -> np.ndarray:
+    x = np.random.default_rng(0).integers(256, size=(16, 4, 4, 3), dtype=np.uint8)
+    core = ModelCore.new([L.Flatten(), L.Dense(5)], x.shape[1:], backend, precision)
+    before = core.weights()["dense1.weight"]
+    augment = Augment(flip=True, shift=1)
+    loop = Loop(core, optimizer, Constant(), augment, Training(batch_size=4, clip_norm=1))
+    loop.run(core.checked_samples(x, np.arange(16) % 5), epochs=1, validation=None)
+    return core.weights()["dense1.weight"] - before
+
+
+def _relative(got: np.ndarray, wanted: np.ndarray) -> np.floating:
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)

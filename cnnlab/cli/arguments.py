@@ -7,7 +7,7 @@ from cnnlab import __version__
 from cnnlab.support.errors import InputError
 
 if TYPE_CHECKING:
-    from cnnlab.model import Model
+    from cnnlab.model.core import ModelCore
 
 SHORTHANDS = {
     "epochs": "train.epochs",
@@ -139,11 +139,11 @@ def config_of(arguments: Namespace) -> str:
     return arguments.config
 
 
-def set_test_augment(model: "Model", arguments: Namespace) -> None:
+def set_test_augment(core: "ModelCore", arguments: Namespace) -> None:
     from cnnlab.config.reader import read_value
 
     if arguments.test_augment is not None:
-        model.test_augment = read_value(arguments.test_augment, "--test-augment")
+        core.set_test_augment(read_value(arguments.test_augment, "--test-augment"))
 
 
 def overrides(arguments: Namespace) -> dict[str, Any]:

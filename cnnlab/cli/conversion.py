@@ -12,7 +12,7 @@ from cnnlab.config import Config, load_config
 from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.formats import hub, model_file, pytorch, sources
 from cnnlab.interop import export, int8, onnx_model
-from cnnlab.model import Model, core_of
+from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import by_class, predicts_tags, predicts_values
 from cnnlab.model.segmentation import as_masks
 from cnnlab.model.targets import check_outputs
@@ -119,34 +119,34 @@ def run_export(arguments: Namespace) -> None:
     if arguments.set and not arguments.int8:
         raise InputError("--set names the data for --int8. Add that, or leave --set out.")
 
-    model = export.exportable(file, content)
-    set_test_augment(model, arguments)
+    core = export.exportable(file, content)
+    set_test_augment(core, arguments)
     data = int8.data_for(arguments.model, overrides(arguments)) if arguments.int8 else None
 
-    written, difference = export.as_onnx(model)
+    written, difference = export.as_onnx(core)
     outcome = f"ONNX Runtime differs from predict by {difference:.1e}"
     if data:
         floats = written
-        written = int8.quantize(written, model, data.calibration)
-        outcome = _compare(floats, written, model, data)
+        written = int8.quantize(written, core, data.calibration)
+        outcome = _compare(floats, written, core, data)
     write_atomically(output, written)
-    shape = "×".join(map(str, ["N", *model.input_shape]))
-    print(f"{output}: takes {onnx_model.input_type(model)} {shape}; {outcome}")
+    shape = "×".join(map(str, ["N", *core.network.input_shape]))
+    print(f"{output}: takes {onnx_model.input_type(core)} {shape}; {outcome}")
 
 
-def _compare(floats: bytes, small: bytes, model: Model, data: int8.Data) -> str:
-    before, after = (int8.outputs(content, model, data.x) for content in (floats, small))
+def _compare(floats: bytes, small: bytes, core: ModelCore, data: int8.Data) -> str:
+    before, after = (int8.outputs(content, core, data.x) for content in (floats, small))
     lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
     samples = f"{len(before):,} {data.split} samples"
-    if predicts_values(model):
+    if predicts_values(core):
         gap = np.abs(before - after).max()
         if np.abs(before - after).mean() > TOLERABLE_LOSS * np.ptp(before):
             warn(LOSES_MUCH)
         return f"{lines[0]}\nthe outputs differ by up to {gap:.3g} on {samples}"
-    if core_of(model).segments:
+    if core.segments:
         guesses = [as_masks(p, 0.5) for p in (before, after)]
         samples = f"the pixels of {samples}"
-    elif predicts_tags(model):
+    elif predicts_tags(core):
         guesses = [p > 0.5 for p in (before, after)]
         samples = f"the tags of {samples}"
     else:

@@ -18,7 +18,7 @@ from cnnlab.checks.profiling import Block, Pass, profile
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
 from cnnlab.data.download import data_folder
-from cnnlab.model import Model, core_of
+from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.log import warn
 from cnnlab.support.tables import table
@@ -63,7 +63,10 @@ def _show(label: str, text: str) -> None:
 
 def run_gradcheck(arguments: Namespace) -> None:
     exact = {"backend": "numpy", "precision": "fp64"}
-    rows = gradcheck.check(Model.from_config(config_of(arguments), overrides(arguments) | exact))
+    config, places = load_config(config_of(arguments), overrides(arguments) | exact)
+    with places.blame():
+        core = ModelCore.from_config(config)
+    rows = gradcheck.check(core)
     if not rows:
         raise InputError("no layer has trainable parameters, so there is no gradient to check.")
     cells = [
@@ -97,7 +100,8 @@ def run_profile(arguments: Namespace) -> None:
     batch_size = config.train.batch_size
     if batch_size == "full":
         raise InputError("the batch size is 'full', but profile reads no data. Add --batch-size N.")
-    core = core_of(Model.from_config(config_of(arguments), overrides(arguments)))
+    with places.blame():
+        core = ModelCore.from_config(config)
     print(f"backend: {core.backend_note}; batches of {batch_size:,}", file=sys.stderr)
     with places.blame():
         blocks = profile(core, batch_size, config.data.augment if config.data else Augment())

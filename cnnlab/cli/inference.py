@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cnnlab.cli.arguments import overrides, set_test_augment
-from cnnlab.model import Model, core_of, load
+from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import predicts_values, score
-from cnnlab.model.image_files import predict_files
+from cnnlab.model.image_files import predict_images
 from cnnlab.model.sample_losses import COLUMNS, worst_first
 from cnnlab.model.splits import load_with_split
 from cnnlab.support.tables import show_share, table
@@ -20,15 +20,13 @@ from cnnlab.training.progress import show_scores
 
 
 def run_evaluate(arguments: Namespace) -> None:
-    model, samples, origins = load_with_split(
-        arguments.model, overrides(arguments), arguments.split
-    )
-    set_test_augment(model, arguments)
-    print(f"backend: {core_of(model).backend_note}", file=sys.stderr)
+    core, samples, origins = load_with_split(arguments.model, overrides(arguments), arguments.split)
+    set_test_augment(core, arguments)
+    print(f"backend: {core.backend_note}", file=sys.stderr)
     if arguments.csv:
-        _print_csv(COLUMNS, worst_first(model, samples, origins))
+        _print_csv(COLUMNS, worst_first(core, samples, origins))
         return
-    scores = score(model, samples, arguments.split)
+    scores = score(core, samples, arguments.split)
     if arguments.json:
         print(json.dumps(scores, indent=2))
         return
@@ -57,11 +55,11 @@ def run_evaluate(arguments: Namespace) -> None:
 
 def run_predict(arguments: Namespace) -> None:
     """JSON and CSV are printed as they come, so memory does not grow with the files."""
-    model = load(arguments.model, arguments.backend or "auto", arguments.precision)
-    set_test_augment(model, arguments)
-    print(f"backend: {core_of(model).backend_note}", file=sys.stderr)
-    results = predict_files(model, arguments.images, arguments.top, output=arguments.output)
-    header = _header(model)
+    core = ModelCore.load(arguments.model, arguments.backend or "auto", arguments.precision)
+    set_test_augment(core, arguments)
+    print(f"backend: {core.backend_note}", file=sys.stderr)
+    results = predict_images(core, arguments.images, arguments.top, arguments.output)
+    header = _header(core)
     # After the last image comes an error if some could not be read. The output is whole even so.
     if arguments.json:
         _print_json(results)
@@ -91,12 +89,12 @@ def _print_table(header: list[str], results: Iterator[dict[str, Any]]) -> None:
             print(table(header, rows, left=1 if header[1].startswith("value") else 2))
 
 
-def _header(model: Model) -> list[str]:
-    if core_of(model).segments:
+def _header(core: ModelCore) -> list[str]:
+    if core.segments:
         return ["file", "mask"]
-    if not predicts_values(model):
+    if not predicts_values(core):
         return ["file", "class", "probability"]
-    count = core_of(model).outputs
+    count = core.outputs
     return ["file", *(f"value {n + 1}" if count > 1 else "value" for n in range(count))]
 
 

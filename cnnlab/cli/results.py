@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cnnlab.model import load
+from cnnlab.model.core import ModelCore
 from cnnlab.report.comparison import compare, write_comparison
 from cnnlab.report.pictures import import_matplotlib
 from cnnlab.report.record import read_record
@@ -52,8 +52,8 @@ def run_report(arguments: Namespace) -> None:
 def run_visualize(arguments: Namespace) -> None:
     if arguments.output is None:
         raise InputError("--output is missing. Name a folder for the pictures: --output pictures.")
-    model = load(arguments.model, "numpy", "fp32")  # one image needs no GPU
-    done = visualize(model, Path(arguments.image), Path(arguments.output))
+    core = ModelCore.load(arguments.model, "numpy", "fp32")  # one image needs no GPU
+    done = visualize(core, Path(arguments.image), Path(arguments.output))
     height, width = done.heat.shape
     print(f"Grad-CAM weighs the {height}×{width} maps of {done.layer}", file=sys.stderr)
     if not done.heat.any():

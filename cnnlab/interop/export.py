@@ -6,13 +6,13 @@ from cnnlab.formats import model_file
 from cnnlab.formats.model_file import ModelFile
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.layers.network import Network
-from cnnlab.model import Model, from_file
+from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import check_outputs
 from cnnlab.support.errors import InputError, worded
 from cnnlab.support.extras import require
 
 
-def exportable(file: Path, content: ModelFile) -> Model:
+def exportable(file: Path, content: ModelFile) -> ModelCore:
     """On NumPy and in float32, wherever and however it was trained."""
     for package in ("onnx", "onnxruntime"):
         require(package, "onnx")
@@ -20,14 +20,14 @@ def exportable(file: Path, content: ModelFile) -> Model:
         network = Network(content.description.model)
         onnx_model.check_exportable(network)
         check_outputs(network, content.description.loss)
-    return from_file(file, content, "numpy", "fp32")
+    return ModelCore.from_file(file, content, "numpy", "fp32")
 
 
-def as_onnx(model: Model) -> tuple[bytes, float]:
+def as_onnx(core: ModelCore) -> tuple[bytes, float]:
     """The file's bytes, and how far ONNX Runtime then differs from `predict`."""
-    graph = onnx_model.translate(model)
-    content = onnx_model.serialize(graph, model)
-    return content, onnx_check.check(content, graph, model)
+    graph = onnx_model.translate(core)
+    content = onnx_model.serialize(graph, core)
+    return content, onnx_check.check(content, graph, core)
 
 
 # ---- The file that `import` or `export` is told to write ----

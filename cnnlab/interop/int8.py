@@ -19,10 +19,9 @@ import numpy as np
 
 from cnnlab.data.dataset import Split
 from cnnlab.interop import onnx_check, onnx_model
-from cnnlab.model import Model, core_of
+from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import (
     as_trained,
-    class_names,
     labels_in,
     load_with_source,
     require_pixels,
@@ -44,13 +43,12 @@ class Data(NamedTuple):
 
 def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
     """The data of the run that made the model, or those that `overrides` name."""
-    model, source, places = load_with_source(path, {**overrides, "backend": "numpy"})
-    core = core_of(model)
-    names = class_names(model)
+    core, source, places = load_with_source(path, {**overrides, "backend": "numpy"})
+    names = core.names
     with places.blame(), under("data"):
         if source.reads_files:
-            require_pixels(model)
-        dataset = source.read_test(model.input_shape, core.preprocessing.images, names)
+            require_pixels(core)
+        dataset = source.read_test(core.network.input_shape, core.preprocessing.images, names)
         if not dataset.has_splits:
             dataset = replace(dataset, test=None)
         dataset = source.divide(dataset, core.seed)
@@ -58,21 +56,21 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
     name, split = next((name, split) for name, split in splits.items() if split)
     labels = None
     with suppress(OptionError):  # any photos can calibrate a model, even of classes that it lacks
-        split = with_models_labels(split, dataset.classes, model)
+        split = with_models_labels(split, dataset.classes, core)
         labels = labels_in(core.checked_targets(split.y, len(split.y)), core.loss)
 
     def checked(some: Split) -> np.ndarray:
-        return core.checked_inputs(as_trained(model, some.x) if some.files else some.x)
+        return core.checked_inputs(as_trained(core, some.x) if some.files else some.x)
 
     return Data(checked(dataset.train), name, checked(split), labels)
 
 
-def quantize(content: bytes, model: Model, x: np.ndarray) -> bytes:
+def quantize(content: bytes, core: ModelCore, x: np.ndarray) -> bytes:
     """`content` is the model's float32 file, and `x` are samples as `predict` takes them."""
     onnx = require("onnx", "onnx")
     tools = require("onnxruntime.quantization", "onnx")
     rows = np.unique(np.linspace(0, len(x) - 1, CALIBRATION_SAMPLES).astype(int))
-    batches = _batches(model, x[rows])
+    batches = _batches(core, x[rows])
 
     class Reader:
         def get_next(self) -> dict[str, np.ndarray] | None:
@@ -112,14 +110,14 @@ def _delicate(graph: Any) -> list[str]:
     return [one.name for one in convs if one is convs[0] or channels.get(one.input[1]) == [1]]
 
 
-def outputs(content: bytes, model: Model, x: np.ndarray) -> np.ndarray:
+def outputs(content: bytes, core: ModelCore, x: np.ndarray) -> np.ndarray:
     session = onnx_check.session(content)
-    return np.concatenate([session.run(None, batch)[0] for batch in _batches(model, x)])
+    return np.concatenate([session.run(None, batch)[0] for batch in _batches(core, x)])
 
 
-def _batches(model: Model, x: np.ndarray) -> Iterator[dict[str, Any]]:
+def _batches(core: ModelCore, x: np.ndarray) -> Iterator[dict[str, Any]]:
     """In the type that the file takes, which is uint8 even if the run had floats from 0 to 1."""
-    taken = onnx_model.input_type(model)
+    taken = onnx_model.input_type(core)
     for start in range(0, len(x), BATCH):
         some = x[start : start + BATCH]
         if taken == np.uint8 != some.dtype:

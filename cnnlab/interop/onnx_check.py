@@ -10,7 +10,8 @@ import numpy as np
 from cnnlab.interop import onnx_model
 from cnnlab.interop.onnx_layers import Graph
 from cnnlab.layers.base import walk
-from cnnlab.model import Model, core_of
+from cnnlab.model import inspection
+from cnnlab.model.core import ModelCore
 from cnnlab.support import machine
 from cnnlab.support.errors import RunError
 from cnnlab.support.extras import require
@@ -20,26 +21,26 @@ TOLERANCE = 1e-4  # as a share of the largest value compared
 ROUNDING = 1e-5  # how far two float32 programs drift apart, likewise
 
 
-def check(content: bytes, graph: Graph, model: Model) -> float:
+def check(content: bytes, graph: Graph, core: ModelCore) -> float:
     """Returns the largest difference from `predict`, or raises a RunError if they disagree."""
-    x = _random_inputs(model)
-    scale, offset = core_of(model).preprocessing.scale_and_offset(x)
-    expected = model.activations(x * scale + offset)
-    _check_layers(graph, model, x, expected)
+    x = _random_inputs(core)
+    scale, offset = core.preprocessing.scale_and_offset(x)
+    expected = inspection.activations(core, x * scale + offset)
+    _check_layers(graph, core, x, expected)
 
     # The file itself. Rounding in large scores carries over into their probabilities.
     (found,) = _run(content, x)
-    predictions = model.predict(x)
-    scores = expected[str(core_of(model).body[-1].name)] if core_of(model).body else predictions
+    predictions = core.predict(x)
+    scores = expected[str(core.body[-1].name)] if core.body else predictions
     return _compare("the output", found, predictions, ROUNDING * np.abs(scores).max())
 
 
 def _check_layers(
-    graph: Graph, model: Model, x: np.ndarray, expected: dict[str, np.ndarray]
+    graph: Graph, core: ModelCore, x: np.ndarray, expected: dict[str, np.ndarray]
 ) -> None:
     """A softmax that gives 0 and 1 looks right after almost any mistake. The layers do not."""
-    content = onnx_model.serialize(graph, model, also=tuple(graph.layer_outputs.values()))
-    kinds = {layer.name: layer.kind for layer in walk(core_of(model).network.layers)}
+    content = onnx_model.serialize(graph, core, also=tuple(graph.layer_outputs.values()))
+    kinds = {layer.name: layer.kind for layer in walk(core.network.layers)}
     largest = 0.0
     drift = 0.0
     for name, found in zip(graph.layer_outputs, _run(content, x)[1:], strict=True):
@@ -65,14 +66,14 @@ def _compare(what: str, found: np.ndarray, expected: np.ndarray, slack: float) -
     return float(difference)
 
 
-def _random_inputs(model: Model) -> np.ndarray:
+def _random_inputs(core: ModelCore) -> np.ndarray:
     """On the scale of the model's own data."""
     generator = np.random.default_rng(0)
-    shape = (SAMPLES, *model.input_shape)
-    if onnx_model.input_type(model) == np.uint8 or core_of(model).preprocessing.pixels == "0-255":
-        return generator.integers(0, 256, shape).astype(onnx_model.input_type(model))
+    shape = (SAMPLES, *core.network.input_shape)
+    if onnx_model.input_type(core) == np.uint8 or core.preprocessing.pixels == "0-255":
+        return generator.integers(0, 256, shape).astype(onnx_model.input_type(core))
     x = generator.standard_normal(shape)
-    scale, offset = core_of(model).preprocessing.scale_and_offset(x)
+    scale, offset = core.preprocessing.scale_and_offset(x)
     return ((x - offset) / scale).astype(np.float32)
 
 

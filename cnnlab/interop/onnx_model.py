@@ -9,7 +9,7 @@ from cnnlab.data.views import View
 from cnnlab.interop.onnx_layers import TRANSLATORS, Graph, translate_all
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
-from cnnlab.model import Model, core_of
+from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError
 from cnnlab.support.extras import require
 
@@ -40,27 +40,27 @@ def check_exportable(network: Network) -> None:
         )
 
 
-def input_type(model: Model) -> np.dtype:
+def input_type(core: ModelCore) -> np.dtype:
     """uint8 for images, unless the model learned from floats that no uint8 stands for."""
-    pixels = core_of(model).preprocessing.pixels
+    pixels = core.preprocessing.pixels
     # A run always notes a range of 0-1, so a model from a run with no range had other values.
-    takes_pixels = pixels == "0-1" or (pixels is None and core_of(model).data is None)
-    return np.dtype(np.uint8 if len(model.input_shape) == 3 and takes_pixels else np.float32)
+    takes_pixels = pixels == "0-1" or (pixels is None and core.data is None)
+    return np.dtype(np.uint8 if len(core.network.input_shape) == 3 and takes_pixels else np.float32)
 
 
-def translate(model: Model) -> Graph:
+def translate(core: ModelCore) -> Graph:
     """What `model.predict` does, step by step."""
-    graph = Graph(model.state_dict())
-    network = core_of(model).network
-    final = core_of(model).loss.final
-    augment = core_of(model).preprocessing.test_augment
+    graph = Graph(core.weights())
+    network = core.network
+    final = core.loss.final
+    augment = core.preprocessing.test_augment
     views = augment.plan(network.input_shape) if augment else []
-    x = _preprocess(graph, model)
+    x = _preprocess(graph, core)
     if views:
         x = _side_by_side(graph, x, views)
     if len(network.input_shape) == 3:
         x = graph.channels_first(x)
-    x = translate_all(graph, core_of(model).body, x)
+    x = translate_all(graph, core.body, x)
     if views:
         x = _mean_of_views(graph, x, views, network.output_shape[0])
     if final is not None:
@@ -71,9 +71,9 @@ def translate(model: Model) -> Graph:
     return graph
 
 
-def _preprocess(graph: Graph, model: Model) -> str:
-    example = np.zeros(model.input_shape[-1], input_type(model))
-    scale, offset = core_of(model).preprocessing.scale_and_offset(example)
+def _preprocess(graph: Graph, core: ModelCore) -> str:
+    example = np.zeros(core.network.input_shape[-1], input_type(core))
+    scale, offset = core.preprocessing.scale_and_offset(example)
     x = graph.add("Cast", INPUT, to=FLOAT32)
     return graph.add("Add", graph.add("Mul", x, graph.constant(scale)), graph.constant(offset))
 
@@ -93,20 +93,20 @@ def _mean_of_views(graph: Graph, z: str, views: list[View], outputs: int) -> str
     return graph.add("ReduceSum", z, graph.constant([0], np.int64), keepdims=0)
 
 
-def serialize(graph: Graph, model: Model, also: tuple[str, ...] = ()) -> bytes:
+def serialize(graph: Graph, core: ModelCore, also: tuple[str, ...] = ()) -> bytes:
     """The bytes of the file. `also` names inner values to give out, after the output."""
     onnx = require("onnx", "onnx")
     helper = onnx.helper
     describe = onnx.helper.make_tensor_value_info
-    taken = helper.np_dtype_to_tensor_dtype(input_type(model))
-    outputs = [describe(OUTPUT, FLOAT32, ["batch", *core_of(model).network.output_shape])]
+    taken = helper.np_dtype_to_tensor_dtype(input_type(core))
+    outputs = [describe(OUTPUT, FLOAT32, ["batch", *core.network.output_shape])]
     body = helper.make_graph(
         [
             helper.make_node(n.operator, n.inputs, [n.output], name=n.output, **n.attributes)
             for n in graph.nodes
         ],
         "cnnlab",
-        [describe(INPUT, taken, ["batch", *model.input_shape])],
+        [describe(INPUT, taken, ["batch", *core.network.input_shape])],
         outputs + [describe(name, FLOAT32, None) for name in also],
         [onnx.numpy_helper.from_array(values, name) for name, values in graph.constants.items()],
     )
@@ -116,18 +116,18 @@ def serialize(graph: Graph, model: Model, also: tuple[str, ...] = ()) -> bytes:
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="cnnlab",
     )
-    helper.set_model_props(whole, {key: json.dumps(v) for key, v in _metadata(model).items()})
+    helper.set_model_props(whole, {key: json.dumps(v) for key, v in _metadata(core).items()})
     return whole.SerializeToString()
 
 
-def _metadata(model: Model) -> dict[str, Any]:
+def _metadata(core: ModelCore) -> dict[str, Any]:
     """What a program needs around the graph: how to fit a photo to it, and what comes out."""
     metadata: dict[str, Any] = {}
-    if model.classes is not None:
-        metadata["classes"] = model.classes
-    if len(model.input_shape) == 3 and model.input_shape[2] in (1, 3):
-        height, width, channels = model.input_shape
-        fitting = core_of(model).preprocessing.images
+    if core.classes is not None:
+        metadata["classes"] = core.classes
+    if len(core.network.input_shape) == 3 and core.network.input_shape[2] in (1, 3):
+        height, width, channels = core.network.input_shape
+        fitting = core.preprocessing.images
         metadata["resize"] = {
             "height": height,
             "width": width,

@@ -10,24 +10,19 @@ from numpy.typing import ArrayLike
 
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
-from cnnlab.formats import model_file, sources
+from cnnlab.formats import model_file
 from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.layers.base import Layer, Trace
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
 from cnnlab.model import embedding, inspection, segmentation
-from cnnlab.model.core import ModelCore
+from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.summary import Summary
 from cnnlab.model.targets import has_accuracy
-from cnnlab.support.errors import InputError, OptionError
+from cnnlab.support.errors import InputError
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
-
-DIVERGED = (
-    "the model gives NaN or infinite outputs, so its answers and scores mean nothing. "
-    "If its training diverged, train a new one with a lower learning rate."
-)
 
 
 class Model:
@@ -69,9 +64,7 @@ class Model:
         """
         c, places = load_config(config, overrides)
         with places.blame():
-            model = cls(c.network.layers, c.model.input, c.loss, c.backend, c.precision, c.seed)
-        core_of(model).configure(c)
-        return model
+            return front_of(ModelCore.from_config(c))
 
     @property
     def backend(self) -> str:
@@ -112,13 +105,7 @@ class Model:
 
         labels = model.predict(x).argmax(axis=1)
         """
-        core = self._core
-        x = self._core.checked_inputs(x)
-        with core.working():
-            predictions = np.concatenate([core.predictions(batch) for batch in core.infer(x)])
-        if not np.isfinite(predictions).all():
-            warn(f"warning: {DIVERGED}")
-        return predictions
+        return self._core.predict(x)
 
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
         """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None.
@@ -236,7 +223,7 @@ class Model:
         """Writes a page on how it does with these samples: model.report(x, y, "report.html")."""
         from cnnlab.report.page import write_model_report
 
-        write_model_report(self, x, y, as_path(path), history)
+        write_model_report(self._core, x, y, as_path(path), history)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is built anew: copied one by one, views would leave their buffer."""
@@ -265,7 +252,7 @@ def load(
     model = cnnlab.load("runs/cnn4")
     model = cnnlab.load("hf:timm/resnet18.a1_in1k")  # pretrained, from the Hugging Face Hub
     """
-    return from_file(*sources.read(path), backend, precision)
+    return front_of(ModelCore.load(path, backend, precision))
 
 
 def _rebuild(
@@ -277,25 +264,7 @@ def _rebuild(
 ) -> Model:
     """Pickles name this function, so its name and place must stay."""
     content = ModelFile(Description.parse(description), tensors)
-    model = from_file(Path("the copy"), content, backend, content.description.precision)
-    core_of(model).plan(fuse)
-    core_of(model).tune = tune
-    return model
-
-
-def from_file(file: Path, content: ModelFile, backend: str, precision: str | None) -> Model:
-    saved = content.description
-    if precision is None:  # a model from a GPU must open on a laptop, which has no 16-bit types
-        precision = "mixed" if saved.precision in ("bf16", "fp16") else saved.precision
-        precision = "fp32" if (precision, backend) == ("fp64", "cuda") else precision
-    try:
-        core = ModelCore(saved.model, saved.loss, backend, precision, saved.seed)
-    except OptionError as error:
-        if error.key != ("model",):  # the backend and the precision are the caller's
-            raise
-        raise InputError(f"{file}: {error}") from error
-    core.classes = saved.classes
-    core.data = saved.data
-    with model_file.reading(file):
-        core.restore(content)
+    core = ModelCore.from_file(Path("the copy"), content, backend, content.description.precision)
+    core.plan(fuse)
+    core.tune = tune
     return front_of(core)

@@ -4,10 +4,12 @@
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,24 +17,30 @@ from numpy.typing import ArrayLike
 
 from cnnlab import backends
 from cnnlab.backends import BackendName, Precision, Tune
-from cnnlab.backends.types import IGNORED, Array
+from cnnlab.backends.types import IGNORED, Array, Shape
 from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.preprocessing import Normalization, Preprocessing, as_inputs
 from cnnlab.data.views import Views
+from cnnlab.formats import model_file, sources
 from cnnlab.formats.model_file import Description, ModelFile
-from cnnlab.layers.base import Context
+from cnnlab.layers.base import Context, Layer
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.layers.parameters import Parameters, download_all, write_all
-from cnnlab.losses import Loss, LossMeter
+from cnnlab.losses import CrossEntropy, Loss, LossMeter
 from cnnlab.model import fusion, memory
 from cnnlab.model.inference import Batch, infer
 from cnnlab.model.targets import as_targets, check_outputs
-from cnnlab.support.errors import RunError, under
+from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.log import warn
 from cnnlab.support.options import Flag, Seed, checked
+
+DIVERGED = (
+    "the model gives NaN or infinite outputs, so its answers and scores mean nothing. "
+    "If its training diverged, train a new one with a lower learning rate."
+)
 
 
 class ModelCore:
@@ -69,6 +77,56 @@ class ModelCore:
         layers = self.network.layers
         self.body = layers[:-1] if layers[-1].kind == loss.final else layers
         self.plan(checked("fuse", Flag, fuse))
+
+    @classmethod
+    def new(
+        cls,
+        layers: Sequence[Layer],
+        input_shape: Shape,
+        backend: str,
+        precision: str,
+        fuse: bool = True,
+    ) -> "ModelCore":
+        """An untrained classifier."""
+        architecture = Architecture.parse({"input": input_shape, "layers": layers})
+        core = cls(architecture, CrossEntropy(), backend, precision, 0, fuse)
+        core.parameters.initialize(core.seed)
+        return core
+
+    @classmethod
+    def from_config(cls, config: Config) -> "ModelCore":
+        """Untrained, and with the settings that need no data."""
+        architecture = config.network.architecture
+        core = cls(architecture, config.loss, config.backend, config.precision, config.seed)
+        core.parameters.initialize(core.seed)
+        core.configure(config)
+        return core
+
+    @classmethod
+    def load(
+        cls, path: str | PathLike[str], backend: str = "auto", precision: str | None = None
+    ) -> "ModelCore":
+        return cls.from_file(*sources.read(path), backend, precision)
+
+    @classmethod
+    def from_file(
+        cls, file: Path, content: ModelFile, backend: str, precision: str | None
+    ) -> "ModelCore":
+        saved = content.description
+        if precision is None:  # a model from a GPU must open on a laptop, which has no 16-bit types
+            precision = "mixed" if saved.precision in ("bf16", "fp16") else saved.precision
+            precision = "fp32" if (precision, backend) == ("fp64", "cuda") else precision
+        try:
+            core = cls(saved.model, saved.loss, backend, precision, saved.seed)
+        except OptionError as error:
+            if error.key != ("model",):  # the backend and the precision are the caller's
+                raise
+            raise InputError(f"{file}: {error}") from error
+        core.classes = saved.classes
+        core.data = saved.data
+        with model_file.reading(file):
+            core.restore(content)
+        return core
 
     def plan(self, fuse: bool) -> None:
         """Chooses what runs: fused blocks where the backend has them, or the layers themselves."""
@@ -125,6 +183,19 @@ class ModelCore:
     @property
     def class_count(self) -> int:
         return max(self.outputs, 2)  # one output tells two apart
+
+    @property
+    def names(self) -> list[str]:
+        """The classes'. Those without names go by their labels."""
+        return self.classes or [str(label) for label in range(self.class_count)]
+
+    def predict(self, x: ArrayLike) -> np.ndarray:
+        x = self.checked_inputs(x)
+        with self.working():
+            predictions = np.concatenate([self.predictions(batch) for batch in self.infer(x)])
+        if not np.isfinite(predictions).all():
+            warn(f"warning: {DIVERGED}")
+        return predictions
 
     def meter(self, loss_scale: Array | None = None) -> LossMeter:
         return LossMeter(self.loss, self.ops, self.network.output_shape, loss_scale)

@@ -14,8 +14,8 @@ from cnnlab.data.dataset import Split
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import sources
 from cnnlab.losses import BinaryCrossEntropy, Loss
-from cnnlab.model import DIVERGED, Model, core_of, from_file
-from cnnlab.model.core import ModelCore
+from cnnlab.model import Model, core_of
+from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.inference import Batch
 from cnnlab.model.segmentation import Overlap, segment
 from cnnlab.model.targets import has_accuracy
@@ -26,7 +26,7 @@ from cnnlab.support.log import warn
 
 def load_with_source(
     path: str | PathLike[str], overrides: Mapping[str, Any], keep_limit: bool = False
-) -> tuple[Model, DataSource, Places]:
+) -> tuple[ModelCore, DataSource, Places]:
     """A model, its config's `data` section after `overrides`, and where those keys came from.
 
     The run's `limit` does not apply to data at another path, unless it is to be kept.
@@ -44,17 +44,17 @@ def load_with_source(
         saved["data"] = saved["data"] | {"limit": None}
     config, places = load_config(saved, overrides)
     places[()] = str(file)
-    model = from_file(
+    core = ModelCore.from_file(
         file, content, config.backend, config.precision if "precision" in overrides else None
     )
-    core_of(model).plan(config.fuse)
+    core.plan(config.fuse)
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
-    config.data.suit(core_of(model).loss)
-    how = core_of(model).preprocessing
+    config.data.suit(core.loss)
+    how = core.preprocessing
     how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
-    return model, config.data, places
+    return core, config.data, places
 
 
 def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,12 +64,12 @@ def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict
     return {key: getattr(source, key) for key in keys}
 
 
-def read_test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
+def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> Split:
     """With the model's labels. A folder without splits is a test set only if it was asked for."""
-    how = core_of(model).preprocessing
+    how = core.preprocessing
     if source.reads_files:
-        require_pixels(model)
-    dataset = source.read_test(model.input_shape, how.images, class_names(model))
+        require_pixels(core)
+    dataset = source.read_test(core.network.input_shape, how.images, core.names)
     if dataset.test is None or not (dataset.has_splits or asked_for):
         raise OptionError(
             "there is no test split. Name a folder that holds the classes' folders directly, "
@@ -79,24 +79,24 @@ def read_test_split(model: Model, source: DataSource, asked_for: bool) -> Split:
         )
     limited = [f"data.limit is {source.limit:,}"] if source.limit == len(dataset.test.x) else []
     tell_notes(dataset.notes + limited)
-    return with_models_labels(dataset.test, dataset.classes, model)
+    return with_models_labels(dataset.test, dataset.classes, core)
 
 
-def with_models_labels(test: Split, names: list[str] | None, model: Model) -> Split:
+def with_models_labels(test: Split, names: list[str] | None, core: ModelCore) -> Split:
     """Matches classes by name. A class without one goes by its number."""
-    known = class_names(model)
+    known = core.names
     label_of = Labels(known)
     if test.y.ndim > 2:  # a mask holds the classes' numbers
         return test
     if names is not None and test.y.shape[1:] == (len(names),):  # a column for each
-        return test if model.classes is None else Split(test.x, with_tags(test.y, names, known))
+        return test if core.classes is None else Split(test.x, with_tags(test.y, names, known))
     if names is None:
         labels = labels_of(test)
-        if model.classes is None or labels is None or not all(map(str.isdecimal, known)):
+        if core.classes is None or labels is None or not all(map(str.isdecimal, known)):
             return test
         found = {int(label): str(label) for label in np.unique(labels)}
     elif (
-        model.classes is None and len(names) == len(known) and not any(n in label_of for n in names)
+        core.classes is None and len(names) == len(known) and not any(n in label_of for n in names)
     ):
         return test  # only their order can tell
     else:
@@ -116,8 +116,9 @@ def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]
 
     cnnlab.evaluate_folder(model, "more_photos")["accuracy"]
     """
+    core = core_of(model)
     source = DataSource("folder", str(as_path(folder).resolve()))
-    return score(model, read_test_split(model, source, asked_for=True))
+    return score(core, read_test_split(core, source, asked_for=True))
 
 
 @dataclass(frozen=True)
@@ -171,16 +172,15 @@ def labels_in(y: np.ndarray, loss: Loss) -> np.ndarray | None:
     return by_class(y).argmax(axis=1)
 
 
-def checked_for(model: Model, samples: Split, split: str = "") -> Split:
-    x = as_trained(model, samples.x) if samples.files else samples.x
-    return core_of(model).checked_samples(x, samples.y, split)
+def checked_for(core: ModelCore, samples: Split, split: str = "") -> Split:
+    x = as_trained(core, samples.x) if samples.files else samples.x
+    return core.checked_samples(x, samples.y, split)
 
 
-def score(model: Model, test: Split, split: str = "test") -> dict[str, Any]:
+def score(core: ModelCore, test: Split, split: str = "test") -> dict[str, Any]:
     """The loss, the accuracy, each class's scores, and the files that were taken for another."""
-    core = core_of(model)
-    names = class_names(model)
-    answers = examine(core, checked_for(model, test, split))
+    names = core.names
+    answers = examine(core, checked_for(core, test, split))
     if not np.isfinite(answers.loss):
         raise RunError(DIVERGED)
     scores = {"loss": answers.loss, "accuracy": answers.accuracy, "samples": len(answers.x)}
@@ -243,9 +243,9 @@ def _shares(names: Sequence[str], overlap: Overlap) -> list[dict[str, Any]]:
     ]
 
 
-def require_pixels(model: Model) -> None:
+def require_pixels(core: ModelCore) -> None:
     """Refuses image files for a model that learned on a scale which no file can be put on."""
-    how = core_of(model).preprocessing
+    how = core.preprocessing
     if how.pixels != "other":
         return
     # An earlier release kept no range, and said "other" for a single pixel of 1.0001.
@@ -259,9 +259,9 @@ def require_pixels(model: Model) -> None:
     )
 
 
-def as_trained(model: Model, pixels: np.ndarray) -> np.ndarray:
+def as_trained(core: ModelCore, pixels: np.ndarray) -> np.ndarray:
     """Decoded files, on the scale of the model's training images."""
-    how = core_of(model).preprocessing
+    how = core.preprocessing
     return np.asarray(pixels, np.float32) if how.pixels == "0-255" else pixels
 
 
@@ -270,20 +270,16 @@ def tell_notes(notes: list[str]) -> None:
         warn(f"note: {note}")
 
 
-def predicts_values(model: Model) -> bool:
-    return not core_of(model).loss.gives_probabilities and model.classes is None
+def predicts_values(core: ModelCore) -> bool:
+    return not core.loss.gives_probabilities and core.classes is None
 
 
-def predicts_tags(model: Model) -> bool:
+def predicts_tags(core: ModelCore) -> bool:
     """Whether it learned from samples that may each be in several named classes."""
-    return (core_of(model).data or {}).get("targets") == "tags"
+    return (core.data or {}).get("targets") == "tags"
 
 
 def by_class(predictions: np.ndarray) -> np.ndarray:
     """(N, classes). A single output is the probability of the second of two classes."""
     p = predictions.reshape(len(predictions), -1)
     return np.hstack([1 - p, p]) if p.shape[1] == 1 else p
-
-
-def class_names(model: Model) -> list[str]:
-    return model.classes or [str(label) for label in range(core_of(model).class_count)]

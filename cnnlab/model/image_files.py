@@ -10,11 +10,11 @@ import numpy as np
 
 from cnnlab.data.images import decoding, listing, reading
 from cnnlab.layers.base import show_shape
-from cnnlab.model import DIVERGED, Model, core_of
+from cnnlab.model import Model, core_of
+from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.evaluation import (
     as_trained,
     by_class,
-    class_names,
     predicts_tags,
     predicts_values,
     require_pixels,
@@ -48,18 +48,24 @@ def predict_files(
 
     It goes on past files that cannot be read. After the last image, an error names them.
     """
+    return predict_images(core_of(model), paths, top, output)
+
+
+def predict_images(
+    core: ModelCore, paths: PathName | Iterable[PathName], top: int, output: PathName | None
+) -> Iterator[dict[str, Any]]:
     top = checked("top", Count, top)
-    segments = core_of(model).segments
+    segments = core.segments
     if segments != (output is not None):
         option = worded("--output DIR", "output")
         problem = f"gives masks. Name a folder for them with {option}"
         raise InputError(f"the model {problem if segments else f'gives no masks for {option}'}.")
-    if len(model.input_shape) != 3:
-        raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
-    if predicts_values(model) and (core_of(model).data or {}).get("name") != "table":
+    if len(core.network.input_shape) != 3:
+        raise InputError(f"the model takes {show_shape(core.network.input_shape)}, not images.")
+    if predicts_values(core) and (core.data or {}).get("name") != "table":
         raise InputError("the model predicts values, not classes. Call model.predict from Python.")
-    require_pixels(model)
-    reading.check_decodable([], model.input_shape)
+    require_pixels(core)
+    reading.check_decodable([], core.network.input_shape)
     files = []
     names = []
     problems = []
@@ -73,35 +79,35 @@ def predict_files(
     if not files:
         _refuse(problems)
     if output is None:
-        return _predictions(model, files, partial(_answer, model, top), problems)
-    writer = MaskWriter(core_of(model), as_path(output), dict(zip(files, names, strict=True)))
-    return _predictions(model, files, writer.write, problems)
+        return _predictions(core, files, partial(_answer, core, top), problems)
+    writer = MaskWriter(core, as_path(output), dict(zip(files, names, strict=True)))
+    return _predictions(core, files, writer.write, problems)
 
 
-def read_inputs(model: Model, files: Sequence[Path]) -> np.ndarray:
+def read_inputs(core: ModelCore, files: Sequence[Path]) -> np.ndarray:
     """Image files as a batch, with the size and the range of the model's training images."""
-    require_pixels(model)
+    require_pixels(core)
     problems: list[str] = []
-    read = _read(model, files, problems)
+    read = _read(core, files, problems)
     _refuse(problems)
-    return as_trained(model, np.stack([pixels for _, pixels, _ in read]))
+    return as_trained(core, np.stack([pixels for _, pixels, _ in read]))
 
 
 def _predictions(
-    model: Model,
+    core: ModelCore,
     files: list[Path],
     answer: Callable[[Path, np.ndarray], dict[str, Any]],
     problems: list[str],
 ) -> Iterator[dict[str, Any]]:
     facts = []
-    at_once = MASKS_AT_ONCE if core_of(model).segments else FILES_AT_ONCE
+    at_once = MASKS_AT_ONCE if core.segments else FILES_AT_ONCE
     for start in range(0, len(files), at_once):
-        read = _read(model, files[start : start + at_once], problems)
+        read = _read(core, files[start : start + at_once], problems)
         if not read:
             continue
         some, pixels, their_facts = zip(*read, strict=True)
         facts += [one._replace(digest="") for one in their_facts]
-        predictions = model.predict(as_trained(model, np.stack(pixels)))
+        predictions = core.predict(as_trained(core, np.stack(pixels)))
         if not np.isfinite(predictions).all():
             raise RunError(DIVERGED)
         for file, outputs in zip(some, predictions, strict=True):
@@ -110,25 +116,25 @@ def _predictions(
     _refuse(problems)
 
 
-def _answer(model: Model, top: int, file: Path, outputs: np.ndarray) -> dict[str, Any]:
-    if predicts_values(model):
+def _answer(core: ModelCore, top: int, file: Path, outputs: np.ndarray) -> dict[str, Any]:
+    if predicts_values(core):
         return {"values": outputs.ravel().tolist()}
-    names = class_names(model)
+    names = core.names
     p = by_class(outputs[None])[0]
     order = np.argsort(-p, kind="stable")
-    tags = int((p > 0.5).sum()) * predicts_tags(model)
+    tags = int((p > 0.5).sum()) * predicts_tags(core)
     guesses = [{"class": names[k], "probability": float(p[k])} for k in order[: max(top, tags)]]
-    tagged = {"tags": [names[k] for k in order[:tags]]} if predicts_tags(model) else {}
+    tagged = {"tags": [names[k] for k in order[:tags]]} if predicts_tags(core) else {}
     return {"predictions": guesses, **tagged}
 
 
 def _read(
-    model: Model, files: Sequence[Path], problems: list[str]
+    core: ModelCore, files: Sequence[Path], problems: list[str]
 ) -> list[tuple[Path, np.ndarray, reading.Facts]]:
     """Those that can be read. What is wrong with the others is added to `problems`."""
-    height, width, channels = model.input_shape
+    height, width, channels = core.network.input_shape
     read = []
-    fitting = core_of(model).preprocessing.images
+    fitting = core.preprocessing.images
     with decoding.session():
         for file in files:
             try:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cnnlab.data.dataset import Split
-from cnnlab.model import DIVERGED, Model, core_of
-from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import by_class, checked_for, class_names, labels_in
+from cnnlab.model.core import DIVERGED, ModelCore
+from cnnlab.model.evaluation import by_class, checked_for, labels_in
 from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import RunError
 
@@ -16,14 +15,13 @@ COLUMNS = ("file", "label", "prediction", "probability", "loss")
 Cells = tuple[str | float, ...]
 
 
-def worst_first(model: Model, samples: Split, origins: Sequence[str | int]) -> list[Cells]:
+def worst_first(core: ModelCore, samples: Split, origins: Sequence[str | int]) -> list[Cells]:
     """A row of COLUMNS for each sample."""
-    core = core_of(model)
-    samples = checked_for(model, samples)
+    samples = checked_for(core, samples)
     predictions, losses = _predictions_and_losses(core, samples)
     if not np.isfinite(losses).all():
         raise RunError(DIVERGED)
-    answers = list(_answers(model, samples.y, predictions))
+    answers = list(_answers(core, samples.y, predictions))
     order = np.argsort(-losses, kind="stable")
     return [(origins[row], *answers[row], _rounded(losses[row])) for row in order]
 
@@ -48,14 +46,14 @@ def _predictions_and_losses(core: ModelCore, samples: Split) -> tuple[np.ndarray
     return np.concatenate(predictions), np.array(losses)
 
 
-def _answers(model: Model, y: np.ndarray, predictions: np.ndarray) -> Iterator[Cells]:
+def _answers(core: ModelCore, y: np.ndarray, predictions: np.ndarray) -> Iterator[Cells]:
     """Each sample's label, its prediction, and the probability of that. Not all have all three."""
-    loss = core_of(model).loss
+    loss = core.loss
     if not has_accuracy(y, loss) or y.ndim == 3:
         for target, value in zip(y, predictions, strict=True):
             yield (_rounded(target[0]), _rounded(value[0]), "") if len(value) == 1 else ("", "", "")
         return
-    names = np.array(class_names(model), object)
+    names = np.array(core.names, object)
     labels = labels_in(y, loss)
     if labels is None:  # a sample may be in several classes
         for target, p in zip(y, predictions, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import model_file
-from cnnlab.model import Model, core_of
+from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import (
     load_with_source,
     read_test_split,
@@ -25,7 +25,7 @@ from cnnlab.support.log import warn
 
 
 class Chosen(NamedTuple):
-    model: Model
+    core: ModelCore
     samples: Split  # with the model's labels
     origins: list[str] | list[int]  # each one's file, or its index in the array that it came from
 
@@ -54,29 +54,28 @@ def _numbered(split: Split) -> Split:
 
 def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], split: str) -> Chosen:
     """A model, and "train", "validation" or "test" of its own data or of that in `overrides`."""
-    model, source, places = load_with_source(path, overrides, keep_limit=split != "test")
+    core, source, places = load_with_source(path, overrides, keep_limit=split != "test")
     source = _Numbered.parse(source.plain())
     with places.blame(), under("data"):
         if split == "test":
-            samples = read_test_split(model, source, bool({"data", "data.path"} & set(overrides)))
+            samples = read_test_split(core, source, bool({"data", "data.path"} & set(overrides)))
         else:
-            samples = _as_divided(model, source, split, as_path(path))
+            samples = _as_divided(core, source, split, as_path(path))
     files = samples.files
     if files:
-        return Chosen(model, samples, [str(file) for file in files])
+        return Chosen(core, samples, [str(file) for file in files])
     rows = samples.x
     assert isinstance(rows, Rows)  # _Numbered has seen to that
-    return Chosen(model, Split(np.asarray(rows), samples.y), rows.rows.tolist())
+    return Chosen(core, Split(np.asarray(rows), samples.y), rows.rows.tolist())
 
 
-def _as_divided(model: Model, source: DataSource, split: str, path: Path) -> Split:
+def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> Split:
     """The seed and the labels decide which samples are held out, so the run's come out again."""
-    core = core_of(model)
     if source.reads_files:
-        require_pixels(model)
+        require_pixels(core)
     how = core.preprocessing.images
     source = replace(source, fit=how.fit, white_level=how.white_level)
-    dataset = source.read(model.input_shape)
+    dataset = source.read(core.network.input_shape)
     is_drawn = source.validation and dataset.validation is None
     dataset = source.divide(dataset, core.seed)
     samples = dataset.train if split == "train" else dataset.validation
@@ -88,7 +87,7 @@ def _as_divided(model: Model, source: DataSource, split: str, path: Path) -> Spl
             "warning: the data is not what the run had, so other samples are held out now. "
             "The model may have learned from some of the validation split."
         )
-    return with_models_labels(samples, dataset.classes, model)
+    return with_models_labels(samples, dataset.classes, core)
 
 
 def _has_changed(dataset: Dataset, path: Path) -> bool:

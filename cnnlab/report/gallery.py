@@ -11,7 +11,8 @@ from cnnlab.backends.types import IGNORED, Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk
-from cnnlab.model import Model, core_of
+from cnnlab.model import inspection
+from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import Answers
 from cnnlab.report import pictures
 from cnnlab.report.markup import Html, image, name, section, tag, tiles
@@ -28,7 +29,7 @@ def evenly(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
-def training_images(model: Model, x: np.ndarray, augment: Augment, figures: Path | None) -> Html:
+def training_images(core: ModelCore, x: np.ndarray, augment: Augment, figures: Path | None) -> Html:
     if not augment:
         title = "Training images"
         explanation = "This run does not augment them."
@@ -41,15 +42,14 @@ def training_images(model: Model, x: np.ndarray, augment: Augment, figures: Path
             "batch after augmentation, which is drawn afresh in every epoch."
         )
         x = x[evenly(len(x), COLUMNS)]
-        rows = [x, *(augmented(model, x, augment, epoch) for epoch in range(EPOCHS_SHOWN))]
+        rows = [x, *(augmented(core, x, augment, epoch) for epoch in range(EPOCHS_SHOWN))]
         sheet = pictures.sheet(pictures.of_images(np.concatenate(rows), like=x), len(x))
     png = pictures.save(figures, "batch", pictures.as_png(sheet))
     return section(title, explanation, image(png, title))
 
 
-def augmented(model: Model, x: np.ndarray, augment: Augment, epoch: int) -> np.ndarray:
+def augmented(core: ModelCore, x: np.ndarray, augment: Augment, epoch: int) -> np.ndarray:
     """The batch as training draws it, with the normalisation undone so that it can be seen."""
-    core = core_of(model)
     with core.working():
         samples = Samples(core.ops, x, None, core.preprocessing, augment, core.seed)
         batch = core.ops.download(samples.inputs(len(x), core.ops.clock(Tick(epoch=epoch))))
@@ -57,19 +57,19 @@ def augmented(model: Model, x: np.ndarray, augment: Augment, epoch: int) -> np.n
     return (batch - offset) / scale
 
 
-def filters(model: Model, figures: Path | None) -> Html:
+def filters(core: ModelCore, figures: Path | None) -> Html:
     """The first layer's weights, if they can be laid over the image. Otherwise nothing."""
-    layers = (
-        layer for layer in walk(core_of(model).network.layers) if isinstance(layer, Conv | Dense)
-    )
+    layers = (layer for layer in walk(core.network.layers) if isinstance(layer, Conv | Dense))
     first = next(layers, None)
     if first is None:
         return Html()
-    weights = core_of(model).ops.download(first.w.value)
+    weights = core.ops.download(first.w.value)
     if isinstance(first, Dense):
-        if first.input_shape != (math.prod(model.input_shape),):
+        if first.input_shape != (math.prod(core.network.input_shape),):
             return Html()
-        weights = weights.reshape(-1, *model.input_shape)  # a unit is a filter as big as the image
+        weights = weights.reshape(
+            -1, *core.network.input_shape
+        )  # a unit is a filter as big as the image
     shown = pictures.of_filters(weights[:MOST_FILTERS])
     png = pictures.as_png(pictures.sheet(shown, COLUMNS if len(shown) <= 32 else 16, side=84))
     explanation = (
@@ -81,9 +81,9 @@ def filters(model: Model, figures: Path | None) -> Html:
     return section("First-layer filters", explanation, body)
 
 
-def feature_maps(model: Model, x: np.ndarray, figures: Path | None, which: str) -> Html:
+def feature_maps(core: ModelCore, x: np.ndarray, figures: Path | None, which: str) -> Html:
     """Some of the maps for the batch of one image `x`. A network of dense layers has none."""
-    layers = [(key, maps) for key, maps in all_maps(model, x).items() if maps[..., 0].size > 1]
+    layers = [(key, maps) for key, maps in all_maps(core, x).items() if maps[..., 0].size > 1]
     if not layers:
         return Html()
     cards = []
@@ -103,10 +103,10 @@ def feature_maps(model: Model, x: np.ndarray, figures: Path | None, which: str) 
     return section("Feature maps", explanation, sample, tag("div.pair", *cards))
 
 
-def all_maps(model: Model, x: np.ndarray) -> dict[str, np.ndarray]:
+def all_maps(core: ModelCore, x: np.ndarray) -> dict[str, np.ndarray]:
     """The output (H, W, C) of each layer that gives maps, for the batch of one image `x`."""
-    scale, offset = core_of(model).preprocessing.scale_and_offset(x)
-    outputs = model.activations(x * scale + offset)
+    scale, offset = core.preprocessing.scale_and_offset(x)
+    outputs = inspection.activations(core, x * scale + offset)
     return {layer: output[0] for layer, output in outputs.items() if output.ndim == 4}
 
 

@@ -14,30 +14,30 @@ from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.layers.containers import written_out
-from cnnlab.model import Model, core_of
+from cnnlab.model.core import ModelCore
 from cnnlab.report import pictures
 
 SMALLEST_SIDE = 4  # a coarser map says next to nothing about where
 
 
-def choose_layer(model: Model) -> Layer:
+def choose_layer(core: ModelCore) -> Layer:
     """The last layer whose maps are large enough, or else the last with the largest.
 
     Never one inside a residual, a concat or a gate, since part of the signal goes around it.
     """
-    layers = [layer for layer in _up_to_scores(model) if len(layer.output_shape) == 3]
+    layers = [layer for layer in _up_to_scores(core) if len(layer.output_shape) == 3]
     side = min(SMALLEST_SIDE, max(min(layer.output_shape[:2]) for layer in layers))
     return [layer for layer in layers if min(layer.output_shape[:2]) >= side][-1]
 
 
-def grad_cam(model: Model, x: np.ndarray, layer: Layer, direction: np.ndarray) -> np.ndarray:
+def grad_cam(core: ModelCore, x: np.ndarray, layer: Layer, direction: np.ndarray) -> np.ndarray:
     """The heat (H, W) for the batch of one image `x`. `direction` is one-hot at the class."""
-    ops = core_of(model).ops
-    body = _up_to_scores(model)
+    ops = core.ops
+    body = _up_to_scores(core)
     traces = dict[str, Trace]()
-    with core_of(model).working():
+    with core.working():
         ctx = Context(ops, training=False, traces=traces)
-        inputs = Samples(ops, x, None, core_of(model).preprocessing).inputs(1, ops.clock(Tick()))
+        inputs = Samples(ops, x, None, core.preprocessing).inputs(1, ops.clock(Tick()))
         z = forward_all(body, inputs, ctx)
         dz = ops.upload(direction.reshape(z.shape).astype(ops.dtype))
         backward_all(body[body.index(layer) :], dz, ctx, need_dx=True)
@@ -46,9 +46,9 @@ def grad_cam(model: Model, x: np.ndarray, layer: Layer, direction: np.ndarray) -
     return np.maximum(trace.output[0] @ alpha, 0)
 
 
-def _up_to_scores(model: Model) -> list[Layer]:
+def _up_to_scores(core: ModelCore) -> list[Layer]:
     """Under the quadratic loss a final softmax or sigmoid is still part of the model's body."""
-    body = written_out(core_of(model).body)
+    body = written_out(core.body)
     return body[:-1] if len(body) > 1 and body[-1].kind in ("softmax", "sigmoid") else body
 
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from cnnlab.data.dataset import Dataset
 from cnnlab.formats.run_folder import FIGURES, REPORT, REPORT_TITLE
-from cnnlab.model import DIVERGED, Model, core_of
+from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores
@@ -30,14 +30,13 @@ def write_report(record: Record) -> Path:
 
 
 def write_model_report(
-    model: Model,
+    core: ModelCore,
     x: ArrayLike,
     y: ArrayLike,
     path: str | PathLike[str],
     history: Sequence[Row] | None = None,
 ) -> Path:
     """The page for a model without a run, scored on those samples. It writes no other file."""
-    core = core_of(model)
     page = as_path(path)
     if not isinstance(history, Sequence | None) or not all(map(_is_epoch, history or [])):
         raise InputError("history must be what Trainer.fit returned, or None.")
@@ -46,7 +45,7 @@ def write_model_report(
     answers = examine(core, core.checked_samples(x, y))
     if not np.isfinite(answers.loss):
         raise RunError(DIVERGED)
-    parts = _model_parts(model, answers, list(history or []))
+    parts = _model_parts(core, answers, list(history or []))
     save_page(page, "A model", REPORT_TITLE, parts)
     return page
 
@@ -55,8 +54,8 @@ def _is_epoch(row: object) -> bool:
     return isinstance(row, dict) and {"epoch", "loss"} <= row.keys()
 
 
-def _model_parts(model: Model, answers: Answers, history: list[Row]) -> Iterator[Html]:
-    summary = Summary(core_of(model).network)
+def _model_parts(core: ModelCore, answers: Answers, history: list[Row]) -> Iterator[Html]:
+    summary = Summary(core.network)
     samples = f"the {len(answers.x):,} given samples"
     values = {} if answers.accuracy is None else {"accuracy": f"{answers.accuracy:.2%}"}
     values |= {} if answers.mean_iou is None else {"mean IoU": f"{answers.mean_iou:.2%}"}
@@ -65,24 +64,24 @@ def _model_parts(model: Model, answers: Answers, history: list[Row]) -> Iterator
     yield tag("header", tag("h1", "A model"), explanation, tiles(values))
     if history:
         yield _learning_curves(history, {}, None)
-    yield from scores.sections(model, answers, samples, None)
+    yield from scores.sections(core, answers, samples, None)
     yield _architecture(summary)
-    if len(model.input_shape) == 3:
-        yield gallery.filters(model, None)
-        yield gallery.feature_maps(model, answers.x[:1], None, "the first image")
+    if len(core.network.input_shape) == 3:
+        yield gallery.filters(core, None)
+        yield gallery.feature_maps(core, answers.x[:1], None, "the first image")
 
 
 def _parts(record: Record, figures: Path) -> Iterator[Html]:
-    model = record.model
+    core = record.core
     dataset = record.dataset
     yield _heading(record)
     if record.history:
         yield _learning_curves(record.history, _test_points(record), figures)
-    if model is not None and dataset is not None:
-        yield from _scores(record, model, dataset, figures)
+    if core is not None and dataset is not None:
+        yield from _scores(record, core, dataset, figures)
     yield _architecture(Summary(record.config.network))
-    if model is not None and len(model.input_shape) == 3:
-        yield from _gallery(record, model, figures)
+    if core is not None and len(core.network.input_shape) == 3:
+        yield from _gallery(record, core, figures)
     config = tag("details", tag("summary", "config.yaml"), tag("pre", record.config.as_yaml()))
     yield section("Settings", "Training with this config repeats the run.", config)
 
@@ -175,8 +174,7 @@ def _learning_curves(
     return section("Learning curves", explanation, tag("div.pair", *plots))
 
 
-def _scores(record: Record, model: Model, dataset: Dataset, figures: Path) -> list[Html]:
-    core = core_of(model)
+def _scores(record: Record, core: ModelCore, dataset: Dataset, figures: Path) -> list[Html]:
     if record.test_answers is not None:
         answers = record.test_answers
         split = "the test set"
@@ -187,7 +185,7 @@ def _scores(record: Record, model: Model, dataset: Dataset, figures: Path) -> li
         rows = gallery.evenly(len(dataset.train.x), MOST_TRAINING_SAMPLES)
         answers = examine(core, dataset.train.take(rows))
         split = "training samples (there is no test set, so this flatters the model)"
-    return scores.sections(model, answers, split, figures)
+    return scores.sections(core, answers, split, figures)
 
 
 def _architecture(summary: Summary) -> Html:
@@ -204,10 +202,10 @@ def _architecture(summary: Summary) -> Html:
     return section("Architecture", explanation, table(HEADER, rows, total))
 
 
-def _gallery(record: Record, model: Model, figures: Path) -> list[Html]:
-    filters = gallery.filters(model, figures)
+def _gallery(record: Record, core: ModelCore, figures: Path) -> list[Html]:
+    filters = gallery.filters(core, figures)
     if record.dataset is None or record.config.data is None:
         return [filters]
     x = record.dataset.train.x
-    batch = gallery.training_images(model, x, record.config.data.augment, figures)
-    return [batch, filters, gallery.feature_maps(model, x[:1], figures, "this training image")]
+    batch = gallery.training_images(core, x, record.config.data.augment, figures)
+    return [batch, filters, gallery.feature_maps(core, x[:1], figures, "this training image")]

@@ -10,7 +10,7 @@ from cnnlab.data.dataset import Dataset
 from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import BEST, LAST, ModelFile
 from cnnlab.formats.run_folder import METRICS, RESULT
-from cnnlab.model import Model, core_of, load
+from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.support.errors import Error, InputError
 from cnnlab.training import best_model
@@ -24,7 +24,7 @@ class Record:
     config: Config
     history: list[Row]
     result: dict[str, Any] | None  # None if the run has not finished
-    model: Model | None = None
+    core: ModelCore | None = None
     dataset: Dataset | None = None
     test_answers: Answers | None = None
     notices: list[str] = field(default_factory=list)  # what is left out, or does not agree
@@ -44,13 +44,13 @@ def read_record(folder: Path) -> Record:
         record.notices.append("All that needs the model is left out, because none has been saved.")
         return record
 
-    record.model = model = load(folder, "numpy" if config.backend == "numpy" else "auto")
+    record.core = core = ModelCore.load(folder, "numpy" if config.backend == "numpy" else "auto")
     last = _catch_up_with_checkpoint(record)
     if last:
         record.notices += of_best_model(folder, last, record.history)
     try:
-        dataset = _read_data(config, model)
-        record.test_answers = dataset.test and examine(core_of(model), dataset.test)
+        dataset = _read_data(config, core)
+        record.test_answers = dataset.test and examine(core, dataset.test)
         record.dataset = dataset
     except Error as error:
         record.notices.append(
@@ -60,7 +60,7 @@ def read_record(folder: Path) -> Record:
         return record
     if last:
         record.notices += of_training_data(dataset, last)
-    if record.result and (found := of_scores(record.result, record.test_answers, model)):
+    if record.result and (found := of_scores(record.result, record.test_answers, core)):
         record.notices += found
         record.result |= test_scores(record.test_answers)  # those that the page explains
     return record
@@ -84,13 +84,13 @@ def _catch_up_with_checkpoint(record: Record) -> ModelFile | None:
     return last
 
 
-def _read_data(config: Config, model: Model) -> Dataset:
+def _read_data(config: Config, core: ModelCore) -> Dataset:
     if config.data is None:
         raise InputError(f"{run_folder.CONFIG} names none.")
-    dataset = config.data.read(model.input_shape)
-    if dataset.classes != model.classes:
+    dataset = config.data.read(core.network.input_shape)
+    if dataset.classes != core.classes:
         raise InputError("its classes are not those that the model learned.")
-    return config.data.divide(core_of(model).checked_dataset(dataset), config.seed)
+    return config.data.divide(core.checked_dataset(dataset), config.seed)
 
 
 # ---- Whether the run's files and today's data still belong together ----
@@ -122,7 +122,7 @@ def of_training_data(dataset: Dataset, last: ModelFile) -> list[str]:
     ]
 
 
-def of_scores(result: dict[str, Any], answers: Answers | None, model: Model) -> list[str]:
+def of_scores(result: dict[str, Any], answers: Answers | None, core: ModelCore) -> list[str]:
     loss = result["test_loss"]
     accuracy = result["test_accuracy"]
     if answers is None:
@@ -131,7 +131,7 @@ def of_scores(result: dict[str, Any], answers: Answers | None, model: Model) -> 
         )
     if loss is None:
         return [f"The run had no test set. The test scores here are new, and not in {RESULT}."]
-    ops = core_of(model).ops
+    ops = core.ops
     then = (result.get("backend"), result.get("precision"))
     now = (ops.name, ops.precision)
     rounding = ROUNDING if then == now else OTHER_ROUNDING

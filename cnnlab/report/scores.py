@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.model import Model, core_of
-from cnnlab.model.evaluation import Answers, by_class, class_names, class_scores
+from cnnlab.model.core import ModelCore
+from cnnlab.model.evaluation import Answers, by_class, class_scores
 from cnnlab.report import charts, gallery, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
 from cnnlab.support.files import remove
@@ -20,11 +20,11 @@ MISTAKES = 16
 SHARES = {"precision": "precision", "recall": "recall", "f1": "F1"}
 
 
-def sections(model: Model, answers: Answers, split: str, figures: Path | None) -> list[Html]:
+def sections(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> list[Html]:
     """`split` says in words which samples were answered."""
     if answers.accuracy is None:
-        return [_regression(model, answers, split, figures)]
-    names = class_names(model)
+        return [_regression(core, answers, split, figures)]
+    names = core.names
     each_class = _each_class(class_scores(answers, names), split)
     if answers.y.ndim == 3:
         return [gallery.masks(answers, names, split, figures), each_class]
@@ -33,7 +33,7 @@ def sections(model: Model, answers: Answers, split: str, figures: Path | None) -
     return [
         _confusion(answers.labels, answers.guesses, names, split, figures),
         each_class,
-        _mistakes(model, answers, answers.labels, split, figures),
+        _mistakes(core, answers, answers.labels, split, figures),
     ]
 
 
@@ -150,10 +150,10 @@ class Mistake(NamedTuple):
 
 
 def _mistakes(
-    model: Model, answers: Answers, labels: np.ndarray, split: str, figures: Path | None
+    core: ModelCore, answers: Answers, labels: np.ndarray, split: str, figures: Path | None
 ) -> Html:
     title = "The most confident mistakes"
-    names = class_names(model)
+    names = core.names
     guesses = answers.guesses
     confidence = by_class(answers.predictions).max(axis=1)
     wrong = np.flatnonzero(guesses != labels)
@@ -163,7 +163,7 @@ def _mistakes(
         return section(title, f"The model makes no mistake on {split}.")
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     # Under the quadratic loss an output is no probability: it may well pass 1.
-    form = ".0%" if core_of(model).loss.gives_probabilities else ".2f"
+    form = ".0%" if core.loss.gives_probabilities else ".2f"
     origins = _origins(answers, worst)
     mistakes = [
         Mistake(i, labels[i], guesses[i], format(confidence[i], form), origin)
@@ -237,7 +237,7 @@ def _mistake_pictures(
 # ---- Regression ----
 
 
-def _regression(model: Model, answers: Answers, split: str, figures: Path | None) -> Html:
+def _regression(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     targets = answers.y.astype(np.float64)
     errors = answers.predictions - targets
     numbers = {
@@ -247,19 +247,19 @@ def _regression(model: Model, answers: Answers, split: str, figures: Path | None
     variance = targets.var(axis=0).mean()
     if variance:  # equal targets leave nothing to explain
         numbers["variance explained, R²"] = f"{1 - np.mean(errors**2) / variance:.4f}"
-    if core_of(model).network.output_shape == model.input_shape and answers.x.ndim == 4:
+    if core.network.output_shape == core.network.input_shape and answers.x.ndim == 4:
         return gallery.reconstructions(answers, numbers, split, figures)
     png = charts.predictions_against_targets(targets, answers.predictions)
     plots = [image(pictures.save(figures, "predictions", png), "predictions against targets")]
-    if model.input_shape == (1,):
-        png = _fitted_curve(model, answers)
+    if core.network.input_shape == (1,):
+        png = _fitted_curve(core, answers)
         plots.append(image(pictures.save(figures, "fit", png), "the fitted curve"))
     explanation = f"On {split}. A perfect model would put every point on the dashed line."
     return section("Predictions", explanation, tiles(numbers), tag("div.pair", *plots))
 
 
-def _fitted_curve(model: Model, answers: Answers) -> bytes:
+def _fitted_curve(core: ModelCore, answers: Answers) -> bytes:
     grid = np.linspace(float(answers.x.min()), float(answers.x.max()), 400)
     unit = 255 if answers.x.dtype == np.uint8 else 1  # the model divides only uint8 by itself
-    curve = model.predict(grid[:, None] / unit)
+    curve = core.predict(grid[:, None] / unit)
     return charts.fitted_curve(answers.x.ravel(), answers.y, grid, curve)

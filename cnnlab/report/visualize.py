@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.layers.base import show_shape
-from cnnlab.model import Model, core_of
-from cnnlab.model.evaluation import by_class, class_names, predicts_values
+from cnnlab.model.core import ModelCore
+from cnnlab.model.evaluation import by_class, predicts_values
 from cnnlab.model.image_files import read_inputs
 from cnnlab.model.segmentation import as_masks
 from cnnlab.report import gallery, gradcam, pictures
@@ -26,17 +26,17 @@ class Visualization:
     files: list[Path]
 
 
-def visualize(model: Model, file: Path, folder: Path) -> Visualization:
-    _require_maps(model)
-    x = read_inputs(model, [file])
-    outputs = model.predict(x)[0]
-    answer, direction = (_area if core_of(model).segments else _answer)(model, outputs)
-    layer = gradcam.choose_layer(model)
-    heat = gradcam.grad_cam(model, x, layer, direction)
+def visualize(core: ModelCore, file: Path, folder: Path) -> Visualization:
+    _require_maps(core)
+    x = read_inputs(core, [file])
+    outputs = core.predict(x)[0]
+    answer, direction = (_area if core.segments else _answer)(core, outputs)
+    layer = gradcam.choose_layer(core)
+    heat = gradcam.grad_cam(core, x, layer, direction)
     picture = pictures.resized(pictures.of_images(x)[0], PICTURE_SIDE)
 
     # The files are numbered so that a folder lists them in the order of the layers.
-    layers = gallery.all_maps(model, x)
+    layers = gallery.all_maps(core, x)
     digits = max(len(str(len(layers))), 2)
     drawn = {f"{0:0{digits}}_input": picture}
     for number, (name, maps) in enumerate(layers.items(), start=1):
@@ -59,20 +59,20 @@ def _require_room(files: list[Path]) -> None:
             )
 
 
-def _require_maps(model: Model) -> None:
-    if len(model.input_shape) != 3:
-        raise InputError(f"the model takes {show_shape(model.input_shape)}, not images.")
-    if len(core_of(model).network.layers[0].output_shape) != 3:
+def _require_maps(core: ModelCore) -> None:
+    if len(core.network.input_shape) != 3:
+        raise InputError(f"the model takes {show_shape(core.network.input_shape)}, not images.")
+    if len(core.network.layers[0].output_shape) != 3:
         raise InputError(
             "the model turns its image into a vector at once, so it has no feature maps. "
             "Only a model with conv or pooling layers can be visualized."
         )
 
 
-def _answer(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
+def _answer(core: ModelCore, outputs: np.ndarray) -> tuple[str, np.ndarray]:
     """The prediction in words, and the direction in which the scores speak for it."""
     outputs, direction = outputs.ravel(), np.zeros(outputs.size)
-    if predicts_values(model):
+    if predicts_values(core):
         largest = outputs.argmax()
         direction[largest] = 1
         return f"output {largest} is {outputs[largest]:.4g}", direction
@@ -82,17 +82,17 @@ def _answer(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
         direction[0] = 1 if label else -1
     else:
         direction[label] = 1
-    form = ".2%" if core_of(model).loss.gives_probabilities else ".4g"
-    return f"{class_names(model)[label]} ({confidence[label]:{form}})", direction
+    form = ".2%" if core.loss.gives_probabilities else ".4g"
+    return f"{core.names[label]} ({confidence[label]:{form}})", direction
 
 
-def _area(model: Model, outputs: np.ndarray) -> tuple[str, np.ndarray]:
+def _area(core: ModelCore, outputs: np.ndarray) -> tuple[str, np.ndarray]:
     """The same for the class that covers the most, besides the first, which is the background."""
     mask = as_masks(outputs, 0.5)
     label = 1 + int(np.bincount(mask.ravel(), minlength=2)[1:].argmax())
     direction = np.zeros(outputs.shape)
     direction[mask == label, min(label, outputs.shape[-1] - 1)] = 1
-    return f"{class_names(model)[label]} ({(mask == label).mean():.2%} of the pixels)", direction
+    return f"{core.names[label]} ({(mask == label).mean():.2%} of the pixels)", direction
 
 
 def _sheet(maps: np.ndarray) -> np.ndarray:

@@ -155,7 +155,7 @@ def _conclude(
     answers = dataset.test and examine(loop.core, dataset.test)
     result = _result(loop, answers)
     recorder.finish(result)
-    _write_report(Record(folder, config, loop.history, result, model, dataset, answers))
+    _write_report(Record(folder, config, loop.history, result, loop.core, dataset, answers))
     return result
 
 

@@ -113,10 +113,13 @@ def onnx_runtime(workload: Workload) -> Contestant:
 def _onnx_runtime(workload: Workload) -> Call:
     """On cnnlab's own export, from the same uint8 pixels."""
     from cnnlab.interop import onnx_check, onnx_model
+    from cnnlab.model import core_of
 
     model = workload.model()
     x, _ = workload.data(model)
-    session = onnx_check.session(onnx_model.serialize(onnx_model.translate(model), model))
+    session = onnx_check.session(
+        onnx_model.serialize(onnx_model.translate(core_of(model)), core_of(model))
+    )
     return partial(session.run, None, {onnx_model.INPUT: x})
 
 

@@ -7,6 +7,7 @@ import pytest
 from cnnlab import Model
 from cnnlab import layers as L
 from cnnlab.interop import int8, onnx_model
+from cnnlab.model import core_of
 
 LAYERS = [L.Conv(16), L.ReLU(), L.Conv(128), L.ReLU(), L.GlobalAvgPool(), L.Dense(256), L.ReLU()]
 X = np.random.default_rng(0).random((32, 6, 6, 3), np.float32)
@@ -16,8 +17,8 @@ def files(change=lambda state: None):
     model = Model([*LAYERS, L.Dense(4)], X.shape[1:], "mse", "numpy")
     change(state := model.state_dict())
     model.load_state_dict(state)
-    content = onnx_model.serialize(onnx_model.translate(model), model)
-    return model, content, int8.quantize(content, model, X)
+    content = onnx_model.serialize(onnx_model.translate(core_of(model)), core_of(model))
+    return model, content, int8.quantize(content, core_of(model), X)
 
 
 @pytest.mark.parametrize("layer", ["conv2", "dense1"])
@@ -31,7 +32,7 @@ def test_a_filter_whose_weights_have_died_keeps_its_bias(layer):
     model, _, small = files(kill)
     expected = model.predict(X)
     np.testing.assert_allclose(
-        int8.outputs(small, model, X), expected, atol=abs(expected).max() / 20
+        int8.outputs(small, core_of(model), X), expected, atol=abs(expected).max() / 20
     )
 
 

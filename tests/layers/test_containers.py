@@ -85,7 +85,7 @@ def test_it_is_saved_loaded_and_resumed_to_the_same_bits(tmp_path):
 
 def test_gradcheck_passes_and_reaches_every_parameter():
     model = build(precision="fp64")
-    rows = gradcheck.check(model)
+    rows = gradcheck.check(core_of(model))
     assert [row for row in rows if not row.passed] == []
     assert {row.name for row in rows} == {p.name for p in core_of(model).parameters.trainable}
 
@@ -101,10 +101,11 @@ def test_activations_and_traces_reach_inside():
 
 def test_grad_cam_looks_inside_a_repeat():
     models = build([L.Repeat(1, WRITTEN_OUT)]), build(WRITTEN_OUT)
-    layers, x = [gradcam.choose_layer(model) for model in models], tinted(1)[0]
+    layers, x = [gradcam.choose_layer(core_of(model)) for model in models], tinted(1)[0]
     assert [layer.name for layer in layers] == ["silu1", "silu1"]
     heats = [
-        gradcam.grad_cam(*both, np.eye(3)[1]) for both in zip(models, [x, x], layers, strict=True)
+        gradcam.grad_cam(*both, np.eye(3)[1])
+        for both in zip(map(core_of, models), [x, x], layers, strict=True)
     ]
     np.testing.assert_array_equal(*heats)
 

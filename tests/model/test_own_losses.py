@@ -13,6 +13,7 @@ from cnnlab import layers as L
 from cnnlab.checks import gradcheck
 from cnnlab.config.json_schema import config_schema
 from cnnlab.losses import FIRST_KINDS, Loss, Quadratic
+from cnnlab.model import core_of
 from cnnlab.support.errors import InputError, RunError
 from tests.backends.cuda.small_run import calls_of, outcome
 from tests.devices import use_backend
@@ -177,7 +178,7 @@ def test_a_class_that_would_pass_for_a_built_in_is_refused(base, kind, problem):
 
 
 def wrong_rows(model):
-    return [row.name for row in gradcheck.check(model) if not row.passed]
+    return [row.name for row in gradcheck.check(core_of(model)) if not row.passed]
 
 
 @pytest.mark.parametrize(("outputs", "end"), [(1, []), (3, []), (3, [L.Softmax()])])

@@ -10,6 +10,7 @@ from PIL import Image
 
 import cnnlab
 from cnnlab.backends.augmentation import Augment
+from cnnlab.model import core_of
 from cnnlab.report import charts, gallery
 from tests.running import TINY, command, tinted, write_tiny
 
@@ -157,7 +158,9 @@ def test_a_failure_to_draw_costs_only_the_report(tmp_path, reports, monkeypatch,
 def test_the_batch_shown_is_augmented_but_not_normalised(tmp_path):
     model, x = cnnlab.fit(write_tiny(tmp_path)).model, tinted(8)[0]
     plan = Augment(flip="alternate")
-    both = gallery.augmented(model, x, plan, 0) + gallery.augmented(model, x, plan, 1)
+    both = gallery.augmented(core_of(model), x, plan, 0) + gallery.augmented(
+        core_of(model), x, plan, 1
+    )
     np.testing.assert_allclose(both, x.astype(int) + x[:, :, ::-1], atol=0.01)
 
 

@@ -20,7 +20,7 @@ def test_grad_cam_against_autograd(torch):
     layers += [L.BatchNorm(), L.ReLU(), L.Flatten(), L.Dropout(), L.Dense(3), L.Softmax()]
     model = cnnlab.Model(layers, (6, 6, 3), backend="numpy", precision="fp64")
     core_of(model).preprocessing.normalization = Normalization([0.5], [0.25])
-    x, layer, twin = tinted(1)[0], gradcam.choose_layer(model), Twin(model).eval()
+    x, layer, twin = tinted(1)[0], gradcam.choose_layer(core_of(model)), Twin(model).eval()
     assert layer.name == "residual1"  # the maps after it are only 3×3
 
     maps = twin.body[:2](torch.from_numpy((x / 255 - 0.5) / 0.25).permute(0, 3, 1, 2))
@@ -28,7 +28,7 @@ def test_grad_cam_against_autograd(torch):
         (gradient,) = torch.autograd.grad(twin.body[2:](maps)[0, label], maps)
         expected = (gradient.mean((2, 3), keepdim=True) * maps).sum(1).relu()[0].detach()
         assert expected.any()
-        heat = gradcam.grad_cam(model, x, layer, np.eye(3)[label])
+        heat = gradcam.grad_cam(core_of(model), x, layer, np.eye(3)[label])
         np.testing.assert_allclose(heat, expected, atol=1e-12)
 
 
@@ -43,7 +43,7 @@ def test_one_logistic_output_is_explained_for_either_class(bias, answer, hot):
     image[0, 1, 0] = image[3, 2, 1] = 255
     expected[hot] = 1 / 16
     Image.fromarray(image).save("image.png")
-    done = visualize(model, Path("image.png"), Path("out"))
+    done = visualize(core_of(model), Path("image.png"), Path("out"))
     assert done.answer == f"{answer} (99.33%)"
     np.testing.assert_allclose(done.heat, expected, atol=1e-7)
 
@@ -80,7 +80,7 @@ def test_earlier_pictures_are_replaced_but_not_a_users_own():
     Image.new("RGB", (4, 4)).save("gradcam.png")
     mine = Path("gradcam.png").read_bytes()
     for _ in range(2):
-        visualize(model, Path("gradcam.png"), Path("out"))
+        visualize(core_of(model), Path("gradcam.png"), Path("out"))
     with pytest.raises(cnnlab.Error, match=r"gradcam\.png: is there already"):
-        visualize(model, Path("gradcam.png"), Path())
+        visualize(core_of(model), Path("gradcam.png"), Path())
     assert [file.read_bytes() for file in Path().glob("*.png")] == [mine]
