@@ -50,7 +50,7 @@ mpiexec = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
 start = [mpiexec, "-n", "2"] if mpiexec else ["env", "PMI_SIZE=2"]
 sys.exit(subprocess.call([*start, *shlex.split({TRAIN!r}), "--backend", "numpy"]))
 """,
-    "hub.py": "from cnnlab.support.extras import require; require('huggingface_hub', 'hub')",
+    "hub.py": "from cnnlab.support.errors import require; require('huggingface_hub', 'hub')",
     "heic.py": """
 import subprocess, importlib.util
 open("photo.heic", "w").close()

@@ -23,7 +23,7 @@ import cnnlab
 from cnnlab.config import load_config
 from cnnlab.data.images import reading
 from cnnlab.data.sources import cifar, mnist, npz
-from cnnlab.formats import model_file, pytorch_file
+from cnnlab.formats import model_file, pytorch
 from cnnlab.support import machine
 from tests.formats.test_model_file import FORMATS, parts_of, sealed
 
@@ -183,7 +183,7 @@ CASES = {
 
 def read_pytorch(path):
     with model_file.reading(path):  # `import` adds the name likewise
-        pytorch_file.read(path)
+        pytorch.read_tensors(path)
 
 
 READERS = {

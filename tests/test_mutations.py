@@ -24,7 +24,7 @@ from cnnlab import Error
 from cnnlab.config import load_config, overrides
 from cnnlab.data.images import decoding, reading
 from cnnlab.data.sources import cifar, mnist, npz
-from cnnlab.formats import model_file, pytorch_file
+from cnnlab.formats import model_file, pytorch
 from cnnlab.model import core_of, memory
 from tests.data import test_cifar, test_cifar100, test_mnist
 from tests.formats.test_model_file import FORMATS, parts_of, sealed
@@ -373,4 +373,4 @@ def test_a_checkpoints_record_of_its_training():
 def test_pytorch_weights():
     tensors = {"0.weight": np.ones((2, 3), "f4"), "0.bias": np.ones(2, "f2"), "e": np.ones((0, 9))}
     content = safetensors.numpy.save(tensors)
-    try_many(300, lambda rng: pytorch_file.read(written("w", changed_bytes(content, rng))))
+    try_many(300, lambda rng: pytorch.read_tensors(written("w", changed_bytes(content, rng))))

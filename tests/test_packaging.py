@@ -83,7 +83,7 @@ def test_the_wheel(tmp_path, sdist, monkeypatch):
         installed = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
         return subprocess.check_output([sys.executable, *arguments], env=installed, text=True)
 
-    found = run("-c", "from cnnlab.support import resources; print(resources.folder('kernels'))")
+    found = run("-c", "from cnnlab.support import files; print(files.shipped_folder('kernels'))")
     assert Path(found.strip()) == tmp_path / "installed/cnnlab/kernels"
     found = run("-c", "from cnnlab.backends.cpu import library; print(library.load().functions)")
     assert "installed" in found

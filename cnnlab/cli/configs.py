@@ -10,9 +10,9 @@ from cnnlab.config import load_config
 from cnnlab.config.json_schema import config_schema
 from cnnlab.model.summary import Summary
 from cnnlab.support.errors import InputError, suggest
-from cnnlab.support.resources import shipped_configs
-from cnnlab.support.tables import table
-from cnnlab.zoo.printing import config_text
+from cnnlab.support.files import shipped_configs
+from cnnlab.support.text import table
+from cnnlab.zoo import config_text
 
 # ---- cnnlab configs ----
 

@@ -21,7 +21,7 @@ from cnnlab.data.download import data_folder
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.log import warn
-from cnnlab.support.tables import table
+from cnnlab.support.text import table
 
 # ---- cnnlab doctor ----
 

@@ -12,8 +12,7 @@ from cnnlab.model.evaluation import predicts_values, score
 from cnnlab.model.image_files import predict_images
 from cnnlab.model.sample_losses import COLUMNS, worst_first
 from cnnlab.model.splits import load_with_split
-from cnnlab.support.tables import show_share, table
-from cnnlab.support.text import csv_line, printable
+from cnnlab.support.text import csv_line, printable, show_share, table
 from cnnlab.training.progress import show_scores
 
 # ---- cnnlab evaluate ----

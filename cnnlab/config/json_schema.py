@@ -13,14 +13,13 @@ import pydantic
 import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
-from cnnlab.config.model_section import ModelSection
-from cnnlab.config.schema import Config
+from cnnlab.config.schema import Config, ModelSection
 from cnnlab.data.sources import DataSource
+from cnnlab.data.sources.base import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
 from cnnlab.optim import Optimizer
-from cnnlab.support.kinds import plain_names
-from cnnlab.support.options import Choice, Options
+from cnnlab.support.options import Choice, Options, plain_names
 
 Schema = dict[str, Any]
 WEIGHTS = {"required": ["weights"]}

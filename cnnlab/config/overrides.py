@@ -3,8 +3,7 @@
 from copy import copy
 from typing import Any
 
-from cnnlab.config.places import Places
-from cnnlab.config.reader import MAX_DEPTH, read_value
+from cnnlab.config.reader import MAX_DEPTH, Places, read_value
 from cnnlab.layers import Layer
 from cnnlab.support.errors import InputError, Key
 

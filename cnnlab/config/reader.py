@@ -5,13 +5,37 @@ and `no` can be a class's name, neither of which YAML's own guesses allow.
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from cnnlab.config.places import Places
-from cnnlab.support.errors import InputError, Key
+from cnnlab.support.errors import InputError, Key, OptionError
+
+
+class Places(dict[Key, str]):
+    """A place such as "cnn4.yaml:12" for each key. The empty key stands for the whole config."""
+
+    def replace(self, key: Key, place: str) -> None:
+        """Records that `key`, with all that is under it, now comes from `place`."""
+        for inner in [known for known in self if known[: len(key)] == key]:
+            del self[inner]
+        self[key] = place
+
+    @contextmanager
+    def blame(self) -> Iterator[None]:
+        """Adds to any OptionError the place of its key, or of the nearest key above it."""
+        try:
+            yield
+        except OptionError as error:
+            key: Key = ()
+            for part in error.key:  # a short form such as `residual: [...]` leaves a part out
+                if (*key, part) in self:
+                    key = (*key, part)
+            raise InputError(f"{self[key]}: {error}") from error
+
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 100_000  # with every alias written out

@@ -8,7 +8,7 @@ import numpy as np
 
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.support.errors import OptionError, suggest
-from cnnlab.support.tables import table
+from cnnlab.support.text import table
 
 # ---- Telling when two spellings name the same class ----
 

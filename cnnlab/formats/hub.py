@@ -10,8 +10,7 @@ from typing import Any
 
 from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.support.errors import Error, InputError, RunError
-from cnnlab.support.extras import require
+from cnnlab.support.errors import Error, InputError, RunError, require
 from cnnlab.support.options import Count, Text, checked
 
 PREFIX = "hf:"

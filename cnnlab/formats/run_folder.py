@@ -14,8 +14,8 @@ from typing import Any
 
 from cnnlab.config import HEADER, Config, Places, Source, load_config
 from cnnlab.config.earlier import EARLIER
-from cnnlab.config.model_section import head_of
 from cnnlab.config.reader import read_content, read_file
+from cnnlab.config.schema import head_of
 from cnnlab.formats.model_file import BEST, LAST, reading
 from cnnlab.support.errors import Error, InputError, RunError, worded
 from cnnlab.support.files import remove_partials

@@ -8,8 +8,7 @@ from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.layers.network import Network
 from cnnlab.model.core import ModelCore
 from cnnlab.model.targets import check_outputs
-from cnnlab.support.errors import InputError, worded
-from cnnlab.support.extras import require
+from cnnlab.support.errors import InputError, require, worded
 
 
 def exportable(file: Path, content: ModelFile) -> ModelCore:

@@ -27,8 +27,7 @@ from cnnlab.model.evaluation import (
     require_pixels,
     with_models_labels,
 )
-from cnnlab.support.errors import OptionError, RunError, under
-from cnnlab.support.extras import require
+from cnnlab.support.errors import OptionError, RunError, require, under
 
 CALIBRATION_SAMPLES = 200
 BATCH = 8

@@ -13,8 +13,7 @@ from cnnlab.layers.base import walk
 from cnnlab.model import inspection
 from cnnlab.model.core import ModelCore
 from cnnlab.support import machine
-from cnnlab.support.errors import RunError
-from cnnlab.support.extras import require
+from cnnlab.support.errors import RunError, require
 
 SAMPLES = 3
 TOLERANCE = 1e-4  # as a share of the largest value compared

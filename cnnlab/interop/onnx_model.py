@@ -10,8 +10,7 @@ from cnnlab.interop.onnx_layers import TRANSLATORS, Graph, translate_all
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
 from cnnlab.model.core import ModelCore
-from cnnlab.support.errors import InputError
-from cnnlab.support.extras import require
+from cnnlab.support.errors import InputError, require
 
 INPUT = "input"
 OUTPUT = "output"

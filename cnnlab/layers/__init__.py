@@ -13,13 +13,11 @@ from cnnlab.layers.activations import (
     Tanh,
 )
 from cnnlab.layers.base import Layer
-from cnnlab.layers.containers import Concat, Gate, Repeat
-from cnnlab.layers.conv import Conv
+from cnnlab.layers.containers import Concat, Gate, Repeat, Residual
+from cnnlab.layers.conv import Conv, ConvTranspose
 from cnnlab.layers.dense import Dense
-from cnnlab.layers.enlarge import ConvTranspose, Upsample
 from cnnlab.layers.norm import BatchNorm, ChannelScale, GroupNorm, LayerNorm
-from cnnlab.layers.pool import AvgPool, GlobalAvgPool, MaxPool
-from cnnlab.layers.residual import Residual
+from cnnlab.layers.pool import AvgPool, GlobalAvgPool, MaxPool, Upsample
 from cnnlab.layers.simple import Dropout, Flatten, Product, Reshape, Scale
 from cnnlab.support import options
 

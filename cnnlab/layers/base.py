@@ -9,11 +9,31 @@ from typing import Annotated, Any, ClassVar, Self
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock, Shape
-from cnnlab.layers.initialization import Init
-from cnnlab.layers.kinds import FIRST_KINDS, exact_name, find
-from cnnlab.layers.parameters import Parameter
+from cnnlab.layers.parameters import Init, Parameter
 from cnnlab.support.errors import InputError, Key, OptionError, under
-from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show, spelling
+from cnnlab.support.options import (
+    Choice,
+    Flag,
+    Naming,
+    Number,
+    Options,
+    checked,
+    rule,
+    show,
+    spelling,
+)
+from cnnlab.support.options import as_saved as as_saved
+
+# Those of the first release. Never add to them: users may own any other name by now.
+FIRST_KINDS = frozenset(
+    {"conv", "dense", "batchnorm", "maxpool", "avgpool", "global_avgpool", "residual"}
+    | {"relu", "leaky_relu", "gelu", "sigmoid", "tanh", "softmax"}
+    | {"flatten", "dropout", "scale", "product"}
+)
+NAMING = Naming("layer", "kind of layer", FIRST_KINDS)
+exact_name = NAMING.exact_name
+find = NAMING.find
+
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
 

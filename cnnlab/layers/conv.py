@@ -1,14 +1,16 @@
-"""The convolution layer."""
+"""The convolution, and its transpose."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
-from cnnlab.layers.initialization import Init
-from cnnlab.layers.window import Padding, Size, slide
-from cnnlab.support.options import Count, Flag, rule
+from cnnlab.layers.parameters import Init
+from cnnlab.layers.window import MAX_PADDING, Padding, Size, as_pair, map_size, slide
+from cnnlab.support.errors import OptionError
+from cnnlab.support.options import Count, Flag, Whole, rule
 
 Groups = Annotated[Count | Literal["depthwise"], rule("a whole number above 0, or depthwise")]
 
@@ -86,6 +88,68 @@ class Conv(Learner, kind="conv"):
         return ctx.ops.conv_backward(
             dy, x, self.w.value, self.geometry, self.w.grad, grad_of(self.b), ctx.need_dx
         )
+
+    def macs(self) -> int:
+        return math.prod(self.geometry.output) * self.w.size
+
+
+Margin = Annotated[Whole | tuple[Whole, Whole], rule("a whole number, or [height, width]")]
+
+
+@dataclass
+class ConvTranspose(Learner, kind="conv_transpose"):
+    """A convolution run backward: P×Q×C → H×W×K. Each cell stamps a patch onto a larger map.
+
+    H = (P − 1) · stride − 2 · padding + kernel + output_padding
+
+    Its weight W (C, R, S, K) is that of the convolution H×W×K → P×Q×C. Its forward pass is that
+    convolution's backward pass, and the other way round.
+
+    Example: ConvTranspose(16)  # doubles the height and the width
+    """
+
+    filters: Count
+    kernel: Size = 2
+    stride: Size = 2
+    padding: Margin = 0
+    output_padding: Margin = 0
+    bias: Flag = True
+    init: Init = "he"
+
+    def build(self, shape: Shape) -> Shape:
+        small = map_size(self, shape)
+        options = self.kernel, self.stride, self.padding, self.output_padding
+        kernel, stride, padding, extra = map(as_pair, options)
+        if extra[0] >= stride[0] or extra[1] >= stride[1]:
+            raise OptionError(f"{self.name}'s output_padding must be less than its stride.")
+        height, width = (
+            (small[i] - 1) * stride[i] - 2 * padding[i] + kernel[i] + extra[i] for i in (0, 1)
+        )
+        if min(height, width) < 1 or max(padding) > MAX_PADDING:
+            raise self.misfit("its padding cuts away too much of the output. Use less.")
+        self.geometry = Geometry((height, width), kernel, stride, padding, small)
+        self.w = self.declare("weight", (shape[2], *kernel, self.filters), self.init)
+        self.b = self.declare("bias", (self.filters,), 0.0) if self.bias else None
+        return height, width, self.filters
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        """y[h, w, k] = b[k] + Σ x[p, q, c] · W[c, r, s, k] over c and the patches that hold (h, w),
+
+        which are those with h = p · stride − padding + r, and w likewise.
+        """
+        ctx.save(self, x)
+        return ctx.ops.conv_transpose(x, self.w.value, value_of(self.b), self.geometry)
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """∂L/∂x is dy convolved with W. For ∂L/∂W, x and dy swap the roles they have in Conv."""
+        (x,) = ctx.restore(self)
+        ops = ctx.ops
+        if self.w.grad is not None:
+            ops.conv_backward(x, dy, self.w.value, self.geometry, self.w.grad, None, need_dx=False)
+        db = grad_of(self.b)
+        if db is not None:
+            ops.sum_channels(dy, db)
+        return ops.conv(dy, self.w.value, None, self.geometry) if ctx.need_dx else None
 
     def macs(self) -> int:
         return math.prod(self.geometry.output) * self.w.size

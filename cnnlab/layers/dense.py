@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
-from cnnlab.layers.initialization import Init
+from cnnlab.layers.parameters import Init
 from cnnlab.support.options import Count, Flag
 
 

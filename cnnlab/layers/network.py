@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.chain import build_all
@@ -82,3 +84,29 @@ def _give_names(layers: list[Layer], counts: Counter[str], taken: set[str]) -> N
         for key, branch in layer.inside().items():
             with under(index, layer.kind, *key):
                 _give_names(branch, counts, taken)
+
+
+STEM = "stem"
+
+
+def named_by(network: Network, pattern: str) -> list[Layer]:
+    """The layers with parameters among those whose names match, and inside those.
+
+    `conv1.*` is taken too, as it covers all of a layer's parameters. Unless a layer has that name,
+    `stem` is all that comes before the first block.
+    """
+
+    def matches(layer: Layer) -> bool:
+        names = [parameter.name for parameter in layer.parameters]
+        whole = bool(names) and all(fnmatchcase(name, pattern) for name in names)
+        return whole or fnmatchcase(str(layer.name), pattern.removesuffix(".*"))
+
+    named = [layer for layer in walk(network.layers) if matches(layer)]
+    if not named and pattern.removesuffix(".*") == STEM:
+        named = _stem(network.layers)
+    return [layer for layer in walk(named) if layer.parameters]
+
+
+def _stem(layers: list[Layer]) -> list[Layer]:
+    stem = list(takewhile(lambda layer: not layer.inside(), layers))
+    return stem if len(stem) < len(layers) else []

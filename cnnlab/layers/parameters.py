@@ -7,14 +7,54 @@ one pass over two arrays, however many layers there are.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Shape
-from cnnlab.layers.initialization import Init, draw
 from cnnlab.support.errors import InputError
 from cnnlab.support.randomness import stream_key
+
+Init = Literal["he", "glorot", "uniform", "identity", "zero"]
+
+
+def draw(rule: Init, shape: Shape, key: int, groups: int = 1) -> np.ndarray:
+    """The weights that a layer starts with.
+
+    A weight tensor is (outputs, inputs), or for a convolution (filters, height, width, channels).
+    Its fan-in is the number of values that each output adds up.
+
+    he        normal with variance 2 / fan-in, as a ReLU drops half of the signal
+    glorot    normal with variance 2 / (fan-in + fan-out)
+    uniform   within ±1 / √fan-in, as in PyTorch
+    identity  the same, except that output c of each group copies input c of that group
+    zero      only for a last layer: before others, all its units would learn the same
+    """
+    if rule == "zero":
+        return np.zeros(shape, np.float32)
+    generator = np.random.default_rng(key)
+    size = math.prod(shape)
+    fan_in = size // shape[0]
+    fan_out = size // shape[-1]
+    if rule in ("he", "glorot"):
+        values = generator.standard_normal(shape, np.float32)
+        values *= math.sqrt(2 / fan_in if rule == "he" else 2 / (fan_in + fan_out))
+        return values
+    values = (2 * generator.random(shape, np.float32) - 1) / math.sqrt(fan_in)
+    if rule == "identity":
+        for group in np.split(values, groups):
+            _copy_inputs(group)
+    return values
+
+
+def _copy_inputs(weights: np.ndarray) -> None:
+    """Each filter that has a channel of its own number becomes a single 1, at its centre."""
+    both = np.arange(min(weights.shape[0], weights.shape[-1]))
+    centre = [(side - 1) // 2 for side in weights.shape[1:-1]]
+    weights[both] = 0
+    weights[(both, *centre, both)] = 1
+
 
 ALIGNMENT = 64  # values; each view starts on a boundary that suits any vector load
 _MISFIT = "the tensors do not fit the model"

@@ -1,11 +1,13 @@
-"""Pooling: each channel of a window becomes one number."""
+"""Pooling, in which each channel of a window becomes one number, and upsampling."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer
 from cnnlab.layers.window import Padding, Size, map_size, slide
 from cnnlab.support.errors import OptionError
+from cnnlab.support.options import Count
 
 
 @dataclass
@@ -79,3 +81,28 @@ class GlobalAvgPool(Layer, kind="global_avgpool"):
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         return ctx.ops.avg_pool_backward(dy.reshape(dy.shape[0], 1, 1, -1), self.geometry)
+
+
+@dataclass
+class Upsample(Layer, kind="upsample"):
+    """Makes a map `factor` times as high and wide, with no weights.
+
+    The centre of new cell h lies at (h + ½) / factor − ½ among the old ones. `nearest` copies the
+    old cell that is closest. `bilinear` mixes the two around it, along each axis in turn.
+
+    Example: Upsample(2, "bilinear")
+    """
+
+    factor: Count = 2
+    mode: Literal["nearest", "bilinear"] = "nearest"
+
+    def build(self, shape: Shape) -> Shape:
+        height, width = map_size(self, shape)
+        return self.factor * height, self.factor * width, shape[2]
+
+    def forward(self, x: Array, ctx: Context) -> Array:
+        return ctx.ops.upsample(x, self.factor, self.mode == "bilinear")
+
+    def backward(self, dy: Array, ctx: Context) -> Array:
+        """Each old cell adds up the dy of the new ones, by the share that it has in each."""
+        return ctx.ops.upsample_backward(dy, self.factor, self.mode == "bilinear")

@@ -7,7 +7,7 @@ from typing import Any
 
 from cnnlab.layers.base import Layer
 from cnnlab.layers.network import Network
-from cnnlab.support.tables import html_table, table
+from cnnlab.support.text import html_table, table
 
 COUNTS = ("activations", "weights", "biases", "macs")
 HEADER = ("layer", "output", "activations", "weights", "biases", "multiply-adds")

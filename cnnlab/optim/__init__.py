@@ -2,8 +2,7 @@
 
 from cnnlab.optim.base import Group as Group
 from cnnlab.optim.base import Optimizer as Optimizer
-from cnnlab.optim.classic import SGD, Adam, AdamW, RMSprop
-from cnnlab.optim.muon import Muon
+from cnnlab.optim.optimizers import SGD, Adam, AdamW, Muon, RMSprop
 from cnnlab.support import options
 
 __all__ = ["SGD", "Adam", "AdamW", "Muon", "RMSprop"]

@@ -11,7 +11,7 @@ from cnnlab.report.differences import Values, differences
 from cnnlab.report.markup import Html, image, save_page, section, tag
 from cnnlab.report.runs import RESULTS, Group, Spread, Trial, by_seed, find_trials, under_name
 from cnnlab.support.errors import InputError
-from cnnlab.support.tables import html_table, table
+from cnnlab.support.text import html_table, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

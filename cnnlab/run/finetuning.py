@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.config import Config
-from cnnlab.config.model_section import head_of
+from cnnlab.config.schema import head_of
 from cnnlab.data.classes import Labels
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import hub, model_file, pytorch

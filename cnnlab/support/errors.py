@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 Key = tuple[str | int, ...]
 """A place in a config, such as ("model", "layers", 3, "filters")."""
@@ -149,3 +151,14 @@ def _quote_for_cmd(word: str) -> str:
     parts = word.split("%") if word.count("%") > 1 else [word]
     # Backslashes before a quote count in pairs.
     return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' if part else "" for part in parts)
+
+
+def require(package: str, extra: str) -> ModuleType:
+    """A package that only importing or exporting needs, so that cnnlab installs without it."""
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the package {package}, which cannot be imported: {error}.\n"
+            f'In a clone of cnnlab, run pip install ".[{extra}]"'
+        ) from error

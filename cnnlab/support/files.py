@@ -1,4 +1,4 @@
-"""Users' paths, and writing a file so that a crash or a full disk leaves the old one whole."""
+"""Users' paths, the shipped files, and writing so that a crash leaves the old file whole."""
 
 import errno
 import glob
@@ -81,3 +81,13 @@ def sync_folder(folder: Path) -> None:
     except OSError as error:
         if error.errno not in CANNOT_SYNC:
             raise
+
+
+def shipped_folder(name: str) -> Path:
+    """`configs` or `kernels`: inside the package once installed, beside it in a clone."""
+    package = Path(__file__).parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_folder("configs").glob("*.yaml"))}

@@ -1,9 +1,10 @@
-"""Users' text, such as the names of files and classes, where it could be taken for a command."""
+"""Text for terminals, spreadsheets and pages: tables, and users' names made safe to show."""
 
 import csv
 import io
 import re
 from collections.abc import Sequence
+from html import escape
 from typing import Any
 
 # Control characters drive a terminal, and those for right-to-left text reorder a whole line.
@@ -28,3 +29,28 @@ def csv_line(cells: Sequence[Any]) -> str:
     quoting: Any = csv.QUOTE_NONNUMERIC if splits else csv.QUOTE_MINIMAL
     csv.writer(line := io.StringIO(), quoting=quoting, lineterminator="\n").writerow(safe)
     return line.getvalue().removesuffix("\n")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """The first `left` columns are set to the left, and the others, for numbers, to the right."""
+    lines = [[printable(cell) for cell in line] for line in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in lines
+    )
+
+
+def show_share(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.2%}"
+
+
+def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    body = "".join(line("td", row) for row in rows)
+    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"

@@ -5,7 +5,7 @@ from typing import Any
 
 from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.options import NonNegative, Number, Options, Whole
-from cnnlab.support.tables import html_table
+from cnnlab.support.text import html_table
 
 Row = dict[str, Any]
 """One epoch of the history."""

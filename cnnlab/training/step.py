@@ -10,8 +10,8 @@ from cnnlab.backends.types import Array, Clock, Replay, Tick, Tuning
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, walk
+from cnnlab.layers.network import named_by
 from cnnlab.layers.parameters import download_all, write_all
-from cnnlab.layers.patterns import named_by
 from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
 from cnnlab.support.cluster import Cluster

@@ -1,17 +1,91 @@
-"""MobileNetV2 (Sandler and others, 2018) and MobileNetV3 (Howard and others, 2019), for phones.
+"""MobileNets and EfficientNets: networks for phones, made of inverted residual blocks.
 
-V2 is a plain stack of inverted residual blocks: see inverted.py. V3's sizes were found by a search
-that timed each candidate on a phone. It adds gates, and hardswish where the maps are small. Its
-last wide layer stands after the pool, where it works on one pixel and not on 49.
-
-A number in the name, such as the 100 of mobilenetv2_100, is the width as a percentage.
+A full 3×3 convolution mixes places and channels at once. A depthwise one mixes only places, and a
+1×1 only channels, and together they take about a ninth of the work. The block widens its input with
+a 1×1, filters that depthwise, and narrows it again. So it is a bottleneck turned inside out. No
+activation follows the narrow end, where a ReLU would destroy too much of the little that is there.
 """
 
 import math
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from cnnlab.zoo.inverted import Block, body, excitation, repeated, rounded, stem
-from cnnlab.zoo.parts import Part, batchnorm, block, conv, dense, head, simple
+from cnnlab.zoo.parts import Part, batchnorm, block, conv, dense, head, residual, simple
+
+MakeGate = Callable[[str, int, int], Part]
+"""(where in timm, the block's input channels, its wide channels) → a gate"""
+
+
+class Block(NamedTuple):
+    kernel: int
+    expansion: float  # of the channels. 1 leaves out the widening convolution.
+    channels: int  # of its output
+    stride: int
+    activation: str
+    gate: MakeGate | None = None
+
+
+def rounded(channels: float) -> int:
+    """To a multiple of 8, which suits the hardware, but never down by more than a tenth."""
+    nearest = max(int(channels + 4) // 8 * 8, 8)
+    return nearest + 8 if nearest < 0.9 * channels else nearest
+
+
+def excitation(at: str, narrow: int, wide: int, activation: str, end: str) -> Part:
+    """Squeeze-and-excitation: each channel's mean decides, with all the others, its factor."""
+    squeeze = [simple("global_avgpool"), dense(f"{at}.conv_reduce", narrow), simple(activation)]
+    return simple("cnnlab.gate", layers=[*squeeze, dense(f"{at}.conv_expand", wide), simple(end)])
+
+
+def stem(channels: int, activation: str) -> list[Part]:
+    return [conv("conv_stem", channels, 3, 2), batchnorm("bn1"), simple(activation)]
+
+
+def body(channels: int, groups: Sequence[Sequence[Block]]) -> list[Part]:
+    """`groups` are the blocks as timm numbers them. A stage here ends before each stride."""
+    layers = []
+    halvings = 0
+    counts = Counter[int]()
+    for number, group in enumerate(groups):
+        for index, one in enumerate(group):
+            halvings += one.stride == 2
+            counts[stage := max(halvings, 1)] += 1
+            keeps_shape = (one.stride, one.channels) == (1, channels)
+            branch = _branch(f"blocks.{number}.{index}", channels, one)
+            layers.append((residual if keeps_shape else block)(stage, counts[stage], branch))
+            channels = one.channels
+    return layers
+
+
+def _branch(at: str, channels: int, one: Block) -> list[Part]:
+    widens = one.expansion != 1
+    activation = simple(one.activation)
+    wide = rounded(channels * one.expansion) if widens else channels
+    norms = (batchnorm(f"{at}.bn{number}") for number in (1, 2, 3))
+    layers = [conv(f"{at}.conv_pw", wide, 1), next(norms), activation] if widens else []
+    depthwise = conv(f"{at}.conv_dw", wide, one.kernel, one.stride, groups="depthwise")
+    layers += [depthwise, next(norms), activation]
+    if one.gate:
+        layers.append(one.gate(f"{at}.se", channels, wide))
+    narrow = conv(f"{at}.conv_pwl" if widens else f"{at}.conv_pw", one.channels, 1)
+    return [*layers, narrow, next(norms)]
+
+
+def repeated(first: Block, count: int) -> list[Block]:
+    """Only the first of them has a stride."""
+    return [first] + [first._replace(stride=1)] * (count - 1)
+
+
+# ---- MobileNetV2 (Sandler and others, 2018) and MobileNetV3 (Howard and others, 2019) ----
+#
+# V2 is a plain stack of these blocks. V3's sizes were found by a search that timed each candidate
+# on a phone. It adds gates, and hardswish where the maps are small. Its last wide layer stands
+# after the pool, where it works on one pixel and not on 49.
+#
+# A number in the name, such as the 100 of mobilenetv2_100, is the width as a percentage.
+
 
 # expansion, channels, blocks, stride
 V2 = [
@@ -78,3 +152,45 @@ BUILDERS = {
     **{f"mobilenetv3_small_{n:03}": partial(v3, SMALL, 1024, n / 100) for n in (50, 75, 100)},
     **{f"mobilenetv3_large_{n:03}": partial(v3, LARGE, 1280, n / 100) for n in (75, 100)},
 }
+
+
+# ---- EfficientNet (Tan and Le, 2019): grow the width, the depth and the image together ----
+#
+# B0 is a stack of these blocks, each with a gate, and with SiLU as its activation. Making such a
+# network only wider, only deeper or only finer soon stops helping. So B1 to B4 scale all three at
+# once, by factors that a small search found.
+
+
+SILU = "cnnlab.silu"
+B0 = [  # kernel, expansion, channels, stride, blocks
+    (3, 1, 16, 1, 1),
+    (3, 6, 24, 2, 2),
+    (5, 6, 40, 2, 2),
+    (3, 6, 80, 2, 3),
+    (5, 6, 112, 1, 3),
+    (5, 6, 192, 2, 4),
+    (3, 6, 320, 1, 1),
+]
+# width, depth, and the image's side in timm
+SCALES = [(1.0, 1.0, 224), (1.0, 1.1, 240), (1.1, 1.2, 256), (1.2, 1.4, 288), (1.4, 1.8, 320)]
+
+
+def _efficient_gate(at: str, channels: int, wide: int) -> Part:
+    return excitation(at, channels // 4, wide, SILU, "sigmoid")
+
+
+def efficientnet(width: float, depth: float, classes: int) -> list[Part]:
+    groups = []
+    for kernel, expansion, channels, stride, count in B0:
+        first = Block(kernel, expansion, rounded(channels * width), stride, SILU, _efficient_gate)
+        groups.append(repeated(first, math.ceil(count * depth)))
+    start = rounded(32 * width)
+    end = block(5, 1, [conv("conv_head", rounded(1280 * width), 1), batchnorm("bn2"), simple(SILU)])
+    layers = [*stem(start, SILU), *body(start, groups), end]
+    return [*layers, simple("global_avgpool"), *head("classifier", classes)]
+
+
+EFFICIENTNETS = {
+    f"efficientnet_b{n}": partial(efficientnet, w, d) for n, (w, d, _) in enumerate(SCALES)
+}
+SIDES = {name: side for name, (*_, side) in zip(EFFICIENTNETS, SCALES, strict=True)}

@@ -10,7 +10,7 @@ from cnnlab.data.preprocessing import Normalization
 from cnnlab.model import front_of
 from cnnlab.run.preparation import prepare
 from cnnlab.support.cluster import Cluster
-from cnnlab.support.tables import table
+from cnnlab.support.text import table
 from cnnlab.training.loop import Loop
 from cnnlab.training.whitening import whiten
 from scripts.benchmarks import gpu_peer

@@ -16,7 +16,7 @@ from cnnlab.backends.geometry import Window
 from cnnlab.config import load_config
 from cnnlab.layers import Conv
 from cnnlab.layers.base import walk
-from cnnlab.support.tables import table
+from cnnlab.support.text import table
 from scripts.benchmarks import gpu_peer
 from scripts.benchmarks.gpu_timing import by_turns, in_a_graph
 from scripts.benchmarks.workloads import Workload

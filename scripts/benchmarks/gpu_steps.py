@@ -6,7 +6,7 @@ from functools import partial
 
 from cnnlab.backends.cuda import CudaBackend
 from cnnlab.model import core_of
-from cnnlab.support.tables import table
+from cnnlab.support.text import table
 from scripts.benchmarks import gpu_peer, workloads
 from scripts.benchmarks.gpu_timing import WARM_UP, Timed, by_turns, microseconds
 from scripts.benchmarks.workloads import Workload

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import cnnlab
 from cnnlab.model import core_of
-from cnnlab.support.tables import table
+from cnnlab.support.text import table
 from scripts.benchmarks import workloads
 from scripts.benchmarks.gpu_timing import WARM_UP, Timed, by_turns, microseconds
 from scripts.benchmarks.workloads import Workload

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from cnnlab import Error
 from cnnlab.config import load_config
 from cnnlab.config.overrides import parse
-from cnnlab.support.resources import shipped_configs
+from cnnlab.support.files import shipped_configs
 from tests.running import TINY
 
 

@@ -12,7 +12,7 @@ from cnnlab.cli.main import main
 from cnnlab.config import Config, load_config
 from cnnlab.config.json_schema import config_schema
 from cnnlab.layers.base import Layer
-from cnnlab.support.resources import shipped_configs
+from cnnlab.support.files import shipped_configs
 
 
 class EditorLoader(yaml.SafeLoader):

@@ -19,13 +19,13 @@ from cnnlab.interop import onnx_model
 from cnnlab.interop.onnx_layers import TRANSLATORS
 from cnnlab.layers.base import walk
 from cnnlab.model import core_of
-from cnnlab.support import resources
+from cnnlab.support.files import shipped_configs
 from tests.running import command, tinted, write_tiny
 
 BUILT_IN = {member.kind for member in L.Layer.kinds.values() if member.built_in}
 SMALL_CONFIGS = [
     name
-    for name in resources.shipped_configs()
+    for name in shipped_configs()
     if np.prod(load_config(name)[0].network.input_shape) <= 32 * 32 * 3
 ]
 CASES = {

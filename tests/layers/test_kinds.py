@@ -11,7 +11,7 @@ import cnnlab
 from cnnlab import Error, Model
 from cnnlab.config.json_schema import config_schema
 from cnnlab.layers import Layer
-from cnnlab.layers.kinds import FIRST_KINDS
+from cnnlab.layers.base import FIRST_KINDS
 from cnnlab.losses import Loss
 from tests.running import write_tiny
 

@@ -13,6 +13,7 @@ from cnnlab import layers as L
 from cnnlab.checks import gradcheck
 from cnnlab.config.json_schema import config_schema
 from cnnlab.losses import FIRST_KINDS, Loss, Quadratic
+from cnnlab.losses.functions import FIRST_KINDS
 from cnnlab.model import core_of
 from cnnlab.support.errors import InputError, RunError
 from tests.backends.cuda.small_run import calls_of, outcome

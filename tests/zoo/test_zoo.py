@@ -9,7 +9,7 @@ import cnnlab
 from cnnlab import zoo
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
-from cnnlab.layers.patterns import named_by
+from cnnlab.layers.network import named_by
 from cnnlab.model.summary import Summary
 from tests.running import command
 

@@ -114,7 +114,7 @@ def muon(
     options: MuonOptions,
     loss_scale: None = None,
 ) -> None:
-    """SGD with momentum, whose step is made nearly orthogonal. See cnnlab/optim/muon.py."""
+    """SGD with momentum, whose step is made nearly orthogonal. See cnnlab/optim/optimizers.py."""
     for start, rows, columns, lr_factor, decay in matrices:
         stop = start + rows * columns
         w = weights[start:stop].reshape(rows, columns)

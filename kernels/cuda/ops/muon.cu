@@ -1,4 +1,4 @@
-// Muon's step. cnnlab/optim/muon.py explains the formulas, and matrices.cuh the layout.
+// Muon's step. cnnlab/optim/optimizers.py explains the formulas, and matrices.cuh the layout.
 //
 // The products of Newton-Schulz are here in their textbook form, which float32 uses. In 16 bits,
 // mma_muon.cu computes the same on tensor cores.

@@ -13,8 +13,8 @@ import numpy as np
 
 from cnnlab.backends.cuda.runtime.device import DeviceArray
 from cnnlab.backends.cuda.runtime.precision import FP32, Constants, Real
-from cnnlab.support import resources
 from cnnlab.support.errors import InputError
+from cnnlab.support.files import shipped_folder
 
 # ---- The types that a kernel's parameter can have ----
 #
@@ -171,7 +171,7 @@ _KERNEL = re.compile(
 @cache
 def files() -> dict[str, Path]:
     """No two files in kernels/cuda/ have the same name, so code names one without its folder."""
-    return {path.name: path for path in sorted(resources.folder("kernels").glob("cuda/*/*.cu*"))}
+    return {path.name: path for path in sorted(shipped_folder("kernels").glob("cuda/*/*.cu*"))}
 
 
 def text(file: str, constants: Constants = ()) -> str:

@@ -15,7 +15,7 @@ from cnnlab.backends.cuda.runtime.verification import TOLERANCE
 from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
-from cnnlab.support import resources
+from cnnlab.support.files import shipped_configs
 from scripts.benchmarks.launches import tensor_products
 from tests import stand_in
 from tests.backends.cuda.conv.reference import check, random_trial, random_window
@@ -106,9 +106,7 @@ NAMED_LAYERS = [
     *(window(size, 256, 256, 3, samples=1024) for size in (7, 3)),
     window(1, 256, 10, samples=1024),
 ]
-LAYERS = sorted(
-    {*NAMED_LAYERS, *(g for name in resources.shipped_configs() for g in layers_of(name))}
-)
+LAYERS = sorted({*NAMED_LAYERS, *(g for name in shipped_configs() for g in layers_of(name))})
 
 
 def shrunk(g, skipping):

@@ -10,7 +10,7 @@ from cnnlab.layers import BatchNorm, Conv, Dense, MaxPool, Residual
 from cnnlab.layers.activations import Activation
 from cnnlab.layers.base import walk
 from cnnlab.model import fusion
-from cnnlab.support import resources
+from cnnlab.support.files import shipped_folder
 from tests.backends.cuda.fused.block_reference import Case, build, compare
 from tests.devices import open_backend
 
@@ -150,7 +150,7 @@ def test_a_mean_that_dwarfs_the_spread(device, affine):
 def shipped_cases():
     """The blocks of every shipped config at a small batch. A large map is cut to a strip."""
     cases = set()
-    for path in resources.folder("configs").glob("*.yaml"):
+    for path in shipped_folder("configs").glob("*.yaml"):
         top = load_config(path)[0].network.layers
         for layers in [top, *(b for layer in walk(top) for b in layer.inside().values())]:
             while layers:

@@ -10,8 +10,8 @@ from cnnlab.backends.cuda.fused.verification import Kind, Variant
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.layer_ops import PlainBlock
-from cnnlab.support import resources
 from cnnlab.support.errors import RunError
+from cnnlab.support.files import shipped_folder
 from tests.backends.cuda.fused.block_reference import Case, compare
 from tests.backends.cuda.small_run import images, outcome, trainer
 from tests.devices import open_backend
@@ -126,6 +126,6 @@ def test_right_kernels_pass_with_a_wide_margin(device, precision, variant):
 def test_the_doctor_runs_every_fused_kernel():
     gpu = open_backend("emulator", "bf16")
     assert max(diagnostics.block_differences(gpu.gpu).values()) < TOLERANCE / 20
-    files = [file.stem for file in resources.folder("kernels").glob("cuda/fused/*.cu")]
+    files = [file.stem for file in shipped_folder("kernels").glob("cuda/fused/*.cu")]
     kernels = {kernel for file in files for kernel in source.signatures(file)}
     assert kernels == set(FAULTS) <= set(gpu.device.launches)

@@ -18,8 +18,8 @@ from cnnlab.backends.cuda.runtime.precision import FP32, REALS
 from cnnlab.backends.cuda.runtime.source import MAX_VALUES, Divisor
 from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.backends.types import LossOptions, Segment, Tally, Tick
-from cnnlab.support import resources
 from cnnlab.support.errors import InputError
+from cnnlab.support.files import shipped_folder
 
 GRID = per_value(8)
 POINTWISE = Geometry.of((1, 1), (1, 1), (1, 1), "valid")
@@ -167,7 +167,7 @@ def test_a_divisor_gives_exact_quotients():
 
 
 def test_every_kernel_file_is_found_by_its_name_alone():
-    everything = list((resources.folder("kernels") / "cuda").rglob("*.cu*"))
+    everything = list((shipped_folder("kernels") / "cuda").rglob("*.cu*"))
     assert sorted(everything) == list(source.files().values()) and len(everything) > 40
 
 

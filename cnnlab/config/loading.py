@@ -1,0 +1,144 @@
+"""From a YAML file, a shipped name or a dict, to a checked Config.
+
+A config with `model.weights` may leave out `input` and `layers`, and borrow the weights' own.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cnnlab import zoo
+from cnnlab.config import overrides as override
+from cnnlab.config.reader import Places, read_content, read_file
+from cnnlab.config.schema import Config, head_of
+from cnnlab.formats import hub, sources
+from cnnlab.layers.base import as_saved
+from cnnlab.layers.network import Architecture
+from cnnlab.support.errors import InputError, OptionError, suggest, under
+from cnnlab.support.files import as_path, shipped_configs
+from cnnlab.support.options import Flag, Text, checked, show
+from cnnlab.zoo import config_text
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+BORROWED = ("input", "layers")
+HEADER = b"# Written by cnnlab. Running this config repeats the run.\n"
+
+
+def load_config(
+    source: Source, overrides: Mapping[str, Any] | None = None, download: bool = False
+) -> tuple[Config, Places]:
+    """The config, and where each of its keys came from.
+
+    `download` is for a caller that will fetch `model.weights` anyway, and needs their exact input.
+    """
+    if not isinstance(overrides, Mapping | None):
+        raise InputError(
+            f'overrides is a dict such as {{"train.epochs": 3}}, not {show(overrides)}.'
+        )
+    if isinstance(source, Mapping):
+        data = dict(source)
+        places = Places({(): "config"})
+        folder = Path()
+        content = b""
+    else:
+        path, content = _read(source)
+        data, places = read_content(content, str(path))
+        if not isinstance(data, dict):
+            problem = "is empty" if data is None else "is not a set of 'key: value' lines"
+            raise InputError(f"{path}: {problem}. `cnnlab configs cnn4` prints one to start from.")
+        data = {"name": path.stem.lstrip(".") or "run", **data}
+        folder = path.parent
+
+    # So that an override can change one option of a section that the config leaves out.
+    data = {"loss": "cross_entropy", "optimizer": "adam", "schedule": "constant", **data}
+
+    def absolute(path: str, key: str) -> str:
+        """A path is relative to where it was written: in the file, or on the command line."""
+        typed = {key, key.partition(".")[0]} & set(overrides or {})
+        is_name = key == "model.weights" and path.startswith(hub.PREFIX)
+        return path if is_name else str(((Path() if typed else folder) / as_path(path)).resolve())
+
+    def locate(weights: str) -> str:
+        return absolute(weights, "model.weights")
+
+    _apply_overrides(data, overrides or {}, places, locate, download)
+    try:
+        with places.blame(), as_saved(content.startswith(HEADER)):
+            config = Config.parse(data)
+    except RecursionError as error:  # a file's depth was checked as it was read, but not a dict's
+        raise InputError("config: nests too deeply, or holds itself.") from error
+
+    if config.data is not None and config.data.path is not None:
+        config.data.path = absolute(config.data.path, "data.path")
+    if config.data is not None and config.data.images is not None:
+        config.data.images = absolute(config.data.images, "data.images")
+    config.model.weights = config.model.weights and locate(config.model.weights)
+    return config, places
+
+
+def _read(source: str | os.PathLike[str]) -> tuple[Path, bytes]:
+    """A file comes first, then a shipped config, then a known architecture."""
+    path = as_path(source)
+    shipped = shipped_configs()
+    if str(source) in shipped and not path.is_file():
+        path = shipped[str(source)]
+    elif zoo.knows(str(source)) and not path.is_file():
+        return path, config_text(str(source)).encode()
+    if not path.exists():
+        advice = suggest(path.stem, [*shipped, *zoo.BUILDERS])
+        raise InputError(f"{source}: there is no such file or shipped config. {advice}")
+    return path, read_file(path)
+
+
+def _apply_overrides(
+    data: dict[str, Any],
+    overrides: Mapping[str, Any],
+    places: Places,
+    locate: Callable[[str], str],
+    download: bool,
+) -> None:
+    """Those that change a single layer must wait until the layers are there."""
+    own = _section(data).get("weights")
+    waiting = {}
+    for key, value in overrides.items():
+        if any(key.startswith(f"model.{k}.") and k not in _section(data) for k in BORROWED):
+            waiting[key] = value
+        else:
+            override.apply(data, key, value, places)
+    if any(key not in _section(data) for key in BORROWED):
+        with places.blame():
+            _borrow(data, own, locate, download)
+    for key, value in waiting.items():
+        override.apply(data, key, value, places)
+
+
+def _section(data: dict[str, Any]) -> dict[str, Any]:
+    return data["model"] if isinstance(data.get("model"), dict) else {}
+
+
+def _borrow(data: dict[str, Any], own: Any, locate: Callable[[str], str], download: bool) -> None:
+    """From the weights in use. If there are none, or they do not say, from the config's `own`."""
+    model = _section(data)
+    try:
+        weights = checked("weights", Text | None, model.get("weights"))
+        own = checked("weights", Text | None, own)
+        found = weights and sources.architecture(locate(weights), download)
+        if not found and own and own != weights:
+            found = sources.architecture(locate(own), download=False)
+        if weights and not found:
+            raise InputError(f"{weights} names no architecture, so give model.input and layers.")
+    except InputError as error:
+        problem = error.problem if isinstance(error, OptionError) else str(error)
+        raise OptionError(problem, "model", "weights") from error
+    if not found:
+        return
+    architecture = Architecture.parse(found)
+    head = head_of(architecture.layers)
+    with under("model"):
+        new_head = checked("new_head", Flag, model.get("new_head", False))
+    if weights and head and new_head:
+        # A random head would send large, meaningless gradients into the trained layers.
+        head.init = "zero"
+    data["model"] = architecture.plain() | model
