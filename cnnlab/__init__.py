@@ -4,12 +4,10 @@ The names in `__all__` are the public interface. They load on first use, so that
 without importing NumPy.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cnnlab.support.errors import Error
-from cnnlab.support.moved import OldNames
 
 if TYPE_CHECKING:
     from cnnlab import functional, layers, losses, optim
@@ -21,8 +19,6 @@ if TYPE_CHECKING:
     from cnnlab.report.comparison import compare
     from cnnlab.run import fit
     from cnnlab.training.callbacks import Callback
-
-sys.meta_path.insert(0, OldNames())
 
 __version__ = "0.1.0"
 __all__ = [

@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.config import HEADER, Config, Places, Source, load_config
-from cnnlab.config.earlier import EARLIER
 from cnnlab.config.reader import read_content, read_file
-from cnnlab.config.schema import head_of
 from cnnlab.formats.model_file import BEST, LAST, reading
 from cnnlab.support.errors import Error, InputError, RunError, worded
 from cnnlab.support.files import remove_partials
@@ -101,17 +99,7 @@ def _try_to_claim(folder: Path) -> bool:
 def load_for(
     resumed: Path | None, source: Source, overrides: Mapping[str, Any] | None
 ) -> tuple[Config, Places]:
-    """`load_config`. But a run that began with an earlier text of a shipped config keeps that."""
-    is_shipped = isinstance(source, str | Path) and not Path(source).is_file()
-    for earlier in EARLIER.get(str(source), []) if resumed and is_shipped else []:
-        with suppress(InputError):  # the run did not begin with this text
-            config, places = load_config(source, {**earlier, **(overrides or {})})
-            saved = load_config(Path(str(resumed), CONFIG))[0]
-            heads = [head_of(one.model.layers) for one in (saved, config)]
-            if config.model.new_head and heads[0] and heads[1]:
-                heads[0].units = heads[1].units  # the run has fitted its head to its classes
-            checkpoint.require_same_run(saved, config)
-            return config, places
+    """`load_config`, for a new run or for the one in `resumed`."""
     if resumed:  # it needs its first weights no more, and their name may be enough
         with suppress(Error):
             return load_config(source, overrides, download=True)

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import stat
 import subprocess
@@ -63,6 +64,11 @@ def test_a_released_run_resumes_as_it_did(version):
     run = cnnlab.fit("run/config.yaml", {"train.epochs": 3}, "run", resume=True)
     expected = json.loads(Path("run/expected.json").read_text())
     assert [row["loss"] for row in run.history] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_a_released_pickle_of_a_model_opens():
+    saved = pickle.loads((FORMATS / "2/model.pickle").read_bytes())
+    np.testing.assert_allclose(saved["model"].predict(saved["x"]), saved["predictions"], atol=1e-6)
 
 
 def test_the_first_formats_model_has_each_kind_of_its_time():

@@ -138,7 +138,7 @@ def test_a_run_of_the_earlier_finetune_resumes():
     keys = {"model.weights": None, "model.input": [32, 32, 3], "data.path": "photos"}
     shutil.copy(FORMAT_2 / "finetune.yaml", "finetune.yaml")
     cnnlab.fit("finetune.yaml", keys | {"train.epochs": 1}, "run", quiet=True)
-    run = cnnlab.fit("finetune", keys | {"train.epochs": 2}, "run", resume=True, quiet=True)
+    run = cnnlab.fit("run/config.yaml", {"train.epochs": 2}, "run", resume=True, quiet=True)
     assert len(run.history) == 2
 
 

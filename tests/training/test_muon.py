@@ -9,7 +9,6 @@ import pytest
 import cnnlab
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab.config import load_config
-from cnnlab.formats.run_folder import load_for
 from tests.devices import BACKENDS, use_backend
 from tests.running import assert_same_bits, tinted, write_tiny
 
@@ -76,8 +75,7 @@ def test_a_run_of_the_earlier_cifar10_fast_keeps_its_recipe():
     """The file is what the last release wrote for `train --config cifar10_fast --seed 1`."""
     (run := Path("run")).mkdir()
     shutil.copy(Path(__file__).parents[1] / "formats/2/cifar10_fast.yaml", run / "config.yaml")
-    config, _ = load_for(run, "cifar10_fast", {"seed": 1})
-    assert config.plain() == load_config(run / "config.yaml")[0].plain()
+    config, _ = load_config(run / "config.yaml")
     assert (config.optimizer.kind, config.train.epochs) == ("sgd", 12)
-    assert load_for(None, "cifar10_fast", {"seed": 1})[0].optimizer.kind == "muon"
+    assert load_config("cifar10_fast")[0].optimizer.kind == "muon"
     assert np.isclose(config.network.layers[-2].factor, 1 / 9)
