@@ -15,7 +15,6 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from cnnlab.config.schema import Config, ModelSection
 from cnnlab.data.sources import DataSource
-from cnnlab.data.sources.base import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
 from cnnlab.optim import Optimizer

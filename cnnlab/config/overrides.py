@@ -1,5 +1,6 @@
-"""Changes to single keys of a config: `--set train.epochs=3`."""
+"""Single keys of a config: changing one, as in `--set train.epochs=3`, and comparing them."""
 
+from collections.abc import Iterator
 from copy import copy
 from typing import Any
 
@@ -80,3 +81,46 @@ def _slot(node: Any, name: str, key: Key, place: str) -> Any:
     if not name.isdecimal() or int(name) >= len(node):
         raise InputError(f"{place}: {where} is a list, so pick from 0 to {len(node) - 1}.")
     return int(name)
+
+
+Values = dict[int, Any]
+"""One key's value, by the number of each config that has the key."""
+
+
+def differences(
+    values: Values, key: str = "", by_item: bool = False
+) -> Iterator[tuple[str, Values]]:
+    """Each key in which plain configs differ, with dots as for --set, and its values.
+
+    A list counts as one value, unless all are layers of the same kinds or `by_item` is set.
+    """
+    first, *others = values.values()
+    if all(other == first for other in others):
+        return
+    if _are_like_lists(list(values.values()), by_item):
+        values = {number: dict(enumerate(items)) for number, items in values.items()}
+    if not _are_like_sections(list(values.values())):
+        yield key, values
+        return
+    # That Adam has no momentum is no news, once the names show that one optimizer is SGD.
+    of_one_kind = len({str(section.get("name")) for section in values.values()}) == 1
+    for name in dict.fromkeys(name for section in values.values() for name in section):
+        inner = {number: section[name] for number, section in values.items() if name in section}
+        dotted = f"{key}.{name}" if key else str(name)
+        if of_one_kind and len(inner) < len(values):
+            yield dotted, inner
+        else:
+            yield from differences(inner, dotted, by_item)
+
+
+def _are_like_lists(values: list[Any], by_item: bool) -> bool:
+    if not all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return False
+    kinds = [[list(one) if isinstance(one, dict) else one for one in value] for value in values]
+    return by_item or all(some == kinds[0] for some in kinds)
+
+
+def _are_like_sections(values: list[Any]) -> bool:
+    """Two layers of different kinds share no key, and so differ as a whole."""
+    are_sections = all(isinstance(value, dict) for value in values)
+    return are_sections and bool(set.intersection(*map(set, values)))

@@ -6,10 +6,8 @@ from typing import Annotated, Literal
 import yaml
 
 from cnnlab.backends import BackendName, Precision, Tune
-from cnnlab.config.schema import ModelSection
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
-from cnnlab.data.sources.base import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers import Dense
 from cnnlab.layers.base import Layer, head_index

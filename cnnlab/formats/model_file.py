@@ -20,7 +20,6 @@ import safetensors.numpy
 from cnnlab.backends import Precision
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.data.sources import DataSource
-from cnnlab.data.sources.base import DataSource
 from cnnlab.layers.base import as_saved
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.layers.parameters import require_fit
@@ -28,7 +27,7 @@ from cnnlab.losses import Loss
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError, under
 from cnnlab.support.files import write_atomically
-from cnnlab.support.options import Options, Seed, Text, as_saved
+from cnnlab.support.options import Options, Seed, Text
 
 FORMAT_VERSION = 3
 BEST = "best.safetensors"

@@ -6,8 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cnnlab.config.overrides import Values, differences
 from cnnlab.report import markup
-from cnnlab.report.differences import Values, differences
 from cnnlab.report.markup import Html, image, save_page, section, tag
 from cnnlab.report.runs import RESULTS, Group, Spread, Trial, by_seed, find_trials, under_name
 from cnnlab.support.errors import InputError

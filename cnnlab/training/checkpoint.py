@@ -5,12 +5,11 @@ state to keep: the weights, the optimizer's averages, fp16's loss scale, the his
 in the epoch are everything.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from cnnlab.config import Config
+from cnnlab.config.overrides import differences
 from cnnlab.formats import model_file
 from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.support.errors import InputError, worded
@@ -94,21 +93,11 @@ def _apply(content: ModelFile, loop: Loop, config: Config) -> None:
 
 
 def require_same_run(saved: Config, config: Config) -> None:
-    for key, was, now in _differences(saved.plain(), config.plain(), ""):
+    for key, values in differences({0: saved.plain(), 1: config.plain()}, by_item=True):
         if key not in MAY_CHANGE:
+            was, now = map(values.get, (0, 1))
             raise InputError(
                 f"this run has {key} = {show(was)}, not {show(now)}. To continue it as it is, "
                 f"give {worded('--resume RUN alone', 'its own config.yaml')}. To change that, "
                 "start a new run in another folder."
             )
-
-
-def _differences(was: Any, now: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
-        was = dict(enumerate(was))
-        now = dict(enumerate(now))
-    if isinstance(was, dict) and isinstance(now, dict) and was.keys() == now.keys():
-        for name in was:
-            yield from _differences(was[name], now[name], f"{key}.{name}" if key else name)
-    elif was != now:
-        yield key, was, now

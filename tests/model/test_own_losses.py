@@ -12,7 +12,7 @@ from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
 from cnnlab.checks import gradcheck
 from cnnlab.config.json_schema import config_schema
-from cnnlab.losses import FIRST_KINDS, Loss, Quadratic
+from cnnlab.losses import Loss, Quadratic
 from cnnlab.losses.functions import FIRST_KINDS
 from cnnlab.model import core_of
 from cnnlab.support.errors import InputError, RunError
