@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.data.views import View
-from cnnlab.interop.onnx_layers import TRANSLATORS, Graph, translate_all
+from cnnlab.interop.onnx_layers import TRANSLATORS, Graph, Value, translate_all
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
 from cnnlab.model.core import ModelCore
@@ -48,48 +48,31 @@ def input_type(core: ModelCore) -> np.dtype:
 
 
 def translate(core: ModelCore) -> Graph:
-    """What `model.predict` does, step by step."""
+    """What `predict` does, step by step."""
     graph = Graph(core.weights())
-    network = core.network
-    final = core.loss.final
-    augment = core.preprocessing.test_augment
-    views = augment.plan(network.input_shape) if augment else []
-    x = _preprocess(graph, core)
-    if views:
-        x = _side_by_side(graph, x, views)
-    if len(network.input_shape) == 3:
-        x = graph.channels_first(x)
-    x = translate_all(graph, core.body, x)
-    if views:
-        x = _mean_of_views(graph, x, views, network.output_shape[0])
-    if final is not None:
-        x = TRANSLATORS[final](graph, None, x)
-    if len(network.output_shape) == 3:
-        x = graph.channels_last(x)
-    graph.add("Identity", x, output=OUTPUT)
+    shape = core.network.input_shape
+    how = core.preprocessing
+    scale, offset = how.scale_and_offset(np.zeros(shape[-1], input_type(core)))
+    x = Value(graph, INPUT).apply("Cast", to=FLOAT32) * scale + offset
+    if how.test_augment:
+        z = _mean_of_views(core, x, how.test_augment.plan(shape))
+    else:
+        z = translate_all(core.body, x.channels_first(shape))
+    if core.loss.final is not None:
+        z = TRANSLATORS[core.loss.final](None, z)
+    z.channels_last(core.network.output_shape).apply("Identity", output=OUTPUT)
     return graph
 
 
-def _preprocess(graph: Graph, core: ModelCore) -> str:
-    example = np.zeros(core.network.input_shape[-1], input_type(core))
-    scale, offset = core.preprocessing.scale_and_offset(example)
-    x = graph.add("Cast", INPUT, to=FLOAT32)
-    return graph.add("Add", graph.add("Mul", x, graph.constant(scale)), graph.constant(offset))
-
-
-def _side_by_side(graph: Graph, x: str, views: list[View]) -> str:
-    """One batch that holds all the images in the first view, then all in the second, and so on."""
-    batches = []
-    for view in views:
-        moved = graph.add("Gather", x, graph.constant(view.rows, np.int64), axis=1)
-        batches.append(graph.add("Gather", moved, graph.constant(view.columns, np.int64), axis=2))
-    return graph.add("Concat", *batches, axis=0)
-
-
-def _mean_of_views(graph: Graph, z: str, views: list[View], outputs: int) -> str:
-    z = graph.add("Reshape", z, graph.constant([len(views), -1, outputs], np.int64))
-    z = graph.add("Mul", z, graph.constant([[[view.weight]] for view in views]))
-    return graph.add("ReduceSum", z, graph.constant([0], np.int64), keepdims=0)
+def _mean_of_views(core: ModelCore, x: Value, views: list[View]) -> Value:
+    """One batch holds all the images in the first view, then all in the second, and so on."""
+    first, *others = (
+        x.indexed("Gather", view.rows, axis=1).indexed("Gather", view.columns, axis=2)
+        for view in views
+    )
+    batch = first.apply("Concat", *others, axis=0).channels_first(core.network.input_shape)
+    z = translate_all(core.body, batch).reshape(len(views), -1, core.outputs)
+    return (z * [[[view.weight]] for view in views]).indexed("ReduceSum", [0], keepdims=0)
 
 
 def serialize(graph: Graph, core: ModelCore, also: tuple[str, ...] = ()) -> bytes:

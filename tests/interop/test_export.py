@@ -214,8 +214,8 @@ def test_a_saturated_softmax_hides_no_mistake(capsys, monkeypatch, loss):
     assert export(capsys, model).status == 0
     before = Path("model.onnx").read_bytes()
 
-    def slightly_wrong(graph, layer, x):
-        return graph.add("Mul", x, graph.constant(1.001 * layer.factor))
+    def slightly_wrong(layer, x):
+        return x * (1.001 * layer.factor)
 
     monkeypatch.setitem(TRANSLATORS, "scale", slightly_wrong)
     outcome = export(capsys, model)
@@ -228,7 +228,7 @@ def test_a_saturated_softmax_hides_no_mistake(capsys, monkeypatch, loss):
     ("operator", "words"), [("Sigmoid", "at the output"), ("No", "cannot run")]
 )
 def test_a_wrong_final_function_is_caught(capsys, monkeypatch, operator, words):
-    monkeypatch.setitem(TRANSLATORS, "softmax", lambda graph, layer, x: graph.add(operator, x))
+    monkeypatch.setitem(TRANSLATORS, "softmax", lambda layer, x: x.apply(operator))
     assert words in refusal(capsys, build([L.Flatten(), L.Dense(3)], loss="cross_entropy"), 1)
 
 
