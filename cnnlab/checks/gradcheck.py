@@ -10,7 +10,6 @@ few forward passes. It runs on NumPy in float64, where rounding is far below a r
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -56,29 +55,25 @@ def check(core: ModelCore) -> list[Row]:
     for parameter in core.parameters.trainable:
         if not isinstance(parameter.init, str):  # a bias of 0 or a scale of 1 could hide a mistake
             parameter.value += 0.1 * generator.standard_normal(parameter.shape)
-    x, y = _random_batch(core, generator)
-    rows: dict[str, list[Row]] = defaultdict(list)
     core.plan(fuse=False)
-    for row in _rows(core, x, y, generator):
-        rows[row.name].append(row)
+    rows = list(_parameter_rows(core, generator))
     if not core.loss.built_in:
-        rows[LOSS] = [_loss_row(core, generator) for _ in range(LOSS_BATCHES)]
-    return [_worst(some) for some in rows.values()]
+        rows.append(_worst([_loss_row(core, generator) for _ in range(LOSS_BATCHES)]))
+    return rows
 
 
-def _rows(
-    core: ModelCore, x: np.ndarray, y: np.ndarray, generator: np.random.Generator
-) -> Iterator[Row]:
+def _parameter_rows(core: ModelCore, generator: np.random.Generator) -> Iterator[Row]:
+    x, y = _random_batch(core, generator)
     _, gradients = inspection.gradients(core, x, y)
     y = core.checked_targets(y, SAMPLES)
     for index, layer in enumerate(core.training_plan):
         # A layer's weights cannot change what comes before it, so the loss starts from its input.
         loss = partial(_loss, core, core.training_plan[index:], x, y)
-        for parameter in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
-            for _ in range(DIRECTIONS):
-                name = parameter.name
-                w = parameter.value
-                yield _along(loss, name, w, gradients[name], generator)
+        for p in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
+            gradient = gradients[p.name]
+            yield _worst(
+                [_along(loss, p.name, p.value, gradient, generator) for _ in range(DIRECTIONS)]
+            )
         x = _forward(core, [layer], x)
 
 

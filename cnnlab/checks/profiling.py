@@ -33,8 +33,9 @@ class Pass:
     times: list[float] = field(default_factory=list)
 
     @property
-    def seconds(self) -> float | None:
-        return statistics.median(self.times[1:]) if self.times else None
+    def seconds(self) -> float:
+        """0 if it was not timed."""
+        return statistics.median(self.times[1:] or [0])
 
 
 @dataclass
@@ -149,18 +150,13 @@ def timed(ops: Backend, work: Callable[[], Array], replays: bool) -> tuple[Array
     A GPU that `replays` its steps as a graph is timed on a graph, by its own clock. The host's
     would mostly show how long Python takes to launch the kernels.
     """
-    if not isinstance(ops, CudaBackend):
-        return _by_the_host(work, wait=lambda: None)
-    if not replays:
-        return _by_the_host(work, wait=ops.device.synchronize)
-    result = work()  # which also compiles what it needs, as a recording cannot
-    with no_garbage_collection():
-        graph = ops.device.capture(work)
-    ops.device.seconds(graph)  # the first launch also uploads the graph
-    return result, ops.device.seconds(graph)
-
-
-def _by_the_host(work: Callable[[], Array], wait: Callable[[], None]) -> tuple[Array, float]:
+    if isinstance(ops, CudaBackend) and replays:
+        result = work()  # which also compiles what it needs, as a recording cannot
+        with no_garbage_collection():
+            graph = ops.device.capture(work)
+        ops.device.seconds(graph)  # the first launch also uploads the graph
+        return result, ops.device.seconds(graph)
+    wait = ops.device.synchronize if isinstance(ops, CudaBackend) else lambda: None
     wait()
     began = time.perf_counter()
     result = work()

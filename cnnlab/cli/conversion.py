@@ -26,34 +26,30 @@ from cnnlab.support.log import warn
 def run_import(arguments: Namespace) -> None:
     if arguments.weights is None:
         raise InputError("--weights is missing. Give a .safetensors file, or hf:OWNER/NAME.")
-    if arguments.config is None and hub.is_source(arguments.weights):
-        _import_whole(arguments)
-    else:
-        _import_into_config(arguments)
-
-
-def _import_whole(arguments: Namespace) -> None:
-    """A model that names its architecture brings all that it needs."""
-    if arguments.set:
+    output = export.choose_output(arguments.output, ".safetensors")
+    if arguments.config is not None or not hub.is_source(arguments.weights):
+        file, content = _weights_in_config(arguments)
+    elif arguments.set:
         raise InputError(
             "--set changes a config, and there is none. Leave it out, or add --config."
         )
-    output = export.choose_output(arguments.output, ".safetensors")
-    file, content = sources.read(arguments.weights)
-    export.protect_inputs(output, file)
-    _write(output, content)
+    else:  # a model that names its architecture brings all that it needs
+        file, content = sources.read(arguments.weights)
+    export.protect_inputs(output, file, Path(arguments.config or file))
+    model_file.write(output, content)
+    normalization = _show(content.description.preprocessing.normalization)
+    print(f"{output}: {len(content.tensors)} tensors; normalisation: {normalization}")
 
 
-def _import_into_config(arguments: Namespace) -> None:
+def _weights_in_config(arguments: Namespace) -> tuple[Path, model_file.ModelFile]:
     config, places = load_config(config_of(arguments), overrides(arguments))
-    output = export.choose_output(arguments.output, ".safetensors")
     network = config.network
+    classes = (config.data and config.data.classes) or None
     with places.blame():
         check_outputs(network, config.loss)
-        classes = _own_classes(config)
+        with under("data", "classes"):
+            network.check_names(classes)
     weights = pytorch.read(arguments.weights, network)
-    export.protect_inputs(output, weights.file, Path(arguments.config))
-
     normalization = _normalization(config, weights.normalization)
     pixels: Literal["0-1"] | None = "0-1" if len(network.input_shape) == 3 else None
     description = model_file.Description(
@@ -65,20 +61,7 @@ def _import_into_config(arguments: Namespace) -> None:
         Preprocessing(normalization, pixels, config.test_augment),
         config.data and config.data.plain(),
     )
-    _write(output, model_file.ModelFile(description, weights.tensors))
-
-
-def _write(output: Path, content: model_file.ModelFile) -> None:
-    model_file.write(output, content)
-    normalization = _show(content.description.preprocessing.normalization)
-    print(f"{output}: {len(content.tensors)} tensors; normalisation: {normalization}")
-
-
-def _own_classes(config: Config) -> list[str] | None:
-    classes = (config.data and config.data.classes) or None
-    with under("data", "classes"):
-        config.network.check_names(classes)
-    return classes
+    return weights.file, model_file.ModelFile(description, weights.tensors)
 
 
 def _normalization(config: Config, from_hub: Normalization | None) -> Normalization | None:
@@ -139,10 +122,10 @@ def _compare(floats: bytes, small: bytes, core: ModelCore, data: int8.Data) -> s
     lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
     samples = f"{len(before):,} {data.split} samples"
     if predicts_values(core):
-        gap = np.abs(before - after).max()
-        if np.abs(before - after).mean() > TOLERABLE_LOSS * np.ptp(before):
+        gaps = np.abs(before - after)
+        if gaps.mean() > TOLERABLE_LOSS * np.ptp(before):
             warn(LOSES_MUCH)
-        return f"{lines[0]}\nthe outputs differ by up to {gap:.3g} on {samples}"
+        return f"{lines[0]}\nthe outputs differ by up to {gaps.max():.3g} on {samples}"
     if core.segments:
         guesses = [as_masks(p, 0.5) for p in (before, after)]
         samples = f"the pixels of {samples}"

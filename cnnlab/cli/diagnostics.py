@@ -5,6 +5,7 @@ import platform
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,10 +47,11 @@ def run_doctor(arguments: Namespace) -> None:
         _show("GPU", f"none, because {error}. {error.fix}")
 
     failed = []
-    for check in (check for some in checks for check in some):
+    for check in chain(*checks):
         verdict = "ok" if check.passed else "FAILED"
         _show("self-test", f"{verdict}: {check.name} (difference {check.difference:.0e})")
-        failed += [] if check.passed else [check.name]
+        if not check.passed:
+            failed.append(check.name)
     if failed:
         raise RunError(f"the self-test failed: {'; '.join(failed)}. Do not trust those results.")
 
@@ -142,8 +144,7 @@ def _together(passes: Sequence[Pass]) -> dict[str, Any] | None:
     if not passes:
         return None
     flops = sum(one.flops for one in passes)
-    times = [one.seconds for one in passes]
-    seconds = None if None in times else sum(filter(None, times))
+    seconds = sum(one.seconds for one in passes) or None
     speed = flops / seconds / 1e9 if flops and seconds else None
     return {"seconds": seconds, "flops": flops, "gflops_per_second": speed}
 
@@ -153,8 +154,9 @@ def _cells(row: dict[str, Any], total: dict[str, Any]) -> list[str]:
         return ["n/a"] * 5
     cells = []
     for one in (row[direction] for direction in DIRECTIONS):
+        speed = one and one["gflops_per_second"]
         cells.append(f"{1000 * one['seconds']:,.3f}" if one else "")
-        cells.append(f"{speed:,.1f}" if (speed := one and one["gflops_per_second"]) else "")
+        cells.append(f"{speed:,.1f}" if speed else "")
     return [*cells, f"{_seconds(row) / _seconds(total):.1%}"]
 
 

@@ -72,7 +72,7 @@ def _print_json(results: Iterator[dict[str, Any]]) -> None:
     print("[", end="")
     try:
         for index, result in enumerate(results):
-            print(",\n " * bool(index), json.dumps(result), sep="", end="")
+            print(",\n " if index else "", json.dumps(result), sep="", end="")
     finally:
         print("]")
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from cnnlab.model.core import ModelCore
 from cnnlab.report.comparison import compare, write_comparison
-from cnnlab.report.pictures import import_matplotlib
 from cnnlab.report.record import read_record
 from cnnlab.report.visualize import visualize
 from cnnlab.support.errors import Error, InputError, RunError
@@ -35,7 +34,6 @@ def run_report(arguments: Namespace) -> None:
     for notice in record.notices:
         print(f"warning: {notice}", file=sys.stderr)
     try:
-        import_matplotlib()
         from cnnlab.report.page import write_report
 
         page = write_report(record)

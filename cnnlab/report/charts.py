@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from cnnlab.report import pictures
 from cnnlab.report.markup import BLUE, GREEN, GREY, INK, ORANGE, RULE
 from cnnlab.report.pictures import import_matplotlib
+from cnnlab.report.runs import chosen_row
 from cnnlab.support.errors import InputError
 from cnnlab.training.history import Row
 
@@ -65,28 +67,26 @@ def drawing() -> Iterator[None]:
         yield
 
 
-def learning_curve(history: list[Row], key: str, test: tuple[int, float] | None) -> bytes:
-    """The "loss" or the "accuracy" by epoch. `test` is the final model's epoch and score."""
+def learning_curve(history: list[Row], key: str, test: float | None) -> bytes:
+    """The "loss" or the "accuracy" by epoch. `test` is the final model's score."""
     with drawing():
         figure, axes = _plot("epoch", key)
-        draw_history(axes, history, key, test)
+        _draw_history(axes, history, key, test)
         return as_png(figure)
 
 
-def draw_history(
-    axes: Axes, history: list[Row], key: str, test: tuple[int, float] | None = None
-) -> None:
+def _draw_history(axes: Axes, history: list[Row], key: str, test: float | None = None) -> None:
     for label, column, colour in (
         ("training", key, BLUE),
         ("validation", f"validation_{key}", ORANGE),
     ):
         points = by_epoch(history, column)
         if points:
-            draw_curve(axes, points, color=colour, label=label)
-    scale_to_curves(axes, key)
+            _draw_curve(axes, points, color=colour, label=label)
+    _scale_to_curves(axes, key)
     if test is not None:
-        axes.plot(*test, "D", color=GREEN, label="test")
-    legend(axes)
+        axes.plot(chosen_row(history)["epoch"], test, "D", color=GREEN, label="test")
+    _legend(axes)
 
 
 def by_epoch(history: list[Row], column: str) -> dict[int, float]:
@@ -94,12 +94,12 @@ def by_epoch(history: list[Row], column: str) -> dict[int, float]:
     return {row["epoch"]: row[column] for row in history if row.get(column) is not None}
 
 
-def draw_curve(axes: Axes, points: dict[int, float], **style: Any) -> None:
+def _draw_curve(axes: Axes, points: dict[int, float], **style: Any) -> None:
     marker = "o" if len(points) <= MOST_MARKERS else ""
     axes.plot(list(points), list(points.values()), marker=marker, markersize=4, **style)
 
 
-def scale_to_curves(axes: Axes, key: str) -> None:
+def _scale_to_curves(axes: Axes, key: str) -> None:
     """Chooses the ticks and the scales for the curves of "loss" or "accuracy" that are drawn."""
     epochs, values = np.concatenate([line.get_xydata() for line in axes.lines]).T
     if epochs.min() == epochs.max():
@@ -107,12 +107,7 @@ def scale_to_curves(axes: Axes, key: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     if key == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-    else:
-        scale_to_losses(axes, values)
-
-
-def scale_to_losses(axes: Axes, losses: np.ndarray) -> None:
-    if 0 < 50 * losses.min() < losses.max():  # a linear axis would hide all but the first fall
+    elif 0 < 50 * values.min() < values.max():  # a linear axis would hide all but the first fall
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.tick_params(axis="y", which="minor", labelleft=False)
@@ -121,10 +116,10 @@ def scale_to_losses(axes: Axes, losses: np.ndarray) -> None:
 def predictions_against_targets(targets: np.ndarray, predictions: np.ndarray) -> bytes:
     with drawing():
         figure, axes = _plot("target", "prediction")
-        _dots(axes, targets.ravel(), predictions.ravel(), BLUE, "samples")
+        _dots(axes, targets.ravel(), predictions.ravel())
         ends = [targets.min(), targets.max()]
         axes.plot(ends, ends, "--", color=GREY, linewidth=1, label="perfect")
-        legend(axes)
+        _legend(axes)
         return as_png(figure)
 
 
@@ -132,9 +127,9 @@ def fitted_curve(x: np.ndarray, y: np.ndarray, grid: np.ndarray, curve: np.ndarr
     """The samples (x, y) and the model's `curve` over `grid`. Both have a column an output."""
     with drawing():
         figure, axes = _plot("input", "output")
-        _dots(axes, x.repeat(y.shape[1]), y.ravel(), BLUE, "samples")
+        _dots(axes, x.repeat(y.shape[1]), y.ravel())
         axes.plot(grid, curve, color=ORANGE, linewidth=2)[0].set_label("model")
-        legend(axes)
+        _legend(axes)
         return as_png(figure)
 
 
@@ -193,13 +188,13 @@ def captioned(pictures: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
 
 def drawable(name: str, label: int) -> str:
     """A class's name, cut to fit. If the font would garble it, its label stands in for it."""
-    if not can_draw(name):
+    if not _can_draw(name):
         return f"class {label}"
     # Two long names may start alike, so the label goes with what is left of one.
     return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 4]}… ({label})"
 
 
-def can_draw(text: str) -> bool:
+def _can_draw(text: str) -> bool:
     font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
     for letter in text:
         right_to_left = unicodedata.bidirectional(letter) in ("R", "AL")
@@ -217,12 +212,12 @@ def _plot(
     return figure, axes
 
 
-def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str, label: str) -> None:
+def _dots(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
     some = np.random.default_rng(0).choice(len(x), min(len(x), MOST_POINTS), replace=False)
-    axes.scatter(x[some], y[some], 12, colour, alpha=0.5, linewidths=0, label=label)
+    axes.scatter(x[some], y[some], 12, BLUE, alpha=0.5, linewidths=0, label="samples")
 
 
-def legend(axes: Axes) -> None:
+def _legend(axes: Axes) -> None:
     """Above the plot, where it can hide nothing."""
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2, handlelength=1)
 
@@ -244,12 +239,12 @@ LETTERS_PER_INCH = 12  # in a legend
 Histories = Sequence[list[Row]]
 
 
-def plot_history(rows: Sequence[Row]) -> Figure:
+def plot_history(rows: list[Row]) -> Figure:
     """The loss and the accuracy by epoch, in training and in validation."""
     with drawing():
         figure, panels = _panels(rows)
         for key, axes in panels.items():
-            draw_history(axes, list(rows), key)
+            _draw_history(axes, rows, key)
         return figure
 
 
@@ -265,12 +260,13 @@ def plot_search(
         axes.xaxis.set_major_formatter("{x:g}")
         axes.tick_params(axis="x", which="minor", labelbottom=False)
         finite = [loss for loss in losses if np.isfinite(loss)]
-        if finite and (fall := finite[0] - min(finite)) > 0 and max(finite) > finite[0] + 2 * fall:
+        fall = finite[0] - min(finite) if finite else 0
+        if fall > 0 and max(finite) > finite[0] + 2 * fall:
             axes.set_ylim(min(finite) - fall / 10, finite[0] + 2 * fall)  # or the rise hides it
         if suggestion is not None:
             label = f"suggestion: {suggestion:.2g}"
             axes.axvline(suggestion, color=ORANGE, linestyle="--", label=label)
-            legend(axes)
+            _legend(axes)
         return figure
 
 
@@ -284,7 +280,7 @@ def plot_together(groups: Sequence[tuple[str, Histories]]) -> Figure:
             for (_, histories), colour in zip(groups, colours, strict=True):
                 _draw_mean(axes, histories, key, colour, "-")
                 _draw_mean(axes, histories, f"validation_{key}", colour, "--")
-            scale_to_curves(axes, key)
+            _scale_to_curves(axes, key)
         labels = [_label(name, number) for number, (name, _) in enumerate(groups, start=1)]
         entries = [(label, colour, "-") for label, colour in zip(labels, colours, strict=True)]
         if any("validation_loss" in row for row in rows):
@@ -293,11 +289,11 @@ def plot_together(groups: Sequence[tuple[str, Histories]]) -> Figure:
         return figure
 
 
-def _panels(rows: Sequence[Row]) -> tuple[Figure, dict[str, Axes]]:
+def _panels(rows: list[Row]) -> tuple[Figure, dict[str, Axes]]:
     """One for the loss, and one for the accuracy unless this is regression."""
     if not rows:
         raise InputError("there is nothing to plot, as no epoch has been trained yet.")
-    keys = [key for key in ("loss", "accuracy") if by_epoch(list(rows), key)]
+    keys = [key for key in ("loss", "accuracy") if by_epoch(rows, key)]
     figure = Plot(figsize=(3 + 3 * len(keys), 3.6), dpi=SCREEN_DPI, layout="constrained")
     panels = {}
     for place, key in enumerate(keys, start=1):
@@ -314,7 +310,7 @@ def _draw_mean(axes: Axes, histories: Histories, column: str, colour: str, line:
         return
     values = np.array([[curve[epoch] for epoch in epochs] for curve in curves])
     mean = values.mean(axis=0)
-    draw_curve(axes, dict(zip(epochs, mean, strict=True)), color=colour, linestyle=line)
+    _draw_curve(axes, dict(zip(epochs, mean, strict=True)), color=colour, linestyle=line)
     if len(curves) > 1:
         deviation = values.std(axis=0, ddof=1)
         axes.fill_between(epochs, mean - deviation, mean + deviation, fc=colour, alpha=0.13)
@@ -323,13 +319,13 @@ def _draw_mean(axes: Axes, histories: Histories, column: str, colour: str, line:
 def _colours(count: int) -> list[str]:
     if count <= len(COLOURS):
         return list(COLOURS[:count])
-    rainbow = import_matplotlib().colormaps["turbo"](np.linspace(0.03, 0.97, count), bytes=True)
-    return [f"#{bytes(colour[:3]).hex()}" for colour in rainbow]
+    rainbow = pictures.colour(np.linspace(0.03, 0.97, count), "turbo")
+    return [f"#{bytes(colour).hex()}" for colour in rainbow]
 
 
 def _label(name: str, number: int) -> str:
     """A name that cannot be drawn whole goes by its row in the table."""
-    if not can_draw(name):
+    if not _can_draw(name):
         return f"row {number}"
     if len(name) > LONGEST_LABEL:
         name = f"{name[: LONGEST_LABEL - 12]}… (row {number})"

@@ -144,7 +144,7 @@ TITLE = "cnnlab comparison"
 
 def write_comparison(comparison: Comparison, path: Path) -> None:
     runs = sum(len(group.trials) for group in comparison.groups)
-    heading = f"A comparison of {runs:,} run{'s' * (runs > 1)}"
+    heading = f"A comparison of {runs:,} {'runs' if runs > 1 else 'run'}"
     parts = [tag("header", tag("h1", heading)), _results(comparison)]
     if any(trial.history for group in comparison.groups for trial in group.trials):
         parts.append(_curves(comparison))

@@ -29,6 +29,10 @@ def evenly(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
+def _figure(figures: Path | None, file: str, picture: np.ndarray, description: str) -> Html:
+    return image(pictures.save(figures, file, pictures.as_png(picture)), description)
+
+
 def training_images(core: ModelCore, x: np.ndarray, augment: Augment, figures: Path | None) -> Html:
     if not augment:
         title = "Training images"
@@ -44,8 +48,7 @@ def training_images(core: ModelCore, x: np.ndarray, augment: Augment, figures: P
         x = x[evenly(len(x), COLUMNS)]
         rows = [x, *(augmented(core, x, augment, epoch) for epoch in range(EPOCHS_SHOWN))]
         sheet = pictures.sheet(pictures.of_images(np.concatenate(rows), like=x), len(x))
-    png = pictures.save(figures, "batch", pictures.as_png(sheet))
-    return section(title, explanation, image(png, title))
+    return section(title, explanation, _figure(figures, "batch", sheet, title))
 
 
 def augmented(core: ModelCore, x: np.ndarray, augment: Augment, epoch: int) -> np.ndarray:
@@ -71,13 +74,13 @@ def filters(core: ModelCore, figures: Path | None) -> Html:
             -1, *core.network.input_shape
         )  # a unit is a filter as big as the image
     shown = pictures.of_filters(weights[:MOST_FILTERS])
-    png = pictures.as_png(pictures.sheet(shown, COLUMNS if len(shown) <= 32 else 16, side=84))
+    sheet = pictures.sheet(shown, COLUMNS if len(shown) <= 32 else 16, side=84)
     explanation = (
         f"The weights of {first.name}: {_some(len(shown), len(weights))} of shape "
         f"{show_shape(weights.shape[1:])}. Grey is zero, lighter is positive and darker is "
         "negative. Each responds most to a patch that looks like itself."
     )
-    body = image(pictures.save(figures, "filters", png), "the first layer's filters")
+    body = _figure(figures, "filters", sheet, "the first layer's filters")
     return section("First-layer filters", explanation, body)
 
 
@@ -89,13 +92,13 @@ def feature_maps(core: ModelCore, x: np.ndarray, figures: Path | None, which: st
     cards = []
     for layer, maps in (layers[index] for index in evenly(len(layers), MOST_LAYERS)):
         shown = pictures.of_maps(maps[..., :MOST_MAPS])
-        png = pictures.as_png(pictures.sheet(shown, COLUMNS, side=96))
-        pictures.save(figures, f"maps_{file_name(layer)}", png)
+        sheet = pictures.sheet(shown, COLUMNS, side=96)
+        body = _figure(figures, f"maps_{file_name(layer)}", sheet, f"feature maps of {layer}")
         size = f": {_some(len(shown), maps.shape[-1])} maps of {show_shape(maps.shape[:2])}"
         caption = tag("figcaption", tag("b", name(layer)), size)
-        cards.append(tag("figure", image(png, f"feature maps of {layer}"), caption))
-    png = pictures.as_png(pictures.resized(pictures.of_images(x)[0], 224))
-    sample = tag("div.sample", image(pictures.save(figures, "input", png), "the input image"))
+        cards.append(tag("figure", body, caption))
+    picture = pictures.resized(pictures.of_images(x)[0], 224)
+    sample = tag("div.sample", _figure(figures, "input", picture, "the input image"))
     explanation = (
         f"What the layers make of {which}. Each map runs from its lowest value "
         "(purple) to its highest (yellow). For all the maps of any image, use cnnlab visualize."
@@ -139,22 +142,22 @@ def masks(answers: Answers, names: Sequence[str], split: str, figures: Path | No
         colours[some[rows][:, down][:, :, across]] for some in (answers.y, answers.predictions)
     ]
     triples = np.stack([photos, *shown], axis=1).reshape(-1, height, width, 3)
-    png = pictures.save(figures, "masks", pictures.as_png(pictures.sheet(triples, 6)))
-    entries = {
-        label: names[label]
-        for label in np.unique([answers.y[rows], answers.predictions[rows]])
-        if label != IGNORED
-    }
-    entries |= {IGNORED: "no label"} if (answers.y[rows] == IGNORED).any() else {}
+    texts = dict(enumerate(names)) | {IGNORED: "no label"}
     legend = [
-        tag("span", tag("span.swatch", style=f"background:#{bytes(colours[k]).hex()}"), name(text))
-        for k, text in entries.items()
+        tag(
+            "span",
+            tag("span.swatch", style=f"background:#{bytes(colours[k]).hex()}"),
+            name(texts[k]),
+        )
+        for k in np.unique([answers.y[rows], answers.predictions[rows]])
     ]
     explanation = (
         f"On {split}. Each three are an image, its true mask and the model's. They run from the "
         "image with the fewest wrong pixels to the one with the most."
     )
-    body = image(png, "images with their true and predicted masks")
+    body = _figure(
+        figures, "masks", pictures.sheet(triples, 6), "images with their true and predicted masks"
+    )
     return section("Masks", explanation, tag("div.legend", *legend), body)
 
 
@@ -182,7 +185,5 @@ def reconstructions(
     explanation = (
         f"On {split}. The top row holds {lines}, and the last what the model makes of them."
     )
-    body = image(
-        pictures.save(figures, "reconstructions", pictures.as_png(sheet)), "reconstructions"
-    )
+    body = _figure(figures, "reconstructions", sheet, "reconstructions")
     return section("Reconstructions", explanation, tiles(numbers), body)

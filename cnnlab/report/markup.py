@@ -65,9 +65,9 @@ def tiles(values: dict[str, str]) -> Html:
     return tag("dl.tiles", *pairs)
 
 
-def document(title: str, parts: Iterable[Html]) -> str:
+def write_page(path: Path, title: str, parts: Iterable[Html]) -> None:
     body = "\n".join(parts)
-    return f"""<!DOCTYPE html>
+    page = f"""<!DOCTYPE html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
@@ -82,6 +82,8 @@ def document(title: str, parts: Iterable[Html]) -> str:
 </body>
 </html>
 """
+    # A class named after a folder may hold bytes that are no letters at all.
+    write_atomically(path, page.encode(errors="replace"))
 
 
 # ---- Saving to a path that a user chose, where a file of their own may lie ----
@@ -90,8 +92,7 @@ def document(title: str, parts: Iterable[Html]) -> str:
 def save_page(path: Path, subject: str, kind: str, parts: Iterable[Html]) -> None:
     """Its title ends in `kind`, by which a page of the same kind is known and may be replaced."""
     require_room(path, kind)
-    # A class named after a folder may hold bytes that are no letters at all.
-    write_atomically(path, document(f"{subject}{kind}", parts).encode(errors="replace"))
+    write_page(path, subject + kind, parts)
 
 
 def require_room(path: Path, kind: str) -> None:
@@ -114,14 +115,12 @@ def _is_page(path: Path, kind: str) -> bool:
 # ---- How the report looks ----
 
 
-INK, GREY, RULE, BLUE, ORANGE, GREEN = (
-    "#1c2430",
-    "#5b6675",
-    "#dfe3e9",
-    "#1f63b5",
-    "#d9730d",
-    "#1a7f55",
-)
+INK = "#1c2430"
+GREY = "#5b6675"
+RULE = "#dfe3e9"
+BLUE = "#1f63b5"
+ORANGE = "#d9730d"
+GREEN = "#1a7f55"
 
 STYLE = f"""
 :root {{ --ink: {INK}; --grey: {GREY}; --rule: {RULE}; --blue: {BLUE}; --orange: {ORANGE}; }}

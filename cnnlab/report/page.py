@@ -1,8 +1,8 @@
 """A run's report.html: one page that needs no other file, with its figures beside it as PNG."""
 
 from collections.abc import Iterator, Sequence
-from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,53 +13,55 @@ from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.evaluation import Answers, examine
 from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores
-from cnnlab.report.markup import Html, document, image, name, save_page, section, table, tag, tiles
+from cnnlab.report.markup import (
+    Html,
+    image,
+    name,
+    save_page,
+    section,
+    table,
+    tag,
+    tiles,
+    write_page,
+)
 from cnnlab.report.record import Record
+from cnnlab.report.runs import chosen_row, is_epoch
 from cnnlab.support.errors import InputError, RunError, under
-from cnnlab.support.files import as_path, write_atomically
-from cnnlab.training.history import Row
+from cnnlab.training.history import Row, best_epoch
 
 MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
 
 
 def write_report(record: Record) -> Path:
-    page = document(f"{record.config.name}{REPORT_TITLE}", _parts(record, record.folder / FIGURES))
-    # A class named after a folder may hold bytes that are no letters at all.
-    write_atomically(record.folder / REPORT, page.encode(errors="replace"))
-    return record.folder / REPORT
+    page = record.folder / REPORT
+    write_page(page, record.config.name + REPORT_TITLE, _parts(record, record.folder / FIGURES))
+    return page
 
 
 def write_model_report(
     core: ModelCore,
     x: ArrayLike,
     y: ArrayLike,
-    path: str | PathLike[str],
-    history: Sequence[Row] | None = None,
-) -> Path:
+    page: Path,
+    history: Sequence[Row] | None,
+) -> None:
     """The page for a model without a run, scored on those samples. It writes no other file."""
-    page = as_path(path)
-    if not isinstance(history, Sequence | None) or not all(map(_is_epoch, history or [])):
+    if not isinstance(history, Sequence | None) or not all(map(is_epoch, history or [])):
         raise InputError("history must be what Trainer.fit returned, or None.")
     with under("classes"):
         core.network.check_names(core.classes)
     answers = examine(core, core.checked_samples(x, y))
     if not np.isfinite(answers.loss):
         raise RunError(DIVERGED)
-    parts = _model_parts(core, answers, list(history or []))
-    save_page(page, "A model", REPORT_TITLE, parts)
-    return page
-
-
-def _is_epoch(row: object) -> bool:
-    return isinstance(row, dict) and {"epoch", "loss"} <= row.keys()
+    save_page(page, "A model", REPORT_TITLE, _model_parts(core, answers, list(history or [])))
 
 
 def _model_parts(core: ModelCore, answers: Answers, history: list[Row]) -> Iterator[Html]:
     summary = Summary(core.network)
     samples = f"the {len(answers.x):,} given samples"
-    values = {} if answers.accuracy is None else {"accuracy": f"{answers.accuracy:.2%}"}
-    values |= {} if answers.mean_iou is None else {"mean IoU": f"{answers.mean_iou:.2%}"}
-    values |= {"loss": f"{answers.loss:#.4g}", "parameters": f"{summary.total['parameters']:,}"}
+    shares = {"accuracy": answers.accuracy, "mean IoU": answers.mean_iou}
+    values = _shown(shares, ".2%") | {"loss": f"{answers.loss:#.4g}"}
+    values["parameters"] = f"{summary.total['parameters']:,}"
     explanation = tag("p.explanation", f"The scores are those on {samples}.")
     yield tag("header", tag("h1", "A model"), explanation, tiles(values))
     if history:
@@ -76,7 +78,7 @@ def _parts(record: Record, figures: Path) -> Iterator[Html]:
     dataset = record.dataset
     yield _heading(record)
     if record.history:
-        yield _learning_curves(record.history, _test_points(record), figures)
+        yield _learning_curves(record.history, record.scores, figures)
     if core is not None and dataset is not None:
         yield from _scores(record, core, dataset, figures)
     yield _architecture(Summary(record.config.network))
@@ -111,41 +113,37 @@ def _description(record: Record) -> str:
     if result is not None:
         speed = f"{result['images_per_second']:,.0f} samples a second"
         sentences.append(f"Trained on {result['backend']} in {result['precision']}, at {speed}.")
-    if record.history and "validation_loss" in record.history[-1]:
-        epoch = record.model_epoch
+    epoch = best_epoch(record.history)
+    if epoch:
         sentences.append(f"The model is that of epoch {epoch:,}, whose validation loss was lowest.")
     return " ".join(sentences)
 
 
 def _headlines(record: Record) -> dict[str, str]:
-    split = "test"
-    loss = _test_score(record, "loss")
-    accuracy = _test_score(record, "accuracy")
-    if loss is None and record.history:
-        row = next(row for row in record.history if row["epoch"] == record.model_epoch)
-        split, key = ("validation", "validation_") if "validation_loss" in row else ("training", "")
-        loss = row[f"{key}loss"]
-        accuracy = row[f"{key}accuracy"]
-    values = {}
-    if accuracy is not None:
-        values[f"{split} accuracy"] = f"{accuracy:.2%}"
-    if record.result and (plain := record.result.get("plain_test_accuracy")) is not None:
-        values["without test-time augmentation"] = f"{plain:.2%}"
-    iou = _test_score(record, "mean_iou")
-    if iou is not None:
-        values["test mean IoU"] = f"{iou:.2%}"
-    if loss is not None:
-        values[f"{split} loss"] = f"{loss:#.4g}"
-    values["parameters"] = f"{Summary(record.config.network).total['parameters']:,}"
-    values["epochs"] = f"{len(record.history):,}"
-    values["training time"] = _duration(sum(row["seconds"] for row in record.history))
-    return values
+    """The test scores, or else those of the model's own epoch."""
+    found = record.scores
+    split, key = "test", "test_"
+    if found.get("test_loss") is None:
+        found = chosen_row(record.history)
+        split, key = (
+            ("validation", "validation_") if "validation_loss" in found else ("training", "")
+        )
+    shares = {
+        f"{split} accuracy": found.get(f"{key}accuracy"),
+        "without test-time augmentation": (record.result or {}).get("plain_test_accuracy"),
+        "test mean IoU": found.get("test_mean_iou"),
+    }
+    return {
+        **_shown(shares, ".2%"),
+        **_shown({f"{split} loss": found.get(f"{key}loss")}, "#.4g"),
+        "parameters": f"{Summary(record.config.network).total['parameters']:,}",
+        "epochs": f"{len(record.history):,}",
+        "training time": _duration(sum(row["seconds"] for row in record.history)),
+    }
 
 
-def _test_score(record: Record, key: str) -> float | None:
-    if record.result is not None:
-        return record.result.get(f"test_{key}")
-    return None if record.test_answers is None else getattr(record.test_answers, key)
+def _shown(scores: dict[str, Any], form: str) -> dict[str, str]:
+    return {label: format(score, form) for label, score in scores.items() if score is not None}
 
 
 def _duration(seconds: float) -> str:
@@ -154,18 +152,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _test_points(record: Record) -> dict[str, tuple[int, float]]:
-    found = {key: _test_score(record, key) for key in ("loss", "accuracy")}
-    return {key: (record.model_epoch, score) for key, score in found.items() if score is not None}
-
-
-def _learning_curves(
-    history: list[Row], tests: dict[str, tuple[int, float]], figures: Path | None
-) -> Html:
+def _learning_curves(history: list[Row], scores: dict[str, Any], figures: Path | None) -> Html:
     plots = []
     for key in ("loss", "accuracy"):
         if charts.by_epoch(history, key):  # regression has no accuracy
-            png = charts.learning_curve(history, key, tests.get(key))
+            png = charts.learning_curve(history, key, scores.get(f"test_{key}"))
             plots.append(image(pictures.save(figures, key, png), f"the {key} in each epoch"))
     explanation = (
         "A training score is the mean over an epoch, while the weights are still changing. If it "
@@ -191,7 +182,7 @@ def _scores(record: Record, core: ModelCore, dataset: Dataset, figures: Path) ->
 def _architecture(summary: Summary) -> Html:
     rows = [
         [name(row.name), "×".join(map(str, row.output_shape))]
-        + [f"{count:,}" if (count := getattr(row, key)) else "" for key in COUNTS]
+        + [f"{getattr(row, key):,}" if getattr(row, key) else "" for key in COUNTS]
         for row in summary.rows
     ]
     total = ["total", "", *(f"{summary.total[key]:,}" for key in COUNTS)]

@@ -30,9 +30,9 @@ class Record:
     notices: list[str] = field(default_factory=list)  # what is left out, or does not agree
 
     @property
-    def model_epoch(self) -> int:
-        """The epoch that gave the model: the best on the validation set, or else the last."""
-        return best_epoch(self.history) or self.history[-1]["epoch"]
+    def scores(self) -> dict[str, Any]:
+        """Holds the test scores, which an unfinished run has only from its model."""
+        return self.result or _test_scores(self.test_answers)
 
 
 def read_record(folder: Path) -> Record:
@@ -47,7 +47,7 @@ def read_record(folder: Path) -> Record:
     record.core = core = ModelCore.load(folder, "numpy" if config.backend == "numpy" else "auto")
     last = _catch_up_with_checkpoint(record)
     if last:
-        record.notices += of_best_model(folder, last, record.history)
+        record.notices += _notices_on_best_model(folder, last, record.history)
     try:
         dataset = _read_data(config, core)
         record.test_answers = dataset.test and examine(core, dataset.test)
@@ -59,10 +59,12 @@ def read_record(folder: Path) -> Record:
         )
         return record
     if last:
-        record.notices += of_training_data(dataset, last)
-    if record.result and (found := of_scores(record.result, record.test_answers, core)):
-        record.notices += found
-        record.result |= test_scores(record.test_answers)  # those that the page explains
+        record.notices += _notices_on_training_data(dataset, last)
+    if record.result:
+        found = _notices_on_scores(record.result, record.test_answers, core)
+        if found:
+            record.notices += found
+            record.result |= _test_scores(record.test_answers)  # those that the page explains
     return record
 
 
@@ -101,7 +103,7 @@ ROUNDING = 1e-4
 OTHER_ROUNDING = 2e-2
 
 
-def of_best_model(folder: Path, last: ModelFile, history: list[Row]) -> list[str]:
+def _notices_on_best_model(folder: Path, last: ModelFile, history: list[Row]) -> list[str]:
     if not (folder / BEST).exists():
         lost = f"{BEST} is missing, so the model shown is the last, and not the best."
         return [lost] if best_epoch(history) else []
@@ -112,7 +114,7 @@ def of_best_model(folder: Path, last: ModelFile, history: list[Row]) -> list[str
     return [f"{BEST} is not the model that this run picked, but it is the one shown."]
 
 
-def of_training_data(dataset: Dataset, last: ModelFile) -> list[str]:
+def _notices_on_training_data(dataset: Dataset, last: ModelFile) -> list[str]:
     saved = last.training or {}
     if all(saved.get(key, now) == now for key, now in dataset.fingerprints().items()):
         return []
@@ -122,7 +124,9 @@ def of_training_data(dataset: Dataset, last: ModelFile) -> list[str]:
     ]
 
 
-def of_scores(result: dict[str, Any], answers: Answers | None, core: ModelCore) -> list[str]:
+def _notices_on_scores(
+    result: dict[str, Any], answers: Answers | None, core: ModelCore
+) -> list[str]:
     loss = result["test_loss"]
     accuracy = result["test_accuracy"]
     if answers is None:
@@ -147,7 +151,7 @@ def of_scores(result: dict[str, Any], answers: Answers | None, core: ModelCore) 
     ]
 
 
-def test_scores(answers: Answers | None) -> dict[str, Any]:
+def _test_scores(answers: Answers | None) -> dict[str, Any]:
     """Under their keys in result.json."""
     return {
         "test_accuracy": answers and answers.accuracy,

@@ -41,9 +41,8 @@ class Trial:
 
     def results(self) -> dict[str, float | None]:
         """Of the epoch with the lowest validation loss, or else of the last."""
-        best = best_epoch(self.history)
         result = self.result or {}
-        row = next((row for row in reversed(self.history) if best in (None, row["epoch"])), {})
+        row = chosen_row(self.history)
         seconds = [row["seconds"] for row in self.history if row.get("seconds") is not None]
         return {
             "epochs": len(self.history),
@@ -51,6 +50,16 @@ class Trial:
             **{key: result.get(key) for key in TEST_SCORES},
             "seconds": sum(seconds) if seconds else None,
         }
+
+
+def is_epoch(row: object) -> bool:
+    return isinstance(row, Mapping) and {"epoch", "loss"} <= row.keys()
+
+
+def chosen_row(history: list[Row]) -> Row:
+    """The epoch that gave the model: the best on the validation set, or else the last."""
+    best = best_epoch(history)
+    return next((row for row in reversed(history) if best in (None, row["epoch"])), {})
 
 
 def find_trials(given: Any, name: str) -> list[Trial]:
@@ -65,7 +74,7 @@ def find_trials(given: Any, name: str) -> list[Trial]:
     items = list(given)
     if not items:
         raise InputError(f"{name}: is empty, so there is nothing to compare.")
-    if all(isinstance(row, Mapping) and {"epoch", "loss"} <= row.keys() for row in items):
+    if all(map(is_epoch, items)):
         return [Trial(name, [dict(row) for row in items])]  # a copy, as training may go on
     found = [find_trials(item, f"{name} {number}") for number, item in enumerate(items, start=1)]
     return _told_apart([trial for some in found for trial in some])
@@ -75,9 +84,7 @@ def _in_folder(folder: Path) -> list[Trial]:
     """The run that it is, or else those directly under it."""
     if not folder.exists():
         raise InputError(f"{folder}: there is no such folder.")
-    if _is_run(folder):
-        return [_read(folder)]
-    runs = [child for child in sorted(folder.glob("*")) if _is_run(child)]
+    runs = [folder] if _is_run(folder) else list(filter(_is_run, sorted(folder.glob("*"))))
     if not runs:
         raise InputError(f"{folder}: is neither a run's folder nor a folder of runs.")
     return [_read(run) for run in runs]
@@ -170,10 +177,8 @@ def by_seed(trials: list[Trial]) -> list[Group]:
 
 def under_name(name: str, trials: list[Trial]) -> list[Group]:
     """What a user has given one name. Bare histories are taken to be seeds of one experiment."""
-    if all(trial.settings is None for trial in trials):
-        return [Group(name, trials)]
     groups = by_seed(trials)
-    if len(groups) == 1:
+    if len(groups) == 1 or all(trial.settings is None for trial in trials):
         return [Group(name, trials)]
     return [Group(f"{name}: {group.name}", group.trials) for group in groups]
 

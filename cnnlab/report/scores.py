@@ -52,7 +52,9 @@ def _confusion(
     cells, counts = np.unique(np.column_stack([labels, guesses]), axis=0, return_counts=True)
     shares = counts / np.bincount(labels)[cells[:, 0]]
     if len(names) <= FEW_CLASSES:
-        all_counts, all_shares = (_filled(cells, values, len(names)) for values in (counts, shares))
+        all_counts = np.zeros((len(names), len(names)), int)
+        all_counts[tuple(cells.T)] = counts
+        all_shares = all_counts / all_counts.sum(axis=1, keepdims=True).clip(1)
         pictures.save(figures, "confusion", charts.confusion_matrix(all_counts, all_shares, names))
         body = _confusion_table(all_counts, all_shares, names)
     else:
@@ -63,12 +65,6 @@ def _confusion(
         "so the right answers lie on the diagonal. Darker is a larger share of the row."
     )
     return section("Confusion matrix", explanation, body)
-
-
-def _filled(cells: np.ndarray, values: np.ndarray, classes: int) -> np.ndarray:
-    matrix = np.zeros((classes, classes), values.dtype)
-    matrix[cells[:, 0], cells[:, 1]] = values
-    return matrix
 
 
 def _confusion_table(counts: np.ndarray, shares: np.ndarray, names: Sequence[str]) -> Html:
@@ -132,9 +128,9 @@ def _each_class(scores: list[dict[str, Any]], split: str) -> Html:
     return section("Each class", explanation, body)
 
 
-def _share(share: float | None) -> Html:
+def _share(share: float | None) -> str:
     if share is None:
-        return join(["n/a"])
+        return "n/a"
     return join([f"{share:.1%}", tag("span.bar", style=f"--share:{share:.0%}")])
 
 
@@ -189,7 +185,8 @@ def _wrong_tags(answers: Answers, names: Sequence[str], split: str) -> Html:
     p = answers.predictions
     has = answers.y > 0.5
     is_wrong = (p > 0.5) != has
-    if not len(wrong := np.flatnonzero(is_wrong.any(axis=1))):
+    wrong = np.flatnonzero(is_wrong.any(axis=1))
+    if not len(wrong):
         return section(title, f"The model gives every sample of {split} exactly its tags.")
     worst = wrong[np.argsort(-np.abs(p - has)[wrong].max(axis=1), kind="stable")[:MISTAKES]]
     cards = []
@@ -199,14 +196,19 @@ def _wrong_tags(answers: Answers, names: Sequence[str], split: str) -> Html:
             for k in np.flatnonzero(is_wrong[row])[:SHORT_LIST]
         ]
         shown = list(pictures.of_images(answers.x[row : row + 1])) if answers.x.ndim == 4 else []
-        photos = [image(pictures.as_png(pictures.resized(one, 192)), origin) for one in shown]
-        caption = tag("figcaption", *lines, tag("bdi.origin", printable(origin)))
-        cards.append(tag("figure", *photos, caption, title=origin))
+        cards.append(_card(origin, lines, [pictures.resized(one, 192) for one in shown]))
     explanation = (
         f"On {split}, {len(wrong):,} of {len(p):,} samples have a tag missed or added. The "
         "accuracy counts each tag's yes or no. These give the model's probability of the tag."
     )
     return section(title, explanation, tag("div.gallery", *cards))
+
+
+def _card(origin: str, lines: Sequence[Html], photos: list[np.ndarray]) -> Html:
+    """A sample's photo, if it has one, above some lines on it."""
+    shown = [image(pictures.as_png(photo), origin) for photo in photos]
+    caption = tag("figcaption", *lines, tag("bdi.origin", printable(origin)))
+    return tag("figure", *shown, caption, title=origin)
 
 
 def _origins(answers: Answers, rows: np.ndarray) -> list[str]:
@@ -225,9 +227,7 @@ def _mistake_pictures(
     captions = []
     for picture, (_, true, guess, sure, origin) in zip(shown, mistakes, strict=True):
         lines = tag("div", "is ", name(names[true])), tag("div", f"{sure} ", name(names[guess]))
-        photo = image(pictures.as_png(picture), origin)
-        caption = tag("figcaption", *lines, tag("bdi.origin", printable(origin)))
-        cards.append(tag("figure", photo, caption, title=origin))
+        cards.append(_card(origin, lines, [picture]))
         truth, answer = (charts.drawable(names[label], label) for label in (true, guess))
         captions.append(f"is {truth}\n{sure} {answer}")
     pictures.save(figures, "mistakes", charts.captioned(shown, captions))
