@@ -147,7 +147,7 @@ def _random_targets(core: ModelCore, generator: np.random.Generator) -> np.ndarr
     if loss.built_in and not loss.gives_probabilities:
         return generator.standard_normal((SAMPLES, *shape))
     classes = max(shape[-1], 2)
-    ends_in_probabilities = core.network.layers[-1].kind in ("softmax", "sigmoid")
+    ends_in_probabilities = core.network.layers[-1].is_built_in("softmax", "sigmoid")
     if core.segments:
         return generator.integers(classes, size=(SAMPLES, *shape[:2]))
     if loss.gives_probabilities or (ends_in_probabilities and len(shape) == 1):

@@ -17,8 +17,9 @@ from cnnlab.config.schema import Config, ModelSection
 from cnnlab.data.sources import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
+from cnnlab.losses import Loss
 from cnnlab.optim import Optimizer
-from cnnlab.support.options import Choice, Options, plain_names
+from cnnlab.support.options import Choice, Options
 
 Schema = dict[str, Any]
 WEIGHTS = {"required": ["weights"]}
@@ -110,7 +111,9 @@ def _layer_options(member: type[Layer]) -> Schema:
 
 
 def _by_every_name(family: type[Choice]) -> dict[str, Any]:
-    return family.kinds | plain_names(family.kinds)
+    bare = {one.kind: family.lookup(one.kind) for one in family.kinds.values()}
+    exact = {one.exact_name(): one for one in family.kinds.values()}
+    return bare | exact if family in (Layer, Loss) else bare
 
 
 def _bare_names(kinds: dict[str, Any]) -> list[Schema]:

@@ -13,8 +13,8 @@ from cnnlab.config import overrides as override
 from cnnlab.config.reader import Places, read_content, read_file
 from cnnlab.config.schema import Config, head_of
 from cnnlab.formats import hub, sources
-from cnnlab.layers.base import as_saved
 from cnnlab.layers.network import Architecture
+from cnnlab.losses import Loss
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 from cnnlab.support.files import as_path, shipped_configs
 from cnnlab.support.options import Flag, Text, checked, show
@@ -41,7 +41,6 @@ def load_config(
         data = dict(source)
         places = Places({(): "config"})
         folder = Path()
-        content = b""
     else:
         path, content = _read(source)
         data, places = read_content(content, str(path))
@@ -52,7 +51,8 @@ def load_config(
         folder = path.parent
 
     # So that an override can change one option of a section that the config leaves out.
-    data = {"loss": "cross_entropy", "optimizer": "adam", "schedule": "constant", **data}
+    loss = Loss.built_in_name("cross_entropy")
+    data = {"loss": loss, "optimizer": "adam", "schedule": "constant", **data}
 
     def absolute(path: str, key: str) -> str:
         """A path is relative to where it was written: in the file, or on the command line."""
@@ -65,7 +65,7 @@ def load_config(
 
     _apply_overrides(data, overrides or {}, places, locate, download)
     try:
-        with places.blame(), as_saved(content.startswith(HEADER)):
+        with places.blame():
             config = Config.parse(data)
     except RecursionError as error:  # a file's depth was checked as it was read, but not a dict's
         raise InputError("config: nests too deeply, or holds itself.") from error

@@ -1,5 +1,6 @@
 """Single keys of a config: changing one, as in `--set train.epochs=3`, and comparing them."""
 
+import re
 from collections.abc import Iterator
 from copy import copy
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from cnnlab.config.reader import MAX_DEPTH, Places, read_value
 from cnnlab.layers import Layer
 from cnnlab.support.errors import InputError, Key
+from cnnlab.support.options import BUILT_IN, OWN
 
 # Where `x` is short for {name: x}
 NAMED_SECTIONS = [("data",), ("loss",), ("optimizer",), ("optimizer", "rest"), ("schedule",)]
+_DOT = re.compile(r"(?<!\d\.own)(?<!\d\.cnnlab)\.")  # but not that in layers.3.own.mine
 
 
 def parse(assignments: list[str]) -> dict[str, Any]:
@@ -30,7 +33,7 @@ def parse(assignments: list[str]) -> dict[str, Any]:
 def apply(config: dict[str, Any], dotted: str, value: Any, places: Places) -> None:
     """Sets the key that `dotted` names. A number picks from a list, counting from 0."""
     place = f"override {dotted}"
-    *parents, last = dotted.split(".")
+    *parents, last = _DOT.split(dotted)
     if len(parents) >= MAX_DEPTH:
         raise InputError(f"{place}: this nests deeper than {MAX_DEPTH} levels.")
     node: Any = config
@@ -71,6 +74,7 @@ def _spelled_out(value: Any, key: Key) -> Any:
 def _slot(node: Any, name: str, key: Key, place: str) -> Any:
     where = ".".join(map(str, key))
     if isinstance(node, dict):
+        name = next((exact for exact in (OWN + name, BUILT_IN + name) if exact in node), name)
         if key[-2:-1] in (("layers",), ("shortcut",)) and len(node) == 1 and name not in node:
             raise InputError(
                 f"{place}: name the layer's kind too, as in {where}.{next(iter(node))}.{name}."

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from cnnlab.formats.migrations import ConfigLoader
 from cnnlab.support.errors import InputError, Key, OptionError
 
 
@@ -66,14 +67,6 @@ def read_value(text: str, origin: str) -> Any:
     return _Reader(origin, numbered=False).read(text)
 
 
-class _Loader(yaml.SafeLoader):
-    def scan_line_break(self) -> str:
-        """PyYAML turns U+0085 into a space. Earlier releases wrote it so in a class's name."""
-        is_next_line = self.peek() == "\x85"
-        line_break: str = super().scan_line_break()
-        return "\x85" if is_next_line else line_break
-
-
 class _Reader:
     def __init__(self, origin: str, numbered: bool) -> None:
         self.origin = origin
@@ -84,7 +77,7 @@ class _Reader:
     def read(self, content: bytes | str) -> Any:
         try:
             # Given bytes, PyYAML handles a byte-order mark and UTF-16. Composing builds no objects.
-            root = yaml.compose(content, Loader=_Loader)
+            root = yaml.compose(content, Loader=ConfigLoader)
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from error
         except yaml.YAMLError as error:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISDIR, S_ISREG
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -20,7 +20,7 @@ import safetensors.numpy
 from cnnlab.backends import Precision
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.data.sources import DataSource
-from cnnlab.layers.base import as_saved
+from cnnlab.formats import migrations
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.layers.parameters import require_fit
 from cnnlab.losses import Loss
@@ -29,7 +29,7 @@ from cnnlab.support.errors import InputError, RunError, under
 from cnnlab.support.files import write_atomically
 from cnnlab.support.options import Options, Seed, Text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 TRAINING_PREFIX = "training/"  # no layer's name has a slash
@@ -51,11 +51,6 @@ class Description(Options):
     classes: list[Text] | None
     preprocessing: Preprocessing
     data: Any  # the `data` section of the config that trained it, if one did
-
-    @classmethod
-    def parse(cls, data: Any) -> Self:
-        with as_saved():
-            return super().parse(data)
 
 
 @dataclass
@@ -97,14 +92,23 @@ def read(path: Path) -> ModelFile:
         description = json.loads(metadata["description"])
         training = json.loads(metadata.get("training", "null"))
         _check_json(description, training)
+        version = _version(metadata)
+        if training is not None:
+            training = migrations.training(training, version)
         weights: dict[str, np.ndarray] = {}
         training_tensors: dict[str, np.ndarray] = {}
         for name, tensor in tensors.items():
             own = training_tensors if name.startswith(TRAINING_PREFIX) else weights
             own[name.removeprefix(TRAINING_PREFIX)] = tensor
-        content = ModelFile(Description.parse(description), weights, training, training_tensors)
+        description = parse_description(description, version)
+        content = ModelFile(description, weights, training, training_tensors)
         _check_parts_agree(content)
         return content
+
+
+def parse_description(plain: dict[str, Any], version: int) -> Description:
+    """One that was stored in that format, in a file or a pickle."""
+    return Description.parse(migrations.description(plain, version))
 
 
 @contextmanager
@@ -174,9 +178,8 @@ def _read_whole(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
             if dtype not in NUMPY_TYPES:
                 raise InputError(f"it is damaged: {name} holds {dtype} values.")
         tensors = {name: file.get_tensor(name) for name in names}
-    # Format 1 has no checksum. But one changed byte must not make a later file pass for that.
-    has_checksum = version != 1 or "checksum" in metadata
-    if has_checksum and metadata.get("checksum") != checksum(metadata, tensors):
+    is_checked = not migrations.lacks_checksum(metadata, version)
+    if is_checked and metadata.get("checksum") != checksum(metadata, tensors):
         raise InputError("it is damaged: it does not match its checksum. Use another copy.")
     return metadata, tensors
 

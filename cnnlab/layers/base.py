@@ -1,7 +1,6 @@
 """What a layer is, and what it works with."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields
@@ -10,30 +9,8 @@ from typing import Annotated, Any, ClassVar, Self
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock, Shape
 from cnnlab.layers.parameters import Init, Parameter
-from cnnlab.support.errors import InputError, Key, OptionError, under
-from cnnlab.support.options import (
-    Choice,
-    Flag,
-    Naming,
-    Number,
-    Options,
-    checked,
-    rule,
-    show,
-    spelling,
-)
-from cnnlab.support.options import as_saved as as_saved
-
-# Those of the first release. Never add to them: users may own any other name by now.
-FIRST_KINDS = frozenset(
-    {"conv", "dense", "batchnorm", "maxpool", "avgpool", "global_avgpool", "residual"}
-    | {"relu", "leaky_relu", "gelu", "sigmoid", "tanh", "softmax"}
-    | {"flatten", "dropout", "scale", "product"}
-)
-NAMING = Naming("layer", "kind of layer", FIRST_KINDS)
-exact_name = NAMING.exact_name
-find = NAMING.find
-
+from cnnlab.support.errors import Key, OptionError, under
+from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
 
@@ -80,7 +57,7 @@ class Context:
 
 
 @dataclass
-class Layer(Choice, family="kind of layer"):
+class Layer(Choice, family="kind of layer", extensible=True):
     """A function with a derivative. Its fields are its YAML options.
 
     Shapes leave out the batch axis; arrays have it. A layer of your own looks like this:
@@ -99,7 +76,6 @@ class Layer(Choice, family="kind of layer"):
     has_own_values: ClassVar[bool] = True  # False if the summary counts no activations for it
     # True if output number i still stands for input number i, as after an activation or a flatten.
     keeps_features: ClassVar[bool] = False
-    built_in: ClassVar[bool] = True  # written against the ops; a user's own layer uses `ctx.xp`
     capturable: ClassVar[bool] = False  # a user's own layer may promise to suit a CUDA graph
 
     def build(self, shape: Shape) -> Shape:
@@ -146,28 +122,6 @@ class Layer(Choice, family="kind of layer"):
         self.parameters.append(parameter)
         return parameter
 
-    def __init_subclass__(cls, kind: str = "") -> None:
-        cls.built_in = cls.__module__.startswith("cnnlab.")
-        if not cls.built_in:
-            if any(base is not Layer and base.__dict__.get("built_in") for base in cls.__mro__):
-                raise InputError(
-                    f"{cls.__name__} must derive from Layer, not from a built-in layer."
-                )
-            if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):
-                raise InputError(
-                    f'name the kind in lower case: class {cls.__name__}(Layer, kind="mine")'
-                )
-            if spelling(kind) in map(spelling, FIRST_KINDS):
-                raise InputError(f"'{kind}' is a built-in kind of layer. Choose another.")
-        super().__init_subclass__()
-        if kind:
-            cls.kind = kind
-            cls.kinds[exact_name(cls)] = cls
-
-    @classmethod
-    def lookup(cls, name: Any) -> type[Self]:
-        return find(cls.kinds, name)
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.parameters: list[Parameter] = []
@@ -208,7 +162,7 @@ class Layer(Choice, family="kind of layer"):
 
     def plain(self) -> Any:
         options = {key: value for key, value in Options.plain(self).items() if value is not None}
-        return {exact_name(self): options} if options else exact_name(self)
+        return {self.written_name(): options} if options else self.written_name()
 
 
 @dataclass

@@ -7,14 +7,14 @@ They also take a map of scores, H×W×K. Each pixel with a label then counts as 
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import IGNORED, Array, Shape
 from cnnlab.support.errors import InputError
-from cnnlab.support.options import Choice, Naming, NonNegative, Share, rule
+from cnnlab.support.options import Choice, NonNegative, Share, rule
 
 ClassWeights = Annotated[
     list[NonNegative] | Literal["balanced"], rule("a list of numbers, 0 or more, or balanced")
@@ -22,13 +22,9 @@ ClassWeights = Annotated[
 
 Ignore = Annotated[int, rule("a whole number", ge=-(2**31), lt=2**31)]
 
-# Never add to these: users may own any other name by now.
-FIRST_KINDS = frozenset({"cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"})
-NAMING = Naming("loss", "loss", FIRST_KINDS)
-
 
 @dataclass
-class Loss(Choice, family="loss"):
+class Loss(Choice, family="loss", extensible=True):
     """Its fields are its YAML options. A loss of your own has two methods:
 
     @dataclass
@@ -76,10 +72,6 @@ class Loss(Choice, family="loss"):
         """With any option that depends on the training set worked out."""
         return self
 
-    def __init_subclass__(cls, kind: str = "") -> None:
-        super().__init_subclass__()
-        NAMING.register(Loss, cls, kind)
-
     def __post_init__(self) -> None:
         cls = type(self)
         for method in "forward", "backward":
@@ -87,13 +79,6 @@ class Loss(Choice, family="loss"):
                 problem = f"cnnlab cannot compute {cls.__name__}."
                 raise InputError(f"{problem} Give it a method {method}(self, output, target, xp).")
         super().__post_init__()
-
-    @classmethod
-    def lookup(cls, name: Any) -> type[Self]:
-        return NAMING.find(cls.kinds, name)
-
-    def plain(self) -> Any:
-        return super().plain() | {"name": NAMING.exact_name(self)}
 
 
 @dataclass

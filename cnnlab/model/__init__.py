@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
 from cnnlab.formats import model_file
-from cnnlab.formats.model_file import Description, ModelFile
+from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers.base import Layer, Trace
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
@@ -230,7 +230,7 @@ class Model:
         core = self._core
         content = self._core.state()
         saved = content.description.plain(), content.tensors
-        return _rebuild, (*saved, self.backend, core.fuse, core.tune)
+        return _rebuild, (*saved, self.backend, core.fuse, core.tune, model_file.FORMAT_VERSION)
 
 
 def core_of(model: Model) -> ModelCore:
@@ -261,9 +261,10 @@ def _rebuild(
     backend: str,
     fuse: bool = True,
     tune: Tune = "auto",
+    version: int = 3,
 ) -> Model:
     """Pickles name this function, so its name and place must stay."""
-    content = ModelFile(Description.parse(description), tensors)
+    content = ModelFile(model_file.parse_description(description, version), tensors)
     core = ModelCore.from_file(Path("the copy"), content, backend, content.description.precision)
     core.plan(fuse)
     core.tune = tune

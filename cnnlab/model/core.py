@@ -75,7 +75,7 @@ class ModelCore:
         self.parameters = Parameters(self.network.parameters, self.ops)
         # The loss applies a final softmax or sigmoid by itself, so the body stops short of it.
         layers = self.network.layers
-        self.body = layers[:-1] if layers[-1].kind == loss.final else layers
+        self.body = layers[:-1] if layers[-1].is_built_in(loss.final) else layers
         self.plan(checked("fuse", Flag, fuse))
 
     @classmethod

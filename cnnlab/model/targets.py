@@ -25,9 +25,11 @@ def check_outputs(network: Network, loss: Loss) -> None:
             f"gives {show_shape(shape)}, but a mask has at most {IGNORED} classes. "
             "To give the whole image a class, end in a dense layer."
         )
-    elif last.kind in ("softmax", "sigmoid") and last.kind != loss.final:
+    elif last.is_built_in("softmax", "sigmoid") and last.kind != loss.final:
         problem = f"ends the model, but {loss.kind} goes with {loss.final}. Change one of them."
-    elif any(layer.kind == loss.final for layer in network.layers[head_index(network.layers) : -1]):
+    elif any(
+        one.is_built_in(loss.final) for one in network.layers[head_index(network.layers) : -1]
+    ):
         problem = f"follows the {loss.final}, which would then be applied twice. Put that last."
     elif isinstance(loss, CrossEntropy) and shape[-1] == 1:
         problem = "gives one output, whose softmax is always 1. Use two, or binary_cross_entropy."

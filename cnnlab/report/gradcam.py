@@ -49,7 +49,7 @@ def grad_cam(core: ModelCore, x: np.ndarray, layer: Layer, direction: np.ndarray
 def _up_to_scores(core: ModelCore) -> list[Layer]:
     """Under the quadratic loss a final softmax or sigmoid is still part of the model's body."""
     body = written_out(core.body)
-    return body[:-1] if len(body) > 1 and body[-1].kind in ("softmax", "sigmoid") else body
+    return body[:-1] if len(body) > 1 and body[-1].is_built_in("softmax", "sigmoid") else body
 
 
 def overlay(picture: np.ndarray, heat: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def fit_head(config: Config, outputs: int, values: np.ndarray | None = None) -> 
     layers = config.model.layers
     assert head is not None  # ModelSection.check has seen to that
     is_binary = isinstance(config.loss, BinaryCrossEntropy)
-    end = layers[-1].kind
+    end = layers[-1].kind if layers[-1].built_in else ""
     if end in ("softmax", "sigmoid") and config.loss.final not in (None, end):
         layers[-1] = Sigmoid() if is_binary else Softmax()
     elif not config.loss.final and values is not None and _is_out_of_reach(values, end):

@@ -5,9 +5,6 @@ annotation converts and checks its value, so YAML and Python meet the same rules
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache, reduce
 from inspect import Signature, signature
@@ -25,6 +22,9 @@ def rule(description: str, **limits: Any) -> Any:
     """An annotation with limits, and the words that end "… is not" when a value breaks them."""
     return pydantic.Field(description=description, **limits)
 
+
+OWN = "own."
+BUILT_IN = "cnnlab."
 
 LARGEST = 2**31 - 1
 Count = Annotated[int, rule("a whole number from 1 to 2³¹ − 1", ge=1, le=LARGEST)]
@@ -88,24 +88,72 @@ class Choice(Options):
     """One of a family, picked by name: `adam`, or `{name: adam, lr: 0.1}`.
 
     A family's base class says `class Loss(Choice, family="loss")`, and each member
-    `class Quadratic(Loss, kind="quadratic")`.
+    `class Quadratic(Loss, kind="quadratic")`. If it adds `extensible=True`, users may write
+    members too. A user's kind shadows a built-in of the same name:
+
+    silu          the user's if they have one, and otherwise the built-in
+    own.silu      always the user's
+    cnnlab.silu   always the built-in
     """
 
     kind: ClassVar[str]
     family: ClassVar[str]
-    kinds: ClassVar[dict[str, Any]]
+    kinds: ClassVar[dict[str, Any]]  # a built-in under its kind, and a user's under own.KIND
+    built_in: ClassVar[bool] = True
+    _extensible_base: ClassVar[type | None] = None
 
-    def __init_subclass__(cls, family: str = "", kind: str = "") -> None:
+    def __init_subclass__(cls, family: str = "", kind: str = "", extensible: bool = False) -> None:
+        if cls._extensible_base and not _is_ours(cls):
+            _check_own(cls, cls._extensible_base, kind)
         if family:
             cls.family = family
             cls.kinds = {}
+            cls._extensible_base = cls if extensible else None
         if kind:
             cls.kind = kind
-            cls.kinds[kind] = cls
+            cls.built_in = _is_ours(cls)
+            cls.kinds[kind if cls.built_in else OWN + kind] = cls
+
+    @classmethod
+    def named(cls, name: str) -> Any:
+        """The member that `name` means now, or None."""
+        wanted = _spelling(name)
+        found = [
+            one
+            for one in cls.kinds.values()
+            if wanted in (_spelling(one.kind), _spelling(one.exact_name()))
+        ]
+        return min(found, key=lambda one: (one.built_in, not name.endswith(one.kind)), default=None)
 
     @classmethod
     def lookup(cls, name: Any) -> type[Self]:
-        return look_up(cls.kinds, name, cls.family)
+        member = cls.named(str(name))
+        if member:
+            return member
+        problem = f"{show(name)} is not a {cls.family}."
+        if not str(name).startswith(OWN):  # for which a built-in would be no substitute
+            kinds = dict.fromkeys(one.kind for one in cls.kinds.values())
+            problem += f" {suggest(str(name), kinds)}"
+        if cls._extensible_base:
+            noun = cls._extensible_base.__name__.lower()
+            problem += f" For a {noun} of your own, --import the file that defines it."
+        raise OptionError(problem)
+
+    @classmethod
+    def exact_name(cls) -> str:
+        return (BUILT_IN if cls.built_in else OWN) + cls.kind
+
+    @classmethod
+    def built_in_name(cls, kind: str) -> str:
+        """The shortest name that now means the built-in of that kind."""
+        return BUILT_IN + kind if cls.named(OWN + kind) else kind
+
+    def written_name(self) -> str:
+        return self.built_in_name(self.kind) if self.built_in else self.exact_name()
+
+    def is_built_in(self, *kinds: str | None) -> bool:
+        """Whether it is one of those kinds, and not a user's class that shadows one."""
+        return self.built_in and self.kind in kinds
 
     @classmethod
     def parse(cls, data: Any) -> Self:
@@ -118,7 +166,25 @@ class Choice(Options):
         return member.from_mapping({key: value for key, value in data.items() if key != "name"})
 
     def plain(self) -> Any:
-        return {"name": self.kind, **super().plain()}
+        return {"name": self.written_name(), **super().plain()}
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("cnnlab.")
+
+
+def _check_own(member: type, base: type, kind: str) -> None:
+    name = member.__name__
+    parent = base.__name__
+    if any(_is_ours(one) for one in member.__mro__ if one not in base.__mro__):
+        raise InputError(f"{name} must derive from {parent}, not from a built-in {parent.lower()}.")
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):
+        raise InputError(f'name the kind in lower case: class {name}({parent}, kind="mine")')
+
+
+def _spelling(name: str) -> str:
+    """The same for `leaky_relu` and `LeakyReLU`."""
+    return name.lower().replace("_", "")
 
 
 def shorten_help(*classes: type[Options]) -> None:
@@ -127,18 +193,6 @@ def shorten_help(*classes: type[Options]) -> None:
         full = signature(cls.__init__)
         bare = [one.replace(annotation=one.empty) for one in full.parameters.values()]
         vars(cls.__init__)["__signature__"] = Signature(bare)
-
-
-def look_up(members: dict[str, Any], name: Any, family: str) -> Any:
-    for kind, member in members.items():
-        if spelling(kind) == spelling(str(name)):
-            return member
-    raise OptionError(f"{show(name)} is not a {family}. {suggest(str(name), members)}")
-
-
-def spelling(name: str) -> str:
-    """The same for `leaky_relu` and `LeakyReLU`."""
-    return name.lower().replace("_", "")
 
 
 def convert(hint: Any, value: Any) -> Any:
@@ -236,81 +290,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value.plain() if isinstance(value, Options) else value
-
-
-#
-# A user may have written `class SiLU(Layer, kind="silu")` before cnnlab had a `silu`. Their configs
-# and saved models must go on meaning their own class. So:
-#
-# - No user can take one of a family's first kinds, and those always name the built-in.
-# - A later built-in is also called `cnnlab.silu`, and cnnlab always writes it that way.
-# - In a config, plain `silu` is the user's if they have one, and otherwise the built-in.
-# - In a model file or a run's config.yaml, plain `silu` can only be the user's.
-
-
-PREFIX = "cnnlab."
-
-_saved = ContextVar("saved", default=False)
-
-
-@contextmanager
-def as_saved(is_saved: bool = True) -> Iterator[None]:
-    """Surrounds the parsing of what cnnlab has written itself."""
-    token = _saved.set(is_saved)
-    try:
-        yield
-    finally:
-        _saved.reset(token)
-
-
-def plain_names(kinds: dict[str, Any]) -> dict[str, Any]:
-    """The classes by names without the prefix. A user's own come before the later built-ins."""
-    names = {name: one for name, one in kinds.items() if not name.startswith(PREFIX)}
-    return names | {one.kind: one for one in kinds.values() if one.kind not in names}
-
-
-@dataclass(frozen=True)
-class Naming:
-    """These rules for one family, whose `kinds` holds its classes by their exact names."""
-
-    noun: str  # "layer" or "loss"
-    family: str  # the words that end "… is not a"
-    first_kinds: frozenset[str]  # those that were built in before users could add any
-
-    def exact_name(self, member: Any) -> str:
-        """The name that can mean no other class."""
-        is_later = member.built_in and member.kind not in self.first_kinds
-        return PREFIX + member.kind if is_later else member.kind
-
-    def register(self, base: type, member: Any, kind: str) -> None:
-        """Takes a class that has just been derived from `base` into the family."""
-        member.built_in = member.__module__.startswith("cnnlab.")
-        if not member.built_in:
-            self._check_own(base, member, kind)
-        if kind:
-            member.kind = kind
-            member.kinds[self.exact_name(member)] = member
-
-    def find(self, kinds: dict[str, Any], name: Any) -> Any:
-        """The class that `name` means here."""
-        advice = f" For a {self.noun} of your own, --import the file that defines it."
-        try:
-            member = kinds.get(str(name)) or look_up(plain_names(kinds), name, self.family)
-        except OptionError as error:
-            error.problem += advice
-            raise
-        exact = self.exact_name(member)
-        if _saved.get() and name not in kinds and exact.startswith(PREFIX):
-            problem = f"'{name}' was a user's own {self.noun} when this file was written."
-            raise OptionError(f"{problem}{advice} The built-in one is {exact}.")
-        return member
-
-    def _check_own(self, base: type, member: type, kind: str) -> None:
-        name = member.__name__
-        parent = base.__name__
-        if any(one is not base and vars(one).get("built_in") for one in member.__mro__):
-            raise InputError(f"{name} must derive from {parent}, not from a built-in {self.noun}.")
-        if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):
-            raise InputError(f'name the kind in lower case: class {name}({parent}, kind="mine")')
-        if spelling(kind) in map(spelling, self.first_kinds):
-            raise InputError(f"'{kind}' is a built-in kind of {self.noun}. Choose another.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from cnnlab.layers import Layer
 from cnnlab.support.errors import InputError
 from cnnlab.zoo import convnext, densenet, mobilenet, resnet, vgg
 from cnnlab.zoo.parts import Part, as_config, with_weights
@@ -38,7 +39,7 @@ def architecture(name: str, classes: int = 1000) -> dict[str, Any]:
 def modules(name: str) -> list[tuple[str, str]]:
     """For each layer that has tensors, in reading order: its kind, and its name in timm."""
     parts = with_weights(_parts(name, 1000))
-    return [(part.kind.removeprefix("cnnlab."), str(part.module)) for part in parts]
+    return [(part.kind, str(part.module)) for part in parts]
 
 
 def listed() -> str:
@@ -98,7 +99,11 @@ def _with_repeats(layers: list[Any]) -> list[Any]:
     written: list[Any] = []
     for _, run in groupby(units, lambda unit: str(unit).replace(_name(unit[0]), "")):
         first, *rest = run
-        written += [{"cnnlab.repeat": {"times": 1 + len(rest), "layers": first}}] if rest else first
+        written += (
+            [{Layer.built_in_name("repeat"): {"times": 1 + len(rest), "layers": first}}]
+            if rest
+            else first
+        )
     return written
 
 

@@ -22,7 +22,7 @@ SIZES = {  # the first stage's channels, which each later one doubles, and each 
 
 
 def layernorm(module: str) -> Part:
-    return Part("cnnlab.layernorm", {"eps": 1e-6}, module)
+    return Part("layernorm", {"eps": 1e-6}, module)
 
 
 def patches(module: str, filters: int, side: int) -> Part:
@@ -36,7 +36,7 @@ def branch(at: str, width: int) -> list[Part]:
         conv(f"{at}.mlp.fc1", 4 * width, 1, bias=True),
         simple("gelu", exact=True),
         conv(f"{at}.mlp.fc2", width, 1, bias=True),
-        Part("cnnlab.channel_scale", {"start": 1e-6}, f"{at}.gamma"),
+        Part("channel_scale", {"start": 1e-6}, f"{at}.gamma"),
     ]
 
 

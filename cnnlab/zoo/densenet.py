@@ -40,7 +40,7 @@ def densenet(depth: int, classes: int) -> list[Part]:
             at = f"features.denseblock{stage}.denselayer{index + 1}"
             new = [*unit(at, 1, 4 * growth, 1), *unit(at, 2, growth, 3)]
             name = f"block{stage}_{first + index}"
-            layers.append(simple("cnnlab.concat", name=name, branches=[[], new]))
+            layers.append(simple("concat", name=name, branches=[[], new]))
             channels += growth
     layers.append(block(5, 1, [batchnorm("features.norm5"), simple("relu")]))
     return [*layers, simple("global_avgpool"), *head("classifier", classes)]

@@ -36,7 +36,7 @@ def rounded(channels: float) -> int:
 def excitation(at: str, narrow: int, wide: int, activation: str, end: str) -> Part:
     """Squeeze-and-excitation: each channel's mean decides, with all the others, its factor."""
     squeeze = [simple("global_avgpool"), dense(f"{at}.conv_reduce", narrow), simple(activation)]
-    return simple("cnnlab.gate", layers=[*squeeze, dense(f"{at}.conv_expand", wide), simple(end)])
+    return simple("gate", layers=[*squeeze, dense(f"{at}.conv_expand", wide), simple(end)])
 
 
 def stem(channels: int, activation: str) -> list[Part]:
@@ -103,22 +103,22 @@ def v2(width: float, depth: float, classes: int) -> list[Part]:
     """A deeper one keeps the stem, the single blocks and the end as they are."""
     groups = []
     for expansion, channels, count, stride in V2:
-        first = Block(3, expansion, rounded(channels * width), stride, "cnnlab.relu6")
+        first = Block(3, expansion, rounded(channels * width), stride, "relu6")
         groups.append(repeated(first, math.ceil(count * depth) if count > 1 else 1))
     ends = width if depth == 1 else 1
     start = rounded(32 * ends)
     last = rounded(1280 * max(ends, 1))
-    end = block(5, 1, [conv("conv_head", last, 1), batchnorm("bn2"), simple("cnnlab.relu6")])
-    layers = [*stem(start, "cnnlab.relu6"), *body(start, groups), end]
+    end = block(5, 1, [conv("conv_head", last, 1), batchnorm("bn2"), simple("relu6")])
+    layers = [*stem(start, "relu6"), *body(start, groups), end]
     return [*layers, simple("global_avgpool"), *head("classifier", classes)]
 
 
 def gate(at: str, channels: int, wide: int) -> Part:
-    return excitation(at, rounded(wide / 4), wide, "relu", "cnnlab.hardsigmoid")
+    return excitation(at, rounded(wide / 4), wide, "relu", "hardsigmoid")
 
 
 RE = "relu"
-HS = "cnnlab.hardswish"
+HS = "hardswish"
 SMALL = [
     [Block(3, 1, 16, 2, RE, gate)],
     [Block(3, 4.5, 24, 2, RE), Block(3, 3.67, 24, 1, RE)],
@@ -161,7 +161,7 @@ BUILDERS = {
 # once, by factors that a small search found.
 
 
-SILU = "cnnlab.silu"
+SILU = "silu"
 B0 = [  # kernel, expansion, channels, stride, blocks
     (3, 1, 16, 1, 1),
     (3, 6, 24, 2, 2),

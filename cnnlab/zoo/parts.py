@@ -8,6 +8,8 @@ weights between them and the `head` are `block5_1`.
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from cnnlab.layers import Layer
+
 
 class Part(NamedTuple):
     kind: str
@@ -39,7 +41,7 @@ def head(module: str, classes: int) -> list[Part]:
 
 def block(stage: int, index: int, layers: list[Part]) -> Part:
     """Layers that run one after another, under one name."""
-    return simple("cnnlab.repeat", name=f"block{stage}_{index}", times=1, layers=layers)
+    return simple("repeat", name=f"block{stage}_{index}", times=1, layers=layers)
 
 
 def residual(stage: int, index: int, layers: list[Part], **more: Any) -> Part:
@@ -50,7 +52,8 @@ def as_config(value: Any) -> Any:
     """Parts, or lists of them, as a config's `layers`."""
     if isinstance(value, Part):
         options = {key: as_config(option) for key, option in value.options.items()}
-        return {value.kind: options} if options else value.kind
+        kind = Layer.built_in_name(value.kind)
+        return {kind: options} if options else kind
     return [as_config(item) for item in value] if isinstance(value, list) else value
 
 

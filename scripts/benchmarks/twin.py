@@ -79,7 +79,7 @@ class Twin(nn.Module):
         self.learning = [one.name for one in core_of(model).network.parameters if one.trainable]
         layers = core_of(model).network.layers
         self.body = self._sequence(
-            layers[:-1] if layers[-1].kind == core_of(model).loss.final else layers
+            layers[:-1] if layers[-1].is_built_in(core_of(model).loss.final) else layers
         )
         tensors = {name: torch.from_numpy(value) for name, value in model.state_dict().items()}
         self.to(next(iter(tensors.values())).dtype)

@@ -1,17 +1,22 @@
-"""A user's own kind keeps its meaning when a later release builds in one of the same name."""
+"""A user's kind shadows a built-in of the same name, and files keep what they meant."""
 
+import pickle
 from dataclasses import dataclass
+from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
 import yaml
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import cnnlab
 from cnnlab import Error, Model
+from cnnlab.config import load_config
 from cnnlab.config.json_schema import config_schema
+from cnnlab.formats import migrations, model_file
 from cnnlab.layers import Layer
-from cnnlab.layers.base import FIRST_KINDS
 from cnnlab.losses import Loss
 from tests.running import write_tiny
 
@@ -29,8 +34,10 @@ def forget(monkeypatch):
 def users_own(kind="times"):
     @dataclass
     class Mine(Layer, kind=kind):
+        factor: float = 2
+
         def forward(self, x, ctx):
-            return 2 * x
+            return self.factor * x
 
         backward = forward
 
@@ -71,7 +78,7 @@ def test_a_saved_own_layer_never_becomes_the_built_in(forget):
     model_of("times").save("m.safetensors")
     forget()
     later_built_in()
-    with pytest.raises(Error, match=r"'times' was a user's own layer.*--import"):
+    with pytest.raises(Error, match=r"'own.times' is not a kind of layer.*--import"):
         cnnlab.load("m.safetensors")
     users_own()
     assert factor(cnnlab.load("m.safetensors", "numpy")) == 2
@@ -103,7 +110,7 @@ def test_an_own_layers_options_can_have_any_ordinary_name():
         names: list[str]
         width: int
 
-    assert Pick(["a"], 2).plain() == {"pick": {"names": ["a"], "width": 2}}
+    assert Pick(["a"], 2).plain() == {"own.pick": {"names": ["a"], "width": 2}}
 
 
 def test_the_schema_takes_both_names():
@@ -113,8 +120,77 @@ def test_the_schema_takes_both_names():
 
 
 def test_the_first_kinds_are_all_built_in_and_never_grow():
-    assert len(FIRST_KINDS) == 17
-    assert all(Layer.kinds[kind].built_in for kind in FIRST_KINDS)
+    assert [len(kinds) for kinds in migrations.FIRST_KINDS.values()] == [17, 5]
+    for family, kinds in migrations.FIRST_KINDS.items():
+        assert all(family.kinds[kind].built_in for kind in kinds)
+
+
+def test_a_built_in_is_written_bare_unless_it_is_shadowed():
+    silu = Layer.parse("cnnlab.silu")
+    assert silu.plain() == "silu"
+    users_own("silu")
+    assert silu.plain() == "cnnlab.silu"
+    assert Layer.parse("silu").plain() == {"own.silu": {"factor": 2}}
+
+
+def test_stored_built_ins_stay_so_inside_containers():
+    inner = {"residual": {"layers": ["relu"], "shortcut": [{"concat": [["relu"]]}]}}
+    model = model_of({"repeat": {"times": 1, "layers": [inner]}})
+    model.save("m.safetensors")
+    pickled = pickle.dumps(model)
+    for kind in "relu", "residual", "concat":
+        users_own(kind)
+    for copy in cnnlab.load("m.safetensors", "numpy"), pickle.loads(pickled):
+        assert copy.predict(X).tolist() == [[2, 0]]
+
+
+@pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
+def test_a_loss_does_not_take_a_users_last_layer_for_the_built_in(kind):
+    expected = Model([{"scale": 2}], (2,), backend="numpy").predict(X)
+    users_own(kind)
+    np.testing.assert_allclose(Model([kind], (2,), backend="numpy").predict(X), expected)
+
+
+@pytest.mark.parametrize("typed", ["times", "own.times"])
+def test_an_override_reaches_a_stored_own_layer(typed):
+    users_own()
+    stored = {"model": {"input": [2], "layers": [{"own.times": {"factor": 2}}]}}
+    config, _ = load_config(stored, {f"model.layers.0.{typed}.factor": 5})
+    assert config.model.layers[0].factor == 5
+
+
+def as_format_3(file):
+    with safe_open(file, "numpy") as opened:
+        metadata = {key: text.replace('"own.', '"') for key, text in opened.metadata().items()}
+    metadata["cnnlab_format"] = "3"
+    tensors = load_file(file)
+    save_file(tensors, file, metadata | {"checksum": model_file.checksum(metadata, tensors)})
+
+
+def test_a_run_of_format_3_resumes_with_its_own_layer_and_loss(forget, monkeypatch, tmp_path):
+    monkeypatch.setattr(Loss, "kinds", dict(Loss.kinds))
+
+    @dataclass
+    class Squares(Loss, kind="squares"):
+        def forward(self, output, target, xp):
+            return ((output - target) ** 2).sum(axis=1)
+
+        def backward(self, output, target, xp):
+            return 2 * (output - target)
+
+    users_own("silu")
+    layers = [{"residual": ["silu"]}, "flatten", {"dense": 3}]
+    changes = {"model.layers": layers, "loss": "squares", "train.epochs": 1}
+    cnnlab.fit(write_tiny(tmp_path), changes, "run")
+    for file in Path("run").glob("*.safetensors"):
+        as_format_3(file)
+    config = Path("run/config.yaml")
+    config.write_bytes(config.read_bytes().replace(b"own.", b"").replace(b"{factor: 2.0}", b"{}"))
+    forget()
+    with pytest.raises(Error, match=r"'own.silu' is not a kind of layer.*--import"):
+        cnnlab.fit(config, {"train.epochs": 2}, "run", resume=True)
+    users_own("silu")
+    assert len(cnnlab.fit(config, {"train.epochs": 2}, "run", resume=True).history) == 2
 
 
 def test_a_loss_that_no_backend_knows_is_refused(monkeypatch):

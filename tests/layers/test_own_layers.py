@@ -49,8 +49,8 @@ def test_it_trains_saves_and_loads(monkeypatch, backend):
     )
     assert loaded.summary().as_dict()["layers"][2]["weights"] == 8
 
-    del L.Layer.kinds["swish"]
-    with pytest.raises(Error, match=r"'swish' is not a kind of layer.*--import"):
+    del L.Layer.kinds["own.swish"]
+    with pytest.raises(Error, match=r"'own.swish' is not a kind of layer.*--import"):
         cnnlab.load("m.safetensors")
 
 
@@ -110,8 +110,7 @@ def test_gradcheck_reaches_every_parameter_inside_fused_and_nested_residuals(cap
             r"swish1: forward returned \(4, 15, 16, 64\)",
         ),
         ("return dy * gate", "dy * gate", "swish1: backward returned None"),
-        ('kind="swish"', 'kind="relu"', r"swish\.py:\d+: .*built-in kind"),
-        (', kind="swish"', "", "name the kind"),
+        (', kind="swish"', "", r"swish\.py:\d+: .*name the kind"),
         ("import Layer", "import ReLU as Layer", "must derive from Layer"),
         ("import Layer", "import Layr", r"swish\.py:3: ImportError"),
         ("def build(self, shape):", "def build(self, shape)", "SyntaxError.*line 10"),

@@ -11,9 +11,9 @@ import cnnlab
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
 from cnnlab.checks import gradcheck
+from cnnlab.config import load_config
 from cnnlab.config.json_schema import config_schema
 from cnnlab.losses import Loss, Quadratic
-from cnnlab.losses.functions import FIRST_KINDS
 from cnnlab.model import core_of
 from cnnlab.support.errors import InputError, RunError
 from tests.backends.cuda.small_run import calls_of, outcome
@@ -167,7 +167,6 @@ def test_a_missing_method_is_named(Squares, method):
     [
         (Quadratic, "mine", "must derive from Loss"),
         (Loss, "", r'class Mine\(Loss, kind="mine"\)'),
-        (Loss, "mse", "'mse' is a built-in kind of loss"),
     ],
 )
 def test_a_class_that_would_pass_for_a_built_in_is_refused(base, kind, problem):
@@ -236,7 +235,7 @@ def test_a_saved_loss_keeps_its_meaning_when_its_name_is_built_in(forget, Square
     forget()
     later_built_in()
     model_of("squares").save("later.safetensors")
-    with pytest.raises(Error, match=r"'squares' was a user's own loss.*--import"):
+    with pytest.raises(Error, match=r"'own.squares' is not a loss.*--import"):
         cnnlab.load("own.safetensors")
     assert Loss.parse("squares").built_in
     define()
@@ -252,6 +251,17 @@ def test_the_schema_takes_both_names():
         assert validator.is_valid(config) == known
 
 
-def test_the_first_kinds_are_all_built_in_and_never_grow():
-    assert len(FIRST_KINDS) == 5
-    assert all(Loss.kinds[kind].built_in for kind in FIRST_KINDS)
+def test_a_users_loss_shadows_any_built_in_but_not_the_default():
+    model_of("cross_entropy").save("built-in.safetensors")
+
+    @dataclass
+    class Mine(Loss, kind="cross_entropy"):
+        power: float = 2
+        forward = backward = lambda self, output, target, xp: output
+
+    assert saved_loss("built-in.safetensors") == "CrossEntropy"
+    config = {"model": {"input": [2], "layers": ["relu"]}}
+    assert load_config(config)[0].loss.plain()["name"] == "cnnlab.cross_entropy"
+    stored = load_config(config, {"loss": "cross_entropy"})[0].plain()
+    assert stored["loss"]["name"] == "own.cross_entropy"
+    assert load_config(stored, {"loss.power": 3})[0].loss == Mine(3)

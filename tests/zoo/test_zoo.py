@@ -63,10 +63,11 @@ def test_an_architecture_can_be_trained_from_its_name():
     assert run.model.predict(np.zeros((1, 32, 32, 3), np.uint8)).shape == (1, 4)
 
 
-def test_a_users_own_kind_does_not_enter_a_known_architecture(monkeypatch):
+@pytest.mark.parametrize("kind", ["silu", "conv", "repeat", "residual"])
+def test_a_users_own_kind_does_not_enter_a_known_architecture(monkeypatch, kind):
     monkeypatch.setattr(cnnlab.layers.Layer, "kinds", dict(cnnlab.layers.Layer.kinds))
 
-    class Mine(cnnlab.layers.Layer, kind="silu"):
+    class Mine(cnnlab.layers.Layer, kind=kind):
         pass
 
     assert all(one.built_in for one in walk(load_config("efficientnet_b0")[0].network.layers))

@@ -1,0 +1,91 @@
+"""Turns what an earlier release stored into today's format, at load.
+
+No other module knows an older format. docs/resuming.md lists what each of them lacks.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import yaml
+
+from cnnlab.layers import Layer
+from cnnlab.losses import Loss
+from cnnlab.support.options import OWN, Choice
+
+# Up to format 3 no user could take these names, and any other bare name was a user's own.
+FIRST_KINDS = {
+    Layer: frozenset(
+        {"conv", "dense", "batchnorm", "maxpool", "avgpool", "global_avgpool", "residual"}
+        | {"relu", "leaky_relu", "gelu", "sigmoid", "tanh", "softmax"}
+        | {"flatten", "dropout", "scale", "product"}
+    ),
+    Loss: frozenset({"cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"}),
+}
+LISTS_OF_LAYERS = ("layers", "shortcut", "branches")
+
+
+def description(plain: dict[str, Any], version: int) -> dict[str, Any]:
+    """The JSON that describes a model."""
+    return _with_exact_kinds(plain, version)
+
+
+def training(plain: dict[str, Any], version: int) -> dict[str, Any]:
+    """A checkpoint's JSON, which holds the run's config."""
+    return plain | {"config": _with_exact_kinds(plain["config"], version)}
+
+
+def lacks_checksum(metadata: dict[str, str], version: int) -> bool:
+    """Format 1 has none. But one changed byte must not make a later file pass for that."""
+    return version == 1 and "checksum" not in metadata
+
+
+class ConfigLoader(yaml.SafeLoader):
+    def scan_line_break(self) -> str:
+        """PyYAML turns U+0085 into a space. An old config.yaml may have it in a class's name."""
+        is_next_line = self.peek() == "\x85"
+        line_break: str = super().scan_line_break()
+        return "\x85" if is_next_line else line_break
+
+
+def _with_exact_kinds(plain: dict[str, Any], version: int) -> dict[str, Any]:
+    """With each layer and the loss named so that no kind defined since can take its place.
+
+    What is damaged stays as it is, for the parser to explain.
+    """
+    plain = dict(plain)
+    if "model" in plain:
+        plain["model"] = _renamed_inside(plain["model"], partial(_exact, Layer, version))
+    loss = plain.get("loss")
+    if isinstance(loss, dict) and isinstance(loss.get("name"), str):
+        plain["loss"] = loss | {"name": _exact(Loss, version, loss["name"])}
+    return plain
+
+
+def _exact(family: type[Choice], version: int, name: str) -> str:
+    if "." in name:
+        return name
+    if version <= 3 and name not in FIRST_KINDS[family]:
+        return OWN + name
+    return family.built_in_name(name)
+
+
+def _renamed(layers: Any, rename: Callable[[str], str]) -> Any:
+    """A layer, a list of them, or a list of such lists."""
+    if isinstance(layers, list):
+        return [_renamed(one, rename) for one in layers]
+    if isinstance(layers, str):
+        return rename(layers)
+    if not isinstance(layers, dict) or len(layers) != 1:
+        return layers
+    ((kind, options),) = layers.items()
+    kind = rename(kind)
+    # An option of a user's layer may be called `layers` and hold anything.
+    return {kind: options if kind.startswith(OWN) else _renamed_inside(options, rename)}
+
+
+def _renamed_inside(options: Any, rename: Callable[[str], str]) -> Any:
+    if not isinstance(options, dict):
+        return options
+    inner = {key: _renamed(options[key], rename) for key in LISTS_OF_LAYERS if key in options}
+    return options | inner
