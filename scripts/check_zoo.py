@@ -16,7 +16,7 @@ import numpy as np
 
 import cnnlab
 from cnnlab import zoo
-from cnnlab.data.sources import DataSource
+from cnnlab.data.sources.cifar import Cifar10
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.model import Model, core_of
 
@@ -24,7 +24,7 @@ TOLERANCE = 1e-4  # of the largest logit
 
 
 def reference_images(folder: str | None = None) -> np.ndarray:
-    x = DataSource("cifar10", folder).read((32, 32, 3)).test.x[:2]
+    x = Cifar10(folder).read((32, 32, 3)).test.x[:2]
     return x.repeat(7, axis=1).repeat(7, axis=2)
 
 

@@ -95,7 +95,15 @@ def test_the_source_files_that_a_page_names_exist(page):
 def test_the_reference_names_every_option_kind_verb_and_page():
     families = [family.kinds for family in (Layer, Loss, Optimizer, Schedule)]
     kinds = {kind: cls for family in families for kind, cls in family.items()}
-    sections = [Config, DataSource, Augment, Training, Group, Views, *kinds.values()]
+    sections = [
+        Config,
+        *DataSource.kinds.values(),
+        Augment,
+        Training,
+        Group,
+        Views,
+        *kinds.values(),
+    ]
     for name in {*kinds, *(field.name for section in sections for field in fields(section))}:
         assert re.search(rf"([`.]|## ){name}\b", text("config.md")), name
     assert [verb for verb in VERBS if f"`{verb}" not in text("runs.md")] == []

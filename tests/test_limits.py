@@ -21,10 +21,10 @@ import pytest
 
 import cnnlab
 from cnnlab.config import load_config
-from cnnlab.data.images import reading
-from cnnlab.data.sources import cifar, mnist, npz
+from cnnlab.data.sources import mnist, npz
 from cnnlab.formats import model_file, pytorch
 from cnnlab.support import machine
+from tests.data.loading import load_npz, loaded, read_image
 from tests.formats.test_model_file import FORMATS, parts_of, sealed
 
 MEMORY = 60_000_000  # what the process may take, beyond its code
@@ -186,14 +186,19 @@ def read_pytorch(path):
         pytorch.read_tensors(path)
 
 
+def read_idx(path):
+    with mnist.Mnist().checking(path):
+        mnist.read_idx(path, (60_000,))
+
+
 READERS = {
     ".model": lambda path: cnnlab.load(path, "numpy"),
     ".torch": read_pytorch,
-    ".npz": npz.load,
-    ".cifar10": lambda path: cifar.load(cifar.CIFAR10, path),
-    ".cifar100": lambda path: cifar.load(cifar.CIFAR100, path),
-    ".idx": lambda path: mnist._read_array(mnist.MNIST, path, (60_000,)),
-    ".png": lambda path: reading.read_image(path, (8, 8, 3)),
+    ".npz": load_npz,
+    ".cifar10": lambda path: loaded("cifar10", path),
+    ".cifar100": lambda path: loaded("cifar100", path),
+    ".idx": read_idx,
+    ".png": lambda path: read_image(path, (8, 8, 3)),
     ".yaml": load_config,
 }
 

@@ -22,11 +22,12 @@ from PIL import Image
 import cnnlab
 from cnnlab import Error
 from cnnlab.config import load_config, overrides
-from cnnlab.data.images import decoding, reading
+from cnnlab.data.images import decoding
 from cnnlab.data.sources import cifar, mnist, npz
 from cnnlab.formats import model_file, pytorch
 from cnnlab.model import core_of, memory
 from tests.data import test_cifar, test_cifar100, test_mnist
+from tests.data.loading import load_npz, loaded, read_image
 from tests.formats.test_model_file import FORMATS, parts_of, sealed
 from tests.running import TINY, assert_same_bits, tinted
 
@@ -187,10 +188,10 @@ def npy_files():
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_an_npz_file_is_never_silently_different(method):
     content = zipped(npy_files(), method)
-    good = npz.load(written("good.npz", content))
+    good = load_npz(written("good.npz", content))
 
     def attempt(rng):
-        assert_same_data(npz.load(written("set.npz", changed_bytes(content, rng))), good)
+        assert_same_data(load_npz(written("set.npz", changed_bytes(content, rng))), good)
 
     try_many(200, attempt)
 
@@ -198,7 +199,7 @@ def test_an_npz_file_is_never_silently_different(method):
 def test_an_array_that_stops_short_does_not_escape_the_zips_checksum():
     content = zipped(npy_files()).replace(b"(200, 6, 6, 3)", b"(200, 2, 6, 3)")
     with pytest.raises(Error, match=r"x_train is corrupt.* announces 7,200 bytes, but it holds 21"):
-        npz.load(written("set.npz", content))
+        load_npz(written("set.npz", content))
 
 
 def test_the_arrays_in_an_npz_file():
@@ -206,17 +207,17 @@ def test_the_arrays_in_an_npz_file():
 
     def attempt(rng):
         name = rng.choice(list(files))
-        npz.load(written("set.npz", zipped(files | {name: changed_bytes(files[name], rng)})))
+        load_npz(written("set.npz", zipped(files | {name: changed_bytes(files[name], rng)})))
 
     try_many(300, attempt)
 
 
 @pytest.fixture
 def small_cifar(monkeypatch):
-    monkeypatch.setattr(cifar.CIFAR10, "train", dict.fromkeys(test_cifar.NAMES[:5], 4))
-    monkeypatch.setattr(cifar.CIFAR10, "test", {"test_batch": 4})
-    monkeypatch.setattr(cifar.CIFAR100, "train", {"train": 3})
-    monkeypatch.setattr(cifar.CIFAR100, "test", {"test": 2})
+    monkeypatch.setattr(cifar.Cifar10, "train", dict.fromkeys(test_cifar.NAMES[:5], 4))
+    monkeypatch.setattr(cifar.Cifar10, "test", {"test_batch": 4})
+    monkeypatch.setattr(cifar.Cifar100, "train", {"train": 3})
+    monkeypatch.setattr(cifar.Cifar100, "test", {"test": 2})
 
 
 def try_changing_one(files, count, read):
@@ -237,15 +238,15 @@ def try_changing_one(files, count, read):
 @pytest.mark.parametrize(
     ("which", "files"),
     [
-        (cifar.CIFAR10, test_cifar.files_of("bin")),
-        (cifar.CIFAR10, test_cifar.files_of("py")),
-        (cifar.CIFAR100, test_cifar100.binary_files()),
-        (cifar.CIFAR100, test_cifar100.python_files()),
+        (cifar.Cifar10, test_cifar.files_of("bin")),
+        (cifar.Cifar10, test_cifar.files_of("py")),
+        (cifar.Cifar100, test_cifar100.binary_files()),
+        (cifar.Cifar100, test_cifar100.python_files()),
     ],
     ids=["10-binary", "10-python", "100-binary", "100-python"],
 )
 def test_cifar_batches(small_cifar, which, files):
-    try_changing_one(files, 100, lambda folder: cifar.load(which, folder))
+    try_changing_one(files, 100, lambda folder: loaded(which.kind, folder))
 
 
 def cifar_tar():
@@ -255,25 +256,25 @@ def cifar_tar():
 
 def test_a_gzipped_archive_is_never_silently_different(small_cifar):
     content = gzip.compress(cifar_tar(), mtime=0)
-    good = cifar.load(cifar.CIFAR100, written("set", content))
+    good = loaded("cifar100", written("set", content))
 
     def attempt(rng):
         changed = written("set", changed_bytes(content, rng))
-        assert_same_data(cifar.load(cifar.CIFAR100, changed), good)
+        assert_same_data(loaded("cifar100", changed), good)
 
     try_many(100, attempt)
 
 
 def test_the_headers_in_an_archive(small_cifar):
     content = cifar_tar()
-    cifar.load(cifar.CIFAR100, written("set", content))
+    loaded("cifar100", written("set", content))
 
     def attempt(rng):
         header = bytearray(changed_bytes(content[:512], rng).ljust(512, b"\0")[:512])
         header[156] = rng.choice(b"00000125LKSxg")  # the kind of member
         header[148:156] = b" " * 8
         header[148:155] = b"%06o\0" % sum(header)  # or tarfile would look no further
-        cifar.load(cifar.CIFAR100, written("set", header + content[512:]))
+        loaded("cifar100", written("set", header + content[512:]))
 
     try_many(200, attempt)
 
@@ -282,7 +283,7 @@ def test_the_headers_in_an_archive(small_cifar):
 def test_idx_files(monkeypatch, pack):
     monkeypatch.setattr(mnist, "SAMPLES", {"train": 7, "t10k": 6})
     files = {name: pack(content) for name, content in test_mnist.files_of("mnist").items()}
-    try_changing_one(files, 100, lambda folder: mnist.load(mnist.MNIST, folder))
+    try_changing_one(files, 100, lambda folder: loaded("mnist", folder))
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -304,7 +305,7 @@ def test_images(monkeypatch, name, mode):
 
     def attempt(rng):
         shape = (4, 4, rng.choice([1, 3]))
-        pixels = reading.read_image(written(name, changed_bytes(content, rng)), shape)
+        pixels = read_image(written(name, changed_bytes(content, rng)), shape)
         assert (pixels.shape, pixels.dtype) == (shape, np.uint8)
 
     try_many(60, attempt)

@@ -38,9 +38,8 @@ def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, *
 
     `input` is the shape that image files are fitted to. `seed` picks the validation split.
     """
-    source = DataSource.from_mapping({"name": name, **keys})
-    source.images = source.images and str(as_path(source.images).resolve())
-    source.path = source.path and str(as_path(source.path).resolve())
+    source = DataSource.parse({"name": name, **keys})
+    source.resolve_paths(lambda path, _: str(as_path(path).resolve()))
     if source.reads_files and input is None:
         raise InputError("a folder's images need a size, as in input=(64, 64, 3).")
     if source.augment or not isinstance(source.normalize, bool):
@@ -48,16 +47,14 @@ def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, *
     shape = tuple(checked("input", list[Count] | None, input) or ())
     if source.reads_files and (len(shape) != 3 or shape[2] not in (1, 3)):
         raise InputError("input must be (height, width, 3), or (height, width, 1) for grey images.")
-    dataset = source.divide(source.read(shape), checked("seed", Seed, seed))
+    dataset = source.read(shape)
+    dataset = source.divide(dataset, checked("seed", Seed, seed), dataset.classes is not None)
     if shape and dataset.train.x.shape[1:] != shape:
         raise InputError(
             f"only image files are fitted to input, and {name} is {dataset.train.x.shape}."
         )
     for note in dataset.notes:
         warn(f"note: {note}")
-
-    def in_memory(split: Split) -> Split:
-        return Split(np.array(split.x), split.y)  # a copy, as a source may keep its own
-
-    validation, test = (split and in_memory(split) for split in (dataset.validation, dataset.test))
-    return Data(in_memory(dataset.train), validation, test, dataset.classes)
+    # Copies, as a source may keep its own.
+    dataset = dataset.map(lambda split: Split(np.array(split.x), split.y))
+    return Data(dataset.train, dataset.validation, dataset.test, dataset.classes)

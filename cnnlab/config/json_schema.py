@@ -14,7 +14,6 @@ import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
 from cnnlab.config.schema import Config, ModelSection
-from cnnlab.data.sources import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
 from cnnlab.losses import Loss
@@ -43,9 +42,6 @@ def _value(hint: Any) -> Schema:
         return {"type": "array", "items": _value(get_args(hint)[0])}
     if hint in (Layer, Optimizer):  # a bare $ref would hide a default beside it
         return {"allOf": [{"$ref": f"#/definitions/{hint.__name__.lower()}"}]}
-    if hint is DataSource:
-        section = _mapping(DataSource)
-        return {"anyOf": [section["properties"]["name"], section]}
     if hint is ModelSection:  # its weights may bring the input and the layers
         section = _mapping(ModelSection)
         return section | {"required": [], "anyOf": [{"required": section["required"]}, WEIGHTS]}

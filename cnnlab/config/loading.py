@@ -70,10 +70,8 @@ def load_config(
     except RecursionError as error:  # a file's depth was checked as it was read, but not a dict's
         raise InputError("config: nests too deeply, or holds itself.") from error
 
-    if config.data is not None and config.data.path is not None:
-        config.data.path = absolute(config.data.path, "data.path")
-    if config.data is not None and config.data.images is not None:
-        config.data.images = absolute(config.data.images, "data.images")
+    if config.data is not None:
+        config.data.resolve_paths(absolute)
     config.model.weights = config.model.weights and locate(config.model.weights)
     return config, places
 

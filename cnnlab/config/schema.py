@@ -8,6 +8,7 @@ import yaml
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
+from cnnlab.data.sources.table import Table
 from cnnlab.data.views import Views
 from cnnlab.layers import Dense
 from cnnlab.layers.base import Layer, head_index
@@ -107,7 +108,7 @@ class Config(Options):
     @classmethod
     def advice(cls, unknown: str, names: list[str]) -> str:
         """`epochs` is a good word in the wrong place."""
-        sections = {"train": Training, "optimizer": SGD, "model": ModelSection, "data": DataSource}
+        sections = {"train": Training, "optimizer": SGD, "model": ModelSection, "data": Table}
         for section, options in sections.items():
             if unknown in {option.name for option in fields(options)}:
                 return f"It belongs under {section}, as {section}.{unknown}."
@@ -119,7 +120,8 @@ class Config(Options):
         with under("test_augment"):
             self.test_augment.check_shapes(self.network.input_shape, self.network.output_shape)
         if self.data is not None:
-            self.data.suit(self.loss)
+            if not self.loss.gives_probabilities:
+                self.data.expect("values")
             with under("data"):
                 with under("augment"):
                     self.data.augment.check_shape(self.network.input_shape)

@@ -94,9 +94,7 @@ def with_models_names(dataset: Dataset, chosen: list[str], known: Sequence[str])
             return dataset
         values = list(range(len(known)))
     new = {value: label for label, value in enumerate(values)}
-    train = relabel(dataset.train, new)
-    test = dataset.test and relabel(dataset.test, new)
-    return replace(dataset, train=train, test=test, classes=list(known))
+    return replace(dataset.map(lambda split: relabel(split, new)), classes=list(known))
 
 
 def allow_absent(dataset: Dataset, chosen: list[str]) -> Dataset:
@@ -110,51 +108,45 @@ def allow_absent(dataset: Dataset, chosen: list[str]) -> Dataset:
         is_tagged = split.y.ndim == 2
         return Split(split.x, np.pad(split.y, [(0, 0), (0, len(absent))])) if is_tagged else split
 
-    train = dataset.train
-    test = dataset.test
-    validation = dataset.validation
-    splits = widened(train), test and widened(test), validation and widened(validation)
-    return Dataset(*splits, present + absent, dataset.notes, dataset.has_splits)
+    return replace(dataset.map(widened), classes=present + absent)
 
 
 def choose_classes(dataset: Dataset, chosen: list[str]) -> Dataset:
     y = dataset.train.y
-    if dataset.classes is None and (y.ndim > 2 or (y.ndim == 2 and y.shape[1] == len(chosen))):
+    if dataset.classes is None and (y.ndim > 2 or y.shape[1:] == (len(chosen),)):
         return replace(dataset, classes=chosen)  # names for a mask's values, or for columns
     if y.ndim > 2:
         raise OptionError("the classes of these masks are fixed.", "classes")
-    if dataset.classes is not None:
-        known = {name: label for label, name in enumerate(dataset.classes)}
-    elif (labels := labels_of(dataset.train)) is not None:
-        known = {str(label): int(label) for label in np.unique(labels)}
-        if not any(name in known for name in chosen) and len(chosen) == len(known):
-            known = dict(zip(chosen, known.values(), strict=True))  # names for unnamed labels
-            if dataset.test and len(stray := np.setdiff1d(dataset.test.y, labels)):
-                problem = f"the test labels include {stray[0]:g}, which no training sample has."
-                raise OptionError(problem, "classes")
-    else:
-        raise OptionError("the data's targets are not class labels.", "classes")
-    position = Labels(list(known))
-    old_labels = list(known.values())
+    names, labels = _classes_of(dataset, chosen)
+    position = Labels(names)
     for index, name in enumerate(chosen):
         if name not in position:
-            problem = f"the data has no class '{name}'. {suggest(name, known)}"
+            problem = f"the data has no class '{name}'. {suggest(name, names)}"
             raise OptionError(problem, "classes", index)
-    new_labels = {old_labels[position[name]]: label for label, name in enumerate(chosen)}
+    new = {labels[position[name]]: label for label, name in enumerate(chosen)}
 
     def kept(split: Split) -> Split:
-        return (
-            relabel(split, new_labels)
-            if y.size == len(y)
-            else Split(split.x, split.y[:, [*new_labels]])
-        )
+        return relabel(split, new) if y.size == len(y) else Split(split.x, split.y[:, list(new)])
 
-    train = dataset.train
-    test = dataset.test
-    validation = dataset.validation
-    test = test and kept(test)
-    validation = validation and kept(validation)
-    return replace(dataset, train=kept(train), test=test, validation=validation, classes=chosen)
+    return replace(dataset.map(kept), classes=chosen)
+
+
+def _classes_of(dataset: Dataset, chosen: list[str]) -> tuple[list[str], Sequence[int]]:
+    """Their names and labels. Bare labels go by their numbers, unless `chosen` names them all."""
+    if dataset.classes is not None:
+        return dataset.classes, range(len(dataset.classes))
+    found = labels_of(dataset.train)
+    if found is None:
+        raise OptionError("the data's targets are not class labels.", "classes")
+    labels = np.unique(found).tolist()
+    numbers = list(map(str, labels))
+    if len(chosen) != len(labels) or set(chosen) & set(numbers):
+        return numbers, labels
+    strays = np.setdiff1d(dataset.test.y if dataset.test else [], labels)
+    if len(strays):
+        problem = f"the test labels include {strays[0]:g}, which no training sample has."
+        raise OptionError(problem, "classes")
+    return chosen, labels
 
 
 # ---- How many samples each class has in each split ----

@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -56,6 +56,17 @@ class Split(NamedTuple):
             return Split(Rows(x.base, x.rows[rows], x.files).as_array(), self.y[rows])
         return Split(x[rows], self.y[rows])
 
+    def numbered(self) -> "Split":
+        """The same samples, which now remember their `rows` however they are taken from here."""
+        if isinstance(self.x, Rows):
+            return self
+        return Split(Rows(self.x, np.arange(len(self.x))).as_array(), self.y)
+
+    @property
+    def rows(self) -> list[int]:
+        """Where each sample lay when the split was `numbered`."""
+        return cast(Rows, self.x).rows.tolist()
+
     @property
     def files(self) -> list[Path] | None:
         """Each sample's image file, if the samples come from a folder."""
@@ -72,6 +83,12 @@ class Dataset:
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
     has_splits: bool = True  # False for a folder that holds its classes directly
     mask_values: dict[int, Path] = field(default_factory=dict)  # each with a file that holds it
+
+    def map(self, change: Callable[[Split], Split]) -> "Dataset":
+        """With each split that it has changed in the same way."""
+        test = self.test and change(self.test)
+        validation = self.validation and change(self.validation)
+        return replace(self, train=change(self.train), test=test, validation=validation)
 
     def fingerprints(self) -> dict[str, str]:
         """Of what a run learns from. Checkpoints keep them, so neither may ever change.
@@ -94,19 +111,15 @@ class Dataset:
         }
 
 
-def notes_on_copies(
-    train: Sequence[Hashable],
-    validation: Sequence[Hashable] | None,
-    test: Sequence[Hashable] | None,
-) -> list[str]:
-    """Given a digest of each image. A model may know by heart those that it was trained on."""
-    trained = set(train)
+def notes_on_copies(digests: Mapping[str, Sequence[Hashable]]) -> list[str]:
+    """Given a digest of each image, by split. A model may know by heart what it was trained on."""
+    trained = set(digests.get("train", ()))
     notes = []
-    for name, digests in (("validation", validation or ()), ("test", test or ())):
-        copies = sum(digest in trained for digest in digests)
+    for split, name in ("val", "validation"), ("test", "test"):
+        copies = sum(digest in trained for digest in digests.get(split, ()))
         if copies:
             notes.append(
-                f"{copies:,} of the {len(digests):,} {name} images are copies of training images, "
-                f"so the {name} accuracy is too high"
+                f"{copies:,} of the {len(digests[split]):,} {name} images are copies of training "
+                f"images, so the {name} accuracy is too high"
             )
     return notes

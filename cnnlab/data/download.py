@@ -55,15 +55,6 @@ def fetch(name: str, sha256: str, mirrors: Sequence[str], subfolder: str = "") -
     raise RunError("\n".join([f"Could not download {name}.", *failures, by_hand]))
 
 
-def damaged(title: str, path: Path, reason: str) -> InputError:
-    """The error for a bad copy of a data set that can be downloaded."""
-    return InputError(
-        f"{path} is cut short, corrupt or not {title}: {reason}.\n"
-        "Replace it with a whole copy, or delete this copy and leave data.path out "
-        f"to have {title} downloaded."
-    )
-
-
 def make_writable_folder(folder: Path, purpose: str) -> None:
     # Not with tempfile, which pooch uses too: on Windows, before Python 3.14, it takes a refusal
     # for a name that is in use, and goes on trying other names for hours.

@@ -8,7 +8,7 @@ import numpy as np
 
 from cnnlab.data.classes import Labels, labels_of
 from cnnlab.data.dataset import Split
-from cnnlab.data.images.listing import find_files, is_image, subfolders
+from cnnlab.data.images.listing import find_images, is_image, subfolders
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.randomness import permutation, stream_key
 
@@ -18,16 +18,22 @@ from cnnlab.support.randomness import permutation, stream_key
 def hold_out(split: Split, share: float, seed: int, are_classes: bool) -> tuple[Split, Split]:
     """The training split, divided into the samples to train on and those to validate on."""
     order = fair_order(split, stream_key(seed, "validation"))
-    if are_classes and split.y.size == len(
-        split.y
-    ):  # each class's last sample stays, or it could not be learned
+    if are_classes and split.y.size == len(split.y):
+        # Each class's last sample stays, or it could not be learned.
         _, from_end = np.unique(split.y[order[::-1]], axis=0, return_index=True)
         order = np.delete(order, len(order) - 1 - from_end)
     held = order[: round(share * len(split.x))]
     if not 0 < len(held) < len(split.x):
         problem = f"{share:g} of {len(split.x)} samples leaves one of the two splits empty."
         raise OptionError(problem, "validation")
-    return split.take(np.delete(np.arange(len(split.x)), held)), take_in_order(split, held)
+    return split.take(np.delete(np.arange(len(split.x)), held)), split.take(np.sort(held))
+
+
+def limited(split: Split, limit: int | None) -> Split:
+    """Not the first samples, which may all be of one class. Every seed gets the same ones."""
+    if limit is None or len(split.x) <= limit:
+        return split
+    return split.take(np.sort(fair_order(split, stream_key(0, "limit"))[:limit]))
 
 
 def fair_order(split: Split, key: int) -> np.ndarray:
@@ -41,10 +47,6 @@ def fair_order(split: Split, key: int) -> np.ndarray:
     first_of_class = np.repeat(np.cumsum(counts) - counts, counts)
     rank[np.argsort(classes, kind="stable")] = np.arange(len(order)) - first_of_class
     return order[np.argsort((rank + 0.5) / counts[classes], kind="stable")]
-
-
-def take_in_order(split: Split, rows: np.ndarray) -> Split:
-    return split.take(np.sort(rows))
 
 
 # ---- Which of a data set's folders are its splits, and which its classes ----
@@ -71,29 +73,32 @@ def split_folders(path: Path, known: Sequence[str] = ()) -> dict[str, Path]:
     folders: dict[str, Path] = {}
     for name in names:
         split = split_named(name)
-        has_images = any(map(is_image, find_files(path / name)))
-        if has_images and split is None:
+        if not find_images(path / name):
+            continue
+        if split is None:
             raise InputError(
                 f"{path / name} holds images, but the splits are train, val and test.\n"
                 "Rename it to one of those, or move it away."
             )
-        if has_images and split in folders:
+        if split in folders:
             raise InputError(
                 f"{folders[split]} and {path / name} both look like the {split} split.\n"
                 "Merge them, or move one away."
             )
-        if split and has_images:
-            folders[split] = path / name
+        folders[split] = path / name
     folders = {name: path / name for name in names if name in SPLITS} | folders  # even if empty
     return {split: folders[split] for split in SPLITS if split in folders}
 
 
 def unwrapped(folder: Path, known: Sequence[str] = ()) -> Path:
     """Steps into a folder's only subfolder, as when photos.zip was unpacked to photos/photos/."""
-    while len(names := subfolders(folder)) == 1 and subfolders(inner := folder / names[0]):
-        is_split = split_named(names[0]) and not split_named(folder.name)
+    while len(subfolders(folder)) == 1:
+        inner = folder / subfolders(folder)[0]
+        inside = subfolders(inner)
+        holds_splits = len(inside) > 1 and all(map(split_named, inside))
+        is_split = split_named(inner.name) and not split_named(folder.name) and not holds_splits
         beside = any(is_image(file) for file in folder.iterdir() if not file.name.startswith("."))
-        if names[0] in Labels(known) or beside or (is_split and not _holds_splits(inner)):
+        if not inside or inner.name in Labels(known) or beside or is_split:
             break
         folder = inner
     return folder
@@ -132,13 +137,9 @@ def _only_names_a_split(name: str) -> bool:
     return split_named(name) is not None and not _other_words(name)
 
 
-def _holds_splits(folder: Path) -> bool:
-    return len(names := subfolders(folder)) > 1 and all(map(split_named, names))
-
-
 def _are_splits(path: Path, names: list[str]) -> bool:
     """A name is not enough to tell: beside bus and car, train is a class, as is bullet_train."""
-    named = {name: split for name in names if (split := split_named(name))}
+    named = {name: split_named(name) for name in names if split_named(name)}
     nested = [name for name in named if subfolders(path / name)]
     if any(named[name] == "train" and _only_names_a_split(name) for name in nested):
         return True

@@ -25,9 +25,9 @@ from cnnlab.layers.network import Architecture, Network
 from cnnlab.layers.parameters import require_fit
 from cnnlab.losses import Loss
 from cnnlab.support import machine
-from cnnlab.support.errors import InputError, RunError, under
+from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.files import write_atomically
-from cnnlab.support.options import Options, Seed, Text
+from cnnlab.support.options import Options, Seed, Text, show
 
 FORMAT_VERSION = 4
 BEST = "best.safetensors"
@@ -238,4 +238,6 @@ def _check_parts_agree(content: ModelFile) -> None:
             normalization.check_channels(network.input_shape[-1])
     if description.data is not None:
         with under("data"):
-            DataSource.from_mapping(description.data)
+            if not isinstance(description.data, dict):  # a config's short form will not do
+                raise OptionError(f"{show(description.data)} is not a set of options.")
+            DataSource.parse(description.data)

@@ -50,7 +50,7 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
         dataset = source.read_test(core.network.input_shape, core.preprocessing.images, names)
         if not dataset.has_splits:
             dataset = replace(dataset, test=None)
-        dataset = source.divide(dataset, core.seed)
+        dataset = source.divide(dataset, core.seed, dataset.classes is not None)
     splits = {"test": dataset.test, "validation": dataset.validation, "training": dataset.train}
     name, split = next((name, split) for name, split in splits.items() if split)
     labels = None

@@ -12,6 +12,7 @@ from cnnlab.config import Places, load_config
 from cnnlab.data.classes import Labels, labels_of, relabel, with_tags
 from cnnlab.data.dataset import Split
 from cnnlab.data.sources import DataSource
+from cnnlab.data.sources.folder import Folder
 from cnnlab.formats import sources
 from cnnlab.losses import BinaryCrossEntropy, Loss
 from cnnlab.model import Model, core_of
@@ -51,7 +52,8 @@ def load_with_source(
     with places.blame(), under("data"):
         if config.data is None:
             raise OptionError("no data set is recorded. Add --set data.name=npz --set data.path=F.")
-    config.data.suit(core.loss)
+    if not core.loss.gives_probabilities:
+        config.data.expect("values")
     how = core.preprocessing
     how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
     return core, config.data, places
@@ -64,12 +66,14 @@ def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict
     return {key: getattr(source, key) for key in keys}
 
 
-def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> Split:
+def read_test_split(
+    core: ModelCore, source: DataSource, asked_for: bool, numbered: bool = False
+) -> Split:
     """With the model's labels. A folder without splits is a test set only if it was asked for."""
     how = core.preprocessing
     if source.reads_files:
         require_pixels(core)
-    dataset = source.read_test(core.network.input_shape, how.images, core.names)
+    dataset = source.read_test(core.network.input_shape, how.images, core.names, numbered)
     if dataset.test is None or not (dataset.has_splits or asked_for):
         raise OptionError(
             "there is no test split. Name a folder that holds the classes' folders directly, "
@@ -117,7 +121,7 @@ def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]
     cnnlab.evaluate_folder(model, "more_photos")["accuracy"]
     """
     core = core_of(model)
-    source = DataSource("folder", str(as_path(folder).resolve()))
+    source = Folder(str(as_path(folder).resolve()))
     return score(core, read_test_split(core, source, asked_for=True))
 
 

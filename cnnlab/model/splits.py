@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.data.dataset import Dataset, Rows, Split
+from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import model_file
 from cnnlab.model.core import ModelCore
@@ -30,43 +30,20 @@ class Chosen(NamedTuple):
     origins: list[str] | list[int]  # each one's file, or its index in the array that it came from
 
 
-class _Numbered(DataSource):
-    """Its samples remember their rows, however they are then chosen, held out and limited."""
-
-    def read_source(self, *arguments: Any, **keywords: Any) -> Dataset:
-        dataset = super().read_source(*arguments, **keywords)
-        train = dataset.train
-        test = dataset.test
-        validation = dataset.validation
-        return replace(
-            dataset,
-            train=_numbered(train),
-            test=test and _numbered(test),
-            validation=validation and _numbered(validation),
-        )
-
-
-def _numbered(split: Split) -> Split:
-    if isinstance(split.x, Rows):
-        return split
-    return Split(Rows(split.x, np.arange(len(split.x))).as_array(), split.y)
-
-
 def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], split: str) -> Chosen:
     """A model, and "train", "validation" or "test" of its own data or of that in `overrides`."""
     core, source, places = load_with_source(path, overrides, keep_limit=split != "test")
-    source = _Numbered.parse(source.plain())
     with places.blame(), under("data"):
         if split == "test":
-            samples = read_test_split(core, source, bool({"data", "data.path"} & set(overrides)))
+            samples = read_test_split(
+                core, source, bool({"data", "data.path"} & set(overrides)), numbered=True
+            )
         else:
             samples = _as_divided(core, source, split, as_path(path))
     files = samples.files
     if files:
         return Chosen(core, samples, [str(file) for file in files])
-    rows = samples.x
-    assert isinstance(rows, Rows)  # _Numbered has seen to that
-    return Chosen(core, Split(np.asarray(rows), samples.y), rows.rows.tolist())
+    return Chosen(core, Split(np.asarray(samples.x), samples.y), samples.rows)
 
 
 def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> Split:
@@ -75,9 +52,9 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
         require_pixels(core)
     how = core.preprocessing.images
     source = replace(source, fit=how.fit, white_level=how.white_level)
-    dataset = source.read(core.network.input_shape)
+    dataset = source.read(core.network.input_shape, numbered=True)
     is_drawn = source.validation and dataset.validation is None
-    dataset = source.divide(dataset, core.seed)
+    dataset = source.divide(dataset, core.seed, dataset.classes is not None)
     samples = dataset.train if split == "train" else dataset.validation
     if samples is None:
         raise OptionError("there is no validation split, as the run held no samples out.")

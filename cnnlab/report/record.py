@@ -92,7 +92,9 @@ def _read_data(config: Config, core: ModelCore) -> Dataset:
     dataset = config.data.read(core.network.input_shape)
     if dataset.classes != core.classes:
         raise InputError("its classes are not those that the model learned.")
-    return config.data.divide(core.checked_dataset(dataset), config.seed)
+    return config.data.divide(
+        core.checked_dataset(dataset), config.seed, dataset.classes is not None
+    )
 
 
 # ---- Whether the run's files and today's data still belong together ----

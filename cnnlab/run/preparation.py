@@ -47,7 +47,7 @@ def prepare(config: Config, from_checkpoint: bool, cluster: Cluster) -> tuple[Lo
     except InputError as error:
         raise InputError(f"{source.path or source.name}: {error}") from error
     with under("data"):
-        dataset = source.divide(dataset, config.seed)
+        dataset = source.divide(dataset, config.seed, dataset.classes is not None)
     loop.prepare_for(dataset.train.y, dataset.validation is not None)
     loop.fingerprints = dataset.fingerprints()
     core.classes = dataset.classes

@@ -14,6 +14,7 @@ import pytest
 
 from cnnlab.data.sources import cifar
 from cnnlab.support.errors import Error, InputError
+from tests.data.loading import loaded
 from tests.data.loopback import serving
 from tests.windows_acl import forbid_writing
 
@@ -25,12 +26,12 @@ LABELS = np.random.default_rng(1).integers(0, 10, (6, RECORDS))
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(cifar.CIFAR10, "train", dict.fromkeys(NAMES[:5], RECORDS))
-    monkeypatch.setattr(cifar.CIFAR10, "test", dict.fromkeys(NAMES[5:], RECORDS))
+    monkeypatch.setattr(cifar.Cifar10, "train", dict.fromkeys(NAMES[:5], RECORDS))
+    monkeypatch.setattr(cifar.Cifar10, "test", dict.fromkeys(NAMES[5:], RECORDS))
 
 
 def load(path):
-    return cifar.load(cifar.CIFAR10, path)
+    return loaded("cifar10", path)
 
 
 def planes(image):
@@ -249,7 +250,7 @@ def test_it_is_downloaded_once_and_decompressed_once(small, tmp_path, monkeypatc
     content = write_archive(tmp_path / "served.tar.gz", "py").read_bytes()
     with serving(content, monkeypatch) as server:
         monkeypatch.setattr(cifar, "MIRRORS", [f"{server.url}/good"])
-        monkeypatch.setattr(cifar.CIFAR10, "sha256", hashlib.sha256(content).hexdigest())
+        monkeypatch.setattr(cifar.Cifar10, "sha256", hashlib.sha256(content).hexdigest())
         assert_is_the_small_set(load(None))
         (tmp_path / "data" / "cifar-10-python.tar.gz").write_bytes(b"not to be read again")
         assert_is_the_small_set(load(None))
@@ -284,7 +285,7 @@ def test_a_folder_that_windows_forbids_is_tried_only_once(small, tmp_path, monke
 @pytest.mark.parametrize("offline", [True, False])
 def test_a_download_by_hand_as_the_error_describes_it(small, tmp_path, monkeypatch, offline):
     content = write_archive(tmp_path / "served.tar.gz", "py").read_bytes()
-    monkeypatch.setattr(cifar.CIFAR10, "sha256", hashlib.sha256(content).hexdigest())
+    monkeypatch.setattr(cifar.Cifar10, "sha256", hashlib.sha256(content).hexdigest())
     with serving(content, monkeypatch) as server:
         monkeypatch.setenv("CNNLAB_OFFLINE", str(int(offline)))
         monkeypatch.setenv("CNNLAB_MIRROR", f"{server.url}/{'good' if offline else 'cut-good'}")

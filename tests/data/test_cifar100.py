@@ -8,8 +8,9 @@ import tarfile
 import numpy as np
 import pytest
 
-from cnnlab.data.sources import DataSource, cifar
+from cnnlab.data.sources import cifar
 from cnnlab.support.errors import InputError
+from tests.data.loading import source
 from tests.data.loopback import serving
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (5, 32, 32, 3), np.uint8)
@@ -22,8 +23,8 @@ NAMES_TEXT = "\n".join(NAMES).encode()
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
-    monkeypatch.setattr(cifar.CIFAR100, "train", {"train": 3})
-    monkeypatch.setattr(cifar.CIFAR100, "test", {"test": 2})
+    monkeypatch.setattr(cifar.Cifar100, "train", {"train": 3})
+    monkeypatch.setattr(cifar.Cifar100, "test", {"test": 2})
 
 
 def binary_files(coarse=COARSE, fine=FINE):
@@ -59,7 +60,7 @@ def write_archive(path, files):
 
 
 def read(path=None):
-    return DataSource("cifar100", path and str(path)).read((32, 32, 3))
+    return source("cifar100", path and str(path)).read((32, 32, 3))
 
 
 def assert_is_the_small_set(data):
@@ -115,7 +116,7 @@ def test_it_is_downloaded_once_and_kept_as_the_binary_edition(tmp_path, monkeypa
     content = write_archive(tmp_path / "served.tar.gz", python_files()).read_bytes()
     with serving(content, monkeypatch) as server:
         monkeypatch.setenv("CNNLAB_MIRROR", f"{server.url}/good")
-        monkeypatch.setattr(cifar.CIFAR100, "sha256", hashlib.sha256(content).hexdigest())
+        monkeypatch.setattr(cifar.Cifar100, "sha256", hashlib.sha256(content).hexdigest())
         assert_is_the_small_set(read())
         assert_is_the_small_set(read())
     assert server.requests == ["/good/cifar-100-python.tar.gz"]

@@ -15,8 +15,9 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import cnnlab
 from cnnlab.data.images import decoding
-from cnnlab.data.images.reading import Fitting, read_image
+from cnnlab.data.images.reading import Fitting
 from cnnlab.support.errors import RunError
+from tests.data.loading import read_image
 from tests.running import command
 
 pytestmark = pytest.mark.filterwarnings("error")

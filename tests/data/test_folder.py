@@ -6,8 +6,8 @@ import pytest
 import cnnlab
 from cnnlab.data.dataset import Rows
 from cnnlab.data.images import reading
-from cnnlab.data.sources import DataSource, folder
 from cnnlab.support.errors import InputError
+from tests.data.loading import load_folder, source
 
 SHAPE = (4, 6, 3)
 
@@ -18,7 +18,7 @@ def greys_and_labels(split):
 
 
 def test_a_folder_per_class(photos):
-    data = folder.load(photos("γάτα/1.png", "dog/2.PNG", "dog/1.png", "=1+1/old/1.png"), SHAPE)
+    data = load_folder(photos("γάτα/1.png", "dog/2.PNG", "dog/1.png", "=1+1/old/1.png"), SHAPE)
     assert data.classes == ["=1+1", "dog", "γάτα"]
     assert greys_and_labels(data.train) == [(3, 0), (2, 1), (1, 1), (0, 2)]
     assert data.test is None
@@ -29,7 +29,7 @@ def test_a_folder_per_class(photos):
 def test_splits_share_the_labels_of_the_training_set(photos):
     training = ["train/ant/1.png", "train/bee/1.png", "train/cat/1.png"]
     path = photos(*training, "val/cat/1.png", "test/bee/1.png", "test/cat/1.png", "notes/a.txt")
-    data = folder.load(path, SHAPE)
+    data = load_folder(path, SHAPE)
     assert data.classes == ["ant", "bee", "cat"]
     assert greys_and_labels(data.train) == [(0, 0), (1, 1), (2, 2)]
     assert greys_and_labels(data.validation) == [(3, 2)]
@@ -39,7 +39,7 @@ def test_splits_share_the_labels_of_the_training_set(photos):
 
 def test_litter_is_neither_a_class_nor_an_image(photos):
     litter = [".ipynb_checkpoints/1.png", "__MACOSX/a/._1.png", ".DS_Store", "a/._1.png"]
-    data = folder.load(photos("a/1.png", "b/1.png", "b/Thumbs.db", *litter), SHAPE)
+    data = load_folder(photos("a/1.png", "b/1.png", "b/Thumbs.db", *litter), SHAPE)
     assert data.classes == ["a", "b"]
     assert greys_and_labels(data.train) == [(0, 0), (1, 1)]
     assert data.notes == []
@@ -47,7 +47,7 @@ def test_litter_is_neither_a_class_nor_an_image(photos):
 
 def test_other_files_are_counted(photos):
     path = photos("train/a/1.png", "train/a/2.CR2", "train/a/3.cr2", "train/a/4", "cover.png")
-    assert folder.load(path, SHAPE).notes == [
+    assert load_folder(path, SHAPE).notes == [
         "ignored 3 files without an image suffix (2 .cr2, 1 with none), "
         f"such as {path / 'train/a/2.CR2'}",
         f"ignored 1 of the images, which lie beside the splits in {path}",
@@ -56,11 +56,11 @@ def test_other_files_are_counted(photos):
 
 def test_the_current_folder_can_be_the_path(photos, monkeypatch):
     monkeypatch.chdir(photos("a/1.png", "b/1.png"))
-    assert greys_and_labels(DataSource("folder", ".").read(SHAPE).train) == [(0, 0), (1, 1)]
+    assert greys_and_labels(source("folder", ".").read(SHAPE).train) == [(0, 0), (1, 1)]
 
 
 def test_a_train_can_be_a_vehicle(photos):
-    assert folder.load(photos("bus/1.png", "train/1.png"), SHAPE).classes == ["bus", "train"]
+    assert load_folder(photos("bus/1.png", "train/1.png"), SHAPE).classes == ["bus", "train"]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_train_can_be_a_vehicle(photos):
 )
 def test_a_wrong_layout_is_explained(photos, names, message):
     with pytest.raises(InputError, match=f"(?s){message}"):
-        folder.load(photos(*names), SHAPE)
+        load_folder(photos(*names), SHAPE)
 
 
 def test_unreadable_files_are_named_together_across_splits(photos):
@@ -87,7 +87,7 @@ def test_unreadable_files_are_named_together_across_splits(photos):
     (path / "train/a/empty.png").write_bytes(b"")
     (path / "test/a/cut.png").write_bytes((path / "test/a/cut.png").read_bytes()[:45])
     with pytest.raises(InputError, match=r"2 of the 3 .*\n.*empty\.png.*\n.*cut\.png") as caught:
-        folder.load(path, SHAPE)
+        load_folder(path, SHAPE)
     assert "good.png" not in str(caught.value)
 
 
@@ -95,7 +95,7 @@ def test_a_missing_heic_decoder_is_reported_before_decoding(photos, monkeypatch)
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     monkeypatch.delattr(reading, "read")
     with pytest.raises(InputError, match="pillow-heif"):
-        folder.load(photos("a/1.png", "b/1.heic"), SHAPE)
+        load_folder(photos("a/1.png", "b/1.heic"), SHAPE)
 
 
 def test_unreadable_files_can_be_skipped(photos):
@@ -103,13 +103,13 @@ def test_unreadable_files_can_be_skipped(photos):
     for name in ("train/a/1.png", "val/a/1.png"):
         (path / name).write_bytes(b"")
     for _ in ("decoded", "from the cache"):
-        data = DataSource("folder", str(path), skip_unreadable=True).read(SHAPE)
+        data = source("folder", str(path), skip_unreadable=True).read(SHAPE)
         assert greys_and_labels(data.train) == [(1, 0), (2, 1)]
         assert greys_and_labels(data.validation) == [(4, 1)]
         assert data.notes[0] == "skipped 2 of the 5 images:"
         assert f"{path / 'val/a/1.png'}: it is empty" in data.notes[2]
     with pytest.raises(InputError, match=r"data\.skip_unreadable"):
-        folder.load(path, SHAPE)
+        load_folder(path, SHAPE)
 
 
 @pytest.mark.parametrize(("name", "emptied"), [("train/b/1.png", "b"), ("val/a/1.png", "val")])
@@ -117,7 +117,7 @@ def test_skipping_may_not_empty_a_class_or_a_split(photos, name, emptied):
     path = photos("train/a/1.png", "train/b/1.png", "val/a/1.png")
     (path / name).write_bytes(b"")
     with pytest.raises(InputError, match=f"None of the images in .*{emptied} can be read"):
-        folder.load(path, SHAPE, skip_unreadable=True)
+        load_folder(path, SHAPE, skip_unreadable=True)
 
 
 def test_very_many_unreadable_files_are_counted(photos):
@@ -125,15 +125,15 @@ def test_very_many_unreadable_files_are_counted(photos):
     for number in range(70):
         (path / "a" / f"{number}.png").touch()
     with pytest.raises(InputError, match=r"(?s)70 of the 71.*and 20 more") as caught:
-        folder.load(path, SHAPE)
+        load_folder(path, SHAPE)
     assert str(caught.value).count("is empty") == 50
 
 
 def test_subsets_and_splits_copy_nothing_and_know_their_files(photos):
     names = [f"{name}/{number}.png" for name in "abc" for number in range(8)]
     path = photos(*names)
-    source = DataSource("folder", str(path), ["c", "a"], validation=0.25, limit=10)
-    data = source.divide(source.read(SHAPE), seed=0)
+    chosen = source("folder", str(path), ["c", "a"], validation=0.25, limit=10)
+    data = chosen.divide(chosen.read(SHAPE), seed=0, are_classes=True)
     assert (len(data.train.x), len(data.validation.x)) == (10, 4)
     assert data.train.x.base is data.validation.x.base
     assert not data.train.x.base.flags.writeable
@@ -145,8 +145,8 @@ def test_subsets_and_splits_copy_nothing_and_know_their_files(photos):
 
 def test_val_wins_over_the_validation_share(photos):
     path = photos("train/a/1.png", "train/b/2.png", "val/a/1.png", "val/b/1.png")
-    source = DataSource("folder", str(path), validation=0.5)
-    data = source.divide(source.read(SHAPE), seed=0)
+    chosen = source("folder", str(path), validation=0.5)
+    data = chosen.divide(chosen.read(SHAPE), seed=0, are_classes=True)
     assert (len(data.train.x), greys_and_labels(data.validation)) == (2, [(2, 0), (3, 1)])
     assert "data.validation is not used" in data.notes[0]
 
@@ -157,18 +157,18 @@ def test_val_wins_over_the_validation_share(photos):
 )
 def test_a_folder_to_test_on_may_lack_splits_and_classes(photos, split, others, has_splits):
     path = photos(f"{split}a/1.png", f"{split}c/1.png", *others)
-    data = DataSource("folder", str(path), ["c", "b", "a"], validation=0.01).read_test(SHAPE)
+    data = source("folder", str(path), ["c", "b", "a"], validation=0.01).read_test(SHAPE)
     assert (data.classes, data.has_splits) == (["c", "b", "a"], has_splits)
     assert greys_and_labels(data.test) == [(0, 2), (1, 0)]
-    assert len(DataSource("folder", str(path), limit=1).read_test(SHAPE).test.x) == 1
+    assert len(source("folder", str(path), limit=1).read_test(SHAPE).test.x) == 1
     with pytest.raises(InputError, match="no class 'x'"):
-        DataSource("folder", str(path), ["x", "y"]).read_test(SHAPE)
+        source("folder", str(path), ["x", "y"]).read_test(SHAPE)
 
 
 def test_a_run_reads_batches_only_and_learns_as_from_arrays(photos, monkeypatch):
     names = [f"{s}/{c}/{n}.png" for s in ("train", "test") for c in "ab" for n in range(8)]
     path = photos(*names)
-    data = folder.load(path, SHAPE)
+    data = load_folder(path, SHAPE)
     train, test = data.train, data.test
     np.savez("same.npz", x_train=train.x, y_train=train.y, x_test=test.x, y_test=test.y)
     monkeypatch.setattr(Rows, "__array__", lambda *_, **__: pytest.fail("all of it was read"))
@@ -188,10 +188,10 @@ def test_a_run_reads_batches_only_and_learns_as_from_arrays(photos, monkeypatch)
 
 def test_classes_may_begin_like_splits(photos):
     path = photos("test_tube/1.png", "valve/1.png")
-    assert folder.load(path, SHAPE).classes == ["test_tube", "valve"]
+    assert load_folder(path, SHAPE).classes == ["test_tube", "valve"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name themselves")
 def test_a_class_whose_name_is_not_text_is_named(photos):
     with pytest.raises(InputError, match=r"caf.*not valid UTF-8"):
-        folder.load(photos("caf\udce9/1.png", "tea/1.png"), SHAPE)
+        load_folder(photos("caf\udce9/1.png", "tea/1.png"), SHAPE)

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from cnnlab.data.images import decoding, reading
-from cnnlab.data.sources import folder
 from cnnlab.support.errors import InputError, RunError
+from tests.data.loading import load_folder
 
 SHAPE = (4, 6, 3)
 ALL = ([0, 1, 2], ["1.png", "2.png", "3.png"])
@@ -34,7 +34,7 @@ def load(path, monkeypatch):
 
     def load(shape=SHAPE):
         decoded.clear()
-        x = np.asarray(folder.load(path, shape).train.x)
+        x = np.asarray(load_folder(path, shape).train.x)
         assert x.shape[1:] == shape
         return x.mean(axis=(1, 2, 3)).tolist(), sorted(decoded)
 
@@ -97,7 +97,7 @@ def test_folders_of_the_same_name_have_a_cache_each(path, load, tmp_path):
     other = tmp_path / "other" / path.name
     (other / "a").mkdir(parents=True)
     Image.new("L", (1, 1)).save(other / "a" / "1.png")
-    folder.load(other, SHAPE)
+    load_folder(other, SHAPE)
     assert load() == ([0, 1, 2], [])
 
 
@@ -184,7 +184,7 @@ def test_two_runs_at_once_each_get_their_own_size(path, kept, monkeypatch):
     monkeypatch.setattr(reading, "read", meet)
     shapes = [SHAPE, (5, 5, 1)]
     with ThreadPoolExecutor(2) as pool:
-        datasets = list(pool.map(folder.load, [path, path], shapes))
+        datasets = list(pool.map(load_folder, [path, path], shapes))
     for data, shape in zip(datasets, shapes, strict=True):
         assert [image.tolist() for image in data.train.x[:]] == [
             np.full(shape, grey).tolist() for grey in range(3)
@@ -205,10 +205,10 @@ def test_an_unfit_data_folder_is_explained(load, tmp_path, monkeypatch, place, m
 def test_decoding_holds_only_a_few_images_at_once(photos, monkeypatch):
     monkeypatch.setenv("CNNLAB_THREADS", "2")
     path, shape = photos(*(f"a/{number}.png" for number in range(250))), (128, 128, 3)
-    folder.load(path, (4, 4, 3))  # what this imports is no image
+    load_folder(path, (4, 4, 3))  # what this imports is no image
     tracemalloc.start()
     try:
-        x = folder.load(path, shape).train.x
+        x = load_folder(path, shape).train.x
         assert tracemalloc.get_traced_memory()[1] < np.prod(x.shape) / 4
     finally:
         tracemalloc.stop()

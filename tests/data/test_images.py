@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import ExifTags, Image
 
-from cnnlab.data.images import listing, reading
+from cnnlab.data.images import listing
 from cnnlab.support.errors import InputError
+from tests.data.loading import read_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
@@ -31,23 +32,23 @@ def save(tmp_path):
 @pytest.mark.parametrize("name", ["a.png", "a.PNG", "a.bmp", "a.tif", "a.ppm", "a.webp", "a.gif"])
 def test_an_image_of_the_right_size_is_left_bit_for_bit(save, name):
     path = save(NOISE, name, lossless=True)
-    assert_array_equal(reading.read_image(path, (6, 8, 3)), NOISE, strict=True)
+    assert_array_equal(read_image(path, (6, 8, 3)), NOISE, strict=True)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_greyscale_fills_every_channel(save, channels):
-    read = reading.read_image(save(NOISE[..., 0]), (6, 8, channels))
+    read = read_image(save(NOISE[..., 0]), (6, 8, channels))
     assert_array_equal(read, NOISE[..., :1].repeat(channels, axis=2), strict=True)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_lab_colours_are_converted(save, channels):
     path = save(Image.new("RGB", (8, 6), (90, 90, 90)).convert("LAB"), "a.tif")
-    assert_allclose(reading.read_image(path, (6, 8, channels)), 90, atol=2)
+    assert_allclose(read_image(path, (6, 8, channels)), 90, atol=2)
 
 
 def test_colour_becomes_its_brightness(save):
-    read = reading.read_image(save(NOISE), (6, 8, 1))
+    read = read_image(save(NOISE), (6, 8, 1))
     assert_allclose(read[..., 0], NOISE @ [0.299, 0.587, 0.114], atol=0.51)
 
 
@@ -57,7 +58,7 @@ def test_exif_rotation_is_undone(save, name, orientation, turns):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     path = save(np.rot90(NOISE, turns), name, exif=exif, lossless=True)
-    assert_array_equal(reading.read_image(path, (6, 8, 3)), NOISE)
+    assert_array_equal(read_image(path, (6, 8, 3)), NOISE)
 
 
 def test_a_large_photo_taken_sideways_is_upright(save):
@@ -65,43 +66,43 @@ def test_a_large_photo_taken_sideways_is_upright(save):
     scene[:300] = BLUE
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    read = reading.read_image(save(np.rot90(scene), "a.JPG", exif=exif), (8, 8, 3))
+    read = read_image(save(np.rot90(scene), "a.JPG", exif=exif), (8, 8, 3))
     assert_allclose(read[0], [BLUE] * 8, atol=4)
     assert_allclose(read[-1], [GREEN] * 8, atol=4)
 
 
 def test_cmyk(save):
     path = save(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "a.jpg")
-    assert_allclose(reading.read_image(path, (1, 1, 3)), [[RED]], atol=2)
+    assert_allclose(read_image(path, (1, 1, 3)), [[RED]], atol=2)
 
 
 def test_transparency_is_on_white(save):
     pixels = np.array([[[0, 0, 0, 0], [0, 0, 0, 128], [*RED, 255]]], np.uint8)
-    assert_array_equal(reading.read_image(save(pixels), (1, 3, 3)), [[WHITE, (127,) * 3, RED]])
+    assert_array_equal(read_image(save(pixels), (1, 3, 3)), [[WHITE, (127,) * 3, RED]])
 
 
 def test_a_palette_with_a_transparent_colour(save):
     picture = Image.frombytes("P", (3, 1), bytes([2, 0, 1]))
     picture.putpalette([*RED, *GREEN, *BLUE])
-    read = reading.read_image(save(picture, transparency=1), (1, 3, 3))
+    read = read_image(save(picture, transparency=1), (1, 3, 3))
     assert_array_equal(read, [[BLUE, RED, WHITE]])
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 def test_16_bits_are_scaled_not_clipped(save, name):
     path = save(np.array([[0, 300, 25700, 65535]], np.uint16), name)
-    assert reading.read_image(path, (1, 4, 1)).ravel().tolist() == [0, 1, 100, 255]
+    assert read_image(path, (1, 4, 1)).ravel().tolist() == [0, 1, 100, 255]
 
 
 def test_16_bits_with_a_transparent_grey(save):
     path = save(np.array([[0, 25700]], np.uint16), transparency=0)
-    assert reading.read_image(path, (1, 2, 1)).ravel().tolist() == [255, 100]
+    assert read_image(path, (1, 2, 1)).ravel().tolist() == [255, 100]
 
 
 @pytest.mark.parametrize("value", [np.float32(0.5), np.int32(70_000), np.int32(-1)])
 def test_pixels_without_a_known_white_are_refused(save, value):
     with pytest.raises(InputError, match=r"a\.tif.*neither 8-bit nor 16-bit"):
-        reading.read_image(save(np.full((2, 2), value), "a.tif"), (2, 2, 1))
+        read_image(save(np.full((2, 2), value), "a.tif"), (2, 2, 1))
 
 
 @pytest.mark.parametrize("tall", [False, True])
@@ -110,7 +111,7 @@ def test_it_is_scaled_to_cover_and_cropped_to_the_centre(save, side, tall):
     """A pixel's red is its x and its green its y, so the result shows where it was taken from."""
     y, x = np.mgrid[:40, :120].astype(np.uint8)
     ramps = np.dstack([x, y, 0 * x])
-    read = reading.read_image(save(ramps.swapaxes(0, 1) if tall else ramps), (side, side, 3))
+    read = read_image(save(ramps.swapaxes(0, 1) if tall else ramps), (side, side, 3))
     read = read.swapaxes(0, 1) if tall else read
     centres = (np.arange(side) + 0.5) * 40 / side - 0.5
     assert_allclose(read[0, :, 0], 40 + centres, atol=1)
@@ -119,20 +120,20 @@ def test_it_is_scaled_to_cover_and_cropped_to_the_centre(save, side, tall):
 
 def test_shrinking_averages_fine_detail(save):
     chessboard = (np.indices((64, 64)).sum(axis=0) % 2 * 255).astype(np.uint8)
-    assert_allclose(reading.read_image(save(chessboard), (8, 8, 1)), 127.5, atol=2)
+    assert_allclose(read_image(save(chessboard), (8, 8, 1)), 127.5, atol=2)
 
 
 @pytest.mark.parametrize("shape", [(6, 8, 2), (6, 8, 4), (48,)])
 def test_only_colour_and_greyscale_can_be_asked_for(save, shape):
     with pytest.raises(InputError, match=r"model\.input must be"):
-        reading.read_image(save(NOISE), shape)
+        read_image(save(NOISE), shape)
 
 
 @pytest.mark.parametrize("side", [9_000, 10_000, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     (tmp_path / "huge.pgm").write_text(f"P5 {side} {side} 255 ")
     with pytest.raises(InputError, match=r"huge\.pgm.*more than 80,000,000 pixels"):
-        reading.read_image(tmp_path / "huge.pgm", (8, 8, 3))
+        read_image(tmp_path / "huge.pgm", (8, 8, 3))
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp", "a.bmp", "a.gif"])
@@ -140,7 +141,7 @@ def test_a_cut_file_is_named(save, name):
     path = save(NOISE.repeat(8, axis=0).repeat(8, axis=1), name)
     path.write_bytes(path.read_bytes()[:-60])
     with pytest.raises(InputError, match=f"Cannot read the image .*{name}"):
-        reading.read_image(path, (8, 8, 3))
+        read_image(path, (8, 8, 3))
 
 
 @pytest.mark.parametrize(
@@ -150,20 +151,20 @@ def test_a_file_without_an_image_is_named(tmp_path, content, cause):
     if content is not None:
         (tmp_path / "a.jpg").write_bytes(content)
     with pytest.raises(InputError, match=f"a.jpg.*{cause}"):
-        reading.read_image(tmp_path / "a.jpg", (8, 8, 3))
+        read_image(tmp_path / "a.jpg", (8, 8, 3))
 
 
 def test_heic_without_its_package_names_the_package(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(InputError, match=r"(?s)a\.HEIC.*pip install pillow-heif"):
-        reading.read_image(tmp_path / "a.HEIC", (8, 8, 3))
+        read_image(tmp_path / "a.HEIC", (8, 8, 3))
 
 
 def test_heic_registers_its_package_with_pillow(save, monkeypatch):
     calls = []
     package = SimpleNamespace(register_heif_opener=lambda: calls.append("registered"))
     monkeypatch.setitem(sys.modules, "pillow_heif", package)
-    reading.read_image(save(NOISE, "a.heic", format="PNG"), (6, 8, 3))
+    read_image(save(NOISE, "a.heic", format="PNG"), (6, 8, 3))
     assert calls == ["registered"]
 
 

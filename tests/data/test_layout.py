@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import cnnlab
-from cnnlab.data.sources import DataSource, folder
 from cnnlab.support.errors import InputError, RunError
+from tests.data.loading import load_folder, source
 from tests.running import command
 
 SHAPE = (4, 4, 3)
@@ -50,7 +50,7 @@ def fit(path, outputs=2, **model):
     ],
 )
 def test_the_usual_spellings_are_splits(photos, splits):
-    data = folder.load(photos(*pets(*splits)), SHAPE)
+    data = load_folder(photos(*pets(*splits)), SHAPE)
     assert (data.classes, data.notes) == (["cat", "dog"], [])
     greys = [
         np.asarray(one.x)[:, 0, 0, 0].tolist() for one in (data.train, data.validation, data.test)
@@ -75,7 +75,7 @@ def test_the_usual_spellings_are_splits(photos, splits):
 )
 def test_what_only_looks_right_is_refused_by_name(photos, names, message):
     with pytest.raises(InputError, match=f"(?s){message}"):
-        DataSource("folder", str(photos(*names))).read(SHAPE)
+        source("folder", str(photos(*names))).read(SHAPE)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_what_only_looks_right_is_refused_by_name(photos, names, message):
     [("bullet_train", "test_tube"), ("invalid", "valid"), ("control", "test"), ("car", "train")],
 )
 def test_classes_may_have_a_splits_name_in_theirs(photos, classes):
-    data = folder.load(photos(*(f"{name}/1.png" for name in classes)), SHAPE)
+    data = load_folder(photos(*(f"{name}/1.png" for name in classes)), SHAPE)
     assert (tuple(data.classes), data.notes) == (classes, [])
 
 
@@ -95,11 +95,11 @@ def test_classes_may_have_a_splits_name_in_theirs(photos, classes):
     ],
 )
 def test_classes_that_may_be_splits_are_noted(photos, names, note):
-    assert note in folder.load(photos(*names), SHAPE).notes[0]
+    assert note in load_folder(photos(*names), SHAPE).notes[0]
 
 
 def test_an_archive_unpacked_into_a_folder_of_its_name(photos):
-    data = folder.load(photos(*pets("photos"), "__MACOSX/photos/._cat"), SHAPE)
+    data = load_folder(photos(*pets("photos"), "__MACOSX/photos/._cat"), SHAPE)
     assert (data.classes, sizes(data)) == (["cat", "dog"], [2, None, None])
 
 
@@ -116,7 +116,7 @@ def test_what_tools_leave_is_neither_class_nor_sample(photos, capsys, monkeypatc
     run = fit(".", layers=[{"conv": 2}, "flatten", {"dense": 2}])
     assert command(capsys, "visualize", run.folder, "cat/1.png", "--output", "maps").status == 0
     assert run.folder.resolve().is_relative_to(path)
-    data = folder.load(path, SHAPE)
+    data = load_folder(path, SHAPE)
     assert (data.classes, sizes(data), data.notes) == (["cat", "dog"], [2, None, None], [])
 
 
@@ -124,7 +124,7 @@ def test_an_accent_matches_in_either_form(photos):
     path = photos(f"train/{APART}/1.png", "train/tea/1.png", f"test/{JOINED}/1.png")
     model = fit(path).model
     assert cnnlab.evaluate_folder(model, path / "test")["classes"][0]["samples"] == 1
-    assert DataSource("folder", str(path), ["tea", JOINED]).read(SHAPE).test.y.tolist() == [1]
+    assert source("folder", str(path), ["tea", JOINED]).read(SHAPE).test.y.tolist() == [1]
 
 
 def test_numbered_folders_keep_a_models_outputs_or_say_how(photos, capsys):
@@ -163,19 +163,19 @@ def test_copies_of_training_images_are_counted(photos):
     path = photos(*pets("train", "val", "test"))
     shutil.copy(path / "train/cat/1.png", path / "test/dog/copy.png")
     Image.open(path / "train/dog/1.png").save(path / "val/dog/saved_again.bmp")
-    assert [note.partition(" images")[0] for note in folder.load(path, SHAPE).notes] == [
+    assert [note.partition(" images")[0] for note in load_folder(path, SHAPE).notes] == [
         "1 of the 3 validation",
         "1 of the 3 test",
     ]
     x = np.arange(5 * 4, dtype=np.uint8).reshape(5, 2, 2)
     np.savez("a.npz", x_train=x[:4], y_train=[0, 1, 0, 1], x_test=x[2:], y_test=[0, 1, 0])
-    assert DataSource("npz", "a.npz").read((2, 2, 1)).notes[0].startswith("2 of the 3 test")
+    assert source("npz", "a.npz").read((2, 2, 1)).notes[0].startswith("2 of the 3 test")
 
 
 def test_nothing_in_a_class_that_is_left_out_matters(photos):
     path = photos(*pets("train", "test"), "train/eel/1.heic", "test/fox/1.png", "train/gnu/a.txt")
     (path / "train/eel/2.png").write_bytes(b"")
-    data = DataSource("folder", str(path), ["dog", "cat"]).read(SHAPE)
+    data = source("folder", str(path), ["dog", "cat"]).read(SHAPE)
     assert (sizes(data), data.train.y.tolist()) == ([2, None, 2], [1, 0])
 
 
@@ -201,7 +201,7 @@ def test_the_cache_notices_files_of_equal_name_size_and_time(tmp_path, change):
         os.utime(file, (1e9, 1e9))
 
     def greys():
-        return np.asarray(folder.load(tmp_path / "photos", SHAPE).train.x)[:, 0, 0, 0].tolist()
+        return np.asarray(load_folder(tmp_path / "photos", SHAPE).train.x)[:, 0, 0, 0].tolist()
 
     write("a", 10), write("b", 200)
     assert greys() == [10, 200]
@@ -221,4 +221,4 @@ def test_a_cache_that_cannot_be_mapped_is_named(photos, monkeypatch):
 
     monkeypatch.setattr(np, "memmap", refuse)
     with pytest.raises(RunError, match=r"\.pixels into memory: No such device"):
-        folder.load(photos(*pets("")), SHAPE)
+        load_folder(photos(*pets("")), SHAPE)

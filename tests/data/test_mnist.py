@@ -9,6 +9,7 @@ import pytest
 import cnnlab
 from cnnlab.data.sources import DataSource, mnist
 from cnnlab.support.errors import InputError, RunError
+from tests.data.loading import source
 from tests.data.loopback import serving
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
@@ -56,7 +57,7 @@ def write_as_keras(file, arrays):
 
 
 def read(name, path=None, **options):
-    return DataSource(name, path and str(path), **options).read((28, 28, 1))
+    return source(name, path and str(path), **options).read((28, 28, 1))
 
 
 def assert_reads(name, path=None):
@@ -197,7 +198,7 @@ def test_a_broken_off_download_goes_on_with_the_missing_file(tmp_path, monkeypat
             read(name)
         assert len(list(folder.iterdir())) == 3
         hashes = ["", hashlib.sha256(content).hexdigest(), "", ""]
-        monkeypatch.setattr(getattr(mnist, name.upper()), "sha256", hashes)
+        monkeypatch.setattr(DataSource.lookup(name), "sha256", hashes)
         assert_reads(name)
         assert_reads(name)
     assert server.requests == [f"/good/{folder.name}/{file.name}"] * 2

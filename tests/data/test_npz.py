@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from cnnlab.data.sources import npz
 from cnnlab.support.errors import InputError
+from tests.data.loading import load_npz
 
 X = np.random.default_rng(0).integers(0, 256, (5, 4, 6, 3), np.uint8)
 GOOD = {"x_train": X[:3], "y_train": [2, 0, 1], "x_test": X[3:], "y_test": [1, 2]}
@@ -23,7 +23,7 @@ def save(tmp_path):
 
 @pytest.mark.parametrize("writer", [np.savez, np.savez_compressed])
 def test_arrays_come_back_as_they_were_saved(save, writer):
-    data = npz.load(save(writer, notes=np.array([{"not": "read"}])))
+    data = load_npz(save(writer, notes=np.array([{"not": "read"}])))
     for loaded, saved in zip([*data.train, *data.test], GOOD.values(), strict=True):
         assert_array_equal(loaded, saved, strict=True)
     assert data.classes is None
@@ -32,21 +32,21 @@ def test_arrays_come_back_as_they_were_saved(save, writer):
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float64])
 @pytest.mark.parametrize(("saved", "loaded"), [((), (1,)), ((7,), (7,)), ((4, 6), (4, 6, 1))])
 def test_numbers_and_greyscale_get_a_last_axis(save, saved, loaded, dtype):
-    data = npz.load(save(x_train=np.ones((3, *saved), dtype), x_test=np.ones((2, *saved), dtype)))
+    data = load_npz(save(x_train=np.ones((3, *saved), dtype), x_test=np.ones((2, *saved), dtype)))
     assert (data.train.x.shape, data.test.x.shape) == ((3, *loaded), (2, *loaded))
     assert data.train.x.dtype == dtype
 
 
 def test_values_to_regress_on_are_left_alone(save):
     values = np.linspace(-1, 1, 10).reshape(5, 2)
-    data = npz.load(save(y_train=values[:3], y_test=values[3:]))
+    data = load_npz(save(y_train=values[:3], y_test=values[3:]))
     assert_array_equal(data.train.y, values[:3], strict=True)
 
 
 @pytest.mark.parametrize("kind", [str, str.encode])
 def test_names_become_labels_in_sorted_order(save, kind):
     names = [kind(name) for name in ("γάτα", "ant", "dog")]
-    data = npz.load(save(y_train=names, y_test=[names[2], names[0]]))
+    data = load_npz(save(y_train=names, y_test=[names[2], names[0]]))
     assert data.classes == ["ant", "dog", "γάτα"]
     assert (data.train.y.tolist(), data.test.y.tolist()) == ([2, 0, 1], [1, 2])
 
@@ -74,7 +74,7 @@ def test_names_become_labels_in_sorted_order(save, kind):
 )
 def test_wrong_arrays_are_explained(save, changes, message):
     with pytest.raises(InputError, match=f"(?s)set.npz.*{message}"):
-        npz.load(save(**changes))
+        load_npz(save(**changes))
 
 
 @pytest.mark.parametrize(
@@ -90,15 +90,15 @@ def test_a_damaged_file_is_named(save, damage, message):
     path = save()
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=f"set.npz.*{message}"):
-        npz.load(path)
+        load_npz(path)
 
 
 def test_an_npy_file_is_explained(tmp_path):
     np.save(tmp_path / "x.npy", X)
     with pytest.raises(InputError, match=r"(?s)x\.npy holds a single array.*np\.savez"):
-        npz.load(tmp_path / "x.npy")
+        load_npz(tmp_path / "x.npy")
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"absent\.npz: No such file"):
-        npz.load(tmp_path / "absent.npz")
+        load_npz(tmp_path / "absent.npz")

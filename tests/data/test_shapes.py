@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from cnnlab.data.sources import shapes
+from tests.data.loading import loaded
 
 
 @pytest.fixture(scope="module")
 def data():
-    return shapes.load()
+    return loaded("shapes")
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_the_splits_are_balanced_uint8_images(data):
 
 
 def test_it_is_the_same_every_time(data):
-    again = shapes.load()
+    again = loaded("shapes")
     assert np.array_equal(again.train.x, data.train.x)
     assert np.array_equal(again.test.x, data.test.x)
 

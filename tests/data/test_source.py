@@ -7,13 +7,14 @@ from cnnlab.data.classes import class_table
 from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
+from tests.data.loading import source
 
 
 def read(y, **options):
     """Each sample's x is its row, so that it can be traced."""
     x = np.arange(len(y), dtype=np.float32)[:, None]
     np.savez("d.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    return DataSource("npz", "d.npz", **options).read((1,))
+    return source("npz", "d.npz", **options).read((1,))
 
 
 @pytest.mark.parametrize(
@@ -46,19 +47,19 @@ def test_bad_classes(y, classes, message):
 
 def test_validation_and_limit_keep_the_classes_in_proportion():
     split = Split(np.arange(200)[:, None], np.repeat([0, 1, 2], [100, 60, 40]))
-    parts = DataSource("npz", validation=0.25).divide(Dataset(split, split), seed=0)
+    parts = source("npz", validation=0.25).divide(Dataset(split, split), seed=0, are_classes=False)
     assert np.bincount(parts.validation.y).tolist() == [25, 15, 10]
     assert sorted([*parts.train.x.ravel(), *parts.validation.x.ravel()]) == list(range(200))
     assert (split.y[parts.validation.x.ravel()] == parts.validation.y).all()
-    other = DataSource("npz", validation=0.25).divide(Dataset(split, split), seed=1)
+    other = source("npz", validation=0.25).divide(Dataset(split, split), seed=1, are_classes=False)
     assert (other.validation.x != parts.validation.x).any()
 
-    limited = DataSource("npz", limit=10).divide(Dataset(split, split), seed=0)
+    limited = source("npz", limit=10).divide(Dataset(split, split), seed=0, are_classes=False)
     assert (
         np.bincount(limited.train.y).tolist() == np.bincount(limited.test.y).tolist() == [5, 3, 2]
     )
     with pytest.raises(Error, match="empty"):
-        DataSource("npz", validation=0.001).divide(Dataset(split, split), seed=0)
+        source("npz", validation=0.001).divide(Dataset(split, split), seed=0, are_classes=False)
 
 
 def test_normalization_is_each_channels_mean_and_deviation():
@@ -90,7 +91,7 @@ def test_bytes_are_measured_without_rounding():
 @pytest.mark.parametrize("share", [0.5, 0.8, 0.99])
 def test_validation_leaves_each_class_a_training_sample(share):
     split = Split(np.arange(24)[:, None], np.repeat([0, 1, 2, 3], [1, 1, 2, 20]))
-    data = DataSource("npz", validation=share).divide(Dataset(split, None, None, list("abcd")), 0)
+    data = source("npz", validation=share).divide(Dataset(split, None, None, list("abcd")), 0, True)
     assert set(data.train.y) == {0, 1, 2, 3}
     assert len(data.validation.y) == min(round(share * 24), 20)
     assert sorted([*data.train.x.ravel(), *data.validation.x.ravel()]) == list(range(24))
@@ -98,7 +99,7 @@ def test_validation_leaves_each_class_a_training_sample(share):
 
 def test_only_a_folder_can_skip_files():
     with pytest.raises(Error, match="skip_unreadable"):
-        DataSource("cifar10", skip_unreadable=True)
+        source("cifar10", skip_unreadable=True)
 
 
 def test_rows_are_indexed_like_the_array_that_they_stand_for():
@@ -141,8 +142,51 @@ def test_a_long_class_table_keeps_the_largest_and_the_smallest():
 
 
 def test_the_real_cifar10s_four_classes(real_cifar10):
-    source = DataSource("cifar10", str(real_cifar10), ["bird", "cat", "dog", "ship"])
-    dataset = source.read((32, 32, 3))
+    chosen = source("cifar10", str(real_cifar10), ["bird", "cat", "dog", "ship"])
+    dataset = chosen.read((32, 32, 3))
     assert (len(dataset.train.x), len(dataset.test.x)) == (20_000, 4_000)
     assert dataset.train.x.dtype == np.uint8
     assert dataset.test.y[:4].tolist() == [1, 3, 3, 1]  # cat, ship, ship, cat
+
+
+SPELT_OUT = {"skip_unreadable": "false", "fit": "crop", "white_level": None, "targets": None}
+SPELT_OUT |= dict.fromkeys(["file_column", "label_column", "images", "tags"])
+
+
+@pytest.mark.parametrize("name", DataSource.kinds)
+def test_another_sources_option_is_dropped_if_it_says_nothing(name):
+    stored = source(name, **SPELT_OUT)
+    assert stored.name == name
+    assert stored.plain() == source(name, fit="crop").plain()
+    assert ("tags" in stored.plain()) == (name == "table")
+    assert DataSource.parse(stored.plain()) == stored
+
+
+def test_another_sources_option_is_refused_with_its_owner():
+    with pytest.raises(Error, match=r"tags: folder has no such option\. It is for: table"):
+        source("folder", tags=";")
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected", "taken"),
+    [
+        ("table", None, "tags", "tags"),
+        ("table", "labels", "values", "labels"),
+        ("table", None, "labels", None),
+        ("npz", None, "values", "values"),
+        ("shapes", None, "masks", "masks"),
+        ("folder", None, "masks", None),
+    ],
+)
+def test_a_source_takes_the_expected_targets_if_it_has_them(name, given, expected, taken):
+    chosen = source(name, targets=given)
+    chosen.expect(expected)
+    assert chosen.targets == taken
+
+
+def test_numbered_samples_remember_their_rows():
+    read(np.arange(30) % 3)
+    chosen = source("npz", "d.npz", ["2", "0"], validation=0.3, limit=9)
+    data = chosen.divide(chosen.read((1,), numbered=True), 0, are_classes=True)
+    for split in data.train, data.validation, chosen.read_test((1,), numbered=True).test:
+        assert split.rows == split.x[:].ravel().tolist()

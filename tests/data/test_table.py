@@ -75,6 +75,9 @@ def test_every_form_gives_the_same(capsys, form):
         ("001.png,a,b\n002.png,b\n003.png,a\n", {"tags": ","}),
         ("id,tags\n1,\"['a', 'b']\"\n2,['b']\n3,['a']\n", {"tags": ","}),
         ("id,tag\n1,a\n2,b\n1,b\n3,a\n", {"tags": ";"}),
+        ("id,tag\n1,a\n2,b\n1,b\n3,a\n", {"targets": "tags"}),
+        ("id,tags\n1,\"['a','b']\"\n2,b\n3,['a']\n", {"targets": "tags"}),
+        ("id,a,b\n1,1,1\n2,0,1\n3,1,0\n", {"targets": "tags"}),
         ("id,a,b\n1,1,1\n2,0,1\n3,1,0\n", {}),
         ("id,a,b\n1,TRUE,1.0\n2,FALSE,1.0\n3,TRUE,0.0\n", {}),
         ("id,tags\n1,\"('a', 'b')\"\n2,\"('b',)\"\n3,{'a'}\n", {"tags": " "}),
@@ -86,6 +89,11 @@ def test_every_form_gives_the_same(capsys, form):
 )
 def test_tags(content, keys):
     assert read(content, **keys) == ([1, 2, 3], [[1, 1], [0, 1], [1, 0]], ["a", "b"])
+
+
+def test_tags_in_one_cell_need_their_separator():
+    with pytest.raises(cnnlab.Error, match="looks like several tags"):
+        read("id,tags\n1,a b\n2,b\n3,a\n", targets="tags")
 
 
 def test_numbers():

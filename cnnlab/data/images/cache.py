@@ -9,24 +9,23 @@ The index comes last so that a file that has been cut short has none.
 
 import hashlib
 import json
-import math
 import os
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from cnnlab.backends.types import Shape
 from cnnlab.data import download
-from cnnlab.data.dataset import Dataset, Rows, Split, notes_on_copies
+from cnnlab.data.dataset import Rows
 from cnnlab.data.images import decoding, reading
-from cnnlab.data.images.reading import Facts, Fitting, ImageShape
+from cnnlab.data.images.reading import Facts, Fitting
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError, data_folder_setting
 
@@ -35,45 +34,92 @@ IMAGES_PER_THREAD = 16  # decoded before any is written, which bounds the memory
 ABANDONED_SECONDS = 600  # a draft that nobody has written to for this long is a killed run's
 
 
-@dataclass
-class Index:
-    decoder: str
-    shape: list[int]
-    stamps: list[str] = field(default_factory=list)  # for each row, what tells its file's state
-    facts: list[Facts | None] = field(default_factory=list)  # None where a row is blank
+class Decoded(NamedTuple):
+    x: np.ndarray  # read-only pixels (N, H, W, C) on disk, with a row for each file
+    facts: dict[int, Facts]  # by row, of the files that could be read
+    problems: dict[int, str]  # why the other rows are blank
 
 
-@dataclass(frozen=True)
-class Wanted:
-    files: list[Path]
-    stamps: list[str]
-    shape: ImageShape
-    fitting: Fitting
-
-    def index(self) -> Index:
-        """That of an empty cache."""
-        return Index(reading.decoder_version(self.fitting), list(self.shape))
-
-    def decode(self, row: int) -> tuple[np.ndarray, Facts] | str:
-        """A file's pixels, or why it has none."""
-        try:
-            return reading.read(self.files[row], self.shape, self.fitting)
-        except InputError as error:
-            return str(error)
-
-
-def load(
-    folder: Path, files: list[Path], shape: ImageShape, fitting: Fitting = reading.USUAL
-) -> tuple[np.ndarray, list[Facts | str]]:
-    """Read-only pixels (N, H, W, C) with a row for each file, and its facts or why it is blank."""
-    cache = _place(folder)
-    wanted = Wanted(files, [_stamp(file, folder) for file in files], shape, fitting)
+def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Decoded:
+    """The images of a folder, or of a table with that path."""
+    reading.check_decodable(files, shape)
+    cache = _Cache(folder, files, shape, fitting)
     with decoding.session():
         # A new cache is checked like an old one, since another run may have replaced it already.
-        while (found := _read_if_current(cache, wanted)) is None:
-            with _draft_of(cache) as draft:
-                _write(draft, cache, wanted)
-    return found
+        while True:
+            found = cache.read_if_current()
+            if found:
+                return found
+            with _draft_of(cache.path) as draft:
+                cache.write(draft)
+
+
+class _Cache:
+    def __init__(self, folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> None:
+        self.path = _place(folder)
+        self.files = files
+        self.shape = shape
+        self.fitting = fitting
+        self.stamps = [_stamp(file, folder) for file in files]
+        self.header = {"decoder": reading.decoder_version(fitting), "shape": list(shape)}
+
+    def read_if_current(self) -> Decoded | None:
+        pixels, stamps, facts = self._read()
+        if stamps != self.stamps:
+            return None
+        problems = {}
+        for row in range(len(stamps)):
+            if row not in facts:  # it may have been mended, and kept its stamp
+                try:
+                    reading.read(self.files[row], self.shape, self.fitting)
+                    return None
+                except InputError as error:
+                    problems[row] = str(error)
+        return Decoded(Rows(pixels, np.arange(len(pixels)), self.files).as_array(), facts, problems)
+
+    def _read(self) -> tuple[np.ndarray, list[str], dict[int, Facts]]:
+        """One that is missing, damaged, or from another size or decoder counts as empty."""
+        with suppress(ValueError, TypeError, KeyError):
+            content = _mapped(self.path)
+            end = -LENGTH_BYTES - int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
+            pixels = content[:end].reshape(-1, *self.shape)
+            index = json.loads(content[end:-LENGTH_BYTES].tobytes()) if len(pixels) else {}
+            is_whole = len(pixels) == len(index["stamps"]) == len(index["facts"])
+            if is_whole and index | self.header == index:
+                facts = {row: Facts(*one) for row, one in enumerate(index["facts"]) if one}
+                return pixels, index["stamps"], facts
+        return np.empty(0), [], {}
+
+    def write(self, draft: BinaryIO) -> None:
+        """With plain writes: on a full disk they raise an error, where a map would crash."""
+        every_fact = []
+        for pixels, facts in self._reuse_or_decode():
+            draft.write(pixels.tobytes())
+            every_fact.append(facts)
+        index = json.dumps(self.header | {"stamps": self.stamps, "facts": every_fact}).encode()
+        draft.write(index + len(index).to_bytes(LENGTH_BYTES, "little"))
+
+    def _reuse_or_decode(self) -> Iterator[tuple[np.ndarray, Facts | None]]:
+        """Each file's pixels in turn. An unreadable one's are blank, and have no facts."""
+        pixels, stamps, facts = self._read()
+        old = {stamps[row]: (pixels[row], facts[row]) for row in facts}
+
+        def fetch(file: Path, stamp: str) -> tuple[np.ndarray, Facts | None]:
+            try:
+                return old.get(stamp) or reading.read(file, self.shape, self.fitting)
+            except InputError:
+                return np.zeros(self.shape, np.uint8), None
+
+        threads = machine.thread_count()  # Pillow lets other threads run while it decodes
+        at_once = threads * IMAGES_PER_THREAD
+        bar = tqdm(
+            desc="decoding", total=len(self.files), unit=" images", leave=False, disable=None
+        )
+        with bar, ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(self.files), at_once):
+                some = slice(start, start + at_once)
+                yield from pool.map(fetch, self.files[some], self.stamps[some])
+                bar.update(len(self.files[some]))
 
 
 def _place(folder: Path) -> Path:
@@ -94,48 +140,14 @@ def _stamp(file: Path, folder: Path) -> str:
 
     But no program can set a file's number, or the time at which the system last changed it.
     """
-    is_inside = file.parts[: len(folder.parts)] == folder.parts  # not so for a table's
-    name = "/".join(file.parts[len(folder.parts) * is_inside :])
+    depth = len(folder.parts)
+    is_inside = file.parts[:depth] == folder.parts  # not so for a table's
+    name = "/".join(file.parts[depth:] if is_inside else file.parts)
     try:
         status = file.stat()
     except OSError:  # a broken link, say, which the decoder will report
         return name
     return f"{name} {status.st_size} {status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns}"
-
-
-# ---- Reading ----
-
-
-def _read_if_current(cache: Path, wanted: Wanted) -> tuple[np.ndarray, list[Facts | str]] | None:
-    pixels, index = _read(cache, wanted)
-    if index.stamps != wanted.stamps:
-        return None
-    found: list[Facts | str] = []
-    for row, facts in enumerate(index.facts):
-        if facts is not None:
-            found.append(facts)
-        elif isinstance(problem := wanted.decode(row), str):  # it may be mended with the same stamp
-            found.append(problem)
-        else:
-            return None
-    return pixels, found
-
-
-def _read(cache: Path, wanted: Wanted) -> tuple[np.ndarray, Index]:
-    """One that is missing, damaged, or from another size or decoder counts as empty."""
-    empty = wanted.index()
-    shape = wanted.shape
-    with suppress(ValueError, TypeError):
-        content = _mapped(cache)
-        length = int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
-        pixel_bytes = len(content) - LENGTH_BYTES - length
-        if pixel_bytes > 0 and pixel_bytes % math.prod(shape) == 0:
-            index = Index(**json.loads(content[pixel_bytes:-LENGTH_BYTES].tobytes()))
-            rows = zip(index.stamps, index.facts, strict=True)
-            index.facts = [None if facts is None else Facts(*facts) for _, facts in rows]
-            if (index.decoder, index.shape) == (empty.decoder, empty.shape):
-                return content[:pixel_bytes].reshape(len(index.stamps), *shape), index
-    return np.empty((0, *shape), np.uint8), empty
 
 
 def _mapped(cache: Path) -> np.ndarray:
@@ -149,43 +161,6 @@ def _mapped(cache: Path) -> np.ndarray:
             f"Choose a data folder on a local disk with {data_folder_setting()}, or raise the "
             "limit on virtual memory."
         ) from error
-
-
-# ---- Writing ----
-
-
-def _write(draft: BinaryIO, cache: Path, wanted: Wanted) -> None:
-    """With plain writes: on a full disk they raise an error, where writing to a map would crash."""
-    index = wanted.index()
-    blank = (np.zeros(wanted.shape, np.uint8), None)
-    for image in _reuse_or_decode(cache, wanted):
-        pixels, facts = blank if isinstance(image, str) else image
-        draft.write(pixels.tobytes())
-        index.facts.append(facts)
-    index.stamps = wanted.stamps
-    text = json.dumps(vars(index)).encode()
-    draft.write(text + len(text).to_bytes(LENGTH_BYTES, "little"))
-
-
-def _reuse_or_decode(cache: Path, wanted: Wanted) -> Iterator[tuple[np.ndarray, Facts] | str]:
-    """Each file's pixels in turn, or why it has none."""
-    old_pixels, old = _read(cache, wanted)
-    old_rows = {stamp: row for row, stamp in enumerate(old.stamps)}
-
-    def fetch(row: int) -> tuple[np.ndarray, Facts] | str:
-        was = old_rows.get(wanted.stamps[row])
-        if was is not None and (facts := old.facts[was]):
-            return old_pixels[was], facts
-        return wanted.decode(row)
-
-    threads = machine.thread_count()  # Pillow lets other threads run while it decodes
-    at_once = threads * IMAGES_PER_THREAD
-    rows = range(len(wanted.files))
-    bar = tqdm(desc="decoding", total=len(rows), unit=" images", leave=False, disable=None)
-    with bar, ThreadPoolExecutor(threads) as pool:
-        for start in rows[::at_once]:
-            yield from pool.map(fetch, some := rows[start : start + at_once])
-            bar.update(len(some))
 
 
 @contextmanager
@@ -214,37 +189,3 @@ def _remove_abandoned_drafts(folder: Path) -> None:
         with suppress(FileNotFoundError, PermissionError):  # just finished, or another user's
             if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                 draft.unlink()
-
-
-# ---- From decoded files to a data set ----
-
-
-class Decoded(NamedTuple):
-    source: Path  # the table or folder that lists the files
-    files: list[Path]
-    pixels: np.ndarray  # (N, H, W, C), on disk
-    facts: list[Facts | str]  # or why the row is blank
-
-    @classmethod
-    def of(cls, source: Path, files: list[Path], shape: ImageShape, how: Fitting) -> "Decoded":
-        reading.check_decodable(files, shape)
-        return cls(source, files, *load(source, files, shape, how))
-
-    def problems(self) -> list[str]:
-        return [one for one in self.facts if isinstance(one, str)]
-
-    def dataset(self, y: np.ndarray, splits: Sequence[str], testing: bool) -> Dataset:
-        """Of the files that could be read. A split is train, val or test, or all are ""."""
-        read = {row: one for row, one in enumerate(self.facts) if not isinstance(one, str)}
-        rows: dict[str, list[int]] = {}
-        for row in read:
-            rows.setdefault(splits[row] or "train", []).append(row)
-        first = "test" if testing and "train" not in rows else "train"
-        if first not in rows:
-            raise InputError(f"{self.source} has no {first} images that can be read.")
-        whole = Split(Rows(self.pixels, np.arange(len(y)), self.files).as_array(), y)
-        parts = {split: whole.take(np.array(some)) for split, some in rows.items()}
-        digests = {split: [read[row].digest for row in some] for split, some in rows.items()}
-        notes = reading.notes_on(list(read.values()))
-        notes += notes_on_copies(digests.get("train", []), digests.get("val"), digests.get("test"))
-        return Dataset(parts[first], parts.get("test"), parts.get("val"), None, notes, any(splits))

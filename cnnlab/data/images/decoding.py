@@ -37,7 +37,7 @@ class _TooLarge(Exception):
 @contextmanager
 def session() -> Iterator[None]:
     """Surrounds decoding. Pillow's warnings are about metadata, or sizes that are checked here."""
-    with warnings.catch_warnings(), more_tiffs():
+    with warnings.catch_warnings(), _more_tiffs():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 
@@ -56,7 +56,8 @@ def as_stored(path: Path) -> Picture:
     from PIL import Image
 
     with _opened(path) as stream:
-        (file := _open(stream)).load()
+        file = _open(stream)
+        file.load()
         turn = _turn(file, b"")
         return file.transpose(Image.Transpose[turn]) if turn else file
 
@@ -123,7 +124,7 @@ def _read(
     # A large JPEG can be decoded at a fraction of its size, in a fraction of the time and memory.
     least = min(file.size) // 4 if file.width * file.height > MAX_PIXELS else 4 * side
     file.draft(None, (min(least, 4 * side),) * 2)
-    picture, brightest = to_8_bits(file, white_level, lambda: _open(stream))
+    picture, brightest = _to_8_bits(file, white_level, lambda: _open(stream))
     # Cameras store the pixels as the sensor lay, with a note of which way is up. Pillow has
     # already followed a TIFF's note while loading it, and removed it.
     turn = _turn(file, exif)
@@ -174,22 +175,24 @@ if TYPE_CHECKING:
 
 FULL = 65535
 DIM = 1 / 8  # of white. Data of 12 bits in a 16-bit file reach 1/16.
-BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # TIFF's two tags, and a value
+BITS_PER_SAMPLE = 258  # a tag of TIFF's
+PHOTOMETRIC = 262  # another, which may have this value:
+WHITE_IS_ZERO = 0
 DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # Pillow's names for such data
 
 
 @contextmanager
-def more_tiffs() -> Iterator[None]:
+def _more_tiffs() -> Iterator[None]:
     """Lets Pillow open deep greys in each byte order, whichever end is white."""
     from PIL.TiffImagePlugin import II, MM, OPEN_INFO
 
     kinds = {(II, 12): ("I;16", "I;12"), (MM, 12): ("I;16", "I;12"), (MM, 16): ("I;16B", "I;16B")}
-    added: dict[Any, tuple[str, str]] = {
-        key: modes
+    wanted: dict[Any, tuple[str, str]] = {
+        (order, photometric, (1,), 1, (bits,), ()): modes
         for (order, bits), modes in kinds.items()
         for photometric in (0, 1)
-        if (key := (order, photometric, (1,), 1, (bits,), ())) not in OPEN_INFO
     }
+    added = {key: wanted[key] for key in wanted.keys() - OPEN_INFO.keys()}
     OPEN_INFO.update(added)
     try:
         yield
@@ -198,7 +201,7 @@ def more_tiffs() -> Iterator[None]:
             OPEN_INFO.pop(key, None)
 
 
-def to_8_bits(
+def _to_8_bits(
     file: ImageFile, white_level: int | None, reopen: Callable[[], ImageFile]
 ) -> tuple[Picture, int | None]:
     """Loads the file. Gives its picture and, if it is deep and dim, its largest value."""
@@ -243,7 +246,8 @@ def _colours(
     pixels = np.array(file)
     values = pixels[..., :3].astype(np.uint16) << 8
     if white_level:
-        pixels[..., :3] = _scaled(values := values | _low_bytes(reopen())[..., :3], white_level)
+        values |= _low_bytes(reopen())[..., :3]
+        pixels[..., :3] = _scaled(values, white_level)
     largest = int(values.max()) | (0 if white_level else 255)
     picture = Image.fromarray(pixels) if white_level else file
     return picture, largest if largest < DIM * (white_level or FULL) else None

@@ -41,6 +41,10 @@ def find_files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     return found
 
 
+def find_images(folder: Path) -> list[Path]:
+    return list(filter(is_image, find_files(folder)))
+
+
 def subfolders(folder: Path) -> list[str]:
     names = [name for name, is_folder in _entries(folder) if is_folder]
     return [name for name in names if not _left_by_a_program(folder / name)]
@@ -64,7 +68,7 @@ def _left_by_a_program(folder: Path, levels: int = 3) -> bool:
     entries = _entries(folder)
     files = [name for name, is_folder in entries if not is_folder]
     inside = [folder / name for name, is_folder in entries if is_folder]
-    pictures = [name for name in files if name.lower().endswith(tuple(SUFFIXES))]
+    pictures = [name for name in files if is_image(folder / name)]
     if pictures:
         # `cnnlab visualize` draws 00_input.png, a numbered sheet for each layer, and this one.
         return "gradcam.png" in pictures and all(map(DRAWN.fullmatch, pictures))
@@ -81,6 +85,10 @@ def notes_on_others(files: Iterable[Path]) -> list[str]:
     if not others:
         return []
     kinds = Counter(file.suffix.lower() or "with none" for file in others).most_common()
-    counts = [f"{count:,} {suffix}" for suffix, count in kinds[:5]] + ["…"] * (len(kinds) > 5)
+    counts = first_of([f"{count:,} {suffix}" for suffix, count in kinds], 5)
     amount = "1 file" if len(others) == 1 else f"{len(others):,} files"
-    return [f"ignored {amount} without an image suffix ({', '.join(counts)}), such as {others[0]}"]
+    return [f"ignored {amount} without an image suffix ({counts}), such as {others[0]}"]
+
+
+def first_of(names: list[str], most: int) -> str:
+    return ", ".join(names if len(names) <= most else [*names[:most], "…"])

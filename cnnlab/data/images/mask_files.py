@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.types import IGNORED
+from cnnlab.backends.types import IGNORED, Shape
 from cnnlab.data.images import decoding
 from cnnlab.data.images.reading import Fitting
 from cnnlab.support.errors import InputError
@@ -56,33 +56,21 @@ def _is_lossy(path: Path) -> bool:
     return path.suffix.lower() in (".jpg", ".jpeg", ".jfif", ".avif", ".heic", ".heif")
 
 
-def fitted(mask: np.ndarray, size: tuple[int, ...], how: Fitting) -> tuple[np.ndarray, Box]:
+def fitted(mask: np.ndarray, size: Shape, how: Fitting) -> tuple[np.ndarray, Box]:
     """As its image is fitted to that height and width, and the part that is not padding."""
-    (rows, down), (columns, across) = (
-        _nearest((np.arange(new) + 0.5 - start) / scale, old)
-        for old, new, (start, scale) in zip(
-            mask.shape, size, _place(mask.shape, size, how), strict=True
-        )
-    )
-    result = np.full(size, IGNORED, np.uint8)
-    result[down, across] = mask[rows][:, columns]
-    return result, (down, across)
+    axes = zip(size, _place(mask.shape, size, how), strict=True)
+    places = [(np.arange(new) + 0.5 - start) / scale for new, (start, scale) in axes]
+    return _sampled(mask, places, IGNORED)
 
 
-def unfitted(mask: np.ndarray, size: tuple[int, ...], how: Fitting, ignore: int) -> np.ndarray:
+def unfitted(mask: np.ndarray, size: Shape, how: Fitting, ignore: int) -> np.ndarray:
     """The other way, to an image's own height and width. What a crop left out is `ignore`."""
-    (rows, down), (columns, across) = (
-        _nearest((np.arange(old) + 0.5) * scale + start, new)
-        for old, new, (start, scale) in zip(
-            size, mask.shape, _place(size, mask.shape, how), strict=True
-        )
-    )
-    result = np.full(size, ignore if 0 <= ignore <= IGNORED else IGNORED, np.uint8)
-    result[down, across] = mask[rows][:, columns]
-    return result
+    axes = zip(size, _place(size, mask.shape, how), strict=True)
+    places = [(np.arange(old) + 0.5) * scale + start for old, (start, scale) in axes]
+    return _sampled(mask, places, ignore if 0 <= ignore <= IGNORED else IGNORED)[0]
 
 
-def _place(old: tuple[int, ...], new: tuple[int, ...], how: Fitting) -> list[tuple[float, float]]:
+def _place(old: Shape, new: Shape, how: Fitting) -> list[tuple[float, float]]:
     """For each axis, (start, scale): the image's place p lies at start + scale · p in the input."""
     scales = [n / o for o, n in zip(old, new, strict=True)]
     match how.fit:
@@ -96,10 +84,14 @@ def _place(old: tuple[int, ...], new: tuple[int, ...], how: Fitting) -> list[tup
             return [((n - s) // 2, s / o) for o, n, s in zip(old, new, sides, strict=True)]
 
 
-def _nearest(places: np.ndarray, size: int) -> tuple[np.ndarray, slice]:
-    """The cells that hold those of the rising places that are inside, and which places they are."""
-    inside = slice(*np.searchsorted(places, [0, size]))
-    return places[inside].astype(int), inside
+def _sampled(mask: np.ndarray, places: list[np.ndarray], outside: int) -> tuple[np.ndarray, Box]:
+    """The mask's cells at rising places along each axis, and the part that lies inside it."""
+    rows, columns = places
+    down = slice(*np.searchsorted(rows, [0, mask.shape[0]]))
+    across = slice(*np.searchsorted(columns, [0, mask.shape[1]]))
+    result = np.full((len(rows), len(columns)), outside, np.uint8)
+    result[down, across] = mask[rows[down].astype(int)][:, columns[across].astype(int)]
+    return result, (down, across)
 
 
 def as_png(mask: np.ndarray) -> bytes:

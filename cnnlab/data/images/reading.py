@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import numpy as np
 
+from cnnlab.backends.types import Shape
 from cnnlab.data.images import decoding
 from cnnlab.data.images.listing import HEIC_SUFFIXES
 from cnnlab.support.errors import InputError, setting
@@ -25,7 +26,6 @@ MOST_NAMED = 50  # unreadable files in one message
 
 Fit = Literal["crop", "pad", "stretch"]
 WhiteLevel = Annotated[int, rule("a whole number from 1 to 65535", ge=1, le=65535)]
-ImageShape = tuple[int, int, int]
 
 
 @dataclass
@@ -39,9 +39,6 @@ class Fitting(Options):
     central_share: Annotated[float, rule("a number from 0.1 to 1", ge=0.1, le=1)] = 1.0
 
 
-USUAL = Fitting()
-
-
 class Facts(NamedTuple):
     """What the notes on a set of images need to know of each."""
 
@@ -50,14 +47,11 @@ class Facts(NamedTuple):
     digest: str  # of its pixels
 
 
-def read_image(path: Path, shape: ImageShape, fitting: Fitting = USUAL) -> np.ndarray:
-    """The picture that a person sees in the file, as uint8 of `shape` (H, W, C)."""
-    with decoding.session():
-        return read(path, shape, fitting)[0]
+def read(path: Path, shape: Shape, fitting: Fitting) -> tuple[np.ndarray, Facts]:
+    """The picture that a person sees in the file, as uint8 of `shape` (H, W, C).
 
-
-def read(path: Path, shape: ImageShape, fitting: Fitting) -> tuple[np.ndarray, Facts]:
-    """Likewise, but inside a `decoding.session`, which many threads can share."""
+    Call it inside a `decoding.session`, which many threads can share.
+    """
     check_decodable([path], shape)
     height, width, channels = shape
     mode = "RGB" if channels == 3 else "L"
@@ -81,7 +75,8 @@ def _fitted(picture: Picture, width: int, height: int, fitting: Fitting) -> Pict
             return picture.resize(size, method)
         case "pad":  # scaled until it just fits inside the input, and centred on black
             scale = min(width / picture.width, height / picture.height)
-            w, h = (max(round(scale * side), 1) for side in picture.size)
+            w = max(round(scale * picture.width), 1)
+            h = max(round(scale * picture.height), 1)
             padded = Image.new(picture.mode, size)
             padded.paste(picture.resize((w, h), method), ((width - w) // 2, (height - h) // 2))
             return padded
@@ -93,7 +88,7 @@ def decoder_version(fitting: Fitting) -> str:
     return f"cnnlab {VERSION}, Pillow {PIL.__version__}, {fitting}"
 
 
-def check_decodable(paths: Iterable[Path], shape: tuple[int, ...]) -> None:
+def check_decodable(paths: Iterable[Path], shape: Shape) -> None:
     """Refuse what is bound to fail, without opening a file: a wrong shape, a missing decoder."""
     if len(shape) != 3 or shape[2] not in (1, 3):
         raise InputError(
@@ -131,18 +126,6 @@ def notes_on(facts: Sequence[Facts]) -> list[str]:
     return notes
 
 
-def report(problems: list[str], total: int, skip_unreadable: bool) -> list[str]:
-    """Names the unreadable files: in notes if they are to be skipped, and otherwise in an error."""
-    if not problems:
-        return []
-    lines = first_few(problems)
-    share = f"{len(problems):,} of the {total:,} images"
-    if skip_unreadable:
-        return [f"skipped {share}:", *(f"  {line}" for line in lines)]
-    advice = f"To go on without them, run with {setting('data.skip_unreadable', True)}."
-    raise InputError("\n".join([f"{share} cannot be read.", *lines, advice]))
-
-
 def first_few(problems: list[str]) -> list[str]:
     rest = len(problems) - MOST_NAMED
-    return problems[:MOST_NAMED] + [f"… and {rest:,} more."] * (rest > 0)
+    return [*problems[:MOST_NAMED], f"… and {rest:,} more."] if rest > 0 else problems

@@ -4,6 +4,8 @@ import gzip
 import io
 import pickle
 import pickletools
+import tarfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,9 @@ from cnnlab.support.errors import InputError
 
 GZIP_START = b"\x1f\x8b"
 LIST_BYTES = 500_000  # about 1,000 members of a tar file, or 8,000 of a zip file
+
+# tarfile passes on what bad numbers in a header, or a long chain of headers, make go wrong.
+DAMAGE = (OSError, EOFError, tarfile.TarError, zlib.error, ValueError, IndexError, RecursionError)
 
 
 @contextmanager

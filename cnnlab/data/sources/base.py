@@ -1,72 +1,80 @@
-"""A config's `data` section, and the data set that it describes."""
+"""A config's `data` section: what all sources share, and what those of one family do."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Shape
-from cnnlab.data.classes import (
-    allow_absent,
-    choose_classes,
-    composed,
-    with_models_names,
-)
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data import download
+from cnnlab.data.classes import allow_absent, choose_classes, composed, with_models_names
+from cnnlab.data.dataset import Dataset, Split, notes_on_copies
+from cnnlab.data.images import reading
+from cnnlab.data.images.cache import Decoded
 from cnnlab.data.images.reading import Fit, Fitting, WhiteLevel
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.data.sources import cifar, folder, masks, mnist, npz, shapes, table
-from cnnlab.data.sources.sheet import Columns
-from cnnlab.data.splits import fair_order, hold_out, take_in_order
-from cnnlab.losses import Loss
-from cnnlab.support.errors import InputError, OptionError, worded
-from cnnlab.support.options import Count, Flag, Options, Share, Text, checked, rule
-from cnnlab.support.randomness import stream_key
+from cnnlab.data.sources import archives
+from cnnlab.data.splits import hold_out, limited
+from cnnlab.support.errors import InputError, OptionError, setting, worded
+from cnnlab.support.options import Choice, Count, Flag, Share, Text, checked
 
-Name = Literal[
-    "shapes", "cifar10", "cifar100", "mnist", "fashion_mnist", "npz", "folder", "table", "masks"
-]
-Names = Annotated[Text | list[Text], rule("a column's name, or a list of them")]
-FOR_TABLES = ("file_column", "label_column", "images", "tags")
+
+class Request(NamedTuple):
+    """What a model asks of a source."""
+
+    shape: Shape  # that image files are fitted to
+    fitting: Fitting
+    testing: bool = False  # nothing need then be there to train on
+    known: Sequence[str] = ()  # the classes of the model that is to be tested
 
 
 @dataclass
-class DataSource(Options):
-    name: Name
+class DataSource(Choice, family="data source"):
+    """A member says `class Npz(DataSource, kind="npz")`, and has its own options and `load`."""
+
     path: Text | None = None
     classes: list[Text] | None = None
     validation: Share = 0.0
     limit: Count | None = None
     normalize: Any = field(default=True, metadata={"either": (Flag, Normalization)})
     augment: Augment = field(default_factory=Augment)
-    skip_unreadable: Flag = False
-    fit: Fit | None = None  # crop, but stretch for masks
+    # Every source has these two, since any model of images may be given files to predict.
+    fit: Fit | None = None
     white_level: WhiteLevel | None = None
     targets: Literal["labels", "tags", "values", "masks", "inputs"] | None = None
-    file_column: Text | None = None
-    label_column: Names | None = None
-    images: Text | None = None
-    tags: Text | None = None
+
+    reads_files = False
+    default_fit: ClassVar[Fit] = "crop"
+    offers: ClassVar[Sequence[str]] = ()  # what it can read its targets as, besides labels
+
+    def load(self, request: Request) -> Dataset:
+        """All that the source holds, before classes are chosen or samples held out."""
+        raise NotImplementedError
+
+    # ---- The options ----
 
     @classmethod
-    def parse(cls, data: Any) -> Self:
-        return cls.from_mapping({"name": data} if isinstance(data, str) else data)
+    def from_mapping(cls, data: Any) -> Self:
+        """Another source's option is dropped if it has its default, and is otherwise refused."""
+        own = dict(data)
+        for key in data:
+            owners = [one for one in cls.kinds.values() if key in {f.name for f in fields(one)}]
+            if not owners or cls in owners:
+                continue
+            if owners[0](**{key: own.pop(key)}) != owners[0]():
+                names = ", ".join(one.kind for one in owners)
+                raise OptionError(f"{cls.kind} has no such option. It is for: {names}.", key)
+        return super().from_mapping(own)
 
     def check(self) -> None:
         given = isinstance(self.normalize, dict | Normalization)
         self.normalize = checked("normalize", Normalization if given else Flag, self.normalize)
-        if self.name == "shapes" and self.path is not None:
-            raise OptionError("shapes is generated, so it takes no path.", "path")
-        if self.skip_unreadable and not self.reads_files:
-            raise OptionError("only a folder's images can be skipped.", "skip_unreadable")
-        for key in FOR_TABLES:
-            if self.name != "table" and getattr(self, key) is not None:
-                raise OptionError("only a table has this.", key)
         self.fit = self.fitting.fit
-        if self.targets == "masks" and self.name not in ("shapes", "masks", "npz"):
+        if self.targets == "masks" and "masks" not in self.offers:
             raise OptionError(f"{self.name} has no masks.", "targets")
         if self.targets == "inputs" and (self.augment.moves or self.augment.mixes):
             problem = "the targets would not follow. An autoencoder can take cutout and colour."
@@ -79,122 +87,187 @@ class DataSource(Options):
                 raise OptionError(f"'{name}' is listed twice.", "classes", index)
 
     @property
-    def fitting(self) -> Fitting:
-        return Fitting(
-            self.fit or ("stretch" if self.name == "masks" else "crop"), self.white_level
-        )
+    def name(self) -> str:
+        return self.kind
 
     @property
-    def reads_files(self) -> bool:
-        return self.name in ("folder", "table", "masks")
+    def fitting(self) -> Fitting:
+        return Fitting(self.fit or self.default_fit, self.white_level)
 
-    def suit(self, loss: Loss) -> None:
-        """A table's 7, or the 255 in a map, may be a class or a value. Only the loss can tell."""
-        if self.name in ("table", "npz") and self.targets is None and not loss.gives_probabilities:
-            self.targets = "values"
+    @property
+    def location(self) -> Path:
+        """`path`, for a source that cannot do without. A config may leave it to an override."""
+        if self.path is None:
+            flag = worded(", or pass --set data.path=PATH", "")
+            raise OptionError(f"{self.name} needs a path. Add one{flag}.")
+        return Path(self.path)
 
-    def read(self, shape: Shape) -> Dataset:
-        """All samples of the chosen classes. Image files are fitted to `shape`."""
-        dataset = self.read_source(shape, self.fitting)
+    def resolve_paths(self, absolute: Callable[[str, str], str]) -> None:
+        """Replaces each path with `absolute(path, key)`, where the key is such as "data.path"."""
+        self.path = self.path and absolute(self.path, "data.path")
+
+    def expect(self, targets: Any) -> None:
+        """Says whether the caller wants "labels", "tags", "values" or "masks".
+
+        A table's 7, or the 255 in a map, may be a class or a value, and the data cannot tell.
+        Labels are what a source gives unasked, and `data.targets` has the last word.
+        """
+        if self.targets is None and targets in self.offers:
+            self.targets = targets
+
+    # ---- The samples ----
+
+    def read(self, shape: Shape, numbered: bool = False) -> Dataset:
+        """All samples of the chosen classes. Image files are fitted to `shape`.
+
+        If they are `numbered`, each split's `rows` tell where in the source its samples lay.
+        """
+        dataset = self.load(Request(shape, self.fitting))
+        if numbered:
+            dataset = dataset.map(Split.numbered)
         if self.classes is not None:
             dataset = choose_classes(dataset, self.classes)
-        if self.targets == "inputs":
-            return _as_own_targets(dataset)
-        if self.reads_files and dataset.classes and len(dataset.classes) == 1:
-            advice = "\nName the folder that holds a folder for each class." * (
-                self.name == "folder"
-            )
-            raise InputError(
-                f"{self.path} has only one class, {dataset.classes[0]}, and a classifier needs "
-                f"two.{advice}"
-            )
-        return dataset
+        return self._with_targets(dataset)
 
     def read_test(
-        self, shape: Shape, fitting: Fitting | None = None, known: Sequence[str] = ()
+        self,
+        shape: Shape,
+        fitting: Fitting | None = None,
+        known: Sequence[str] = (),
+        numbered: bool = False,
     ) -> Dataset:
         """For scoring a model of the `known` classes: the data, with `test` chosen and limited.
 
         A folder needs no train/ for this, and may lack some of the chosen classes. If it has no
         splits, all of it is the test set.
         """
-        dataset = self.read_source(shape, fitting or self.fitting, testing=known)
+        dataset = self.load(Request(shape, fitting or self.fitting, True, known))
+        if numbered:
+            dataset = dataset.map(Split.numbered)
         if not dataset.has_splits:
             dataset = replace(dataset, test=dataset.train)
         if self.classes is not None:
             dataset = with_models_names(dataset, self.classes, known)
-            if self.name in ("folder", "table"):
+            if self.reads_files:
                 dataset = allow_absent(dataset, self.classes)
             dataset = choose_classes(dataset, self.classes)
-        dataset = replace(dataset, test=dataset.test and self._limited(dataset.test))
-        return _as_own_targets(dataset) if self.targets == "inputs" else dataset
+        dataset = replace(dataset, test=dataset.test and limited(dataset.test, self.limit))
+        return self._with_targets(dataset)
 
-    def divide(self, dataset: Dataset, seed: int) -> Dataset:
+    def divide(self, dataset: Dataset, seed: int, are_classes: bool) -> Dataset:
         """Holds out the validation share, and cuts each split down to the limit."""
-        train = dataset.train
-        validation = dataset.validation
-        notes = dataset.notes
-        if self.validation and validation is not None:
-            notes = [*notes, "val/ is the validation split, so data.validation is not used"]
+        if self.validation and dataset.validation:
+            note = "val/ is the validation split, so data.validation is not used"
+            dataset = replace(dataset, notes=[*dataset.notes, note])
         elif self.validation:
-            train, validation = hold_out(train, self.validation, seed, dataset.classes is not None)
-        return replace(
-            dataset,
-            train=self._limited(train),
-            test=dataset.test and self._limited(dataset.test),
-            validation=validation and self._limited(validation),
-            notes=notes,
-        )
+            train, validation = hold_out(dataset.train, self.validation, seed, are_classes)
+            dataset = replace(dataset, train=train, validation=validation)
+        return dataset.map(lambda split: limited(split, self.limit))
 
-    def read_source(
-        self, shape: Shape, fitting: Fitting, testing: Sequence[str] | None = None
-    ) -> Dataset:
-        path = None if self.path is None else Path(self.path)
-        if self.name == "shapes":
-            return shapes.load(with_masks=self.targets == "masks")
-        if self.name == "cifar10":
-            return cifar.load(cifar.CIFAR10, path)
-        if self.name == "cifar100":
-            return cifar.load(cifar.CIFAR100, path)
-        if self.name == "mnist":
-            return mnist.load(mnist.MNIST, path)
-        if self.name == "fashion_mnist":
-            return mnist.load(mnist.FASHION_MNIST, path)
-        if path is None:
-            flag = worded(", or pass --set data.path=PATH", "")
-            raise OptionError(f"{self.name} needs a path. Add one{flag}.")
-        if self.name == "npz":
-            return npz.load(path) if self.targets == "values" else masks.of_arrays(npz.load(path))
-        if len(shape) != 3:
-            raise OptionError(
-                "a folder of images needs a model.input of [height, width, channels]."
-            )
-        size = shape[0], shape[1], shape[2]
-        if self.name == "masks":
-            return masks.load(path, size, self.skip_unreadable, fitting, testing is not None)
-        if self.name == "table":
-            columns = Columns(self.file_column, self.label_column, self.tags, self.targets)
-            images = Path(self.images) if self.images else path.parent
-            reading = self.skip_unreadable, fitting, testing is not None
-            return table.load(path, images, columns, size, *reading)
-        return folder.load(path, size, self.skip_unreadable, fitting, self.classes, testing)
-
-    def _limited(self, split: Split) -> Split:
-        if self.limit is None or len(split.x) <= self.limit:
-            return split
-        # Not the first samples, which may all be of one class. Every seed gets the same ones.
-        return take_in_order(split, fair_order(split, stream_key(0, "limit"))[: self.limit])
+    def _with_targets(self, dataset: Dataset) -> Dataset:
+        if self.targets != "inputs":
+            return dataset
+        return replace(dataset.map(_as_own_targets), classes=None, mask_values={})
 
 
-def _as_own_targets(dataset: Dataset) -> Dataset:
+def _as_own_targets(split: Split) -> Split:
     """For an autoencoder. Each sample's target is itself, with bytes divided by 255."""
+    unit = np.float32(255 if split.x.dtype == np.uint8 else 1)
+    return Split(split.x, np.asarray(split.x) / unit)
 
-    def own(split: Split) -> Split:
-        unit = np.float32(255 if split.x.dtype == np.uint8 else 1)
-        return Split(split.x, np.asarray(split.x) / unit)
 
-    train = dataset.train
-    test = dataset.test
-    validation = dataset.validation
-    splits = own(train), test and own(test), validation and own(validation)
-    return Dataset(*splits, notes=dataset.notes, has_splits=dataset.has_splits)
+@dataclass
+class ImageFiles(DataSource):
+    """The user's own pictures, which stay on disk."""
+
+    skip_unreadable: Flag = False
+
+    reads_files = True
+    one_class_advice = ""
+
+    def read(self, shape: Shape, numbered: bool = False) -> Dataset:
+        dataset = super().read(shape, numbered)
+        if dataset.classes and len(dataset.classes) == 1:
+            raise InputError(
+                f"{self.path} has only one class, {dataset.classes[0]}, and a classifier needs "
+                f"two.{self.one_class_advice}"
+            )
+        return dataset
+
+    def report(self, problems: dict[int, str], total: int) -> list[str]:
+        """Names the unreadable files, by row: in notes if they are skipped, or else in an error."""
+        if not problems:
+            return []
+        lines = reading.first_few([problems[row] for row in sorted(problems)])
+        share = f"{len(problems):,} of the {total:,} images"
+        if self.skip_unreadable:
+            return [f"skipped {share}:", *(f"  {line}" for line in lines)]
+        advice = f"To go on without them, run with {setting('data.skip_unreadable', True)}."
+        raise InputError("\n".join([f"{share} cannot be read.", *lines, advice]))
+
+    def assemble(
+        self, images: Decoded, y: np.ndarray, splits: Sequence[str], testing: bool, notes: list[str]
+    ) -> Dataset:
+        """Of the images that could be read. Each is in train, val or test, or all are in ""."""
+        rows: dict[str, list[int]] = {}
+        for row in images.facts:
+            rows.setdefault(splits[row] or "train", []).append(row)
+        first = "test" if testing and "train" not in rows else "train"
+        if first not in rows:
+            raise InputError(f"{self.path} has no {first} images that can be read.")
+        parts = {split: Split(images.x, y).take(np.array(some)) for split, some in rows.items()}
+        digests = {split: [images.facts[row].digest for row in rows[split]] for split in rows}
+        notes = notes + reading.notes_on(list(images.facts.values())) + notes_on_copies(digests)
+        return Dataset(parts[first], parts.get("test"), parts.get("val"), None, notes, any(splits))
+
+
+class Published(DataSource):
+    """A well-known set. Without a path it lies in the data folder, or is downloaded there."""
+
+    title: ClassVar[str]
+    folders: ClassVar[Sequence[str]]  # the names under which its copies lie
+
+    def find(self, place: Path) -> Path | None:
+        """The set's folder or file, if it is at that place or inside it."""
+        raise NotImplementedError
+
+    def not_found(self, place: Path) -> str:
+        """What is missing there, and what data.path should name."""
+        raise NotImplementedError
+
+    def fetch(self) -> Path:
+        """Downloads what `find` would give."""
+        raise NotImplementedError
+
+    def locate(self) -> Path:
+        place = Path(self.path or download.data_folder())
+        try:
+            found = self.find(place)
+        except OSError as error:
+            problem = f"Cannot look for {self.title} in {place}: {error.strerror}."
+            raise InputError(problem) from error
+        if self.path and not found:
+            problem = f"{self.not_found(place)}, or leave data.path out to have it downloaded."
+            raise InputError(problem)
+        return found or self.fetch()
+
+    @contextmanager
+    def checking(self, file: Path) -> Iterator[None]:
+        """Surrounds the reading of a file, in which a ValueError says how it is damaged."""
+        try:
+            yield
+        except PermissionError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        except archives.DAMAGE as error:
+            reason = str(error).partition("\n")[0].rstrip(":")
+            raise InputError(
+                f"{file} is cut short, corrupt or not {self.title}: {reason}.\n"
+                "Replace it with a whole copy, or delete this copy and leave data.path out "
+                f"to have {self.title} downloaded."
+            ) from error
+
+
+def check_labels(labels: np.ndarray, count: int) -> None:
+    strays = np.setdiff1d(labels, range(count))
+    if len(strays):
+        raise ValueError(f"it has the label {strays[0]}, and labels go from 0 to {count - 1}")

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.backends.types import IGNORED
 from cnnlab.data.classes import composed
-from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.images import decoding, listing, mask_files, reading
-from cnnlab.data.images.cache import Decoded
-from cnnlab.data.images.reading import Fitting, ImageShape
+from cnnlab.data.dataset import Dataset
+from cnnlab.data.images import cache, decoding, listing, mask_files, reading
+from cnnlab.data.sources.base import ImageFiles, Request
 from cnnlab.data.splits import split_named, unwrapped
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError
@@ -20,60 +18,60 @@ from cnnlab.support.errors import InputError
 Pairs = list[tuple[Path, Path]]  # each image and its mask
 
 
-def load(
-    path: Path, shape: ImageShape, skip_unreadable: bool, fitting: Fitting, testing: bool
-) -> Dataset:
-    """The images stay on disk. The masks are in memory, as uint8 (N, H, W)."""
-    found = {split: _pairs(*folders) for split, folders in _folders(path).items()}
-    pairs = [pair for some in found.values() for pair in some]
-    decoded = Decoded.of(path, [image for image, _ in pairs], shape, fitting)
-    y = np.empty((len(pairs), *shape[:2]), np.uint8)
-    boxes = [mask_files.WHOLE] * len(pairs)
+class Masks(ImageFiles, kind="masks"):
+    """Your own pictures, with a class for each pixel."""
 
-    def read(row: int) -> list[int]:
-        try:
-            if not isinstance(decoded.facts[row], str):
-                mask = mask_files.read(pairs[row][1], decoding.upright_size(pairs[row][0]))
-                y[row], boxes[row] = mask_files.fitted(mask, shape[:2], fitting)
-                # A file of single bits suits a set of 0 and 1 as well as one of 0 and 255.
-                return (
-                    [] if mask.dtype == bool else np.flatnonzero(np.bincount(mask.ravel())).tolist()
-                )
-        except InputError as error:
-            decoded.facts[row] = str(error)
-        return []
+    default_fit = "stretch"
+    offers = ("masks",)
 
-    with decoding.session(), ThreadPoolExecutor(machine.thread_count()) as pool:
-        held = dict(
-            zip((mask for _, mask in pairs), pool.map(read, range(len(pairs))), strict=True)
+    def load(self, request: Request) -> Dataset:
+        """The masks are in memory, as uint8 (N, H, W)."""
+        found = {split: _pairs(*folders) for split, folders in _folders(self.location).items()}
+        pairs = [pair for some in found.values() for pair in some]
+        images = cache.load(
+            self.location, [image for image, _ in pairs], request.shape, request.fitting
         )
-    notes = reading.report(decoded.problems(), len(pairs), skip_unreadable)
+        y = np.empty((len(pairs), *request.shape[:2]), np.uint8)
+        boxes = {}
+
+        def read(row: int) -> list[int]:
+            """The values that the mask holds at its own size."""
+            image, file = pairs[row]
+            if row not in images.facts:
+                return []
+            try:
+                mask = mask_files.read(file, decoding.upright_size(image))
+            except InputError as error:
+                images.problems[row] = str(error)
+                del images.facts[row]
+                return []
+            y[row], boxes[row] = mask_files.fitted(mask, y.shape[1:], request.fitting)
+            # A file of single bits suits a set of 0 and 1 as well as one of 0 and 255.
+            return [] if mask.dtype == bool else np.flatnonzero(np.bincount(mask.ravel())).tolist()
+
+        with decoding.session(), ThreadPoolExecutor(machine.thread_count()) as pool:
+            held = {
+                pairs[row][1]: some for row, some in enumerate(pool.map(read, range(len(pairs))))
+            }
+        notes = self.report(images.problems, len(pairs))
+        values = _class_numbers(held)
+        if not values:
+            for row, box in boxes.items():
+                y[row][box] = y[row][box] > 0
+        splits = [split for split, some in found.items() for _ in some]
+        return replace(self.assemble(images, y, splits, request.testing, notes), mask_values=values)
+
+
+def _class_numbers(held: dict[Path, list[int]]) -> dict[int, Path]:
+    """Each value with the first file that holds it, or none if the masks are black and white."""
     values = {value: file for file in reversed(held) for value in held[file]}
-    if values.keys() <= {0, 255}:  # black and white
-        for mask, box in zip(y, boxes, strict=True):
-            mask[box] = mask[box] > 0
-        values = {}
-    elif 2 * sum(some in ([0, 255], [255]) for some in held.values()) >= len(held):
-        odd = min(values.keys() - {0, 255})
+    greys = values.keys() - {0, 255}
+    if greys and 2 * sum(some in ([0, 255], [255]) for some in held.values()) >= len(held):
         raise InputError(
-            f"Most masks hold only 0 and 255, but {values[odd]} holds {odd}. So 255 may be a "
-            "class, or mean no label. Save them all alike."
+            f"Most masks hold only 0 and 255, but {values[min(greys)]} holds {min(greys)}. So 255 "
+            "may be a class, or mean no label. Save them all alike."
         )
-    dataset = decoded.dataset(y, [split for split, some in found.items() for _ in some], testing)
-    return replace(dataset, notes=notes + dataset.notes, mask_values=values)
-
-
-def of_arrays(dataset: Dataset) -> Dataset:
-    """An npz file's masks are two classes too, if they are black and white."""
-    train = dataset.train
-    test = dataset.test
-    is_map = train.y.shape[1:] == train.x.shape[1:3] and train.y.ndim == 3
-    is_map |= train.y.shape[1:] == (*train.x.shape[1:3], 1) and train.y.ndim == 4
-    if not (test and is_map and train.y.dtype.kind in "iuf"):
-        return dataset
-    if not all(np.isin(split.y, (0, IGNORED)).all() for split in (train, test)):
-        return dataset
-    return replace(dataset, train=Split(train.x, train.y > 0), test=Split(test.x, test.y > 0))
+    return values if greys else {}
 
 
 def _folders(path: Path) -> dict[str, tuple[Path, Path]]:
@@ -85,7 +83,8 @@ def _folders(path: Path) -> dict[str, tuple[Path, Path]]:
     named = [split_named(name) for name in listing.subfolders(both[0])]
     if not named or (None in named and len(set(named)) < 3):  # beside bus, train is no split
         return {"": both}
-    of_images, of_masks = map(_splits, both)  # as in images/train and masks/train
+    of_images = _splits(both[0])  # as in images/train and masks/train
+    of_masks = _splits(both[1])
     return {
         split: (folder, of_masks.get(split, both[1] / folder.name))
         for split, folder in of_images.items()
@@ -114,7 +113,7 @@ def _splits(folder: Path) -> dict[str, Path]:
                 raise InputError(f"{found[split]} and {folder / name} are both the {split} split.")
             found[split] = folder / name
     inside = {place.name for place in found.values()}
-    for file in filter(listing.is_image, listing.find_files(folder) if found else []):
+    for file in listing.find_images(folder) if found else []:
         if file.relative_to(folder).parts[0] not in inside:
             raise InputError(f"{file} is not in train, val or test. Move it into one, or away.")
     return found
@@ -137,7 +136,7 @@ def _pairs(of_images: Path, of_masks: Path) -> Pairs:
 
 def _by_stem(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for file in filter(listing.is_image, listing.find_files(folder)):
+    for file in listing.find_images(folder):
         stem = composed(file.relative_to(folder).with_suffix("").as_posix())
         if found.setdefault(stem, file) != file:
             raise InputError(f"{found[stem]} and {file} have the same name. Remove or rename one.")

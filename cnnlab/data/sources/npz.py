@@ -12,32 +12,54 @@ from typing import IO, Any
 
 import numpy as np
 
+from cnnlab.backends.types import IGNORED
 from cnnlab.data.dataset import Dataset, Split, notes_on_copies
 from cnnlab.data.sources import archives
+from cnnlab.data.sources.base import DataSource, Request
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError
 
 KEYS = ["x_train", "y_train", "x_test", "y_test"]
 HOW_TO_SAVE = "Save it with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."
 
-NUMBERS, TEXT = "biuf", "US"  # the letters of NumPy's dtype.kind
+NUMBERS = "biuf"  # the letters of NumPy's dtype.kind
+TEXT = "US"
 HEADER_BYTES = 10_000  # of an array; NumPy writes 128
 
 
-def load(path: Path, largest_bytes: float = math.inf) -> Dataset:
-    """Images (N, H, W, C) or vectors (N, F) with their targets, in the dtypes that the file has.
+class Npz(DataSource, kind="npz"):
+    """Your own arrays, in a file from np.savez."""
 
-    Labels that are text become numbers, and the text becomes the names of the classes.
-    """
+    offers = ("values", "masks")
+
+    def load(self, request: Request) -> Dataset:
+        """Labels that are text become numbers, and the text becomes the names of the classes."""
+        train, test = read_splits(self.location)
+        notes = []
+        if train.x.ndim == 4:  # vectors, such as XOR's four, repeat by their nature
+            notes = notes_on_copies({"train": _digests(train.x), "test": _digests(test.x)})
+        if train.y.dtype.kind in TEXT:
+            return replace(_number_the_classes(train, test, self.location), notes=notes)
+        dataset = Dataset(train, test, notes=notes)
+        if self.targets != "values" and _is_black_and_white(train) and _is_black_and_white(test):
+            return dataset.map(lambda split: Split(split.x, split.y > 0))
+        return dataset
+
+
+def read_splits(path: Path, largest_bytes: float = math.inf) -> tuple[Split, Split]:
+    """Images (N, H, W, C) or vectors (N, F) with their targets, in the dtypes that the file has."""
     arrays = _read_arrays(path, largest_bytes)
     train = _split(arrays, "train", path)
     test = _split(arrays, "test", path)
     _check_alike(train, test, path)
-    named = train.y.dtype.kind in TEXT
-    dataset = _number_the_classes(train, test, path) if named else Dataset(train, test)
-    if train.x.ndim == 4:  # vectors, such as XOR's four, repeat by their nature
-        return replace(dataset, notes=notes_on_copies(_digests(train.x), None, _digests(test.x)))
-    return dataset
+    return train, test
+
+
+def _is_black_and_white(split: Split) -> bool:
+    """Masks of 0 and 255 are two classes, as they are in files."""
+    x, y = split
+    is_map = x.ndim == 4 and y.shape in (x.shape[:3], (*x.shape[:3], 1))
+    return is_map and bool(np.isin(y, (0, IGNORED)).all())
 
 
 def _digests(images: np.ndarray) -> list[bytes]:

@@ -9,6 +9,8 @@ linear classifier does little better than guessing, while a small CNN learns it 
 import numpy as np
 
 from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.sources.base import DataSource, Request
+from cnnlab.support.errors import OptionError
 
 SIDE = 32
 TRAIN_SIZE = 8_000
@@ -38,26 +40,34 @@ def _cross(u: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 # Each fits inside the circle of radius 1.
 OUTLINES = {"circle": _circle, "square": _square, "triangle": _triangle, "cross": _cross}
-CLASSES = list(OUTLINES)
 
 
-def load(with_masks: bool = False) -> Dataset:
-    """Balanced training and test sets of uint8 images (N, 32, 32, 3), the same every time.
+class Shapes(DataSource, kind="shapes"):
+    """Four generated shapes, which need no download."""
 
-    `with_masks`, each pixel has a label, and the background is the first class.
-    """
-    train_rng, test_rng = np.random.default_rng(SEED).spawn(2)
-    return Dataset(
-        train=_draw_split(TRAIN_SIZE, train_rng, with_masks),
-        test=_draw_split(TEST_SIZE, test_rng, with_masks),
-        classes=["background"] * with_masks + CLASSES,
-    )
+    offers = ("masks",)
+
+    def check(self) -> None:
+        super().check()
+        if self.path is not None:
+            raise OptionError("shapes is generated, so it takes no path.", "path")
+
+    def load(self, request: Request) -> Dataset:
+        """Balanced training and test sets of uint8 images (N, 32, 32, 3), the same every time."""
+        with_masks = self.targets == "masks"
+        train_rng, test_rng = np.random.default_rng(SEED).spawn(2)
+        return Dataset(
+            train=_draw_split(TRAIN_SIZE, train_rng, with_masks),
+            test=_draw_split(TEST_SIZE, test_rng, with_masks),
+            classes=["background", *OUTLINES] if with_masks else list(OUTLINES),
+        )
 
 
 def _draw_split(size: int, rng: np.random.Generator, with_masks: bool) -> Split:
     """The classes take turns, so that the first n images are balanced too."""
-    labels = np.arange(size, dtype=np.int32) % len(CLASSES)
-    images, masks = (np.empty((size, SIDE, SIDE, *last), np.uint8) for last in ([3], []))
+    labels = np.arange(size, dtype=np.int32) % len(OUTLINES)
+    images = np.empty((size, SIDE, SIDE, 3), np.uint8)
+    masks = np.empty((size, SIDE, SIDE), np.uint8)
     for label, outline in enumerate(OUTLINES.values()):
         places = np.flatnonzero(labels == label)
         for chunk in np.array_split(places, size // 200):  # small enough to stay in the CPU's cache

@@ -1,4 +1,4 @@
-"""From a CSV file, as people save it, to its header and its rows."""
+"""From a CSV file, as people save it, to its rows, its columns and the files that it names."""
 
 import csv
 import io
@@ -31,7 +31,8 @@ class Finder:
         name = name.replace("\\", "/")
         if not name:
             return []
-        if listing.is_image(file := self.folder / name) and os.path.isfile(file):  # noqa: PTH113
+        file = self.folder / name
+        if listing.is_image(file) and os.path.isfile(file):  # noqa: PTH113
             return [Path(os.path.normpath(file))]
         parts = [part for part in _plain(name).split("/") if part not in ("", ".")]
         whole, endings = self._index
@@ -40,10 +41,9 @@ class Finder:
             if found:
                 return found
         # Folders in front may be another computer's, but dog/1.jpg must never find cat/1.jpg.
-        shorter = ("/".join(parts[start:]) for start in range(1, len(parts)))
-        found = next((whole[key] for key in shorter if key in whole), [])
-        if found:
-            return found
+        for key in ("/".join(parts[start:]) for start in range(1, len(parts))):
+            if key in whole:
+                return whole[key]
         is_foreign = re.match("/|[A-Za-z]:/", name) and self._has_one_folder
         return endings.get(parts[-1], []) if is_foreign and parts else []
 
@@ -57,8 +57,8 @@ class Finder:
         whole: dict[str, list[Path]] = defaultdict(list)
         endings: dict[str, list[Path]] = defaultdict(list)
         depth = len(self.folder.parts)
-        for file in filter(listing.is_image, listing.find_files(self.folder)):
-            *folders, name = (_plain(part) for part in file.parts[depth:])
+        for file in listing.find_images(self.folder):
+            *folders, name = [_plain(part) for part in file.parts[depth:]]
             stem = name.rpartition(".")[0]
             for start in range(len(folders) + 1):
                 for last in name, stem:
@@ -79,7 +79,7 @@ def _as_number(name: str) -> str:
     return f"#{found[1]}" if found else name
 
 
-# ---- From a CSV file, as people save it, to its header and its rows ----
+# ---- The header and the rows ----
 
 
 MOST_BYTES = 1 << 30
@@ -99,56 +99,40 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-class Sheet(NamedTuple):
-    header: list[str] | None
-    rows: list[Row]
-    delimiter: str
-    files_found: list[int]  # for each column, the different files that the first rows name
-
-
-def read_sheet(path: Path, finder: Finder, file_column: str | None) -> Sheet:
+def _read_rows(path: Path, finder: Finder) -> tuple[list[Row], str, list[int]]:
+    """Also the delimiter, and for each column the different files that the first rows name."""
     text = _text(path)
     # Each delimiter is tried, since tags and decimal commas can outnumber the true one.
     trials = {one: _files_by_column(_sample(text, one), finder) for one in DELIMITERS}
     delimiter = max(trials, key=lambda one: _merit(trials[one]))
-    if not any(found := trials[delimiter]):
+    if not any(trials[delimiter]):
         raise InputError(
-            f"{path}: its first rows name no image in {finder.folder}. If the images are "
-            f"elsewhere, run with {setting('data.images', 'FOLDER')}."
+            f"its first rows name no image in {finder.folder}. If the images are elsewhere, run "
+            f"with {setting('data.images', 'FOLDER')}."
         )
     try:
         rows = list(_rows(text, delimiter))
     except csv.Error as error:
-        raise InputError(f"{path}: is not a whole CSV file: {error}. Check its quotes.") from error
+        raise InputError(f"is not a whole CSV file: {error}. Check its quotes.") from error
     if max(len(row.cells) for row in rows) > MOST_COLUMNS:
-        raise InputError(f"{path}: has more than {MOST_COLUMNS:,} columns.")
-    column = _likeliest(rows, found, finder)
-    header, rows = _without_heading(rows, column, finder, file_column)
-    if header and column and all(_is_numbered(row, len(header)) for row in rows):
-        header = ["", *header]  # R's write.table leaves out the cell above its row numbers
-    return Sheet(header, rows, delimiter, found)
-
-
-def _is_numbered(row: Row, columns: int) -> bool:
-    return len(row.cells) == 1 + columns and row.cells[0].isdecimal()
+        raise InputError(f"has more than {MOST_COLUMNS:,} columns.")
+    return rows, delimiter, trials[delimiter]
 
 
 def _text(path: Path) -> str:
     if not path.is_file():
-        raise InputError(
-            f"{path}: is not a file. data.path must name the table, such as labels.csv."
-        )
+        raise InputError("is not a file. data.path must name the table, such as labels.csv.")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise InputError(f"{path}: is a spreadsheet. Save it as CSV UTF-8, and name that file.")
+        raise InputError("is a spreadsheet. Save it as CSV UTF-8, and name that file.")
     if path.stat().st_size > MOST_BYTES:
-        raise InputError(f"{path}: has more than {MOST_BYTES:,} bytes.")
+        raise InputError(f"has more than {MOST_BYTES:,} bytes.")
     content = path.read_bytes()
     try:
         return content.decode(json.detect_encoding(content))  # any form of Unicode
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{path}: row {line:,} is not Unicode, and the file does not say which code page it "
+            f"row {line:,} is not Unicode, and the file does not say which code page it "
             "is in. Save it as CSV UTF-8."
         ) from error
 
@@ -184,12 +168,7 @@ def _merit(found: list[int]) -> tuple[bool, int]:
     return any(found) and len(found) > 1, max(found, default=0)
 
 
-def _likeliest(rows: list[Row], found: list[int], finder: Finder) -> int:
-    """Of the columns that name files, one with suffixes, or else the one that names the most."""
-    return max(range(len(found)), key=lambda c: (found[c] > 0 and has_suffixes(rows, c), found[c]))
-
-
-def has_suffixes(rows: list[Row], column: int) -> bool:
+def _has_suffixes(rows: list[Row], column: int) -> bool:
     return any(listing.is_image(Path(row.at(column))) for row in rows[:SAMPLE])
 
 
@@ -214,9 +193,9 @@ def _without_heading(
         is_counting = _counts(row.cells) or (_counts(others) and (len(others) > 2 or not name))
         is_id = bool(others and re.search(r"\d", name))
         is_alike = (is_id or later & set(others)) and not (is_named(row) or is_counting)
-        return has_suffixes([row], column) or bool(is_alike)
+        return _has_suffixes([row], column) or bool(is_alike)
 
-    if first == 0 and _counts(rows[0].cells) and has_suffixes(rows[1:2], column):
+    if first == 0 and _counts(rows[0].cells) and _has_suffixes(rows[1:2], column):
         first = 1  # its 0 has happened to name a file
     while first and is_sample(rows[first - 1]):
         first -= 1
@@ -240,94 +219,100 @@ YES = {"1", "1.0", "1,0", "true", "yes", "y", "x", "wahr", "ja", "vrai", "oui", 
 NO = {"0", "0.0", "0,0", "false", "no", "n", "falsch", "nein", "faux", "non", "falso"}
 
 
-class Columns(NamedTuple):
-    """What a config says of them."""
+class Sheet:
+    """A table's `rows`, the `names` of its columns, and which of them is the `file` column.
 
-    file_column: str | None = None
-    label_column: str | list[str] | None = None
-    tags: str | None = None
-    targets: str | None = None
+    Without a header, the columns are called 1, 2 and so on.
+    """
 
+    def __init__(
+        self, path: Path, finder: Finder, file_column: str | None, tags: str | None
+    ) -> None:
+        rows, self.delimiter, found = _read_rows(path, finder)
+        # Of the columns that name files, one with suffixes, or else the one that names the most.
+        likeliest = max(
+            range(len(found)), key=lambda c: (found[c] > 0 and _has_suffixes(rows, c), found[c])
+        )
+        header, self.rows = _without_heading(rows, likeliest, finder, file_column)
+        if (
+            header
+            and likeliest
+            and all(
+                len(cells) == 1 + len(header) and cells[0].isdecimal() for _, cells in self.rows
+            )
+        ):
+            header = ["", *header]  # R's write.table leaves out the cell above its row numbers
+        width = 2 if tags == self.delimiter else max(len(row.cells) for row in self.rows)
+        self.names = header or [str(number + 1) for number in range(width)]
+        # pandas writes its row numbers as a first column without a name.
+        self._named = [
+            c for c, name in enumerate(self.names) if name and not name.startswith("Unnamed: ")
+        ]
+        self.file = self._called(file_column, "file_column") if file_column else self._files(found)
 
-class Chosen(NamedTuple):
-    file: int
-    labels: list[int]
-    split: int | None
-    names: list[str]  # of all the columns
+    def cells(self, column: int) -> list[str]:
+        return [row.at(column) for row in self.rows]
 
+    def is_yes_or_no(self, column: int) -> bool:
+        """Beside 0, a −1 would mean something else, such as "unsure"."""
+        values = set(map(str.lower, self.cells(column))) - {""}
+        return values <= YES | NO or values <= {"1", "-1"}
 
-def choose_columns(sheet: Sheet, given: Columns) -> Chosen:
-    """Without a header, the columns are called 1, 2 and so on."""
-    width = 2 if given.tags == sheet.delimiter else max(len(row.cells) for row in sheet.rows)
-    names = sheet.header or [str(number + 1) for number in range(width)]
-    # pandas writes its row numbers as a first column without a name.
-    named = [c for c, name in enumerate(names) if name and not name.startswith("Unnamed: ")]
-    if given.file_column is None:
-        file = _file_column(sheet, names, named)
-    else:
-        file = _called(given.file_column, names, "file_column")
-    others = [c for c in named if c != file and any(row.at(c) for row in sheet.rows)]
-    split = next((c for c in others if _holds_splits(sheet, c, names[c])), None)
-    if given.label_column is None:
-        labels = _label_columns(sheet, names, [c for c in others if c != split])
-    else:
-        wanted = [given.label_column] if isinstance(given.label_column, str) else given.label_column
-        labels = [_called(name, names, "label_column") for name in wanted]
-    if not labels or file in labels or len(set(labels)) < len(labels):
-        raise OptionError("name each column of labels once, and not the files'.", "label_column")
-    return Chosen(file, labels, None if split in labels else split, names)
+    def choose(self, label_column: str | list[str] | None) -> tuple[list[int], int | None]:
+        """The columns of the labels, and that of the splits."""
+        others = [c for c in self._named if c != self.file and any(self.cells(c))]
+        split = next(filter(self._holds_splits, others), None)
+        if label_column is None:
+            labels = self._labels([c for c in others if c != split])
+        else:
+            wanted = [label_column] if isinstance(label_column, str) else label_column
+            labels = [self._called(name, "label_column") for name in wanted]
+        if not labels or self.file in labels or len(set(labels)) < len(labels):
+            raise OptionError(
+                "name each column of labels once, and not the files'.", "label_column"
+            )
+        return labels, None if split in labels else split
 
+    def _called(self, name: str, key: str) -> int:
+        found = [c for c, one in enumerate(self.names) if one == name]
+        found = found or [c for c, one in enumerate(self.names) if one.lower() == name.lower()]
+        if len(found) != 1:
+            problem = "several columns" if found else "no column"
+            raise OptionError(f"the table has {problem} '{name}'. {suggest(name, self.names)}", key)
+        return found[0]
 
-def _called(name: str, names: list[str], key: str) -> int:
-    found = [c for c, one in enumerate(names) if one == name]
-    found = found or [c for c, one in enumerate(names) if one.lower() == name.lower()]
-    if len(found) != 1:
-        problem = "several columns" if found else "no column"
-        raise OptionError(f"the table has {problem} '{name}'. {suggest(name, names)}", key)
-    return found[0]
+    def _files(self, found: list[int]) -> int:
+        """Row numbers and labels may name files too, if those are called 0.png, 1.png …"""
+        found = found[: len(self.names)]
+        likely = [c for c, count in enumerate(found) if count]
+        for is_better in (
+            lambda c: _has_suffixes(self.rows, c),
+            lambda c: c in self._named,
+            lambda c: bool(FILE_HEADER.fullmatch(self.names[c])),
+            lambda c: 2 * found[c] > max(found),
+            lambda c: not self.is_yes_or_no(c),
+        ):
+            likely = list(filter(is_better, likely)) or likely
+        if len(likely) != 1:
+            raise self._unclear("files", likely, "file_column")
+        return likely[0]
 
+    def _holds_splits(self, column: int) -> bool:
+        splits = set(map(split_named, set(self.cells(column))))
+        if SPLIT_HEADER.fullmatch(self.names[column]):
+            return any(splits)
+        return len(splits) > 1 and all(splits)
 
-def _file_column(sheet: Sheet, names: list[str], named: list[int]) -> int:
-    """Row numbers and labels can happen to name files too, if those are called 0.png, 1.png …"""
-    found = sheet.files_found[: len(names)]
-    likely = [c for c, count in enumerate(found) if count]
-    for is_better in (
-        lambda c: has_suffixes(sheet.rows, c),
-        lambda c: c in named,
-        lambda c: bool(FILE_HEADER.fullmatch(names[c])),
-        lambda c: 2 * found[c] > max(found),
-        lambda c: not is_yes_or_no(sheet, c),
-    ):
-        likely = list(filter(is_better, likely)) or likely
-    if len(likely) != 1:
-        raise _unclear("files", [names[c] for c in likely] or names, "file_column")
-    return likely[0]
+    def _labels(self, others: list[int]) -> list[int]:
+        if not others:
+            raise OptionError("the table has no column of labels beside that of the files.", "path")
+        called = [c for c in others if LABEL_HEADER.fullmatch(self.names[c])]
+        if len(called) == 1:
+            return called
+        if len(others) == 1 or all(map(self.is_yes_or_no, others)):
+            return others
+        raise self._unclear("labels", others, "label_column")
 
-
-def _holds_splits(sheet: Sheet, column: int, name: str) -> bool:
-    values = {row.at(column) for row in sheet.rows}
-    splits = set(map(split_named, values))
-    if SPLIT_HEADER.fullmatch(name):
-        return any(splits)
-    return len(splits) > 1 and all(splits)
-
-
-def _label_columns(sheet: Sheet, names: list[str], others: list[int]) -> list[int]:
-    if not others:
-        raise OptionError("the table has no column of labels beside that of the files.", "path")
-    if len(called := [c for c in others if LABEL_HEADER.fullmatch(names[c])]) == 1:
-        return called
-    if len(others) == 1 or all(is_yes_or_no(sheet, column) for column in others):
-        return others
-    raise _unclear("labels", [names[c] for c in others], "label_column")
-
-
-def is_yes_or_no(sheet: Sheet, column: int) -> bool:
-    """Beside 0, a −1 would mean something else, such as "unsure"."""
-    values = {row.at(column).lower() for row in sheet.rows} - {""}
-    return values <= YES | NO or values <= {"1", "-1"}
-
-
-def _unclear(what: str, names: list[str], key: str) -> OptionError:
-    shown = ", ".join(names[:10] + ["…"] * (len(names) > 10))
-    return OptionError(f"the {what} could be in any of the columns {shown}. Name it here.", key)
+    def _unclear(self, what: str, columns: list[int], key: str) -> OptionError:
+        shown = listing.first_of([self.names[c] for c in columns] or self.names, 10)
+        return OptionError(f"the {what} could be in any of the columns {shown}. Name it here.", key)
