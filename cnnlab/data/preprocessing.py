@@ -86,8 +86,7 @@ class Preprocessing(Options):
     def learn_range(self, x: np.ndarray) -> None:
         """Notes the range of the first training inputs, to compare later ones with."""
         if self.input_range is None and self.pixels is None:
-            self.input_range = list(range_of(x))
-            self.pixels = pixels_of(*self.input_range) if x.ndim == 4 else None
+            self.widen_range(x)
 
     def widen_range(self, x: np.ndarray) -> None:
         """The same for training inputs that come a batch at a time."""

@@ -12,7 +12,6 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]
-WHOLE = slice(None), slice(None)
 MARK = "cnnlab mask"
 
 

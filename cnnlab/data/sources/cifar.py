@@ -50,10 +50,9 @@ class Cifar(Published):
     def load(self, request: Request) -> Dataset:
         """Images are uint8 (N, 32, 32, 3) and labels int32 (N,)."""
         source = self.locate()
+        read = self._read_folder if source.is_dir() else self._read_archive
         with self.checking(source):
-            contents = dict(
-                self._read_folder(source) if source.is_dir() else self._read_archive(source)
-            )
+            contents = dict(read(source))
             for pickled, binary in self._binary_names().items():
                 if binary not in contents:
                     raise ValueError(f"it lacks {binary} ({pickled} in the Python edition)")
@@ -61,9 +60,8 @@ class Cifar(Published):
             self._keep_unpacked(contents, source.parent / self.folders[0])
         train = self._split(contents, self.train)
         test = self._split(contents, self.test)
-        return Dataset(
-            train, test, classes=list(self.names or contents[NAMES_FILE].decode().split())
-        )
+        classes = self.names or contents[NAMES_FILE].decode().split()
+        return Dataset(train, test, classes=list(classes))
 
     def _split(self, contents: Contents, names: Iterable[str]) -> Split:
         """Records hold an image colour by colour (C, H, W); cnnlab, pixel by pixel (H, W, C)."""
@@ -126,9 +124,8 @@ class Cifar(Published):
                 for member in tar:
                     _check_size(tar.offset)  # where the member ends
                     name = PurePosixPath(member.name).name
-                    file = (
-                        member.isfile() and name in self._file_names() and tar.extractfile(member)
-                    )
+                    is_wanted = member.isfile() and name in self._file_names()
+                    file = is_wanted and tar.extractfile(member)
                     if file:
                         rationed.left += member.size
                         yield self._read(archive / name, member.size, file.read)

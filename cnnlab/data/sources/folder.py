@@ -33,10 +33,8 @@ class Folder(ImageFiles, kind="folder"):
         """Images are uint8 (N, H, W, C) and labels int32. Only the chosen classes are read."""
         folders, classes = self._layout(request)
         samples, notes = self._samples(folders, classes)
-        chosen = Labels(self.classes or classes)
-        to_learn = {
-            k: name for k, name in enumerate(classes) if name in chosen and not request.testing
-        }
+        chosen = Labels(() if request.testing else self.classes or classes)
+        to_learn = {label: name for label, name in enumerate(classes) if name in chosen}
         empty = _without_images(to_learn, samples, folders)
         if empty:
             raise InputError(

@@ -10,6 +10,9 @@ import numpy as np
 from cnnlab.data.classes import composed
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.images import cache, decoding, listing, mask_files, reading
+from cnnlab.data.images.cache import Decoded
+from cnnlab.data.images.mask_files import Box
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.sources.base import ImageFiles, Request
 from cnnlab.data.splits import split_named, unwrapped
 from cnnlab.support import machine
@@ -28,31 +31,9 @@ class Masks(ImageFiles, kind="masks"):
         """The masks are in memory, as uint8 (N, H, W)."""
         found = {split: _pairs(*folders) for split, folders in _folders(self.location).items()}
         pairs = [pair for some in found.values() for pair in some]
-        images = cache.load(
-            self.location, [image for image, _ in pairs], request.shape, request.fitting
-        )
-        y = np.empty((len(pairs), *request.shape[:2]), np.uint8)
-        boxes = {}
-
-        def read(row: int) -> list[int]:
-            """The values that the mask holds at its own size."""
-            image, file = pairs[row]
-            if row not in images.facts:
-                return []
-            try:
-                mask = mask_files.read(file, decoding.upright_size(image))
-            except InputError as error:
-                images.problems[row] = str(error)
-                del images.facts[row]
-                return []
-            y[row], boxes[row] = mask_files.fitted(mask, y.shape[1:], request.fitting)
-            # A file of single bits suits a set of 0 and 1 as well as one of 0 and 255.
-            return [] if mask.dtype == bool else np.flatnonzero(np.bincount(mask.ravel())).tolist()
-
-        with decoding.session(), ThreadPoolExecutor(machine.thread_count()) as pool:
-            held = {
-                pairs[row][1]: some for row, some in enumerate(pool.map(read, range(len(pairs))))
-            }
+        files = [image for image, _ in pairs]
+        images = cache.load(self.location, files, request.shape, request.fitting)
+        y, boxes, held = _read_masks(pairs, images, request.fitting)
         notes = self.report(images.problems, len(pairs))
         values = _class_numbers(held)
         if not values:
@@ -60,6 +41,34 @@ class Masks(ImageFiles, kind="masks"):
                 y[row][box] = y[row][box] > 0
         splits = [split for split, some in found.items() for _ in some]
         return replace(self.assemble(images, y, splits, request.testing, notes), mask_values=values)
+
+
+def _read_masks(
+    pairs: Pairs, images: Decoded, fitting: Fitting
+) -> tuple[np.ndarray, dict[int, Box], dict[Path, list[int]]]:
+    """The fitted masks, the part of each that is not padding, and the values in each file.
+
+    An image whose mask cannot be read joins the unreadable ones.
+    """
+    y = np.empty(images.x.shape[:3], np.uint8)
+    boxes = {}
+    held: dict[Path, list[int]] = {file: [] for _, file in pairs}
+
+    def read(row: int) -> None:
+        image, file = pairs[row]
+        try:
+            mask = mask_files.read(file, decoding.upright_size(image))
+        except InputError as error:
+            images.problems[row] = str(error)
+            del images.facts[row]
+            return
+        y[row], boxes[row] = mask_files.fitted(mask, y.shape[1:], fitting)
+        if mask.dtype != bool:  # single bits suit a set of 0 and 1 as well as one of 0 and 255
+            held[file] = np.flatnonzero(np.bincount(mask.ravel())).tolist()
+
+    with decoding.session(), ThreadPoolExecutor(machine.thread_count()) as pool:
+        list(pool.map(read, list(images.facts)))
+    return y, boxes, held
 
 
 def _class_numbers(held: dict[Path, list[int]]) -> dict[int, Path]:

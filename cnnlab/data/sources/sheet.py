@@ -168,6 +168,11 @@ def _merit(found: list[int]) -> tuple[bool, int]:
     return any(found) and len(found) > 1, max(found, default=0)
 
 
+def _likeliest(rows: list[Row], found: list[int]) -> int:
+    """Of the columns that name files, one with suffixes, or else the one that names the most."""
+    return max(range(len(found)), key=lambda c: (found[c] > 0 and _has_suffixes(rows, c), found[c]))
+
+
 def _has_suffixes(rows: list[Row], column: int) -> bool:
     return any(listing.is_image(Path(row.at(column))) for row in rows[:SAMPLE])
 
@@ -201,9 +206,13 @@ def _without_heading(
         first -= 1
     headers = [i for i, row in enumerate(rows[:first]) if len(row.cells) > max(column, 1)]
     named = [i for i in headers if is_named(rows[i])]
-    if named:
-        return rows[named[-1]].cells, rows[named[-1] + 1 :]
-    return rows[headers[-1]].cells if headers else None, rows[first:]
+    if not headers:
+        return None, rows[first:]
+    header = rows[(named or headers)[-1]].cells
+    body = rows[named[-1] + 1 if named else first :]
+    if column and all(len(cells) == 1 + len(header) and cells[0].isdecimal() for _, cells in body):
+        header = ["", *header]  # R's write.table leaves out the cell above its row numbers
+    return header, body
 
 
 def _counts(cells: list[str]) -> bool:
@@ -229,25 +238,9 @@ class Sheet:
         self, path: Path, finder: Finder, file_column: str | None, tags: str | None
     ) -> None:
         rows, self.delimiter, found = _read_rows(path, finder)
-        # Of the columns that name files, one with suffixes, or else the one that names the most.
-        likeliest = max(
-            range(len(found)), key=lambda c: (found[c] > 0 and _has_suffixes(rows, c), found[c])
-        )
-        header, self.rows = _without_heading(rows, likeliest, finder, file_column)
-        if (
-            header
-            and likeliest
-            and all(
-                len(cells) == 1 + len(header) and cells[0].isdecimal() for _, cells in self.rows
-            )
-        ):
-            header = ["", *header]  # R's write.table leaves out the cell above its row numbers
+        header, self.rows = _without_heading(rows, _likeliest(rows, found), finder, file_column)
         width = 2 if tags == self.delimiter else max(len(row.cells) for row in self.rows)
         self.names = header or [str(number + 1) for number in range(width)]
-        # pandas writes its row numbers as a first column without a name.
-        self._named = [
-            c for c, name in enumerate(self.names) if name and not name.startswith("Unnamed: ")
-        ]
         self.file = self._called(file_column, "file_column") if file_column else self._files(found)
 
     def cells(self, column: int) -> list[str]:
@@ -260,7 +253,8 @@ class Sheet:
 
     def choose(self, label_column: str | list[str] | None) -> tuple[list[int], int | None]:
         """The columns of the labels, and that of the splits."""
-        others = [c for c in self._named if c != self.file and any(self.cells(c))]
+        named = filter(self._is_named, range(len(self.names)))
+        others = [c for c in named if c != self.file and any(self.cells(c))]
         split = next(filter(self._holds_splits, others), None)
         if label_column is None:
             labels = self._labels([c for c in others if c != split])
@@ -272,6 +266,10 @@ class Sheet:
                 "name each column of labels once, and not the files'.", "label_column"
             )
         return labels, None if split in labels else split
+
+    def _is_named(self, column: int) -> bool:
+        """pandas writes its row numbers as a first column without a name."""
+        return bool(self.names[column]) and not self.names[column].startswith("Unnamed: ")
 
     def _called(self, name: str, key: str) -> int:
         found = [c for c, one in enumerate(self.names) if one == name]
@@ -287,7 +285,7 @@ class Sheet:
         likely = [c for c, count in enumerate(found) if count]
         for is_better in (
             lambda c: _has_suffixes(self.rows, c),
-            lambda c: c in self._named,
+            self._is_named,
             lambda c: bool(FILE_HEADER.fullmatch(self.names[c])),
             lambda c: 2 * found[c] > max(found),
             lambda c: not self.is_yes_or_no(c),

@@ -51,19 +51,18 @@ class Table(ImageFiles, kind="table"):
             splits = _splits(sheet, split_column)
             found, problems = _find_files(sheet, finder)
             y = _merged(y, splits, found, sheet.rows, joins=y.dtype == bool and len(columns) == 1)
-            first = [indices[0] for indices in found.values()]
+            first = [indices[0] for indices in found.values()]  # of each file's rows
             total = len(found) + len(problems)
             images = cache.load(self.location, list(found), request.shape, request.fitting)
             for row, problem in images.problems.items():
                 problems[first[row]] = f"Row {sheet.rows[first[row]].number}: {problem}"
             notes = self.report(problems, total) + notes
-        except OptionError:
+        except OptionError:  # the config adds its own file and line
             raise
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
-        dataset = self.assemble(
-            images, y[first], [splits[i] for i in first], request.testing, notes
-        )
+        splits = [splits[index] for index in first]
+        dataset = self.assemble(images, y[first], splits, request.testing, notes)
         if classes and y.ndim == 1 and not request.testing:
             for label in np.setdiff1d(np.arange(len(classes)), dataset.train.y)[:5]:
                 dataset.notes.append(f"the class '{classes[label]}' has no training images")
@@ -74,13 +73,11 @@ class Table(ImageFiles, kind="table"):
         if more and self.tags:
             raise InputError("data.tags splits one column, but there are several.")
         if self.tags == sheet.delimiter and column == len(sheet.names) - 1:
-            return _tags(
-                sheet.rows, [sheet.delimiter.join(r.cells[column:]) for r in sheet.rows], self.tags
-            )
+            cells = [sheet.delimiter.join(row.cells[column:]) for row in sheet.rows]
+            return _tags(sheet.rows, cells, self.tags)
+        surplus = [row for row in sheet.rows if len(row.cells) > len(sheet.names)]
         advice = "Put quotes around a cell that holds the delimiter, or give the column a name."
-        _refuse(
-            (r for r in sheet.rows if len(r.cells) > len(sheet.names)), "a cell too many", advice
-        )
+        _refuse(surplus, "a cell too many", advice)
         cells = sheet.cells(column)
         if self.tags or (self.targets == "tags" and not more):
             return _tags(sheet.rows, cells, self.tags)
@@ -264,9 +261,8 @@ def _values(sheet: Sheet, column: int) -> list[float]:
     may_be_thousands = all(re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", c) for c in compress(cells, commas))
     if (may_be_thousands and sheet.delimiter != ";") or "." in "".join(cells):
         advice = "Write all decimals in one way, and thousands without any sign."
-        _refuse(
-            compress(sheet.rows, commas), "a comma that may or may not stand for thousands", advice
-        )
+        problem = "a comma that may or may not stand for thousands"
+        _refuse(compress(sheet.rows, commas), problem, advice)
     return [float(cell.replace(",", ".")) for cell in cells]
 
 
