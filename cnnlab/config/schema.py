@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
-import yaml
-
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
@@ -17,7 +15,7 @@ from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.optim import SGD, Adam, Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import OptionError, suggest, under
-from cnnlab.support.options import Count, Flag, Options, Positive, Seed, Share, Text, rule
+from cnnlab.support.options import Count, Flag, Options, Positive, Seed, Share, Text, as_yaml, rule
 
 
 @dataclass
@@ -62,16 +60,6 @@ def _matching(network: Network, pattern: str) -> list[Layer]:
 RunName = Annotated[
     str, rule("a name that a folder can have", pattern=r"^[^./\\\x00][^/\\\x00]*$", max_length=100)
 ]
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Only in double quotes can YAML escape what is not printable, so that it reads back."""
-        style = None if text.isprintable() else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 @dataclass
@@ -131,11 +119,4 @@ class Config(Options):
 
     def as_yaml(self) -> str:
         """With every default written out, so that it means the same to any later release."""
-        return yaml.dump(
-            self.plain(),
-            Dumper=_Dumper,
-            sort_keys=False,
-            default_flow_style=None,
-            allow_unicode=True,
-            width=120,
-        )
+        return as_yaml(self.plain())

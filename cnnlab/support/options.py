@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 import numpy as np
 import pydantic
+import yaml
 
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 
@@ -229,6 +230,38 @@ def show(value: Any) -> str:
     """A value, short enough for a message."""
     text = "nothing" if value is None else repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def as_yaml(plain: Any, width: int = 120) -> str:
+    """A tuple, or a list or dict of single values, stands in brackets."""
+    return yaml.dump(
+        plain,
+        Dumper=_Dumper,
+        default_flow_style=None,
+        width=width,
+        allow_unicode=True,
+        sort_keys=False,
+    )
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Only in double quotes can YAML escape what is not printable, so that it reads back."""
+        style = None if text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+    def represent_tuple(self, items: tuple[Any, ...]) -> yaml.SequenceNode:
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)
+
+    def expect_flow_mapping(self) -> None:
+        """In brackets, a layer with options starts a new line, unless it lies deep inside."""
+        if self.sequence_context and self.flow_level in (1, 2):
+            self.write_indent()
+        super().expect_flow_mapping()
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(tuple, _Dumper.represent_tuple)
 
 
 def _convert_list(hint: Any, values: Any) -> list[Any]:

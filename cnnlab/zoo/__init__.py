@@ -1,22 +1,22 @@
 """Well-known architectures, under timm's names. Each file teaches one family's idea."""
 
-import re
 from collections.abc import Callable
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from itertools import groupby
 from textwrap import fill
 from typing import Any
 
-import yaml
-
-from cnnlab.layers import Layer
+from cnnlab.layers import Conv, Layer, ReLU, Repeat
+from cnnlab.layers.base import Learner, walk
+from cnnlab.layers.network import Architecture
 from cnnlab.support.errors import InputError
+from cnnlab.support.options import as_yaml
 from cnnlab.zoo import convnext, densenet, mobilenet, resnet, vgg
-from cnnlab.zoo.parts import Part, as_config, with_weights
 
 PREFIX = "timm/"  # for the names that a shipped config has too, such as vgg16
 
-BUILDERS: dict[str, Callable[[int], list[Part]]] = {
+BUILDERS: dict[str, Callable[[int], list[Layer]]] = {
     **vgg.BUILDERS,
     **resnet.BUILDERS,
     **densenet.BUILDERS,
@@ -32,21 +32,34 @@ def knows(name: str) -> bool:
 
 def architecture(name: str, classes: int = 1000) -> dict[str, Any]:
     """A config's `model` section: `input` and `layers`."""
-    side = mobilenet.SIDES.get(name.removeprefix(PREFIX), 224)
-    return {"input": [side, side, 3], "layers": as_config(_parts(name, classes))}
+    return _architecture(name, classes).plain()
 
 
 def modules(name: str) -> list[tuple[str, str]]:
     """For each layer that has tensors, in reading order: its kind, and its name in timm."""
-    parts = with_weights(_parts(name, 1000))
-    return [(part.kind, str(part.module)) for part in parts]
+    return [(layer.kind, str(layer.name)) for layer in _with_tensors(_build(name, 1000))]
 
 
 def listed() -> str:
     return fill(", ".join(BUILDERS), 100)
 
 
-def _parts(name: str, classes: int) -> list[Part]:
+def _architecture(name: str, classes: int) -> Architecture:
+    """With cnnlab's names for the layers in place of timm's."""
+    layers = _build(name, classes)
+    *hidden, head = _with_tensors(layers)
+    for layer in hidden:
+        layer.name = None
+    head.name = "head"
+    side = mobilenet.SIDES.get(name.removeprefix(PREFIX), 224)
+    return Architecture([side, side, 3], layers)
+
+
+def _with_tensors(layers: list[Layer]) -> list[Layer]:
+    return [layer for layer in walk(layers) if isinstance(layer, Learner)]
+
+
+def _build(name: str, classes: int) -> list[Layer]:
     if not knows(name):
         nearest = "".join(f" Did you mean {n}?" for n in get_close_matches(name, BUILDERS, 1, 0.85))
         raise InputError(
@@ -57,93 +70,47 @@ def _parts(name: str, classes: int) -> list[Part]:
 
 # ---- An architecture as a config that a person can read and edit ----
 
-USUAL = {"stride": 1, "groups": 1, "bias": True, "shortcut": []}  # options that need no saying
+HEADING = """\
+# The architecture that timm calls {}, untrained.
+# To train it, add `data`, and give the head an output for each class.
+"""
 
 
 def config_text(name: str) -> str:
     name = name.removeprefix(PREFIX)
-    model = architecture(name)
-    lines = [
-        f"# The architecture that timm calls {name}, untrained.",
-        "# To train it, add `data`, and give the head an output for each class.",
-        f"name: {name}",
-        "model:",
-        f"  input: {model['input']}",
-        "  layers:",
-        *(
-            f"    {line}"
-            for one in _with_repeats(_trimmed(model["layers"]))
-            for line in _lines(one)
-        ),
-    ]
-    return "\n".join(lines) + "\n"
+    model = _architecture(name, 1000)
+    for layer in walk(model.layers):
+        if isinstance(layer, Conv) and layer.stride == 1:
+            layer.padding = "same"  # which is the default, and without a stride pads alike
+    section = {"input": model.input, "layers": _brief(_with_repeats(model.layers))}
+    return HEADING.format(name) + as_yaml({"name": name, "model": section}, width=1000)
 
 
-def _trimmed(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_trimmed(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    usual = USUAL | ({"padding": value["kernel"] // 2} if value.get("stride") == 1 else {})
-    return {key: _trimmed(item) for key, item in value.items() if usual.get(key, None) != item}
-
-
-def _with_repeats(layers: list[Any]) -> list[Any]:
+def _with_repeats(layers: list[Layer]) -> list[Layer]:
     """Blocks that differ only in their number become one `repeat`, which counts the name on."""
-    units: list[list[Any]] = []  # a ResNet's block goes with the ReLU after it
+    units: list[list[Layer]] = []  # a ResNet's block goes with the ReLU after it
     for layer in layers:
-        if layer == "relu" and _name(units[-1][0]):
+        if isinstance(layer, ReLU) and units[-1][0].name:
             units[-1].append(layer)
         else:
             units.append([layer])
-    written: list[Any] = []
-    for _, run in groupby(units, lambda unit: str(unit).replace(_name(unit[0]), "")):
+    written: list[Layer] = []
+    for _, run in groupby(units, lambda unit: [replace(one, name=None) for one in unit]):
         first, *rest = run
-        written += (
-            [{Layer.built_in_name("repeat"): {"times": 1 + len(rest), "layers": first}}]
-            if rest
-            else first
-        )
+        written += [Repeat(1 + len(rest), first)] if rest else first
     return written
 
 
-def _name(layer: Any) -> str:
-    return next(iter(layer.values())).get("name", "") if isinstance(layer, dict) else ""
-
-
-def _lines(layer: Any) -> list[str]:
-    """One of the model's layers. A block has a line for each option, and for each convolution."""
-    if isinstance(layer, str):
-        return [f"- {layer}"]
-    ((kind, options),) = layer.items()
-    if not _holds(layer):
-        return [f"- {_flow(layer)}"]
-    lines = [f"- {kind}:"]
-    for key, value in options.items():
-        if not isinstance(value, list):
-            lines.append(f"    {key}: {value}")
-        elif options.get("times", 1) > 1:
-            lines += [f"    {key}:", *(f"      {line}" for one in value for line in _lines(one))]
-        else:
-            lines += [f"    {key}:", *(f"      {line}" for line in _listed(value))]
-    return lines
-
-
-def _listed(layers: list[Any]) -> list[str]:
-    """[a, b, c], with a new line before each layer that has options."""
-    text = ""
-    for layer in layers:
-        words = "\n ".join(_listed(layer)) if isinstance(layer, list) else _flow(layer)
-        text += ("" if not text else ", " if isinstance(layer, str) else ",\n ") + words
-    return f"[{text}]".splitlines()
-
-
-def _holds(layer: dict[str, Any]) -> bool:
-    return any(isinstance(value, list) for value in next(iter(layer.values())).values())
-
-
-def _flow(layer: Any) -> str:
-    if isinstance(layer, str):
-        return layer
-    text = yaml.safe_dump(layer, default_flow_style=True, sort_keys=False, width=10**6)
-    return re.sub(r"\{dense: \{units: (\d+)\}\}", r"dense: \1", text.strip()[1:-1])
+def _brief(value: Any, in_block: bool = False) -> Any:
+    """As `plain`, less the defaults. A block's layers are tuples, which print as [a, b]."""
+    if isinstance(value, list):
+        items = [_brief(item, in_block) for item in value]
+        return tuple(items) if in_block else items
+    if not isinstance(value, Layer):
+        return value
+    options = {}
+    for option in fields(value):
+        setting = getattr(value, option.name)
+        if setting not in (option.default, []):
+            options[option.name] = _brief(setting, in_block or bool(value.name))
+    return {value.written_name(): options} if options else value.written_name()

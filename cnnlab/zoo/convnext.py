@@ -8,7 +8,15 @@ starts as little more than its stem, and deepens as it learns.
 
 from functools import partial
 
-from cnnlab.zoo.parts import Part, block, conv, head, residual, simple
+from cnnlab.layers import (
+    GELU,
+    ChannelScale,
+    Conv,
+    GlobalAvgPool,
+    Layer,
+    LayerNorm,
+)
+from cnnlab.zoo.parts import block, conv, head, residual
 
 SIZES = {  # the first stage's channels, which each later one doubles, and each stage's blocks
     "atto": (40, (2, 2, 6, 2)),
@@ -21,26 +29,26 @@ SIZES = {  # the first stage's channels, which each later one doubles, and each 
 }
 
 
-def layernorm(module: str) -> Part:
-    return Part("layernorm", {"eps": 1e-6}, module)
+def layernorm(name: str) -> Layer:
+    return LayerNorm(1e-6, name=name)
 
 
-def patches(module: str, filters: int, side: int) -> Part:
-    return conv(module, filters, side, side, padding=0, bias=True)
+def patches(name: str, filters: int, side: int) -> Layer:
+    return Conv(filters, side, side, padding=0, name=name)
 
 
-def branch(at: str, width: int) -> list[Part]:
+def branch(at: str, width: int) -> list[Layer]:
     return [
         conv(f"{at}.conv_dw", width, 7, groups="depthwise", bias=True),
         layernorm(f"{at}.norm"),
         conv(f"{at}.mlp.fc1", 4 * width, 1, bias=True),
-        simple("gelu", exact=True),
+        GELU(exact=True),
         conv(f"{at}.mlp.fc2", width, 1, bias=True),
-        Part("channel_scale", {"start": 1e-6}, f"{at}.gamma"),
+        ChannelScale(1e-6, name=f"{at}.gamma"),
     ]
 
 
-def convnext(size: str, classes: int) -> list[Part]:
+def convnext(size: str, classes: int) -> list[Layer]:
     width, counts = SIZES[size]
     layers = [patches("stem.0", width, 4), layernorm("stem.1")]
     for stage, count in enumerate(counts, start=1):
@@ -53,7 +61,7 @@ def convnext(size: str, classes: int) -> list[Part]:
             layers.append(block(stage, 1, halve))
         for index in range(count):
             layers.append(residual(stage, first + index, branch(f"{at}.blocks.{index}", width)))
-    layers += [simple("global_avgpool"), block(5, 1, [layernorm("head.norm")])]
+    layers += [GlobalAvgPool(), block(5, 1, [layernorm("head.norm")])]
     return [*layers, *head("head.fc", classes)]
 
 

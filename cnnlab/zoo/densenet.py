@@ -9,7 +9,8 @@ Batch norm comes before each convolution, so each block scales the shared channe
 
 from functools import partial
 
-from cnnlab.zoo.parts import Part, batchnorm, block, conv, head, simple
+from cnnlab.layers import AvgPool, BatchNorm, Concat, GlobalAvgPool, Layer, MaxPool, ReLU
+from cnnlab.zoo.parts import block, conv, conv_norm, head
 
 SIZES = {  # the growth, and each stage's blocks
     121: (32, (6, 12, 24, 16)),
@@ -19,31 +20,30 @@ SIZES = {  # the growth, and each stage's blocks
 }
 
 
-def unit(at: str, number: int | str, filters: int, kernel: int) -> list[Part]:
+def unit(at: str, number: int | str, filters: int, kernel: int) -> list[Layer]:
     convolution = conv(f"{at}.conv{number}", filters, kernel)
-    return [batchnorm(f"{at}.norm{number}"), simple("relu"), convolution]
+    return [BatchNorm(name=f"{at}.norm{number}"), ReLU(), convolution]
 
 
-def densenet(depth: int, classes: int) -> list[Part]:
+def densenet(depth: int, classes: int) -> list[Layer]:
     growth, counts = SIZES[depth]
     channels = 2 * growth
-    layers = [conv("features.conv0", channels, 7, 2), batchnorm("features.norm0"), simple("relu")]
-    layers.append(simple("maxpool", size=3, stride=2, padding=1))
+    layers = [*conv_norm("features.conv0", "features.norm0", channels, 7, 2), ReLU()]
+    layers.append(MaxPool(3, stride=2, padding=1))
     for stage, count in enumerate(counts, start=1):
         first = 1
         if stage > 1:
             channels //= 2
             transition = unit(f"features.transition{stage - 1}", "", channels, 1)
-            layers.append(block(stage, 1, [*transition, simple("avgpool", size=2)]))
+            layers.append(block(stage, 1, [*transition, AvgPool(2)]))
             first = 2
         for index in range(count):
             at = f"features.denseblock{stage}.denselayer{index + 1}"
             new = [*unit(at, 1, 4 * growth, 1), *unit(at, 2, growth, 3)]
-            name = f"block{stage}_{first + index}"
-            layers.append(simple("concat", name=name, branches=[[], new]))
+            layers.append(Concat([[], new], name=f"block{stage}_{first + index}"))
             channels += growth
-    layers.append(block(5, 1, [batchnorm("features.norm5"), simple("relu")]))
-    return [*layers, simple("global_avgpool"), *head("classifier", classes)]
+    layers.append(block(5, 1, [BatchNorm(name="features.norm5"), ReLU()]))
+    return [*layers, GlobalAvgPool(), *head("classifier", classes)]
 
 
 BUILDERS = {f"densenet{depth}": partial(densenet, depth) for depth in SIZES}

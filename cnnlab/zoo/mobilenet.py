@@ -12,9 +12,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from cnnlab.zoo.parts import Part, batchnorm, block, conv, dense, head, residual, simple
+from cnnlab.layers import (
+    BatchNorm,
+    Dense,
+    Gate,
+    GlobalAvgPool,
+    HardSigmoid,
+    HardSwish,
+    Layer,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+)
+from cnnlab.zoo.parts import block, conv, conv_norm, head, residual
 
-MakeGate = Callable[[str, int, int], Part]
+Activation = Callable[[], Layer]
+MakeGate = Callable[[str, int, int], Layer]
 """(where in timm, the block's input channels, its wide channels) → a gate"""
 
 
@@ -23,7 +37,7 @@ class Block(NamedTuple):
     expansion: float  # of the channels. 1 leaves out the widening convolution.
     channels: int  # of its output
     stride: int
-    activation: str
+    activation: Activation
     gate: MakeGate | None = None
 
 
@@ -33,17 +47,17 @@ def rounded(channels: float) -> int:
     return nearest + 8 if nearest < 0.9 * channels else nearest
 
 
-def excitation(at: str, narrow: int, wide: int, activation: str, end: str) -> Part:
+def excitation(at: str, narrow: int, wide: int, activation: Activation, end: Activation) -> Layer:
     """Squeeze-and-excitation: each channel's mean decides, with all the others, its factor."""
-    squeeze = [simple("global_avgpool"), dense(f"{at}.conv_reduce", narrow), simple(activation)]
-    return simple("gate", layers=[*squeeze, dense(f"{at}.conv_expand", wide), simple(end)])
+    squeeze = [GlobalAvgPool(), Dense(narrow, name=f"{at}.conv_reduce"), activation()]
+    return Gate([*squeeze, Dense(wide, name=f"{at}.conv_expand"), end()])
 
 
-def stem(channels: int, activation: str) -> list[Part]:
-    return [conv("conv_stem", channels, 3, 2), batchnorm("bn1"), simple(activation)]
+def stem(channels: int, activation: Activation) -> list[Layer]:
+    return [*conv_norm("conv_stem", "bn1", channels, 3, 2), activation()]
 
 
-def body(channels: int, groups: Sequence[Sequence[Block]]) -> list[Part]:
+def body(channels: int, groups: Sequence[Sequence[Block]]) -> list[Layer]:
     """`groups` are the blocks as timm numbers them. A stage here ends before each stride."""
     layers = []
     halvings = 0
@@ -51,7 +65,8 @@ def body(channels: int, groups: Sequence[Sequence[Block]]) -> list[Part]:
     for number, group in enumerate(groups):
         for index, one in enumerate(group):
             halvings += one.stride == 2
-            counts[stage := max(halvings, 1)] += 1
+            stage = max(halvings, 1)
+            counts[stage] += 1
             keeps_shape = (one.stride, one.channels) == (1, channels)
             branch = _branch(f"blocks.{number}.{index}", channels, one)
             layers.append((residual if keeps_shape else block)(stage, counts[stage], branch))
@@ -59,18 +74,25 @@ def body(channels: int, groups: Sequence[Sequence[Block]]) -> list[Part]:
     return layers
 
 
-def _branch(at: str, channels: int, one: Block) -> list[Part]:
+def _branch(at: str, channels: int, one: Block) -> list[Layer]:
     widens = one.expansion != 1
-    activation = simple(one.activation)
     wide = rounded(channels * one.expansion) if widens else channels
-    norms = (batchnorm(f"{at}.bn{number}") for number in (1, 2, 3))
-    layers = [conv(f"{at}.conv_pw", wide, 1), next(norms), activation] if widens else []
+    norms = (BatchNorm(name=f"{at}.bn{number}") for number in (1, 2, 3))
+    layers = [conv(f"{at}.conv_pw", wide, 1), next(norms), one.activation()] if widens else []
     depthwise = conv(f"{at}.conv_dw", wide, one.kernel, one.stride, groups="depthwise")
-    layers += [depthwise, next(norms), activation]
+    layers += [depthwise, next(norms), one.activation()]
     if one.gate:
         layers.append(one.gate(f"{at}.se", channels, wide))
     narrow = conv(f"{at}.conv_pwl" if widens else f"{at}.conv_pw", one.channels, 1)
     return [*layers, narrow, next(norms)]
+
+
+def network(start: int, groups: list[list[Block]], end: int, classes: int) -> list[Layer]:
+    """The blocks, between convolutions with `start` and `end` filters and the same activation."""
+    activation = groups[0][0].activation
+    last = block(5, 1, [*conv_norm("conv_head", "bn2", end, 1), activation()])
+    layers = [*stem(start, activation), *body(start, groups), last]
+    return [*layers, GlobalAvgPool(), *head("classifier", classes)]
 
 
 def repeated(first: Block, count: int) -> list[Block]:
@@ -87,8 +109,7 @@ def repeated(first: Block, count: int) -> list[Block]:
 # A number in the name, such as the 100 of mobilenetv2_100, is the width as a percentage.
 
 
-# expansion, channels, blocks, stride
-V2 = [
+V2 = [  # expansion, channels, blocks, stride
     (1, 16, 1, 1),
     (6, 24, 2, 2),
     (6, 32, 3, 2),
@@ -99,49 +120,45 @@ V2 = [
 ]
 
 
-def v2(width: float, depth: float, classes: int) -> list[Part]:
+def v2(width: float, depth: float, classes: int) -> list[Layer]:
     """A deeper one keeps the stem, the single blocks and the end as they are."""
     groups = []
     for expansion, channels, count, stride in V2:
-        first = Block(3, expansion, rounded(channels * width), stride, "relu6")
+        first = Block(3, expansion, rounded(channels * width), stride, ReLU6)
         groups.append(repeated(first, math.ceil(count * depth) if count > 1 else 1))
     ends = width if depth == 1 else 1
-    start = rounded(32 * ends)
-    last = rounded(1280 * max(ends, 1))
-    end = block(5, 1, [conv("conv_head", last, 1), batchnorm("bn2"), simple("relu6")])
-    layers = [*stem(start, "relu6"), *body(start, groups), end]
-    return [*layers, simple("global_avgpool"), *head("classifier", classes)]
+    return network(rounded(32 * ends), groups, rounded(1280 * max(ends, 1)), classes)
 
 
-def gate(at: str, channels: int, wide: int) -> Part:
-    return excitation(at, rounded(wide / 4), wide, "relu", "hardsigmoid")
+def v3_gate(at: str, channels: int, wide: int) -> Layer:
+    return excitation(at, rounded(wide / 4), wide, ReLU, HardSigmoid)
 
 
-RE = "relu"
-HS = "hardswish"
+RE = ReLU
+HS = HardSwish
 SMALL = [
-    [Block(3, 1, 16, 2, RE, gate)],
+    [Block(3, 1, 16, 2, RE, v3_gate)],
     [Block(3, 4.5, 24, 2, RE), Block(3, 3.67, 24, 1, RE)],
-    [Block(5, 4, 40, 2, HS, gate), *repeated(Block(5, 6, 40, 1, HS, gate), 2)],
-    repeated(Block(5, 3, 48, 1, HS, gate), 2),
-    repeated(Block(5, 6, 96, 2, HS, gate), 3),
+    [Block(5, 4, 40, 2, HS, v3_gate), *repeated(Block(5, 6, 40, 1, HS, v3_gate), 2)],
+    repeated(Block(5, 3, 48, 1, HS, v3_gate), 2),
+    repeated(Block(5, 6, 96, 2, HS, v3_gate), 3),
 ]
 LARGE = [
     [Block(3, 1, 16, 1, RE)],
     [Block(3, 4, 24, 2, RE), Block(3, 3, 24, 1, RE)],
-    repeated(Block(5, 3, 40, 2, RE, gate), 3),
+    repeated(Block(5, 3, 40, 2, RE, v3_gate), 3),
     [Block(3, 6, 80, 2, HS), Block(3, 2.5, 80, 1, HS), *repeated(Block(3, 2.3, 80, 1, HS), 2)],
-    repeated(Block(3, 6, 112, 1, HS, gate), 2),
-    repeated(Block(5, 6, 160, 2, HS, gate), 3),
+    repeated(Block(3, 6, 112, 1, HS, v3_gate), 2),
+    repeated(Block(5, 6, 160, 2, HS, v3_gate), 3),
 ]
 
 
-def v3(table: list[list[Block]], hidden: int, width: float, classes: int) -> list[Part]:
+def v3(table: list[list[Block]], hidden: int, width: float, classes: int) -> list[Layer]:
     groups = [[b._replace(channels=rounded(b.channels * width)) for b in group] for group in table]
     at = f"blocks.{len(table)}.0"
     last = rounded(6 * table[-1][-1].channels * width)
-    end = [conv(f"{at}.conv", last, 1), batchnorm(f"{at}.bn1"), simple(HS)]
-    end += [simple("global_avgpool"), dense("conv_head", hidden), simple(HS)]
+    end = [*conv_norm(f"{at}.conv", f"{at}.bn1", last, 1), HS()]
+    end += [GlobalAvgPool(), Dense(hidden, name="conv_head"), HS()]
     return [*stem(16, HS), *body(16, groups), block(5, 1, end), *head("classifier", classes)]
 
 
@@ -161,7 +178,6 @@ BUILDERS = {
 # once, by factors that a small search found.
 
 
-SILU = "silu"
 B0 = [  # kernel, expansion, channels, stride, blocks
     (3, 1, 16, 1, 1),
     (3, 6, 24, 2, 2),
@@ -175,19 +191,16 @@ B0 = [  # kernel, expansion, channels, stride, blocks
 SCALES = [(1.0, 1.0, 224), (1.0, 1.1, 240), (1.1, 1.2, 256), (1.2, 1.4, 288), (1.4, 1.8, 320)]
 
 
-def _efficient_gate(at: str, channels: int, wide: int) -> Part:
-    return excitation(at, channels // 4, wide, SILU, "sigmoid")
+def b0_gate(at: str, channels: int, wide: int) -> Layer:
+    return excitation(at, channels // 4, wide, SiLU, Sigmoid)
 
 
-def efficientnet(width: float, depth: float, classes: int) -> list[Part]:
+def efficientnet(width: float, depth: float, classes: int) -> list[Layer]:
     groups = []
     for kernel, expansion, channels, stride, count in B0:
-        first = Block(kernel, expansion, rounded(channels * width), stride, SILU, _efficient_gate)
+        first = Block(kernel, expansion, rounded(channels * width), stride, SiLU, b0_gate)
         groups.append(repeated(first, math.ceil(count * depth)))
-    start = rounded(32 * width)
-    end = block(5, 1, [conv("conv_head", rounded(1280 * width), 1), batchnorm("bn2"), simple(SILU)])
-    layers = [*stem(start, SILU), *body(start, groups), end]
-    return [*layers, simple("global_avgpool"), *head("classifier", classes)]
+    return network(rounded(32 * width), groups, rounded(1280 * width), classes)
 
 
 EFFICIENTNETS = {

@@ -10,7 +10,13 @@ spends the work that this saves on more channels.
 
 from functools import partial
 
-from cnnlab.zoo.parts import Part, batchnorm, conv, head, residual, simple
+from cnnlab.layers import (
+    GlobalAvgPool,
+    Layer,
+    MaxPool,
+    ReLU,
+)
+from cnnlab.zoo.parts import conv_norm, head, residual
 
 BLOCKS = {
     18: (2, 2, 2, 2),
@@ -21,21 +27,22 @@ BLOCKS = {
 }
 
 
-def basic(at: str, width: int, stride: int) -> list[Part]:
-    first = [conv(f"{at}.conv1", width, 3, stride), batchnorm(f"{at}.bn1"), simple("relu")]
-    return [*first, conv(f"{at}.conv2", width, 3), batchnorm(f"{at}.bn2")]
+def unit(at: str, number: int, *sizes: int, groups: int = 1) -> list[Layer]:
+    return conv_norm(f"{at}.conv{number}", f"{at}.bn{number}", *sizes, groups=groups)
 
 
-def bottleneck(at: str, inner: int, width: int, stride: int, groups: int) -> list[Part]:
-    narrow = [conv(f"{at}.conv1", inner, 1), batchnorm(f"{at}.bn1"), simple("relu")]
-    middle = [conv(f"{at}.conv2", inner, 3, stride, groups=groups), batchnorm(f"{at}.bn2")]
-    return [*narrow, *middle, simple("relu"), conv(f"{at}.conv3", width, 1), batchnorm(f"{at}.bn3")]
+def basic(at: str, width: int, stride: int) -> list[Layer]:
+    return [*unit(at, 1, width, 3, stride), ReLU(), *unit(at, 2, width, 3)]
 
 
-def resnet(depth: int, groups: int, group_width: int, classes: int) -> list[Part]:
+def bottleneck(at: str, inner: int, width: int, stride: int, groups: int) -> list[Layer]:
+    middle = unit(at, 2, inner, 3, stride, groups=groups)
+    return [*unit(at, 1, inner, 1), ReLU(), *middle, ReLU(), *unit(at, 3, width, 1)]
+
+
+def resnet(depth: int, groups: int, group_width: int, classes: int) -> list[Layer]:
     """The first stage's 3×3 convolutions have `groups` × `group_width` channels."""
-    layers = [conv("conv1", 64, 7, 2), batchnorm("bn1"), simple("relu")]
-    layers.append(simple("maxpool", size=3, stride=2, padding=1))
+    layers = [*conv_norm("conv1", "bn1", 64, 7, 2), ReLU(), MaxPool(3, stride=2, padding=1)]
     channels = 64
     for stage, count in enumerate(BLOCKS[depth], start=1):
         inner = groups * group_width * 2 ** (stage - 1)
@@ -48,11 +55,11 @@ def resnet(depth: int, groups: int, group_width: int, classes: int) -> list[Part
             else:
                 branch = bottleneck(at, inner, width, stride, groups)
             # Where a block changes the shape, a 1×1 convolution brings x to that shape too.
-            match = [conv(f"{at}.downsample.0", width, 1, stride), batchnorm(f"{at}.downsample.1")]
+            match = conv_norm(f"{at}.downsample.0", f"{at}.downsample.1", width, 1, stride)
             shortcut = [] if (stride, channels) == (1, width) else match
-            layers += [residual(stage, index + 1, branch, shortcut=shortcut), simple("relu")]
+            layers += [residual(stage, index + 1, branch, shortcut=shortcut), ReLU()]
             channels = width
-    return [*layers, simple("global_avgpool"), *head("fc", classes)]
+    return [*layers, GlobalAvgPool(), *head("fc", classes)]
 
 
 RESNEXTS = ((50, 32, 4), (101, 32, 4), (101, 32, 8), (101, 32, 16), (101, 64, 4))
