@@ -1,7 +1,7 @@
 """The errors that cnnlab raises on purpose. Each message names the cause and the fix."""
 
-import re
 import shlex
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -110,7 +110,8 @@ def worded(with_flags: str, in_python: str) -> str:
 def setting(key: str, value: str | int) -> str:
     """How the user would set that key of a config."""
     text = str(value).lower() if isinstance(value, bool) else value
-    quote = '"' * any(sign in str(text) for sign in " ;,|")  # which a shell would take for its own
+    # A shell would take these signs for its own.
+    quote = '"' if any(sign in str(text) for sign in " ;,|") else ""
     return worded(f"--set {quote}{key}={text}{quote}", f"{key} set to {value!r}")
 
 
@@ -127,30 +128,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def as_command(*words: str | Path) -> str:
     """A command for a message, quoted so that it can be pasted into this system's shell."""
-    quote = _quote_for_cmd if sys.platform == "win32" else _quote_for_sh
-    paths_and_flags = (
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(
         f"./{word}" if isinstance(word, Path) and str(word).startswith("-") else str(word)
         for word in words
     )
-    return " ".join(map(quote, paths_and_flags))
-
-
-def _quote_for_sh(word: str) -> str:
-    """A name's byte that is no letter cannot be printed or pasted, so printf has to make it."""
-    return re.sub(
-        "[\udc80-\udcff]",
-        lambda found: f"""'"$(printf '\\{ord(found[0]) - 0xDC00:o}')"'""",
-        shlex.quote(word),
-    )
-
-
-def _quote_for_cmd(word: str) -> str:
-    """cmd.exe knows only double quotes, and even between those it replaces %NAME%."""
-    if re.fullmatch(r"[\w.:/\\-]+", word):
-        return word
-    parts = word.split("%") if word.count("%") > 1 else [word]
-    # Backslashes before a quote count in pairs.
-    return "^%".join('"' + re.sub(r"(\\+)$", r"\1\1", part) + '"' if part else "" for part in parts)
 
 
 def require(package: str, extra: str) -> ModuleType:
