@@ -28,7 +28,7 @@ def correlate2d(x: ArrayLike, w: ArrayLike, mode: Mode = "full") -> np.ndarray:
     """
     x = _as_matrix(x, "x")
     w = _as_matrix(w, "w")
-    geometry = Geometry.of(_size(x), _size(w), (1, 1), checked("mode", Mode, mode))
+    geometry = Geometry.of(x.shape, w.shape, (1, 1), checked("mode", Mode, mode))
     height, width = geometry.output
     top, left = geometry.padding
     if min(height, width) < 1:
@@ -66,7 +66,3 @@ def _as_matrix(values: ArrayLike, name: str) -> np.ndarray:
         )
     # Sums of uint8 pixels would wrap around at 256.
     return matrix if matrix.dtype.kind == "f" else matrix.astype(np.int64)
-
-
-def _size(matrix: np.ndarray) -> tuple[int, int]:
-    return matrix.shape[0], matrix.shape[1]

@@ -374,4 +374,9 @@ def test_a_checkpoints_record_of_its_training():
 def test_pytorch_weights():
     tensors = {"0.weight": np.ones((2, 3), "f4"), "0.bias": np.ones(2, "f2"), "e": np.ones((0, 9))}
     content = safetensors.numpy.save(tensors)
-    try_many(300, lambda rng: pytorch.read_tensors(written("w", changed_bytes(content, rng))))
+
+    def read(rng):
+        with model_file.reading("w"):  # as `import` does
+            pytorch.read_tensors(written("w", changed_bytes(content, rng)))
+
+    try_many(300, read)

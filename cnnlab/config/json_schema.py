@@ -18,7 +18,7 @@ from cnnlab.data.views import Views
 from cnnlab.layers.base import Layer
 from cnnlab.losses import Loss
 from cnnlab.optim import Optimizer
-from cnnlab.support.options import Choice, Options
+from cnnlab.support.options import Choice, Options, plain_value, required
 
 Schema = dict[str, Any]
 WEIGHTS = {"required": ["weights"]}
@@ -55,12 +55,11 @@ def _value(hint: Any) -> Schema:
 def _mapping(cls: type[Options]) -> Schema:
     """`{key: value, ...}`, which may be left empty if every option has a default."""
     hints = get_type_hints(cls, include_extras=True)
-    required = _required(cls)
     return {
         **_description(cls),
-        "type": "object" if required else ["object", "null"],
+        "type": "object" if required(cls) else ["object", "null"],
         "properties": {option.name: _option(option, hints[option.name]) for option in fields(cls)},
-        "required": required,
+        "required": required(cls),
         "additionalProperties": False,
     }
 
@@ -78,7 +77,7 @@ def _choice(family: type[Choice]) -> Schema:
     forms = _bare_names(kinds)
     for kind, member in kinds.items():
         form = _mapping(member)
-        form.update(type="object", required=["name", *_required(member)])
+        form.update(type="object", required=["name", *required(member)])
         form["properties"] = {"name": {"const": kind}, **form["properties"]}
         forms.append(form)
     return {"anyOf": forms}
@@ -101,7 +100,7 @@ def _layer_options(member: type[Layer]) -> Schema:
     """All the options, or the first one's value alone if no other is required."""
     options = _mapping(member)
     first = [option.name for option in fields(member) if not option.kw_only][:1]
-    if not first or _required(member) not in ([], first):
+    if not first or required(member) not in ([], first):
         return options
     return {**_description(member), "anyOf": [options["properties"][first[0]], options]}
 
@@ -114,11 +113,7 @@ def _by_every_name(family: type[Choice]) -> dict[str, Any]:
 
 def _bare_names(kinds: dict[str, Any]) -> list[Schema]:
     """Those that need no option."""
-    return [{"const": kind, **_description(c)} for kind, c in kinds.items() if not _required(c)]
-
-
-def _required(cls: type[Options]) -> list[str]:
-    return [f.name for f in fields(cls) if f.default is MISSING and f.default_factory is MISSING]
+    return [{"const": kind, **_description(c)} for kind, c in kinds.items() if not required(c)]
 
 
 def _description(cls: type) -> Schema:
@@ -128,10 +123,8 @@ def _description(cls: type) -> Schema:
 
 
 def _as_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_as_json(item) for item in value]
-    plain = value.plain() if isinstance(value, Options) else value
-    return json.loads(pydantic_core.to_json(plain, inf_nan_mode="strings"))  # JSON has no infinity
+    """JSON has no infinity, so that becomes text."""
+    return json.loads(pydantic_core.to_json(plain_value(value), inf_nan_mode="strings"))
 
 
 class _Scalars(GenerateJsonSchema):

@@ -24,7 +24,8 @@ def parse(assignments: list[str]) -> dict[str, Any]:
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in train.epochs=3.")
         overrides.pop(key, None)  # they apply in order
         as_typed = key in ("data.path", "data.images", "model.weights") and text
-        if key == "data.tags" and len(separator := assignment.partition("=")[2]) == 1:
+        separator = assignment.partition("=")[2]
+        if key == "data.tags" and len(separator) == 1:
             text = as_typed = separator  # YAML would take a space for nothing, and refuse a comma
         overrides[key] = text if as_typed else read_value(text, f"--set {key}")
     return overrides

@@ -112,7 +112,7 @@ def parse_description(plain: dict[str, Any], version: int) -> Description:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: str | Path) -> Iterator[None]:
     """Names the file in whatever its contents make go wrong."""
     wrong_values = (ValueError, TypeError, LookupError, OverflowError)
     try:
@@ -120,7 +120,7 @@ def reading(path: Path) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error}") from error
+        raise InputError(f"{path}: cannot be read: {error.strerror or error}.") from error
     except MemoryError as error:
         raise InputError(f"{path}: does not fit in the memory that is free.") from error
     except RecursionError as error:  # json gives up before the levels can be counted

@@ -35,10 +35,8 @@ def read(source: str, network: Network, without: Layer | None = None) -> Pretrai
     pytorch_layout.check(network)
     file, config = hub.fetch(source) if hub.is_source(source) else (Path(source), None)
     architecture = hub.architecture(config) if config else None
-    try:
+    with model_file.reading(source):
         tensors = _convert(read_tensors(file), network, without, architecture)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
     if config is None:
         return Pretrained(tensors, None, None, file)
     classes = None if without else hub.classes(config, math.prod(network.output_shape))
@@ -99,7 +97,7 @@ def _refuse(*kinds_of_problem: list[str]) -> None:
         raise InputError("\n  ".join(["the weights do not fit the config's layers:", *lines]))
 
 
-# ---- A PyTorch state_dict, read from a safetensors file without PyTorch ----
+# ---- A state_dict, read from a safetensors file without PyTorch ----
 
 
 FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
@@ -130,30 +128,28 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     }
     if not tensors:
         raise InputError("it holds no weights.")
-    while wrapper := next((w for w in WRAPPERS if all(n.startswith(w) for n in tensors)), None):
-        tensors = {name.removeprefix(wrapper): tensor for name, tensor in tensors.items()}
+    return _unwrapped(tensors)
+
+
+def _unwrapped(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    for wrapper in WRAPPERS:
+        if all(name.startswith(wrapper) for name in tensors):
+            return _unwrapped({name.removeprefix(wrapper): one for name, one in tensors.items()})
     return tensors
 
 
 def _entries(path: Path) -> list[tuple[str, Any]]:
     """Each tensor as raw bytes, since NumPy has no bfloat16 to read them as."""
-    try:
-        with path.open("rb") as stream:
-            start = stream.read(9)
-        # A safetensors file starts with 8 bytes of length, then JSON. torch.save writes a zip.
-        if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
-            raise InputError(HOW_TO_CONVERT.format(path=str(path)))
-        model_file.check_size(path)
-        with safetensors.safe_open(path, framework="numpy") as file:
-            if "cnnlab_format" in (file.metadata() or {}):
-                raise InputError("it is a cnnlab model already, not PyTorch weights.")
-        return safetensors.deserialize(path.read_bytes())
-    except MemoryError as error:
-        raise InputError("does not fit in the memory that is free.") from error
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror or error}.") from error
-    except safetensors.SafetensorError as error:
-        raise InputError(f"is cut short, damaged or not a safetensors file ({error}).") from error
+    with path.open("rb") as stream:
+        start = stream.read(9)
+    # A safetensors file starts with 8 bytes of length, then JSON. torch.save writes a zip.
+    if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
+        raise InputError(HOW_TO_CONVERT.format(path=str(path)))
+    model_file.check_size(path)
+    with safetensors.safe_open(path, framework="numpy") as file:
+        if "cnnlab_format" in (file.metadata() or {}):
+            raise InputError("it is a cnnlab model already, not PyTorch weights.")
+    return safetensors.deserialize(path.read_bytes())
 
 
 def _as_floats(name: str, entry: dict[str, Any]) -> np.ndarray:

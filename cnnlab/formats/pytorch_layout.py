@@ -84,11 +84,12 @@ def check(network: Network) -> None:
                 f"{layer.name} has padding, which PyTorch counts in an average and cnnlab does not."
             )
     maps = flattened_maps(network)
-    for layer in written_out(network.layers):
+    layers = written_out(network.layers)
+    for layer in layers:
         height, width, channels = maps.get(layer.name, (1, 1, 1))
         if height * width == 1 or channels == 1 or isinstance(layer, Dense):
             continue  # the two orders are one, or the layer's weights make up for it
-        last = layer is written_out(network.layers)[-1]
+        last = layer is layers[-1]
         if last or layer.inside() or isinstance(layer, Product | GroupNorm) or not layer.built_in:
             raise InputError(
                 f"{layer.name} works on a flattened map, whose order differs in PyTorch. "

@@ -42,13 +42,14 @@ def pair(network: Network, modules: Collection[str], architecture: str | None = 
 
 def _resnet(network: Network) -> Pairs:
     """conv1, bn1, then the blocks layer1.0, layer1.1, layer2.0 and so on, then fc."""
-    pairs = _counted([layer for layer in network.layers if not isinstance(layer, Dense)], "")
+    pairs = _counted(network.layers, "")
     stage = 0
     index = 0
     for block in (layer for layer in network.layers if isinstance(layer, Residual)):
         strides = [layer.geometry.stride for layer in block.layers if isinstance(layer, Conv)]
         opens_stage = stage == 0 or any(stride != (1, 1) for stride in strides)
-        stage, index = (stage + 1, 0) if opens_stage else (stage, index + 1)
+        stage += opens_stage
+        index = 0 if opens_stage else index + 1
         prefix = f"layer{stage}.{index}."
         pairs += _counted(block.layers, prefix)
         shortcut = enumerate(block.shortcut)
@@ -107,7 +108,8 @@ def _check_gaps(network: Network, pairs: Pairs) -> None:
         if parent != other or not (start.isdecimal() and end.isdecimal()):
             continue
         between = names[names.index(first.name) + 1 : names.index(second.name)]
-        if len(between) > (room := int(end) - int(start) - 1):
+        room = int(end) - int(start) - 1
+        if len(between) > room:
             raise InputError(
                 f"its modules {before} and {after} have {room} between them, but the config has "
                 f"{', '.join(map(str, between))} between {first.name} and {second.name}. "

@@ -48,10 +48,8 @@ def _card(source: str) -> hub.Card | None:
 
 
 def _architecture(card: hub.Card, source: str) -> dict[str, Any]:
-    try:
+    with model_file.reading(source):
         return zoo.architecture(card.architecture, card.outputs) | {"input": card.input}
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
 
 
 def _thawed(saved: Architecture) -> dict[str, Any]:

@@ -15,6 +15,15 @@ def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
     return shape
 
 
+def build_inside(container: Layer, shape: Shape) -> list[Shape]:
+    """The shape that each of its lists of layers makes of its input."""
+    shapes = []
+    for key, branch in container.inside().items():
+        with under(container.kind, *key):
+            shapes.append(build_all(branch, shape))
+    return shapes
+
+
 def forward_all(layers: Sequence[Layer], x: Array, ctx: Context) -> Array:
     for layer in layers:
         y = _call(layer, layer.forward, x, layer.output_shape, ctx)

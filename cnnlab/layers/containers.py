@@ -8,8 +8,8 @@ from typing import Self
 
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer, show_shape, walk
-from cnnlab.layers.chain import backward_all, build_all, forward_all
-from cnnlab.support.errors import Key, OptionError, under
+from cnnlab.layers.chain import backward_all, build_inside, forward_all
+from cnnlab.support.errors import Key, OptionError
 from cnnlab.support.options import Count, Share
 from cnnlab.support.randomness import stream_key
 
@@ -34,10 +34,7 @@ class Residual(Layer, kind="residual"):
         return {"layers": self.layers, "shortcut": self.shortcut}
 
     def build(self, shape: Shape) -> Shape:
-        with under(self.kind, "layers"):
-            main = build_all(self.layers, shape)
-        with under(self.kind, "shortcut"):
-            side = build_all(self.shortcut, shape)
+        main, side = build_inside(self, shape)
         if main != side:
             raise self.misfit(
                 f"its layers give {show_shape(main)} and its shortcut {show_shape(side)}, which "
@@ -88,10 +85,7 @@ class Concat(Layer, kind="concat"):
         return other
 
     def build(self, shape: Shape) -> Shape:
-        shapes = []
-        for key, branch in self.inside().items():
-            with under(self.kind, *key):
-                shapes.append(build_all(branch, shape))
+        shapes = build_inside(self, shape)
         if len({one[:-1] for one in shapes}) > 1:
             raise self.misfit(
                 f"its branches give {' and '.join(map(show_shape, shapes))}, which cannot be "
@@ -128,8 +122,7 @@ class Gate(Layer, kind="gate"):
         return {"layers": self.layers}
 
     def build(self, shape: Shape) -> Shape:
-        with under(self.kind, "layers"):
-            factors = build_all(self.layers, shape)
+        (factors,) = build_inside(self, shape)
         if factors not in (shape, shape[-1:]):
             raise self.misfit(
                 f"its layers give {show_shape(factors)}. They must give the input's shape, or "
@@ -183,8 +176,7 @@ class Repeat(Layer, kind="repeat"):
         self.times = 1
 
     def build(self, shape: Shape) -> Shape:
-        with under(self.kind, "layers"):
-            return build_all(self.layers, shape)
+        return build_inside(self, shape)[0]
 
     def forward(self, x: Array, ctx: Context) -> Array:
         return forward_all(self.layers, x, ctx)

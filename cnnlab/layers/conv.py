@@ -60,7 +60,8 @@ class Conv(Learner, kind="conv"):
     def _check_whitening(self, patch: Shape) -> None:
         if not self.geometry.is_plain:
             raise self.misfit("whitening takes neither groups nor a dilation.")
-        if self.filters not in (values := math.prod(patch), 2 * values):
+        values = math.prod(patch)
+        if self.filters not in (values, 2 * values):
             raise self.misfit(
                 f"whitening gives a filter for each of a patch's {values} values. Set filters to "
                 f"{values}, or to {2 * values} to have their negatives too."

@@ -99,10 +99,11 @@ class Parameters:
         self.size = 0
         for parameter in self.trainable:
             start = self.size
-            self.size = self.size + -(-parameter.size // ALIGNMENT) * ALIGNMENT
+            self.size += -(-parameter.size // ALIGNMENT) * ALIGNMENT
             self.spans[parameter.name] = slice(start, self.size)
 
-        self.weights, self.gradients = ops.zeros((self.size,)), ops.zeros((self.size,))
+        self.weights = ops.zeros((self.size,))
+        self.gradients = ops.zeros((self.size,))
         weights = self.views(self.weights)
         gradients = self.views(self.gradients)
         self.fixed = {p.name: ops.zeros(p.shape) for p in self.all if not p.trainable}

@@ -10,35 +10,38 @@ from cnnlab.support.randomness import stream_key
 
 
 @dataclass
-class Flatten(Layer, kind="flatten"):
-    """A map as a vector, in height, width, channel order. No value moves.
-
-    Example: [Flatten(), Dense(10)]
-    """
+class _Reshaping(Layer):
+    """No value moves, so the gradient only needs its old shape back."""
 
     has_own_values = False
     keeps_features = True
 
-    def build(self, shape: Shape) -> Shape:
-        return (math.prod(shape),)
-
     def forward(self, x: Array, ctx: Context) -> Array:
-        return x.reshape(x.shape[0], -1)
+        return x.reshape(x.shape[0], *self.output_shape)
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         return dy.reshape(dy.shape[0], *self.input_shape)
 
 
 @dataclass
-class Reshape(Layer, kind="reshape"):
+class Flatten(_Reshaping, kind="flatten"):
+    """A map as a vector, in height, width, channel order. No value moves.
+
+    Example: [Flatten(), Dense(10)]
+    """
+
+    def build(self, shape: Shape) -> Shape:
+        return (math.prod(shape),)
+
+
+@dataclass
+class Reshape(_Reshaping, kind="reshape"):
     """The same values in the same order, as a vector or a map of another shape.
 
     Example: [Flatten(), Dense(32), Reshape([4, 4, 2])]
     """
 
     shape: list[Count]
-    has_own_values = False
-    keeps_features = True
 
     def build(self, shape: Shape) -> Shape:
         if len(self.shape) not in (1, 3):
@@ -46,12 +49,6 @@ class Reshape(Layer, kind="reshape"):
         if math.prod(self.shape) != math.prod(shape):
             raise self.misfit(f"{self.shape} holds {math.prod(self.shape):,} values.")
         return tuple(self.shape)
-
-    def forward(self, x: Array, ctx: Context) -> Array:
-        return x.reshape(x.shape[0], *self.shape)
-
-    def backward(self, dy: Array, ctx: Context) -> Array:
-        return dy.reshape(dy.shape[0], *self.input_shape)
 
 
 @dataclass

@@ -108,8 +108,11 @@ class Plateau(Constant, kind="plateau"):
         lowest = math.inf
         waited = 0
         for loss in (row["validation_loss"] for row in history):
-            lowest, waited = (loss, 0) if loss < lowest * (1 - 1e-4) else (lowest, waited + 1)
+            waited += 1
+            if loss < lowest * (1 - 1e-4):
+                lowest = loss
+                waited = 0
             if waited > self.patience:
-                level = level * self.factor
+                level *= self.factor
                 waited = 0
         return level

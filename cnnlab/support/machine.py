@@ -33,7 +33,8 @@ def thread_count() -> int:
             raise InputError(f"CNNLAB_THREADS is '{setting}'. Set it to a number from 1 to 1024.")
         return int(setting)
     for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS"):
-        if (setting := os.environ.get(name, "").strip()).isdecimal() and int(setting) > 0:
+        setting = os.environ.get(name, "").strip()
+        if setting.isdecimal() and int(setting) > 0:
             return int(setting)
     quotas = [quota // place.host_ranks for quota in _cpu_quotas()]
     return max(min([len(own_cores()) // place.rivals, *quotas]), 1)

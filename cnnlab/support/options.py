@@ -5,7 +5,7 @@ annotation converts and checks its value, so YAML and Python meet the same rules
 """
 
 import re
-from dataclasses import MISSING, Field, dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import cache, reduce
 from inspect import Signature, signature
 from operator import or_
@@ -57,7 +57,7 @@ class Options:
 
     def plain(self) -> Any:
         """The form that `parse` reads: dicts, lists, numbers and text, with no default left out."""
-        return {name: _plain(getattr(self, name)) for name in _hints(type(self))}
+        return {name: plain_value(getattr(self, name)) for name in _hints(type(self))}
 
     @classmethod
     def advice(cls, unknown: str, names: list[str]) -> str:
@@ -78,9 +78,9 @@ class Options:
                 raise OptionError("write an option as 'key: value', with the space.", key)
             if key not in names:
                 raise OptionError(f"unknown option. {cls.advice(str(key), names)}", key)
-        for field in fields(cls):
-            if _required(field) and field.name not in data:
-                raise OptionError(f"'{field.name}' is missing.")
+        for name in required(cls):
+            if name not in data:
+                raise OptionError(f"'{name}' is missing.")
         return cls(**data)
 
 
@@ -315,11 +315,12 @@ def _hints(cls: Any) -> dict[str, Any]:
     }
 
 
-def _required(field: Field[Any]) -> bool:
-    return field.default is MISSING and field.default_factory is MISSING
+def required(cls: Any) -> list[str]:
+    """The options that have no default."""
+    return [f.name for f in fields(cls) if f.default is MISSING and f.default_factory is MISSING]
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     return value.plain() if isinstance(value, Options) else value

@@ -27,7 +27,8 @@ def csv_line(cells: Sequence[Any]) -> str:
     # Some spreadsheets also start a new cell or row at these, unless they stand in quotes.
     splits = any(re.search("[;\t\r]", str(cell)) for cell in cells)
     quoting: Any = csv.QUOTE_NONNUMERIC if splits else csv.QUOTE_MINIMAL
-    csv.writer(line := io.StringIO(), quoting=quoting, lineterminator="\n").writerow(safe)
+    line = io.StringIO()
+    csv.writer(line, quoting=quoting, lineterminator="\n").writerow(safe)
     return line.getvalue().removesuffix("\n")
 
 
