@@ -29,7 +29,7 @@ train: {epochs: 3, batch_size: 20, patience: 2}
 PROGRAM = """\
 import sys
 from cnnlab import run
-from cnnlab.training import run_folder
+from cnnlab.formats import run_folder
 from cnnlab.cli.main import main
 run_folder.SAVE_SECONDS = 0.01
 run._write_report = lambda record: None
