@@ -12,12 +12,10 @@ from cnnlab.support.errors import Error
 if TYPE_CHECKING:
     from cnnlab import functional, layers, losses, optim
     from cnnlab.api.data import load_data
+    from cnnlab.api.model import Model, evaluate_folder, load, predict_files
+    from cnnlab.api.runs import fit
     from cnnlab.api.trainer import Trainer
-    from cnnlab.model import Model, load
-    from cnnlab.model.evaluation import evaluate_folder
-    from cnnlab.model.image_files import predict_files
     from cnnlab.report.comparison import compare
-    from cnnlab.run import fit
     from cnnlab.training.callbacks import Callback
 
 __version__ = "0.1.0"
@@ -42,12 +40,12 @@ _HOMES = {
     "Callback": "training.callbacks",
     "compare": "report.comparison",
     "load_data": "api.data",
-    "Model": "model",
-    "load": "model",
+    "Model": "api.model",
+    "load": "api.model",
     "Trainer": "api.trainer",
-    "fit": "run",
-    "evaluate_folder": "model.evaluation",
-    "predict_files": "model.image_files",
+    "fit": "api.runs",
+    "evaluate_folder": "api.model",
+    "predict_files": "api.model",
 }
 
 

@@ -16,9 +16,9 @@ import numpy as np
 
 import cnnlab
 from cnnlab import zoo
+from cnnlab.api.model import Model, core_of
 from cnnlab.data.sources.cifar import Cifar10
 from cnnlab.interop import onnx_check, onnx_model
-from cnnlab.model import Model, core_of
 
 TOLERANCE = 1e-4  # of the largest logit
 

@@ -30,9 +30,10 @@ PROGRAM = """\
 import sys
 from cnnlab import run
 from cnnlab.formats import run_folder
+from cnnlab.run import recorder, running
 from cnnlab.cli.main import main
-run_folder.SAVE_SECONDS = 0.01
-run._write_report = lambda record: None
+recorder.SAVE_SECONDS = 0.01
+running._write_report = lambda record: None
 sys.exit(main())
 """
 

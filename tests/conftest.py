@@ -89,4 +89,4 @@ def reports():
 def _without_reports(request, monkeypatch):
     """Drawing takes far longer than training a tiny model, so other tests' runs skip it."""
     if "reports" not in request.fixturenames:
-        monkeypatch.setattr("cnnlab.run._write_report", lambda record: None)
+        monkeypatch.setattr("cnnlab.run.running._write_report", lambda record: None)

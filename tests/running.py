@@ -1,10 +1,14 @@
 """Small configs and data, and the command line, for tests of the whole product."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cnnlab.cli.main import main
+from cnnlab.config import load_config
+from cnnlab.formats import model_file
+from cnnlab.training import checkpoint
 
 TINY = """\
 name: tiny
@@ -66,3 +70,11 @@ def assert_same_bits(first, second):
 def scores(rows):
     """The rows of a history, or results, without their timings."""
     return [{key: value for key, value in row.items() if "second" not in key} for row in rows]
+
+
+def hand_over(trainer, other, path="last.safetensors"):
+    """Puts the `other` trainer where the first stands, through a checkpoint."""
+    config = load_config("shapes")[0]
+    model_file.write(Path(path), checkpoint.Snapshot(trainer._loop).checkpoint(config))
+    checkpoint.restore(model_file.read(Path(path)), other._loop, config)
+    return other

@@ -21,11 +21,12 @@ from PIL import Image
 
 import cnnlab
 from cnnlab import Error
+from cnnlab.api.model import core_of
 from cnnlab.config import load_config, overrides
 from cnnlab.data.images import decoding
 from cnnlab.data.sources import cifar, mnist, npz
 from cnnlab.formats import model_file, pytorch
-from cnnlab.model import core_of, memory
+from cnnlab.model import memory
 from tests.data import test_cifar, test_cifar100, test_mnist
 from tests.data.loading import load_npz, loaded, read_image
 from tests.formats.test_model_file import FORMATS, parts_of, sealed

@@ -1,6 +1,6 @@
-"""`Model` and `load`, as users call them. The work is done in core.py."""
+"""`Model`, and the functions that open one or use it on files. The work is done in model/."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -8,21 +8,23 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cnnlab import tasks
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
+from cnnlab.data.sources.folder import Folder
 from cnnlab.formats import model_file
 from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers.base import Layer, Trace
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
-from cnnlab.model import embedding, inspection, segmentation
+from cnnlab.model import _rebuild, evaluation, inspection, prediction, saved_data
 from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.summary import Summary
-from cnnlab.model.targets import has_accuracy
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked
+from cnnlab.tasks import TaskName
 
 
 class Model:
@@ -32,6 +34,7 @@ class Model:
     cnnlab.Trainer(model, "adam").fit(x, y, epochs=5)
     probabilities = model.predict(x)
 
+    Without a `loss`, it is the task's usual one, or else cross-entropy.
     With `fuse=False` every layer runs its own `forward` and `backward`, which is slower.
     `tune` says whether a GPU times its convolutions' plans before it trains.
     """
@@ -40,19 +43,23 @@ class Model:
         self,
         layers: Sequence[Layer],
         input_shape: Sequence[int],
-        loss: str | Mapping[str, Any] | Loss = "cross_entropy",
+        loss: str | Mapping[str, Any] | Loss | None = None,
         backend: BackendName = "auto",
         precision: Precision = "fp32",
         seed: int = 0,
         *,
         fuse: bool = True,
         tune: bool | Literal["auto"] = "auto",
+        task: TaskName = "auto",
     ) -> None:
+        task = checked("task", TaskName, task)
+        loss = Loss.built_in_name(tasks.default_loss(task)) if loss is None else loss
         shape = [input_shape] if isinstance(input_shape, int) else input_shape
         architecture = Architecture.parse({"input": shape, "layers": layers})
         self._core = ModelCore(
             architecture, checked("loss", Loss, loss), backend, precision, seed, fuse
         )
+        self._core.state_task(task)
         self._core.tune = checked("tune", Tune, tune)
         self._core.parameters.initialize(self._core.seed)
 
@@ -79,6 +86,15 @@ class Model:
     def layers(self) -> list[Layer]:
         """Copies of the layers, each with its `name` and `output_shape`, but without weights."""
         return Network(self._core.network.architecture).layers
+
+    @property
+    def task(self) -> str:
+        """classes, tags, masks or values. It is "auto" until you or training settle it."""
+        return self._core.task_name
+
+    @task.setter
+    def task(self, name: TaskName) -> None:
+        self._core.state_task(name)
 
     @property
     def classes(self) -> list[str] | None:
@@ -115,20 +131,14 @@ class Model:
         With test-time augmentation there is also "plain_accuracy", the accuracy without it.
         Masks are scored pixel by pixel, and add "mean_iou".
         """
-        core = self._core
-        samples = self._core.checked_samples(x, y)
-        if samples.y.ndim == 3:
-            _, scores = segmentation.segment(core, *samples)
-        else:
-            with core.working():
-                scores = core.scores(core.infer(*samples), has_accuracy(samples.y, core.loss))
+        scores = evaluation.examine(self._core, self._core.checked_samples(x, y)).scores
         if not np.isfinite(scores["loss"]):
             warn(f"warning: {DIVERGED}")
         return scores
 
     def preprocess(self, x: ArrayLike) -> np.ndarray:
         """What `predict` feeds the first layer, as in model.activations(model.preprocess(x))."""
-        return embedding.outputs_of(self._core, [], x, self.input_shape)
+        return inspection.outputs_of(self._core, [], x, self.input_shape)
 
     def embed(self, x: ArrayLike, layer: str | None = None) -> np.ndarray:
         """What the last dense layer is given for each sample, or a named layer's output.
@@ -137,7 +147,7 @@ class Model:
 
         It preprocesses as `predict` does, and works a batch at a time.
         """
-        return embedding.embed(self._core, x, layer)
+        return inspection.embed(self._core, x, layer)
 
     def forward(self, x: ArrayLike) -> np.ndarray:
         """The last layer's output, in inference mode and without preprocessing.
@@ -203,8 +213,6 @@ class Model:
         """
         model_file.write(as_path(path), self._core.state())
 
-    # Exporting and reporting stand above the model, so they are imported only when asked for.
-
     def export(self, path: str | PathLike[str]) -> None:
         """Writes an ONNX file that gives what `predict` gives, as in model.export("m.onnx")."""
         from cnnlab.interop import export
@@ -255,7 +263,39 @@ def load(
     return front_of(ModelCore.load(path, backend, precision))
 
 
-def _rebuild(
+def predict_files(
+    model: Model,
+    paths: str | PathLike[str] | Iterable[str | PathLike[str]],
+    top: int = 1,
+    *,
+    output: str | PathLike[str] | None = None,
+) -> Iterator[dict[str, Any]]:
+    """The `top` likeliest classes of each image in those files and folders, one image at a time.
+
+    for result in cnnlab.predict_files(model, "photos", top=2):
+        print(result["file"], result["predictions"])
+
+    A model of tags gives at least all its "tags", and one of values gives "values". One of masks
+    writes each "mask" to the folder `output`.
+
+    It goes on past files that cannot be read. After the last image, an error names them.
+    """
+    return prediction.predict_images(core_of(model), paths, top, output)
+
+
+def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]:
+    """What `cnnlab evaluate --json` prints, for a folder of classes or for its test/.
+
+    cnnlab.evaluate_folder(model, "more_photos")["accuracy"]
+    """
+    core = core_of(model)
+    core.require_pixels()
+    source = Folder(str(as_path(folder).resolve()))
+    samples = saved_data.read_test_split(core, source, asked_for=True)
+    return evaluation.as_json(evaluation.score(core, samples))
+
+
+def unpickle(
     description: Any,
     tensors: dict[str, np.ndarray],
     backend: str,
@@ -263,7 +303,7 @@ def _rebuild(
     tune: Tune = "auto",
     version: int = 3,
 ) -> Model:
-    """Pickles name this function, so its name and place must stay."""
+    """From what `Model.__reduce__` gave. Pickles up to format 3 do not say their version."""
     content = ModelFile(model_file.parse_description(description, version), tensors)
     core = ModelCore.from_file(Path("the copy"), content, backend, content.description.precision)
     core.plan(fuse)

@@ -1,28 +1,26 @@
-"""`Trainer`, as users call it. It checks what it is given, and loop.py does the work."""
+"""`Trainer`, as users call it. It checks what it is given, and training/ does the work."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from numbers import Real
 from typing import Any, Literal, NoReturn
 
 from numpy.typing import ArrayLike
 
+from cnnlab.api.history import History, RateSearch
+from cnnlab.api.model import Model, core_of
 from cnnlab.backends.augmentation import Augment
 from cnnlab.config.schema import Training
 from cnnlab.data.dataset import Split
 from cnnlab.data.splits import hold_out
-from cnnlab.model import Model, core_of, front_of
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Schedule
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.log import is_watched
 from cnnlab.support.options import Count, Flag, NonNegative, Share, checked
 from cnnlab.training import rate_search
-from cnnlab.training.callbacks import AnyCallback, Callbacks
-from cnnlab.training.history import History
-from cnnlab.training.keeping import KeepBest
+from cnnlab.training.callbacks import AnyCallback, as_callbacks
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress, TuningProgress
 
@@ -68,22 +66,17 @@ class Trainer:
             checked("augment", Augment, augment),
             Training(1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last, average),
             checked("shuffle", Flag, shuffle),
+            checked("keep_best", Flag, keep_best),
         )
         self._loop.total_epochs = checked("total_epochs", Count | None, total_epochs)
-        self._keeper = KeepBest(core_of(model)) if checked("keep_best", Flag, keep_best) else None
         self._progress = checked("progress", Flag | None, progress)
-        self._busy = False
         how = core_of(model).preprocessing
         self._learns_range = how.input_range is None and how.pixels is None
 
     @property
     def history(self) -> History:
         """A dict for every epoch so far."""
-        return self._loop.history
-
-    @history.setter
-    def history(self, rows: History) -> None:
-        self._loop.history = History(rows)
+        return History(self._loop.history)
 
     @property
     def steps(self) -> int:
@@ -113,25 +106,17 @@ class Trainer:
         `cnnlab.Callback`, or a function of (trainer, row) that is called after each epoch.
         """
         loop = self._loop
+        loop.require_idle()
         epochs = checked("epochs", Count, epochs)
-        with self._training():
-            self._check_length(epochs)
-            train, held_out = self._samples(x, y, validation)
-            shown = is_watched() if self._progress is None else self._progress
-            last = loop.total_epochs or len(loop.history) + epochs
-            progress = Progress(last, False) if shown else TuningProgress(self._progress is False)
-            kept = [self._keeper] if self._keeper else []
-            loop.listeners = [*kept, Callbacks(self, callbacks), progress]
-            for keeper in kept:
-                keeper.put_last()
-                keeper.watch(held_out)
-            try:
-                loop.run(train, epochs, held_out)
-            finally:
-                progress.close()
-            for keeper in kept:
-                keeper.put_best()
-        return History(dict(row) for row in self.history)
+        self._check_length(epochs)
+        train, held_out = self._samples(x, y, validation)
+        everyone = as_callbacks(callbacks)
+        if self._progress or (self._progress is None and is_watched()):
+            everyone.append(Progress(loop.total_epochs or len(loop.history) + epochs))
+        elif self._progress is None:
+            everyone.append(TuningProgress())
+        loop.run(train, epochs, held_out, everyone, self)
+        return History(dict(row) for row in loop.history)
 
     def step(self, x: ArrayLike, y: ArrayLike, *, lr: float | None = None) -> float:
         """One whole training step on this batch, for a loop of your own. It returns the loss.
@@ -143,20 +128,18 @@ class Trainer:
         """
         loop = self._loop
         lr = checked("lr", NonNegative | None, lr)
-        with self._training():
-            if self._learns_range:  # the first batch may have been a quiet one
-                loop.core.preprocessing.widen_range(loop.core.as_inputs(x))
-            batch = loop.core.checked_samples(x, y)
-            if getattr(loop.core.loss, "class_weights", None) == "balanced":
-                raise InputError("one batch cannot balance the classes. List the class_weights.")
-            if self._keeper:
-                self._keeper.put_last()
-            loss = loop.single_step(batch, lr)
+        loop.require_idle()
+        if self._learns_range:  # the first batch may have been a quiet one
+            loop.core.preprocessing.widen_range(loop.core.as_inputs(x))
+        batch = loop.core.checked_samples(x, y)
+        if getattr(loop.core.loss, "class_weights", None) == "balanced":
+            raise InputError("one batch cannot balance the classes. List the class_weights.")
+        loss = loop.single_step(batch, lr)
         if not math.isfinite(loss):
             raise RunError(f"the loss became NaN or infinite at step {self.steps}. Lower lr.")
         return loss
 
-    def find_lr(self, x: ArrayLike, y: ArrayLike) -> rate_search.RateSearch:
+    def find_lr(self, x: ArrayLike, y: ArrayLike) -> RateSearch:
         """Trains a copy of the model for up to 120 steps, at ever higher rates.
 
         search = trainer.find_lr(x, y)
@@ -164,9 +147,9 @@ class Trainer:
         """
         samples = self._loop.core.checked_samples(x, y)
         trial = self._loop.like_it(core_of(deepcopy(self.model)))
-        trial.core.fit_loss(samples.y)
+        trial.core.fit_to_targets(samples.y)
         size = trial.step_size(len(samples.y))
-        return rate_search.search(trial.single_step, samples, size, trial.core.seed)
+        return RateSearch(*rate_search.search(trial.single_step, samples, size, trial.core.seed))
 
     def stop(self) -> None:
         """For a callback: `fit` ends now. An epoch that is under way still gets its row."""
@@ -175,19 +158,9 @@ class Trainer:
     def __reduce__(self) -> NoReturn:
         raise InputError("a Trainer cannot be copied. Copy its model, or resume a run's folder.")
 
-    @contextmanager
-    def _training(self) -> Iterator[None]:
-        if self._busy:
-            raise InputError("a callback cannot call fit or step on the trainer that calls it.")
-        self._busy = True
-        try:
-            yield
-        finally:
-            self._busy = False
-
     def _check_length(self, epochs: int) -> None:
         loop = self._loop
-        done = len(self.history)
+        done = len(loop.history)
         if loop.total_epochs and done + epochs > loop.total_epochs:
             raise InputError(
                 f"{done} epochs are done, and {epochs} more would pass total_epochs="
@@ -207,24 +180,24 @@ class Trainer:
         if isinstance(validation, Real):
             share = checked("validation", Share, validation)
             if share:
-                train, held_out = hold_out(train, share, core.seed, are_classes=train.y.ndim == 1)
+                train, held_out = hold_out(
+                    train, share, core.seed, core.task_for(train.y).has_labels
+                )
             validation = None
         elif not (
             validation is None or (isinstance(validation, tuple | list) and len(validation) == 2)
         ):
             raise InputError("validation must be a pair of arrays, (x, y), or a share such as 0.1.")
         validating = validation is not None or held_out is not None
-        if self._keeper and not validating:
+        if self._loop.weights.keeps_best and not validating:
             raise InputError("keep_best watches the validation loss, so give fit a validation.")
-        self._loop.prepare_for(train.y, validating)
+        self._loop.prepare_for(train, validating)
         core.preprocessing.learn_range(train.x)
         if validation is not None:
             held_out = core.checked_samples(validation[0], validation[1], "validation")
         return train, held_out
 
 
-def trainer_of(loop: Loop) -> Trainer:
-    """What the callbacks of a run from a config are given. The run itself does the training."""
-    trainer = Trainer.__new__(Trainer)
-    vars(trainer).update(model=front_of(loop.core), _loop=loop, _busy=True)
-    return trainer
+def loop_of(trainer: Trainer) -> Loop:
+    """For cnnlab's own code. A trainer shows its users only what will stay in later releases."""
+    return trainer._loop  # noqa: SLF001

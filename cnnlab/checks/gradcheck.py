@@ -138,19 +138,4 @@ def _loss(core: ModelCore, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray
 
 def _random_batch(core: ModelCore, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     x = generator.standard_normal((SAMPLES, *core.network.input_shape))
-    return x, _random_targets(core, generator)
-
-
-def _random_targets(core: ModelCore, generator: np.random.Generator) -> np.ndarray:
-    loss = core.loss
-    shape = core.network.output_shape
-    if loss.built_in and not loss.gives_probabilities:
-        return generator.standard_normal((SAMPLES, *shape))
-    classes = max(shape[-1], 2)
-    ends_in_probabilities = core.network.layers[-1].is_built_in("softmax", "sigmoid")
-    if core.segments:
-        return generator.integers(classes, size=(SAMPLES, *shape[:2]))
-    if loss.gives_probabilities or (ends_in_probabilities and len(shape) == 1):
-        return generator.integers(classes, size=SAMPLES)
-    # A user's own loss may be for values or for classes. Shares that add up to 1 suit both.
-    return generator.dirichlet(np.ones(classes), (SAMPLES, *shape[:-1]))[..., : shape[-1]]
+    return x, core.task.random_targets(generator, SAMPLES)

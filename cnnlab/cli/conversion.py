@@ -5,17 +5,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from cnnlab.cli.arguments import config_of, overrides, set_test_augment
 from cnnlab.config import Config, load_config
 from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.formats import hub, model_file, pytorch, sources
 from cnnlab.interop import export, int8, onnx_model
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import by_class, predicts_tags, predicts_values
-from cnnlab.model.segmentation import as_masks
-from cnnlab.model.targets import check_outputs
 from cnnlab.support.errors import InputError, under
 from cnnlab.support.files import write_atomically
 from cnnlab.support.log import warn
@@ -46,7 +41,7 @@ def _weights_in_config(arguments: Namespace) -> tuple[Path, model_file.ModelFile
     network = config.network
     classes = (config.data and config.data.classes) or None
     with places.blame():
-        check_outputs(network, config.loss)
+        config.check_task()
         with under("data", "classes"):
             network.check_names(classes)
     weights = pytorch.read(arguments.weights, network)
@@ -60,6 +55,8 @@ def _weights_in_config(arguments: Namespace) -> tuple[Path, model_file.ModelFile
         classes or weights.classes,
         Preprocessing(normalization, pixels, config.test_augment),
         config.data and config.data.plain(),
+        config.task,
+        config.task != "auto",
     )
     return weights.file, model_file.ModelFile(description, weights.tensors)
 
@@ -120,25 +117,11 @@ def run_export(arguments: Namespace) -> None:
 def _compare(floats: bytes, small: bytes, core: ModelCore, data: int8.Data) -> str:
     before, after = (int8.outputs(content, core, data.x) for content in (floats, small))
     lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
-    samples = f"{len(before):,} {data.split} samples"
-    if predicts_values(core):
-        gaps = np.abs(before - after)
-        if gaps.mean() > TOLERABLE_LOSS * np.ptp(before):
-            warn(LOSES_MUCH)
-        return f"{lines[0]}\nthe outputs differ by up to {gaps.max():.3g} on {samples}"
-    if core.segments:
-        guesses = [as_masks(p, 0.5) for p in (before, after)]
-        samples = f"the pixels of {samples}"
-    elif predicts_tags(core):
-        guesses = [p > 0.5 for p in (before, after)]
-        samples = f"the tags of {samples}"
-    else:
-        guesses = [by_class(outputs).argmax(axis=1) for outputs in (before, after)]
-    kept = (guesses[0] == guesses[1]).mean()
-    lines.append(f"the two give the same class for {kept:.2%} of {samples}")
-    lost = 1 - kept
-    if data.labels is not None:
-        was, now = ((some == data.labels).mean() for some in guesses)
+    lost, words = core.task.drift(before, after)
+    lines.append(f"{words}{len(before):,} {data.split} samples")
+    was = None if data.y is None else core.task_for(data.y).accuracy(data.y, before)
+    if data.y is not None and was is not None:
+        now = core.task_for(data.y).accuracy(data.y, after) or 0
         lines.append(f"accuracy: float32 {was:.2%}, int8 {now:.2%}")
         lost = was - now
     if lost > TOLERABLE_LOSS:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cnnlab.cli.arguments import overrides, set_test_augment
+from cnnlab.model import evaluation
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import predicts_values, score
-from cnnlab.model.image_files import predict_images
-from cnnlab.model.sample_losses import COLUMNS, worst_first
-from cnnlab.model.splits import load_with_split
+from cnnlab.model.prediction import predict_images
+from cnnlab.model.saved_data import load_with_split
 from cnnlab.support.text import csv_line, printable, show_share, table
+from cnnlab.tasks.base import CLASS_SCORES, Cells
 from cnnlab.training.progress import show_scores
 
 # ---- cnnlab evaluate ----
@@ -23,24 +23,24 @@ def run_evaluate(arguments: Namespace) -> None:
     set_test_augment(core, arguments)
     print(f"backend: {core.backend_note}", file=sys.stderr)
     if arguments.csv:
-        _print_csv(COLUMNS, worst_first(core, samples, origins))
+        _print_csv(evaluation.SAMPLE_COLUMNS, evaluation.worst_first(core, samples, origins))
         return
-    scores = score(core, samples, arguments.split)
+    answers = evaluation.score(core, samples, arguments.split)
+    scores = evaluation.as_json(answers)
     if arguments.json:
         print(json.dumps(scores, indent=2))
         return
-    headline = show_scores(scores["loss"], scores["accuracy"], scores.get("plain_accuracy"))
+    headline = show_scores(scores)
     if "mean_iou" in scores:
         headline += f", mean IoU {show_share(scores['mean_iou'])}"
     print(f"{headline} on {scores['samples']:,} samples")
     if scores["classes"]:
-        shares = {"precision": "precision", "recall": "recall", "f1": "F1"}
-        shares |= {"iou": "IoU"} if "mean_iou" in scores else {}
+        shares = {key: title for key, title in CLASS_SCORES.items() if key in scores["classes"][0]}
         rows = [
             [row["class"], *(show_share(row[key]) for key in shares), f"{row['samples']:,}"]
             for row in scores["classes"]
         ]
-        print(table(["class", *shares.values(), "pixels" if "iou" in shares else "samples"], rows))
+        print(table(["class", *shares.values(), answers.task.unit], rows))
     mistakes = scores["misclassified"]
     if mistakes:
         rows = [
@@ -58,14 +58,16 @@ def run_predict(arguments: Namespace) -> None:
     set_test_augment(core, arguments)
     print(f"backend: {core.backend_note}", file=sys.stderr)
     results = predict_images(core, arguments.images, arguments.top, arguments.output)
-    header = _header(core)
+    task = core.task
+    header = ["file", *task.header()]
+    rows = ([result["file"], *cells] for result in results for cells in task.rows(result))
     # After the last image comes an error if some could not be read. The output is whole even so.
     if arguments.json:
         _print_json(results)
     elif arguments.csv:
-        _print_csv(header, _rows(results))
+        _print_csv(header, rows)
     else:
-        _print_table(header, results)
+        _print_table(header, rows)
 
 
 def _print_json(results: Iterator[dict[str, Any]]) -> None:
@@ -77,32 +79,15 @@ def _print_json(results: Iterator[dict[str, Any]]) -> None:
         print("]")
 
 
-def _print_table(header: list[str], results: Iterator[dict[str, Any]]) -> None:
-    rows = []
+def _print_table(header: list[str], rows: Iterable[Cells]) -> None:
+    lines = []
     form = ".2%" if header[-1] == "probability" else ".6g"
     try:
-        for row in _rows(results):
-            rows.append([cell if isinstance(cell, str) else format(cell, form) for cell in row])
+        for row in rows:
+            lines.append([cell if isinstance(cell, str) else format(cell, form) for cell in row])
     finally:
-        if rows:
-            print(table(header, rows, left=1 if header[1].startswith("value") else 2))
-
-
-def _header(core: ModelCore) -> list[str]:
-    if core.segments:
-        return ["file", "mask"]
-    if not predicts_values(core):
-        return ["file", "class", "probability"]
-    count = core.outputs
-    return ["file", *(f"value {n + 1}" if count > 1 else "value" for n in range(count))]
-
-
-def _rows(results: Iterator[dict[str, Any]]) -> Iterator[list[Any]]:
-    for result in results:
-        if "predictions" in result:
-            yield from ([result["file"], *guess.values()] for guess in result["predictions"])
-        else:
-            yield [result["file"], *result.get("values", [result.get("mask")])]
+        if lines:
+            print(table(header, lines, left=sum(isinstance(cell, str) for cell in row)))
 
 
 # ---- What both share ----

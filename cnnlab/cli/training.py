@@ -4,13 +4,13 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from cnnlab.api.runs import fit
 from cnnlab.cli.arguments import config_of, overrides
 from cnnlab.config import load_config
 from cnnlab.formats.model_file import LAST
 from cnnlab.formats.run_folder import CONFIG, require_run
 from cnnlab.report import markup
 from cnnlab.report.comparison import TITLE, compare, write_comparison
-from cnnlab.run import fit
 from cnnlab.run.grid import combinations
 from cnnlab.run.sweep import Sweep
 from cnnlab.support import machine
@@ -38,11 +38,8 @@ def run_train(arguments: Namespace) -> None:
     if machine.place.rank:
         return
     result = done.result
-    if result["test_loss"] is None:
-        scores = "no test split"
-    else:
-        plain = result.get("plain_test_accuracy")
-        scores = f"test {show_scores(result['test_loss'], result['test_accuracy'], plain)}"
+    tested = result["test_loss"] is not None
+    scores = f"test {show_scores(result, 'test_')}" if tested else "no test split"
     print(f"{scores}; trained for {result['train_seconds']:.1f} s; saved in {done.folder}")
 
 
@@ -91,7 +88,7 @@ def _prepare(arguments: Namespace) -> Sweep:
     if arguments.output is None:
         raise InputError("--output is missing. Name a folder for the runs, such as runs/sweep.")
     folder = as_path(arguments.output)
-    sweep = Sweep(config, combinations(overrides(arguments), arguments.vary), folder)
+    sweep = Sweep(config, combinations(overrides(arguments), arguments.vary), folder, fit)
     if folder.is_dir():
         markup.require_room(folder / PAGE, TITLE)
     elif folder.exists():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cnnlab import zoo
+from cnnlab import tasks, zoo
 from cnnlab.config import overrides as override
 from cnnlab.config.reader import Places, read_content, read_file
 from cnnlab.config.schema import Config, head_of
@@ -51,7 +51,8 @@ def load_config(
         folder = path.parent
 
     # So that an override can change one option of a section that the config leaves out.
-    loss = Loss.built_in_name("cross_entropy")
+    task = str((overrides or {}).get("task", data.get("task"))).lower()
+    loss = Loss.built_in_name(tasks.default_loss(task))
     data = {"loss": loss, "optimizer": "adam", "schedule": "constant", **data}
 
     def absolute(path: str, key: str) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
+from cnnlab import tasks
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
@@ -16,6 +17,7 @@ from cnnlab.optim import SGD, Adam, Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import OptionError, suggest, under
 from cnnlab.support.options import Count, Flag, Options, Positive, Seed, Share, Text, as_yaml, rule
+from cnnlab.tasks import TaskName
 
 
 @dataclass
@@ -85,6 +87,7 @@ class Config(Options):
     fuse: Flag = True
     tune: Tune = "auto"
     tensorboard: Flag = False
+    task: TaskName = "auto"
     data: DataSource | None = None
     model: ModelSection
     loss: Loss = field(default_factory=CrossEntropy)
@@ -108,14 +111,17 @@ class Config(Options):
         with under("test_augment"):
             self.test_augment.check_shapes(self.network.input_shape, self.network.output_shape)
         if self.data is not None:
-            if not self.loss.gives_probabilities:
-                self.data.expect("values")
+            self.data.expect(tasks.wanted_targets(self.task, self.loss))
             with under("data"):
                 with under("augment"):
                     self.data.augment.check_shape(self.network.input_shape)
                 if isinstance(self.data.normalize, Normalization):
                     with under("normalize"):
                         self.data.normalize.check_channels(self.network.input_shape[-1])
+
+    def check_task(self) -> None:
+        """Apart from `check`, as a network that cannot be trained may still be looked at."""
+        tasks.named(self.task, self.network, self.loss).check_model()
 
     def as_yaml(self) -> str:
         """With every default written out, so that it means the same to any later release."""

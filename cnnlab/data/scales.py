@@ -22,7 +22,7 @@ def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] 
         raise InputError(problem)
     if problem:
         return problem
-    if trained is None and pixels == "other":  # an earlier release did not keep the range
+    if trained is None and pixels == "other":  # and nothing more is known
         odd = x.dtype == np.uint8
         learned = "floats that were not all from 0 to 1"
     elif trained or pixels:
@@ -32,7 +32,9 @@ def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] 
     else:
         return ""
     has = "is uint8, which counts as" if x.dtype == np.uint8 else "has values from"
-    return odd * (
+    if not odd:
+        return ""
+    return (
         f"{name} {has} {given[0]:g} to {given[1]:g}, but the model was trained on {learned}. "
         "Scale it as the training inputs were."
     )

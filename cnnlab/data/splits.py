@@ -18,7 +18,7 @@ from cnnlab.support.randomness import permutation, stream_key
 def hold_out(split: Split, share: float, seed: int, are_classes: bool) -> tuple[Split, Split]:
     """The training split, divided into the samples to train on and those to validate on."""
     order = fair_order(split, stream_key(seed, "validation"))
-    if are_classes and split.y.size == len(split.y):
+    if are_classes and labels_of(split) is not None:
         # Each class's last sample stays, or it could not be learned.
         _, from_end = np.unique(split.y[order[::-1]], axis=0, return_index=True)
         order = np.delete(order, len(order) - 1 - from_end)

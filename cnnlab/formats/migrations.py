@@ -5,13 +5,20 @@ No other module knows an older format. docs/resuming.md lists what each of them 
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from cnnlab import tasks
+from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.layers import Layer
+from cnnlab.layers.network import Network
 from cnnlab.losses import Loss
-from cnnlab.support.options import OWN, Choice
+from cnnlab.support.errors import under
+from cnnlab.support.options import OWN, Choice, checked
+
+if TYPE_CHECKING:
+    from cnnlab.formats.model_file import Description
 
 # Up to format 3 no user could take these names, and any other bare name was a user's own.
 FIRST_KINDS = {
@@ -30,9 +37,42 @@ def description(plain: dict[str, Any], version: int) -> dict[str, Any]:
     return _with_exact_kinds(plain, version)
 
 
+def complete(saved: "Description", version: int) -> None:
+    """Works out what an older description leaves unsaid, once it has been parsed."""
+    if version > 3:
+        return
+    with under("model"):
+        task = tasks.named("auto", Network(saved.model), saved.loss, saved.classes).name
+    has_tags = isinstance(saved.data, dict) and saved.data.get("targets") == "tags"
+    saved.task = checked("task", tasks.TaskName, "tags" if has_tags else task)
+    if _were_pixels(saved.preprocessing):
+        saved.preprocessing.pixels = "0-1"
+
+
+def _were_pixels(how: Preprocessing) -> bool:
+    """Format 2 kept no range, and called the scale "other" for a single pixel of 1.0001."""
+    if how.pixels != "other" or how.input_range or not how.normalization:
+        return False
+    means = how.normalization.mean
+    return all(0 < mean < 1 for mean in means) and max(how.normalization.std) < min(means) + 0.1
+
+
 def training(plain: dict[str, Any], version: int) -> dict[str, Any]:
     """A checkpoint's JSON, which holds the run's config."""
+    if version <= 3:
+        plain = {"unfinished": None, "best": None, "averaged_steps": 0, **plain}
+        plain["plans"] = {
+            _whole_key(key): plan for key, plan in dict(plain.get("plans", {})).items()
+        }
     return plain | {"config": _with_exact_kinds(plain["config"], version)}
+
+
+def _whole_key(key: str) -> str:
+    """A tuned plan's key gave a plain window 13 sizes. Its dilations and its groups now follow."""
+    words = key.split()  # the precision, the direction, the sizes, and perhaps "sums" and "auto"
+    if sum(word.isdigit() for word in words) == 13:
+        words[15:15] = ["1", "1", "1"]
+    return " ".join(words)
 
 
 def lacks_checksum(metadata: dict[str, str], version: int) -> bool:

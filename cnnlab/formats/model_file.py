@@ -27,7 +27,8 @@ from cnnlab.losses import Loss
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.files import write_atomically
-from cnnlab.support.options import Options, Seed, Text, show
+from cnnlab.support.options import Flag, Options, Seed, Text, show
+from cnnlab.tasks import TaskName
 
 FORMAT_VERSION = 4
 BEST = "best.safetensors"
@@ -51,6 +52,8 @@ class Description(Options):
     classes: list[Text] | None
     preprocessing: Preprocessing
     data: Any  # the `data` section of the config that trained it, if one did
+    task: TaskName = "auto"
+    task_is_stated: Flag = False  # by the user, so that other targets cannot change it
 
 
 @dataclass
@@ -108,7 +111,9 @@ def read(path: Path) -> ModelFile:
 
 def parse_description(plain: dict[str, Any], version: int) -> Description:
     """One that was stored in that format, in a file or a pickle."""
-    return Description.parse(migrations.description(plain, version))
+    description = Description.parse(migrations.description(plain, version))
+    migrations.complete(description, version)
+    return description
 
 
 @contextmanager

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from cnnlab import tasks
 from cnnlab.formats import model_file
 from cnnlab.formats.model_file import ModelFile
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.layers.network import Network
 from cnnlab.model.core import ModelCore
-from cnnlab.model.targets import check_outputs
 from cnnlab.support.errors import InputError, require, worded
 
 
@@ -16,9 +16,10 @@ def exportable(file: Path, content: ModelFile) -> ModelCore:
     for package in ("onnx", "onnxruntime"):
         require(package, "onnx")
     with model_file.reading(file):
-        network = Network(content.description.model)
+        saved = content.description
+        network = Network(saved.model)
         onnx_model.check_exportable(network)
-        check_outputs(network, content.description.loss)
+        tasks.named(saved.task, network, saved.loss).check_model()
     return ModelCore.from_file(file, content, "numpy", "fp32")
 
 

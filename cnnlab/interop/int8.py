@@ -17,16 +17,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.data.dataset import Split
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import (
-    as_trained,
-    labels_in,
-    load_with_source,
-    require_pixels,
-    with_models_labels,
-)
+from cnnlab.model.saved_data import load_with_source, with_models_labels
 from cnnlab.support.errors import OptionError, RunError, require, under
 
 CALIBRATION_SAMPLES = 200
@@ -37,31 +30,27 @@ class Data(NamedTuple):
     calibration: np.ndarray  # training samples
     split: str  # the one on which the two files are compared: held out, if there is such a one
     x: np.ndarray
-    labels: np.ndarray | None  # None unless each sample has one of the model's classes
+    y: np.ndarray | None  # None unless the targets are the model's
 
 
 def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
     """The data of the run that made the model, or those that `overrides` name."""
     core, source, places = load_with_source(path, {**overrides, "backend": "numpy"})
-    names = core.names
     with places.blame(), under("data"):
-        if source.reads_files:
-            require_pixels(core)
-        dataset = source.read_test(core.network.input_shape, core.preprocessing.images, names)
+        dataset = source.read_test(
+            core.network.input_shape, core.preprocessing.images, core.task.names
+        )
         if not dataset.has_splits:
             dataset = replace(dataset, test=None)
-        dataset = source.divide(dataset, core.seed, dataset.classes is not None)
+        dataset = source.divide(dataset, core.seed, core.task.has_labels)
     splits = {"test": dataset.test, "validation": dataset.validation, "training": dataset.train}
     name, split = next((name, split) for name, split in splits.items() if split)
-    labels = None
+    y = None
     with suppress(OptionError):  # any photos can calibrate a model, even of classes that it lacks
         split = with_models_labels(split, dataset.classes, core)
-        labels = labels_in(core.checked_targets(split.y, len(split.y)), core.loss)
-
-    def checked(some: Split) -> np.ndarray:
-        return core.checked_inputs(as_trained(core, some.x) if some.files else some.x)
-
-    return Data(checked(dataset.train), name, checked(split), labels)
+        y = core.checked_targets(split.y, len(split.y))
+    calibration = core.checked_inputs(core.as_trained(dataset.train))
+    return Data(calibration, name, core.checked_inputs(core.as_trained(split)), y)
 
 
 def quantize(content: bytes, core: ModelCore, x: np.ndarray) -> bytes:

@@ -71,7 +71,7 @@ def _mean_of_views(core: ModelCore, x: Value, views: list[View]) -> Value:
         for view in views
     )
     batch = first.apply("Concat", *others, axis=0).channels_first(core.network.input_shape)
-    z = translate_all(core.body, batch).reshape(len(views), -1, core.outputs)
+    z = translate_all(core.body, batch).reshape(len(views), -1, core.task.outputs)
     return (z * [[[view.weight]] for view in views]).indexed("ReduceSum", [0], keepdims=0)
 
 

@@ -3,25 +3,24 @@
 `Model` is the front that users call. The rest of cnnlab works with this object.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cnnlab import backends
+from cnnlab import backends, tasks
 from cnnlab.backends import BackendName, Precision, Tune
-from cnnlab.backends.types import IGNORED, Array, Shape
+from cnnlab.backends.types import Array, Shape
 from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.preprocessing import Normalization, Preprocessing, as_inputs
+from cnnlab.data.preprocessing import Normalization, Preprocessing, as_inputs, as_numbers
 from cnnlab.data.views import Views
 from cnnlab.formats import model_file, sources
 from cnnlab.formats.model_file import Description, ModelFile
@@ -32,10 +31,10 @@ from cnnlab.layers.parameters import Parameters, download_all, write_all
 from cnnlab.losses import CrossEntropy, Loss, LossMeter
 from cnnlab.model import fusion, memory
 from cnnlab.model.inference import Batch, infer
-from cnnlab.model.targets import as_targets, check_outputs
 from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.log import warn
 from cnnlab.support.options import Flag, Seed, checked
+from cnnlab.tasks import Task, TaskName
 
 DIVERGED = (
     "the model gives NaN or infinite outputs, so its answers and scores mean nothing. "
@@ -66,6 +65,8 @@ class ModelCore:
         self.tune: Tune = "auto"
         self.preprocessing = Preprocessing()
         self.classes: list[str] | None = None
+        self.task_name: str = "auto"  # until it is stated, or training settles it
+        self.task_is_stated = False
         self.data: Any = None  # the `data` section of the config that trained it, if one did
         self.version = 0  # goes up whenever a user or a trainer may have changed the weights
         self._warned: set[str] = set()
@@ -124,6 +125,8 @@ class ModelCore:
             raise InputError(f"{file}: {error}") from error
         core.classes = saved.classes
         core.data = saved.data
+        core.task_name = saved.task
+        core.task_is_stated = saved.task_is_stated
         with model_file.reading(file):
             core.restore(content)
         return core
@@ -156,6 +159,7 @@ class ModelCore:
             self.preprocessing.images = config.data.fitting
         self.preprocessing.test_augment = config.test_augment
         self.tune = config.tune
+        self.state_task(config.task)
         if config.fuse != self.fuse:
             self.plan(config.fuse)
 
@@ -165,40 +169,30 @@ class ModelCore:
             views.check_shapes(self.network.input_shape, self.network.output_shape)
         self.preprocessing.test_augment = views
 
-    def fit_loss(self, targets: np.ndarray) -> None:
-        """Works out any option of the loss that depends on the training set."""
-        self.loss = self.loss.fitted(targets, self.outputs)
+    # ---- Its task ----
+
+    def state_task(self, name: str) -> None:
+        """A stated task takes all targets as its own. `auto` goes by those that it is given."""
+        self.task_name = checked("task", TaskName, name)
+        self.task_is_stated = self.task_name != "auto"
 
     @property
-    def segments(self) -> bool:
-        """Whether it gives each pixel a class."""
-        return self.loss.takes_pixels(self.network.output_shape)
+    def task(self) -> Task:
+        return tasks.named(self.task_name, self.network, self.loss, self.classes)
 
-    @property
-    def outputs(self) -> int:
-        """For each sample, or if it segments, for each pixel."""
-        shape = self.network.output_shape
-        return shape[-1] if self.segments else math.prod(shape)
+    def task_for(self, y: np.ndarray) -> Task:
+        """The task that checks and scores these targets."""
+        return self._task_of(y).judge_of(y)
 
-    @property
-    def class_count(self) -> int:
-        return max(self.outputs, 2)  # one output tells two apart
+    def _task_of(self, y: np.ndarray) -> Task:
+        if self.task_is_stated:
+            return self.task
+        return tasks.of_targets(y, self.network, self.loss, self.classes)
 
-    @property
-    def names(self) -> list[str]:
-        """The classes'. Those without names go by their labels."""
-        return self.classes or [str(label) for label in range(self.class_count)]
-
-    def predict(self, x: ArrayLike) -> np.ndarray:
-        x = self.checked_inputs(x)
-        with self.working():
-            predictions = np.concatenate([self.predictions(batch) for batch in self.infer(x)])
-        if not np.isfinite(predictions).all():
-            warn(f"warning: {DIVERGED}")
-        return predictions
-
-    def meter(self, loss_scale: Array | None = None) -> LossMeter:
-        return LossMeter(self.loss, self.ops, self.network.output_shape, loss_scale)
+    def fit_to_targets(self, y: np.ndarray) -> None:
+        """Settles the task, and any option of the loss that depends on the training set."""
+        self.task_name = self._task_of(y).name
+        self.loss = self.loss.fitted(y, self.task.outputs)
 
     # ---- Its state ----
 
@@ -212,7 +206,8 @@ class ModelCore:
         with under("classes"):
             self.network.check_names(self.classes)
         settings = (self.precision, self.seed, self.classes, self.preprocessing, self.data)
-        description = Description(self.network.architecture, self.loss, *settings)
+        task = cast(TaskName, self.task_name), self.task_is_stated
+        description = Description(self.network.architecture, self.loss, *settings, *task)
         return ModelFile(description, self.weights())
 
     def restore(self, content: ModelFile) -> None:
@@ -227,32 +222,48 @@ class ModelCore:
         return as_inputs(x, self.network.input_shape, self.ops.dtype, name)
 
     def checked_inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
-        check_outputs(self.network, self.loss)
+        self.task.check_model()
         x = self.as_inputs(x, name)
         how = self.preprocessing
-        doubt = scales.check(x, name, how.pixels, how.input_range)
-        if doubt:
-            self.warn_once("scale", doubt)
+        self.warn_once("scale", scales.check(x, name, how.pixels, how.input_range))
         return x
 
-    def checked_targets(self, y: ArrayLike, count: int, name: str = "y") -> np.ndarray:
-        check_outputs(self.network, self.loss)
-        return as_targets(y, count, self.network, self.loss, self.ops.dtype, name)
+    def checked_targets(self, values: ArrayLike, count: int, name: str = "y") -> np.ndarray:
+        self.task.check_model()
+        y = as_numbers(values, name)
+        if len(y) != count:
+            raise InputError(f"{name} has {len(y)} targets for {count} samples.")
+        return self.task_for(y).targets(y, self.ops.dtype, name)
 
     def checked_samples(self, x: ArrayLike, y: ArrayLike, split: str = "") -> Split:
-        x = self.checked_inputs(x, f"x_{split}" if split else "x")
-        targets = self.checked_targets(y, len(x), name := f"y_{split}" if split else "y")
-        both_bytes = x.dtype == getattr(y, "dtype", None) == np.uint8
-        if targets.ndim == 3 and targets.max() == IGNORED and not (targets % IGNORED).any():
-            problem = f"{name} holds only 0 and ignored pixels, so it shows just one class."
-            self.warn_once("masks", f"{problem} If 255 is the second class, pass {name} // 255.")
-        elif both_bytes and targets.ndim == 2 and targets[0].size > 1 and targets.max() > 1:
-            problem = f"{name} is uint8 like the inputs, but only inputs are divided by 255."
-            self.warn_once("targets", f"{problem} If the targets are pixels, divide them yourself.")
+        suffix = f"_{split}" if split else ""
+        x = self.checked_inputs(x, f"x{suffix}")
+        targets = self.checked_targets(y, len(x), f"y{suffix}")
+        task = self.task_for(targets)
+        self.warn_once(task.name, task.doubt(x, np.asarray(y), f"y{suffix}"))
         return Split(x, targets)
 
+    def require_pixels(self) -> None:
+        """Refuses image files if it learned on a scale which no file can be put on."""
+        how = self.preprocessing
+        if how.pixels == "other":
+            scale = (
+                "from {:g} to {:g}".format(*how.input_range) if how.input_range else "not pixels"
+            )
+            raise InputError(
+                f"the model was trained on floats that were {scale}, so it cannot take image "
+                "files. Scale the images in the same way and call model.predict, or train on uint8."
+            )
+
+    def from_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """Decoded files, on the scale of the training images."""
+        return np.asarray(pixels, np.float32) if self.preprocessing.pixels == "0-255" else pixels
+
+    def as_trained(self, samples: Split) -> np.ndarray:
+        return self.from_pixels(samples.x) if samples.files else samples.x
+
     def warn_once(self, subject: str, text: str) -> None:
-        if subject not in self._warned:
+        if text and subject not in self._warned:
             self._warned.add(subject)
             warn(f"warning: {text}")
 
@@ -283,6 +294,9 @@ class ModelCore:
             if once:
                 self.ops.release()
 
+    def meter(self, loss_scale: Array | None = None) -> LossMeter:
+        return LossMeter(self.loss, self.ops, self.network.output_shape, loss_scale)
+
     def backpropagate(
         self, x: Array, targets: Array, weight: float, meter: LossMeter, ctx: Context
     ) -> None:
@@ -300,18 +314,11 @@ class ModelCore:
             how = replace(how, test_augment=Views())
         return infer(self.ops, self.network, self.inference_plan, how, x, y)
 
-    def predictions(self, batch: Batch) -> np.ndarray:
-        return self.ops.download(self.loss.finish(self.ops, batch.outputs))
-
-    def scores(self, batches: Iterable[Batch], classifying: bool) -> dict[str, Any]:
-        meter = self.meter()
-        plain = self.meter()
-        for batch in batches:
-            meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
-            if self.preprocessing.test_augment:
-                plain.add(batch.plain_outputs, batch.targets, 1.0, batch.clock)
-        loss, accuracy, _ = meter.read()
-        scores = {"loss": loss, "accuracy": accuracy if classifying else None}
-        if self.preprocessing.test_augment:
-            scores["plain_accuracy"] = plain.read()[1] if classifying else None
-        return scores
+    def predict(self, x: ArrayLike) -> np.ndarray:
+        x = self.checked_inputs(x)
+        with self.working():
+            finished = (self.loss.finish(self.ops, batch.outputs) for batch in self.infer(x))
+            predictions = np.concatenate([self.ops.download(some) for some in finished])
+        if not np.isfinite(predictions).all():
+            warn(f"warning: {DIVERGED}")
+        return predictions

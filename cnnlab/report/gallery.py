@@ -1,7 +1,6 @@
 """The report's sections of pictures: training images, filters, feature maps and masks."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,9 @@ from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk
 from cnnlab.model import inspection
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import Answers
 from cnnlab.report import pictures
 from cnnlab.report.markup import Html, image, name, section, tag, tiles
+from cnnlab.tasks import Answers
 
 COLUMNS = 8
 EPOCHS_SHOWN = 3
@@ -128,7 +127,8 @@ def _some(shown: int, total: int) -> str:
 GOLDEN = 0.618034  # steps of this size round a circle keep any number of colours apart
 
 
-def masks(answers: Answers, names: Sequence[str], split: str, figures: Path | None) -> Html:
+def masks(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    names = answers.task.names
     pairs = zip(answers.y, answers.predictions, strict=True)
     wrong = np.array([((truth != guess) & (truth != IGNORED)).sum() for truth, guess in pairs])
     rows = np.argsort(wrong, kind="stable")[evenly(len(wrong), COLUMNS)]

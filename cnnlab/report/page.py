@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.data.dataset import Dataset
 from cnnlab.formats.run_folder import FIGURES, REPORT, REPORT_TITLE
-from cnnlab.model.core import DIVERGED, ModelCore
-from cnnlab.model.evaluation import Answers, examine
+from cnnlab.model.core import ModelCore
+from cnnlab.model.evaluation import examine, require_finite
 from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores
 from cnnlab.report.markup import (
@@ -26,7 +25,8 @@ from cnnlab.report.markup import (
 )
 from cnnlab.report.record import Record
 from cnnlab.report.runs import chosen_row, is_epoch
-from cnnlab.support.errors import InputError, RunError, under
+from cnnlab.support.errors import InputError, under
+from cnnlab.tasks import Answers
 from cnnlab.training.history import Row, best_epoch
 
 MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
@@ -51,16 +51,15 @@ def write_model_report(
     with under("classes"):
         core.network.check_names(core.classes)
     answers = examine(core, core.checked_samples(x, y))
-    if not np.isfinite(answers.loss):
-        raise RunError(DIVERGED)
+    require_finite(answers.scores["loss"])
     save_page(page, "A model", REPORT_TITLE, _model_parts(core, answers, list(history or [])))
 
 
 def _model_parts(core: ModelCore, answers: Answers, history: list[Row]) -> Iterator[Html]:
     summary = Summary(core.network)
     samples = f"the {len(answers.x):,} given samples"
-    shares = {"accuracy": answers.accuracy, "mean IoU": answers.mean_iou}
-    values = _shown(shares, ".2%") | {"loss": f"{answers.loss:#.4g}"}
+    shares = {"accuracy": answers.scores["accuracy"], "mean IoU": answers.scores.get("mean_iou")}
+    values = _shown(shares, ".2%") | {"loss": f"{answers.scores['loss']:#.4g}"}
     values["parameters"] = f"{summary.total['parameters']:,}"
     explanation = tag("p.explanation", f"The scores are those on {samples}.")
     yield tag("header", tag("h1", "A model"), explanation, tiles(values))

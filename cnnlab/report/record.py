@@ -11,9 +11,9 @@ from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import BEST, LAST, ModelFile
 from cnnlab.formats.run_folder import METRICS, RESULT
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import Answers, examine
+from cnnlab.model.evaluation import examine
 from cnnlab.support.errors import Error, InputError
-from cnnlab.training import best_model
+from cnnlab.tasks import Answers, Task
 from cnnlab.training.history import History, Row, best_epoch
 from cnnlab.training.progress import show_scores
 
@@ -32,7 +32,7 @@ class Record:
     @property
     def scores(self) -> dict[str, Any]:
         """Holds the test scores, which an unfinished run has only from its model."""
-        return self.result or _test_scores(self.test_answers)
+        return self.result or (test_scores(self.core.task, self.test_answers) if self.core else {})
 
 
 def read_record(folder: Path) -> Record:
@@ -58,13 +58,17 @@ def read_record(folder: Path) -> Record:
             f"run's data cannot be used: {error}"
         )
         return record
-    if last:
-        record.notices += _notices_on_training_data(dataset, last)
+    if last and run_folder.change_of_data(last, dataset.fingerprints()):
+        record.notices.append(
+            "The training or validation data has changed since the run. The learning curves are "
+            "of the old data, and the samples shown are of the new."
+        )
     if record.result:
         found = _notices_on_scores(record.result, record.test_answers, core)
         if found:
             record.notices += found
-            record.result |= _test_scores(record.test_answers)  # those that the page explains
+            record.result.pop("plain_test_accuracy", None)
+            record.result |= test_scores(core.task, record.test_answers)  # as the page explains
     return record
 
 
@@ -92,9 +96,7 @@ def _read_data(config: Config, core: ModelCore) -> Dataset:
     dataset = config.data.read(core.network.input_shape)
     if dataset.classes != core.classes:
         raise InputError("its classes are not those that the model learned.")
-    return config.data.divide(
-        core.checked_dataset(dataset), config.seed, dataset.classes is not None
-    )
+    return config.data.divide(core.checked_dataset(dataset), config.seed, core.task.has_labels)
 
 
 # ---- Whether the run's files and today's data still belong together ----
@@ -111,26 +113,15 @@ def _notices_on_best_model(folder: Path, last: ModelFile, history: list[Row]) ->
         return [lost] if best_epoch(history) else []
     found = model_file.read(folder / BEST)
     expected = (last.training or {}).get("best")
-    if best_epoch(history) and best_model.is_own(found, last.description, expected):
+    if best_epoch(history) and not found.training and run_folder.is_best_of(found, last, expected):
         return []
     return [f"{BEST} is not the model that this run picked, but it is the one shown."]
-
-
-def _notices_on_training_data(dataset: Dataset, last: ModelFile) -> list[str]:
-    saved = last.training or {}
-    if all(saved.get(key, now) == now for key, now in dataset.fingerprints().items()):
-        return []
-    return [
-        "The training or validation data has changed since the run. The learning curves are of "
-        "the old data, and the samples shown are of the new."
-    ]
 
 
 def _notices_on_scores(
     result: dict[str, Any], answers: Answers | None, core: ModelCore
 ) -> list[str]:
     loss = result["test_loss"]
-    accuracy = result["test_accuracy"]
     if answers is None:
         return (
             [] if loss is None else [f"The test set has gone, so {RESULT}'s scores are left out."]
@@ -141,23 +132,21 @@ def _notices_on_scores(
     then = (result.get("backend"), result.get("precision"))
     now = (ops.name, ops.precision)
     rounding = ROUNDING if then == now else OTHER_ROUNDING
-    close = math.isclose(loss, answers.loss, rel_tol=rounding, abs_tol=1e-6)
-    if close and accuracy == answers.accuracy:
+    close = math.isclose(loss, answers.scores["loss"], rel_tol=rounding, abs_tol=1e-6)
+    if close and result["test_accuracy"] == answers.scores["accuracy"]:
         return []
     cause = "The test data or the model has changed since the run"
     if close and then != now:
         cause = f"Here the model runs on {ops.name} in {ops.precision}, which rounds differently"
     return [
-        f"{cause}: {RESULT} has test {show_scores(loss, accuracy)}, but the report shows "
-        f"today's {show_scores(answers.loss, answers.accuracy)}."
+        f"{cause}: {RESULT} has test {show_scores(result, 'test_')}, but the report shows "
+        f"today's {show_scores(answers.scores)}."
     ]
 
 
-def _test_scores(answers: Answers | None) -> dict[str, Any]:
+def test_scores(task: Task, answers: Answers | None) -> dict[str, Any]:
     """Under their keys in result.json."""
-    return {
-        "test_accuracy": answers and answers.accuracy,
-        "plain_test_accuracy": answers and answers.plain_accuracy,
-        "test_mean_iou": answers and answers.mean_iou,
-        "test_loss": answers and answers.loss,
-    }
+    scores = answers.scores if answers else {}
+    named = {f"test_{name}": scores.get(name) for name in (*task.score_names, "loss")}
+    plain = scores.get("plain_accuracy")
+    return named if plain is None else named | {"plain_test_accuracy": plain}

@@ -8,33 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import Answers, by_class, class_scores
 from cnnlab.report import charts, gallery, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
 from cnnlab.support.files import remove
 from cnnlab.support.text import printable
+from cnnlab.tasks import Answers
+from cnnlab.tasks.base import CLASS_SCORES
+from cnnlab.tasks.classes import Classes, by_class
 
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
 SHORT_LIST = 10
 MISTAKES = 16
-SHARES = {"precision": "precision", "recall": "recall", "f1": "F1"}
 
 
 def sections(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> list[Html]:
     """`split` says in words which samples were answered."""
-    if answers.accuracy is None:
-        return [_regression(core, answers, split, figures)]
-    names = core.names
-    each_class = _each_class(class_scores(answers, names), split)
-    if answers.y.ndim == 3:
-        return [gallery.masks(answers, names, split, figures), each_class]
-    if answers.labels is None:  # a sample may be in several classes, so none is "confused"
-        return [each_class, _wrong_tags(answers, names, split)]
-    return [
-        _confusion(answers.labels, answers.guesses, names, split, figures),
-        each_class,
-        _mistakes(core, answers, answers.labels, split, figures),
-    ]
+    makers = {
+        "confusion": _confusion,
+        "each_class": _each_class,
+        "mistakes": _mistakes,
+        "wrong_tags": _wrong_tags,
+        "masks": gallery.masks,
+        "regression": _regression,
+    }
+    return [makers[one](core, answers, split, figures) for one in answers.task.sections]
 
 
 def _class(label: int, text: str) -> Html:
@@ -45,9 +42,10 @@ def _class(label: int, text: str) -> Html:
 # ---- The confusion matrix ----
 
 
-def _confusion(
-    labels: np.ndarray, guesses: np.ndarray, names: Sequence[str], split: str, figures: Path | None
-) -> Html:
+def _confusion(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    names = answers.task.names
+    labels = Classes.labels(answers.y)
+    guesses = Classes.labels(answers.predictions)
     # Only the cells that are not empty: with 1,000 classes, nearly all of the million are.
     cells, counts = np.unique(np.column_stack([labels, guesses]), axis=0, return_counts=True)
     shares = counts / np.bincount(labels)[cells[:, 0]]
@@ -97,19 +95,16 @@ def _commonest(cells: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> H
 # ---- Precision, recall and F1 ----
 
 
-def _each_class(scores: list[dict[str, Any]], split: str) -> Html:
-    of_pixels = "iou" in scores[0]
-    shares = SHARES | ({"iou": "IoU"} if of_pixels else {})
+def _each_class(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    scores = answers.task.class_scores(answers)
+    shares = {key: title for key, title in CLASS_SCORES.items() if key in scores[0]}
     rows = [
         [_class(label, row["class"]), *(_share(row[key]) for key in shares), f"{row['samples']:,}"]
         for label, row in enumerate(scores)
     ]
     present = [label for label, row in enumerate(scores) if row["samples"]]
-    means = [sum(scores[k][key] for k in present) / max(len(present), 1) for key in SHARES]
-    if of_pixels:  # a class that is only predicted counts here
-        ious = [row["iou"] for row in scores if row["iou"] is not None]
-        means.append(sum(ious) / max(len(ious), 1))
-    header = ["class", *shares.values(), "pixels" if of_pixels else "samples"]
+    means = [_mean(scores, key) for key in shares]
+    header = ["class", *shares.values(), answers.task.unit]
     body = table(header, rows, ["mean", *map(_share, means), ""])
     if len(rows) > FEW_CLASSES:
         hardest = sorted(present, key=lambda label: scores[label]["f1"])[:SHORT_LIST]
@@ -120,12 +115,18 @@ def _each_class(scores: list[dict[str, Any]], split: str) -> Html:
         f"On {split}. Precision: of the samples taken for a class, the share that belong to it. "
         "Recall: of those that belong to it, the share taken for it. F1 is their harmonic mean."
     )
-    if of_pixels:
+    if "iou" in shares:
         explanation += (
             " Each pixel is a sample. IoU, intersection over union, is the pixels that both masks "
             "give the class, as a share of those that either does."
         )
     return section("Each class", explanation, body)
+
+
+def _mean(scores: list[dict[str, Any]], key: str) -> float:
+    """Over the classes that have samples. For the IoU, one that is only predicted counts too."""
+    rows = [row for row in scores if row[key] is not None and (row["samples"] or key == "iou")]
+    return sum(row[key] for row in rows) / max(len(rows), 1)
 
 
 def _share(share: float | None) -> str:
@@ -145,12 +146,11 @@ class Mistake(NamedTuple):
     origin: str  # its file, or else its row in words
 
 
-def _mistakes(
-    core: ModelCore, answers: Answers, labels: np.ndarray, split: str, figures: Path | None
-) -> Html:
+def _mistakes(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     title = "The most confident mistakes"
-    names = core.names
-    guesses = answers.guesses
+    names = answers.task.names
+    labels = Classes.labels(answers.y)
+    guesses = Classes.labels(answers.predictions)
     confidence = by_class(answers.predictions).max(axis=1)
     wrong = np.flatnonzero(guesses != labels)
     if not len(wrong):
@@ -180,7 +180,8 @@ def _mistakes(
     return section(title, explanation, body)
 
 
-def _wrong_tags(answers: Answers, names: Sequence[str], split: str) -> Html:
+def _wrong_tags(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    names = answers.task.names
     title = "The most confident mistakes"
     p = answers.predictions
     has = answers.y > 0.5
@@ -238,7 +239,7 @@ def _mistake_pictures(
 
 
 def _regression(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
-    targets = answers.y.astype(np.float64)
+    targets = answers.y.reshape(len(answers.y), -1).astype(np.float64)
     errors = answers.predictions - targets
     numbers = {
         "root mean square error": f"{np.sqrt(np.mean(errors**2)):.4g}",

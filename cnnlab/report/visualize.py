@@ -6,11 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.layers.base import show_shape
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import by_class, predicts_values
-from cnnlab.model.image_files import read_inputs
-from cnnlab.model.segmentation import as_masks
+from cnnlab.model.prediction import read_inputs, require_images
 from cnnlab.report import gallery, gradcam, pictures
 from cnnlab.support.errors import InputError
 
@@ -29,8 +26,7 @@ class Visualization:
 def visualize(core: ModelCore, file: Path, folder: Path) -> Visualization:
     _require_maps(core)
     x = read_inputs(core, [file])
-    outputs = core.predict(x)[0]
-    answer, direction = (_area if core.segments else _answer)(core, outputs)
+    answer, direction = core.task.explain(core.predict(x)[0])
     layer = gradcam.choose_layer(core)
     heat = gradcam.grad_cam(core, x, layer, direction)
     picture = pictures.resized(pictures.of_images(x)[0], PICTURE_SIDE)
@@ -60,39 +56,12 @@ def _require_room(files: list[Path]) -> None:
 
 
 def _require_maps(core: ModelCore) -> None:
-    if len(core.network.input_shape) != 3:
-        raise InputError(f"the model takes {show_shape(core.network.input_shape)}, not images.")
+    require_images(core)
     if len(core.network.layers[0].output_shape) != 3:
         raise InputError(
             "the model turns its image into a vector at once, so it has no feature maps. "
             "Only a model with conv or pooling layers can be visualized."
         )
-
-
-def _answer(core: ModelCore, outputs: np.ndarray) -> tuple[str, np.ndarray]:
-    """The prediction in words, and the direction in which the scores speak for it."""
-    outputs, direction = outputs.ravel(), np.zeros(outputs.size)
-    if predicts_values(core):
-        largest = outputs.argmax()
-        direction[largest] = 1
-        return f"output {largest} is {outputs[largest]:.4g}", direction
-    confidence = by_class(outputs[None])[0]
-    label = confidence.argmax()
-    if len(outputs) == 1:  # the evidence for the first of two classes is what lowers the one score
-        direction[0] = 1 if label else -1
-    else:
-        direction[label] = 1
-    form = ".2%" if core.loss.gives_probabilities else ".4g"
-    return f"{core.names[label]} ({confidence[label]:{form}})", direction
-
-
-def _area(core: ModelCore, outputs: np.ndarray) -> tuple[str, np.ndarray]:
-    """The same for the class that covers the most, besides the first, which is the background."""
-    mask = as_masks(outputs, 0.5)
-    label = 1 + int(np.bincount(mask.ravel(), minlength=2)[1:].argmax())
-    direction = np.zeros(outputs.shape)
-    direction[mask == label, min(label, outputs.shape[-1] - 1)] = 1
-    return f"{core.names[label]} ({(mask == label).mean():.2%} of the pixels)", direction
 
 
 def _sheet(maps: np.ndarray) -> np.ndarray:

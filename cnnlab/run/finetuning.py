@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cnnlab import tasks
 from cnnlab.config import Config
 from cnnlab.config.schema import head_of
 from cnnlab.data.classes import Labels
@@ -18,8 +19,12 @@ from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.log import warn
 
 
-def fit_head(config: Config, outputs: int, values: np.ndarray | None = None) -> None:
-    """Gives the config's last dense layer that many outputs, and an end that suits the loss."""
+def fit_head(config: Config, classes: int | None, y: np.ndarray) -> None:
+    """Gives the config's last dense layer an output for each class, or else for each column of y.
+
+    It also gives the network an end that suits the loss.
+    """
+    outputs = classes or tasks.count_columns(y, config.loss)
     head = head_of(config.model.layers)
     layers = config.model.layers
     assert head is not None  # ModelSection.check has seen to that
@@ -27,11 +32,12 @@ def fit_head(config: Config, outputs: int, values: np.ndarray | None = None) -> 
     end = layers[-1].kind if layers[-1].built_in else ""
     if end in ("softmax", "sigmoid") and config.loss.final not in (None, end):
         layers[-1] = Sigmoid() if is_binary else Softmax()
-    elif not config.loss.final and values is not None and _is_out_of_reach(values, end):
+    elif not config.loss.final and classes is None and _is_out_of_reach(y, end):
         del layers[-1]
-    if not (is_binary and (head.units, outputs) == (1, 2)):
+    if outputs and not (is_binary and (head.units, outputs) == (1, 2)):
         head.units = outputs
     config.check()
+    config.check_task()
 
 
 def _is_out_of_reach(values: np.ndarray, end: str) -> bool:
@@ -79,7 +85,7 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
 
 def _check_classes(theirs: list[str] | None, core: ModelCore, path: Path) -> None:
     """With the old head, each output must keep its class. A class without a name is a number."""
-    numbers = [str(label) for label in range(core.class_count)]
+    numbers = [str(label) for label in range(core.task.class_count)]
     theirs = theirs or numbers
     ours = core.classes or numbers
     was = Labels(theirs)

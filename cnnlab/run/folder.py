@@ -1,75 +1,195 @@
-"""Whether a folder's best.safetensors is the model that its run picked, and not another run's."""
+"""Taking a folder for a run: a new one, or its own again. Nothing in it is ever overwritten."""
 
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from cnnlab.config import HEADER, Config, load_config
+from cnnlab.config.reader import read_content, read_file
 from cnnlab.formats import model_file
-from cnnlab.formats.model_file import BEST, LAST, Description, ModelFile
-from cnnlab.support.errors import InputError
+from cnnlab.formats.model_file import BEST, LAST, ModelFile, reading
+from cnnlab.formats.run_folder import (
+    CONFIG,
+    METRICS,
+    RESULT,
+    files_in_the_way,
+    is_best_of,
+    require_room,
+)
+from cnnlab.support.errors import InputError, RunError, worded
+from cnnlab.support.files import remove_partials
 from cnnlab.support.log import warn
-from cnnlab.training.history import Row, best_epoch
+from cnnlab.support.options import Text, checked
+from cnnlab.training import checkpoint
 from cnnlab.training.loop import Loop
 
 
-def checksum(weights: dict[str, np.ndarray]) -> str:
-    return model_file.checksum({}, weights)
+def config_text(config: Config) -> bytes:
+    return HEADER + config.as_yaml().encode()
 
 
-def stands_at_best(loop: Loop) -> bool:
-    return not loop.unfinished and best_epoch(loop.history) == len(loop.history)
+def require_savable(config: Config) -> None:
+    """Written out in full, a config is longer and deeper. It must still open, or no run resumes."""
+    read_content(config_text(config), f"with every default written out, the run's {CONFIG}")
+    Config.parse(config.plain())  # as a checkpoint's is, with the paths now made absolute
 
 
-def require(folder: Path, loop: Loop) -> None:
+def claim(output: Path | None, name: str) -> Path:
+    """A folder that no other run has: `output`, or else runs/NAME, runs/NAME-2 and so on."""
+    if output is None:
+        names = (name if number == 1 else f"{name}-{number}" for number in itertools.count(1))
+        folders = (Path("runs", name) for name in names)
+        return next(one for one in folders if not files_in_the_way(one) and _try_to_claim(one))
+    _make(output)
+    if not _has_results(output):
+        require_room(output)
+        if _try_to_claim(output) or _has_empty_config(output):
+            return output
+    raise InputError(
+        f"{output}: holds a run or a {CONFIG} already, which is never overwritten. "
+        f"Choose another {worded('--output', 'output')}"
+        + (
+            f", or continue that run with {worded('--resume', 'resume=True')}."
+            if (output / LAST).exists()
+            else "."
+        )
+    )
+
+
+def _make(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be a run's folder: {error.strerror}.") from error
+
+
+def _has_results(folder: Path) -> bool:
+    return any(os.path.lexists(folder / file) for file in (METRICS, RESULT, LAST, BEST))
+
+
+def _has_empty_config(folder: Path) -> bool:
+    """A run that was killed as it began leaves one."""
+    return (folder / CONFIG).is_file() and (folder / CONFIG).stat().st_size == 0
+
+
+def _try_to_claim(folder: Path) -> bool:
+    _make(folder)
+    if _has_results(folder):
+        return False
+    try:
+        (folder / CONFIG).touch(exist_ok=False)  # of two runs that race, only one can create it
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written to: {error.strerror}.") from error
+    return True
+
+
+def reopen(folder: Path, loop: Loop, config: Config) -> None:
+    """Continues the run in `folder` from its checkpoint, or from the start if it has none yet."""
+    if (folder / LAST).exists():
+        last = model_file.read(folder / LAST)
+        with reading(folder / LAST):
+            checkpoint.restore(last, loop, config)
+            expected = checked("best", Text | None, (last.training or {})["best"])
+        loop.weights.best = _best_weights(folder, last, expected, loop)
+    elif (folder / METRICS).exists():
+        raise InputError(
+            f"{folder}: has finished epochs, but its {LAST} is missing. Put that back, or start a "
+            "new run in another folder."
+        )
+    elif _has_only_begun(folder):
+        saved, _ = load_config(folder / CONFIG)
+        with reading(folder / CONFIG):
+            checkpoint.require_same_run(saved, config)
+        require_room(folder)
+    else:
+        claim(folder, config.name)
+    for name in (CONFIG, METRICS, RESULT, LAST, BEST):
+        remove_partials(folder / name)
+
+
+def _best_weights(
+    folder: Path, last: ModelFile, expected: str | None, loop: Loop
+) -> dict[str, np.ndarray] | None:
     """The run may end with an earlier epoch's model. If that is lost, the time to say so is now."""
-    epoch = best_epoch(loop.history)
+    epoch = loop.weights.best_epoch
     file = folder / BEST
     if epoch is None:
         if file.exists():  # it would be taken for the run's model
-            raise InputError(
-                f"{file}: is another run's, as this one has picked none. Move it away."
-            )
-    elif stands_at_best(loop):  # the checkpoint holds that model too
-        if file.exists() and not holds_latest(file, loop):
-            warn(f"warning: {file} is not the model of epoch {epoch}, so it is written again.")
-    elif not file.exists():
-        raise _lost(folder, epoch, "is missing")
-    elif is_stand_in(found := model_file.read(file), loop.history):
-        warn(f"warning: {file} is a copy of {LAST}, and stands in for the model of epoch {epoch}.")
-    elif not is_own(found, loop.core.state().description, loop.best_checksum):
-        raise _lost(folder, epoch, "has been replaced by another")
-
-
-def is_own(found: ModelFile, run: Description, expected: str | None) -> bool:
-    """Earlier releases' checkpoints lack the checksum, so there only the settings can tell."""
-    same_weights = expected is None or checksum(found.tensors) == expected
-    return same_weights and _settings(found.description) == _settings(run)
-
-
-def is_stand_in(found: ModelFile, history: list[Row]) -> bool:
-    """Whether it is one of this run's checkpoints. No other run has the same timings."""
-    rows = (found.training or {}).get("history")
-    return isinstance(rows, list) and bool(rows) and rows == history[: len(rows)]
-
-
-def holds_latest(file: Path, loop: Loop) -> bool:
-    """For a loop that stands at its best. A file that is missing or damaged holds nothing."""
-    expected = loop.best_checksum or checksum(loop.core.weights())
-    try:
-        return is_own(model_file.read(file), loop.core.state().description, expected)
-    except InputError:
-        return False
-
-
-def _settings(description: Description) -> list[Any]:
-    """Those that cannot change in the course of a run."""
-    fixed = [description.model.plain(), description.seed, description.classes]
-    return [*fixed, description.preprocessing.normalization]
-
-
-def _lost(folder: Path, epoch: int, how: str) -> InputError:
-    return InputError(
-        f"{folder}: its {BEST}, the model of epoch {epoch}, {how}. Put that back, or to do "
+            problem = "is another run's, as this one has picked none. Move it away."
+            raise InputError(f"{file}: {problem}")
+        return None
+    if checkpoint.stands_at_best(loop):
+        return _mended_best(file, last, expected, epoch)
+    problem = "is missing"
+    if file.exists():
+        found = model_file.read(file)
+        rows = (found.training or {}).get("history")  # no other run has the same timings
+        if isinstance(rows, list) and rows and rows == loop.history[: len(rows)]:
+            warn(f"warning: {file} is a copy of {LAST}, and stands in for epoch {epoch}'s model.")
+            return found.tensors
+        if is_best_of(found, last, expected):
+            return found.tensors
+        problem = "has been replaced by another"
+    raise InputError(
+        f"{folder}: its {BEST}, the model of epoch {epoch}, {problem}. Put that back, or to do "
         f"without it, copy {LAST} to that name."
     )
+
+
+def _mended_best(
+    file: Path, last: ModelFile, expected: str | None, epoch: int
+) -> dict[str, np.ndarray]:
+    """For a checkpoint that holds the best model too. A crash may have come between the two."""
+    with suppress(InputError):  # a file that is missing or damaged holds nothing
+        found = model_file.read(file)
+        if is_best_of(found, last, expected or model_file.checksum({}, last.tensors)):
+            return found.tensors
+    if file.exists():
+        warn(f"warning: {file} is not the model of epoch {epoch}, so it is written again.")
+    model_file.write(file, ModelFile(last.description, last.tensors))
+    return last.tensors
+
+
+def _has_only_begun(folder: Path) -> bool:
+    """Whether it holds a config that cnnlab wrote, unlike a user's own, and nothing later."""
+    config = folder / CONFIG
+    return not _has_results(folder) and config.is_file() and read_file(config).startswith(HEADER)
+
+
+@contextmanager
+def given_up_if_unwritable(folder: Path) -> Iterator[None]:
+    """A new run that could save nothing, as on a full disk, must not block the next try."""
+    try:
+        yield
+    except RunError as error:
+        if isinstance(error.__cause__, OSError) and not (folder / LAST).exists():
+            (folder / CONFIG).unlink(missing_ok=True)
+        raise
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second live run out. The system lifts the lock however this process ends."""
+    if sys.platform == "win32":  # which cannot lock a folder
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"{folder}: another run is writing to it right now.") from error
+        except OSError as error:
+            warn(f"warning: {folder} cannot be locked: {error.strerror}.")
+        yield
+    finally:
+        os.close(descriptor)

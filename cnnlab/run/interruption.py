@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import Interrupted
+from cnnlab.training.callbacks import Callback
 from cnnlab.training.history import Row
-from cnnlab.training.listener import Listener
 
 ECHO_SECONDS = 0.02  # a wrapper such as `timeout` delivers one signal twice within this time
 # A closed terminal sends SIGHUP. SIGUSR1 is for Open MPI, which passes it on to the ranks and lets
@@ -24,8 +25,8 @@ def _stopping_signals() -> list[int]:
     return [signal.SIGINT, signal.SIGTERM, *free]
 
 
-class Interruption(Listener):
-    """It must come after the listener that saves."""
+class Interruption(Callback):
+    """It must come after the callback that saves."""
 
     def __init__(self, folder: Path, cluster: Cluster) -> None:
         self.folder = folder
@@ -55,20 +56,20 @@ class Interruption(Listener):
         elif number not in PATIENT and time.monotonic() - self.when > ECHO_SECONDS:
             raise Interrupted(number, "again, so the work since the last save is lost", self.folder)
 
-    def computed_features(self, done: int, total: int) -> None:
+    def during_features(self, done: int, total: int) -> None:
         if self.received and self.cluster.size == 1:  # several ranks stop at their first step
             raise Interrupted(self.received, "before any new step", self.folder)
 
     def wants_pause(self) -> bool:
         return bool(self.received)
 
-    def paused(self) -> None:
+    def during_pause(self) -> None:
         number = max(self.cluster.gather(self.received))
         if number:  # one rank's signal stops them all
             raise Interrupted(number, "and saved", self.folder, together=True)
 
-    def epoch_ends(self, row: Row) -> None:
-        self.paused()
+    def after_epoch(self, trainer: Any, row: Row) -> None:
+        self.during_pause()
 
-    def close(self) -> None:
+    def after_last_step(self) -> None:
         self.training = False

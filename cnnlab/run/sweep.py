@@ -1,6 +1,7 @@
 """A run for each combination of some values. Under MPI, each run is one rank's."""
 
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,20 +9,23 @@ from cnnlab.config import Config, Source, load_config
 from cnnlab.config.reader import read_file
 from cnnlab.formats import run_folder
 from cnnlab.formats.run_folder import CONFIG, METRICS
-from cnnlab.model.targets import check_outputs
-from cnnlab.run import fit
+from cnnlab.run.folder import config_text, require_savable
 from cnnlab.run.grid import Combination
 from cnnlab.run.interruption import Interruption
+from cnnlab.run.preparation import trainable_source
 from cnnlab.support.cluster import Cluster, alone
-from cnnlab.support.errors import Error, InputError, Interrupted, OptionError
+from cnnlab.support.errors import Error, InputError, Interrupted
 from cnnlab.support.log import tell, warn
-from cnnlab.training.history import reason_to_stop
+from cnnlab.training.history import best_epoch, reason_to_stop
 
 
 class Sweep:
-    """Making one checks every run's config, and writes nothing."""
+    """Making one checks every run's config, and writes nothing. `fit` is `cnnlab.fit`."""
 
-    def __init__(self, source: Source, runs: list[Combination], folder: Path) -> None:
+    def __init__(
+        self, source: Source, runs: list[Combination], folder: Path, fit: Callable[..., object]
+    ) -> None:
+        self._fit = fit
         self.source = source
         self.runs = runs
         self.folder = folder
@@ -70,11 +74,12 @@ class Sweep:
             is_done = self._is_done(name)
             if not quiet:
                 where = f" on rank {cluster.rank}" if cluster.size > 1 else ""
-                tell(f"run {index + 1} of {len(self.runs)}{where}: {name}{' is done' * is_done}")
+                state = " is done" if is_done else ""
+                tell(f"run {index + 1} of {len(self.runs)}{where}: {name}{state}")
             if not is_done:
                 silent = quiet or cluster.size > 1  # several ranks' bars would mix
                 with alone():
-                    fit(self.source, overrides, self.folder / name, resume=True, quiet=silent)
+                    self._fit(self.source, overrides, self.folder / name, resume=True, quiet=silent)
         except Exception as error:  # even a bug in a user's own layer costs only this run
             is_explained = isinstance(error, Error)
             warn(f"{name} failed: {error if is_explained else traceback.format_exc()}")
@@ -86,12 +91,11 @@ class Sweep:
         folder = self.folder / name
         config = self.configs[name]
         result = run_folder.read_result(folder)
-        if result is None or result.get("epochs") != len(
-            history := run_folder.read_history(folder)
-        ):
+        history = run_folder.read_history(folder) if result else []
+        if result is None or result.get("epochs") != len(history):
             return False
-        is_same = read_file(folder / CONFIG) == run_folder.config_text(config)
-        stopped = reason_to_stop(history, config.train.tolerance, config.train.patience)
+        is_same = read_file(folder / CONFIG) == config_text(config)
+        stopped = reason_to_stop(history, best_epoch(history), config.train)
         return is_same and (len(history) == config.train.epochs or bool(stopped))
 
     def _wait_for_all(
@@ -125,10 +129,8 @@ def _checked(source: Source, run: Combination) -> Config:
     try:
         config, places = load_config(source, run.overrides)
         with places.blame():
-            if config.data is None:
-                raise OptionError("'data' is missing, and training needs it.")
-            check_outputs(config.network, config.loss)
-        run_folder.require_savable(config)
+            trainable_source(config)
+        require_savable(config)
     except InputError as error:
         raise InputError(f"{run.name}: {error}") from error
     return config

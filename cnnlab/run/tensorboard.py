@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cnnlab.support.errors import OptionError, RunError
+from cnnlab.training.callbacks import Callback
 from cnnlab.training.history import Row
-from cnnlab.training.listener import Listener
 
 
 def require() -> None:
@@ -18,10 +18,10 @@ def require() -> None:
         ) from error
 
 
-class EventLog(Listener):
+class EventLog(Callback):
     """`tensorboard --logdir runs` shows every run's curves together.
 
-    It must come before the listener that saves: a resumed run repeats the epochs after its
+    It must come before the callback that saves: a resumed run repeats the epochs after its
     checkpoint, but never one before it.
     """
 
@@ -29,7 +29,7 @@ class EventLog(Listener):
         self.folder = folder / "tensorboard"
         self.writer: Any = None
 
-    def epoch_ends(self, row: Row) -> None:
+    def after_epoch(self, trainer: Any, row: Row) -> None:
         from tensorboardX.proto.event_pb2 import Event
         from tensorboardX.proto.summary_pb2 import Summary
 
@@ -61,6 +61,6 @@ class EventLog(Listener):
         start = SessionLog(status=SessionLog.START)
         self.writer.write_event(Event(wall_time=time.time(), step=epoch, session_log=start))
 
-    def close(self) -> None:
+    def after_last_step(self) -> None:
         if self.writer is not None:
             self.writer.close()

@@ -35,3 +35,8 @@ def tell(text: str, level: int = logging.INFO) -> None:
 
 def warn(text: str) -> None:
     tell(text, logging.WARNING)
+
+
+def tell_notes(notes: list[str]) -> None:
+    for note in notes:
+        warn(f"note: {note}")

@@ -1,1 +1,1 @@
-"""The training loop, and all that listens to it: checkpoints, progress and signals."""
+"""The training loop and its step, the callbacks that follow it, and its checkpoints."""

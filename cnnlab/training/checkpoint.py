@@ -6,14 +6,14 @@ in the epoch are everything.
 """
 
 from dataclasses import replace
-from pathlib import Path
 
 from cnnlab.config import Config
 from cnnlab.config.overrides import differences
-from cnnlab.formats import model_file
+from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.support.errors import InputError, worded
 from cnnlab.support.options import show
+from cnnlab.training.history import Row
 from cnnlab.training.loop import Loop
 
 MAY_CHANGE = (
@@ -32,15 +32,53 @@ MAY_CHANGE = (
 )
 
 
-def save(path: Path, loop: Loop, config: Config) -> None:
-    write(path, capture(loop), config, len(loop.history))
+class Snapshot:
+    """A copy of the loop as it stands, to be written later."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._model = loop.core.state()
+        self._place, self._tensors = loop.state()
+        self._fingerprints = loop.fingerprints
+        self._epochs = len(loop.history)
+        self._best = loop.weights.best
+        self.is_best = stands_at_best(loop)
+
+    @property
+    def history(self) -> list[Row]:
+        """It shares the loop's growing list, as a copy after each epoch would take too long."""
+        return self._place["history"][: self._epochs]
+
+    def checkpoint(self, config: Config) -> ModelFile:
+        training = {"config": config.plain(), **self._fingerprints, **self._place}
+        training["history"] = self.history
+        training["best"] = self._best and model_file.checksum({}, self._best)
+        return replace(self._model, training=training, training_tensors=self._tensors)
+
+    def best_model(self) -> ModelFile:
+        assert self._best is not None  # a run always keeps its best
+        return ModelFile(self._model.description, self._best)
 
 
-def restore(path: Path, loop: Loop, config: Config) -> None:
+def stands_at_best(loop: Loop) -> bool:
+    return not loop.unfinished and loop.weights.best_epoch == len(loop.history)
+
+
+def restore(content: ModelFile, loop: Loop, config: Config) -> None:
     """Puts a new loop where the one that saved the checkpoint stood."""
-    content = model_file.read(path)
-    with model_file.reading(path):
-        _apply(content, loop, config)
+    saved = content.training
+    if saved is None:
+        raise InputError("it holds a model, but nothing to resume its training from.")
+    require_same_run(Config.parse(saved["config"]), config)
+    if content.description.classes != loop.core.classes:
+        raise InputError(f"its classes were {show(content.description.classes)}.")
+    change = run_folder.change_of_data(content, loop.fingerprints)
+    if change:
+        raise InputError(f"the data has changed, {change}.")
+    loop.restore(saved, content.training_tensors or {})
+    loop.core.restore(content)
+    begun = len(loop.history) + bool(loop.unfinished)
+    if begun > config.train.epochs:
+        raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")
 
 
 def hand_out(loop: Loop, config: Config) -> None:
@@ -48,48 +86,17 @@ def hand_out(loop: Loop, config: Config) -> None:
     cluster = loop.cluster
     content = None
     if cluster.rank == 0:
-        content = _completed(capture(loop), config, len(loop.history))
+        content = Snapshot(loop).checkpoint(config)
         content.description = content.description.plain()  # its layers hold the backend's arrays
     content = cluster.broadcast(content)
     with cluster.all_or_none():
         if cluster.rank and content:
             content.description = Description.parse(content.description)
             try:
-                _apply(content, loop, config)
+                restore(content, loop, config)
             except InputError as error:
                 raise InputError(f"it differs from rank 0: {error}") from error
     loop.step.join(cluster)
-
-
-def capture(loop: Loop) -> ModelFile:
-    """A copy of the loop as it stands, to `write` later. It shares the growing history."""
-    content = loop.core.state()
-    content.training, content.training_tensors = loop.state()
-    return content
-
-
-def write(path: Path, content: ModelFile, config: Config, epochs: int) -> None:
-    """Saves what was captured after that many epochs."""
-    model_file.write(path, _completed(content, config, epochs))
-
-
-def _completed(content: ModelFile, config: Config, epochs: int) -> ModelFile:
-    place = content.training or {}
-    training = {"config": config.plain(), **place, "history": place["history"][:epochs]}
-    return replace(content, training=training)
-
-
-def _apply(content: ModelFile, loop: Loop, config: Config) -> None:
-    if content.training is None:
-        raise InputError("it holds a model, but nothing to resume its training from.")
-    require_same_run(Config.parse(content.training["config"]), config)
-    if content.description.classes != loop.core.classes:
-        raise InputError(f"its classes were {show(content.description.classes)}.")
-    loop.restore(content.training, content.training_tensors or {})
-    loop.core.restore(content)
-    begun = len(loop.history) + bool(loop.unfinished)
-    if begun > config.train.epochs:
-        raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")
 
 
 def require_same_run(saved: Config, config: Config) -> None:

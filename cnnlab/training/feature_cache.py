@@ -4,14 +4,16 @@ So those are computed once, and the epochs train a small model on vectors.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
+from cnnlab.data.dataset import Split
 from cnnlab.layers import Dropout, Residual
 from cnnlab.layers.base import Layer, walk
 from cnnlab.model.core import ModelCore
+from cnnlab.training.callbacks import Callback
 
 MOST_VALUES = 1 << 28  # of all the samples' features, which stay in memory: 1 GiB
 
@@ -25,17 +27,18 @@ def fixed_layers(core: ModelCore, augment: Augment, samples: int) -> int:
     return count if is_frozen and fits and not augment else 0
 
 
-def compute(
-    core: ModelCore, count: int, x: np.ndarray, progress: Callable[[int], None]
-) -> np.ndarray:
-    """The outputs (N, F) of the first `count` layers."""
+def compute(core: ModelCore, count: int, samples: Split, callbacks: Sequence[Callback]) -> Split:
+    """The samples, with the outputs (N, F) of the first `count` layers as their inputs."""
+    x = samples.x
     features = np.empty((len(x), *core.body[count].input_shape), core.ops.dtype)
     done = 0
     for batch in core.part(slice(count)).infer(x, augmented=False):
         values = core.ops.download(batch.outputs)
         features[done : done + len(values)] = values
-        progress(done := done + len(values))
-    return features
+        done += len(values)
+        for callback in callbacks:
+            callback.during_features(done, len(x))
+    return Split(features, samples.y)
 
 
 def _varies(layer: Layer) -> bool:

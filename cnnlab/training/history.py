@@ -1,8 +1,11 @@
 """What training has achieved so far, and whether that is a reason to stop."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from cnnlab.config.schema import Training
+from cnnlab.formats.run_folder import COLUMNS, OWN_COLUMNS
 from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.options import NonNegative, Number, Options, Whole
 from cnnlab.support.text import html_table
@@ -10,41 +13,31 @@ from cnnlab.support.text import html_table
 Row = dict[str, Any]
 """One epoch of the history."""
 
-COLUMNS = {"epoch", "loss", "accuracy", "lr", "seconds", "images_per_second"}
-OWN = COLUMNS | {"validation_loss", "validation_accuracy"}  # callbacks may add others
-
 
 class UnknownColumn(InputError, KeyError):
     __str__ = InputError.__str__  # a KeyError would put the message in quotes
 
 
 class History(list[Row]):
-    """A dict for each epoch. A notebook shows it as a table.
-
-    history[-1]["loss"], history["loss"], history.plot()
-    """
+    """A dict for each epoch. A notebook shows it as a table."""
 
     def __getitem__(self, key: Any) -> Any:
         """An epoch's row by its index, or a column by its name."""
         if isinstance(key, slice):
-            return History(super().__getitem__(key))
+            return type(self)(super().__getitem__(key))
         if not isinstance(key, str):
             return super().__getitem__(key)
         if self and key not in (columns := columns_of(self)):
             raise UnknownColumn(f"the history has no column '{key}'. {suggest(key, columns)}")
         return [row.get(key) for row in self]
 
-    def plot(self) -> Any:
-        """The loss and the accuracy by epoch, as a matplotlib Figure."""
-        from cnnlab.report.charts import plot_history
-
-        return plot_history(self)
-
     @classmethod
     def parse(cls, rows: Any) -> "History":
         """From a checkpoint's JSON."""
         for epoch, row in enumerate(rows, start=1):
-            if not (_is_row(row, epoch) and row.keys() & OWN == rows[0].keys() & OWN):
+            if not (
+                _is_row(row, epoch) and row.keys() & OWN_COLUMNS == rows[0].keys() & OWN_COLUMNS
+            ):
                 raise InputError(f"it is damaged: its record of epoch {epoch} makes no sense.")
         return cls(rows)
 
@@ -66,7 +59,7 @@ def _is_row(row: Any, epoch: int) -> bool:
     return all(
         isinstance(value, float) or key == "epoch" or (value is None and "accuracy" in key)
         for key, value in row.items()
-        if key in OWN
+        if key in OWN_COLUMNS
     )
 
 
@@ -91,13 +84,11 @@ def best_epoch(history: list[Row]) -> int | None:
     return min(rows, key=lambda row: row["validation_loss"])["epoch"] if rows else None
 
 
-def reason_to_stop(history: list[Row], tolerance: float | None, patience: int | None) -> str | None:
-    if (
-        tolerance
-        and len(history) > 1
-        and abs(history[-1]["loss"] - history[-2]["loss"]) < tolerance
-    ):
-        return f"the loss changed by less than {tolerance:g}"
-    if patience and (best := best_epoch(history)) and len(history) - best >= patience:
+def reason_to_stop(history: list[Row], best: int | None, training: Training) -> str | None:
+    """`best` is the epoch with the lowest validation loss."""
+    change = abs(history[-1]["loss"] - history[-2]["loss"]) if len(history) > 1 else math.inf
+    if training.tolerance and change < training.tolerance:
+        return f"the loss changed by less than {training.tolerance:g}"
+    if training.patience and best and len(history) - best >= training.patience:
         return f"the validation loss has not fallen since epoch {best}"
     return None

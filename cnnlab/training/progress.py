@@ -1,84 +1,86 @@
-"""What a run tells its user as it goes, on standard error."""
+"""What training tells its user as it goes, on standard error."""
 
 import time
+from typing import Any
 
 from tqdm import tqdm
 
+from cnnlab.formats.run_folder import OWN_COLUMNS
 from cnnlab.support.log import is_watched, tell
-from cnnlab.training.history import OWN, Row, show_value
-from cnnlab.training.listener import Listener
+from cnnlab.training.callbacks import Callback
+from cnnlab.training.history import Row, show_value
+
+EPOCH_BAR = "{l_bar}{bar}| {remaining} left, {rate_noinv_fmt}{postfix}"
 
 
-class TuningProgress(Listener):
+class TuningProgress(Callback):
     """A bar while a GPU times its plans, on a terminal, and a line before and after."""
 
-    def __init__(self, quiet: bool = False) -> None:
-        self.quiet, self.has_no_bars = quiet, quiet or not is_watched()  # logs must stay readable
-        self.bar: tqdm | None = None
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
 
-    def note(self, text: str) -> None:
-        if not self.quiet:
-            tell(text)
-
-    def tuned(self, done: int, total: int) -> None:
+    def during_tuning(self, done: int, total: int) -> None:
         if done == 0:
-            self.note(f"tuning: timing the plans of {total} products on this card")
+            tell(f"tuning: timing the plans of {total} products on this card")
             self._began = time.perf_counter()
-            self.bar = tqdm(desc="tuning", total=total, leave=False, disable=self.has_no_bars)
-        elif self.bar is not None:
-            self.bar.update()
+        self._show(done, total, desc="tuning")
         if done == total:
-            self.close()
-            self.note(f"tuning: done in {time.perf_counter() - self._began:.1f} s")
+            tell(f"tuning: done in {time.perf_counter() - self._began:.1f} s")
 
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
+    def after_last_step(self) -> None:
+        self._close()
+
+    def _show(self, done: int, total: int, note: str = "", **looks: Any) -> None:
+        """Moves the bar, which opens at the first call and closes when it is full."""
+        if not is_watched():  # logs must stay readable
+            return
+        if self._bar is None:
+            self._bar = tqdm(total=total, leave=False, **looks)
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(done - self._bar.n)
+        if done == total and not note:
+            self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
 
 class Progress(TuningProgress):
     """Also a bar during each epoch, and a line after it."""
 
-    def __init__(self, epochs: int, quiet: bool) -> None:
-        super().__init__(quiet)
-        self.epochs = epochs
+    def __init__(self, epochs: int) -> None:
+        super().__init__()
+        self._epochs = epochs
 
-    def computed_features(self, done: int, total: int) -> None:
-        if self.bar is None or self.bar.disable:  # a bar that has been closed is disabled
-            self.bar = tqdm(desc="features", total=total, leave=False, disable=self.has_no_bars)
-        self.bar.update(done - self.bar.n)
-        if done == total:
-            self.close()
+    def during_features(self, done: int, total: int) -> None:
+        self._show(done, total, desc="features")
 
-    def epoch_begins(self, epoch: int, samples: int) -> None:
-        self.bar = tqdm(
-            desc=f"epoch {epoch}/{self.epochs}",
-            total=samples,
-            unit=" images",
-            bar_format="{l_bar}{bar}| {remaining} left, {rate_noinv_fmt}{postfix}",
-            unit_scale=True,
-            leave=False,
-            disable=self.has_no_bars,
+    def during_epoch(self, epoch: int, done: int, total: int, scores: Row) -> None:
+        note = show_scores(scores) if scores else ""
+        title = f"epoch {epoch}/{self._epochs}"
+        self._show(
+            done, total, note, desc=title, unit=" images", unit_scale=True, bar_format=EPOCH_BAR
         )
 
-    def progressed(self, samples: int, loss: float, accuracy: float | None) -> None:
-        if self.bar is not None:
-            self.bar.set_postfix_str(show_scores(loss, accuracy), refresh=False)
-            self.bar.update(samples - self.bar.n)
-
-    def epoch_ends(self, row: Row) -> None:
-        self.close()
-        parts = [show_scores(row["loss"], row["accuracy"])]
+    def after_epoch(self, trainer: Any, row: Row) -> None:
+        self._close()
+        parts = [show_scores(row)]
         if "validation_loss" in row:
-            scores = show_scores(row["validation_loss"], row["validation_accuracy"])
-            parts.append(f"validation {scores}")
-        parts += [f"{key} {show_value(value)}" for key, value in row.items() if key not in OWN]
+            parts.append(f"validation {show_scores(row, 'validation_')}")
+        parts += [f"{key} {show_value(row[key])}" for key in row if key not in OWN_COLUMNS]
         parts.append(f"{row['images_per_second']:,.0f} images/s, {row['seconds']:.1f} s")
-        self.note(f"epoch {row['epoch']}/{self.epochs}: {'; '.join(parts)}")
+        tell(f"epoch {row['epoch']}/{self._epochs}: {'; '.join(parts)}")
 
 
-def show_scores(loss: float, accuracy: float | None, plain_accuracy: float | None = None) -> str:
-    text = f"loss {loss:#.4g}" + ("" if accuracy is None else f", accuracy {accuracy:.2%}")
-    if plain_accuracy is not None:
-        text += f" ({plain_accuracy:.2%} without test-time augmentation)"
+def show_scores(scores: Row, prefix: str = "") -> str:
+    """The loss and the accuracy whose keys start with `prefix`."""
+    text = f"loss {scores[f'{prefix}loss']:#.4g}"
+    accuracy = scores[f"{prefix}accuracy"]
+    if accuracy is not None:
+        text += f", accuracy {accuracy:.2%}"
+    plain = scores.get(f"plain_{prefix}accuracy")
+    if plain is not None:
+        text += f" ({plain:.2%} without test-time augmentation)"
     return text

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -16,28 +14,13 @@ SMOOTHING = 0.8  # the share of the average so far that each step keeps
 BLOWN_UP = 4  # times the first loss
 
 
-@dataclass(frozen=True)
-class RateSearch:
-    """`suggestion` is the rate at which the loss had made half of its fall.
-
-    It is at most a tenth of the rate with the lowest loss, which is already close to blowing up.
-    """
-
-    suggestion: float
-    rates: list[float] = field(repr=False)
-    losses: list[float] = field(repr=False)  # smoothed
-
-    def plot(self) -> Any:
-        """The loss at each rate, as a matplotlib Figure."""
-        from cnnlab.report.charts import plot_search
-
-        return plot_search(self.rates, self.losses, self.suggestion)
-
-
 def search(
     step: Callable[[Split, float], float], samples: Split, batch_size: int, seed: int
-) -> RateSearch:
-    """`step` learns from a batch at a rate, and returns the loss that it had before."""
+) -> tuple[float, list[float], list[float]]:
+    """`step` learns from a batch at a rate, and returns the loss that it had before.
+
+    The result is a rate to suggest, the rates that were tried, and the smoothed loss at each.
+    """
     order = permutation(stream_key(seed, "rate search"), len(samples.y))
     average = 0.0
     losses = list[float]()
@@ -57,4 +40,4 @@ def search(
     halfway = (losses[9] + losses[lowest]) / 2
     half = max(index for index in range(9, lowest + 1) if index == 9 or losses[index] >= halfway)
     suggestion = min(RATES[half], RATES[lowest] / 10)
-    return RateSearch(float(f"{suggestion:.2g}"), RATES[: len(losses)], losses)
+    return float(f"{suggestion:.2g}"), RATES[: len(losses)], losses

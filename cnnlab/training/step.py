@@ -6,9 +6,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Array, Clock, Replay, Tick, Tuning
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
+from cnnlab.data.dataset import Split
 from cnnlab.layers.base import Context, walk
 from cnnlab.layers.network import named_by
 from cnnlab.layers.parameters import download_all, write_all
@@ -16,9 +18,11 @@ from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
-from cnnlab.training.weight_sets import Average
+from cnnlab.training.weight_sets import WeightSets
 
 LOSS_SCALE = "loss_scale"
+MOST_SHAPES = 4  # of batches whose memory is kept
+EPOCH_SAMPLES = 1 << 20
 
 
 class Step:
@@ -27,7 +31,9 @@ class Step:
     In fp16 it also holds the loss scale.
     """
 
-    def __init__(self, core: ModelCore, optimizer: Optimizer, training: Training) -> None:
+    def __init__(
+        self, core: ModelCore, optimizer: Optimizer, training: Training, weights: WeightSets
+    ) -> None:
         self.core = core
         self.optimizer = optimizer
         self.training = training
@@ -48,7 +54,7 @@ class Step:
         self.cluster = Cluster()
         self.loss_scale = self.ops.new_loss_scale()
         self.meter = core.meter(self.loss_scale)
-        self.average = None if training.average is None else Average(core, training.average)
+        self.weights = weights
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
         self.replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
         self.replays &= core.loss.built_in or core.loss.capturable  # or their own loss does
@@ -59,7 +65,9 @@ class Step:
         layers = named_by(self.core.network, pattern)
         return [parameter.name for layer in layers for parameter in layer.parameters]
 
-    def use_loss_of(self, core: ModelCore) -> None:
+    def learn_for(self, core: ModelCore) -> None:
+        """That is the model, or its part after the layers whose outputs are cached."""
+        self.core = core
         if core.loss is not self.meter.loss:
             self.meter = core.meter(self.loss_scale)
 
@@ -104,8 +112,7 @@ class Step:
 
             self._replay(samples, (count, batch_size), learn)
         self.meter.samples = scored + count  # a replay runs no Python, so it counts nothing
-        if self.average:
-            self.average.steps += 1
+        self.weights.averaged_steps += 1
 
     def _run_together(self, samples: Samples, tick: Tick, count: int, batch_size: int) -> None:
         """The gradient is a sum over samples, so each rank can add up a part of it.
@@ -139,7 +146,7 @@ class Step:
                 clock = ops.advance(clock, batch_size)
             ctx = Context(ops, training=True, clock=clock, seed=core.seed, learning=True)
             x = samples.inputs(size, clock)
-            targets = samples.targets(size, clock, core.outputs)
+            targets = samples.targets(size, clock, core.task.outputs)
             core.backpropagate(x, targets, core.loss.weight(out_of), self.meter, ctx)
             if self.training.accumulate > 1:
                 ops.blend(self.gradient, 1 if done else 0, self.parameters.gradients, 1)
@@ -151,8 +158,7 @@ class Step:
             self.ops.adjust_loss_scale(self.loss_scale, self.gradient)
         buffers = Buffers(self.parameters.weights, self.gradient, self.slots, self.loss_scale)
         self.optimizer.update(self.ops, buffers, self.layout, clock)
-        if self.average:
-            self.average.add()
+        self.weights.add_to_average()
 
     def _replay(self, samples: Samples, key: Hashable, work: Callable[[], None]) -> None:
         if not self.replays:
@@ -165,7 +171,7 @@ class Step:
         """Each rank's batch norms see only its own samples. Rank 0's running averages count."""
         if self.cluster.size > 1:
             arrays = {p.name: self.parameters.values[p.name] for p in self.parameters.statistics}
-            arrays |= self.average.statistics() if self.average else {}
+            arrays |= self.weights.averaged_statistics()
             for name, values in self.cluster.broadcast(download_all(self.ops, arrays)).items():
                 self.ops.write(arrays[name], values)
 
@@ -187,5 +193,48 @@ class Step:
             for slot, flat in self.slots.items()
             for name, view in self.parameters.views(flat).items()
         }
-        averages |= self.average.arrays() if self.average else {}
+        averages |= self.weights.arrays()
         return averages if self.loss_scale is None else averages | {LOSS_SCALE: self.loss_scale}
+
+
+class Feeder:
+    """Takes the batches of a user's own loop, and copies each into the same memory.
+
+    A GPU can then replay the step as a graph.
+
+    Dropout draws its masks from the epoch and from a sample's position in it. So the batches are
+    numbered as one long epoch, and get the masks that an unshuffled `fit` would give them.
+    """
+
+    def __init__(self, core: ModelCore, augment: Augment) -> None:
+        self._core = core
+        self._augment = augment
+        self._held: dict[object, Samples] = {}
+        self._seen = 0
+
+    def is_new(self, batch: Split) -> bool:
+        return _shape_of(batch) not in self._held
+
+    def feed(self, batch: Split, step: int, lr: float) -> tuple[Samples, Tick]:
+        x, y = batch
+        core = self._core
+        count = len(batch.y)
+        if self.is_new(batch):
+            if len(self._held) == MOST_SHAPES:
+                del self._held[next(iter(self._held))]
+            blank = np.zeros(x.shape, x.dtype), np.zeros_like(y)
+            samples = Samples(core.ops, *blank, core.preprocessing, self._augment, core.seed)
+            samples.order = core.ops.zeros((EPOCH_SAMPLES + count,), np.int32)
+            self._held[_shape_of(batch)] = samples
+        samples = self._held[_shape_of(batch)]
+        # Augmentation draws from the epoch and the sample's row, and the rows here never change.
+        epoch, position = (step, 0) if self._augment else divmod(self._seen, EPOCH_SAMPLES)
+        self._seen += count
+        core.ops.write(samples.x, np.asarray(x))
+        core.ops.write(samples.y, y)
+        core.ops.write(samples.order[position : position + count], np.arange(count, dtype=np.int32))
+        return samples, Tick(step, epoch, position, lr)
+
+
+def _shape_of(batch: Split) -> object:
+    return batch.x.shape, batch.x.dtype, batch.y.shape, batch.y.dtype

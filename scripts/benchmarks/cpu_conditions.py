@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cnnlab.model import core_of
+from cnnlab.api.model import core_of
 from scripts.benchmarks.turns import Settings
 from scripts.benchmarks.workloads import Workload
 

@@ -112,8 +112,8 @@ def onnx_runtime(workload: Workload) -> Contestant:
 
 def _onnx_runtime(workload: Workload) -> Call:
     """On cnnlab's own export, from the same uint8 pixels."""
+    from cnnlab.api.model import core_of
     from cnnlab.interop import onnx_check, onnx_model
-    from cnnlab.model import core_of
 
     model = workload.model()
     x, _ = workload.data(model)

@@ -4,10 +4,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cnnlab.api.model import front_of
+from cnnlab.api.runs import new_trainer
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.model import front_of
 from cnnlab.run.preparation import prepare
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.text import table
@@ -48,7 +49,7 @@ def report(name: str, precision: str, compiled: bool = False) -> Iterator[str]:
 
 def _race(config: Config, compiled: bool) -> tuple[Finish, Finish]:
     """(ours, PyTorch's), from the same first weights."""
-    loop, data = prepare(config, from_checkpoint=True, cluster=Cluster())  # which does not whiten
+    _, _, loop, data = prepare(config, True, Cluster(), new_trainer)  # as if resumed: no whitening
     if config.data.normalize is True:  # the records use constants, so this is not timed
         loop.core.preprocessing.normalization = Normalization.measure(data.train.x)
     peer = TwinRun(config, front_of(loop.core), gpu_peer.DEVICE, config.precision, compiled)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from cnnlab.model import core_of
+from cnnlab.api.model import core_of
 from cnnlab.support.text import table
 from scripts.benchmarks.gpu_timing import by_turns, in_a_graph
 from scripts.benchmarks.launches import Launch, launches_of

@@ -4,8 +4,8 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from cnnlab.api.model import core_of
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.model import core_of
 from cnnlab.support.text import table
 from scripts.benchmarks import gpu_peer, workloads
 from scripts.benchmarks.gpu_timing import WARM_UP, Timed, by_turns, microseconds

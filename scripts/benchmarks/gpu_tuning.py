@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from unittest.mock import patch
 
 import cnnlab
-from cnnlab.model import core_of
+from cnnlab.api.model import core_of
 from cnnlab.support.text import table
 from scripts.benchmarks import workloads
 from scripts.benchmarks.gpu_timing import WARM_UP, Timed, by_turns, microseconds

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from unittest.mock import Mock, patch
 
 from cnnlab import Model
+from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
 from cnnlab.backends.cuda.conv.problem import (
     Direction,
@@ -25,7 +26,6 @@ from cnnlab.backends.cuda.runtime.device import Device, DeviceArray, Grid
 from cnnlab.backends.cuda.runtime.gpu import ceil_div
 from cnnlab.backends.cuda.runtime.launcher import Launcher
 from cnnlab.backends.geometry import Window
-from cnnlab.model import core_of
 from scripts.benchmarks import workloads
 from scripts.benchmarks.workloads import Workload
 

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from cnnlab import Model, optim
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.layers.containers import written_out
-from cnnlab.model import core_of
 from scripts.benchmarks.twin_muon import TwinMuon
 
 IN_PLACE = {

@@ -11,10 +11,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from cnnlab import Model
+from cnnlab.api.model import core_of
 from cnnlab.config import Config
 from cnnlab.data.dataset import Split
 from cnnlab.losses import CrossEntropy
-from cnnlab.model import core_of
 from cnnlab.support.errors import InputError
 from cnnlab.support.randomness import permutation, random_bits, stream_key
 from cnnlab.training import whitening

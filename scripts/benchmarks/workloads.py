@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 import cnnlab
+from cnnlab.api.model import core_of
+from cnnlab.api.trainer import loop_of
 from cnnlab.backends.types import Tick
 from cnnlab.config import load_config
-from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.formats.run_folder import read_history
-from cnnlab.model import core_of
-from cnnlab.training.step import Step
 
 LR = 1e-4  # small, so that the weights stay ordinary however long the same batch is repeated
 NETWORKS = Path(__file__).parent / "networks"  # those that only the benchmarks use
@@ -62,7 +61,7 @@ def ours(workload: Workload, model: cnnlab.Model, replays: bool = True) -> Calla
     x, y = workload.data(model)
     if not workload.training:
         return lambda: model.predict(x)
-    step = Step(core_of(model), workload.optimizer(), Training(1, workload.batch))
+    step = loop_of(cnnlab.Trainer(model, workload.optimizer(), workload.batch)).step
     if not replays:
         step.replays = False
     samples = Samples(core_of(model).ops, x, y, core_of(model).preprocessing)
@@ -130,7 +129,7 @@ def first_step_seconds(config: str, backend: str, *flags: str, **environment: st
 def step_seconds_on_ranks(config: str, ranks: int, steps: int = 4) -> list[float]:
     """A step's time in each epoch but the first of a short run under mpiexec, on CIFAR-10."""
     program = (
-        "import sys, cnnlab.run as e; e._write_report = lambda record: None\n"
+        "import sys, cnnlab.run.running as e; e._write_report = lambda record: None\n"
         "from cnnlab.cli.main import main; sys.exit(main())"
     )
     with tempfile.TemporaryDirectory() as output:

@@ -7,8 +7,6 @@ import pytest
 from PIL import Image
 
 import cnnlab
-from cnnlab.data.preprocessing import Normalization
-from cnnlab.model import core_of
 from tests.running import tinted, write_tiny
 
 PIXELS, LABELS = tinted(24)
@@ -61,18 +59,6 @@ def test_files_are_put_on_the_models_scale_or_refused(scale):
     assert row["predictions"][0]["probability"] == pytest.approx(model.predict(x).max(), rel=1e-3)
     loss = cnnlab.evaluate_folder(model, "photos")["loss"]
     assert loss == pytest.approx(model.evaluate(x, [0])["loss"], rel=1e-3)
-
-
-def test_an_earlier_model_without_a_range_is_judged_by_its_normalisation():
-    Image.fromarray(PIXELS[0]).save("a.png")
-    model = trained_on(PIXELS)
-    how = core_of(model).preprocessing
-    how.pixels, how.input_range = "other", None
-    how.normalization = Normalization.measure(SCALES["just past 1"])
-    assert len(list(cnnlab.predict_files(model, "a.png"))) == 1
-    how.normalization = Normalization.measure(SCALES["-1 to 1"])
-    with pytest.raises(cnnlab.Error, match="cannot take image files"):
-        cnnlab.predict_files(model, "a.png")
 
 
 @pytest.mark.parametrize(

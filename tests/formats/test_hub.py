@@ -12,10 +12,10 @@ import pytest
 from huggingface_hub import constants, errors
 
 import cnnlab
+from cnnlab.api.model import core_of
 from cnnlab.config import load_config
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import pytorch
-from cnnlab.model import core_of
 from tests.formats.loopback_hub import hub_serving
 from tests.formats.test_import import SMALL, code_in, refusal, run, write_config, write_small
 from tests.running import command, tinted

@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import cnnlab
+from cnnlab.api.model import core_of
 from cnnlab.config import load_config
 from cnnlab.formats import pytorch
-from cnnlab.model import core_of
 from tests.running import assert_same_bits, command
 
 SMALL = [{"conv": 4}, "relu", "flatten", {"dense": 3}]

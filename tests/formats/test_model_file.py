@@ -18,10 +18,10 @@ from safetensors.numpy import load_file, save, save_file
 
 import cnnlab
 from cnnlab import Error
+from cnnlab.api.model import core_of
 from cnnlab.formats import model_file
 from cnnlab.layers import Layer
 from cnnlab.layers.base import walk
-from cnnlab.model import core_of
 from cnnlab.support.files import write_atomically
 from tests.running import assert_same_bits, tinted
 

@@ -13,11 +13,11 @@ from safetensors.numpy import save_file
 
 import cnnlab
 from cnnlab import zoo
+from cnnlab.api.model import core_of
 from cnnlab.config import load_config
 from cnnlab.data.images.reading import Fitting
 from cnnlab.formats import hub
 from cnnlab.layers.base import walk
-from cnnlab.model import core_of
 from tests.running import assert_same_bits, command, tinted
 
 NAME = "mobilenetv2_035"

@@ -13,12 +13,12 @@ import pytest
 import cnnlab
 from cnnlab import Model, optim
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.config import load_config
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.interop import onnx_model
 from cnnlab.interop.onnx_layers import TRANSLATORS
 from cnnlab.layers.base import walk
-from cnnlab.model import core_of
 from cnnlab.support.files import shipped_configs
 from tests.running import command, tinted, write_tiny
 

@@ -6,8 +6,8 @@ import pytest
 
 from cnnlab import Model
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.interop import int8, onnx_model
-from cnnlab.model import core_of
 
 LAYERS = [L.Conv(16), L.ReLU(), L.Conv(128), L.ReLU(), L.GlobalAvgPool(), L.Dense(256), L.ReLU()]
 X = np.random.default_rng(0).random((32, 6, 6, 3), np.float32)

@@ -10,9 +10,10 @@ import yaml
 import cnnlab
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.checks import gradcheck
 from cnnlab.config.json_schema import config_schema
-from cnnlab.model import core_of, memory
+from cnnlab.model import memory
 from cnnlab.report import gradcam
 from tests.running import tinted, write_tiny
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import cnnlab
-from cnnlab.model import core_of
+from cnnlab.api.model import core_of
 from tests.devices import use_backend
 from tests.running import tinted, write_tiny
 

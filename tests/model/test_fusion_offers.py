@@ -5,9 +5,10 @@ import pytest
 
 from cnnlab import Model
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.backends.layer_ops import PlainBlock
 from cnnlab.backends.numpy import NumpyBackend
-from cnnlab.model import core_of, fusion
+from cnnlab.model import fusion
 
 SHAPE = (6, 6, 4)
 

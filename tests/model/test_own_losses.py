@@ -10,11 +10,11 @@ import pytest
 import cnnlab
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.checks import gradcheck
 from cnnlab.config import load_config
 from cnnlab.config.json_schema import config_schema
 from cnnlab.losses import Loss, Quadratic
-from cnnlab.model import core_of
 from cnnlab.support.errors import InputError, RunError
 from tests.backends.cuda.small_run import calls_of, outcome
 from tests.devices import use_backend
@@ -227,7 +227,7 @@ def later_built_in():
 
 
 def saved_loss(path):
-    return type(cnnlab.model.core_of(cnnlab.load(path, "numpy")).loss).__name__
+    return type(cnnlab.api.model.core_of(cnnlab.load(path, "numpy")).loss).__name__
 
 
 def test_a_saved_loss_keeps_its_meaning_when_its_name_is_built_in(forget, Squares):

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import cnnlab
+from cnnlab.api.model import core_of
 from cnnlab.backends.augmentation import Augment
-from cnnlab.model import core_of
 from cnnlab.report import charts, gallery
 from tests.running import TINY, command, tinted, write_tiny
 

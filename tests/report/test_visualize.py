@@ -6,8 +6,8 @@ from PIL import Image
 
 import cnnlab
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.model import core_of
 from cnnlab.report import gradcam
 from cnnlab.report.visualize import visualize
 from tests.running import command, tinted, write_tiny

@@ -9,7 +9,7 @@ import pytest
 
 import cnnlab
 from cnnlab import Error
-from cnnlab.training import checkpoint
+from cnnlab.training.checkpoint import Snapshot
 from tests.running import TINY, assert_same_bits, scores, tinted, write_tiny
 
 
@@ -64,15 +64,15 @@ def test_a_resumed_run_equals_an_unbroken_one(
     config, monkeypatch, saves_before_the_crash, optimizer
 ):
     overrides = {"optimizer": optimizer, "data.validation": 0.2}
-    unbroken, save = cnnlab.fit(config, overrides), checkpoint.save
+    unbroken, save = cnnlab.fit(config, overrides), Snapshot.checkpoint
 
-    def crash(path, trainer, *others):
-        if len(trainer.history) > saves_before_the_crash:
+    def crash(snapshot, settings):
+        if len(snapshot.history) > saves_before_the_crash:
             raise KeyboardInterrupt
-        save(path, trainer, *others)
+        return save(snapshot, settings)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(checkpoint, "save", crash)
+        patch.setattr(Snapshot, "checkpoint", crash)
         cnnlab.fit(config, overrides, "out", resume=True)
     resumed = cnnlab.fit(config, overrides, "out", resume=True)
     assert_same_bits(resumed.model.state_dict(), unbroken.model.state_dict())
@@ -99,15 +99,15 @@ def test_resuming_spares_a_users_own_config_but_not_an_empty_one(config):
 
 @pytest.mark.skipif(os.name != "posix", reason="only there can a folder be locked")
 def test_a_second_run_cannot_resume_into_a_live_one(config, monkeypatch):
-    save, refusals = checkpoint.save, []
+    save, refusals = Snapshot.checkpoint, []
 
     def save_and_intrude(*arguments):
-        save(*arguments)
         with pytest.raises(Error, match="another run is writing") as refusal:
             cnnlab.fit(config, output="out", resume=True)
         refusals.append(refusal)
+        return save(*arguments)
 
-    monkeypatch.setattr(checkpoint, "save", save_and_intrude)
+    monkeypatch.setattr(Snapshot, "checkpoint", save_and_intrude)
     cnnlab.fit(config, output="out")
     assert len(refusals) == 3
 

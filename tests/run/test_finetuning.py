@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 import cnnlab
 from cnnlab import Error, Model, Trainer
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.config import load_config
 from cnnlab.formats import hub
 from cnnlab.layers.base import walk
-from cnnlab.model import core_of
 from tests.running import assert_same_bits, command, tinted, write_tiny
 
 COLOURS = ["red", "green", "blue"]
@@ -152,7 +152,7 @@ def test_evaluate_does_not_pass_the_training_folder_off_as_a_test_set(base, caps
 
 
 def test_predict_files_reads_only_as_far_as_it_is_asked(base, monkeypatch):
-    monkeypatch.setattr("cnnlab.model.image_files.FILES_AT_ONCE", 4)
+    monkeypatch.setattr("cnnlab.model.prediction.FILES_AT_ONCE", 4)
     Path("photos/red/zzz.png").touch()
     results = cnnlab.predict_files(base, "photos", top=2)
     first = next(results)

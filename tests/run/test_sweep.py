@@ -52,7 +52,7 @@ def test_the_same_command_trains_only_what_is_left(sweep, monkeypatch):
         return cnnlab.fit(*arguments, **keywords, callbacks=[interrupt])
 
     with monkeypatch.context() as patch:
-        patch.setattr("cnnlab.run.sweep.fit", stop_in_the_second_run)
+        patch.setattr("cnnlab.cli.training.fit", stop_in_the_second_run)
         assert sweep("--vary", "seed=0,1,2").status == 130
     saved = Path("out/seed=0/last.safetensors").stat().st_mtime_ns
     outcome = sweep("--vary", "seed=0,1,2")

@@ -203,7 +203,7 @@ def test_a_clone_with_the_line_ends_of_windows_has_the_same_bytes(clone, tmp_pat
         flags = [word for setting in settings for word in ("-c", setting)]
         subprocess.run(["git", *flags, *words], cwd=clone, check=True, capture_output=True)
 
-    shutil.copytree(ROOT / "tests/stored", clone / "stored")
+    shutil.copytree(ROOT / "tests/formats", clone / "stored")
     shutil.copy(ROOT / ".gitattributes", clone)
     files = [file.relative_to(clone) for file in clone.rglob("*") if file.is_file()]
     git("init")

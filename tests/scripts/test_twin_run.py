@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from cnnlab.api.model import front_of
+from cnnlab.api.runs import new_trainer
 from cnnlab.config import load_config
-from cnnlab.model import front_of
 from cnnlab.run.preparation import prepare
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError
@@ -36,7 +37,7 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
 
     config = small_cifar10_fast(**changes)
     assert config.optimizer.rest.groups and config.loss.label_smoothing
-    loop, data = prepare(config, from_checkpoint=False, cluster=Cluster())
+    _, _, loop, data = prepare(config, False, Cluster(), new_trainer)
     model = front_of(loop.core)
     peer = TwinRun(config, model, "cpu", "fp32")
 
@@ -55,7 +56,7 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
 def test_it_whitens_as_we_do(torch):
     from scripts.benchmarks.twin_run import TwinRun
 
-    loop, data = prepare(config := small_cifar10_fast(), from_checkpoint=False, cluster=Cluster())
+    _, _, loop, data = prepare(config := small_cifar10_fast(), False, Cluster(), new_trainer)
     peer = TwinRun(config, front_of(loop.core), "cpu", "fp32")
     peer.twin.tensor("conv1.weight").zero_()
     peer.whiten(data.train)

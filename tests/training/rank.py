@@ -13,9 +13,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from cnnlab import run
 from cnnlab.backends import cuda
 from cnnlab.cli.main import main
+from cnnlab.run import running
 from cnnlab.support import machine
 from cnnlab.training.step import Step
 from tests import stand_in
@@ -57,7 +57,7 @@ def note_the_cards():
 
 
 if __name__ == "__main__":
-    run._write_report = lambda record: None
+    running._write_report = lambda record: None
     status = max(train(words) for words in json.loads(Path(sys.argv[1]).read_text()))
     if stand_in.is_active():
         note_the_cards()

@@ -5,7 +5,6 @@ import pytest
 
 import cnnlab
 from cnnlab import Trainer
-from cnnlab.formats import run_folder
 from cnnlab.run.recorder import Recorder
 from tests.backends.test_augment import COLOURS, MOVES
 from tests.devices import BACKENDS, use_backend
@@ -72,14 +71,14 @@ def test_a_run_resumes_mid_epoch_with_the_same_bits(monkeypatch, tmp_path, devic
     keys |= {"model.layers": [{"conv": 4}, "batchnorm", {"conv": 3}]} if with_masks else {}
     whole = cnnlab.fit(config, keys, "whole", quiet=True)
 
-    def save_and_fail(recorder, save=Recorder.paused):
+    def save_and_fail(recorder, save=Recorder.during_pause):
         save(recorder)
         if recorder.loop.steps_done == 5:
             raise ZeroDivisionError
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(run_folder, "SAVE_SECONDS", 0)
-        patch.setattr(Recorder, "paused", save_and_fail)
+        patch.setattr("cnnlab.run.recorder.SAVE_SECONDS", 0)
+        patch.setattr(Recorder, "during_pause", save_and_fail)
         cnnlab.fit(config, keys, "cut", quiet=True)
     resumed = cnnlab.fit(config, keys, "cut", resume=True, quiet=True)
     assert scores(resumed.history) == scores(whole.history)

@@ -22,9 +22,9 @@ def computed(monkeypatch):
     """The number of samples in each pass through the frozen layers."""
     counts, compute = [], feature_cache.compute
 
-    def counting(core, count, x, progress):
-        counts.append(len(x))
-        return compute(core, count, x, progress)
+    def counting(core, count, samples, callbacks):
+        counts.append(len(samples.y))
+        return compute(core, count, samples, callbacks)
 
     monkeypatch.setattr(feature_cache, "compute", counting)
     return counts

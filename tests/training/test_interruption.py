@@ -117,7 +117,7 @@ def test_a_second_signal_stops_at_once_but_an_echo_does_not(
 
 def test_a_signal_during_the_test_leaves_a_run_that_finishes(config, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("cnnlab.run.examine", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("cnnlab.run.running.examine", lambda *_: signal.raise_signal(signal.SIGTERM))
         stopped = command(capsys, "train", "--config", config, "--output", "out")
     assert (stopped.status, "--resume out" in stopped.err) == (143, True)
     assert_same_run(cnnlab.fit(config, output="out", resume=True), cnnlab.fit(config))
@@ -125,7 +125,7 @@ def test_a_signal_during_the_test_leaves_a_run_that_finishes(config, monkeypatch
 
 def test_a_long_epoch_saves_by_itself(config, monkeypatch):
     unbroken = cnnlab.fit(config, OPTIONS)
-    monkeypatch.setattr(run_folder, "SAVE_SECONDS", -1)
+    monkeypatch.setattr("cnnlab.run.recorder.SAVE_SECONDS", -1)
     during_step(monkeypatch, 9, lambda: sys.exit("the power fails"))
     with pytest.raises(SystemExit):
         cnnlab.fit(config, OPTIONS, "out")

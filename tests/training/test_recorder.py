@@ -14,8 +14,9 @@ import pytest
 import cnnlab
 from cnnlab.formats import model_file, run_folder
 from cnnlab.run import recorder
+from cnnlab.run.folder import config_text
+from cnnlab.run.interruption import Interruption
 from cnnlab.training.loop import Loop
-from cnnlab.training.progress import Progress
 from tests.running import assert_same_bits, command, scores, write_tiny
 
 # One step an epoch. With this rate the validation loss goes up and down.
@@ -29,7 +30,7 @@ def config(tmp_path):
 
 def after_each_epoch(monkeypatch, action):
     """Calls `action` with the epoch's number, once the recorder has had its turn."""
-    monkeypatch.setattr(Progress, "epoch_ends", lambda _, row: action(row["epoch"]))
+    monkeypatch.setattr(Interruption, "after_epoch", lambda _, trainer, row: action(row["epoch"]))
 
 
 def epochs_take(monkeypatch, seconds):
@@ -235,7 +236,7 @@ def test_a_users_file_is_never_replaced(config, name, begun, resume):
     Path("lab/figures").mkdir(parents=True)
     Path("lab", name).write_text("mine")
     if begun != "no":
-        text = run_folder.config_text(cnnlab.config.load_config(config)[0])
+        text = config_text(cnnlab.config.load_config(config)[0])
         Path("lab/config.yaml").write_bytes(text if begun == "config" else b"")
     before = contents("lab")
     with pytest.raises(cnnlab.Error, match=f"{Path(name).name}: is there already"):
@@ -273,7 +274,7 @@ def test_another_runs_best_model_is_refused_and_the_printed_remedy(config, capsy
 def test_a_checkpoint_of_an_earlier_release_notices_other_settings(config):
     cnnlab.fit(config, OVERFITS, "out")
     content = model_file.read(Path("out/last.safetensors"))
-    del content.training["best"]
+    content.training["best"] = None  # as the migration leaves it
     model_file.write(Path("out/last.safetensors"), content)
     cnnlab.fit(config, OVERFITS, "out", resume=True)
     shutil.copy(cnnlab.fit(config, OVERFITS | {"seed": 1}).folder / "best.safetensors", "out")

@@ -3,7 +3,7 @@ import pytest
 
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
-from cnnlab.model import core_of
+from cnnlab.api.model import core_of
 from cnnlab.optim.schedules import Schedule
 from tests.running import assert_same_bits, tinted
 

@@ -10,6 +10,7 @@ import pytest
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.backends.block import Affine, Block, MaxPool
 from cnnlab.backends.cpu import CpuBackend, build, plans, structures
 from cnnlab.backends.cpu.runtime import Arena, Cpu
@@ -17,7 +18,6 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Function, Segment, Tick
 from cnnlab.config import load_config
 from cnnlab.layers.base import walk
-from cnnlab.model import core_of
 from cnnlab.optim import Optimizer
 from tests.devices import kernels
 

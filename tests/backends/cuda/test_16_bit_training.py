@@ -7,16 +7,15 @@ import pytest
 
 from cnnlab import Model, Trainer, backends, optim
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
 from cnnlab.backends.types import Segment, Tick
 from cnnlab.checks import selftest
-from cnnlab.config import load_config
-from cnnlab.model import core_of
 from cnnlab.support.errors import OptionError, RunError
-from cnnlab.training import checkpoint
 from tests.backends.cuda.rounding import floats
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice
+from tests.running import hand_over
 
 FIRST_FACTOR = 2.0**16
 
@@ -216,17 +215,9 @@ def test_a_collapsed_loss_scale_stops_the_run(device, monkeypatch):
 
 
 @pytest.fixture
-def resume(tmp_path):
+def resume():
     """resume(trainer, model) is a new trainer of the model, from the other's checkpoint."""
-    config, path = load_config("shapes")[0], tmp_path / "last.safetensors"
-
-    def restored(trainer, model):
-        checkpoint.save(path, trainer._loop, config)
-        other = Trainer(model, optim.Adam(0.01), 16)
-        checkpoint.restore(path, other._loop, config)
-        return other
-
-    return restored
+    return lambda trainer, model: hand_over(trainer, Trainer(model, optim.Adam(0.01), 16))
 
 
 def test_an_fp16_resume_gives_the_same_bits(model_in, resume):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from cnnlab import Model, Trainer, optim
+from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.data.preprocessing import Preprocessing
-from cnnlab.model import core_of
 from scripts.benchmarks.launches import Recorder
 
 BATCH = 128

@@ -1,20 +1,18 @@
 """A small block of each modern family trains on the GPU as it does on NumPy."""
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from cnnlab import Model, Trainer, optim
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
-from cnnlab.config import load_config
-from cnnlab.model import core_of
-from cnnlab.training import checkpoint
 from scripts.benchmarks.launches import Recorder
 from tests.backends.cuda.small_run import calls_of, outcome
 from tests.devices import use_backend
+from tests.running import hand_over
 
 
 def normed(filters, kernel, *after, **options):
@@ -76,9 +74,7 @@ def test_it_trains_like_numpy_in_a_graph_and_resumes(monkeypatch, device, name, 
     tolerance = 1e-4 if precision == "fp32" else ops.real.epsilon**0.5
     assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
 
-    config, resumed = load_config("shapes")[0], trainer(name, backend, precision)
-    checkpoint.save(path := Path("last.safetensors"), ours._loop, config)
-    checkpoint.restore(path, resumed._loop, config)
+    resumed = hand_over(ours, trainer(name, backend, precision))
     resumed._loop.step.replays = False
     ours.fit(X, Y, epochs=2), resumed.fit(X, Y, epochs=2)
     assert outcome(resumed) == outcome(ours)

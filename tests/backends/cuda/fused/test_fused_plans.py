@@ -7,8 +7,8 @@ import pytest
 
 from cnnlab import Model
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
-from cnnlab.model import core_of
 from scripts.benchmarks.launches import Recorder, launches_of
 from scripts.benchmarks.workloads import Workload
 from tests.devices import use_backend

@@ -7,9 +7,10 @@ import pytest
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
 from cnnlab.data.dataset import Rows
-from cnnlab.model import core_of, memory
+from cnnlab.model import memory
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice, KernelFault

@@ -8,12 +8,12 @@ import pytest
 
 from cnnlab import Model, Trainer
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
 from cnnlab.backends.cuda.runtime.launcher import STEPS_AHEAD
 from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
-from cnnlab.model import core_of
-from cnnlab.training.listener import Listener
+from cnnlab.training.callbacks import Callback
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
 from tests.emulator import EmulatedDevice, KernelFault
@@ -21,13 +21,13 @@ from tests.emulator import EmulatedDevice, KernelFault
 DEVICES = ["emulator", "gpu"]
 
 
-class Rewind(Listener):
+class Rewind(Callback):
     """Loads the first weights again after each epoch."""
 
     def __init__(self, model):
         self.model, self.first = model, model.state_dict()
 
-    def epoch_ends(self, row):
+    def after_epoch(self, trainer, row):
         self.model.load_state_dict(self.first)
 
 
@@ -58,9 +58,7 @@ def test_a_replay_sees_loaded_weights_and_other_data(monkeypatch, device):
     backend, outcomes = use_backend(monkeypatch, device), []
     for replays in False, True:
         training = trainer(backend, "mixed", replays)
-        training._loop.listeners.append(Rewind(training.model))
-        training.fit(*images(8), epochs=2)
-        training._loop.listeners.clear()
+        training.fit(*images(8), epochs=2, callbacks=[Rewind(training.model)])
         training.fit(*images(12, seed=1))
         outcomes.append(outcome(training))
     assert outcomes[0] == outcomes[1]

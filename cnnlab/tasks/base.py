@@ -1,0 +1,253 @@
+"""What every task does: check targets, decode outputs, score them, and put them into words."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import IGNORED, Array
+from cnnlab.data.dataset import Dataset
+from cnnlab.data.images.reading import Fitting
+from cnnlab.data.preprocessing import as_finite
+from cnnlab.layers.base import head_index, show_shape
+from cnnlab.layers.network import Network
+from cnnlab.losses import Loss
+from cnnlab.support.errors import InputError, OptionError
+
+Result = dict[str, Any]
+"""What `predict_files` yields for one image."""
+
+Cells = list[str | float]
+
+CLASS_SCORES = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
+"""The shares that a row of `class_scores` may hold, with their headings."""
+
+
+class Request(NamedTuple):
+    """What `predict_files` has been asked for."""
+
+    files: dict[Path, Path]  # each image, and its name within the folder that was given
+    fitting: Fitting  # how they are read
+    top: int
+    output: Path | None
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What a model makes of some samples."""
+
+    task: "Task"
+    x: np.ndarray
+    y: np.ndarray  # as `Task.targets` gives them
+    predictions: np.ndarray  # as `Task.decode` gives them
+    scores: dict[str, Any]  # what `Model.evaluate` returns
+    files: list[Path] | None  # each sample's, if they come from files
+
+
+class Task(ABC):
+    """One kind of question, as a network with a loss answers it. It holds no state of its own."""
+
+    name: ClassVar[str]
+    default_loss: ClassVar[str]
+    source_targets: ClassVar[str]  # the `data.targets` that suits it
+    sections: ClassVar[tuple[str, ...]]  # of its report
+    columns: ClassVar[tuple[str, ...]]  # of `cnnlab predict`, after the file
+    score_names: ClassVar[tuple[str, ...]] = ("accuracy",)  # in result.json, beside the loss
+    unit: ClassVar[str] = "samples"  # what its scores count
+    has_accuracy: ClassVar[bool] = True
+    has_labels: ClassVar[bool] = False  # whether each sample has exactly one class
+    writes_files: ClassVar[bool] = False  # whether a prediction is a file of its own
+
+    def __init__(self, network: Network, loss: Loss, classes: list[str] | None) -> None:
+        self.network = network
+        self.loss = loss
+        self.classes = classes
+        self.shape = network.output_shape
+        self.by_pixel = loss.takes_pixels(self.shape)
+        self.outputs = self.shape[-1] if self.by_pixel else math.prod(self.shape)
+        self.class_count = max(self.outputs, 2)  # one output tells two apart
+
+    @property
+    def names(self) -> list[str]:
+        """A class without a name goes by its number."""
+        return self.classes or [str(label) for label in range(self.class_count)]
+
+    # ---- Checking ----
+
+    @abstractmethod
+    def suits(self, y: np.ndarray) -> bool:
+        """Whether `auto` takes these targets for its own, if no earlier task does."""
+
+    def judge_of(self, y: np.ndarray) -> "Task":
+        """The task that checks and scores these targets."""
+        return self
+
+    def misfit(self) -> str:
+        """What it needs of a model, if this one lacks that."""
+        return ""
+
+    def check_model(self) -> None:
+        """Raises an OptionError unless the network's end, the loss and the task go together."""
+        if self.misfit():
+            raise OptionError(f"{self.name} need {self.misfit()}.", "task")
+        if not self.loss.gives_probabilities:
+            return
+        layers = self.network.layers
+        problem = _wrong_end(self.network, self.loss)
+        if problem:
+            raise OptionError(f"{layers[-1].name} {problem}", "model", "layers", len(layers) - 1)
+        weights = getattr(self.loss, "class_weights", None)
+        if isinstance(weights, list) and len(weights) != self.shape[-1]:
+            problem = f"there are {len(weights)} weights for {self.shape[-1]} outputs."
+            raise OptionError(problem, "loss", "class_weights")
+
+    def check_data(self, dataset: Dataset) -> None:
+        """For what only a whole data set shows."""
+        return
+
+    def check_augment(self, augment: Augment) -> str:
+        """Raises an OptionError if the targets cannot follow it. It returns any lesser doubt."""
+        if len(self.shape) == 3 and augment.mixes:
+            raise OptionError("maps of target values cannot be mixed.", "data", "augment")
+        return ""
+
+    @abstractmethod
+    def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        """A user's targets as the loss takes them. Messages call them `name`."""
+
+    def doubt(self, x: np.ndarray, y: np.ndarray, name: str) -> str:
+        """Why these targets, though valid, may not be what was meant."""
+        return ""
+
+    def as_values(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        """A target for each output: (N, outputs), or (N, H, W, K) where pixels are samples."""
+        is_one_value = y[0].size == math.prod(self.shape) == 1
+        if is_one_value or (self.by_pixel and (*y.shape[1:], 1) == self.shape):
+            y = y.reshape(len(y), *self.shape)
+        if y.shape[1:] != self.shape:
+            hint = " For masks, end in a map, and use a cross-entropy." if y.ndim > 2 else ""
+            raise InputError(
+                f"{name} has shape {y.shape}, but the model gives {show_shape(self.shape)}. "
+                f"Pass a class label for each sample, or a value for each output.{hint}"
+            )
+        y = as_finite(y if self.by_pixel else y.reshape(len(y), -1), dtype, name)
+        if self.loss.gives_probabilities and (y.min() < 0 or y.max() > 1):
+            raise InputError(
+                f"{name} runs from {y.min():g} to {y.max():g}, but {self.loss.kind} needs targets "
+                "from 0 to 1. Labels count from 0; to predict any number, use the quadratic loss."
+            )
+        if self.loss.final == "softmax" and not np.allclose(y.sum(axis=-1), 1, atol=1e-2):
+            raise InputError(
+                f"{name} has rows that do not add up to 1, as cross_entropy needs. For several "
+                "classes in one sample, use binary_cross_entropy."
+            )
+        return y
+
+    @abstractmethod
+    def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        """Valid ones, for checking gradients."""
+
+    # ---- Scoring ----
+
+    def decode(self, ops: Backend, z: Array) -> np.ndarray:
+        """From a batch's outputs to the predictions that are kept: here a row of ŷ for each."""
+        return ops.download(self.loss.finish(ops, z)).reshape(z.shape[0], -1)
+
+    def own_scores(self, y: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        """Those beside the loss and the accuracy, which the backend adds up."""
+        return {}
+
+    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
+        """A row for each class."""
+        return []
+
+    def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
+        """The files that were taken for another class."""
+        return []
+
+    def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
+        """One sample's label, its prediction, and the probability of that, where cells can."""
+        return ["", "", ""]
+
+    def accuracy(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
+        """Of what `predict` gives, for a model that runs outside cnnlab, where that can be told."""
+        return None
+
+    @abstractmethod
+    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
+        """How far two models' predictions differ: as a share, and in words that "N samples" end."""
+
+    # ---- Predicting ----
+
+    @abstractmethod
+    def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
+        """A function from an image's file, and what `predict` gave for it, to its result."""
+
+    def header(self) -> list[str]:
+        return list(self.columns)
+
+    @abstractmethod
+    def rows(self, result: Result) -> Iterator[Cells]:
+        """A result as cells under that header."""
+
+    @abstractmethod
+    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
+        """One prediction in words, and the direction in which the scores speak for it."""
+
+
+def _wrong_end(network: Network, loss: Loss) -> str:
+    """Why a loss that applies a softmax or a sigmoid cannot take what the last layer gives."""
+    last = network.layers[-1]
+    shape = network.output_shape
+    if len(shape) == 3 and shape[2] > IGNORED:
+        return (
+            f"gives {show_shape(shape)}, but a mask has at most {IGNORED} classes. "
+            "To give the whole image a class, end in a dense layer."
+        )
+    if last.is_built_in("softmax", "sigmoid") and last.kind != loss.final:
+        return f"ends the model, but {loss.kind} goes with {loss.final}. Change one of them."
+    if any(one.is_built_in(loss.final) for one in network.layers[head_index(network.layers) : -1]):
+        return f"follows the {loss.final}, which would then be applied twice. Put that last."
+    if loss.final == "softmax" and shape[-1] == 1:
+        return "gives one output, whose softmax is always 1. Use two, or binary_cross_entropy."
+    return ""
+
+
+def class_rows(
+    names: list[str], right: np.ndarray, taken: np.ndarray, belong: np.ndarray
+) -> list[dict[str, Any]]:
+    """Given how many samples belong to each class, are taken for it, or both:
+
+    precision   of the samples taken for this class, the share that belong to it
+    recall      of the samples that belong to it, the share taken for it
+    f1          their harmonic mean
+
+    A class without samples has None for the last two.
+    """
+    counts = zip(names, right.tolist(), taken.tolist(), belong.tolist(), strict=True)
+    return [
+        {
+            "class": name,
+            "precision": right / max(taken, 1),
+            "recall": right / belong if belong else None,
+            "f1": 2 * right / (taken + belong) if belong else None,
+            "samples": belong,
+        }
+        for name, right, taken, belong in counts
+    ]
+
+
+def changed_guesses(before: np.ndarray, after: np.ndarray, of: str = "") -> tuple[float, str]:
+    kept = (before == after).mean()
+    return 1 - kept, f"the two give the same class for {kept:.2%} of {of}"
+
+
+def rounded(value: float) -> float:
+    """To the digits that float32 has."""
+    return float(f"{value:.7g}")

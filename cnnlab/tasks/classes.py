@@ -1,0 +1,187 @@
+"""Classes, of which each sample has exactly one, and tags, of which it may have any number."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cnnlab.data.preprocessing import as_finite
+from cnnlab.support.errors import InputError
+from cnnlab.tasks.base import (
+    Answers,
+    Cells,
+    Request,
+    Result,
+    Task,
+    changed_guesses,
+    class_rows,
+    rounded,
+)
+
+
+class Classes(Task):
+    """Targets are labels (N,), or each class's probability (N, K)."""
+
+    name = "classes"
+    default_loss = "cross_entropy"
+    source_targets = "labels"
+    sections: ClassVar[tuple[str, ...]] = ("confusion", "each_class", "mistakes")
+    columns = ("class", "probability")
+    has_labels = True
+
+    def suits(self, y: np.ndarray) -> bool:
+        return self.loss.gives_probabilities or self._are_labels(y)
+
+    def _are_labels(self, y: np.ndarray) -> bool:
+        """With one output, a float or a 7 can only be that output's value."""
+        if y.size != len(y):
+            return False
+        return self.outputs > 1 or (y.dtype.kind != "f" and y.min() >= 0 and y.max() <= 1)
+
+    def misfit(self) -> str:
+        return "a vector of scores, not a map. End in a dense layer" if self.by_pixel else ""
+
+    def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        if self._are_labels(y):
+            return self._as_labels(y, name)
+        shares = self.as_values(y, dtype, name)
+        if self.loss.final == "softmax" or (self.loss.final and self.outputs == 1):
+            return shares
+        is_one_hot = np.isin(shares, (0, 1)).all() and (by_class(shares).sum(axis=1) == 1).all()
+        if not is_one_hot:
+            raise InputError(f"{name} does not give each sample one class. Pass labels from 0.")
+        return self.labels(shares).astype(np.int32)
+
+    def _as_labels(self, y: np.ndarray, name: str) -> np.ndarray:
+        y = as_finite(y.reshape(-1), np.dtype(np.float64), name)
+        classes = self.class_count
+        if (y != np.round(y)).any():
+            raise InputError(
+                f"{name} holds fractions, but with {classes} outputs one number for each sample "
+                "must be a class label. To predict a number, use one output and the quadratic loss."
+            )
+        if y.min() < 0 or y.max() >= classes:
+            hint = " Subtract 1." if (y.min(), y.max()) == (1, classes) else ""
+            raise InputError(
+                f"{name} has labels from {y.min():g} to {y.max():g}, but labels count from 0, so "
+                f"{classes} outputs take 0 to {classes - 1}.{hint}"
+            )
+        return y.astype(np.int32)
+
+    def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        return generator.integers(self.class_count, size=count)
+
+    @staticmethod
+    def labels(y: np.ndarray) -> np.ndarray:
+        """Each sample's likeliest class, by its targets or by its predictions."""
+        return y if y.ndim == 1 else by_class(y).argmax(axis=1)
+
+    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
+        labels = self.labels(answers.y)
+        guesses = self.labels(answers.predictions)
+        samples = labels[labels == guesses], guesses, labels
+        counts = [np.bincount(some, minlength=len(self.names)) for some in samples]
+        return class_rows(self.names, *counts)
+
+    def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
+        names = self.names
+        labels = self.labels(answers.y)
+        samples = zip(answers.files or [], labels, by_class(answers.predictions), strict=False)
+        return [
+            {
+                "file": str(file),
+                "class": names[label],
+                "predicted": names[p.argmax()],
+                "probability": float(p.max()),
+            }
+            for file, label, p in samples
+            if p.argmax() != label
+        ]
+
+    def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
+        label = self.labels(target[None])[0]
+        p = by_class(prediction[None])[0]
+        probability = rounded(p.max()) if self.loss.gives_probabilities else ""
+        return [self.names[label], self.names[p.argmax()], probability]
+
+    def accuracy(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
+        return (self.labels(y) == self.labels(predictions)).mean() if self.has_labels else None
+
+    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
+        return changed_guesses(self.labels(before), self.labels(after))
+
+    def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
+        return lambda file, prediction: self._answer(prediction, request.top)
+
+    def _answer(self, prediction: np.ndarray, top: int) -> Result:
+        names = self.names
+        p = by_class(prediction[None])[0]
+        order = np.argsort(-p, kind="stable")[:top]
+        return {"predictions": [{"class": names[k], "probability": float(p[k])} for k in order]}
+
+    def rows(self, result: Result) -> Iterator[Cells]:
+        return (list(guess.values()) for guess in result["predictions"])
+
+    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
+        p = by_class(prediction[None])[0]
+        label = p.argmax()
+        direction = np.zeros(self.outputs)
+        if self.outputs == 1:  # the evidence for the first of two classes lowers the one score
+            direction[0] = 1 if label else -1
+        else:
+            direction[label] = 1
+        form = ".2%" if self.loss.gives_probabilities else ".4g"
+        return f"{self.names[label]} ({p[label]:{form}})", direction
+
+
+class Tags(Classes):
+    """Each output is a yes-or-no question of its own. Targets are (N, K), from 0 to 1."""
+
+    name = "tags"
+    default_loss = "binary_cross_entropy"
+    source_targets = "tags"
+    sections = ("each_class", "wrong_tags")
+    has_labels = False
+
+    def suits(self, y: np.ndarray) -> bool:
+        return not self.misfit() and y.size > len(y)
+
+    def misfit(self) -> str:
+        if self.loss.final != "sigmoid":
+            return f"the loss {self.default_loss}, not {self.loss.kind}"
+        if self.outputs == 1:
+            return "two outputs or more. For a single yes or no, the task is classes"
+        return super().misfit()
+
+    def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        if self._are_labels(y):
+            y = self._as_labels(y, name)[:, None] == np.arange(self.outputs)
+        return self.as_values(y, dtype, name)
+
+    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
+        taken = answers.predictions > 0.5
+        belong = answers.y > 0.5
+        return class_rows(self.names, (taken & belong).sum(0), taken.sum(0), belong.sum(0))
+
+    def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
+        return []
+
+    def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
+        names = np.array(self.names, object)
+        return [" | ".join(names[target > 0.5]), " | ".join(names[prediction > 0.5]), ""]
+
+    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
+        return changed_guesses(before > 0.5, after > 0.5, "the tags of ")
+
+    def _answer(self, prediction: np.ndarray, top: int) -> Result:
+        """The `top` likeliest, but at least all those that it has."""
+        count = int((prediction > 0.5).sum())
+        result = super()._answer(prediction, max(top, count))
+        return result | {"tags": [guess["class"] for guess in result["predictions"][:count]]}
+
+
+def by_class(predictions: np.ndarray) -> np.ndarray:
+    """(N, classes). A single output is the probability of the second of two classes."""
+    p = predictions.reshape(len(predictions), -1)
+    return np.hstack([1 - p, p]) if p.shape[1] == 1 else p

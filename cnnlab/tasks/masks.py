@@ -1,0 +1,200 @@
+"""Masks: a class for each pixel, which is also called segmentation."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cnnlab.backends.augmentation import Augment
+from cnnlab.backends.base import Backend
+from cnnlab.backends.types import IGNORED, Array
+from cnnlab.data.classes import composed
+from cnnlab.data.dataset import Dataset
+from cnnlab.data.images import decoding, mask_files
+from cnnlab.data.images.reading import Fitting
+from cnnlab.layers.base import show_shape
+from cnnlab.support.errors import InputError, OptionError, RunError
+from cnnlab.support.files import write_atomically
+from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, changed_guesses, class_rows
+from cnnlab.tasks.values import Values
+
+PIXELS_AT_ONCE = 1 << 18  # of the masks that are being checked, as a whole set of them is large
+
+
+class Masks(Task):
+    """Targets are uint8 (N, H, W), in which IGNORED marks a pixel that has no label."""
+
+    name = "masks"
+    default_loss = "cross_entropy"
+    source_targets = "masks"
+    sections = ("masks", "each_class")
+    columns = ("mask",)
+    score_names = ("accuracy", "mean_iou")
+    unit = "pixels"
+    writes_files = True
+
+    @property
+    def ignore(self) -> int:
+        return getattr(self.loss, "ignore", IGNORED)
+
+    def suits(self, y: np.ndarray) -> bool:
+        return self.by_pixel
+
+    def judge_of(self, y: np.ndarray) -> Task:
+        """A share for each score, in place of a mask, is neither right nor wrong."""
+        if self.outputs > 1:
+            are_shares = y.shape[1:] == self.shape
+        else:
+            are_shares = y.dtype.kind == "f" and bool((y != np.round(y)).any())
+        return Values(self.network, self.loss, self.classes) if are_shares else self
+
+    def misfit(self) -> str:
+        return "" if self.by_pixel else "a model that ends in a map, and a cross-entropy"
+
+    def check_data(self, dataset: Dataset) -> None:
+        """At their own size, as a stray pixel may be lost when a mask is scaled down."""
+        for value, file in sorted(dataset.mask_values.items()):
+            if value >= self.class_count and value not in (self.ignore, IGNORED):
+                raise self._past_the_classes(f"The mask {file}", value)
+
+    def check_augment(self, augment: Augment) -> str:
+        if augment.mixup:
+            raise OptionError("masks cannot be blended. Use cutmix.", "data", "augment", "mixup")
+        if augment and self.shape[:2] != self.network.input_shape[:2]:
+            raise OptionError("masks must be as large as their images.", "data", "augment")
+        return ""
+
+    def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        self._check_shape(y, name)
+        y = y.reshape(len(y), *self.shape[:2])
+        masks = np.empty(y.shape, np.uint8)
+        at_once = max(PIXELS_AT_ONCE // y[0].size, 1)
+        for first in range(0, len(y), at_once):
+            labels = y[first : first + at_once]
+            ignored = (labels == self.ignore) | (labels == IGNORED)
+            is_class = (labels >= 0) & (labels < self.class_count)
+            if labels.dtype.kind == "f":
+                is_class &= labels == np.floor(labels)
+            is_wrong = ~(ignored | is_class)
+            if is_wrong.any():
+                index = first + np.argwhere(is_wrong)[0, 0]
+                raise self._past_the_classes(f"{name}[{index}]", labels[is_wrong][0])
+            masks[first : first + at_once] = np.where(ignored, np.uint8(IGNORED), labels)
+        return masks
+
+    def _check_shape(self, y: np.ndarray, name: str) -> None:
+        size = self.shape[:2]
+        if y.size == len(y) and size != (1, 1):
+            raise InputError(
+                f"{self.network.layers[-1].name} gives {show_shape(self.shape)}, but {name} has "
+                f"one label for each sample, for which {self.loss.kind} needs a vector. "
+                "End in a dense layer."
+            )
+        if y.size != len(y) and y.shape[1:] not in (size, (*size, 1)):
+            raise InputError(
+                f"{name} has shape {y.shape}, but the model gives {show_shape(self.shape)}. "
+                f"Pass masks of {show_shape(size)}, or change the model's output to their size."
+            )
+
+    def _past_the_classes(self, mask: str, value: float) -> InputError:
+        classes = self.class_count
+        return InputError(
+            f"{mask} has pixels of value {value:g}, but the model's {classes} classes are 0 to "
+            f"{classes - 1}. Give the model more outputs, renumber the masks, or set the loss's "
+            "ignore."
+        )
+
+    def doubt(self, x: np.ndarray, y: np.ndarray, name: str) -> str:
+        if y.max() == IGNORED and not (y % IGNORED).any():
+            return (
+                f"{name} holds only 0 and ignored pixels, so it shows just one class. "
+                f"If 255 is the second class, pass {name} // 255."
+            )
+        return ""
+
+    def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        return generator.integers(self.class_count, size=(count, *self.shape[:2]))
+
+    def decode(self, ops: Backend, z: Array) -> np.ndarray:
+        """Only the masks, as each pixel's probabilities would be too many to keep."""
+        return as_masks(ops.download(z), threshold=0)
+
+    def own_scores(self, y: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
+        ious = [row["iou"] for row in self._each_class(y, predictions) if row["iou"] is not None]
+        return {"mean_iou": sum(ious) / len(ious) if ious else None}
+
+    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
+        return self._each_class(answers.y, answers.predictions)
+
+    def _each_class(self, y: np.ndarray, predictions: np.ndarray) -> list[dict[str, Any]]:
+        """Each labelled pixel is a sample. A class that is in neither mask has no IoU.
+
+        IoU, intersection over union = right / (taken + belong − right)
+        """
+        counts = np.zeros((3, self.class_count), np.int64)
+        for truth, mask in zip(y, predictions, strict=True):
+            labels = truth[truth != IGNORED]
+            guesses = mask[truth != IGNORED]
+            pixels = labels[labels == guesses], guesses, labels
+            counts += [np.bincount(some, minlength=self.class_count) for some in pixels]
+        rows = class_rows(self.names, *counts)
+        for row, (right, taken, belong) in zip(rows, counts.T.tolist(), strict=True):
+            row["iou"] = right / (taken + belong - right) if taken + belong else None
+        return rows
+
+    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
+        return changed_guesses(as_masks(before), as_masks(after), "the pixels of ")
+
+    def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
+        places = _places(request)
+
+        def write(file: Path, prediction: np.ndarray) -> Result:
+            with decoding.session():
+                size = decoding.upright_size(file)[::-1]
+            # A model's map may be smaller than its input, so it goes to that size first.
+            inputs = self.network.input_shape[:2]
+            mask = mask_files.unfitted(as_masks(prediction), inputs, Fitting("stretch"), 0)
+            mask = mask_files.unfitted(mask, size, request.fitting, self.ignore)
+            place = places[file]
+            try:
+                place.parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise RunError(f"{place.parent}: cannot be a folder: {error.strerror}.") from error
+            write_atomically(place, mask_files.as_png(mask))
+            return {"mask": str(place)}
+
+        return write
+
+    def rows(self, result: Result) -> Iterator[Cells]:
+        yield [result["mask"]]
+
+    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
+        """For the class that covers the most, besides the first, which is the background."""
+        mask = as_masks(prediction)
+        label = 1 + int(np.bincount(mask.ravel(), minlength=2)[1:].argmax())
+        direction = np.zeros(prediction.shape)
+        direction[mask == label, min(label, self.outputs - 1)] = 1
+        return f"{self.names[label]} ({(mask == label).mean():.2%} of the pixels)", direction
+
+
+def as_masks(scores: np.ndarray, threshold: float = 0.5) -> np.ndarray:
+    """(N, H, W, K) → (N, H, W). A single score means the second class if it passes `threshold`."""
+    classes = scores[..., 0] > threshold if scores.shape[-1] == 1 else scores.argmax(axis=-1)
+    return classes.astype(np.uint8)
+
+
+def _places(request: Request) -> dict[Path, Path]:
+    """Where each image's mask goes. None may replace another, or a file of the user's."""
+    assert request.output is not None  # as this task writes files
+    places = {f: request.output / name.with_suffix(".png") for f, name in request.files.items()}
+    first: dict[str, Path] = {}
+    for file, place in places.items():
+        other = first.setdefault(composed(str(place)).lower(), file)
+        if other != file:
+            raise InputError(f"{other} and {file} would both get the mask {place}. Rename one.")
+        is_ours = place.is_file() and place not in places and mask_files.is_predicted(place)
+        if os.path.lexists(place) and not is_ours:
+            raise InputError(f"{place}: is there already. Choose another folder for the masks.")
+    return places

@@ -1,0 +1,81 @@
+"""Values: regression, where each output is a number and no answer is right or wrong."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from cnnlab.backends.augmentation import Augment
+from cnnlab.support.errors import InputError
+from cnnlab.tasks.base import Cells, Request, Result, Task, rounded
+
+
+class Values(Task):
+    """Targets are a number for each output."""
+
+    name = "values"
+    default_loss = "mse"
+    source_targets = "values"
+    sections = ("regression",)
+    columns = ("value",)
+    has_accuracy = False
+
+    def suits(self, y: np.ndarray) -> bool:
+        return True
+
+    def check_augment(self, augment: Augment) -> str:
+        """A map of values is no mask, and is not known to lie over its image."""
+        super().check_augment(augment)
+        if len(self.shape) == 3 and augment.moves:
+            return "augmentation moves the images, but not their maps of target values."
+        return ""
+
+    def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        return self.as_values(y, dtype, name)
+
+    def doubt(self, x: np.ndarray, y: np.ndarray, name: str) -> str:
+        if x.dtype == y.dtype == np.uint8 and y[0].size > 1 and y.max() > 1:
+            return (
+                f"{name} is uint8 like the inputs, but only inputs are divided by 255. "
+                "If the targets are pixels, divide them yourself."
+            )
+        return ""
+
+    def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
+        if self.loss.built_in and not self.loss.gives_probabilities:
+            return generator.standard_normal((count, *self.shape))
+        # A user's own loss may be for values or for classes. Shares that add up to 1 suit both.
+        classes = max(self.shape[-1], 2)
+        shares = generator.dirichlet(np.ones(classes), (count, *self.shape[:-1]))
+        if self.network.layers[-1].is_built_in("softmax", "sigmoid") and len(self.shape) == 1:
+            shares = np.eye(classes)[shares.argmax(axis=1)]
+        return shares[..., : self.shape[-1]]
+
+    def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
+        if len(prediction) > 1:
+            return super().compare(target, prediction)
+        return [rounded(target.item()), rounded(prediction.item()), ""]
+
+    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
+        gaps = np.abs(before - after)
+        share = gaps.mean() / (np.ptp(before) or 1)
+        return share, f"the outputs differ by up to {gaps.max():.3g} on "
+
+    def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
+        if len(self.shape) == 3:
+            raise InputError("the model gives a map of values. Call model.predict from Python.")
+        return lambda file, prediction: {"values": prediction.tolist()}
+
+    def header(self) -> list[str]:
+        if self.outputs == 1:
+            return super().header()
+        return [f"value {number + 1}" for number in range(self.outputs)]
+
+    def rows(self, result: Result) -> Iterator[Cells]:
+        yield result["values"]
+
+    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
+        largest = prediction.argmax()
+        direction = np.zeros(prediction.size)
+        direction[largest] = 1
+        return f"output {largest} is {prediction.max():.4g}", direction
