@@ -78,6 +78,10 @@ class Trainer:
         """A dict for every epoch so far."""
         return History(self._loop.history)
 
+    @history.setter
+    def history(self, rows: History) -> None:
+        self._loop.history = History(rows)
+
     @property
     def steps(self) -> int:
         """The updates so far."""

@@ -1,7 +1,7 @@
 // Assembles a batch: picks the samples, moves their pixels, and normalises them.
 #include "threads.h"
 
-// One axis of a `Sampling` (backends/numpy/augment.py). Each array is samples × size.
+// One axis of a `Sampling` (backends/numpy/batch.py). Each array is samples × size.
 struct Places {
     const float* source;  // between 0 and size − 1
     const uint8_t *is_outside, *is_cut;

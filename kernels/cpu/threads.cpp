@@ -1,5 +1,5 @@
 // The pool of threads. Python starts them, and puts them to sleep when `serve` returns
-// (backends/cpu/threads.py). Waking a sleeping thread takes longer than many a kernel, so between
+// (backends/cpu/runtime.py). Waking a sleeping thread takes longer than many a kernel, so between
 // the kernels of a step they wait here, by looking again and again.
 #include "threads.h"
 
