@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests import stand_in
+from tests.simulation import stand_in
 
 CUDA_12, CUDA_13 = "install .[cuda12]", "install .[cuda13]"
 TRAIN = "cnnlab train --config shapes --epochs 1 --set data.limit=8"
@@ -27,7 +27,7 @@ PROGRAMS = {
     # The stand-in cannot run these libraries, so it is enough that CuPy gets as far as calling one.
     "library.py": """
 import dataclasses, os, sys, numpy, cnnlab
-from tests.stand_in import calls
+from tests.simulation.stand_in import calls
 calls.fault = lambda *_, **__: os._exit(0)
 @dataclasses.dataclass
 class Mine(cnnlab.layers.Layer, kind="mine"):

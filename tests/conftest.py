@@ -16,7 +16,7 @@ REAL_DATA = os.environ.get("CNNLAB_DATA")
 
 # --quick leaves out what compiles kernels, starts processes, draws, or needs PyTorch or real data.
 SLOW_PATHS = [
-    *("backends/cuda", "emulator", "stand_in", "scripts", "interop", "cli", "report"),
+    *("backends/cuda", "simulation_checks", "scripts", "interop", "cli", "report"),
     *("training/test_cluster.py", "training/test_interruption.py", "training/test_recorder.py"),
     *("run/test_advice.py", "run/test_sweep.py", "config/test_reading_back.py"),
     *(

@@ -10,8 +10,8 @@ from cnnlab.backends.cpu import CpuBackend, NoKernels, library
 from cnnlab.backends.cuda import CudaBackend, NoGpu, open_gpu
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.support.errors import OptionError
-from tests.emulator import EmulatedDevice
 from tests.needs import missing
+from tests.simulation.emulator import EmulatedDevice
 
 BACKENDS = ["numpy", "emulator", "gpu"]
 

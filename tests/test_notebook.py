@@ -7,7 +7,7 @@ import pytest
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from tests.stand_in import ROOT, child
+from tests.simulation.stand_in import ROOT, child
 
 SMALL = """
 TRAINING_FLAGS = "--epochs 1 --set data.limit=16 --set train.batch_size=4"

@@ -10,8 +10,8 @@ from cnnlab.backends.types import Matrix, MuonOptions, Tick
 from tests import oracle
 from tests.backends.bench import Bench
 from tests.devices import open_backend
-from tests.emulator import EmulatedDevice
-from tests.emulator.saboteur import Saboteur
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.emulator.saboteur import Saboteur
 
 # Wide, tall, square, a single row, and one of several tiles. What lies between them is frozen.
 SHAPES = [(6, 27), (24, 12), (16, 16), (1, 9), (70, 150)]

@@ -16,9 +16,9 @@ from scripts.benchmarks import gpu, gpu_kernels, gpu_start, gpu_timing, launches
 from scripts.benchmarks.gpu_timing import Timed, by_turns, microseconds
 from scripts.benchmarks.turns import Result
 from scripts.benchmarks.workloads import Workload
-from tests.emulator import EmulatedDevice
 from tests.scripts.tiny_benchmark import TINY, move_pytorch_to_the_cpu, shrink
-from tests.stand_in import child
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.stand_in import child
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from cnnlab.cli.arguments import overrides, parser
 from cnnlab.config import load_config
 from scripts.benchmarks import check, gpu, parts, wheels
 from scripts.benchmarks.stages import ROOT, Outcome, Stage, run, run_all
-from tests.stand_in import child
+from tests.simulation.stand_in import child
 
 
 def python(code):

@@ -18,8 +18,8 @@ from cnnlab.cli.main import main
 from cnnlab.run import running
 from cnnlab.support import machine
 from cnnlab.training.step import Step
-from tests import stand_in
 from tests.backends.cuda.conv import planted
+from tests.simulation import stand_in
 
 RUN = Step.run
 
@@ -34,11 +34,11 @@ def train(words):
     rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
     words = [word.replace("RANK", rank) if isinstance(word, str) else word for word in words]
     if "emulator" in words:
-        from tests.emulator import EmulatedDevice
+        from tests.simulation.emulator import EmulatedDevice
 
         cuda.open_gpu = partial(cuda.CudaBackend, EmulatedDevice())
     if fastest := next((word for word in words if isinstance(word, list)), None):
-        from tests.stand_in import cards
+        from tests.simulation.stand_in import cards
 
         planted.hurry()
         planted.plant(cards.visible()[int(rank)].emulator, *fastest[int(rank)])
@@ -48,7 +48,7 @@ def train(words):
 
 
 def note_the_cards():
-    from tests.stand_in import cards, graphs, nccl
+    from tests.simulation.stand_in import cards, graphs, nccl
 
     opened = [card.slot for card in cards.visible() if card.is_open]
     used = {"open": opened, "sums": nccl.sums, "replays": graphs.replays}

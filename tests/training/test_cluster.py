@@ -24,7 +24,7 @@ from tests.backends.cuda.conv import planted
 from tests.devices import use_backend
 from tests.needs import missing
 from tests.running import TINY, assert_same_bits, command, scores, write_tiny
-from tests.stand_in import child
+from tests.simulation.stand_in import child
 
 NO_NORM = TINY.replace("    - batchnorm\n", "")
 

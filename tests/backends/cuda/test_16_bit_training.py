@@ -14,8 +14,8 @@ from cnnlab.checks import selftest
 from cnnlab.support.errors import OptionError, RunError
 from tests.backends.cuda.rounding import floats
 from tests.devices import open_backend, use_backend
-from tests.emulator import EmulatedDevice
 from tests.running import hand_over
+from tests.simulation.emulator import EmulatedDevice
 
 FIRST_FACTOR = 2.0**16
 

@@ -8,7 +8,7 @@ import pytest
 
 from cnnlab.backends.cuda import NoGpu, diagnostics
 from cnnlab.backends.cuda.runtime import installation
-from tests.stand_in import child
+from tests.simulation.stand_in import child
 
 PROBE = """
 import json

@@ -1,7 +1,7 @@
 """All that the CUDA backend asks of a GPU, and an array in its memory.
 
-cupy_device.py implements Device with CuPy, and tests/emulator/ on the CPU, so everything above
-this seam and every kernel runs in the tests. Work happens in the order in which it was asked for.
+cupy_device.py implements Device with CuPy, and the tests' emulator on the CPU, so everything
+above this seam and every kernel runs in the tests. Work happens in the order of asking.
 """
 
 from abc import ABC, abstractmethod

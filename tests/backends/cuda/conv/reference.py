@@ -56,7 +56,7 @@ def truncation(real, depth):
     """How far tensor cores can pull sums of `depth` products to zero, as a share of the largest.
 
     They add 8 or 16 products at a time, and cut the running sum to float32 without rounding
-    (tests/emulator/mma.cc). Each cut loses less than a unit in the last place, at most 2⁻²³ of the
+    (emulator/mma.cc). Each cut loses less than a unit in the last place, at most 2⁻²³ of the
     sum. These losses all point the same way, so they grow with the depth and not with its root.
     The bits that the products lose have both signs, and largely cancel.
     """

@@ -13,8 +13,8 @@ from cnnlab.backends.geometry import Geometry, Window
 from scripts.benchmarks.launches import Recorder
 from tests.backends.cuda.conv.reference import by_numpy, check, close, random_trial
 from tests.devices import open_backend
-from tests.emulator import EmulatedDevice
-from tests.emulator.saboteur import Saboteur
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.emulator.saboteur import Saboteur
 
 SHAPES = list(product(SIZES, STRIDES))
 

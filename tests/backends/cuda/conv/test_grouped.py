@@ -17,8 +17,8 @@ from cnnlab.backends.types import Tuning
 from scripts.benchmarks.launches import Recorder
 from tests.backends.cuda.conv.reference import check, random_trial
 from tests.devices import open_backend
-from tests.emulator import EmulatedDevice
-from tests.emulator.saboteur import Saboteur
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.emulator.saboteur import Saboteur
 
 
 def window(channels, filters, groups, stride=(1, 1), dilation=(1, 1), size=(5, 6), samples=2):

@@ -17,8 +17,8 @@ from tests.backends.cuda.conv.reference import (
     truncation,
 )
 from tests.backends.cuda.conv.test_tensor_cores import EMULATED, open_cores, window
-from tests.emulator import EmulatedDevice
-from tests.emulator.saboteur import Saboteur
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.emulator.saboteur import Saboteur
 
 STEMS = {
     "2x2": window(32, 3, 24, 2, padding="valid", samples=2),

@@ -17,11 +17,11 @@ from cnnlab.config import load_config
 from cnnlab.layers.base import walk
 from cnnlab.support.files import shipped_configs
 from scripts.benchmarks.launches import tensor_products
-from tests import stand_in
 from tests.backends.cuda.conv.reference import check, random_trial, random_window
 from tests.devices import open_backend
-from tests.emulator import EmulatedDevice
-from tests.emulator.device import SHARED_LIMITS
+from tests.simulation import stand_in
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.emulator.device import SHARED_LIMITS
 
 EMULATED = ["sm_90-bf16", "sm_89-fp16", "sm_75-fp16"]
 each_direction = pytest.mark.parametrize("direction", DIRECTIONS)

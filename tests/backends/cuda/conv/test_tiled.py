@@ -18,7 +18,7 @@ from cnnlab.backends.cuda.conv.verification import Plain
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry, Window
 from tests.backends.cuda.conv.reference import check, random_trial, random_window
-from tests.emulator import EmulatedDevice
+from tests.simulation.emulator import EmulatedDevice
 
 
 @pytest.fixture

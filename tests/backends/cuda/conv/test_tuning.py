@@ -18,8 +18,8 @@ from tests.backends.cuda.conv import planted
 from tests.backends.cuda.conv.reference import random_trial
 from tests.backends.cuda.conv.test_tensor_cores import window
 from tests.devices import open_backend
-from tests.emulator import EmulatedDevice
 from tests.running import assert_same_bits
+from tests.simulation.emulator import EmulatedDevice
 
 
 class Card(EmulatedDevice):

@@ -11,8 +11,8 @@ from cnnlab.backends.cuda.runtime.precision import BF16, FP32
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.geometry import Geometry, Window
 from tests.backends.cuda.conv.reference import check, random_trial
-from tests.emulator import EmulatedDevice
-from tests.emulator.saboteur import Saboteur
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.emulator.saboteur import Saboteur
 
 G = Window.of(Geometry.of((5, 5), (3, 3), (1, 1), "same"), 2, 8, 8)
 FAULTS = {

@@ -15,8 +15,8 @@ from cnnlab.support.files import shipped_folder
 from tests.backends.cuda.fused.block_reference import Case, compare
 from tests.backends.cuda.small_run import images, outcome, trainer
 from tests.devices import open_backend
-from tests.emulator import EmulatedDevice
-from tests.emulator.saboteur import Saboteur
+from tests.simulation.emulator import EmulatedDevice
+from tests.simulation.emulator.saboteur import Saboteur
 
 NORM = Case((2, 6, 6, 8))
 NORM_POOL = NORM._replace(pool=((2, 2), (2, 2)))

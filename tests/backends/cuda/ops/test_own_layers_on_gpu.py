@@ -12,7 +12,7 @@ from cnnlab import layers as L
 from cnnlab.support.errors import InputError
 from tests.backends.cuda.small_run import calls_of, images, outcome
 from tests.devices import use_backend
-from tests.stand_in import child
+from tests.simulation.stand_in import child
 
 
 @pytest.fixture

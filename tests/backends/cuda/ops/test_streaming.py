@@ -13,7 +13,7 @@ from cnnlab.data.dataset import Rows
 from cnnlab.model import memory
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
-from tests.emulator import EmulatedDevice, KernelFault
+from tests.simulation.emulator import EmulatedDevice, KernelFault
 
 
 @pytest.mark.parametrize("device", ["emulator", "gpu"])

@@ -10,9 +10,9 @@ import pytest
 from cnnlab.backends.cuda import open_gpu
 from cnnlab.model import memory
 from cnnlab.support.errors import RunError
-from tests import stand_in
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend
+from tests.simulation import stand_in
 
 MB = 1 << 20
 FLOATS = MB // 4  # in a megabyte
@@ -34,7 +34,7 @@ def card(gpu, cupy, monkeypatch):
     """With 10 MB free. Filling a real card would take minutes, and starve the other tests."""
     if not stand_in.is_active():
         pytest.skip("it needs a stand-in card")
-    from tests.stand_in import cards
+    from tests.simulation.stand_in import cards
 
     gc.collect()
     cupy.get_default_memory_pool().free_all_blocks()

@@ -19,9 +19,9 @@ from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.gpu import BLOCK, WARP
 from cnnlab.backends.cuda.runtime.precision import BF16, FP16, FP32
 from cnnlab.backends.cuda.runtime.source import Enum
-from tests.emulator.device import SHARED_LIMITS
 from tests.needs import missing
-from tests.stand_in.cubin import Cubin
+from tests.simulation.emulator.device import SHARED_LIMITS
+from tests.simulation.stand_in.cubin import Cubin
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 CUPY_ADDS = ["-ftz=true", "--device-as-default-execution-space"]

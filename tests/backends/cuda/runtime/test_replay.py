@@ -16,7 +16,7 @@ from cnnlab.data.batches import Samples
 from cnnlab.training.callbacks import Callback
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend, use_backend
-from tests.emulator import EmulatedDevice, KernelFault
+from tests.simulation.emulator import EmulatedDevice, KernelFault
 
 DEVICES = ["emulator", "gpu"]
 

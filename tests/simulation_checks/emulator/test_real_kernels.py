@@ -9,8 +9,8 @@ from cnnlab.backends.cuda.conv.tensor_cores import TALL, TensorCores
 from cnnlab.backends.cuda.conv.verification import Trial, window_for
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry
-from tests.emulator import EmulatedDevice, KernelFault
-from tests.emulator.saboteur import Saboteur
+from tests.simulation.emulator import EmulatedDevice, KernelFault
+from tests.simulation.emulator.saboteur import Saboteur
 
 
 def convolve(device):

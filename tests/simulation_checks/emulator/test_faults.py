@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.emulator import EmulatedDevice, KernelFault
+from tests.simulation.emulator import EmulatedDevice, KernelFault
 
 # Each has the parameters (float* x, float* y), of 128 values each, and `t` is its thread's number.
 BODIES = {

@@ -10,7 +10,7 @@ from cnnlab.backends.cuda.conv.problem import Plan, Problem
 from cnnlab.backends.cuda.runtime.precision import BF16, FP16
 from tests.backends.cuda.conv import reference
 from tests.backends.cuda.conv.test_tensor_cores import open_cores, window
-from tests.emulator import EmulatedDevice
+from tests.simulation.emulator import EmulatedDevice
 
 # Every row of A is `a` and every column of B is `b`, so each of the sums is c + a · b.
 SOURCE = """

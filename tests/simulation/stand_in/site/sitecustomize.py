@@ -12,7 +12,7 @@ class Trigger:
     @staticmethod
     def find_spec(name, path=None, target=None):
         if name in ("cupy", "cupy_backends"):
-            from tests.stand_in import wiring
+            from tests.simulation.stand_in import wiring
 
             wiring.load_libraries()
             if name == "cupy_backends":

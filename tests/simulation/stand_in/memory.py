@@ -5,9 +5,9 @@ import struct
 from bisect import bisect_right, insort
 from functools import partial
 
-from tests.emulator import KernelFault
-from tests.stand_in import cards, streams
-from tests.stand_in.calls import Code, Refusal, api, put_word
+from tests.simulation.emulator import KernelFault
+from tests.simulation.stand_in import cards, streams
+from tests.simulation.stand_in.calls import Code, Refusal, api, put_word
 
 _KINDS = {(False, True): 1, (True, False): 2, (True, True): 3}  # by (from a card, to a card)
 _ANY_KIND = 4

@@ -20,7 +20,7 @@ docs/stand-in.md says what it proves, and how to set it up.
 import os
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def is_active():
@@ -29,7 +29,7 @@ def is_active():
 
 def environment(profile, **settings):
     """For a child process on that card. `cards=2` stands for STAND_IN_CARDS=2."""
-    paths = [str(ROOT / "tests/stand_in/site"), str(ROOT), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT / "tests/simulation/stand_in/site"), str(ROOT), os.environ.get("PYTHONPATH")]
     ours = {f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()}
     ours |= {"STAND_IN": profile, "CNNLAB_TEST_GPU": "1"}
     return os.environ | ours | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.emulator import EmulatedDevice, KernelFault
+from tests.simulation.emulator import EmulatedDevice, KernelFault
 
 # `s` is dynamic shared memory, `x` holds 0, 1, 2, …, and `t` is the thread's number.
 COPY = "copy_async(s + 4 * t, x + 4 * t, t % 2); commit_copies();"

@@ -1,6 +1,6 @@
 """An emulator that plants a fault in a real kernel."""
 
-from tests.emulator import EmulatedDevice
+from tests.simulation.emulator import EmulatedDevice
 
 
 class Saboteur(EmulatedDevice):

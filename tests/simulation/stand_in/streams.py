@@ -8,9 +8,9 @@ import ctypes
 from collections import deque
 from functools import cache
 
-from tests.emulator import KernelFault
-from tests.stand_in import calls, cards
-from tests.stand_in.calls import Code, Refusal, api, behind, put, put_handle
+from tests.simulation.emulator import KernelFault
+from tests.simulation.stand_in import calls, cards
+from tests.simulation.stand_in.calls import Code, Refusal, api, behind, put, put_handle
 
 _NON_BLOCKING = 1
 _POLLS = 1000  # an event that is asked this often has happened, or a polling host would never end

@@ -19,11 +19,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from unittest.mock import patch
 
-from tests.emulator import build
-from tests.stand_in import calls, nccl
+from tests.simulation.emulator import build
+from tests.simulation.stand_in import calls, nccl
 
 for _module in ("cards", "streams", "graphs", "memory", "kernels"):  # each declares its functions
-    importlib.import_module(f"tests.stand_in.{_module}")
+    importlib.import_module(f"tests.simulation.stand_in.{_module}")
 
 WORDS = 10  # no function has more arguments that we read
 _LEFT_ALONE = {"cudaGetErrorName", "cudaGetErrorString", "cudaRuntimeGetVersion"}  # need no card

@@ -4,9 +4,9 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
-from tests import stand_in
-from tests.emulator import build
 from tests.needs import missing
+from tests.simulation import stand_in
+from tests.simulation.emulator import build
 
 
 def environment(profile, **settings):

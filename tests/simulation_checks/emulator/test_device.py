@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.emulator import CompileError, EmulatedDevice, build
+from tests.simulation.emulator import CompileError, EmulatedDevice, build
 
 SOURCE = """
 #define KERNEL extern "C" __global__ void

@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.backends.cuda.runtime.device import Device
-from tests.emulator import build
-from tests.emulator.graphs import Allocation, Graph, Pool
 from tests.needs import missing
+from tests.simulation.emulator import build
+from tests.simulation.emulator.graphs import Allocation, Graph, Pool
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.emulator import CompileError
-from tests.emulator.device import MAX_BLOCK, MAX_GRID
-from tests.stand_in import calls, cards, memory, streams
-from tests.stand_in.calls import Code, Refusal, api, behind, put, put_handle
-from tests.stand_in.cubin import Cubin
+from tests.simulation.emulator import CompileError
+from tests.simulation.emulator.device import MAX_BLOCK, MAX_GRID
+from tests.simulation.stand_in import calls, cards, memory, streams
+from tests.simulation.stand_in.calls import Code, Refusal, api, behind, put, put_handle
+from tests.simulation.stand_in.cubin import Cubin
 
 _MAX_THREADS, _STATIC_SHARED, _REGISTERS, _DYNAMIC_SHARED = 0, 1, 4, 8  # attributes of a function
 

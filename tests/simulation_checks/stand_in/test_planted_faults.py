@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.stand_in import ROOT, child
+from tests.simulation.stand_in import ROOT, child
 
 TEST = "tests/backends/cuda/runtime/test_cupy_device.py"
 FAULTS = {

@@ -6,8 +6,8 @@ import uuid
 
 import numpy as np
 
-from tests.stand_in import cards, memory, streams
-from tests.stand_in.calls import Refusal, api, behind, destroy, put, put_handle
+from tests.simulation.stand_in import cards, memory, streams
+from tests.simulation.stand_in.calls import Refusal, api, behind, destroy, put, put_handle
 
 ID_BYTES = 128
 _INVALID_ARGUMENT, _INVALID_USAGE = 4, 5

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from cnnlab.backends.cuda.runtime.precision import BF16, FP16
-from tests.emulator import EmulatedDevice, build
 from tests.needs import missing
+from tests.simulation.emulator import EmulatedDevice, build
 
 # Each line of output is a name, and then layout(lane, value) for each lane and each of its values.
 PRINT_LAYOUTS = r"""

@@ -6,14 +6,14 @@ import pytest
 
 from cnnlab.formats.run_folder import read_result
 from tests.running import command
-from tests.stand_in import child
+from tests.simulation.stand_in import child
 
 ARGUMENTS = ["train", "--config", "cnn4", "--epochs", "1", "--set", "data.limit=64"]
 ARGUMENTS += ["--set", "train.batch_size=16"]
 PROGRAM = """
 import sys
 from cnnlab.cli.main import main
-from tests.stand_in import cards, graphs
+from tests.simulation.stand_in import cards, graphs
 status = main(sys.argv[1:])
 print(graphs.replays, cards.visible()[0].emulator.launches.count("mma_dw"))
 sys.exit(status)

@@ -2,8 +2,8 @@
 
 import sys
 
-from tests.stand_in import streams
-from tests.stand_in.calls import Code, Refusal, api, behind, put, put_handle
+from tests.simulation.stand_in import streams
+from tests.simulation.stand_in.calls import Code, Refusal, api, behind, put, put_handle
 
 _RELAXED = 2  # the mode of capture that CuPy asks for, in which cudaMalloc is allowed
 replays = 0

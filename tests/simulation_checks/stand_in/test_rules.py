@@ -5,9 +5,9 @@ import time
 import numpy as np
 import pytest
 
-from tests import stand_in
 from tests.devices import open_backend
-from tests.stand_in import calls
+from tests.simulation import stand_in
+from tests.simulation.stand_in import calls
 
 FILL = """
 extern "C" __global__ void __launch_bounds__(64) fill(int* x, int value) { x[threadIdx.x] = value; }

@@ -22,7 +22,7 @@ write even the same value to one place. It cannot see a stray access that jumps 
 an allocation and lands in another, nor a __shared__ array that lacks the __align__ it needs.
 """
 
-from tests.emulator.build import CompileError
-from tests.emulator.device import EmulatedDevice, KernelFault
+from tests.simulation.emulator.build import CompileError
+from tests.simulation.emulator.device import EmulatedDevice, KernelFault
 
 __all__ = ["CompileError", "EmulatedDevice", "KernelFault"]

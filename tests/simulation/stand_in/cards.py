@@ -6,8 +6,8 @@ import sys
 import threading
 from functools import cache, cached_property
 
-from tests.stand_in.calls import Code, Refusal, api, put, put_word
-from tests.stand_in.profiles import PROFILES
+from tests.simulation.stand_in.calls import Code, Refusal, api, put, put_word
+from tests.simulation.stand_in.profiles import PROFILES
 
 REGISTERS = 65536  # for a block
 SHARED_WITHOUT_ASKING = 48 * 1024
@@ -24,7 +24,7 @@ class Card:
 
     @cached_property
     def emulator(self):
-        from tests.emulator import EmulatedDevice
+        from tests.simulation.emulator import EmulatedDevice
 
         return EmulatedDevice(capability=divmod(self.profile.architecture, 10), memory=sys.maxsize)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.emulator import EmulatedDevice
+from tests.simulation.emulator import EmulatedDevice
 
 
 @pytest.fixture(params=["forwards", "backwards", "portable"])
