@@ -171,7 +171,9 @@ def loss(kind, z, t, smoothing=0.0, class_weights=1.0):
         total = (t * np.logaddexp(0, -z) + (1 - t) * np.logaddexp(0, z)).sum()
         return total, ACTIVATIONS["sigmoid"](z, 0) - t
     assert kind == "cross_entropy"
-    a, log_p = class_weights * ((1 - smoothing) * t + smoothing / z.shape[1]), _log_softmax(z)
+    c = np.broadcast_to(class_weights, z.shape[1:])
+    own = np.array([[np.average(c, weights=row) if row.any() else 1.0] for row in t])
+    a, log_p = own * ((1 - smoothing) * t + smoothing / z.shape[1]), _log_softmax(z)
     return -(a * log_p).sum(), np.exp(log_p) * a.sum(axis=1, keepdims=True) - a
 
 

@@ -112,11 +112,12 @@ def test_softmax_and_product(torch, normal):
 def test_losses(torch, F, normal):
     z, t, weights = 3 * normal(9, 4), np.abs(np.tanh(normal(9, 4))), np.array([0.5, 2, 0, 1])
     target, options = torch.tensor(t), {"reduction": "sum"}
-    smoothed = {"weight": torch.tensor(weights), "label_smoothing": 0.2}
+    smoothed = {"reduction": "none", "label_smoothing": 0.2}
+    own_weights = target @ torch.tensor(weights) / target.sum(1)
     for kind, total in {
         "quadratic": lambda z: F.mse_loss(z, target, **options) / 2,
         "binary_cross_entropy": lambda z: F.binary_cross_entropy_with_logits(z, target, **options),
-        "cross_entropy": lambda z: F.cross_entropy(z, target, **options, **smoothed),
+        "cross_entropy": lambda z: F.cross_entropy(z, target, **smoothed) @ own_weights,
     }.items():
         assert_same(oracle.loss(kind, z, t, 0.2, weights), differentiate(torch, total, [z], 1.0))
 

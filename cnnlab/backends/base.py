@@ -220,7 +220,8 @@ class LossOps(ABC):
         `outputs` (N, K) are logits for the two cross-entropies. `targets` are values t (N, K), or
         int32 labels (N,) that stand for one-hot rows; where K = 1 the label is t itself.
 
-        cross_entropy          −Σₖ cₖ ((1 − smoothing) tₖ + smoothing / K) ln softmax(outputs)ₖ
+        cross_entropy          −w Σₖ ((1 − smoothing) tₖ + smoothing / K) ln softmax(outputs)ₖ,
+                               with the sample's weight w = Σₖ cₖ tₖ / Σₖ tₖ, or 1 if Σₖ tₖ = 0
         binary_cross_entropy   −Σₖ cₖ tₖ ln σ(outputsₖ) + (1 − tₖ) ln(1 − σ(outputsₖ))
         quadratic              ½ Σₖ (outputsₖ − tₖ)²
         mse                    Σₖ (outputsₖ − tₖ)² / K

@@ -19,9 +19,13 @@ INLINE Vec cross_entropy(const Scoring& how, Vec* z, Ints labels, Ints& guesses)
         guesses = z[k] > largest ? Ints{} + int(k) : guesses;
         largest = z[k] > largest ? z[k] : largest;
     }
+    Vec weight = splat(1);  // of each sample's own class
+    if (how.class_weights)
+        for (Int k = 0; k < how.classes; k++)
+            weight = labels == int(k) ? splat(how.class_weights[k]) : weight;
     auto target = [&](Int k) INLINED {
         Vec t = (labels == int(k) ? splat(1 - how.smoothing) : Vec{}) + how.smoothing / how.classes;
-        return how.class_weights ? t * how.class_weights[k] : t;
+        return how.class_weights ? t * weight : t;
     };
     // With s = z − largest, the loss −Σ t ln softmax is (Σ t) ln Σ eˢ − Σ t s.
     Vec powers = {};

@@ -80,6 +80,19 @@ def test_label_smoothing_and_class_weights(bench, form, smoothing, weighted):
     check_loss(bench, "cross_entropy", bench.normal(19, 5), targets, **options)
 
 
+def test_a_common_class_is_best_answered_by_its_own_smoothed_label(bench):
+    """Whatever a rare class weighs. With its weight on the smoothing, it would get 72%."""
+    options = {"smoothing": 0.1, "class_weights": np.array([0.5, 25.0])}
+    best = np.log([[0.95, 0.05], [0.5, 0.5]])
+    gradient, _ = run_loss(bench, "cross_entropy", best, np.int32([0, 1]), **options)
+    bench.check(gradient, SCALE * 25 * np.array([[0, 0], [0.45, -0.45]]))
+
+
+def test_a_row_with_no_target_has_a_weight_of_1(bench):
+    options = {"smoothing": 0.1, "class_weights": np.array([0.5, 25.0])}
+    check_loss(bench, "cross_entropy", bench.normal(2, 2), np.diag([0.0, 1.0]), **options)
+
+
 def test_the_absolute_error_has_no_slope_at_0_and_passes_nan_on(bench):
     gradient, _ = run_loss(bench, "mae", np.array([[1, np.nan, 3, -1]]), np.ones((1, 4)))
     bench.check(gradient, SCALE / 4 * np.array([[0, np.nan, 1, -1]]))

@@ -29,9 +29,12 @@ def test_cross_entropy_is_pytorchs(torch, monkeypatch, device, seed):
     scores, gradient = scored(monkeypatch, device, z, y, loss)
 
     logits = torch.tensor(z, requires_grad=True)
-    options["weight"] = None if weights is None else torch.tensor(weights)
     given = logits.permute(0, 3, 1, 2), torch.tensor(y)
     theirs = torch.nn.functional.cross_entropy(*given, ignore_index=ignore, **options)
+    if weights is not None:  # PyTorch's own weights would go by the smoothed target's classes
+        options["reduction"] = "none"
+        each = torch.nn.functional.cross_entropy(*given, ignore_index=ignore, **options)
+        theirs = each[y != ignore] @ torch.tensor(weights[y[y != ignore]])
     theirs.backward()
     assert scores["loss"] == pytest.approx(theirs.item(), rel=1e-5)
     assert scores["accuracy"] == pytest.approx((z.argmax(-1) == y)[y != ignore].mean())

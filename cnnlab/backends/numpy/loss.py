@@ -120,13 +120,19 @@ def _cross_entropy(
     logits: np.ndarray, t: np.ndarray, smoothing: float, class_weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """−Σ t ln p, where p = softmax(logits). Its gradient is p Σt − t."""
-    t = (1 - smoothing) * t + smoothing / t.shape[1]
-    if class_weights is not None:
-        t = t * class_weights
+    weights = 1 if class_weights is None else _sample_weights(t, class_weights)
+    t = weights * ((1 - smoothing) * t + smoothing / t.shape[1])
     # ln softmax, taken from the logits: a probability that rounds to 0 still has a finite log.
     shifted = logits - logits.max(axis=1, keepdims=True)
     log_p = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return -(t * log_p).sum(axis=1), np.exp(log_p) * t.sum(axis=1, keepdims=True) - t
+
+
+def _sample_weights(t: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
+    """(N, 1): Σ c t / Σ t, which for a label is its class's weight. With no target it is 1."""
+    total = t.sum(axis=1, keepdims=True)
+    weighted = (t * class_weights).sum(axis=1, keepdims=True)
+    return np.divide(weighted, total, out=np.ones_like(weighted), where=total != 0)
 
 
 def _binary_cross_entropy(

@@ -24,15 +24,28 @@ struct Sample {
     __device__ float t(int k) const { return values ? values[k] : target_of(label, k, K); }
 };
 
+// Σ cₖ tₖ / Σ tₖ, which for a label is its class's weight. With no weights or no target it is 1.
+__device__ inline float weight_of(Sample s, const float* c) {
+    if (!c) return 1.0f;
+    float weighted = 0.0f;
+    float total = 0.0f;
+    for (int k = member(); k < s.K; k += team_size()) {
+        weighted += c[k] * s.t(k);
+        total += s.t(k);
+    }
+    weighted = sum_across_team(weighted);
+    total = sum_across_team(total);
+    return total != 0.0f ? weighted / total : 1.0f;
+}
+
 // Each loss writes scale · ∂loss/∂z, and returns this member's part of the loss.
 
-// With aₖ = cₖ ((1 − smoothing) tₖ + smoothing / K):
+// With aₖ = weight · ((1 − smoothing) tₖ + smoothing / K):
 // loss = −Σ aₖ ln softmax(z)ₖ, and ∂loss/∂zₖ = softmax(z)ₖ Σ a − aₖ.
 __device__ inline float cross_entropy(
     Sample s, float largest, float scale, float smoothing, const float* c) {
-    auto a = [&](int k) {
-        return (c ? c[k] : 1.0f) * ((1.0f - smoothing) * s.t(k) + smoothing / s.K);
-    };
+    float weight = weight_of(s, c);
+    auto a = [&](int k) { return weight * ((1.0f - smoothing) * s.t(k) + smoothing / s.K); };
     float sum = sum_of_exponentials(s.z, s.K, largest);
     float total_a = 0.0f, loss = 0.0f;
     for (int k = member(); k < s.K; k += team_size()) total_a += a(k);
