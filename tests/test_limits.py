@@ -120,6 +120,10 @@ def aliases(value, levels):
     return "\n".join([f"a0: &a0 {value}", *lines, f"backend: *a{levels}"]).encode()
 
 
+def layers_in_yaml(layers):
+    return f"model: {{input: [6, 6, 3], layers: [{layers}]}}".encode()
+
+
 HUGE = {"conv": {"filters": 100_000, "kernel": 100}}
 LARGE = {"conv": {"filters": 2_500, "kernel": 100}}  # 300 MB, which most machines would grant
 FAR_PUT = pickle.NONE + pickle.LONG_BINPUT + struct.pack("<I", 2**28) + pickle.STOP
@@ -171,6 +175,11 @@ CASES = {
     ),
     "zeros.idx": (lambda: gzipped(struct.pack(">II", 0x801, 60_000), 300), "more than 60,008"),
     "pixels.png": (lambda: png_header(9_000), "more than 80,000,000 pixels"),
+    "stamp.yaml": (
+        lambda: layers_in_yaml("conv_transpose: {filters: 1, stride: 9000, padding: 5000}"),
+        "more than 4,096",
+    ),
+    "growth.yaml": (lambda: layers_in_yaml("upsample: 2000000000, " * 50), "more than 2⁶⁰ values"),
     "large.yaml": (lambda: b"#" * 300_000, "256 KiB"),
     "deep.yaml": (lambda: b"a: " + b"[" * 60 + b"]" * 60, "deeper than 50 levels"),
     "values.yaml": (lambda: aliases("x", 9), "more than 100,000 values"),
@@ -239,6 +248,29 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_a_file_past_a_limit_is_refused_by_name(outcomes, name):
     assert re.search(f"{name}.*{CASES[name][1]}", outcomes[name])
+
+
+def test_a_repeat_of_nothing_takes_no_time():
+    layers = [{"repeat": {"times": 2**31 - 1, "layers": []}}, "relu"]
+    assert cnnlab.Model(layers, (2,), "mse").predict([[-1.0, 3.0]]).tolist() == [[0, 3]]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        ({"conv": {"filters": 1, "kernel": 200}}, (4, 300, 3)),  # a row of patches takes 144 MB
+        ({"avgpool": {"size": 1000, "stride": 1, "padding": "same"}}, (1, 5000, 1)),
+    ],
+)
+def test_a_window_whose_scratch_cannot_fit_is_refused(monkeypatch, layer, shape):
+    monkeypatch.setattr(machine, "memory_limit", lambda: MEMORY)
+    with pytest.raises(cnnlab.Error, match=r"needs about .* there is 0\.1 GiB"):
+        cnnlab.Model([layer], shape, "mse", "numpy")
+
+
+def test_memory_follows_ulimit(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (MEMORY, -1))
+    assert machine.memory_limit() == MEMORY
 
 
 if __name__ == "__main__":

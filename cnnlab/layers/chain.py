@@ -1,10 +1,13 @@
 """How a shape, a signal and a gradient pass through a list of layers."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer, Trace
 from cnnlab.support.errors import InputError, under
+
+MOST_VALUES = 2**60  # no memory holds them, and sizes that grew on would overflow a float
 
 
 def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
@@ -12,6 +15,8 @@ def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
         with under(index):
             layer.input_shape = shape
             layer.output_shape = shape = tuple(layer.build(shape))
+            if math.prod(shape) > MOST_VALUES:
+                raise layer.misfit("it would give more than 2⁶⁰ values for each sample.")
     return shape
 
 

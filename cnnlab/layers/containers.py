@@ -166,7 +166,7 @@ class Repeat(Layer, kind="repeat"):
 
     def write_out(self) -> None:
         """Makes the copies. A network does this before it names its layers."""
-        copies = [deepcopy(self.layers) for _ in range(self.times)]
+        copies = [deepcopy(self.layers) for _ in range(self.times if self.layers else 0)]
         for count, layers in enumerate(copies[1:], start=1):
             for layer in walk(layers):
                 numbered = re.fullmatch(r"(.*?)(\d{1,9})", layer.name or "")

@@ -8,7 +8,7 @@ from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
 from cnnlab.layers.parameters import Init
-from cnnlab.layers.window import MAX_PADDING, Padding, Size, as_pair, map_size, slide
+from cnnlab.layers.window import Padding, Size, as_pair, check_padding, map_size, slide
 from cnnlab.support.errors import OptionError
 from cnnlab.support.options import Count, Flag, Whole, rule
 
@@ -126,7 +126,8 @@ class ConvTranspose(Learner, kind="conv_transpose"):
         height, width = (
             (small[i] - 1) * stride[i] - 2 * padding[i] + kernel[i] + extra[i] for i in (0, 1)
         )
-        if min(height, width) < 1 or max(padding) > MAX_PADDING:
+        check_padding(self, padding)
+        if min(height, width) < 1:
             raise self.misfit("its padding cuts away too much of the output. Use less.")
         self.geometry = Geometry((height, width), kernel, stride, padding, small)
         self.w = self.declare("weight", (shape[2], *kernel, self.filters), self.init)

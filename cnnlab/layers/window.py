@@ -12,7 +12,7 @@ Padding = Annotated[
     Literal["same", "valid", "full"] | Whole | tuple[Whole, Whole],
     rule("same, valid, full, a whole number, or [height, width]"),
 ]
-MAX_PADDING = 4096  # the padded map takes memory, which no layer's shape shows
+MAX_PADDING = 4096
 
 
 def map_size(layer: Layer, shape: Shape) -> Pair:
@@ -45,9 +45,15 @@ def slide(
             f"its {height}×{width} window does not fit, so the map shrinks to nothing. "
             "Remove a pool or a stride before it, add padding, or use a larger input."
         )
-    if max(geometry.padding) > MAX_PADDING:
-        raise layer.misfit(f"its padding is more than {MAX_PADDING:,}. Use less.")
+    check_padding(layer, geometry.padding)
     return geometry
+
+
+def check_padding(layer: Layer, padding: Pair) -> None:
+    if max(padding) > MAX_PADDING:
+        raise layer.misfit(
+            f"its padding is more than {MAX_PADDING:,}. Use less, or a smaller window or dilation."
+        )
 
 
 def as_pair(size: int | Pair) -> Pair:

@@ -72,7 +72,7 @@ class ModelCore:
         self._warned: set[str] = set()
 
         needed = memory.needed_bytes(self.ops, self.network, 1, training=False)
-        memory.require(self.ops, needed, "the model", "Use smaller layers or pool more.", "model")
+        memory.require(self.ops, needed, "the model", "Use smaller layers or windows.", "model")
         self.parameters = Parameters(self.network.parameters, self.ops)
         # The loss applies a final softmax or sigmoid by itself, so the body stops short of it.
         layers = self.network.layers

@@ -1,10 +1,16 @@
 """Refuses work that cannot fit in memory, before the system kills the process for it."""
 
+import math
+
 from cnnlab.backends.base import Backend
+from cnnlab.layers import AvgPool, Conv, ConvTranspose
+from cnnlab.layers.base import walk
 from cnnlab.layers.network import Network
 from cnnlab.support.errors import OptionError
 
 WORKING_COPIES = 3  # of the largest map: an op's input, its output and its scratch
+WIDEST_VECTOR = 16  # floats, in AVX-512
+CELL_VALUES = 40  # as many floats take the room of a cell that is listed in Python
 SAFE_SHARE = 0.8  # of the memory; the rest is for evaluation, and for the estimate's error
 SMALLER_BATCH = "Use a smaller batch; in training, train.accumulate adds up several for each step."
 
@@ -20,12 +26,28 @@ def sample_values(network: Network, training: bool) -> int:
     return WORKING_COPIES * max(sizes) + (sum(sizes) if training else 0)
 
 
+def scratch_values(network: Network) -> int:
+    """What the hungriest window takes on a CPU, however small the batch and the maps are."""
+    needs = [0]
+    for layer in walk(network.layers):
+        if isinstance(layer, Conv | ConvTranspose):
+            # NumPy copies a row of patches, twice. The kernels fill up the filters to a vector.
+            patch = math.prod(layer.w.shape[1:]) * layer.geometry.groups
+            needs.append(3 * patch * max(layer.geometry.output[1], WIDEST_VECTOR))
+        elif isinstance(layer, AvgPool):  # along each axis, a list of the cells in each window
+            g = layer.geometry
+            needs += [CELL_VALUES * g.output[i] * min(g.kernel[i], g.input[i]) for i in (0, 1)]
+    return max(needs)
+
+
 def needed_bytes(
     ops: Backend, network: Network, batch: int, training: bool, extra_copies: int = 0
 ) -> int:
     """An estimate for the parameters and one batch."""
     parameters = parameter_values(network, extra_copies) * ops.dtype.itemsize
     activations = batch * sample_values(network, training)
+    if ops.name == "numpy":
+        activations += scratch_values(network)
     if ops.precision in ("bf16", "fp16"):
         mirror = sum(p.size for p in network.parameters)
         return parameters + 2 * (mirror + activations)

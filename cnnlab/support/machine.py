@@ -54,7 +54,11 @@ def memory_limit() -> int | None:
     settings = [*_cgroup_settings("memory.max"), *_cgroup_settings("memory.limit_in_bytes")]
     quotas = [int(size) for (size,) in settings if size != "max"]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *quotas]) // place.host_ranks
+    share = min([physical, *quotas]) // place.host_ranks
+    import resource  # Windows has none
+
+    own_limit, _ = resource.getrlimit(resource.RLIMIT_AS)  # what `ulimit -v` sets
+    return share if own_limit == resource.RLIM_INFINITY else min(share, own_limit)
 
 
 def _cpu_quotas() -> list[int]:

@@ -223,8 +223,13 @@ def _tags(rows: list[Row], cells: list[str], separator: str | None) -> Targets:
     classes = _in_order(set().union(*lists))
     if separator is None:
         _refuse_joined_tags(classes)
-    if not 0 < len(rows) * len(classes) <= MOST_TAGS:
-        raise InputError(f"its {len(rows):,} rows have {len(classes):,} different tags.")
+    if not classes:
+        raise InputError(f"none of its {len(rows):,} rows has a tag.")
+    if len(rows) * len(classes) > MOST_TAGS:
+        raise InputError(
+            f"its {len(rows):,} rows times its {len(classes):,} different tags come to more than "
+            f"{MOST_TAGS:,}. Check that data.label_column names the column of tags."
+        )
     y = np.zeros((len(rows), len(classes)), bool)
     place = {tag: k for k, tag in enumerate(classes)}
     for values, tags in zip(y, lists, strict=True):
