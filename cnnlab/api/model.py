@@ -237,7 +237,7 @@ class Model:
         """A copy or a pickle is built anew: copied one by one, views would leave their buffer."""
         core = self._core
         content = self._core.state()
-        saved = content.description.plain(), content.tensors
+        saved = content.description.for_sharing(), content.tensors
         return _rebuild, (*saved, self.backend, core.fuse, core.tune, model_file.FORMAT_VERSION)
 
 

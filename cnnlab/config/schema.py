@@ -123,6 +123,12 @@ class Config(Options):
         """Apart from `check`, as a network that cannot be trained may still be looked at."""
         tasks.named(self.task, self.network, self.loss).check_model()
 
+    def paths(self) -> dict[tuple[str, str], str]:
+        """Each path, by its section and key."""
+        paths = self.data.paths() if self.data else {}
+        found = {("data", key): path for key, path in paths.items()}
+        return found | ({("model", "weights"): self.model.weights} if self.model.weights else {})
+
     def as_yaml(self) -> str:
         """With every default written out, so that it means the same to any later release."""
         return as_yaml(self.plain())

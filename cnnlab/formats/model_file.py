@@ -34,6 +34,7 @@ FORMAT_VERSION = 4
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 TRAINING_PREFIX = "training/"  # no layer's name has a slash
+WITHHELD = "(not stored)"  # in place of each of the data's paths
 
 MAX_HEADER_BYTES = 50_000_000  # the tensors' names and shapes, and all the metadata
 MAX_DEPTH = 100  # of the metadata's JSON
@@ -54,6 +55,13 @@ class Description(Options):
     data: Any  # the `data` section of the config that trained it, if one did
     task: TaskName = "auto"
     task_is_stated: Flag = False  # by the user, so that other targets cannot change it
+
+    def for_sharing(self) -> dict[str, Any]:
+        """`plain`, without the data's paths. They may name a person, a patient or a customer."""
+        plain = self.plain()
+        if self.data is not None:
+            plain["data"] = self.data | dict.fromkeys(DataSource.parse(self.data).paths(), WITHHELD)
+        return plain
 
 
 @dataclass
@@ -81,8 +89,10 @@ def write(path: Path, content: ModelFile) -> None:
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
             raise RunError(f"{name} holds NaN or infinite values, so {path} was not written.")
+    saved = content.description
     try:
-        encoded = _encode(content.description.plain(), content.training, tensors)
+        description = saved.for_sharing() if content.training is None else saved.plain()
+        encoded = _encode(description, content.training, tensors)
     except InputError as error:
         raise RunError(f"{path}: was not written, as it could not be read back: {error}") from error
     write_atomically(path, encoded)

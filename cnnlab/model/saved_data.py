@@ -1,6 +1,7 @@
 """The data of a saved model: that of its run, or other data, with the model's own labels."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab import tasks
-from cnnlab.config import Places, load_config
+from cnnlab.config import HEADER, Places, load_config
+from cnnlab.config.reader import read_file
 from cnnlab.data.classes import Labels, labels_of, relabel, with_tags
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.sources import DataSource
@@ -56,6 +58,7 @@ def load_with_source(
     saved = {key: content.description.plain()[key] for key in ("model", "data")}
     if saved["data"] and overrides.get("data.name", saved["data"]["name"]) != saved["data"]["name"]:
         saved["data"] = None  # its path and classes belong to the other source
+    saved["data"] = saved["data"] and _with_paths(saved["data"], file, overrides)
     if saved["data"] and "data.path" in overrides and not keep_limit:
         saved["data"] = saved["data"] | {"limit": None}
     config, places = load_config(saved, overrides)
@@ -73,6 +76,35 @@ def load_with_source(
     how = core.preprocessing
     how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
     return core, config.data, places
+
+
+def _with_paths(data: dict[str, Any], file: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's file withholds its data's paths. The run that it lies in knows them."""
+    withheld = [key for key, value in data.items() if value == model_file.WITHHELD]
+    known = _paths_of_run(file, data["name"]) if withheld else {}
+    if "path" in withheld and "path" not in known and not {"data", "data.path"} & set(overrides):
+        raise InputError(
+            f"{file}: a model's file does not say where its data is. Add --set data.path=PATH, "
+            "or name the run's folder."
+        )
+    return data | {key: known.get(key) for key in withheld}
+
+
+def _paths_of_run(file: Path, source_name: str) -> dict[str, str]:
+    """Those in the config or else the checkpoint, if `file` is the best model of a run."""
+    best = file if file.name == model_file.BEST else file.resolve()
+    if best.name != model_file.BEST:
+        return {}
+    config = best.with_name(run_folder.CONFIG)
+    source = None
+    with suppress(InputError):
+        if config.is_file() and read_file(config).startswith(HEADER):  # not a user's own
+            source = load_config(config)[0].data
+    last = best.with_name(model_file.LAST)
+    if source is None and last.is_file():
+        data = model_file.read(last).description.data
+        source = data and DataSource.parse(data)
+    return source.paths() if source and source.name == source_name else {}
 
 
 def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict[str, Any]:

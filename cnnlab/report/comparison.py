@@ -1,6 +1,8 @@
 """Several runs side by side: the settings that differ, the results and the curves."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -11,7 +13,7 @@ from cnnlab.report import markup
 from cnnlab.report.markup import Html, image, save_page, section, tag
 from cnnlab.report.runs import RESULTS, Group, Spread, Trial, by_seed, find_trials, under_name
 from cnnlab.support.errors import InputError
-from cnnlab.support.text import html_table, table
+from cnnlab.support.text import html_table, table, without_folders
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +50,9 @@ class Comparison:
         """The loss and the accuracy by epoch, in a colour for each row."""
         from cnnlab.report.charts import plot_together
 
-        return plot_together([(g.name, [t.history for t in g.trials]) for g in self.groups])
+        names = _for_sharing([_without_swept_paths(g.name, g) for g in self.groups])
+        histories = [[trial.history for trial in group.trials] for group in self.groups]
+        return plot_together(list(zip(names, histories, strict=True)))
 
     def as_dict(self) -> dict[str, Any]:
         """What `cnnlab compare --json` prints."""
@@ -104,6 +108,17 @@ def _name(group: Group) -> str:
     return group.name if group.trials[0].finished else f"{group.name} (unfinished)"
 
 
+def _without_swept_paths(name: str, group: Group) -> str:
+    """A sweep over paths spells them out in its folders' names, as data.path=home_ann_photos."""
+
+    def last_part(setting: re.Match[str]) -> str:
+        value = ((group.settings or {}).get(setting[1]) or {}).get(setting[2])
+        is_path = isinstance(value, str) and Path(value).is_absolute()
+        return f"{setting[1]}.{setting[2]}={Path(str(value)).name}" if is_path else setting[0]
+
+    return re.sub(r"(data|model)\.(\w+)=[^,\s]*", last_part, name)
+
+
 def _heading(key: str) -> str:
     return (
         f"training {key}"
@@ -157,8 +172,7 @@ def _results(comparison: Comparison) -> Html:
         "deviation. The scores are those of the epoch with the lowest validation loss, or else of "
         "the last. Choose by the validation scores, or the test scores will flatter your choice."
     )
-    names = {"run": comparison.setting_columns()["run"]}
-    return section("Results", explanation, _table(names | comparison.result_columns()))
+    return section("Results", explanation, _table(comparison, comparison.result_columns()))
 
 
 def _curves(comparison: Comparison) -> Html:
@@ -176,8 +190,22 @@ def _settings(comparison: Comparison) -> Html:
     if not comparison.differences:
         return section("Settings", "No key differs between the rows.")
     explanation = "These are the keys that differ. Each run's config.yaml has the rest."
-    return section("Settings", explanation, _table(comparison.setting_columns()))
+    return section("Settings", explanation, _table(comparison, comparison.setting_columns()))
 
 
-def _table(columns: dict[str, list[str]]) -> Html:
-    return tag("div.runs", markup.table(list(columns), zip(*columns.values(), strict=True)))
+def _table(comparison: Comparison, columns: dict[str, list[str]]) -> Html:
+    names = [_without_swept_paths(_name(group), group) for group in comparison.groups]
+    columns = {"run": names} | {key: cells for key, cells in columns.items() if key != "run"}
+    rows = zip(*map(_for_sharing, columns.values()), strict=True)
+    return tag("div.runs", markup.table(list(columns), rows))
+
+
+def _for_sharing(cells: list[str]) -> list[str]:
+    """Without the folders of absolute paths. Those that then look alike are numbered."""
+    short = {cell: without_folders(cell, [cell]) for cell in cells}
+    alike = Counter(short.values())
+    shown = {
+        cell: text if alike[text] == 1 else f"{text} ({number})"
+        for number, (cell, text) in enumerate(short.items(), start=1)
+    }
+    return [shown[cell] for cell in cells]

@@ -6,7 +6,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from cnnlab.config import Config
 from cnnlab.data.dataset import Dataset
+from cnnlab.data.download import data_folder
 from cnnlab.formats.run_folder import FIGURES, REPORT, REPORT_TITLE
 from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import examine, require_finite
@@ -26,6 +28,8 @@ from cnnlab.report.markup import (
 from cnnlab.report.record import Record
 from cnnlab.report.runs import chosen_row, is_epoch
 from cnnlab.support.errors import InputError, under
+from cnnlab.support.options import as_yaml
+from cnnlab.support.text import without_folders
 from cnnlab.tasks import Answers
 from cnnlab.training.history import Row, best_epoch
 
@@ -83,12 +87,21 @@ def _parts(record: Record, figures: Path) -> Iterator[Html]:
     yield _architecture(Summary(record.config.network))
     if core is not None and len(core.network.input_shape) == 3:
         yield from _gallery(record, core, figures)
-    config = tag("details", tag("summary", "config.yaml"), tag("pre", record.config.as_yaml()))
-    yield section("Settings", "Training with this config repeats the run.", config)
+    yield _settings(record.config)
+
+
+def _settings(config: Config) -> Html:
+    plain = config.plain()
+    for (part, key), path in config.paths().items():
+        plain[part][key] = without_folders(path, [path])
+    text = tag("details", tag("summary", "config.yaml"), tag("pre", as_yaml(plain)))
+    explanation = "Training with this config repeats the run. Only config.yaml has the whole paths."
+    return section("Settings", explanation, text)
 
 
 def _heading(record: Record) -> Html:
-    notices = list(record.notices)
+    paths = [*record.config.paths().values(), str(record.folder), str(data_folder())]
+    notices = [without_folders(notice, paths) for notice in record.notices]
     if record.result is None:
         done = f"{len(record.history):,} of its {record.config.train.epochs:,} epochs"
         notices.insert(0, f"This run has not finished: it has done {done}. --resume continues it.")

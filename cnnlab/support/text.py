@@ -2,13 +2,16 @@
 
 import csv
 import io
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
 
 # Control characters drive a terminal, and those for right-to-left text reorder a whole line.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_FOLDERS = re.compile(r"(?<![^\s'\"(=])(?:[A-Za-z]:)?[/\\]+(?:[^\s/\\]+[/\\])+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -19,6 +22,17 @@ def printable(line: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def without_folders(text: str, paths: Iterable[str | Path] = ()) -> str:
+    """With each absolute path cut down to …/NAME, for a page that will be passed on.
+
+    A path with spaces has no clear end in a sentence, so list the `paths` that are known.
+    """
+    folders = {folder for path in paths for folder in Path(path).parents if folder.name}
+    for folder in sorted(map(str, filter(Path.is_absolute, folders)), key=len, reverse=True):
+        text = text.replace(folder + os.sep, "…/")
+    return _FOLDERS.sub("…/", text)
 
 
 def csv_line(cells: Sequence[Any]) -> str:

@@ -106,6 +106,12 @@ class DataSource(Choice, family="data source"):
         """Replaces each path with `absolute(path, key)`, where the key is such as "data.path"."""
         self.path = self.path and absolute(self.path, "data.path")
 
+    def paths(self) -> dict[str, str]:
+        """The options that hold a path, such as "path" and "images"."""
+        found: dict[str, str] = {}
+        self.resolve_paths(lambda path, key: found.setdefault(key.removeprefix("data."), path))
+        return found
+
     def expect(self, targets: Any) -> None:
         """Says whether the caller wants "labels", "tags", "values" or "masks".
 
