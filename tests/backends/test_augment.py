@@ -111,3 +111,15 @@ def test_everything_at_once_is_numpys(device, seed):
         *(batch(d, options, x, y, **where) for d in (device, "numpy")), strict=True
     ):
         np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("rotate", [0, 40])
+@pytest.mark.parametrize("device", ["emulator", "gpu"])
+def test_an_image_that_many_blocks_share_is_numpys(device, rotate):
+    rng = np.random.default_rng(0)
+    x = rng.integers(256, size=(4, 70, 45, 3), dtype=np.uint8)
+    y = rng.integers(7, size=x.shape[:3], dtype=np.uint8)
+    options = MOVES | COLOURS | {"cutmix": 1, "rotate": rotate}
+    (images, masks), expected = (batch(d, options, x, y) for d in (device, "numpy"))
+    np.testing.assert_allclose(images, expected[0], rtol=0, atol=2e-5)
+    np.testing.assert_array_equal(masks, expected[1])

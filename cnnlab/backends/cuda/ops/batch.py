@@ -8,6 +8,7 @@ from cnnlab.backends.augmentation import NO_AUGMENT, Augment
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.device import DeviceArray, Grid
 from cnnlab.backends.cuda.runtime.gpu import BLOCK, WARP, Gpu, ceil_div, per_value
+from cnnlab.backends.cuda.runtime.precision import Constants
 from cnnlab.backends.geometry import Pair
 
 # ---- A data set that stays on the host, and passes through the GPU a step's rows at a time ----
@@ -46,9 +47,6 @@ class Streamed:
         )
 
 
-STRIP = 4  # cells that a thread takes, as in batch.cu
-
-
 def stream(gpu: Gpu, values: np.ndarray, rows: int) -> DeviceArray | Streamed:
     """A set that is no larger than its ring would be is simply uploaded."""
     return Streamed(gpu, values, rows) if len(values) > 2 * rows else gpu.upload(values)
@@ -60,6 +58,9 @@ def fetch(gpu: Gpu, streamed: DeviceArray | Streamed, rows: np.ndarray, position
 
 
 # ---- Gathering, augmenting and mixing ----
+
+STRIP = 4  # cells that a thread takes, as in batch.cu
+TILE = 32  # pixels down and across that a block takes, as in augment.cu
 
 
 def gather_inputs(
@@ -88,16 +89,46 @@ def gather_inputs(
     shape = _shape_of(height, width, channels, blocks)
     how = _as_struct(augment or NO_AUGMENT, key)
     if augment and augment.has_first_pass:
-        kernel = f"augment.first_pass_of_{'bytes' if inputs.dtype == np.uint8 else 'floats'}"
-        changed = gpu.empty(batch.shape)
-        first = _first_pass(augment)
-        arrays = inputs, ring, order, clock, scale, offset, changed
-        gpu.launch(kernel, per_value(count * BLOCK), *arrays, shape, how, first)
-        inputs = changed
+        inputs = _after_first_pass(
+            gpu, inputs, ring, order, count, clock, scale, offset, augment, key
+        )
         ring = count
     kernel = "batch.gather_bytes" if inputs.dtype == np.uint8 else "batch.gather_floats"
     gpu.launch(kernel, grid, inputs, ring, order, clock, scale, offset, batch, shape, how)
     return batch
+
+
+def _after_first_pass(
+    gpu: Gpu,
+    inputs: DeviceArray,
+    ring: int,
+    order: DeviceArray,
+    count: int,
+    clock: DeviceArray,
+    scale: DeviceArray,
+    offset: DeviceArray,
+    augment: Augment,
+    key: int,
+) -> DeviceArray:
+    """The batch's images as floats with their new colours, flipped vertically and rotated."""
+    height, width, channels = inputs.shape[1:]
+    pixels = "bytes" if inputs.dtype == np.uint8 else "floats"
+    summing = _across_samples(count, height * width)
+    shape = _shape_of(height, width, channels, blocks=summing.blocks[1])
+    samples = inputs, ring, order, clock
+    greys = None
+    if augment.contrast:
+        greys = gpu.empty(summing.blocks[:2])
+        gpu.launch(f"augment.greys_of_{pixels}", summing, *samples, greys, shape)
+    changed = gpu.empty((count, *inputs.shape[1:]))
+    gpu.launch(
+        f"augment.first_pass_of_{pixels}",
+        _over_tiles(count, height, width),
+        *(*samples, greys, scale, offset, changed),
+        *(shape, _as_struct(augment, key), _first_pass(augment)),
+        constants=_rotating(augment),
+    )
+    return changed
 
 
 def gather_targets(
@@ -123,10 +154,11 @@ def gather_masks(
 ) -> DeviceArray:
     masks, ring = _on_device(masks)
     batch = gpu.empty((count, *masks.shape[1:]), np.uint8)
-    grid = per_value(count * BLOCK)
+    grid = _over_tiles(*batch.shape)
     how = _shape_of(*masks.shape[1:]), _as_struct(augment, key), _first_pass(augment)
     arrays = masks, ring, order, clock, batch
-    gpu.launch("augment.gather_masks", grid, *arrays, *how, augment.crop or 0.0)
+    crop = bool(augment.crop), augment.crop or 0.0
+    gpu.launch("augment.gather_masks", grid, *arrays, *how, *crop, constants=_rotating(augment))
     return batch
 
 
@@ -141,7 +173,7 @@ def mix(
     size: Pair,
 ) -> DeviceArray:
     mixed = gpu.empty(batch.shape, batch.dtype)
-    grid = per_value(len(batch) * BLOCK)
+    grid = _across_samples(len(batch), prod(batch.shape[1:]))
     kernel = {4: "augment.mix_images", 3: "augment.mix_masks", 2: "augment.mix_values"}[batch.ndim]
     mixing = "cutmix" if augment.cutmix else "mixup"
     if augment.cutmix and augment.mixup:
@@ -149,6 +181,20 @@ def mix(
     how = _shape_of(*size, batch.shape[-1]), _as_struct(augment, key), mixing
     gpu.launch(kernel, grid, batch, mixed, order, clock, shares, *how, prod(batch.shape[1:]))
     return mixed
+
+
+def _over_tiles(count: int, height: int, width: int) -> Grid:
+    """A block for each tile of each sample."""
+    return Grid((count, ceil_div(height, TILE), ceil_div(width, TILE)), (BLOCK, 1, 1))
+
+
+def _across_samples(count: int, each: int) -> Grid:
+    """Up to BLOCK blocks take turns at a sample's values, with 8 or more for a thread."""
+    return Grid((count, min(ceil_div(each, 8 * BLOCK), BLOCK), 1), (BLOCK, 1, 1))
+
+
+def _rotating(a: Augment) -> Constants:
+    return (("ROTATING", 1),) if a.rotate else ()
 
 
 def _shape_of(height: int, width: int, channels: int = 1, blocks: int = 1) -> tuple:
