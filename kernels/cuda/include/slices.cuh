@@ -7,12 +7,7 @@
 // Where each sample is a matrix of its own, blockIdx.z says which. Otherwise that is 0.
 #pragma once
 #include "columns.cuh"
-#include "packs.cuh"
-
-// Whether every row starts on a 16-byte boundary. If not, a thread takes a single channel.
-#ifndef WIDE
-#define WIDE 1
-#endif
+#include "width.cuh"
 
 // Most pools (winners.cuh) have no padding, and their windows lie apart. With this switch there may
 // be padding, and a cell may lie in two windows along each axis, as with 3×3 windows at stride 2.
@@ -20,20 +15,11 @@
 #define OVERLAPPING 0
 #endif
 
-// A kernel that is short of registers can give its threads less than 16 bytes.
-#ifndef WIDEST
-#define WIDEST PACK
-#endif
-
-constexpr int WIDTH = WIDE ? WIDEST : 1;  // a thread's channels
-constexpr int SLICE = 32;                 // a block's channels, as in gpu.py
-constexpr int ACROSS = SLICE / WIDTH;     // blockDim.x
-constexpr int DOWN = BLOCK / ACROSS;      // blockDim.y
-
-using Values = Pack<WIDTH>;
+constexpr int SLICE = 32;              // a block's channels, as in gpu.py
+constexpr int ACROSS = SLICE / WIDTH;  // blockDim.x
+constexpr int DOWN = BLOCK / ACROSS;   // blockDim.y
 
 __device__ inline int my_channel() { return my_column() * WIDTH; }
-__device__ __forceinline__ Values load(const real* memory) { return load_pack<WIDTH>(memory); }
 
 // Calls visit(row) for each of this thread's rows. Four calls in a row with no branch between them
 // let the compiler start all their loads before it waits for the first.

@@ -1,5 +1,6 @@
-// Upsampling, with a thread for each value that is written. The formulas stand with the layer.
-#include "real.cuh"
+// Upsampling, with a thread for a few channels (width.cuh) of each pixel that is written. The
+// formulas stand with the layer.
+#include "width.cuh"
 #include "window.cuh"
 
 // Along one axis, the two old cells that a new one mixes. With `nearest` the second has no share.
@@ -13,8 +14,10 @@ struct Parents {
         share = fabsf(leaning);
     }
 
-    __device__ float mix(float at_own, float at_other) const {
-        return at_own + share * (at_other - at_own);
+    __device__ Values mix(Values at_own, const Values& at_other) const {
+#pragma unroll
+        for (int j = 0; j < WIDTH; j++) at_own[j] += share * (at_other[j] - at_own[j]);
+        return at_own;
     }
 
     __device__ float share_of(int old) const {
@@ -26,38 +29,41 @@ struct Parents {
 extern "C" __global__ void upsample(
     const real* __restrict__ x, real* __restrict__ y, Divisor H, Divisor W, Divisor C,
     Divisor factor, bool bilinear, int count) {
-    int i = thread_index();
+    int i = WIDTH * thread_index();
     if (i >= count) return;
     Cell cell = cell_at(i, H, W, C);
     int P = H.value / factor, Q = W.value / factor;
     Parents rows(cell.row, factor, P, bilinear), columns(cell.column, factor, Q, bilinear);
-    auto at = [&](int p, int q) { return to_float(x[((cell.n * P + p) * Q + q) * C + cell.channel]); };
+    auto at = [&](int p, int q) { return load(x + ((cell.n * P + p) * Q + q) * C + cell.channel); };
     auto across = [&](int p) { return columns.mix(at(p, columns.own), at(p, columns.other)); };
-    y[i] = to_real(bilinear ? rows.mix(across(rows.own), across(rows.other))
-                            : at(rows.own, columns.own));
+    store_pack(y + i, bilinear ? rows.mix(across(rows.own), across(rows.other))
+                               : at(rows.own, columns.own));
 }
 
 // dx is (any, P, Q, C). Each thread fetches what is owed to its cell, so no two write to one place.
 extern "C" __global__ void upsample_backward(
     const real* __restrict__ dy, real* __restrict__ dx, Divisor P, Divisor Q, Divisor C,
     Divisor factor, bool bilinear, int count) {
-    int i = thread_index();
+    int i = WIDTH * thread_index();
     if (i >= count) return;
     Cell cell = cell_at(i, P, Q, C);
     int H = P * factor.value, W = Q * factor.value, reach = bilinear ? factor.value / 2 : 0;
     int top = cell.row * factor.value, left = cell.column * factor.value;
-    float sum = 0.0f;
+    Values sum{};
     for (int h = max(top - reach, 0); h < min(top + factor + reach, H); h++) {
         float down = Parents(h, factor, P, bilinear).share_of(cell.row);
         for (int w = max(left - reach, 0); w < min(left + factor + reach, W); w++) {
             float share = down * Parents(w, factor, Q, bilinear).share_of(cell.column);
-            sum += share * to_float(dy[((cell.n * H + h) * W + w) * C + cell.channel]);
+            add_scaled(sum, share, load(dy + ((cell.n * H + h) * W + w) * C + cell.channel));
         }
     }
-    dx[i] = to_real(sum);
+    store_pack(dx + i, sum);
 }
 
 extern "C" __global__ void add_bias(real* y, const float* __restrict__ b, Divisor C, int count) {
-    int i = thread_index();
-    if (i < count) y[i] = to_real(to_float(y[i]) + b[i % C]);
+    int i = WIDTH * thread_index();
+    if (i >= count) return;
+    Values sum = load(y + i);
+    add_scaled(sum, 1.0f, load_floats<WIDTH>(b + i % C));
+    store_pack(y + i, sum);
 }

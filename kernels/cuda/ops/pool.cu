@@ -1,9 +1,9 @@
-// Max and average pooling: one thread for each value of the result.
+// Max and average pooling: one thread for a few channels (width.cuh) of each pixel of the result.
 //
 // Neighbouring threads take neighbouring channels, so a warp reads whole lines of memory. Going
 // backward, a cell gathers from the windows that cover it. Were windows to scatter to their cells,
 // those that overlap would need atomic additions.
-#include "real.cuh"
+#include "width.cuh"
 #include "window.cuh"
 
 // start ≤ i < stop
@@ -33,77 +33,94 @@ __device__ inline Span columns_of(int q, const Window& g) {
     return cells_of(q, g.S, g.stride_w, g.left, g.W);
 }
 
-// `winners` gets the index in x of each window's first largest cell.
+// For each of a thread's channels, the index in x of a window's first largest cell.
+struct __align__(WIDE ? 16 : 4) Winners {
+    int index[WIDTH];
+};
+
 extern "C" __global__ void max_pool(
     const real* __restrict__ x, real* __restrict__ y, int* __restrict__ winners, Window g) {
-    int i = thread_index();
+    int i = WIDTH * thread_index();
     if (i >= g.N * g.P * g.Q * g.C) return;
     auto [n, p, q, c] = cell_at(i, g.P, g.Q, g.C);
     Span rows = rows_of(p, g), columns = columns_of(q, g);
 
-    int winner = -1;
-    float largest = 0.0f;
+    Winners won{};
+    Values largest{};
     for (int h = rows.start; h < rows.stop; h++) {
+#pragma unroll 2
         for (int w = columns.start; w < columns.stop; w++) {
             int cell = ((n * g.H + h) * g.W + w) * g.C + c;
-            float value = to_float(x[cell]);
-            if (winner < 0 || beats(value, largest)) winner = cell, largest = value;
+            bool is_first = h == rows.start && w == columns.start;
+            Values v = load(x + cell);
+#pragma unroll
+            for (int j = 0; j < WIDTH; j++) {
+                bool wins = is_first | beats(v[j], largest[j]);
+                won.index[j] = wins ? cell + j : won.index[j];
+                largest[j] = wins ? v[j] : largest[j];
+            }
         }
     }
-    y[i] = to_real(largest);
-    winners[i] = winner;
+    store_pack(y + i, largest);
+    *(Winners*)(winners + i) = won;
 }
 
 // dx = the sum of dy over the windows that the cell won
 extern "C" __global__ void max_pool_backward(
     const real* __restrict__ dy, const int* __restrict__ winners, real* __restrict__ dx,
     Window g) {
-    int i = thread_index();
+    int i = WIDTH * thread_index();
     if (i >= g.N * g.H * g.W * g.C) return;
     auto [n, h, w, c] = cell_at(i, g.H, g.W, g.C);
     Span down = windows_on(h, g.R, g.stride_h, g.top, g.P);
     Span across = windows_on(w, g.S, g.stride_w, g.left, g.Q);
 
-    float sum = 0.0f;
+    Values sum{};
     for (int p = down.start; p < down.stop; p++) {
+#pragma unroll 1
         for (int q = across.start; q < across.stop; q++) {
             int window = ((n * g.P + p) * g.Q + q) * g.C + c;
-            float gradient = to_float(dy[window]);  // read even if it lost, so both loads overlap
-            sum += winners[window] == i ? gradient : 0.0f;
+            Values gradient = load(dy + window);  // read even if it lost, so both loads overlap
+            Winners won = *(const Winners*)(winners + window);
+#pragma unroll
+            for (int j = 0; j < WIDTH; j++) sum[j] += won.index[j] == i + j ? gradient[j] : 0.0f;
         }
     }
-    dx[i] = to_real(sum);
+    store_pack(dx + i, sum);
 }
 
 // y = the mean of the window's cells, not counting padding
 extern "C" __global__ void avg_pool(const real* __restrict__ x, real* __restrict__ y, Window g) {
-    int i = thread_index();
+    int i = WIDTH * thread_index();
     if (i >= g.N * g.P * g.Q * g.C) return;
     auto [n, p, q, c] = cell_at(i, g.P, g.Q, g.C);
     Span rows = rows_of(p, g), columns = columns_of(q, g);
 
-    float sum = 0.0f;
+    Values sum{};
     for (int h = rows.start; h < rows.stop; h++)
         for (int w = columns.start; w < columns.stop; w++)
-            sum += to_float(x[((n * g.H + h) * g.W + w) * g.C + c]);
-    y[i] = to_real(sum / (rows.length() * columns.length()));
+            add_scaled(sum, 1.0f, load(x + ((n * g.H + h) * g.W + w) * g.C + c));
+#pragma unroll
+    for (int j = 0; j < WIDTH; j++) sum[j] /= rows.length() * columns.length();
+    store_pack(y + i, sum);
 }
 
 // dx = the sum, over the windows that cover the cell, of dy / the window's number of cells
 extern "C" __global__ void avg_pool_backward(
     const real* __restrict__ dy, real* __restrict__ dx, Window g) {
-    int i = thread_index();
+    int i = WIDTH * thread_index();
     if (i >= g.N * g.H * g.W * g.C) return;
     auto [n, h, w, c] = cell_at(i, g.H, g.W, g.C);
     Span down = windows_on(h, g.R, g.stride_h, g.top, g.P);
     Span across = windows_on(w, g.S, g.stride_w, g.left, g.Q);
 
-    float sum = 0.0f;
+    Values sum{};
     for (int p = down.start; p < down.stop; p++) {
+#pragma unroll 1
         for (int q = across.start; q < across.stop; q++) {
             int cells = rows_of(p, g).length() * columns_of(q, g).length();
-            sum += to_float(dy[((n * g.P + p) * g.Q + q) * g.C + c]) / cells;
+            add_scaled(sum, 1.0f / cells, load(dy + ((n * g.P + p) * g.Q + q) * g.C + c));
         }
     }
-    dx[i] = to_real(sum);
+    store_pack(dx + i, sum);
 }
