@@ -75,7 +75,7 @@ def test_no_bank_conflicts_in_its_products(capability, precision):
 def test_a_wrong_kernel_warns_and_the_plain_one_takes_over():
     class OnlyTheTunedOne(Saboteur):
         def compile(self, source, names):
-            is_plain = "muon_start" in names
+            is_plain = "muon_start" in source
             return (EmulatedDevice if is_plain else Saboteur).compile(self, source, names)
 
     device = OnlyTheTunedOne("times_x", "keep * kept[j]", "keep * kept[0]", safety_net=True)

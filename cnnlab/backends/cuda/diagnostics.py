@@ -120,7 +120,7 @@ def _try_a_kernel(device: Device) -> None:
 
 def _compile(gpu: Gpu) -> None:
     try:
-        gpu.launch.compile("probe")
+        gpu.launch.compile("probe.squares")
     except Exception as error:  # CuPy's errors for a missing or unsuitable NVRTC share no base
         from cnnlab.backends.cuda.runtime.cupy_device import nvrtc_of_another_cuda
 

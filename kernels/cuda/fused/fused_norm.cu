@@ -2,7 +2,7 @@
 //
 //     z = γ (x − mean) / σ + β,    y = the largest φ(z) of each window
 //
-// norm.cu, elementwise.cu and pool.cu are the plain versions. All three wait for memory, not for
+// norm.cu, activation.cu and pool.cu are the plain versions. All three wait for memory, not for
 // arithmetic. These kernels are faster because z and φ(z) never go to memory: the forward pass
 // reads x once, and the backward pass works z out again from x.
 //

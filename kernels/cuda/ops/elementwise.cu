@@ -1,35 +1,6 @@
 // Ops that treat each value by itself. Memory sets their speed, so most take 16 bytes a thread.
-#include "functions.cuh"
 #include "packs.cuh"
 #include "random.cuh"
-
-// Calls visit(function, j) for each j of a pack. Choosing the function anew for each value would
-// cost more than most functions do. Unrolled, the outer loop has a copy of the inner one for each.
-template <class Visit>
-__device__ __forceinline__ void for_my_values(Function function, Visit visit) {
-#pragma unroll
-    for (int number = 0; number <= IDENTITY; number++) {
-        if (number != function) continue;
-#pragma unroll
-        for (int j = 0; j < PACK; j++) visit((Function)number, j);
-    }
-}
-
-extern "C" __global__ void activate(
-    Function function, const real* __restrict__ x, real* __restrict__ y, float slope, int count) {
-    auto v = load_mine(x, count);
-    for_my_values(function, [&](Function phi, int j) { v[j] = value_of(phi, v[j], slope); });
-    store_mine(y, count, v);
-}
-
-extern "C" __global__ void activate_backward(
-    Function function, const real* __restrict__ dy, const real* __restrict__ kept,
-    real* __restrict__ dx, float slope, int count) {
-    auto gradient = load_mine(dy, count), v = load_mine(kept, count);
-    for_my_values(function,
-                  [&](Function phi, int j) { gradient[j] *= derivative_of(phi, v[j], slope); });
-    store_mine(dx, count, gradient);
-}
 
 extern "C" __global__ void scale(
     const real* __restrict__ x, real* __restrict__ y, float factor, int count) {

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.backends.cuda.runtime.device import Device
+from cnnlab.backends.cuda.runtime.source import LEFT_OUT, kernel_names
 from tests.needs import missing
 from tests.simulation.emulator import build
 from tests.simulation.emulator.graphs import Allocation, Graph, Pool
@@ -176,6 +177,10 @@ class EmulatedDevice(Device):
         ):  # no other kernel differs from card to card
             major, minor = self.capability
             source = f"#define __CUDA_ARCH__ {major}{minor}0\n{source}"
+        if LEFT_OUT in source:  # g++ is slow to start, so a file's kernels share one library
+            source = source.replace(LEFT_OUT, 'extern "C" __global__')
+            every = _load_kernels(source, tuple(kernel_names(source)), self._runtime_path)
+            return {name: every[name] for name in names}
         return dict(_load_kernels(source, tuple(names), self._runtime_path))
 
     def launch(self, kernel, grid, block, arguments, shared=0):

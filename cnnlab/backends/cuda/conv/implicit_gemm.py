@@ -23,6 +23,7 @@ from cnnlab.backends.cuda.conv.problem import (
 )
 from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.verification import (
+    TRIAL_KERNELS,
     Forward,
     Plain,
     Trial,
@@ -37,8 +38,6 @@ from cnnlab.backends.geometry import Window
 from cnnlab.backends.types import Shape
 
 CYCLES_A_SECOND = 1.7e9  # about, on all recent cards
-
-PLAIN_FILES = ("conv_plain", "conv_finish")  # that a trial needs beside the variant's own
 
 
 class ImplicitGemm(ABC):
@@ -139,7 +138,7 @@ class ImplicitGemm(ABC):
     def _passes(self, direction: Direction, tile: Tiling, general: bool) -> bool:
         variant = f"tuned convolution kernel ({self.name(direction, tile, general)})"
         difference = partial(self.difference, direction, tile, general)
-        return verification.passes(self.gpu, variant, difference, PLAIN_FILES)
+        return verification.passes(self.gpu, variant, difference, TRIAL_KERNELS[direction])
 
     def name(self, direction: Direction, tile: Tiling, general: bool) -> str:
         name = f"{self.real.name} {direction} {tile.name}"

@@ -3,14 +3,15 @@
 Both have too few channels for each filter: a depthwise one has one, and a stem has an image's.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.implicit_gemm import PLAIN_FILES, expect
+from cnnlab.backends.cuda.conv.implicit_gemm import expect
 from cnnlab.backends.cuda.conv.problem import Direction
 from cnnlab.backends.cuda.conv.split_k import MAX_PARTS, Gradients
-from cnnlab.backends.cuda.conv.verification import Forward, Plain, Trial
+from cnnlab.backends.cuda.conv.verification import TRIAL_KERNELS, Forward, Plain, Trial
 from cnnlab.backends.cuda.ops.elementwise import activate, fixed_function
 from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.device import DeviceArray, Grid
@@ -113,7 +114,8 @@ class Depthwise:
     def trusts(self, direction: Direction, g: Window) -> bool:
         variant = direction, g.R, g.stride_h
         name = f"tuned convolution kernel ({self.name(*variant)})"
-        return verification.passes(self.gpu, name, lambda: self.difference(*variant), PLAIN_FILES)
+        trial = partial(self.difference, *variant)
+        return verification.passes(self.gpu, name, trial, TRIAL_KERNELS[direction])
 
     def name(self, direction: Direction, size: int, stride: int) -> str:
         return f"{self.gpu.precision} {direction} depthwise {size}x{size} stride {stride}"
@@ -200,14 +202,12 @@ class Stem:
 
     def trusts_forward(self, function: Function | None) -> bool:
         variant = f"stem kernel ({self.gpu.precision} forward, {function or 'no activation'})"
-        files = (*PLAIN_FILES, "elementwise")
-        return verification.passes(
-            self.gpu, variant, lambda: self.forward_difference(function), files
-        )
+        trial = partial(self.forward_difference, function)
+        return verification.passes(self.gpu, variant, trial, ["conv_plain.plain_forward"])
 
     def trusts_dw(self) -> bool:
         variant = f"stem kernel ({self.gpu.precision} dw)"
-        return verification.passes(self.gpu, variant, self.dw_difference, PLAIN_FILES)
+        return verification.passes(self.gpu, variant, self.dw_difference, TRIAL_KERNELS["dw"])
 
     def forward_difference(self, function: Function | None) -> float:
         gpu, g, x, w, b, *_ = Trial.random(self.gpu, _STEM_TRIAL)

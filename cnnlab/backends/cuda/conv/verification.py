@@ -77,6 +77,13 @@ class Plain:
 
 # ---- The trial: a small convolution ----
 
+TRIAL_KERNELS: dict[Direction, tuple[str, ...]] = {
+    "forward": ("conv_plain.plain_forward", "conv_plain.plain_statistics", "conv_finish.finish"),
+    "dx": ("conv_plain.plain_dx", "conv_finish.finish_gradients"),
+    "dw": ("conv_plain.plain_dw", "conv_plain.plain_db", "conv_finish.finish_gradients"),
+}
+"""Those that a trial needs beside the variant's own."""
+
 _STRIDED = Geometry.of((7, 9), (3, 3), (1, 2), "same")  # padded too, with 35 windows
 _TINY = Geometry.of((2, 2), (3, 2), (1, 1), "same")  # each window lacks other taps
 

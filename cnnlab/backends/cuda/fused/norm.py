@@ -125,7 +125,7 @@ class FusedNorm(Fused):
     def _distance_sums(self, x: DeviceArray) -> DeviceArray:
         slices = Slices(self.gpu, x)
         partial = slices.partial_sums()
-        self._launch(slices, "distance_sums", x, partial, slices.rows, slices.channels)
+        slices.launch("fused_norm.distance_sums", x, partial, slices.rows, slices.channels)
         return partial
 
     def _moments(
@@ -229,9 +229,7 @@ class FusedPoolNorm(FusedNorm):
         slices = Slices(gpu, x, u)
         from_batch = self.norm.from_batch(training, slices.rows)
         partial = slices.partial_sums() if from_batch else None
-        slices.launch(
-            "fused_pool_norm.pool_and_sum", u, x, winners, partial, g, constants=self.constants
-        )
+        slices.launch("fused_pool_norm.pool_and_sum", u, x, winners, partial, g)
         saved, moments = self._moments(block_input, x, partial, x, learning)
         return saved._replace(winners=winners), moments
 

@@ -238,7 +238,7 @@ class Verified(Fused):
         return self._chosen().backward(dy, saved, need_dx, plus)
 
     def _chosen(self) -> Fused:
-        passed = verification.passes(self.gpu, self.name, self._trial, ["conv_plain"])
+        passed = verification.passes(self.gpu, self.name, self._trial, ["conv_plain.plain_forward"])
         return self.fast if passed else self.plain
 
     def _trial(self) -> float:

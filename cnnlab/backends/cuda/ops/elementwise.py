@@ -11,18 +11,19 @@ from cnnlab.backends.cuda.runtime.gpu import Gpu, Slices, ceil_div, per_row, per
 from cnnlab.backends.cuda.runtime.precision import Constants
 from cnnlab.backends.types import Function
 
-# ---- On each value, and along the last axis (elementwise.cu and softmax.cu) ----
+# ---- On each value, and along the last axis (activation.cu, elementwise.cu and softmax.cu) ----
 
 
 def fixed_function(function: Function | None) -> Constants:
     """For a kernel whose activation is fixed when it is compiled (fixed_function.cuh)."""
-    number = source.type_named("elementwise", "Function").pack(function or "identity")
+    number = source.type_named("activation", "Function").pack(function or "identity")
     return (("FUNCTION", number.item()),)
 
 
 def activate(gpu: Gpu, function: Function, x: DeviceArray, slope: float = 0.0) -> DeviceArray:
     y = gpu.empty_real(x.shape)
-    gpu.launch("elementwise.activate", _per_pack(gpu, x.size), function, x, y, slope, x.size)
+    grid = _per_pack(gpu, x.size)
+    gpu.launch("activation.activate", grid, x, y, slope, x.size, constants=fixed_function(function))
     return y
 
 
@@ -31,7 +32,8 @@ def activate_backward(
 ) -> DeviceArray:
     dx = gpu.empty_real(dy.shape)
     grid = _per_pack(gpu, dy.size)
-    gpu.launch("elementwise.activate_backward", grid, function, dy, kept, dx, slope, dy.size)
+    phi = fixed_function(function)
+    gpu.launch("activation.activate_backward", grid, dy, kept, dx, slope, dy.size, constants=phi)
     return dx
 
 

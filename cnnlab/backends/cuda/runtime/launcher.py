@@ -1,6 +1,6 @@
 """Starts kernels: one at a time, or a whole training step's as a CUDA graph.
 
-A kernel is compiled on first use, and every argument is checked.
+Each kernel is compiled by itself on first use, and every argument is checked.
 """
 
 import gc
@@ -22,7 +22,7 @@ from cnnlab.support.errors import InputError
 
 _MAX_BLOCKS = 65535  # along y and z
 
-_compiled: WeakKeyDictionary[Device, dict[tuple[str, Constants], dict[str, Any]]]
+_compiled: WeakKeyDictionary[Device, dict[tuple[str, Constants], Any]]
 _compiled = WeakKeyDictionary()
 
 
@@ -35,7 +35,7 @@ class Launcher:
     def __init__(self, device: Device, real: Real = FP32) -> None:
         self.device = device
         self.real = real
-        self._files = _compiled.setdefault(device, {})
+        self._kernels = _compiled.setdefault(device, {})
         self.dry_run = False  # see run_dry
         self._wanted: set[tuple[str, Constants]] = set()
 
@@ -54,7 +54,7 @@ class Launcher:
         `shared` is the bytes of dynamic shared memory for each block.
         """
         file, name = kernel.split(".")
-        constants = self._with_real(file, constants)
+        constants = self._with_real(kernel, constants)
         signature = source.signatures(file, selected_by(constants))[name]
         packed = _pack(kernel, signature, arguments, alignment)
         if max(grid.blocks[1:]) > _MAX_BLOCKS:
@@ -63,19 +63,19 @@ class Launcher:
                 "start. Use backend numpy."
             )
         if self.dry_run:
-            self.want(file, constants)
+            self.want(kernel, constants)
         elif 0 not in grid.blocks:  # CuPy would round an empty grid up to one block
-            function = self.compile(file, constants)[name]
+            function = self.compile(kernel, constants)
             self.device.launch(function, grid.blocks, grid.threads, packed, shared=shared)
 
-    def compile(self, file: str, constants: Constants = ()) -> dict[str, Any]:
-        """The kernels of `file`.cu, by name."""
-        constants = self._with_real(file, constants)
-        if (file, constants) not in self._files:
-            text = source.text(file, constants)
-            names = list(source.signatures(file))
-            self._files[file, constants] = self.device.compile(text, names)
-        return self._files[file, constants]
+    def compile(self, kernel: str, constants: Constants = ()) -> Any:
+        """That kernel alone, as a network launches few of a file's kernels."""
+        constants = self._with_real(kernel, constants)
+        if (kernel, constants) not in self._kernels:
+            file, name = kernel.split(".")
+            text = source.only(name, source.text(file, constants))
+            self._kernels[kernel, constants] = self.device.compile(text, [name])[name]
+        return self._kernels[kernel, constants]
 
     def run_dry(self, work: Callable[[], object]) -> None:
         """`work` runs, but nothing is launched.
@@ -90,20 +90,21 @@ class Launcher:
             self.dry_run = False
 
     def compile_for(self, work: Callable[[], object]) -> None:
-        """Compiles the files that `work` needs side by side, instead of one after another.
+        """Compiles the kernels that `work` needs side by side, instead of one after another.
 
         A dry run finds them.
         """
         self.run_dry(work)
         # Threads are enough, as CuPy lets go of Python's lock while NVRTC runs.
         with ThreadPoolExecutor(machine.thread_count()) as threads:
-            list(threads.map(lambda job: self.compile(*job), self._wanted - self._files.keys()))
+            list(threads.map(lambda job: self.compile(*job), self._wanted - self._kernels.keys()))
 
-    def want(self, file: str, constants: Constants = ()) -> None:
-        """In a dry run, notes a file to compile."""
-        self._wanted.add((file, self._with_real(file, constants)))
+    def want(self, kernel: str, constants: Constants = ()) -> None:
+        """In a dry run, notes a kernel to compile."""
+        self._wanted.add((kernel, self._with_real(kernel, constants)))
 
-    def _with_real(self, file: str, constants: Constants) -> Constants:
+    def _with_real(self, kernel: str, constants: Constants) -> Constants:
+        file, _ = kernel.split(".")
         if source.uses_real(file) and "REAL" not in dict(constants):
             return (*self.real.constants, *constants)
         return constants

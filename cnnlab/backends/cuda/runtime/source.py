@@ -184,6 +184,25 @@ def text(file: str, constants: Constants = ()) -> str:
     return "\n".join([*defines, *_lines(f"{file}.cu", set()), ""])
 
 
+LEFT_OUT = "template <int> __global__"
+"""A kernel that begins so is a template that nothing uses, for which no code is made."""
+
+
+def kernel_names(whole: str) -> list[str]:
+    return [name for name, _ in _KERNEL.findall(whole)]
+
+
+def only(kernel: str, whole: str) -> str:
+    """A file's text with all its other kernels left out."""
+
+    def head(found: re.Match[str]) -> str:
+        return (
+            found[0] if found[1] == kernel else found[0].replace('extern "C" __global__', LEFT_OUT)
+        )
+
+    return _KERNEL.sub(head, whole)
+
+
 def _lines(name: str, pasted: set[str]) -> list[str]:
     """`#line` keeps the compiler's messages pointing at the real files."""
     if name in pasted:

@@ -26,17 +26,17 @@ class KernelMismatch(UserWarning):
     """A tuned or fused kernel gives wrong answers on this device."""
 
 
-def passes(gpu: Gpu, variant: str, difference: Callable[[], float], files: Iterable[str]) -> bool:
+def passes(gpu: Gpu, variant: str, difference: Callable[[], float], kernels: Iterable[str]) -> bool:
     """Whether the variant of that name may be used. Its trial, `difference`, runs only once.
 
-    `files` are the other kernel files that the trial needs.
+    `kernels` are the others that the trial needs, to be compiled beside the step's own.
     """
     device = gpu.device
     if not device.safety_net:
         return True
     if gpu.launch.dry_run:  # the trial comes in the real run
-        for file in files:
-            gpu.launch.want(file)
+        for kernel in kernels:
+            gpu.launch.want(kernel)
         return True
     verdicts = _verdicts.setdefault(device, {})
     if variant not in verdicts:

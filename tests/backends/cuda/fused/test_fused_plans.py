@@ -85,6 +85,8 @@ def test_what_the_shipped_networks_leave_to_plain_ops(monkeypatch, config, plain
     kernels = [
         one.kernel.split(".") for one in launches_of(workload, workload.model("cuda", "bf16"))
     ]
-    names = [name for file, name in kernels if file in ("elementwise", "norm", "pool")]
+    names = [
+        name for file, name in kernels if file in ("activation", "elementwise", "norm", "pool")
+    ]
     assert {name: names.count(name) for name in names} == plain_ops
     assert ["fused_norm", "distance_sums"] not in kernels

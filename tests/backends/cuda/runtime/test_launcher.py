@@ -38,32 +38,38 @@ def idle():
 
 def test_arguments_take_the_declared_types(idle):
     x = idle.gpu.empty((8,))
-    idle.gpu.launch("elementwise.activate", GRID, "gelu", x, x[4:], 1, np.int64(8))
+    idle.gpu.launch("activation.activate", GRID, x, x[4:], 1, np.int64(8))
     kernel, blocks, threads, arguments = idle.device.launch.call_args.args
     assert (kernel, blocks, threads) == ("activate", (1, 1, 1), (256, 1, 1))
-    assert arguments == [2, 4096, 4112, 1.0, 8]
-    assert [value.dtype.str[1:] for value in arguments] == ["i4", "u8", "u8", "f4", "i4"]
+    assert arguments == [4096, 4112, 1.0, 8]
+    assert [value.dtype.str[1:] for value in arguments] == ["u8", "u8", "f4", "i4"]
+
+
+def test_an_enum_goes_by_the_name_of_a_member():
+    kind = source.type_named("activation", "Function")
+    assert (kind.pack("gelu"), kind.pack("gelu").dtype) == (2, np.int32)
+    with pytest.raises(TypeError, match="expected one of relu, leaky_relu, gelu"):
+        kind.pack("swish")
 
 
 @pytest.mark.parametrize(
     ("position", "wrong", "message"),
     [
-        (0, lambda x: "swish", "function: expected one of relu, leaky_relu, gelu"),
-        (1, lambda x: None, "x: expected a DeviceArray, got NoneType"),
-        (1, lambda x: np.zeros(8, np.float32), "x: expected a DeviceArray, got ndarray"),
-        (2, lambda x: type(x)(4096, (8,), np.dtype("f8"), x.owner), "y: .* float32, got float64"),
-        (2, lambda x: type(x)(4098, (8,), x.dtype, x.owner), "y: the array is not aligned to 4"),
-        (3, lambda x: "0.1", "slope: expected a number"),
-        (4, lambda x: 8.0, "count: 'float' object"),
-        (4, lambda x: 2**31, "count: .* out of bounds"),
+        (0, lambda x: None, "x: expected a DeviceArray, got NoneType"),
+        (0, lambda x: np.zeros(8, np.float32), "x: expected a DeviceArray, got ndarray"),
+        (1, lambda x: type(x)(4096, (8,), np.dtype("f8"), x.owner), "y: .* float32, got float64"),
+        (1, lambda x: type(x)(4098, (8,), x.dtype, x.owner), "y: the array is not aligned to 4"),
+        (2, lambda x: "0.1", "slope: expected a number"),
+        (3, lambda x: 8.0, "count: 'float' object"),
+        (3, lambda x: 2**31, "count: .* out of bounds"),
     ],
 )
 def test_a_wrong_argument_is_named(idle, position, wrong, message):
     x = idle.gpu.empty((8,))
-    arguments = ["relu", x, x, 0.0, 8]
+    arguments = [x, x, 0.0, 8]
     arguments[position] = wrong(x)
-    with pytest.raises(TypeError, match=f"elementwise.activate, argument {message}"):
-        idle.gpu.launch("elementwise.activate", GRID, *arguments)
+    with pytest.raises(TypeError, match=f"activation.activate, argument {message}"):
+        idle.gpu.launch("activation.activate", GRID, *arguments)
     idle.device.launch.assert_not_called()
 
 
@@ -133,12 +139,14 @@ def test_an_empty_launch_is_skipped(idle):
     idle.device.launch.assert_not_called()
 
 
-def test_backends_on_a_device_compile_a_file_once_and_only_when_needed(idle):
+def test_backends_on_a_device_compile_a_kernel_once_and_only_when_needed(idle):
     idle.device.compile.assert_not_called()
     x, other = idle.gpu.empty((8,)), CudaBackend(idle.device)
     idle.scale(x, 2.0)
-    other.add(x, x)
+    other.scale(x, 3.0)
     idle.device.compile.assert_called_once()
+    text, names = idle.device.compile.call_args.args
+    assert source.kernel_names(text) == names == ["scale"]
 
 
 def test_ops_never_wait_for_the_device(idle):

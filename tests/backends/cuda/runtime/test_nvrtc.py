@@ -14,22 +14,22 @@ import pytest
 from cnnlab.backends.cuda.conv import cuda_cores, specialized, tensor_cores
 from cnnlab.backends.cuda.conv.problem import BAND_LINES, BAND_MULTIPLE, DIRECTIONS
 from cnnlab.backends.cuda.conv.tensor_cores import Card
-from cnnlab.backends.cuda.ops import update
+from cnnlab.backends.cuda.ops import batch, update
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.gpu import BLOCK, WARP
 from cnnlab.backends.cuda.runtime.precision import BF16, FP16, FP32
 from cnnlab.backends.cuda.runtime.source import Enum
+from scripts.benchmarks.compiling import CUPY_ADDS
 from tests.needs import missing
 from tests.simulation.emulator.device import SHARED_LIMITS
 from tests.simulation.stand_in.cubin import Cubin
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
-CUPY_ADDS = ["-ftz=true", "--device-as-default-execution-space"]
 FILES = sorted(path.stem for path in source.files().values() if path.suffix == ".cu")
 TILED = [f"conv_{direction}" for direction in DIRECTIONS]
 MMA = [f"mma_{direction}" for direction in DIRECTIONS]
 
-# elementwise.cu compiles these. In the fused kernels exact_gelu, which has more to do, stands in.
+# activation.cu compiles these. In the fused kernels exact_gelu, which has more to do, stands in.
 LIGHT_FUNCTIONS = ("relu6", "silu", "hardswish", "hardsigmoid")
 
 
@@ -45,7 +45,7 @@ def switches(file):
         cast = re.search(rf"= \((\w+)\){name};", text)
         meanings = source.type_named(file, cast[1]).names if cast else ["off", "on"]
         for value, meaning in enumerate(meanings):
-            if value != int(default) and meaning not in LIGHT_FUNCTIONS:
+            if value != int(default) and (meaning not in LIGHT_FUNCTIONS or file == "activation"):
                 yield ((name, value),)
 
 
@@ -163,6 +163,8 @@ def agreements(file):
             f"BAND_LINES == {BAND_LINES}",
             f"BAND_MULTIPLE == {BAND_MULTIPLE}",
         ]
+    if file == "augment":
+        claims += [f"TILE == {batch.TILE}"]
     if file == "muon":
         claims += [f"SIDE == {update.SIDE}"]
     declarations = " ".join(re.findall(r"__global__[^{]*", text))
@@ -182,12 +184,16 @@ def local_bytes(log):
     return [int(size) for size in re.findall(r"(\d+) bytes (?:stack frame|spill)", log)]
 
 
-def main_loop(cubin):
-    """How often each instruction stands in the loop that multiplies."""
+def machine_code(cubin):
     Path("kernel.cubin").write_bytes(cubin + b"\0")
-    code = subprocess.check_output(
+    return subprocess.check_output(
         [tool("nvdisasm"), "--print-code", "--no-dataflow", "kernel.cubin"], text=True
     )
+
+
+def main_loop(cubin):
+    """How often each instruction stands in the loop that multiplies."""
+    code = machine_code(cubin)
     # A loop reaches from a label to the last jump back to it.
     labels = re.finditer(r"^(\.L_x_\d+):", code, re.MULTILINE)
     loops = [code[label.end() : max(code.rfind(f"`({label[1]})"), 0)] for label in labels]
@@ -222,6 +228,22 @@ def test_compiles_without_spills_to_the_launchers_signatures(nvrtc, file, consta
         assert limits[kernel].parameters == expected
     if file in MMA:
         check_main_loop(cubin, constants, architecture)
+
+
+def test_only_the_kernel_that_is_asked_for_is_compiled(nvrtc):
+    text = source.only("distance_sums", source.text("fused_norm", FP16.constants))
+    cubin, log = build(nvrtc, text, 75)
+    assert list(limits_of(cubin)) == ["distance_sums"] and "warning" not in log
+
+
+def test_augmenting_takes_float64_only_for_a_rotation(nvrtc):
+    def doubles(*constants):
+        text = source.only("first_pass_of_bytes", source.text("augment", constants))
+        return re.findall(
+            r"\b(?:DADD|DMUL|DFMA|\w+\.F64)\b", machine_code(build(nvrtc, text, 75)[0])
+        )
+
+    assert doubles(("ROTATING", 1)) and not doubles()
 
 
 def test_a_spill_would_be_noticed(nvrtc):

@@ -141,7 +141,7 @@ def test_a_capture_that_fails_can_be_tried_again(gpu):
         lambda gpu, x: gpu.download(x),
         lambda gpu, x: gpu.write(x, np.ones(4)),
         lambda gpu, x: gpu.device.synchronize(),
-        lambda gpu, x: gpu.gpu.launch.compile("probe"),
+        lambda gpu, x: gpu.gpu.launch.compile("probe.squares"),
     ],
 )
 def test_a_capture_refuses_what_cuda_refuses(forbidden):
