@@ -27,6 +27,11 @@ def is_active():
     return bool(os.environ.get("STAND_IN"))
 
 
+def runs_ptx():
+    """Whether the interpreter of PTX takes the emulator's place."""
+    return os.environ.get("STAND_IN_PTX") == "1"
+
+
 def environment(profile, **settings):
     """For a child process on that card. `cards=2` stands for STAND_IN_CARDS=2."""
     paths = [str(ROOT / "tests/simulation/stand_in/site"), str(ROOT), os.environ.get("PYTHONPATH")]

@@ -6,6 +6,7 @@ import sys
 import threading
 from functools import cache, cached_property
 
+from tests.simulation import stand_in
 from tests.simulation.stand_in.calls import Code, Refusal, api, put, put_word
 from tests.simulation.stand_in.profiles import PROFILES
 
@@ -25,8 +26,10 @@ class Card:
     @cached_property
     def emulator(self):
         from tests.simulation.emulator import EmulatedDevice
+        from tests.simulation.ptx import PtxDevice
 
-        return EmulatedDevice(capability=divmod(self.profile.architecture, 10), memory=sys.maxsize)
+        device = PtxDevice if stand_in.runs_ptx() else EmulatedDevice
+        return device(capability=divmod(self.profile.architecture, 10), memory=sys.maxsize)
 
     def open(self):
         if str(self.slot) in os.environ.get("STAND_IN_TAKEN", "").split(","):

@@ -1,4 +1,4 @@
-"""Modules and launches. A launch is held to the real cubin, and the emulator runs the source."""
+"""Modules and launches. A launch is held to the real cubin, and its source or its PTX is run."""
 
 import ctypes
 import math
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.simulation import stand_in
 from tests.simulation.emulator import CompileError
 from tests.simulation.emulator.device import MAX_BLOCK, MAX_GRID
 from tests.simulation.stand_in import calls, cards, memory, streams
@@ -27,10 +28,13 @@ typedef long ptrdiff_t;
 
 
 class Module:
-    def __init__(self, card, limits, source):
+    def __init__(self, card, limits, source, options):
         self.card, self.limits = card, limits
         names = sorted(limits, key=lambda name: source.find(f" {name}("))
-        self.kernels = card.emulator.compile(source, names)
+        if stand_in.runs_ptx():
+            self.kernels = card.emulator.compile(source, names, options)
+        else:
+            self.kernels = card.emulator.compile(_with_cupys_header(source), names)
 
 
 class Function:
@@ -45,11 +49,11 @@ class Function:
         return min(self.limits.threads, cards.REGISTERS // warp * 32)
 
 
-def _source_being_compiled():
-    """A cubin does not hold its source, but the function of CuPy's that loads it does."""
+def _being_compiled():
+    """(source, options). A cubin holds neither, but the function of CuPy's that loads it does."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "_compile_with_cache_cuda":
-            return _with_cupys_header(frame.f_locals["source"])
+            return frame.f_locals["source"], frame.f_locals["options"]
     raise Refusal(Code.NOT_SUPPORTED, "the stand-in runs only what CuPy compiles from source")
 
 
@@ -69,9 +73,9 @@ def load_module(result, image):
     if cubin.architecture != card.profile.architecture:
         raise Refusal(Code.WRONG_ARCHITECTURE, f"the cubin is for sm_{cubin.architecture}")
     try:
-        put_handle(result, Module(card, cubin.kernels(), _source_being_compiled()))
+        put_handle(result, Module(card, cubin.kernels(), *_being_compiled()))
     except CompileError as error:
-        raise Refusal(Code.NOT_SUPPORTED, f"the emulator cannot run this:\n{error}") from error
+        raise Refusal(Code.NOT_SUPPORTED, f"this cannot be run:\n{error}") from error
 
 
 @api("cuGetProcAddress", "cuGetProcAddress_v2")
