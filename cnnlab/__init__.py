@@ -11,6 +11,7 @@ from cnnlab.support.errors import Error
 
 if TYPE_CHECKING:
     from cnnlab import functional, layers, losses, optim
+    from cnnlab.api.checks import gradcheck
     from cnnlab.api.data import load_data
     from cnnlab.api.model import Model, evaluate_folder, load, predict_files
     from cnnlab.api.runs import fit
@@ -28,6 +29,7 @@ __all__ = [
     "evaluate_folder",
     "fit",
     "functional",
+    "gradcheck",
     "layers",
     "load",
     "load_data",
@@ -39,6 +41,7 @@ __all__ = [
 _HOMES = {
     "Callback": "training.callbacks",
     "compare": "report.comparison",
+    "gradcheck": "api.checks",
     "load_data": "api.data",
     "Model": "api.model",
     "load": "api.model",

@@ -14,7 +14,7 @@ from cnnlab.config import Source, load_config
 from cnnlab.data.sources.folder import Folder
 from cnnlab.formats import model_file
 from cnnlab.formats.model_file import ModelFile
-from cnnlab.layers.base import Layer, Trace
+from cnnlab.layers.base import Layer, Trace, walk
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
 from cnnlab.model import _rebuild, evaluation, inspection, prediction, saved_data
@@ -23,7 +23,7 @@ from cnnlab.model.summary import Summary
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.support.log import warn
-from cnnlab.support.options import Count, checked
+from cnnlab.support.options import Count, checked, copied
 from cnnlab.tasks import TaskName
 
 
@@ -233,9 +233,26 @@ class Model:
 
         write_model_report(self._core, x, y, as_path(path), history)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is built anew: copied one by one, views would leave their buffer."""
+    def __copy__(self) -> "Model":
+        """It is built anew: copied one by one, views would leave their buffer."""
         core = self._core
+        content = core.state()
+        content.description = copied(content.description)
+        return _built(content, self.backend, core.fuse, core.tune)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names each layer by its kind, as a model file does."""
+        core = self._core
+        for part in (*walk(core.network.layers), core.loss):
+            if part.is_superseded():
+                raise InputError(
+                    f"{part.kind} has been defined anew since this model was built, so a pickle "
+                    "would open with other code. Use copy.deepcopy to keep the old code, or "
+                    "model.save and cnnlab.load to take the new."
+                )
         content = self._core.state()
         saved = content.description.for_sharing(), content.tensors
         return _rebuild, (*saved, self.backend, core.fuse, core.tune, model_file.FORMAT_VERSION)
@@ -305,6 +322,10 @@ def unpickle(
 ) -> Model:
     """From what `Model.__reduce__` gave. Pickles up to format 3 do not say their version."""
     content = ModelFile(model_file.parse_description(description, version), tensors)
+    return _built(content, backend, fuse, tune)
+
+
+def _built(content: ModelFile, backend: str, fuse: bool, tune: Tune) -> Model:
     core = ModelCore.from_file(Path("the copy"), content, backend, content.description.precision)
     core.plan(fuse)
     core.tune = tune

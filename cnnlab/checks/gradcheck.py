@@ -1,39 +1,44 @@
-"""Backpropagation against finite differences.
+"""Backpropagation against finite differences, one layer at a time.
 
-Moving a parameter w by a small step ε in any direction d must change the loss as its gradient
-says:
+For a random dy, let L = Σ dy · y, whose gradient by the layer's output y is just dy. Moving the
+layer's input or a parameter w by a small step ε in any direction d must then change L as the
+layer's backward says:
 
     (L(w + εd) − L(w − εd)) / 2ε  ≈  ∇L · d
 
 A random d involves every value of w at once, so a few directions check a million weights with a
-few forward passes. It runs on NumPy in float64, where rounding is far below a real mistake.
+few forward passes. As each layer gets a dy of its own, a mistake shows only where it is made.
+It runs on NumPy in float64, where rounding is far below a real mistake.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from html import escape
 from typing import NamedTuple
 
 import numpy as np
 
 from cnnlab.backends.types import Tick
 from cnnlab.layers.base import Context, Layer, walk
-from cnnlab.layers.chain import forward_all
-from cnnlab.model import inspection
+from cnnlab.layers.chain import backward_all, forward_all
 from cnnlab.model.core import ModelCore
+from cnnlab.support.text import html_table, table
 
 SAMPLES = 4
 DIRECTIONS = 2
 LOSS_BATCHES = 8  # for a user's own loss, whose formula may have cases that few samples reach
-LOSS = "loss"  # the name of that loss's row
+LOSS = "loss"  # the name of its row
 TOLERANCE = 1e-4
 # A step across a kink, such as ReLU's, spoils the difference; a shorter one then stops before it.
 # A wrong gradient is wrong at every step.
 STEPS = (1e-5, 1e-6, 1e-7, 1e-8)
+HEADER = ("gradient", "backpropagation", "finite difference", "error", "")
 
 
 class Row(NamedTuple):
-    """The worst of a parameter's directions."""
+    """The worst of a gradient's directions."""
 
     name: str
     backpropagation: float
@@ -41,101 +46,198 @@ class Row(NamedTuple):
     error: float
 
     @property
-    def passed(self) -> bool:
-        return self.error <= TOLERANCE  # NaN does not pass
+    def ok(self) -> bool:
+        return self.error <= TOLERANCE  # NaN is not
+
+    def cells(self) -> list[str]:
+        numbers = f"{self.backpropagation:.6e}", f"{self.finite_difference:.6e}"
+        return [self.name, *numbers, f"{self.error:.0e}", "ok" if self.ok else "WRONG"]
 
 
-def check(core: ModelCore) -> list[Row]:
-    """A row for each trainable parameter of a float64 NumPy model, whose weights it changes.
+class GradientCheck:
+    """Prints as a table. `ok` says whether all is right, and `wrong` names the layers at fault."""
 
-    It checks the layers' own methods. A user's own loss gets the last row, which checks its
-    gradient apart from the layers'.
+    def __init__(self, rows: list[Row], wrong: list[str]) -> None:
+        self.rows = rows
+        self.wrong = wrong
+
+    @property
+    def ok(self) -> bool:
+        return not self.wrong
+
+    def __bool__(self) -> bool:
+        """Otherwise `assert gradcheck(...)` would pass whatever was found."""
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"{self.table()}\n{self.verdict()}"
+
+    def _repr_html_(self) -> str:
+        cells = [row.cells() for row in self.rows]
+        return f"{html_table(HEADER, cells)}<p>{escape(self.verdict())}</p>"
+
+    def table(self) -> str:
+        return table(HEADER, [row.cells() for row in self.rows])
+
+    def verdict(self) -> str:
+        if self.ok:
+            return "every gradient is right."
+        return f"a gradient is wrong in the backward of {' and of '.join(self.wrong)}."
+
+
+def check(model: ModelCore, with_loss: bool = True) -> GradientCheck:
+    """A row for each layer's dx, for each trainable parameter, and last for the loss.
+
+    It checks the layers' own methods, on a copy of the model.
     """
     generator = np.random.default_rng(0)
-    for parameter in core.parameters.trainable:
-        if not isinstance(parameter.init, str):  # a bias of 0 or a scale of 1 could hide a mistake
-            parameter.value += 0.1 * generator.standard_normal(parameter.shape)
-    core.plan(fuse=False)
-    rows = list(_parameter_rows(core, generator))
-    if not core.loss.built_in:
-        rows.append(_worst([_loss_row(core, generator) for _ in range(LOSS_BATCHES)]))
-    return rows
+    core = _nudged_copy(model, generator)
+    with core.working():
+        draw = _input_source(core, generator)
+        found = list(_check_all(core, core.network.layers, draw(), generator))
+        rows = [row for _, some in found for row in some]
+        wrong = _at_fault([layer for layer, some in found if not all(row.ok for row in some)])
+        if with_loss:
+            batches = 1 if core.loss.built_in else LOSS_BATCHES
+            rows.append(_worst([_loss_row(core, draw(), generator) for _ in range(batches)]))
+            wrong += [] if rows[-1].ok else [LOSS]
+    return GradientCheck(rows, wrong)
 
 
-def _parameter_rows(core: ModelCore, generator: np.random.Generator) -> Iterator[Row]:
-    x, y = _random_batch(core, generator)
-    _, gradients = inspection.gradients(core, x, y)
-    y = core.checked_targets(y, SAMPLES)
-    for index, layer in enumerate(core.training_plan):
-        # A layer's weights cannot change what comes before it, so the loss starts from its input.
-        loss = partial(_loss, core, core.training_plan[index:], x, y)
-        for p in (p for inner in walk([layer]) for p in inner.parameters if p.trainable):
-            gradient = gradients[p.name]
-            yield _worst(
-                [_along(loss, p.name, p.value, gradient, generator) for _ in range(DIRECTIONS)]
-            )
+def _nudged_copy(model: ModelCore, generator: np.random.Generator) -> ModelCore:
+    """A bias of 0, a scale of 1 or an identity matrix could hide a mistake."""
+    core = ModelCore(model.network.architecture, model.loss, "numpy", "fp64", model.seed, False)
+    core.task_name = model.task_name
+    core.load_weights(model.weights())
+    for p in core.parameters.all:
+        if not p.statistic:
+            p.value += 0.1 * generator.standard_normal(p.shape) * np.where(p.value, p.value, 1)
+    return core
+
+
+def _at_fault(failed: list[Layer]) -> list[str]:
+    """A container's dx is wrong whenever that of a layer inside it is."""
+    names = {layer.name for layer in failed}
+    return [str(one.name) for one in failed if sum(x.name in names for x in walk([one])) == 1]
+
+
+def _check_all(
+    core: ModelCore, layers: Sequence[Layer], x: np.ndarray, generator: np.random.Generator
+) -> Iterator[tuple[Layer, list[Row]]]:
+    """Each layer meets inputs like those that it gets in the network."""
+    for layer in layers:
+        yield layer, _layer_rows(core, layer, _without_ties(x, generator), generator)
+        for branch in layer.inside().values():
+            yield from _check_all(core, branch, x, generator)
         x = _forward(core, [layer], x)
 
 
-def _loss_row(core: ModelCore, generator: np.random.Generator) -> Row:
-    """Here the network's outputs take the place of w."""
-    x, y = _random_batch(core, generator)
-    z = _forward(core, core.training_plan, x).copy()
-    y = core.checked_targets(y, SAMPLES)
-    with core.working():
-        weight = core.loss.weight(SAMPLES)
-        gradient = core.meter().add(z.copy(), y, weight, Tick())
-    return _along(partial(_loss, core, [], z, y), LOSS, z, gradient, generator)
+def _without_ties(x: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A ReLU's zeros lie on the kinks of a max pool or of another ReLU, which have no derivative.
+
+    The values stay within their range, as the layer may be defined only there.
+    """
+    low = x.min()
+    high = x.max() if x.max() > low else low + 1
+    return 0.9 * x + 0.1 * (low + (high - low) * generator.random(x.shape))
+
+
+def _layer_rows(
+    core: ModelCore, layer: Layer, x: np.ndarray, generator: np.random.Generator
+) -> list[Row]:
+    dy = generator.standard_normal((SAMPLES, *layer.output_shape))
+    ctx = _training(core)
+    with _repeatable(layer):
+        forward_all([layer], x, ctx)
+        dx = backward_all([layer], dy, ctx, need_dx=True)
+
+    def terms() -> np.ndarray:
+        return dy * _forward(core, [layer], x)
+
+    size = math.sqrt(np.mean(x * x))
+    gradients = [(f"{layer.name}.dx", x, dx, size)]
+    gradients += [(p.name, p.value, p.grad, 1.0) for p in layer.parameters if p.trainable]
+    return [
+        _worst([_along(terms, *gradient, generator) for _ in range(DIRECTIONS)])
+        for gradient in gradients
+    ]
+
+
+def _loss_row(core: ModelCore, x: np.ndarray, generator: np.random.Generator) -> Row:
+    """Here L is the loss itself, and the network's outputs take the place of w."""
+    z = _forward(core, core.body, x).copy()
+    y = core.checked_targets(core.task.random_targets(generator, SAMPLES), SAMPLES)
+    gradient = core.meter().add(z.copy(), y, core.loss.weight(SAMPLES), Tick())
+    return _along(partial(_loss, core, z, y), LOSS, z, gradient, 1.0, generator)
 
 
 def _worst(rows: list[Row]) -> Row:
-    """A NaN has not passed, though it is larger than nothing."""
-    return next((row for row in rows if not row.passed), max(rows, key=lambda row: row.error))
+    """A NaN is not ok, though it is larger than nothing."""
+    return next((row for row in rows if not row.ok), max(rows, key=lambda row: row.error))
 
 
 def _along(
-    loss: Callable[[], float],
+    terms: Callable[[], np.ndarray],
     name: str,
     w: np.ndarray,
     gradient: np.ndarray,
+    length: float,
     generator: np.random.Generator,
 ) -> Row:
-    """Moves w along a random direction d, and then puts it back."""
-    d = generator.standard_normal(w.shape) / math.sqrt(w.size)
+    """Moves w along a random direction d of that length, and puts it back. L = Σ terms()."""
+    d = length * generator.standard_normal(w.shape) / math.sqrt(w.size)
     start = w.copy()
     claimed = float(np.vdot(gradient, d))
+    typical = length * float(np.linalg.norm(gradient)) / math.sqrt(w.size)
     rows = []
     for step in STEPS:
         w[...] = start + step * d
-        above = loss()
+        above = terms()
         w[...] = start - step * d
-        below = loss()
+        below = terms()
         w[...] = start
-        measured = (above - below) / (2 * step)
+        measured = float(np.sum(above - below)) / (2 * step)
         # ∇L · d may be small by chance, so the error is relative to its typical size. The floor is
-        # for gradients that are truly 0, where the difference is nothing but the loss's rounding.
-        typical = float(np.linalg.norm(gradient)) / math.sqrt(w.size)
-        scale = max(typical, abs(measured), 1e-5 * abs(above), 1e-300)
+        # for gradients that are truly 0, where the difference is nothing but the terms' rounding.
+        scale = max(typical, abs(measured), 1e-5 * float(np.linalg.norm(above)), 1e-300)
         rows.append(Row(name, claimed, measured, abs(measured - claimed) / scale))
-        if rows[-1].passed:
+        if rows[-1].ok:
             break
     return min(rows, key=lambda row: row.error)
 
 
+def _training(core: ModelCore) -> Context:
+    """Every pass draws the same dropout masks."""
+    return Context(core.ops, training=True, clock=Tick(), seed=core.seed)
+
+
+@contextmanager
+def _repeatable(*layers: Layer) -> Iterator[None]:
+    """A user's own layer may move its statistics, or draw from `xp.random`. This undoes both."""
+    kept = [(p, p.value.copy()) for one in walk(layers) for p in one.parameters if p.statistic]
+    state = np.random.get_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(state)
+        for statistic, value in kept:
+            statistic.value[...] = value
+
+
 def _forward(core: ModelCore, layers: Sequence[Layer], x: np.ndarray) -> np.ndarray:
-    """As in `Model.gradients`, with the same dropout masks."""
-    with core.working():
-        ctx = Context(core.ops, training=True, clock=Tick(), seed=core.seed)
-        return forward_all(layers, x.copy(), ctx)  # a user's own layer may overwrite its input
+    with _repeatable(*layers):
+        return forward_all(layers, x, _training(core))
 
 
-def _loss(core: ModelCore, layers: Sequence[Layer], x: np.ndarray, y: np.ndarray) -> float:
-    with core.working():
-        meter = core.meter()
-        meter.add(_forward(core, layers, x), y, 1.0, Tick())
-        return meter.read()[0]
+def _loss(core: ModelCore, z: np.ndarray, y: np.ndarray) -> np.ndarray:
+    meter = core.meter()
+    meter.add(z.copy(), y, 1.0, Tick())
+    return np.array([meter.read()[0]])
 
 
-def _random_batch(core: ModelCore, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    x = generator.standard_normal((SAMPLES, *core.network.input_shape))
-    return x, core.task.random_targets(generator, SAMPLES)
+def _input_source(core: ModelCore, generator: np.random.Generator) -> Callable[[], np.ndarray]:
+    """Draws batches of both signs, unless the network takes a logarithm or a root of them."""
+    shape = (SAMPLES, *core.network.input_shape)
+    if np.isfinite(_forward(core, core.network.layers, generator.standard_normal(shape))).all():
+        return partial(generator.standard_normal, shape)
+    return partial(generator.uniform, 0.05, 0.95, shape)

@@ -68,26 +68,10 @@ def run_gradcheck(arguments: Namespace) -> None:
     config, places = load_config(config_of(arguments), overrides(arguments) | exact)
     with places.blame():
         core = ModelCore.from_config(config)
-    rows = gradcheck.check(core)
-    if not rows:
-        raise InputError("no layer has trainable parameters, so there is no gradient to check.")
-    cells = [
-        [
-            row.name,
-            f"{row.backpropagation:.6e}",
-            f"{row.finite_difference:.6e}",
-            f"{row.error:.0e}",
-            "ok" if row.passed else "WRONG",
-        ]
-        for row in rows
-    ]
-    print(table(["parameter", "backpropagation", "finite difference", "error", ""], cells))
-    wrong = [row.name for row in rows if not row.passed]
-    if wrong:
-        raise RunError(
-            f"{len(wrong)} of {len(rows)} gradients are wrong. Mistakes travel backward, so look "
-            f"at the layer of {wrong[-1]}, and at those between it and the next right one."
-        )
+    result = gradcheck.check(core)
+    print(result.table())
+    if not result.ok:
+        raise RunError(result.verdict())
 
 
 # ---- cnnlab profile ----

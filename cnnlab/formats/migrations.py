@@ -4,6 +4,7 @@ No other module knows an older format. docs/resuming.md lists what each of them 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,9 @@ import yaml
 from cnnlab import tasks
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.layers import Layer
-from cnnlab.layers.network import Network
+from cnnlab.layers.network import Network, members
 from cnnlab.losses import Loss
+from cnnlab.optim import Muon, Optimizer
 from cnnlab.support.errors import under
 from cnnlab.support.options import OWN, Choice, checked
 
@@ -73,6 +75,28 @@ def _whole_key(key: str) -> str:
     if sum(word.isdigit() for word in words) == 13:
         words[15:15] = ["1", "1", "1"]
     return " ".join(words)
+
+
+def without_dead_groups(optimizer: Optimizer, network: Network) -> Optimizer:
+    """Up to format 3, a run could have a group that earlier ones covered. It did nothing."""
+    trainable = [p for p in network.parameters if p.trainable]
+    if not isinstance(optimizer, Muon):
+        return _with_live_groups(optimizer, [p.name for p in trainable], network)
+    others = [p.name for p in trainable if not p.is_filters]
+    muon = replace(optimizer, rest=_with_live_groups(optimizer.rest, others, network))
+    return _with_live_groups(muon, [p.name for p in trainable if p.is_filters], network)
+
+
+def _with_live_groups(optimizer: Optimizer, names: list[str], network: Network) -> Optimizer:
+    """A group that matches nothing stays, for the optimizer to explain."""
+    taken: set[str] = set()
+    groups = []
+    for group in optimizer.groups:
+        matched = group.among(names, partial(members, network))
+        if not matched or not taken.issuperset(matched):
+            groups.append(group)
+        taken.update(matched)
+    return replace(optimizer, groups=groups)
 
 
 def lacks_checksum(metadata: dict[str, str], version: int) -> bool:

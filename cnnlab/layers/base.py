@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock, Shape
 from cnnlab.layers.parameters import Init, Parameter
-from cnnlab.support.errors import Key, OptionError, under
+from cnnlab.support.errors import InputError, Key, OptionError, under
 from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show
 
 Name = Annotated[str, rule("a name of letters, digits, '_', '-' and '.'", pattern=r"^[\w.-]+$")]
@@ -83,11 +83,11 @@ class Layer(Choice, family="kind of layer", extensible=True):
         return shape
 
     def forward(self, x: Array, ctx: Context) -> Array:
-        raise NotImplementedError
+        raise InputError(f"{self.name} has no method forward(self, x, ctx). Give it one.")
 
     def backward(self, dy: Array, ctx: Context) -> Array:
         """Given dy = ∂L/∂y, writes the parameters' gradients and returns dx = ∂L/∂x."""
-        raise NotImplementedError
+        raise InputError(f"{self.name} has no method backward(self, dy, ctx). Give it one.")
 
     def macs(self) -> int:
         """The multiply-adds with weights, for one sample."""
@@ -161,7 +161,8 @@ class Layer(Choice, family="kind of layer", extensible=True):
         return {own[0]: value}
 
     def plain(self) -> Any:
-        options = {key: value for key, value in Options.plain(self).items() if value is not None}
+        unset = [o.name for o in fields(self) if o.default is getattr(self, o.name) is None]
+        options = {key: value for key, value in Options.plain(self).items() if key not in unset}
         return {self.written_name(): options} if options else self.written_name()
 
 

@@ -1,7 +1,10 @@
 """How a shape, a signal and a gradient pass through a list of layers."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from traceback import extract_tb
 
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer, Trace
@@ -61,15 +64,19 @@ def _call(
     shape: Shape,
     ctx: Context,
 ) -> Array:
-    """method(given, ctx). A user's own layer gets, and gives back, an array of `ctx.xp`."""
+    """method(given, ctx). A user's own layer gets, and gives back, an array of `ctx.xp`.
+
+    It gets a copy, which it may change: the layer before it, or another branch, still needs theirs.
+    """
     if layer.built_in:
         return method(given, ctx)
     expected = (given.shape[0], *shape)
     placeholder = ctx.ops.placeholder(expected)
     if placeholder is not None:
         return placeholder
-    array = ctx.ops.to_xp(given)
-    with ctx.ops.running_layer(str(layer.name)):
+    array = ctx.ops.to_xp(ctx.ops.scale(given, 1.0))
+    is_backward = method == layer.backward
+    with _using_parameters(layer, ctx, is_backward):
         result = method(array, ctx)
     found = getattr(result, "shape", result)
     if found != expected:
@@ -79,3 +86,35 @@ def _call(
         )
     with ctx.ops.running_layer(str(layer.name)):
         return ctx.ops.from_xp(result)
+
+
+@contextmanager
+def _using_parameters(layer: Layer, ctx: Context, is_backward: bool) -> Iterator[None]:
+    """Lets a user's own layer write `w.grad[...] = dw`, `w.grad = dw` or `w.grad += dw`."""
+    try:
+        with ctx.ops.running_layer(str(layer.name)):
+            for parameter in layer.parameters if is_backward else ():
+                parameter.grad.fill(0)
+            yield
+            for parameter in layer.parameters:
+                parameter.store_assigned()
+    except ValueError as error:
+        if not (layer.parameters and _MISMATCH.search(str(error))):
+            raise
+        raise _mismatch(layer, error) from error
+    finally:
+        for parameter in layer.parameters:
+            parameter.drop_assigned()
+
+
+_MISMATCH = re.compile("broadcast|shape is mismatched")  # in NumPy's words, and in CuPy's
+
+
+def _mismatch(layer: Layer, error: ValueError) -> InputError:
+    line = next(one for one in extract_tb(error.__traceback__) if one.filename != __file__)
+    shapes = ", ".join(f"{parameter.name} has {parameter.shape}" for parameter in layer.parameters)
+    return InputError(
+        f"{layer.name}: two shapes do not fit at {line.filename}:{line.lineno} "
+        f"({str(error).strip()}). A parameter's value and grad have its own shape, with no batch "
+        f"axis: {shapes}."
+    )

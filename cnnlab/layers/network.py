@@ -10,7 +10,7 @@ from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.chain import build_all
 from cnnlab.layers.containers import Repeat
 from cnnlab.support.errors import OptionError, under
-from cnnlab.support.options import Count, Options
+from cnnlab.support.options import Count, Options, copied
 
 MOST_LAYERS = 100_000  # with every repeat written out
 
@@ -38,7 +38,7 @@ class Network:
 
     def __init__(self, architecture: Architecture) -> None:
         # Copies, so that one layer object can stand in several places and several models.
-        self.architecture = Architecture.parse(architecture.plain())
+        self.architecture: Architecture = copied(architecture)
         self.layers = self.architecture.layers
         self.input_shape = tuple(self.architecture.input)
         with under("layers"):
@@ -105,6 +105,11 @@ def named_by(network: Network, pattern: str) -> list[Layer]:
     if not named and pattern.removesuffix(".*") == STEM:
         named = _stem(network.layers)
     return [layer for layer in walk(named) if layer.parameters]
+
+
+def members(network: Network, pattern: str) -> list[str]:
+    """The names of the parameters of the layers that the pattern names."""
+    return [parameter.name for one in named_by(network, pattern) for parameter in one.parameters]
 
 
 def _stem(layers: list[Layer]) -> list[Layer]:

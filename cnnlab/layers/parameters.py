@@ -6,7 +6,8 @@ one pass over two arrays, however many layers there are.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Shape
 from cnnlab.support.errors import InputError
+from cnnlab.support.options import show
 from cnnlab.support.randomness import stream_key
 
 Init = Literal["he", "glorot", "uniform", "identity", "zero"]
@@ -73,15 +75,53 @@ class Parameter:
     groups: int = 1  # of a convolution's filters
     value: Array = None
     grad: Array = None  # a built-in layer gets none unless it is trainable
+    # For a user's own layer: the arrays that `value` and `grad` stand for, whatever it assigns.
+    _memory: dict[str, Array] = field(default_factory=dict, repr=False)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_filters(self) -> bool:
+        """Whether it is a built-in convolution's weight."""
+        return self.for_ops and len(self.shape) == 4
+
     def initial_value(self, seed: int) -> np.ndarray:
         if isinstance(self.init, str):
             return draw(self.init, self.shape, stream_key(seed, self.name), self.groups)
         return np.full(self.shape, self.init)
+
+    def lend(self, value: Array, grad: Array) -> None:
+        self._memory = {"value": value, "grad": grad}
+        self.drop_assigned()
+
+    def store_assigned(self) -> None:
+        """`w.grad = dw` only rebinds a name. The optimizer and the model file read the memory."""
+        for part, memory in self._memory.items():
+            if getattr(self, part) is not memory:
+                memory[...] = self.assigned(part)
+
+    def drop_assigned(self) -> None:
+        for part, memory in self._memory.items():
+            setattr(self, part, memory)
+
+    def assigned(self, part: str) -> Array:
+        """What the layer has put in `value` or `grad`. Broadcasting it would hide a mistake."""
+        given = getattr(self, part)
+        shape = () if isinstance(given, int | float) else getattr(given, "shape", None)
+        if shape is None or _without_leading_ones(shape) != _without_leading_ones(self.shape):
+            found = show(given) if shape is None else f"shape {shape}"
+            advice = " Sum the gradient over the samples, and over the pixels that share a weight."
+            raise InputError(
+                f"{self.name}.{part} was given {found}, but must be an array of shape "
+                f"{self.shape}.{advice if part == 'grad' else ''}"
+            )
+        return given
+
+
+def _without_leading_ones(shape: Shape) -> Shape:
+    return tuple(dropwhile(lambda size: size == 1, shape))
 
 
 class Parameters:
@@ -90,11 +130,11 @@ class Parameters:
     def __init__(self, parameters: Sequence[Parameter], ops: Backend) -> None:
         self.ops = ops
         self.all = list(parameters)
+        # A user's own layer may assign a first value in its build.
+        self._starts = {p.name: p.assigned("value") for p in self.all if p.value is not None}
         self.trainable = [parameter for parameter in parameters if parameter.trainable]
         self.statistics = [parameter for parameter in parameters if parameter.statistic]
-        self.filters: dict[str, Shape] = {
-            p.name: p.shape for p in self.trainable if p.for_ops and len(p.shape) == 4
-        }
+        self.filters: dict[str, Shape] = {p.name: p.shape for p in self.trainable if p.is_filters}
         self.spans: dict[str, slice] = {}
         self.size = 0
         for parameter in self.trainable:
@@ -113,8 +153,7 @@ class Parameters:
             p.grad = gradients.get(p.name)
             if not p.for_ops:  # a frozen one's gradient goes nowhere, so its layer need not ask
                 grad = ops.zeros(p.shape) if p.grad is None else p.grad
-                p.value = ops.to_xp(p.value)
-                p.grad = ops.to_xp(grad)
+                p.lend(ops.to_xp(p.value), ops.to_xp(grad))
 
     def views(self, flat: Array) -> dict[str, Array]:
         """A buffer that is laid out like `weights`, by parameter name."""
@@ -123,6 +162,8 @@ class Parameters:
     def initialize(self, seed: int) -> None:
         for parameter in self.all:
             self.ops.write(self.values[parameter.name], parameter.initial_value(seed))
+        for name, start in self._starts.items():
+            self.ops.write(self.values[name], np.reshape(start, self.values[name].shape))
 
 
 def download_all(ops: Backend, arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:

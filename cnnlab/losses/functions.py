@@ -93,8 +93,8 @@ class CrossEntropy(ForClasses, kind="cross_entropy"):
     """L = −Σₖ tₖ ln ŷₖ with ŷ = softmax(z), so that ∂L/∂z = ŷ − t.
 
     Label smoothing ε makes the target (1 − ε) t + ε / K. Class weights c multiply a sample's whole
-    loss by its own label's, Σₖ cₖ tₖ / Σₖ tₖ. On the smoothed target's entries, a rare class's large
-    weight would draw every sample towards it.
+    loss by its own label's, Σₖ cₖ tₖ / Σₖ tₖ. On the smoothed target's entries, a rare class's
+    large weight would draw every sample towards it.
     """
 
     label_smoothing: Share = 0.0

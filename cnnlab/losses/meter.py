@@ -65,9 +65,9 @@ class LossMeter:
         output = ops.to_xp(z)
         target = ops.to_xp(ops.target_values(targets, rows.shape[1]).reshape(z.shape))
         with ops.running_layer(loss.kind):
-            losses = loss.forward(output, target, ops.xp)
+            losses = loss.forward(output.copy(), target.copy(), ops.xp)
             _require_shape(losses, z.shape[:1], f"{loss.kind}: forward", "a loss for each sample")
-            gradient = loss.backward(output, target, ops.xp)
+            gradient = loss.backward(output.copy(), target.copy(), ops.xp)
             _require_shape(gradient, z.shape, f"{loss.kind}: backward", "a value for each output")
             return ops.own_loss(losses, gradient.reshape(rows.shape), rows, targets, weight, tally)
 

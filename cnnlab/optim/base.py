@@ -45,6 +45,11 @@ class Group(Options):
     lr_factor: NonNegative = 1.0
     decay_factor: NonNegative = 1.0
 
+    def among(self, names: Collection[str], members: Members) -> list[str]:
+        """Those of the parameters that it matches."""
+        matched = [name for name in names if fnmatchcase(name, self.match)]
+        return matched or [name for name in members(self.match) if name in names]
+
 
 @dataclass
 class Optimizer(Choice, family="known optimizer"):
@@ -81,12 +86,18 @@ class Optimizer(Choice, family="known optimizer"):
         """Each parameter's factor on the rate, and its decay. Its first matching group counts."""
         group_of: dict[str, Group] = {}
         for index, group in enumerate(self.groups):
-            matched = [name for name in names if fnmatchcase(name, group.match)]
-            matched = matched or [name for name in members(group.match) if name in names]
+            matched = group.among(names, members)
             if not matched:
                 problem = f"'{group.match}' matches no trainable parameter of this optimizer."
                 example = f" They have names like {next(iter(names))}." if names else ""
                 raise OptionError(problem + example, "groups", index, "match")
+            if group_of.keys() >= set(matched):
+                problem = (
+                    f"'{group.match}' would do nothing: a parameter takes the first group that "
+                    f"matches it, and all of these have one, as {matched[0]} has "
+                    f"'{group_of[matched[0]].match}'. Put this group before that, or remove it."
+                )
+                raise OptionError(problem, "groups", index, "match")
             group_of = dict.fromkeys(matched, group) | group_of
         groups = {name: group_of.get(name) or Group("*") for name in names}
         return {n: (g.lr_factor, self.weight_decay * g.decay_factor) for n, g in groups.items()}

@@ -11,7 +11,7 @@ import numpy as np
 
 from cnnlab.config import HEADER, Config, load_config
 from cnnlab.config.reader import read_content, read_file
-from cnnlab.formats import model_file
+from cnnlab.formats import migrations, model_file
 from cnnlab.formats.model_file import BEST, LAST, ModelFile, reading
 from cnnlab.formats.run_folder import (
     CONFIG,
@@ -88,6 +88,15 @@ def _try_to_claim(folder: Path) -> bool:
     except OSError as error:
         raise InputError(f"{folder}: cannot be written to: {error.strerror}.") from error
     return True
+
+
+def migrate(folder: Path, config: Config) -> None:
+    """Leaves out of the config what a run that has begun may have, but a new one may not."""
+    if (folder / LAST).exists() or _has_only_begun(folder):
+        optimizer = migrations.without_dead_groups(config.optimizer, config.network)
+        if optimizer != config.optimizer:
+            warn("note: an optimizer group that earlier ones cover does nothing, and is left out")
+        config.optimizer = optimizer
 
 
 def reopen(folder: Path, loop: Loop, config: Config) -> None:

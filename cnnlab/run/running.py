@@ -45,6 +45,8 @@ def open_run(
             raise InputError(f"resuming needs a run's folder: give {how}.")
         resumed = output if resume and output and output.is_dir() else None
         config, places = _load_config(source, overrides, bool(resumed))
+        if resumed:
+            folders.migrate(resumed, config)
         if cluster.rank == 0:
             with places.blame():
                 folders.require_savable(config)

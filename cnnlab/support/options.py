@@ -152,6 +152,10 @@ class Choice(Options):
     def written_name(self) -> str:
         return self.built_in_name(self.kind) if self.built_in else self.exact_name()
 
+    def is_superseded(self) -> bool:
+        """Whether another class has taken its kind, as when a notebook's cell is run again."""
+        return not self.built_in and self.kinds.get(self.exact_name()) is not type(self)
+
     def is_built_in(self, *kinds: str | None) -> bool:
         """Whether it is one of those kinds, and not a user's class that shadows one."""
         return self.built_in and self.kind in kinds
@@ -324,3 +328,17 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain_value(item) for item in value]
     return value.plain() if isinstance(value, Options) else value
+
+
+def copied(value: Any) -> Any:
+    """Options made anew from their fields alone, so without what they have gained since.
+
+    Unlike `parse(value.plain())`, it keeps each one's class, whichever now has that kind.
+    """
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if isinstance(value, Options):
+        return type(value)(**{name: copied(getattr(value, name)) for name in _hints(type(value))})
+    return value

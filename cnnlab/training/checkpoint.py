@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from cnnlab.config import Config
 from cnnlab.config.overrides import differences
-from cnnlab.formats import model_file, run_folder
+from cnnlab.formats import migrations, model_file, run_folder
 from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.support.errors import InputError, worded
 from cnnlab.support.options import show
@@ -100,6 +100,7 @@ def hand_out(loop: Loop, config: Config) -> None:
 
 
 def require_same_run(saved: Config, config: Config) -> None:
+    saved.optimizer = migrations.without_dead_groups(saved.optimizer, saved.network)
     for key, values in differences({0: saved.plain(), 1: config.plain()}, by_item=True):
         if key not in MAY_CHANGE:
             was, now = map(values.get, (0, 1))

@@ -12,7 +12,7 @@ from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.data.dataset import Split
 from cnnlab.layers.base import Context, walk
-from cnnlab.layers.network import named_by
+from cnnlab.layers.network import members
 from cnnlab.layers.parameters import download_all, write_all
 from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
@@ -43,7 +43,7 @@ class Step:
             raise OptionError("no layer has trainable parameters.", "model", "layers")
         with under("optimizer"):
             self.layout = optimizer.layout(
-                self.parameters.spans, self.parameters.filters, self._members
+                self.parameters.spans, self.parameters.filters, partial(members, core.network)
             )
         flat = (self.parameters.size,)
         self.slots = {name: self.ops.zeros(flat) for name in optimizer.slots()}
@@ -60,10 +60,6 @@ class Step:
         self.replays &= core.loss.built_in or core.loss.capturable  # or their own loss does
         # A recorded step reads the memory of its data set, so it must not outlive that set.
         self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
-
-    def _members(self, pattern: str) -> list[str]:
-        layers = named_by(self.core.network, pattern)
-        return [parameter.name for layer in layers for parameter in layer.parameters]
 
     def learn_for(self, core: ModelCore) -> None:
         """That is the model, or its part after the layers whose outputs are cached."""

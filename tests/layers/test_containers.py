@@ -11,8 +11,8 @@ import cnnlab
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
 from cnnlab.api.model import core_of
-from cnnlab.checks import gradcheck
 from cnnlab.config.json_schema import config_schema
+from cnnlab.layers.base import walk
 from cnnlab.model import memory
 from cnnlab.report import gradcam
 from tests.running import tinted, write_tiny
@@ -86,9 +86,11 @@ def test_it_is_saved_loaded_and_resumed_to_the_same_bits(tmp_path):
 
 def test_gradcheck_passes_and_reaches_every_parameter():
     model = build(precision="fp64")
-    rows = gradcheck.check(core_of(model))
-    assert [row for row in rows if not row.passed] == []
-    assert {row.name for row in rows} == {p.name for p in core_of(model).parameters.trainable}
+    result = cnnlab.gradcheck(model)
+    assert result.ok, result
+    expected = {f"{layer.name}.dx" for layer in walk(model.layers)} | {"loss"}
+    expected |= {p.name for p in core_of(model).parameters.trainable}
+    assert {row.name for row in result.rows} == expected
 
 
 def test_activations_and_traces_reach_inside():

@@ -1,5 +1,6 @@
 """A user's kind shadows a built-in of the same name, and files keep what they meant."""
 
+import copy
 import pickle
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,11 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import cnnlab
-from cnnlab import Error, Model
+from cnnlab import Error, Model, Trainer
 from cnnlab.config import load_config
 from cnnlab.config.json_schema import config_schema
 from cnnlab.formats import migrations, model_file
-from cnnlab.layers import Layer
+from cnnlab.layers import Dense, Layer, Repeat
 from cnnlab.losses import Loss
 from tests.running import write_tiny
 
@@ -140,8 +141,8 @@ def test_stored_built_ins_stay_so_inside_containers():
     pickled = pickle.dumps(model)
     for kind in "relu", "residual", "concat":
         users_own(kind)
-    for copy in cnnlab.load("m.safetensors", "numpy"), pickle.loads(pickled):
-        assert copy.predict(X).tolist() == [[2, 0]]
+    for opened in cnnlab.load("m.safetensors", "numpy"), pickle.loads(pickled):
+        assert opened.predict(X).tolist() == [[2, 0]]
 
 
 @pytest.mark.parametrize("kind", ["softmax", "sigmoid"])
@@ -201,3 +202,73 @@ def test_a_loss_that_no_backend_knows_is_refused(monkeypatch):
 
     with pytest.raises(Error, match="cannot compute Hinge"):
         Model(["relu"], (2,), Hinge())
+
+
+def define_cells(k):
+    """A layer and a loss, as a notebook defines them each time that their cell runs."""
+
+    @dataclass
+    class Times(Layer, kind="times"):
+        def forward(self, x, ctx):
+            return k * x
+
+        backward = forward
+
+    @dataclass
+    class Squares(Loss, kind="squares"):
+        def forward(self, output, target, xp):
+            return k * ((output - target) ** 2).sum(axis=1)
+
+        def backward(self, output, target, xp):
+            return 2 * k * (output - target)
+
+    return Times, Squares
+
+
+@pytest.fixture
+def outdated(monkeypatch):
+    """Its layer and its loss both double, and the classes that now have their kinds triple."""
+    monkeypatch.setattr(Loss, "kinds", dict(Loss.kinds))
+    Times, Squares = define_cells(2)
+    define_cells(3)
+    return Model([Dense(2, init="identity"), Repeat(2, [Times()])], (2,), Squares(), "numpy")
+
+
+@pytest.mark.parametrize("make", [lambda model: model, copy.copy, copy.deepcopy])
+def test_a_model_and_its_copies_keep_the_classes_of_their_objects(outdated, make):
+    model = make(outdated)
+    assert factor(model) == 4
+    assert model.evaluate(X, 0 * X)["loss"] == 2 * (4**2 + 8**2)
+    assert model.layers[1].layers[0].forward(1, None) == 2
+
+
+def test_a_copy_shares_nothing_with_its_model(outdated):
+    outdated.classes = ["a", "b"]
+    other = copy.copy(outdated)
+    other.classes[0] = "c"
+    Trainer(other, "sgd").step(X, np.array([0]))
+    assert (factor(outdated), outdated.classes) == (4, ["a", "b"]) and factor(other) != 4
+
+
+def test_find_lr_tries_the_models_own_classes(outdated):
+    search = Trainer(outdated, {"name": "sgd"}).find_lr(X, 0 * X)
+    assert search.losses[0] == pytest.approx(160)
+
+
+def test_an_outdated_model_is_not_pickled_and_the_advice_works(outdated):
+    with pytest.raises(Error, match=r"times has been defined anew.*model\.save"):
+        pickle.dumps(outdated)
+    outdated.save("m.safetensors")
+    assert factor(cnnlab.load("m.safetensors", "numpy")) == 9
+
+
+def test_an_option_of_none_is_saved_though_its_default_is_another():
+    @dataclass
+    class Clip(Layer, kind="clip"):
+        top: float | None = 0.5
+
+        def forward(self, x, ctx):
+            return x.clip(-9, self.top)
+
+    model_of(Clip(None)).save("m.safetensors")
+    assert factor(cnnlab.load("m.safetensors", "numpy")) == 1

@@ -69,11 +69,7 @@ def test_it_can_be_frozen():
         ("", "", []),
         ("(inner * x).reshape", "(1.01 * inner * x).reshape", ["swish1.beta"]),
         (".sum(axis=0)", ".sum(axis=0) * (ctx.xp.arange(64) > 0)", ["swish1.beta"]),
-        (
-            "inner * self.beta.value",
-            "inner",
-            ["conv1.weight", "conv1.bias", "conv2.weight", "conv2.bias"],
-        ),
+        ("inner * self.beta.value", "inner", ["swish1.dx"]),
         (".sum(axis=0)", ".sum(axis=0) * float('nan')", ["swish1.beta"]),
     ],
 )
@@ -82,7 +78,7 @@ def test_gradcheck_finds_a_planted_mistake(capsys, old, new, wrong):
     done = command(capsys, *GRADCHECK.split())
     assert [line.split()[0] for line in done.out.splitlines() if "WRONG" in line] == wrong
     assert done.status == (1 if wrong else 0)
-    assert len(done.out.splitlines()) == 10
+    assert ("backward of swish1." in done.err) == bool(wrong)
 
 
 def test_gradcheck_passes_a_gradient_that_is_truly_zero(capsys):
@@ -97,7 +93,8 @@ def test_gradcheck_reaches_every_parameter_inside_fused_and_nested_residuals(cap
     done = command(capsys, "gradcheck", "--config", "shapes", "--set", f"model.layers={layers}")
     model = Model.from_config("shapes", {"model.layers": yaml.safe_load(layers)})
     learned = [name for name in model.state_dict() if "running" not in name]
-    assert [line.split()[0] for line in done.out.splitlines()[1:]] == learned
+    rows = [line.split()[0] for line in done.out.splitlines()[1:]]
+    assert [name for name in rows if not name.endswith(".dx")] == [*learned, "loss"]
     assert done.status == 0
 
 

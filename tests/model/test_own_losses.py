@@ -11,7 +11,6 @@ import cnnlab
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
 from cnnlab.api.model import core_of
-from cnnlab.checks import gradcheck
 from cnnlab.config import load_config
 from cnnlab.config.json_schema import config_schema
 from cnnlab.losses import Loss, Quadratic
@@ -99,9 +98,11 @@ def test_in_fp16_the_loss_scale_saves_a_tiny_gradient(monkeypatch, Squares, devi
 @pytest.mark.parametrize("device", GPUS)
 def test_only_a_capturable_loss_is_replayed(monkeypatch, Squares, device):
     backend, outcomes, counts = use_backend(monkeypatch, device), [], []
-    if device == "emulator":  # its graphs cannot hold NumPy's arithmetic
-        Squares.forward = lambda self, output, target, xp: output[:, 0]
-        Squares.backward = lambda self, output, target, xp: target
+    if device == "emulator":  # its graphs cannot hold NumPy's arithmetic, or NumPy's copies
+        ops = core_of(model_of(Squares(), backend, "bf16")).ops
+        values = ops.to_xp(ops.upload(np.float32([1, -2, 3, 4])))
+        Squares.forward = lambda self, output, target, xp: values
+        Squares.backward = lambda self, output, target, xp: values[:, None]
     for Squares.capturable in False, True:
         forwards = calls_of(monkeypatch, Squares, "forward")
         trainer = Trainer(model_of(Squares(), backend, "bf16", outputs=1), "sgd", 4)
@@ -178,14 +179,33 @@ def test_a_class_that_would_pass_for_a_built_in_is_refused(base, kind, problem):
 
 
 def wrong_rows(model):
-    return [row.name for row in gradcheck.check(core_of(model)) if not row.passed]
+    return [row.name for row in cnnlab.gradcheck(model).rows if not row.ok]
 
 
 @pytest.mark.parametrize(("outputs", "end"), [(1, []), (3, []), (3, [L.Softmax()])])
 def test_gradcheck_blames_a_wrong_backward_on_the_loss(Squares, outputs, end):
     assert wrong_rows(model_of(Squares(), outputs=outputs, end=end)) == []
     Squares.backward = lambda self, output, target, xp: (output - target) / len(output)
-    assert wrong_rows(model_of(Squares(), outputs=outputs, end=end))[-1] == gradcheck.LOSS
+    assert wrong_rows(model_of(Squares(), outputs=outputs, end=end)) == ["loss"]
+
+
+def test_a_loss_may_change_its_arguments(Squares):
+    def forward(self, output, target, xp):
+        output -= target
+        target[...] = 0
+        return (output**2).sum(axis=1)
+
+    def backward(self, output, target, xp):
+        target -= output
+        output[...] = 0
+        return -2 * target
+
+    Squares.forward, Squares.backward = forward, backward
+    model = Model([L.Scale(1)], (2,), Squares(), "numpy")
+    x, y = np.float32([[1, 3]]), np.float32([[2, 1]])
+    trace = model.trace(x, y)["scale1"]
+    assert (trace.output.tolist(), trace.delta.tolist()) == ([[1, 3]], [[-2, 4]])
+    assert y.tolist() == [[2, 1]]
 
 
 def test_gradcheck_gives_targets_that_suit_a_loss_for_classes(Squares):

@@ -72,6 +72,24 @@ def test_a_capturable_layer_is_replayed(monkeypatch, gain, device):
 
 
 @pytest.mark.parametrize("device", ["gpu"])
+@pytest.mark.parametrize("spelling", ["self.g.grad = dw", "self.g.grad += dw"])
+def test_a_graph_holds_each_way_to_write_a_gradient(monkeypatch, gain, device, spelling):
+    def backward(self, dy, ctx):
+        (x,) = ctx.restore(self)
+        exec(spelling, {"self": self, "dw": (dy * x).sum(axis=0)})
+        return dy * self.g.value
+
+    backend, outcomes = use_backend(monkeypatch, device), []
+    for gain.capturable in False, True:
+        if gain.capturable:
+            gain.backward = backward
+        training = trainer(gain(), backend, "fp32")
+        training.fit(*images(20))
+        outcomes.append(outcome(training))
+    assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("device", ["gpu"])
 @pytest.mark.parametrize(
     ("capturable", "forward", "problem"),
     [
