@@ -239,5 +239,5 @@ def _input_source(core: ModelCore, generator: np.random.Generator) -> Callable[[
     """Draws batches of both signs, unless the network takes a logarithm or a root of them."""
     shape = (SAMPLES, *core.network.input_shape)
     if np.isfinite(_forward(core, core.network.layers, generator.standard_normal(shape))).all():
-        return partial(generator.standard_normal, shape)
-    return partial(generator.uniform, 0.05, 0.95, shape)
+        return lambda: generator.standard_normal(shape)
+    return lambda: generator.uniform(0.05, 0.95, shape)
