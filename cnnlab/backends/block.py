@@ -102,6 +102,11 @@ class Fused(ABC):
         A block gets a `shortcut` if it has a Shortcut stage.
         """
 
+    def forward_frozen(self, x: Array, shortcut: Array | None = None) -> Array:
+        """y in training, if the block is frozen and no gradient will pass through it."""
+        y, _ = self.forward(x, True, False, shortcut)
+        return y
+
     @abstractmethod
     def backward(
         self, dy: Array, saved: Any, need_dx: bool, plus: Array | None = None

@@ -33,6 +33,8 @@ class FusedLayer(Layer):
         self.fused = fused
 
     def forward(self, x: Array, ctx: Context, shortcut: Array | None = None) -> Array:
+        if ctx.training and not (ctx.need_dx or self.learns()):
+            return self.fused.forward_frozen(x, shortcut)
         y, saved = self.fused.forward(x, ctx.training, ctx.learning, shortcut)
         ctx.save(self, saved)
         return y

@@ -3,7 +3,7 @@
 python -m scripts.benchmarks.compiling
 
 A start is all that is compiled for the first training step and the first prediction, with the
-safety net's trials. The time is the process's own, so other work on the machine hardly counts.
+safety net's trials. The time is the process's own, and leaves out waiting for a core.
 """
 
 import argparse
@@ -12,8 +12,6 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from unittest.mock import patch
-
-import numpy as np
 
 from cnnlab import Model
 from cnnlab.backends import cuda
@@ -29,7 +27,7 @@ STARTS = {"cnn4": [], "resnet50": ["stem", "block1_*", "block2_*"]}
 
 
 class Collector(Recorder):
-    """It keeps what it is asked to compile. Its arrays all read as the same small number."""
+    """It keeps what it is asked to compile."""
 
     safety_net = True
 
@@ -37,9 +35,6 @@ class Collector(Recorder):
         super().__init__()
         self.capability, self.multiprocessors, self.shared_limit = CARDS[card]
         self.programs: list[tuple[str, Sequence[str]]] = []
-
-    def copy_out(self, values: np.ndarray, address: int) -> None:
-        values.reshape(-1).view(np.uint8).fill(0x3C)
 
     def compile(self, source: str, names: Sequence[str]) -> dict[str, str]:
         self.programs.append((source, names))

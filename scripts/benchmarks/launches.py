@@ -1,4 +1,4 @@
-"""Counts a training step's launches and the bytes that they move. It needs no GPU.
+"""Counts the launches of a training step or a forward pass, and their bytes. It needs no GPU.
 
 python -m scripts.benchmarks.launches
 
@@ -10,6 +10,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import Mock, patch
+
+import numpy as np
 
 from cnnlab import Model
 from cnnlab.api.model import core_of
@@ -26,11 +28,19 @@ from cnnlab.backends.cuda.runtime.device import Device, DeviceArray, Grid
 from cnnlab.backends.cuda.runtime.gpu import ceil_div
 from cnnlab.backends.cuda.runtime.launcher import Launcher
 from cnnlab.backends.geometry import Window
+from cnnlab.layers.base import Context
+from cnnlab.layers.chain import forward_all
 from scripts.benchmarks import workloads
 from scripts.benchmarks.workloads import Workload
 
 PRECISIONS = ("bf16", "fp16", "fp32")
-BATCHES = {"cnn4": 128, "vgg16": 128, "resnet18": 128, "cifar10_fast": 2000}
+WORKLOADS = (
+    Workload("cnn4", 128),
+    Workload("vgg16", 128),
+    Workload("resnet18", 128),
+    Workload("cifar10_fast", 2000),
+    Workload("resnet50", 128, training=False),
+)
 
 
 class Recorder(Device):
@@ -54,6 +64,7 @@ class Recorder(Device):
 
     def copy_out(self, values, address) -> None:
         self.others.append("copy_out")
+        values.reshape(-1).view(np.uint8).fill(0x3C)  # a small positive number in every format
 
     def compile(self, source: str, names: Sequence[str]) -> dict[str, str]:
         self.others.append("compile")
@@ -96,12 +107,22 @@ class _Spy(Launcher):
 
 def launches_of(workload: Workload, model: Model) -> list[Launch]:
     """Those of the second step, as the first also makes what lasts."""
-    step = workloads.ours(workload, model, replays=False)
+    if workload.training:
+        step = workloads.ours(workload, model, replays=False)
+    else:
+        step = _forward_pass(model, workload.batch)
     step()
     gpu = core_of(model).ops.gpu
     with patch.object(gpu, "launch", _Spy(gpu.launch)) as spy:
         step()
     return spy.seen
+
+
+def _forward_pass(model: Model, batch: int) -> Callable[[], object]:
+    """Of the whole batch at once, where `predict` might take it in parts."""
+    core = core_of(model)
+    x = core.ops.gpu.empty_real((batch, *model.input_shape))
+    return lambda: forward_all(core.inference_plan, x, Context(core.ops, training=False))
 
 
 def tensor_products(direction: Direction, g: Window, plan: Plan) -> int:
@@ -128,9 +149,10 @@ def main() -> None:
     """Prints the table of docs/gpu-performance.md."""
     print(f"| Config | Batch | {' | '.join(f'`{precision}`' for precision in PRECISIONS)} |")
     print("|---" * (2 + len(PRECISIONS)) + "|")
-    for network, batch in BATCHES.items():
-        cells = [_cell(Workload(network, batch), precision) for precision in PRECISIONS]
-        print(f"| `{network}` | {batch} | {' | '.join(cells)} |")
+    for workload in WORKLOADS:
+        cells = [_cell(workload, precision) for precision in PRECISIONS]
+        name = f"`{workload.network}`" + ("" if workload.training else ", inference")
+        print(f"| {name} | {workload.batch} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

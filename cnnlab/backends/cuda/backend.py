@@ -11,9 +11,10 @@ from cnnlab.backends.block import Affine, Block, Fused
 from cnnlab.backends.cuda.conv import Convolutions, tuned_kernels
 from cnnlab.backends.cuda.conv.tuning import Tuner
 from cnnlab.backends.cuda.conv.verification import Plain
-from cnnlab.backends.cuda.fused import fused_kernels, verification
+from cnnlab.backends.cuda.fused import can_fold, fused_kernels, verification
 from cnnlab.backends.cuda.fused.affine import FusedActivation
-from cnnlab.backends.cuda.fused.verification import Variant, Verified
+from cnnlab.backends.cuda.fused.norm import FoldedNorm
+from cnnlab.backends.cuda.fused.verification import FOLDED, Variant, Verified
 from cnnlab.backends.cuda.ops import batch, elementwise, loss, norm, own_layers, pool, update
 from cnnlab.backends.cuda.runtime.device import Device
 from cnnlab.backends.cuda.runtime.gpu import Gpu
@@ -77,6 +78,14 @@ class CudaBackend(Backend):
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         if len(block.stages) == 1:  # a lone layer runs as its own op
             return None
+        fused = self._unfolded(block)
+        if not can_fold(self.convolutions, block) or (training and fused is None):
+            return fused
+        unfolded = fused or PlainBlock(self, block)
+        folded = FoldedNorm(self.convolutions, block, unfolded)
+        return Verified(self.gpu, FOLDED, folded, unfolded, self._plain_difference)
+
+    def _unfolded(self, block: Block) -> Fused | None:
         fast = fused_kernels(self.convolutions, block)
         if fast is None or isinstance(fast, FusedActivation):  # the convolution has a trial
             return fast

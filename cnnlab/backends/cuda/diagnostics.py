@@ -10,7 +10,7 @@ from cnnlab.backends.cuda.backend import CudaBackend
 from cnnlab.backends.cuda.conv import tuned_kernels
 from cnnlab.backends.cuda.conv.problem import DIRECTIONS
 from cnnlab.backends.cuda.conv.specialized import SIZES, STRIDES, Depthwise, Stem
-from cnnlab.backends.cuda.fused.verification import Kind, Variant, fused_difference
+from cnnlab.backends.cuda.fused.verification import FOLDED, Kind, Variant, fused_difference
 from cnnlab.backends.cuda.ops import update
 from cnnlab.backends.cuda.runtime import installation
 from cnnlab.backends.cuda.runtime.device import Device
@@ -187,5 +187,5 @@ def grouped_differences(gpu: Gpu) -> dict[str, float]:
 def block_differences(gpu: Gpu) -> dict[str, float]:
     """The fused blocks, by names such as "bf16 batch norm + relu narrow"."""
     variants = [kind._replace(wide=wide) for kind in KINDS_OF_BLOCK for wide in (True, False)]
-    variants += MOBILE_BLOCKS
+    variants += [*MOBILE_BLOCKS, FOLDED]
     return {f"{gpu.precision} {one.name}": fused_difference(gpu, one) for one in variants}

@@ -9,7 +9,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) conv_dw(
     const float* dy, const float* x, float* dw, Window g, Band band) {
     int windows = g.N * g.P * g.Q, taps = g.R * g.S * band.width;
-    RowMajor result{dw, g.K * taps, taps, nullptr};
+    RowMajor result{dw, g.K * taps, taps};
     PatchesByTap patches{x, g, band.width, band_start(band, tile_top(taps))};
     multiply(GradientsByChannel{dy, g.K}, patches, result, g.K, taps, windows);
 }

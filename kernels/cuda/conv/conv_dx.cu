@@ -5,7 +5,6 @@
 
 // The result's rows go to the phase's cells of dx.
 struct CellsOfPhase {
-    static constexpr const float* bias = nullptr;
     float* values;
     int size;
     const Phase& phase;

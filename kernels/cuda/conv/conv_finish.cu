@@ -29,19 +29,20 @@ __device__ __forceinline__ void add_runs(
 // (gridDim.y, 2, columns). A block takes 64 columns, 32 rows at a time.
 // In float32, y may be `partials` itself.
 extern "C" __global__ void finish(
-    const float* partials, MAY_BE_NULL const float* b, real* y, MAY_BE_NULL float* statistics,
-    int splits, int rows, int columns, bool relu) {
+    const float* partials, MAY_BE_NULL const float* scale, MAY_BE_NULL const float* b,
+    MAY_BE_NULL const real* shortcut, bool relu, real* y, MAY_BE_NULL float* statistics,
+    int splits, int rows, int columns) {
     constexpr int COLUMNS = 64, DOWN = BLOCK * RUN / COLUMNS;
     __shared__ __align__(16) float cells[2 * DOWN * COLUMNS];
     Board<COLUMNS> board{cells};
     int left = blockIdx.x * COLUMNS, column = left + board.my_column();
 
-    Epilogue epilogue(b, relu, statistics, column, columns);
+    Epilogue epilogue(scale, b, shortcut, relu, statistics, column, columns);
     for (int row = blockIdx.y * DOWN + board.my_row(); row < rows; row += gridDim.y * DOWN) {
         int i = row * columns + column;
         float run[RUN];
         add_runs(run, partials + i, columns - column, rows * columns, splits, 0, 1);
-        epilogue.finish(y + i, run);
+        epilogue.finish(y, i, run);
     }
     if (statistics) epilogue.store_statistics<BLOCK>(board, blockIdx.y, left, columns);
 }

@@ -20,16 +20,18 @@ __device__ inline int column_under(int q, int s, const Window& g) {
 __device__ inline int group_channels(const Window& g) { return g.C / g.groups; }
 __device__ inline int group_filters(const Window& g) { return g.K / g.groups; }
 
-// y[n, p, q, k] = b[k] + Σ over r, s, c of x[n, row, column, first + c] · w[k, r, s, c], where
-// `first` is the first channel of filter k's group.
+// sum[n, p, q, k] = Σ over r, s, c of x[n, row, column, first + c] · w[k, r, s, c], where `first`
+// is the first channel of filter k's group. y = ReLU(scale[k] · sum + b[k] + shortcut), less the
+// parts that are absent.
 extern "C" __global__ void plain_forward(
-    const real* x, const real* w, MAY_BE_NULL const float* b, real* y, Window g, bool relu) {
+    const real* x, const real* w, MAY_BE_NULL const float* scale, MAY_BE_NULL const float* b,
+    MAY_BE_NULL const real* shortcut, bool relu, real* y, Window g) {
     int i = thread_index();
     if (i >= g.N * g.P * g.Q * g.K) return;
     auto [n, p, q, k] = cell_at(i, g.P, g.Q, g.K);
     int channels = group_channels(g), first = k / group_filters(g) * channels;
 
-    float sum = b ? b[k] : 0.0f;
+    float sum = 0.0f;
     for (int r = 0; r < g.R; r++) {
         for (int s = 0; s < g.S; s++) {
             int row = row_under(p, r, g), column = column_under(q, s, g);
@@ -39,6 +41,8 @@ extern "C" __global__ void plain_forward(
                        to_float(w[((k * g.R + r) * g.S + s) * channels + c]);
         }
     }
+    sum = (scale ? scale[k] : 1.0f) * sum + (b ? b[k] : 0.0f);
+    if (shortcut) sum += to_float(shortcut[i]);
     y[i] = to_real(relu && sum < 0.0f ? 0.0f : sum);
 }
 

@@ -100,7 +100,7 @@ __device__ __forceinline__ void convolve(
     }
 }
 
-// The epilogue, as in epilogue.cuh: ReLU, rounding, and Σ y and Σ y² for batch normalisation.
+// The rest of the epilogue (epilogue.cuh): ReLU, rounding, and Σ y and Σ y² for a batch norm.
 __device__ __forceinline__ void finish(real* y, Values sum, bool relu, Sums& statistics) {
 #pragma unroll
     for (int j = 0; j < WIDTH; j++) sum[j] = relu && sum[j] < 0.0f ? 0.0f : sum[j];
@@ -111,21 +111,32 @@ __device__ __forceinline__ void finish(real* y, Values sum, bool relu, Sums& sta
 
 // `statistics` is (gridDim.y, 2, C).
 extern "C" __global__ void __launch_bounds__(BLOCK, 2) depthwise_forward(
-    const real* __restrict__ x, const real* __restrict__ w, MAY_BE_NULL const float* __restrict__ b,
-    real* __restrict__ y, MAY_BE_NULL float* __restrict__ statistics, bool relu, Window g,
-    Divisor across) {
+    const real* __restrict__ x, const real* __restrict__ w,
+    MAY_BE_NULL const float* __restrict__ scale, MAY_BE_NULL const float* __restrict__ b,
+    MAY_BE_NULL const real* __restrict__ shortcut, bool relu, real* __restrict__ y,
+    MAY_BE_NULL float* __restrict__ statistics, Window g, Divisor across) {
     __shared__ Filters filters;
     filters.fill(w, g.C);
     int strips = my_channel() < g.C ? g.N * g.P * across : 0;
     Sums mine{};
     for (int number = first_row(); number < strips; number += row_step()) {
         Strip strip(number, g.P, across);
-        Values sums[WINDOWS], bias = b ? load_floats<WIDTH>(b + my_channel()) : Values{};
-#pragma unroll
-        for (int i = 0; i < WINDOWS; i++) sums[i] = bias;
+        Values sums[WINDOWS] = {};
         convolve(sums, x, filters, strip, g);
 
         Line line(strip.n, strip.row, g.P, g.Q, g.C);
+        Values bias = b ? load_floats<WIDTH>(b + my_channel()) : Values{};
+        Values scales = scale ? load_floats<WIDTH>(scale + my_channel()) : Values{{1, 1, 1, 1}};
+#pragma unroll
+        for (int i = 0; i < WINDOWS; i++)
+#pragma unroll
+            for (int j = 0; j < WIDTH; j++) sums[i][j] = fmaf(scales[j], sums[i][j], bias[j]);
+        if (shortcut) {
+            Values others[WINDOWS];
+            line.read(others, shortcut, strip.number * WINDOWS);
+#pragma unroll
+            for (int i = 0; i < WINDOWS; i++) add_scaled(sums[i], 1.0f, others[i]);
+        }
 #pragma unroll
         for (int i = 0; i < WINDOWS; i++) {
             int q = strip.number * WINDOWS + i;

@@ -1,5 +1,9 @@
-// What happens to the sums of a matrix product on their way to memory: bias, ReLU, rounding, and
-// the statistics for batch normalisation. Done here, they need no pass over memory of their own.
+// What happens to the sums of a matrix product on their way to memory:
+//
+//     y = ReLU(scale · sum + b + shortcut), rounded once,  and Σ y and Σ y² for batch normalisation
+//
+// Any part may be absent. Done here, they need no pass over memory of their own. A scale comes from
+// a batch norm that uses its running statistics (fused_fold.cu).
 //
 // A thread handles "runs": the same 8 neighbouring columns in several rows.
 #pragma once
@@ -45,6 +49,14 @@ __device__ __forceinline__ void store_rounded_run(real* memory, const float* val
     }
 }
 
+// Each column's factor, which is 1 if there is no `scale`.
+__device__ __forceinline__ void load_scales(
+    float* values, const float* scale, int column, int count) {
+#pragma unroll
+    for (int j = 0; j < RUN; j++) values[j] = 1.0f;
+    if (scale) load_run(values, scale + column, count);
+}
+
 // run += that of `memory`, unless it is null.
 __device__ __forceinline__ void add_run(float* run, const real* memory, int offset, int count) {
     if (!memory) return;
@@ -88,23 +100,36 @@ struct Board {
 
 struct Epilogue {
     int count;  // columns from this thread's first to the matrix's edge
+    const real* shortcut;  // of y's shape, or null
     bool relu;
     float* statistics;  // (parts, 2, columns), or null
-    float bias[RUN] = {}, sums[RUN] = {}, squares[RUN] = {};
+    float scales[RUN], bias[RUN] = {}, sums[RUN] = {}, squares[RUN] = {};
 
     __device__ __forceinline__ Epilogue(
-        const float* b, bool relu, float* statistics, int column, int columns)
-        : count(columns - column), relu(relu), statistics(statistics) {
+        const float* scale, const float* b, const real* shortcut, bool relu, float* statistics,
+        int column, int columns)
+        : count(columns - column), shortcut(shortcut), relu(relu), statistics(statistics) {
+        load_scales(scales, scale, column, count);
         if (b) load_run(bias, b + column, count);
     }
 
-    __device__ __forceinline__ void finish(real* y, float* run) {
+    __device__ __forceinline__ void scale_and_shift(float* run) const {
 #pragma unroll
-        for (int j = 0; j < RUN; j++) {
-            run[j] += bias[j];
+        for (int j = 0; j < RUN; j++) run[j] = fmaf(scales[j], run[j], bias[j]);
+    }
+
+    __device__ __forceinline__ void activate(float* run) const {
+#pragma unroll
+        for (int j = 0; j < RUN; j++)
             if (relu && run[j] < 0.0f) run[j] = 0.0f;  // not max(), which would lose a NaN
-        }
-        store_rounded_run(y, run, count);
+    }
+
+    // The run goes to y[i].
+    __device__ __forceinline__ void finish(real* y, int i, float* run) {
+        scale_and_shift(run);
+        add_run(run, shortcut, i, count);
+        activate(run);
+        store_rounded_run(y + i, run, count);
         if (!statistics) return;
 #pragma unroll
         for (int j = 0; j < RUN; j++) {

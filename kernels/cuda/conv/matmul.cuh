@@ -29,12 +29,11 @@ constexpr int THREADS_DOWN = TILE_ROWS / THREAD_ROWS;
 constexpr int THREADS_ACROSS = TILE_COLUMNS / THREAD_COLUMNS;
 constexpr int THREADS = THREADS_DOWN * THREADS_ACROSS;
 
-// The result is a struct with `float* values`, its `size`, a `bias` for each column or null, and
-// `Place find(int row)`: where a row starts. This is the usual one, with row after row.
+// The result is a struct with `float* values`, its `size`, and `Place find(int row)`: where a row
+// starts. This is the usual one, with row after row.
 struct RowMajor {
     float* values;
     int size, columns;
-    const float* bias;
 
     __device__ Place find(int row) const { return {row * columns, true}; }
 };
@@ -149,15 +148,6 @@ __device__ __forceinline__ void accumulate(
     }
 }
 
-__device__ __forceinline__ void add_bias(Sums& sums, const float* bias, int left, int columns) {
-#pragma unroll
-    for (int j = 0; j < THREAD_COLUMNS; j++) {
-        float value = bias[min(left + tile_column(j), columns - 1)];
-#pragma unroll
-        for (int i = 0; i < THREAD_ROWS; i++) sums[i][j] += value;
-    }
-}
-
 template <class Result>
 __device__ __forceinline__ void store_sums(
     const Sums& sums, const Result& result, int top, int left, int rows, int columns) {
@@ -189,10 +179,16 @@ __device__ inline int tile_left(int columns) {
     return blockIdx.x % tiles_across(columns) * TILE_COLUMNS;
 }
 
-// Computes tile blockIdx.x over part blockIdx.z of the depth.
-template <class A, class B, class Result>
+struct NoEpilogue {
+    __device__ void operator()(Sums&, int, int) const {}
+};
+
+// Computes tile blockIdx.x over part blockIdx.z of the depth. epilogue(sums, the tile's top, its
+// left) may change a thread's sums before they are stored.
+template <class A, class B, class Result, class Epilogue = NoEpilogue>
 __device__ __forceinline__ void multiply(
-    const A& a, const B& b, const Result& result, int rows, int columns, int depth) {
+    const A& a, const B& b, const Result& result, int rows, int columns, int depth,
+    Epilogue epilogue = {}) {
     __shared__ __align__(16) Slab<TILE_ROWS> slabs_a[2];
     __shared__ __align__(16) Slab<TILE_COLUMNS> slabs_b[2];
 
@@ -217,6 +213,6 @@ __device__ __forceinline__ void multiply(
         __syncthreads();
         accumulate(sums, slabs_a[buffer], slabs_b[buffer]);
     }
-    if (result.bias && blockIdx.z == 0) add_bias(sums, result.bias, left, columns);
+    epilogue(sums, top, left);
     store_sums(sums, result, top, left, rows, columns);
 }

@@ -1,4 +1,4 @@
-// y = φ(b + the convolution of x), for a stem (stem.cuh). blockIdx.y picks 64 filters.
+// y = φ(scale · the convolution of x + b), for a stem (stem.cuh). blockIdx.y picks 64 filters.
 //
 // A is 16 windows by a slice of 16 taps, of which a lane has four in a row. B is the filters, which
 // wait in shared memory in just the order in which the lanes need them.
@@ -105,15 +105,18 @@ __device__ __forceinline__ void activate_and_store(real* y, float* run, float sl
 }
 
 extern "C" __global__ void __launch_bounds__(STEM_THREADS, 2) stem_forward(
-    const real* __restrict__ x, const real* __restrict__ w, MAY_BE_NULL const float* __restrict__ b,
+    const real* __restrict__ x, const real* __restrict__ w,
+    MAY_BE_NULL const float* __restrict__ scale, MAY_BE_NULL const float* __restrict__ b,
     real* __restrict__ y, MAY_BE_NULL float* __restrict__ statistics, float slope, Window g) {
     Slice* slices = (Slice*)dynamic_shared();
     int count = (g.R * g.S * g.C + 15) / 16, halves = filter_of(4, 0) < g.K ? 2 : 1;
     fill(slices, count, w, g);
-    float bias[HALVES][RUN] = {};
+    float scales[HALVES][RUN], bias[HALVES][RUN] = {};
 #pragma unroll
-    for (int half = 0; half < HALVES; half++)
+    for (int half = 0; half < HALVES; half++) {
+        load_scales(scales[half], scale, my_run(half), g.K - my_run(half));
         if (b) load_run(bias[half], b + my_run(half), g.K - my_run(half));
+    }
 
     int windows = g.N * g.P * g.Q;
     int ends[HALVES] = {my_run(0) < g.K ? windows : 0, my_run(1) < g.K ? windows : 0};
@@ -126,10 +129,13 @@ extern "C" __global__ void __launch_bounds__(STEM_THREADS, 2) stem_forward(
         float sums[2][PIECES][4] = {};
 #pragma unroll 1
         for (int i = 0; i < count; i++) add_slice(sums, slices[i], patches, halves);
-        if (b) {
+        if (scale || b) {
 #pragma unroll
-            for (int i = 0; i < 2 * PIECES * 4; i++)
-                sums[i / 32][i / 4 % 8][i % 4] += bias[i / 16 % 2][i / 4 % 4 * 2 + i % 2];
+            for (int i = 0; i < 2 * PIECES * 4; i++) {
+                int half = i / 16 % 2, j = i / 4 % 4 * 2 + i % 2;
+                float& sum = sums[i / 32][i / 4 % 8][i % 4];
+                sum = fmaf(scales[half][j], sum, bias[half][j]);
+            }
         }
 
 #pragma unroll

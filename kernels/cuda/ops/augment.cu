@@ -96,8 +96,8 @@ template <class Pixel>
 __device__ inline void sum_greys(
     const Pixel* inputs, int ring, const int* order, const Tick* clock, float* greys,
     BatchShape b) {
-    int pixels = b.H * b.W;
-    const Pixel* image = inputs + place_of(clock->position + blockIdx.x, order, ring) * pixels * b.C;
+    int position = clock->position + blockIdx.x, pixels = b.H * b.W;
+    const Pixel* image = inputs + place_of(position, order, ring) * (pixels * b.C);
     float sum = 0.0f;
     for (int i = blockIdx.y * BLOCK + threadIdx.x; i < pixels; i += gridDim.y * BLOCK)
         sum += grey_of(image + i * b.C, b.C);
@@ -181,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK, 2) first_pass_of_floats(
     first_pass(inputs, ring, order, clock, greys, scale, offset, changed, b, a, f);
 }
 
-// Along one axis (0 is down), the old cell that is nearest once the crop's box is stretched over all.
+// Along one axis, where 0 is down: the nearest old cell once the crop's box is stretched over all.
 __device__ inline int nearest_in_box(int cell, int size, int axis, double crop, Draws draw) {
     double area = crop + (1 - crop) * unit(draw, 5), ratio = exp(around(log(4.0 / 3), draw, 6));
     double share = min(sqrt(axis ? area * ratio : area / ratio), 1.0);
@@ -190,9 +190,9 @@ __device__ inline int nearest_in_box(int cell, int size, int axis, double crop, 
 
 constexpr int OUTSIDE = -1;
 
-// Works backward from each pixel through the shift, the flip, the crop and the first pass. The first
-// three move whole rows and columns, so a block works them out once for each of its tile's. That
-// leaves little of the float64 that the crop needs in order to pick the same cell as NumPy.
+// Works backward from each pixel through the shift, the flip, the crop and the first pass. The
+// first three move whole rows and columns, so a block works them out once for each of its tile's.
+// That leaves little of the float64 that the crop needs in order to pick the same cell as NumPy.
 extern "C" __global__ void __launch_bounds__(BLOCK) gather_masks(
     MAY_BE_HUGE const unsigned char* masks, int ring, const int* order, const Tick* clock,
     unsigned char* batch, BatchShape b, Augment a, FirstPass f, bool cropping, double crop) {
@@ -221,7 +221,8 @@ extern "C" __global__ void __launch_bounds__(BLOCK) gather_masks(
     if constexpr (ROTATING) {
         Turn turn(f, draw, b);
         write([&](int h, int w) {
-            int row = (int)floor(turn.row(h, w) + 0.5), column = (int)floor(turn.column(h, w) + 0.5);
+            int row = (int)floor(turn.row(h, w) + 0.5);
+            int column = (int)floor(turn.column(h, w) + 0.5);
             return within(row, b.H) & within(column, b.W) ? mask[row * b.W + column] : IGNORED;
         });
     } else {

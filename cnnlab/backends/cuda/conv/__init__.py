@@ -3,7 +3,7 @@
 from cnnlab.backends.block import Affine
 from cnnlab.backends.cuda.conv.cuda_cores import CudaCores
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
-from cnnlab.backends.cuda.conv.problem import Direction
+from cnnlab.backends.cuda.conv.problem import Direction, Epilogue
 from cnnlab.backends.cuda.conv.specialized import Depthwise, Stem
 from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
@@ -49,14 +49,21 @@ class Convolutions:
 
         Ask for `statistics` only without an activation.
         """
+        return self.with_epilogue(x, a, Epilogue(None, a.b, None, function, slope, statistics))
+
+    def with_epilogue(self, x: DeviceArray, a: Affine, epilogue: Epilogue) -> Forward:
+        """Of the Affine's arrays it reads only w."""
         g = _window(len(x), a)
         w = self.gpu.as_real(a.w)
-        if self.is_stem(a) and self.stem.trusts_forward(function):
-            return self.stem.forward(x, w, a.b, g, function, slope, statistics)
-        kernels = self._kernels_for("forward", g, x, a.b)
-        y, sums = kernels.forward(x, w, a.b, g, function == "relu", statistics)
-        if function is not None and function != "relu":
-            y = activate(self.gpu, function, y, slope)
+        function = epilogue.function
+        if self.is_stem(a) and epilogue.shortcut is None and self.stem.trusts_forward(function):
+            return self.stem.forward(x, w, g, epilogue)
+        kernels = self._kernels_for("forward", g, x, epilogue.b, epilogue.shortcut)
+        if function is None or function == "relu":
+            y, sums = kernels.forward(x, w, g, epilogue)
+        else:
+            z, sums = kernels.forward(x, w, g, epilogue._replace(function=None))
+            y = activate(self.gpu, function, z, epilogue.slope)
         return y if a.geometry else y.reshape(g.N, g.K), sums
 
     def backward(

@@ -10,7 +10,9 @@ import numpy as np
 
 from cnnlab.backends.cuda.conv.implicit_gemm import CYCLES_A_SECOND, ImplicitGemm
 from cnnlab.backends.cuda.conv.problem import (
+    BARE,
     Direction,
+    Epilogue,
     PhaseSize,
     Plan,
     Problem,
@@ -138,17 +140,16 @@ class CudaCores(ImplicitGemm):
         self,
         x: DeviceArray,
         w: DeviceArray,
-        b: DeviceArray | None,
         g: Window,
-        relu: bool,
-        statistics: bool,
+        epilogue: Epilogue,
         plan: Plan,
     ) -> Forward:
         y = self.gpu.empty(g.y_shape, np.float32)
-        partials = self._multiply("forward", plan, (x, w, b), y, g)
-        if plan.splits == 1 and not relu and not statistics:
+        if plan.splits == 1 and not epilogue.statistics:
+            self._multiply("forward", plan, (x, w, *epilogue.arguments), y, g)
             return y, None
-        return y, finish_forward(self.gpu, partials, y, None, relu, statistics)
+        partials = self._multiply("forward", plan, (x, w, *BARE.arguments), y, g)
+        return y, finish_forward(self.gpu, partials, y, epilogue)
 
     def _dx(
         self,
@@ -186,7 +187,7 @@ class CudaCores(ImplicitGemm):
         self,
         direction: Direction,
         plan: Plan,
-        inputs: tuple[DeviceArray | None, ...],
+        inputs: tuple[Any, ...],
         result: DeviceArray,
         g: Window,
         *more: Any,

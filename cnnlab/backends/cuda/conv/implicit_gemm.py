@@ -10,7 +10,9 @@ from functools import partial
 from math import prod
 
 from cnnlab.backends.cuda.conv.problem import (
+    BARE,
     Direction,
+    Epilogue,
     Plan,
     Problem,
     Tiling,
@@ -59,20 +61,16 @@ class ImplicitGemm(ABC):
         self,
         x: DeviceArray,
         w: DeviceArray,
-        b: DeviceArray | None,
         g: Window,
-        relu: bool = False,
-        statistics: bool = False,
+        epilogue: Epilogue = BARE,
         plan: Plan | None = None,
     ) -> Forward:
-        """(y, sums). With `statistics`, the sums are float32 (parts, 2, K), and add up over their
-        parts to Σy and Σy² of each channel of y as stored. Otherwise they are None."""
-        expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
-        plan = self._trusted(Problem("forward", g, statistics, self._aligned(x, w)), plan)
+        expect((x, g.x_shape), (w, g.w_shape), *epilogue.shapes(g))
+        aligned = self._aligned(x, w, epilogue.shortcut)
+        plan = self._trusted(Problem("forward", g, epilogue.statistics, aligned), plan)
         if plan:
-            banded = banded_forward_weights(self.gpu, w, g)
-            return self._forward(x, banded, b, g, relu, statistics, plan)
-        return self.plain.forward(x, w, b, g, relu, statistics)
+            return self._forward(x, banded_forward_weights(self.gpu, w, g), g, epilogue, plan)
+        return self.plain.forward(x, w, g, epilogue)
 
     def dx(
         self,
@@ -114,8 +112,9 @@ class ImplicitGemm(ABC):
             now.finish(self.gpu)
             unband_dw(self.gpu, banded, dw, g)
 
-    def _aligned(self, *arrays: DeviceArray) -> bool:
-        return all(array.address % 16 == 0 for array in arrays if array.dtype == self.real.dtype)
+    def _aligned(self, *arrays: DeviceArray | None) -> bool:
+        reals = (a for a in arrays if a is not None and a.dtype == self.real.dtype)
+        return all(array.address % 16 == 0 for array in reals)
 
     def _trusted(self, problem: Problem, plan: Plan | None) -> Plan | None:
         """The plan to use, or None if there is none or its kernel gives wrong answers."""
@@ -183,10 +182,8 @@ class ImplicitGemm(ABC):
         self,
         x: DeviceArray,
         w: DeviceArray,
-        b: DeviceArray | None,
         g: Window,
-        relu: bool,
-        statistics: bool,
+        epilogue: Epilogue,
         plan: Plan,
     ) -> Forward: ...
 

@@ -15,6 +15,7 @@ from cnnlab.backends.cuda.runtime.device import DeviceArray, Grid
 from cnnlab.backends.cuda.runtime.gpu import Gpu, ceil_div, per_value
 from cnnlab.backends.cuda.runtime.precision import Constants
 from cnnlab.backends.geometry import Window
+from cnnlab.backends.types import Function, Shape
 
 Direction = Literal["forward", "dx", "dw"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "dx", "dw")
@@ -27,6 +28,35 @@ class Problem(NamedTuple):
     g: Window
     sums: bool = False  # whether forward also gives statistics, or dw also gives db
     aligned: bool = True  # whether its arrays start at multiples of 16 bytes
+
+
+class Epilogue(NamedTuple):
+    """What forward does to its sums before it rounds them: y = φ(scale · sum + b + shortcut).
+
+    With `statistics` it also gives float32 sums (parts, 2, K), which add up over their parts to Σy
+    and Σy² of each channel of y as stored.
+    """
+
+    scale: DeviceArray | None = None  # (K,)
+    b: DeviceArray | None = None  # (K,)
+    shortcut: DeviceArray | None = None  # of y's shape
+    function: Function | None = None
+    slope: float = 0.0
+    statistics: bool = False
+
+    def shapes(self, g: Window) -> tuple[tuple[DeviceArray | None, Shape], ...]:
+        """Each array with the shape that it must have."""
+        return (self.scale, (g.K,)), (self.b, (g.K,)), (self.shortcut, g.y_shape)
+
+    @property
+    def arguments(self) -> tuple[DeviceArray | None, DeviceArray | None, DeviceArray | None, bool]:
+        """As all kernels but the stem's take it. Their only φ is ReLU."""
+        if self.function not in (None, "relu"):
+            raise ValueError(f"only a stem's epilogue applies {self.function}")
+        return self.scale, self.b, self.shortcut, self.function == "relu"
+
+
+BARE = Epilogue()
 
 
 class Product(NamedTuple):

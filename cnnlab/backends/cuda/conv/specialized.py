@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.backends.cuda.conv.implicit_gemm import expect
-from cnnlab.backends.cuda.conv.problem import Direction
+from cnnlab.backends.cuda.conv.problem import Direction, Epilogue
 from cnnlab.backends.cuda.conv.split_k import MAX_PARTS, Gradients
 from cnnlab.backends.cuda.conv.verification import TRIAL_KERNELS, Forward, Plain, Trial
 from cnnlab.backends.cuda.ops.elementwise import activate, fixed_function
@@ -55,21 +55,13 @@ class Depthwise:
             and all(array is None or array.address % 16 == 0 for array in arrays)
         )
 
-    def forward(
-        self,
-        x: DeviceArray,
-        w: DeviceArray,
-        b: DeviceArray | None,
-        g: Window,
-        relu: bool,
-        statistics: bool,
-    ) -> Forward:
-        expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
+    def forward(self, x: DeviceArray, w: DeviceArray, g: Window, epilogue: Epilogue) -> Forward:
+        expect((x, g.x_shape), (w, g.w_shape), *epilogue.shapes(g))
         across = ceil_div(g.Q * g.stride_w, CELLS)
         y = self.gpu.empty_real(g.y_shape)
         grid = self._grid(g, g.N * g.P * across)
-        sums = self.gpu.empty((grid.blocks[1], 2, g.K), np.float32) if statistics else None
-        self._launch("forward", grid, g, x, w, b, y, sums, relu, g, across)
+        sums = self.gpu.empty((grid.blocks[1], 2, g.K), np.float32) if epilogue.statistics else None
+        self._launch("forward", grid, g, x, w, *epilogue.arguments, y, sums, g, across)
         return y, sums
 
     def dx(
@@ -152,28 +144,21 @@ class Stem:
         is_small = g.C <= 4 and max(g.R, g.S) <= 15 and g.R * g.S * g.C <= 256
         return self.gpu.real is not FP32 and g.is_plain and is_small and g.K % 8 == 0
 
-    def forward(
-        self,
-        x: DeviceArray,
-        w: DeviceArray,
-        b: DeviceArray | None,
-        g: Window,
-        function: Function | None,
-        slope: float,
-        statistics: bool,
-    ) -> Forward:
-        """As ImplicitGemm.forward, but with any activation."""
-        expect((x, g.x_shape), (w, g.w_shape), (b, (g.K,)))
+    def forward(self, x: DeviceArray, w: DeviceArray, g: Window, epilogue: Epilogue) -> Forward:
+        """As ImplicitGemm.forward, but with any activation and no shortcut."""
+        if epilogue.shortcut is not None:
+            raise ValueError("a stem's epilogue adds no shortcut")
+        expect((x, g.x_shape), (w, g.w_shape), *epilogue.shapes(g))
         gpu = self.gpu
         across = ceil_div(g.K, FILTERS)
         blocks = self._blocks(g, 2 * gpu.multiprocessors // across, turns=1)
         y = gpu.empty_real(g.y_shape)
-        sums = gpu.empty((blocks, 2, g.K), np.float32) if statistics else None
+        sums = gpu.empty((blocks, 2, g.K), np.float32) if epilogue.statistics else None
         gpu.launch(
             "stem_forward.stem_forward",
             Grid((blocks, across, 1), (THREADS, 1, 1)),
-            *(x, w, b, y, sums, slope, g),
-            constants=fixed_function(function),
+            *(x, w, epilogue.scale, epilogue.b, y, sums, epilogue.slope, g),
+            constants=fixed_function(epilogue.function),
             shared=ceil_div(g.R * g.S * g.C, 16) * SLICE_BYTES,
         )
         return y, sums
@@ -210,9 +195,10 @@ class Stem:
         return verification.passes(self.gpu, variant, self.dw_difference, TRIAL_KERNELS["dw"])
 
     def forward_difference(self, function: Function | None) -> float:
-        gpu, g, x, w, b, *_ = Trial.random(self.gpu, _STEM_TRIAL)
-        found, sums = self.forward(x, w, b, g, function, 0.25, statistics=True)
-        z, _ = Plain(gpu).forward(x, w, b, g, False, False)
+        gpu, g, x, w, b, _, scale, _ = Trial.random(self.gpu, _STEM_TRIAL)
+        whole = Epilogue(scale, b, None, function, slope=0.25, statistics=True)
+        found, sums = self.forward(x, w, g, whole)
+        z, _ = Plain(gpu).forward(x, w, g, Epilogue(scale, b))
         y = gpu.download(activate(gpu, function, z, 0.25) if function else z).astype(np.float64)
         assert sums is not None
         expected = [y, y.sum(axis=(0, 1, 2)), np.square(y).sum(axis=(0, 1, 2))]

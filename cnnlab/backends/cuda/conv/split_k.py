@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from cnnlab.backends.cuda.conv.problem import Epilogue
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.device import DeviceArray, Grid
 from cnnlab.backends.cuda.runtime.gpu import BLOCK, Gpu, ceil_div, per_value
@@ -17,20 +18,16 @@ Unfinished = tuple[DeviceArray, DeviceArray] | tuple[None, None]
 
 
 def finish_forward(
-    gpu: Gpu,
-    partials: DeviceArray,
-    y: DeviceArray,
-    b: DeviceArray | None,
-    relu: bool,
-    statistics: bool,
+    gpu: Gpu, partials: DeviceArray, y: DeviceArray, epilogue: Epilogue
 ) -> DeviceArray | None:
     """Adds up the partials into y through the epilogue, and returns the statistics."""
     rows = prod(y.shape[:-1])
     columns = y.shape[-1]
     parts = min(ceil_div(rows, 32), MAX_PARTS)
-    sums = gpu.empty((parts, 2, columns), np.float32) if statistics else None
+    sums = gpu.empty((parts, 2, columns), np.float32) if epilogue.statistics else None
     grid = Grid((ceil_div(columns, 64), parts, 1), (BLOCK, 1, 1))
-    gpu.launch("conv_finish.finish", grid, partials, b, y, sums, len(partials), rows, columns, relu)
+    size = len(partials), rows, columns
+    gpu.launch("conv_finish.finish", grid, partials, *epilogue.arguments, y, sums, *size)
     return sums
 
 

@@ -12,7 +12,9 @@ import numpy as np
 
 from cnnlab.backends.cuda.conv.implicit_gemm import CYCLES_A_SECOND, ImplicitGemm
 from cnnlab.backends.cuda.conv.problem import (
+    BARE,
     Direction,
+    Epilogue,
     PhaseSize,
     Plan,
     Problem,
@@ -250,21 +252,19 @@ class TensorCores(ImplicitGemm):
         self,
         x: DeviceArray,
         w: DeviceArray,
-        b: DeviceArray | None,
         g: Window,
-        relu: bool,
-        statistics: bool,
+        epilogue: Epilogue,
         plan: Plan,
     ) -> Forward:
         y = self.gpu.empty(g.y_shape, self.real.dtype)
         if plan.splits > 1:
             partials = self._floats(plan.splits, y.size)
-            self._multiply("forward", plan, g, x, w, None, y, None, partials, g, False)
-            return y, finish_forward(self.gpu, partials, y, b, relu, statistics)
+            self._multiply("forward", plan, g, x, w, *BARE.arguments, y, None, partials, g)
+            return y, finish_forward(self.gpu, partials, y, epilogue)
         product = product_of("forward", g, plan.tile.skipping)
         parts = ceil_div(product.rows, plan.tile.rows) * product.phases
-        sums = self._floats(parts, 2, g.K) if statistics else None
-        self._multiply("forward", plan, g, x, w, b, y, sums, None, g, relu)
+        sums = self._floats(parts, 2, g.K) if epilogue.statistics else None
+        self._multiply("forward", plan, g, x, w, *epilogue.arguments, y, sums, None, g)
         if sums is not None and (parts > MAX_PARTS or self._on_trial):
             sums = fold(self.gpu, sums)
         return y, sums

@@ -14,7 +14,7 @@ from math import prod
 from pathlib import Path
 
 from cnnlab.backends.cuda.conv.implicit_gemm import ImplicitGemm
-from cnnlab.backends.cuda.conv.problem import Plan, Problem
+from cnnlab.backends.cuda.conv.problem import Epilogue, Plan, Problem
 from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.verification import Trial
 from cnnlab.backends.cuda.runtime import source
@@ -153,7 +153,7 @@ class Tuner:
             later = Gradients()
             match direction:
                 case "forward":
-                    kernels.forward(x, w, None, g, False, sums, plan)
+                    kernels.forward(x, w, g, Epilogue(statistics=sums), plan)
                 case "dx":
                     kernels.dx(dy, w, g, later, None, plan)
                 case "dw":

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.cuda.conv.problem import Direction, Plan, Tiling, suits
+from cnnlab.backends.cuda.conv.problem import Direction, Epilogue, Plan, Tiling, suits
 from cnnlab.backends.cuda.conv.split_k import MAX_PARTS, Gradients
 from cnnlab.backends.cuda.runtime.device import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu, ceil_div, per_value
@@ -27,18 +27,10 @@ class Plain:
         self.gpu = gpu
         self.real = gpu.real
 
-    def forward(
-        self,
-        x: DeviceArray,
-        w: DeviceArray,
-        b: DeviceArray | None,
-        g: Window,
-        relu: bool,
-        statistics: bool,
-    ) -> Forward:
+    def forward(self, x: DeviceArray, w: DeviceArray, g: Window, epilogue: Epilogue) -> Forward:
         y = self.gpu.empty(g.y_shape, self.real.dtype)
-        self._launch("plain_forward", y.size, x, w, b, y, g, relu)
-        if not statistics:
+        self._launch("plain_forward", y.size, x, w, *epilogue.arguments, y, g)
+        if not epilogue.statistics:
             return y, None
         rows = g.N * g.P * g.Q
         parts = min(ceil_div(rows, 32), MAX_PARTS)
@@ -134,20 +126,23 @@ class Trial(NamedTuple):
     w: DeviceArray
     b: DeviceArray
     dy: DeviceArray
+    scale: DeviceArray
     has_db: bool = True
 
     @classmethod
     def random(cls, gpu: Gpu, g: Window) -> "Trial":
         shapes = g.x_shape, g.w_shape, g.y_shape
         x, w, dy = (eighths(gpu, shape, seed) for seed, shape in enumerate(shapes))
-        return cls(gpu, g, x, w, eighths(gpu, (g.K,), 3, FP32), dy)
+        b, scale = (eighths(gpu, (g.K,), seed, FP32) for seed in (3, 4))
+        return cls(gpu, g, x, w, b, dy, scale)
 
     def run(self, kernels: Any, direction: Direction, *plan: Plan) -> list[np.ndarray]:
         """All that `kernels`, Plain or else ImplicitGemm with a plan, compute in one direction."""
-        gpu, g, x, w, b, dy, has_db = self
+        gpu, g, x, w, b, dy, scale, has_db = self
         if direction == "forward":
-            y, sums = kernels.forward(x, w, b, g, True, True, *plan)
-            bare, _ = kernels.forward(x, w, None, g, False, False, *plan)
+            # As in inference, where dy has the shortcut's shape, and as before a norm in training.
+            y, _ = kernels.forward(x, w, g, Epilogue(scale, b, dy, "relu"), *plan)
+            bare, sums = kernels.forward(x, w, g, Epilogue(statistics=True), *plan)
             return [gpu.download(y), gpu.download(bare), *gpu.download(sums).sum(axis=0)]
         later = Gradients()
         if direction == "dx":

@@ -29,6 +29,18 @@ def fused_kernels(convolutions: Convolutions, block: Block) -> Fused | None:
     return None
 
 
+def can_fold(convolutions: Convolutions, block: Block) -> bool:
+    """Whether, in inference, the affine's epilogue can do the rest of the block (FoldedNorm)."""
+    match block.stages:
+        case [Affine(), Norm()] | [Affine(), Norm(), Shortcut()]:
+            return True
+        case [Affine(), Norm(), Shortcut(), Activation("relu")]:
+            return True
+        case [Affine() as affine, Norm(), Activation(function)]:
+            return function == "relu" or convolutions.is_stem(affine)
+    return False
+
+
 def _with_norm(convolutions: Convolutions, block: Block) -> Fused | None:
     """Each of these kernels runs with or without an affine stage before it."""
     affine = block.find(Affine)

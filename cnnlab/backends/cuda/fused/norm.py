@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnnlab.backends.block import Activation, Affine, Fused, Gradients, Norm
+from cnnlab.backends.block import Activation, Affine, Block, Fused, Gradients, Norm
 from cnnlab.backends.cuda.conv import Convolutions
+from cnnlab.backends.cuda.conv.problem import Epilogue
 from cnnlab.backends.cuda.fused.affine import pool_constants, with_plus
 from cnnlab.backends.cuda.ops.elementwise import fixed_function
 from cnnlab.backends.cuda.ops.pool import pool_window
 from cnnlab.backends.cuda.runtime.device import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Slices
+from cnnlab.backends.cuda.runtime.gpu import Slices, per_value
 from cnnlab.backends.cuda.runtime.precision import FP32
 from cnnlab.backends.geometry import Geometry
 
@@ -290,3 +291,48 @@ class FusedNormAdd(Fused):
     def _launch(self, slices: Slices, kernel: str, *arrays: Any) -> None:
         settings = (self.norm.gamma, self.norm.beta, self.norm.eps)
         slices.launch(f"fused_residual.{kernel}", *arrays, *settings, slices.rows, slices.channels)
+
+
+# ---- convolution → batch norm [→ + shortcut] [→ activation], in inference (fused_fold.cu) ----
+#
+# forward    a scale and a shift for each channel;  the convolution, whose epilogue does the rest
+
+
+class FoldedNorm(Fused):
+    """The norm's input is never stored, so in training the block is left to `unfolded`."""
+
+    def __init__(self, convolutions: Convolutions, block: Block, unfolded: Fused) -> None:
+        affine = block.find(Affine)
+        norm = block.find(Norm)
+        assert affine and norm
+        self.convolutions = convolutions
+        self.affine = affine
+        self.norm = norm
+        self.activation = block.find(Activation)
+        self.unfolded = unfolded
+
+    def forward(
+        self, x: DeviceArray, training: bool, learning: bool, shortcut: DeviceArray | None = None
+    ) -> tuple[DeviceArray, Any]:
+        if training:
+            return self.unfolded.forward(x, training, learning, shortcut)
+        epilogue = Epilogue(*self._scale_and_shift(), shortcut)
+        if self.activation:
+            phi = self.activation
+            epilogue = epilogue._replace(function=phi.function, slope=phi.slope)
+        y, _ = self.convolutions.with_epilogue(x, self.affine, epilogue)
+        return y, None
+
+    def backward(
+        self, dy: DeviceArray, saved: Any, need_dx: bool, plus: DeviceArray | None = None
+    ) -> Gradients:
+        return self.unfolded.backward(dy, saved, need_dx, plus)
+
+    def _scale_and_shift(self) -> tuple[DeviceArray, DeviceArray]:
+        """They are worked out at every pass, so they follow any change to the parameters."""
+        gpu = self.convolutions.gpu
+        n = self.norm
+        scale, shift = (gpu.empty(n.beta.shape) for _ in range(2))
+        given = self.affine.b, n.running_mean, n.running_var, n.gamma, n.beta, n.eps
+        gpu.launch("fused_fold.fold_norm", per_value(scale.size), *given, scale, shift, scale.size)
+        return scale, shift

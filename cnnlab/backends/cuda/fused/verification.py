@@ -28,6 +28,7 @@ from cnnlab.backends.cuda.conv import Convolutions
 from cnnlab.backends.cuda.conv.verification import Plain
 from cnnlab.backends.cuda.fused import fused_kernels
 from cnnlab.backends.cuda.fused.affine import pool_constants
+from cnnlab.backends.cuda.fused.norm import FoldedNorm
 from cnnlab.backends.cuda.runtime import verification
 from cnnlab.backends.cuda.runtime.gpu import Gpu
 from cnnlab.backends.geometry import Geometry
@@ -55,6 +56,7 @@ class Kind(Enum):
     NORM = "batch norm"
     POOL_NORM = "max pool + batch norm"
     RESIDUAL = "batch norm + sum"
+    FOLDED = "folded batch norm + sum"
 
     @classmethod
     def of(cls, block: Block) -> "Kind":
@@ -74,6 +76,7 @@ class Variant(NamedTuple):
     pool: bool = False  # whether one ends the block
     wide: bool = True  # whether a thread moves 16 bytes at a time (slices.cuh)
     overlapping: bool = False  # of that pool (winners.cuh)
+    training: bool = True  # if not, its trial leaves out the kernels that only training needs
 
     @classmethod
     def of(cls, block: Block, pack: int) -> "Variant":
@@ -93,7 +96,24 @@ class Variant(NamedTuple):
     def name(self) -> str:
         pool = "overlapping max pool" if self.overlapping else "max pool"
         stages = [self.kind.value, self.function, pool if self.pool else None]
-        return " + ".join(filter(None, stages)) + ("" if self.wide else " narrow")
+        words = [" + ".join(filter(None, stages))]
+        if not self.wide:
+            words.append("narrow")
+        if not self.training:
+            words.append("in inference")
+        return " ".join(words)
+
+    @property
+    def modes(self) -> list[Mode]:
+        """Those of its trial."""
+        if not self.training:
+            return ["inference"]
+        with_norm: list[Mode] = [] if self.kind is Kind.AFFINE else ["training", "frozen"]
+        return [*with_norm, "after a convolution", "inference"]
+
+
+FOLDED = Variant(Kind.FOLDED, "relu", training=False)
+"""It stands for all folded blocks. They differ only in what the convolutions' own trials cover."""
 
 
 def _channels(block: Block) -> int:
@@ -111,7 +131,13 @@ def fused_difference(gpu: Gpu, variant: Variant) -> float:
     """`difference` for the fused kernels. The tuned convolutions have trials of their own."""
     small = copy(gpu)
     small.multiprocessors = 2  # so that each thread walks down many rows, as in real use
-    return difference(small, variant, partial(fused_kernels, Convolutions(Plain(small))))
+    convolutions = Convolutions(Plain(small))
+
+    def make(block: Block) -> Fused | None:
+        fused = fused_kernels(convolutions, block)
+        return FoldedNorm(convolutions, block, fused) if fused and variant == FOLDED else fused
+
+    return difference(small, variant, make)
 
 
 def difference(gpu: Gpu, variant: Variant, make: Callable[[Block], Any]) -> float:
@@ -121,8 +147,7 @@ def difference(gpu: Gpu, variant: Variant, make: Callable[[Block], Any]) -> floa
     """
     host = NumpyBackend("fp64")
     differences = []
-    modes: list[Mode] = [] if variant.kind is Kind.AFFINE else ["training", "frozen"]
-    for mode in [*modes, "after a convolution", "inference"]:
+    for mode in variant.modes:
         trial = BlockTrial(variant, mode)
         on_gpu = trial.block(gpu)
         found = trial.run(gpu, make(on_gpu), on_gpu)
@@ -157,14 +182,16 @@ class BlockTrial:
         variant = self.variant
         pool = MaxPool(_OVERLAPPING if variant.overlapping else _POOL)
         stages: list[Stage] = []
-        if self.mode == "after a convolution" or variant.kind is Kind.AFFINE:
+        if self.mode == "after a convolution" or variant.kind in (Kind.AFFINE, Kind.FOLDED):
             w = np.eye(self.channels, dtype=ops.dtype)[:, None, None]
-            stages.append(Affine(ops.upload(w), None, None, None, _ONE_CELL))
+            b = np.linspace(-1, 1, self.channels, dtype=ops.dtype)
+            bias = ops.upload(b) if variant.kind is Kind.FOLDED else None
+            stages.append(Affine(ops.upload(w), bias, None, None, _ONE_CELL))
         if variant.kind is Kind.POOL_NORM:
             stages.append(pool)
         if variant.kind is not Kind.AFFINE:
             stages.append(self._norm(ops))
-        if variant.kind is Kind.RESIDUAL:
+        if variant.kind in (Kind.RESIDUAL, Kind.FOLDED):
             stages.append(Shortcut())
         if variant.function:
             stages.append(Activation(variant.function, slope=0.25))
@@ -225,28 +252,35 @@ class Verified(Fused):
         self.fast = fast
         self.plain = plain
         self._plain_difference = plain_difference
-        self.name = f"fused kernel ({gpu.precision} {variant.name})"
 
     def forward(
         self, x: Array, training: bool, learning: bool, shortcut: Array | None = None
     ) -> tuple[Array, Any]:
-        return self._chosen().forward(x, training, learning, shortcut)
+        return self._chosen(training).forward(x, training, learning, shortcut)
+
+    def forward_frozen(self, x: Array, shortcut: Array | None = None) -> Array:
+        """That is inference, which keeps nothing and can fold a norm."""
+        y, _ = self.forward(x, False, False, shortcut)
+        return y
 
     def backward(
         self, dy: Array, saved: Any, need_dx: bool, plus: Array | None = None
     ) -> Gradients:
-        return self._chosen().backward(dy, saved, need_dx, plus)
+        return self._chosen(training=True).backward(dy, saved, need_dx, plus)
 
-    def _chosen(self) -> Fused:
-        passed = verification.passes(self.gpu, self.name, self._trial, ["conv_plain.plain_forward"])
+    def _chosen(self, training: bool) -> Fused:
+        variant = self.variant if training else self.variant._replace(training=False)
+        name = f"fused kernel ({self.gpu.precision} {variant.name})"
+        trial = partial(self._trial, variant, name)
+        passed = verification.passes(self.gpu, name, trial, ["conv_plain.plain_forward"])
         return self.fast if passed else self.plain
 
-    def _trial(self) -> float:
-        found = fused_difference(self.gpu, self.variant)
+    def _trial(self, variant: Variant, name: str) -> float:
+        found = fused_difference(self.gpu, variant)
         most = verification.TOLERANCE
-        if not (found <= most or self._plain_difference(self.variant) <= most):
+        if not (found <= most or self._plain_difference(variant) <= most):
             raise RunError(
-                f"the {self.name} gives WRONG ANSWERS on the {self.gpu.device.name}, and so do the "
+                f"the {name} gives WRONG ANSWERS on the {self.gpu.device.name}, and so do the "
                 "plain ops. Use backend numpy, and please report this, with the output of "
                 "`cnnlab doctor`."
             )

@@ -26,6 +26,7 @@ def random_trial(gpu, g):
     """Unlike the safety net's values, these use every bit of their format."""
     rng, real = np.random.default_rng(0), gpu.real
     arrays = [(real, g.x_shape), (real, g.w_shape), (FP32, (g.K,)), (real, g.y_shape)]
+    arrays.append((FP32, (g.K,)))
     values = (kind.encode(rng.standard_normal(shape)) for kind, shape in arrays)
     return Trial(gpu, g, *map(gpu.upload, values))
 
@@ -71,15 +72,17 @@ def close(found, expected, real=FP32, drift=0.0):
 
 
 def check(trial, kernels, *plan, directions=DIRECTIONS):
-    """Forward runs twice: with the whole epilogue, and bare. dx has x added to it."""
+    """Forward runs twice: with the whole epilogue, and with only statistics. dx gets x added."""
     y, dx, dw, db = by_numpy(trial)
     drift = {one: truncation(trial.gpu.real, product_of(one, trial.g).depth) for one in directions}
     if "forward" in directions:
         stored, bare, sums, squares = trial.run(kernels, "forward", *plan)
-        close(stored, np.maximum(y, 0), trial.gpu.real, drift["forward"])
-        close(sums, stored.sum(axis=(0, 1, 2), dtype=float))
-        close(squares, np.square(stored, dtype=float).sum(axis=(0, 1, 2)))
-        close(bare, y - trial.gpu.download(trial.b), trial.gpu.real, drift["forward"])
+        scale, b, shortcut = map(trial.gpu.download, (trial.scale, trial.b, trial.dy))
+        whole = np.maximum(scale * (y - b) + b + shortcut, 0)
+        close(stored, whole, trial.gpu.real, drift["forward"])
+        close(sums, bare.sum(axis=(0, 1, 2), dtype=float))
+        close(squares, np.square(bare, dtype=float).sum(axis=(0, 1, 2)))
+        close(bare, y - b, trial.gpu.real, drift["forward"])
     if "dx" in directions:
         close(
             *trial.run(kernels, "dx", *plan),

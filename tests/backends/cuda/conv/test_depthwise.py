@@ -91,7 +91,7 @@ def check_layer(ops):
 @pytest.mark.parametrize(
     ("direction", "right", "wrong"),
     [
-        ("forward", "sums[i] = bias", "sums[i] = {}"),
+        ("forward", "fmaf(scales[j],", "fmaf(scales[0],"),
         ("dx", "dy, first - EARLIER", "dy, first - EARLIER + 1"),
         ("dw", "number += gridDim.y * TEAMS", "number += gridDim.y * DOWN"),
     ],

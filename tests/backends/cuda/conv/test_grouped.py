@@ -91,7 +91,7 @@ def test_the_tuner_keeps_the_options_apart_in_its_keys(monkeypatch):
     def work():
         for g in plain, plain._replace(groups=2), plain._replace(dilation_h=2):
             x, w = ops.gpu.empty_real(g.x_shape), ops.gpu.empty_real(g.w_shape)
-            ops.tuner.kernels.forward(x, w, None, g)
+            ops.tuner.kernels.forward(x, w, g)
 
     keys = list(ops.tune(work, Tuning(True, 0, {})))
     assert len(keys) == 3 and keys[0] == "bf16 forward 2 5 6 8 3 2 5 6 8 1 1 1 0 1 1 1"

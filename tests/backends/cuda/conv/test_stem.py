@@ -5,6 +5,7 @@ import pytest
 
 from cnnlab.backends.block import Activation, Affine, Block
 from cnnlab.backends.cuda import CudaBackend
+from cnnlab.backends.cuda.conv.problem import Epilogue
 from cnnlab.backends.cuda.conv.specialized import Stem
 from cnnlab.backends.cuda.runtime.verification import TOLERANCE, KernelMismatch
 from cnnlab.backends.geometry import Geometry
@@ -41,12 +42,15 @@ def check(stem, g):
     gpu, trial = stem.gpu, random_trial(stem.gpu, g)
     y, _, dw, db = by_numpy(trial)
     drift = truncation(gpu.real, g.R * g.S * g.C)
-    found, sums = map(gpu.download, stem.forward(trial.x, trial.w, trial.b, g, None, 0.0, True))
+    found, sums = map(
+        gpu.download, stem.forward(trial.x, trial.w, g, Epilogue(b=trial.b, statistics=True))
+    )
     close(found, y, gpu.real, drift)
     close(sums.sum(0)[0], found.sum(axis=(0, 1, 2), dtype=float))
     close(sums.sum(0)[1], np.square(found, dtype=float).sum(axis=(0, 1, 2)))
-    found, _ = stem.forward(trial.x, trial.w, None, g, "relu", 0.0, False)
-    close(gpu.download(found), np.maximum(y - gpu.download(trial.b), 0), gpu.real, drift)
+    found, _ = stem.forward(trial.x, trial.w, g, Epilogue(trial.scale, function="relu"))
+    scaled = gpu.download(trial.scale) * (y - gpu.download(trial.b))
+    close(gpu.download(found), np.maximum(scaled, 0), gpu.real, drift)
     for found, expected in zip(trial.run(stem, "dw"), (dw, db), strict=True):
         close(found, expected, drift=truncation(gpu.real, g.N * g.P * g.Q))
 
@@ -68,7 +72,7 @@ def test_several_turns_with_threads_in_reverse_and_no_bank_conflicts(name):
     gpu.multiprocessors = 1
     g, stem = window(20, 3, 64, 3, samples=3), Stem(gpu)
     trial = random_trial(gpu, g)
-    stem.forward(trial.x, trial.w, trial.b, g, None, 0.0, True)
+    stem.forward(trial.x, trial.w, g, Epilogue(b=trial.b, statistics=True))
     trial.run(stem, "dw")
     assert gpu.device.bank_conflicts == 0
     check(stem, g)
@@ -111,7 +115,11 @@ def test_a_stem_with_its_activation(function):
 
 @pytest.mark.parametrize(
     ("kernel", "right", "wrong"),
-    [("stem_forward", "b.z, b.w)", "b.w, b.z)"), ("stem_dw", "? ONES : 0", "? 0 : 0")],
+    [
+        ("stem_forward", "b.z, b.w)", "b.w, b.z)"),
+        ("stem_forward", "scales[half][j]", "scales[0][j]"),
+        ("stem_dw", "? ONES : 0", "? 0 : 0"),
+    ],
 )
 def test_a_wrong_kernel_warns_and_the_general_ones_take_over(kernel, right, wrong):
     ops = CudaBackend(device := Saboteur(kernel, right, wrong, safety_net=True), "fp16")

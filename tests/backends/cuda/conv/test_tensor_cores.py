@@ -6,7 +6,7 @@ import pytest
 from cnnlab import layers
 from cnnlab.backends.cuda import diagnostics
 from cnnlab.backends.cuda.conv import tensor_cores
-from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Plan, Problem, product_of
+from cnnlab.backends.cuda.conv.problem import DIRECTIONS, Epilogue, Plan, Problem, product_of
 from cnnlab.backends.cuda.conv.tensor_cores import Card, TensorCores
 from cnnlab.backends.cuda.conv.tuning import Tuner
 from cnnlab.backends.cuda.conv.verification import Plain, window_for
@@ -205,7 +205,7 @@ def test_nan_travels_through_relu_and_no_further(cores, splits):
     x[1, ..., 5] = np.nan
     x, w = (gpu.upload(real.encode(values)) for values in (x, -np.ones(g.w_shape)))
     plan = cores.plans(Problem("forward", g))[0]._replace(splits=splits)
-    y, partial = cores.forward(x, w, None, g, relu=True, statistics=True, plan=plan)
+    y, partial = cores.forward(x, w, g, Epilogue(function="relu", statistics=True), plan)
     np.testing.assert_array_equal(gpu.download(y)[:, 0, 0, 2], [0, np.nan, 0])
     assert np.isnan(gpu.download(partial)).all()
 

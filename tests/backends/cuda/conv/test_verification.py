@@ -17,9 +17,12 @@ from tests.simulation.emulator.saboteur import Saboteur
 G = Window.of(Geometry.of((5, 5), (3, 3), (1, 1), "same"), 2, 8, 8)
 FAULTS = {
     "statistics": (BF16, "mma_forward", "squares[j] += stored * stored", "squares[j] += stored"),
+    "scale": (BF16, "mma_forward", "fmaf(scales[j],", "fmaf(scales[0],"),
+    "shortcut": (BF16, "mma_forward", "+= others[i][j]", "+= others[0][j]"),
     "nan": (BF16, "mma_dx", "pair[0], pair[1]", "pair[0], __uint_as_float(~0u)"),
     "bias_gradient": (BF16, "mma_dw", "0x3F803F80", "0x3F800000"),
     "float32": (FP32, "conv_forward", "+= a[i] * b[j]", "+= a[i] * b[j ^ 1]"),
+    "float32_shortcut": (FP32, "conv_forward", "+= other[v]", "+= other[0]"),
 }
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnlab.backends.block import Activation, Affine, Block, MaxPool, Norm, Shortcut
-from cnnlab.backends.cuda.fused import fused_kernels
+from cnnlab.backends.cuda.fused import can_fold, fused_kernels
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.numpy import NumpyBackend
 from cnnlab.backends.types import KEEPS_OUTPUT
@@ -101,7 +101,7 @@ def max_pool(cpu, x, pool):
 def plain(cpu, gpu, block, x, shortcut, dy, case):
     """(y, dx, the shortcut's gradient).
 
-    What passes between the affine and the rest is rounded, as the GPU stores it.
+    What passes between the affine and the rest is rounded, if the GPU stores it.
     """
     a = block.find(Affine)
     n = block.find(Norm)
@@ -110,7 +110,8 @@ def plain(cpu, gpu, block, x, shortcut, dy, case):
     v = x
     if a:
         v = cpu.conv(x, a.w, a.b, a.geometry) if a.geometry else cpu.dense(x, a.w, a.b)
-    z = v = rounded(gpu, v)
+    is_folded = not case.training and can_fold(gpu.convolutions, block)
+    z = v = v if is_folded else rounded(gpu, v)
     if case.pool_first:
         v, winners = max_pool(cpu, v, pool)
     if n:

@@ -23,6 +23,7 @@ NORM_POOL = NORM._replace(pool=((2, 2), (2, 2)))
 POOL = NORM_POOL._replace(norm=False, bias=True)
 POOL_NORM = NORM_POOL._replace(pool_first=True)
 RESIDUAL = NORM._replace(residual=True)
+FOLDED = RESIDUAL._replace(training=False, bias=True)
 
 # One in every kernel: (a block that runs it, right, wrong)
 FAULTS = {
@@ -42,6 +43,7 @@ FAULTS = {
     "pool_norm_backward": (POOL_NORM, "load(dy + window * g.C + c)", "load(dy + window * g.C)"),
     "norm_add_forward": (RESIDUAL, "+ other[j]", "+ other[0]"),
     "norm_add_gradient_sums": (RESIDUAL, "(RELU, kept[j]", "(RELU, kept[0]"),
+    "fold_norm": (FOLDED, "(b ? b[c] : 0.0f)", "0.0f"),
 }
 
 
@@ -54,7 +56,8 @@ def test_a_wrong_kernel_warns_once_and_the_results_stay_right(kernel):
     assert len(warned) == 1
     device.launches.clear()
     compare(CudaBackend(device), case, seed=1)
-    assert not set(device.launches) & set(FAULTS)
+    left = {"norm_add_forward"} if case is FOLDED else set()  # it has passed a trial of its own
+    assert set(device.launches) & set(FAULTS) == left
 
 
 def test_the_trial_reaches_the_upper_bend_of_relu6():

@@ -106,7 +106,7 @@ def test_a_struct_must_have_the_declared_fields(idle):
 def test_a_vector_kernel_refuses_an_array_between_boundaries(idle):
     x, w = idle.gpu.empty((5,))[1:], idle.gpu.empty((4, 4))
     with pytest.raises(TypeError, match="x: the array is not aligned to 16"):
-        CudaCores(idle.gpu).forward(x, w, None, Window.of(POINTWISE, 1, 4, 4), plan=Plan(LARGE, 1))
+        CudaCores(idle.gpu).forward(x, w, Window.of(POINTWISE, 1, 4, 4), plan=Plan(LARGE, 1))
 
 
 def test_weights_of_the_wrong_shape_are_refused(idle):
