@@ -10,15 +10,15 @@ precision: mixed
 data:
   name: folder
   validation: 0.1  # unless the folder has a val/ of its own
-  augment: {flip: true, crop: 0.5}
+  augment: auto  # for classes, flips and crops; for values, nothing that moves the pixels
 
 # The input and the layers come with the weights. `cnnlab summary --config finetune` shows them.
 model:
   weights: hf:timm/resnet18.a1_in1k
-  new_head: true  # the last layer gets an output for each of your classes
+  new_head: true  # the last layer gets an output for each of your classes, tags or values
   freeze: [stem, block1_*, block2_*]  # edges and textures suit any photograph
 
-loss: {name: cross_entropy, label_smoothing: 0.1, class_weights: balanced}
+loss: auto  # for classes, a cross-entropy in which the rare ones count as much as the common
 optimizer:
   name: adamw
   lr: 5e-4

@@ -53,7 +53,10 @@ class Model:
         task: TaskName = "auto",
     ) -> None:
         task = checked("task", TaskName, task)
-        loss = Loss.built_in_name(tasks.default_loss(task)) if loss is None else loss
+        if loss is None:
+            loss = tasks.default_loss(task)
+        elif loss == "auto":
+            loss = tasks.auto_loss(task, {})
         shape = [input_shape] if isinstance(input_shape, int) else input_shape
         architecture = Architecture.parse({"input": shape, "layers": layers})
         self._core = ModelCore(
@@ -150,33 +153,36 @@ class Model:
         return inspection.embed(self._core, x, layer)
 
     def forward(self, x: ArrayLike) -> np.ndarray:
-        """The last layer's output, in inference mode and without preprocessing.
+        """The last layer's output, in inference mode.
 
-        model.forward(model.preprocess(x))
+        scores = model.forward(x)
+
+        Here and in `activations`, `gradients` and `trace`, uint8 is preprocessed as for `predict`.
+        Floats are taken as they are, so give those as model.preprocess(x).
         """
         return inspection.forward(self._core, x)
 
     def activations(self, x: ArrayLike) -> dict[str, np.ndarray]:
-        """Every layer's output by its name, in inference mode and without preprocessing.
+        """Every layer's output by its name, in inference mode.
 
-        maps = model.activations(model.preprocess(x))["conv1"]
+        maps = model.activations(x)["conv1"]
         """
         return inspection.activations(self._core, x)
 
     def gradients(self, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
         """The loss of one batch, and its gradient for each trainable parameter.
 
-        loss, gradients = model.gradients(model.preprocess(x), y)
+        loss, gradients = model.gradients(x, y)
 
-        It runs in training mode, without preprocessing, and changes nothing. So it always draws the
-        same dropout mask. To train in a loop of your own, call `Trainer.step`.
+        It runs in training mode, and changes nothing. So it always draws the same dropout mask.
+        To train in a loop of your own, call `Trainer.step`.
         """
         return inspection.gradients(self._core, x, y)
 
     def trace(self, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
         """The pass that `gradients` makes, layer by layer: each one's signal, output and delta.
 
-        model.trace(model.preprocess(x), y)["conv1"].delta
+        model.trace(x, y)["conv1"].delta
         """
         return inspection.trace(self._core, x, y)
 

@@ -15,7 +15,7 @@ from cnnlab.config.schema import Training
 from cnnlab.data.dataset import Split
 from cnnlab.data.splits import hold_out
 from cnnlab.optim import Optimizer
-from cnnlab.optim.schedules import Schedule
+from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.log import is_watched
 from cnnlab.support.options import Count, Flag, NonNegative, Share, checked
@@ -31,8 +31,8 @@ class Trainer:
     trainer = cnnlab.Trainer(model, "adam", schedule="cosine", total_epochs=10, keep_best=True)
     history = trainer.fit(x, y, epochs=10, validation=0.1)
 
-    total_epochs   what the schedule spans, however many calls of `fit` they take
-    keep_best      `fit` ends with the weights of the lowest validation loss
+    total_epochs   what the schedule spans, however many calls of `fit` they take; else each call
+    keep_best      `fit` ends with the weights of the lowest validation loss; `patience` implies it
     average        the model is a moving average of the weights, with this decay
     progress       a bar and a line for each epoch; by default only in a terminal or a notebook
     """
@@ -52,7 +52,7 @@ class Trainer:
         patience: int | None = None,
         drop_last: bool = False,
         total_epochs: int | None = None,
-        keep_best: bool = False,
+        keep_best: bool | None = None,
         average: float | None = None,
         progress: bool | None = None,
     ) -> None:
@@ -66,7 +66,7 @@ class Trainer:
             checked("augment", Augment, augment),
             Training(1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last, average),
             checked("shuffle", Flag, shuffle),
-            checked("keep_best", Flag, keep_best),
+            patience is not None if keep_best is None else checked("keep_best", Flag, keep_best),
         )
         self._loop.total_epochs = checked("total_epochs", Count | None, total_epochs)
         self._progress = checked("progress", Flag | None, progress)
@@ -128,11 +128,16 @@ class Trainer:
         for start in range(0, len(x), 32):
             loss = trainer.step(x[start : start + 32], y[start : start + 32])
 
-        It follows no schedule. The rate is `lr`, or else the optimizer's.
+        The rate is `lr`, or else the optimizer's. A schedule needs epochs, so with one, give `lr`.
         """
         loop = self._loop
         lr = checked("lr", NonNegative | None, lr)
         loop.require_idle()
+        if lr is None and loop.schedule != Constant():
+            raise InputError(
+                f"step cannot follow the {loop.schedule.kind} schedule, as it knows no epochs. "
+                "Give it lr, or make a Trainer without a schedule."
+            )
         if self._learns_range:  # the first batch may have been a quiet one
             loop.core.preprocessing.widen_range(loop.core.as_inputs(x))
         batch = loop.core.checked_samples(x, y)
@@ -140,7 +145,10 @@ class Trainer:
             raise InputError("one batch cannot balance the classes. List the class_weights.")
         loss = loop.single_step(batch, lr)
         if not math.isfinite(loss):
-            raise RunError(f"the loss became NaN or infinite at step {self.steps}. Lower lr.")
+            raise RunError(
+                f"the loss became NaN or infinite at step {self.steps}. "
+                "Train a new model, with a lower lr."
+            )
         return loss
 
     def find_lr(self, x: ArrayLike, y: ArrayLike) -> RateSearch:
@@ -170,12 +178,6 @@ class Trainer:
                 f"{done} epochs are done, and {epochs} more would pass total_epochs="
                 f"{loop.total_epochs}. Ask for fewer, or make a new Trainer."
             )
-        if done and not loop.total_epochs and loop.schedule.needs_length:
-            loop.core.warn_once(
-                "schedule",
-                f"the {loop.schedule.kind} schedule ran its course in the last fit, so this one "
-                "gets only its tail. Give Trainer total_epochs to spread it over several calls.",
-            )
 
     def _samples(self, x: ArrayLike, y: ArrayLike, validation: Any) -> tuple[Split, Split | None]:
         core = self._loop.core
@@ -194,7 +196,8 @@ class Trainer:
             raise InputError("validation must be a pair of arrays, (x, y), or a share such as 0.1.")
         validating = validation is not None or held_out is not None
         if self._loop.weights.keeps_best and not validating:
-            raise InputError("keep_best watches the validation loss, so give fit a validation.")
+            problem = "keep_best and patience watch the validation loss"
+            raise InputError(f"{problem}, so give fit a validation.")
         self._loop.prepare_for(train, validating)
         core.preprocessing.learn_range(train.x)
         if validation is not None:

@@ -227,6 +227,9 @@ class LossOps(ABC):
         mse                    Σₖ (outputsₖ − tₖ)² / K
         mae                    Σₖ |outputsₖ − tₖ| / K
 
+        With `units`, the last three give the gradient for the targets (t − mean) / std,
+        but add to the totals the loss of outputs · std + mean against t.
+
         The totals are three float64: the sum of the losses; the number of right answers; and the
         first step whose loss was not finite, or 0. A sample is right if its first largest output
         is at its first largest target. But where K = 1, or binary cross-entropy has values as

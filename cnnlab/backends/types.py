@@ -56,6 +56,7 @@ class LossOptions(NamedTuple):
     kind: LossKind
     smoothing: float = 0.0
     class_weights: Array | None = None  # c, with a weight for each output
+    units: Array | None = None  # (2, K): the mean and the std that standardise each target
 
 
 class Tally(NamedTuple):

@@ -14,7 +14,6 @@ from cnnlab.config.reader import Places, read_content, read_file
 from cnnlab.config.schema import Config, head_of
 from cnnlab.formats import hub, sources
 from cnnlab.layers.network import Architecture
-from cnnlab.losses import Loss
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 from cnnlab.support.files import as_path, shipped_configs
 from cnnlab.support.options import Flag, Text, checked, show
@@ -52,7 +51,7 @@ def load_config(
 
     # So that an override can change one option of a section that the config leaves out.
     task = str((overrides or {}).get("task", data.get("task"))).lower()
-    loss = Loss.built_in_name(tasks.default_loss(task))
+    loss = tasks.default_loss(task)
     data = {"loss": loss, "optimizer": "adam", "schedule": "constant", **data}
 
     def absolute(path: str, key: str) -> str:

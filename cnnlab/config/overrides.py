@@ -11,7 +11,7 @@ from cnnlab.support.errors import InputError, Key
 from cnnlab.support.options import BUILT_IN, OWN
 
 # Where `x` is short for {name: x}
-NAMED_SECTIONS = [("data",), ("loss",), ("optimizer",), ("optimizer", "rest"), ("schedule",)]
+NAMED_SECTIONS = ("data", "data.augment", "loss", "optimizer", "optimizer.rest", "schedule")
 _DOT = re.compile(r"(?<!\d\.own)(?<!\d\.cnnlab)\.")  # but not that in layers.3.own.mine
 
 
@@ -63,7 +63,7 @@ def _spelled_out(value: Any, key: Key) -> Any:
         return {"name": "adamw"}
     if value is None or key == ("data", "normalize"):
         return {}
-    if isinstance(value, str) and key in NAMED_SECTIONS:
+    if isinstance(value, str) and ".".join(map(str, key)) in NAMED_SECTIONS:
         return {"name": value}
     if isinstance(value, str) and in_layers[-2:-1] == [True]:
         return {value: None}

@@ -1,10 +1,14 @@
 """The keys of a config. Layers, losses, optimizers, schedules and data bring their own."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+
+import numpy as np
 
 from cnnlab import tasks
 from cnnlab.backends import BackendName, Precision, Tune
+from cnnlab.backends.augmentation import Augment
+from cnnlab.data.dataset import Dataset
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
 from cnnlab.data.sources.table import Table
@@ -90,11 +94,50 @@ class Config(Options):
     task: TaskName = "auto"
     data: DataSource | None = None
     model: ModelSection
-    loss: Loss = field(default_factory=CrossEntropy)
+    loss: Loss = field(default_factory=CrossEntropy, metadata={"either": (Loss, Literal["auto"])})
     optimizer: Optimizer = field(default_factory=Adam)
     schedule: Schedule = field(default_factory=Constant)
     train: Training = field(default_factory=Training)
     test_augment: Views = field(default_factory=Views)
+
+    def __post_init__(self) -> None:
+        """What is `auto` gets a stand-in here, until `settle` has seen the data."""
+        self._auto: dict[str, dict[str, Any]] = {}  # with the options that the user has set
+        if _is_auto(self.loss):
+            self._auto["loss"] = _options_of(self.loss)
+            with under("loss"):
+                self.loss = tasks.auto_loss(str(self.task).lower(), self._auto["loss"])
+        if isinstance(self.data, dict) and _is_auto(self.data.get("augment")):
+            self._auto["augment"] = _options_of(self.data["augment"])
+            self.data = self.data | {"augment": self._auto["augment"]}
+        super().__post_init__()
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether the model or its training cannot be made until the data has been seen."""
+        return self.model.new_head or bool(self._auto)
+
+    def settle_loss(self, dataset: Dataset) -> None:
+        if "loss" in self._auto:
+            task = tasks.of_data(dataset) if self.task == "auto" else self.task
+            with under("loss"):
+                self.loss = tasks.auto_loss(task, self._auto.pop("loss"))
+
+    def settle_augment(self, y: np.ndarray) -> None:
+        """Once the network has its head, and the loss is known."""
+        if "augment" in self._auto and self.data:
+            task = tasks.named(self.task, self.network, self.loss)
+            task = tasks.of_targets(y, task) if self.task == "auto" else task
+            usual = task.auto_augment if len(self.network.input_shape) == 3 else {}
+            self.data.augment = Augment.parse(usual | self._auto.pop("augment"))
+        self.check()
+
+    def plain(self) -> Any:
+        plain = super().plain()
+        for key, options in self._auto.items():
+            section = plain if key == "loss" else plain["data"]
+            section[key] = {"name": "auto", **options} if options else "auto"
+        return plain
 
     @classmethod
     def advice(cls, unknown: str, names: list[str]) -> str:
@@ -132,3 +175,11 @@ class Config(Options):
     def as_yaml(self) -> str:
         """With every default written out, so that it means the same to any later release."""
         return as_yaml(self.plain())
+
+
+def _is_auto(section: Any) -> bool:
+    return str(section.get("name") if isinstance(section, dict) else section).lower() == "auto"
+
+
+def _options_of(section: Any) -> dict[str, Any]:
+    return {k: v for k, v in section.items() if k != "name"} if isinstance(section, dict) else {}

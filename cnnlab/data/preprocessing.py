@@ -13,7 +13,7 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.data.views import Views
 from cnnlab.layers.base import show_shape
 from cnnlab.support.errors import InputError, OptionError
-from cnnlab.support.options import Number, Options, Positive
+from cnnlab.support.options import Flag, Number, Options, Positive
 
 Pixels = Literal["0-1", "0-255", "other"]
 
@@ -69,6 +69,8 @@ class Preprocessing(Options):
     test_augment: Views = field(default_factory=Views)
     input_range: list[Number] | None = None  # the least and the largest training value, if known
     images: Fitting = field(default_factory=Fitting)  # how files are read
+    targets: Normalization | None = None  # the outputs are (target − mean) / std, if this is set
+    has_unlabelled: Flag = False  # whether training masks held pixels without a label
 
     def check(self) -> None:
         if self.input_range is not None and len(self.input_range) != 2:
@@ -92,7 +94,14 @@ class Preprocessing(Options):
         """The same for training inputs that come a batch at a time."""
         ends = [*range_of(x), *(self.input_range or [])]
         self.input_range = [min(ends), max(ends)]
-        self.pixels = pixels_of(*self.input_range) if x.ndim == 4 else None
+        are_pixels = x.ndim == 4 or x.dtype == np.uint8  # which may have been flattened
+        self.pixels = pixels_of(*self.input_range) if are_pixels else None
+
+    def in_units(self, outputs: np.ndarray) -> np.ndarray:
+        """From the last layer's outputs to the targets' own units."""
+        if self.targets is None:
+            return outputs
+        return (outputs * self.targets.std + self.targets.mean).astype(outputs.dtype)
 
 
 def range_of(x: np.ndarray) -> tuple[float, float]:

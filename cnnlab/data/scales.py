@@ -5,12 +5,21 @@ uint8 is divided by 255 on its way in, so it counts as 0 to 1 here. Other types 
 
 import numpy as np
 
-from cnnlab.data.preprocessing import SLACK, Normalization, Pixels, pixels_of, range_of
+from cnnlab.data.preprocessing import (
+    SLACK,
+    Normalization,
+    Pixels,
+    Preprocessing,
+    pixels_of,
+    range_of,
+)
 from cnnlab.support.errors import InputError
 
 BEYOND_UNIT_RANGE = 2
 FAR = 20  # a factor between two scales that no ordinary sample explains
-MANY_SAMPLES, MANY_VALUES = 8, 64  # fewer may well be all dark, or all bright
+MANY_SAMPLES = 8  # fewer may well be all dark, or all bright
+MANY_VALUES = 64
+MANY_DEVIATIONS = 5  # normalised values are not this large on average
 
 
 def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] | None) -> str:
@@ -22,22 +31,33 @@ def check(x: np.ndarray, name: str, pixels: Pixels | None, trained: list[float] 
         raise InputError(problem)
     if problem:
         return problem
-    if trained is None and pixels == "other":  # and nothing more is known
-        odd = x.dtype == np.uint8
-        learned = "floats that were not all from 0 to 1"
-    elif trained or pixels:
-        least, largest = trained or (0, top)
-        odd = _seem_apart(x, given, least, largest)
-        learned = f"{least:g} to {largest:g}"
-    else:
-        return ""
-    has = "is uint8, which counts as" if x.dtype == np.uint8 else "has values from"
-    if not odd:
+    least, largest = trained or (0, top)
+    if x.dtype == np.uint8 and (pixels == "other" or (trained and pixels_of(*trained) != "0-1")):
+        raise InputError(
+            f"{name} is uint8, which is divided by 255, but the model was trained on values of "
+            "another range. Pass floats on the scale of the training inputs."
+        )
+    if not (trained or pixels in ("0-1", "0-255")) or not _seem_apart(x, given, least, largest):
         return ""
     return (
-        f"{name} {has} {given[0]:g} to {given[1]:g}, but the model was trained on {learned}. "
-        "Scale it as the training inputs were."
+        f"{name} has values from {given[0]:g} to {given[1]:g}, but the model was trained on "
+        f"{least:g} to {largest:g}. Scale it as the training inputs were."
     )
+
+
+def lack_normalization(x: np.ndarray, how: Preprocessing) -> bool:
+    """Whether floats that should have been normalised plainly have not."""
+    if how.normalization is None:
+        return False
+    scale, offset = how.scale_and_offset(x)
+    if np.abs(x).mean() > MANY_DEVIATIONS and np.abs(x * scale + offset).mean() < 2:
+        return True
+    # Normalised pixels fall below 0, unless all are brighter than the mean.
+    is_centred = min(how.normalization.mean) > 0 and x.size >= MANY_VALUES
+    if not (is_centred and 0 <= x.min() < x.max() and (x.max() <= 1 or x.max() > FAR)):
+        return False
+    pixels = 255 * (x[0] - offset) / scale
+    return not np.allclose(pixels, np.rint(pixels), rtol=0, atol=0.01)  # as `preprocess` gives
 
 
 def _wrong_pixels(x: np.ndarray, name: str, pixels: Pixels | None) -> str:
@@ -61,9 +81,8 @@ def _wrong_pixels(x: np.ndarray, name: str, pixels: Pixels | None) -> str:
 
 def _seem_apart(x: np.ndarray, given: tuple[float, float], least: float, largest: float) -> bool:
     """One rule for images and vectors of any type, against a training range."""
-    was_unit = pixels_of(least, largest) == "0-1"
     if x.dtype == np.uint8:
-        return not was_unit
+        return False
     size = max(map(abs, given))
     trained_size = max(abs(least), abs(largest))
     if size > FAR * trained_size > 0:

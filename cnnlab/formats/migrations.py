@@ -62,7 +62,7 @@ def _were_pixels(how: Preprocessing) -> bool:
 def training(plain: dict[str, Any], version: int) -> dict[str, Any]:
     """A checkpoint's JSON, which holds the run's config."""
     if version <= 3:
-        plain = {"unfinished": None, "best": None, "averaged_steps": 0, **plain}
+        plain = {"unfinished": None, "best": None, "averaged_steps": 0, "stopped": False, **plain}
         plain["plans"] = {
             _whole_key(key): plan for key, plan in dict(plain.get("plans", {})).items()
         }

@@ -251,6 +251,9 @@ def _check_parts_agree(content: ModelFile) -> None:
     if normalization:
         with under("preprocessing", "normalization"):
             normalization.check_channels(network.input_shape[-1])
+    if description.preprocessing.targets:
+        with under("preprocessing", "targets"):
+            description.preprocessing.targets.check_channels(network.output_shape[-1])
     if description.data is not None:
         with under("data"):
             if not isinstance(description.data, dict):  # a config's short form will not do

@@ -119,8 +119,10 @@ def change_of_data(last: ModelFile, fingerprints: dict[str, str]) -> str:
 
 def is_best_of(found: ModelFile, last: ModelFile, expected: str | None) -> bool:
     """Whether it is the best model of that checkpoint's run, with that checksum if one is known."""
-    same_weights = expected in (None, checksum({}, found.tensors))
-    return same_weights and _settings(found) == _settings(last)
+    if expected is None:
+        return _settings(found) == _settings(last)
+    same_classes = found.description.classes == last.description.classes
+    return same_classes and checksum({}, found.tensors) == expected
 
 
 def _settings(content: ModelFile) -> list[Any]:

@@ -23,8 +23,7 @@ ROUNDING = 1e-5  # how far two float32 programs drift apart, likewise
 def check(content: bytes, graph: Graph, core: ModelCore) -> float:
     """Returns the largest difference from `predict`, or raises a RunError if they disagree."""
     x = _random_inputs(core)
-    scale, offset = core.preprocessing.scale_and_offset(x)
-    expected = inspection.activations(core, x * scale + offset)
+    expected = inspection.activations(core, x, is_raw=True)
     _check_layers(graph, core, x, expected)
 
     # The file itself. Rounding in large scores carries over into their probabilities.

@@ -60,7 +60,10 @@ def translate(core: ModelCore) -> Graph:
         z = translate_all(core.body, x.channels_first(shape))
     if core.loss.final is not None:
         z = TRANSLATORS[core.loss.final](None, z)
-    z.channels_last(core.network.output_shape).apply("Identity", output=OUTPUT)
+    z = z.channels_last(core.network.output_shape)
+    if how.targets:
+        z = z * np.array(how.targets.std) + np.array(how.targets.mean)
+    z.apply("Identity", output=OUTPUT)
     return graph
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock, Shape
@@ -171,6 +171,14 @@ class Learner(Layer):
     """A layer with parameters."""
 
     trainable: Flag = field(default=True, kw_only=True)
+
+    def declare_weight(self, shape: Shape, init: Any) -> Parameter:
+        """By the layer's `init` option: a rule, or the deviation of a normal distribution."""
+        if isinstance(init, str):
+            return self.declare("weight", shape, "he" if init == "auto" else cast(Init, init))
+        weight = self.declare("weight", shape, "normal")
+        weight.gain = init
+        return weight
 
 
 def value_of(parameter: Parameter | None) -> Array:

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
-from cnnlab.layers.parameters import Init
+from cnnlab.layers.parameters import ConvInit, WeightInit
 from cnnlab.layers.window import Padding, Size, as_pair, check_padding, map_size, slide
 from cnnlab.support.errors import OptionError
 from cnnlab.support.options import Count, Flag, Whole, rule
@@ -34,7 +34,7 @@ class Conv(Learner, kind="conv"):
     stride: Size = 1
     padding: Padding = "same"
     bias: Flag = True
-    init: Literal[Init, "whitening"] = "he"
+    init: ConvInit = "auto"
     groups: Groups = field(default=1, kw_only=True)
     dilation: Size = field(default=1, kw_only=True)
 
@@ -52,7 +52,7 @@ class Conv(Learner, kind="conv"):
             self._check_whitening(patch)
         # Whitening needs the training data (whitening.py). Until then random weights stand in.
         init = "uniform" if self.init == "whitening" else self.init
-        self.w = self.declare("weight", (self.filters, *patch), init)
+        self.w = self.declare_weight((self.filters, *patch), init)
         self.w.groups = groups
         self.b = self.declare("bias", (self.filters,), 0.0) if self.bias else None
         return (*self.geometry.output, self.filters)
@@ -115,7 +115,7 @@ class ConvTranspose(Learner, kind="conv_transpose"):
     padding: Margin = 0
     output_padding: Margin = 0
     bias: Flag = True
-    init: Init = "he"
+    init: WeightInit = "auto"
 
     def build(self, shape: Shape) -> Shape:
         small = map_size(self, shape)
@@ -130,7 +130,7 @@ class ConvTranspose(Learner, kind="conv_transpose"):
         if min(height, width) < 1:
             raise self.misfit("its padding cuts away too much of the output. Use less.")
         self.geometry = Geometry((height, width), kernel, stride, padding, small)
-        self.w = self.declare("weight", (shape[2], *kernel, self.filters), self.init)
+        self.w = self.declare_weight((shape[2], *kernel, self.filters), self.init)
         self.b = self.declare("bias", (self.filters,), 0.0) if self.bias else None
         return height, width, self.filters
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Learner, grad_of, value_of
-from cnnlab.layers.parameters import Init
+from cnnlab.layers.parameters import WeightInit
 from cnnlab.support.options import Count, Flag
 
 
@@ -17,12 +17,12 @@ class Dense(Learner, kind="dense"):
 
     units: Count
     bias: Flag = True
-    init: Init = "he"
+    init: WeightInit = "auto"
 
     def build(self, shape: Shape) -> Shape:
         if len(shape) != 1:
             raise self.misfit("it needs a vector. Put flatten or global_avgpool before it.")
-        self.w = self.declare("weight", (self.units, shape[0]), self.init)
+        self.w = self.declare_weight((self.units, shape[0]), self.init)
         self.b = self.declare("bias", (self.units,), 0.0) if self.bias else None
         return (self.units,)
 

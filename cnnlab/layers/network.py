@@ -8,11 +8,12 @@ from itertools import takewhile
 
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.chain import build_all
-from cnnlab.layers.containers import Repeat
+from cnnlab.layers.containers import Repeat, written_out
 from cnnlab.support.errors import OptionError, under
 from cnnlab.support.options import Count, Options, copied
 
 MOST_LAYERS = 100_000  # with every repeat written out
+SCORES_GAIN = 0.01
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Network:
             _give_names(self.layers, Counter(), {"input"})
             _check_whitening(self.layers)
             self.output_shape = build_all(self.layers, self.input_shape)
+        _start_scores_small(self.layers)
         self.parameters = [p for layer in walk(self.layers) for p in layer.parameters]
         shapes = [layer.output_shape for layer in walk(self.layers) if layer.has_own_values]
         self.map_sizes = [math.prod(shape) for shape in [self.input_shape, *shapes]]  # per sample
@@ -54,6 +56,17 @@ class Network:
         counts = [max(count, 2) for count in (self.output_shape[-1], math.prod(self.output_shape))]
         if classes is not None and len(classes) not in counts:
             raise OptionError(f"there are {len(classes)} names for {counts[0]} classes.")
+
+
+def _start_scores_small(layers: list[Layer]) -> None:
+    """`init: auto` gives the last layer with weights a hundredth of what `he` would.
+
+    With large scores, the first guesses are sure and wrong. The first steps then push so hard that
+    many ReLUs never fire again. With zeros, the layers before would get no gradient at first.
+    """
+    learners = [one for one in written_out(layers) if any(p.parameters for p in walk([one]))]
+    if learners and learners[-1].built_in and getattr(learners[-1], "init", None) == "auto":
+        learners[-1].parameters[0].gain = SCORES_GAIN
 
 
 def _count(layers: list[Layer]) -> int:

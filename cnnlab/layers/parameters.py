@@ -8,17 +8,25 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Shape
 from cnnlab.support.errors import InputError
-from cnnlab.support.options import show
+from cnnlab.support.options import NonNegative, rule, show
 from cnnlab.support.randomness import stream_key
 
-Init = Literal["he", "glorot", "uniform", "identity", "zero"]
+Init = Literal["he", "glorot", "uniform", "normal", "identity", "zero"]
+
+_RULES = "auto, he, glorot, uniform, identity, zero"
+Rule = Literal["auto", "he", "glorot", "uniform", "identity", "zero"]
+WeightInit = Annotated[Rule | NonNegative, rule(f"one of {_RULES}, or a deviation such as 0.01")]
+ConvInit = Annotated[
+    Literal[Rule, "whitening"] | NonNegative,
+    rule(f"one of {_RULES}, whitening, or a deviation such as 0.01"),
+]
 
 
 def draw(rule: Init, shape: Shape, key: int, groups: int = 1) -> np.ndarray:
@@ -30,12 +38,15 @@ def draw(rule: Init, shape: Shape, key: int, groups: int = 1) -> np.ndarray:
     he        normal with variance 2 / fan-in, as a ReLU drops half of the signal
     glorot    normal with variance 2 / (fan-in + fan-out)
     uniform   within ±1 / √fan-in, as in PyTorch
-    identity  the same, except that output c of each group copies input c of that group
+    normal    with variance 1
+    identity  as uniform, except that output c of each group copies input c of that group
     zero      only for a last layer: before others, all its units would learn the same
     """
     if rule == "zero":
         return np.zeros(shape, np.float32)
     generator = np.random.default_rng(key)
+    if rule == "normal":
+        return generator.standard_normal(shape, np.float32)
     size = math.prod(shape)
     fan_in = size // shape[0]
     fan_out = size // shape[-1]
@@ -72,6 +83,7 @@ class Parameter:
     trainable: bool
     statistic: bool = False  # measured from the data, not learned, as a running mean is
     for_ops: bool = True  # if not, a user's own layer reads it through `ctx.xp`
+    gain: float = 1.0  # what the drawn values are multiplied by
     groups: int = 1  # of a convolution's filters
     value: Array = None
     grad: Array = None  # a built-in layer gets none unless it is trainable
@@ -89,7 +101,7 @@ class Parameter:
 
     def initial_value(self, seed: int) -> np.ndarray:
         if isinstance(self.init, str):
-            return draw(self.init, self.shape, stream_key(seed, self.name), self.groups)
+            return self.gain * draw(self.init, self.shape, stream_key(seed, self.name), self.groups)
         return np.full(self.shape, self.init)
 
     def lend(self, value: Array, grad: Array) -> None:

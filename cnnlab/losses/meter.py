@@ -19,8 +19,19 @@ class LossMeter:
     """
 
     def __init__(
-        self, loss: Loss, ops: Backend, outputs: Shape, loss_scale: Array | None = None
+        self,
+        loss: Loss,
+        ops: Backend,
+        outputs: Shape,
+        loss_scale: Array | None = None,
+        units: Any = None,
     ) -> None:
+        """With `units`, a mean and a std, a regression's outputs stand for standardised targets."""
+        self.units = units
+        self._units = None
+        if units:
+            each = [np.broadcast_to(values, outputs).ravel() for values in (units.mean, units.std)]
+            self._units = ops.upload(np.array(each, ops.dtype))
         self.loss = loss
         self.ops = ops
         self.loss_scale = loss_scale
@@ -43,7 +54,8 @@ class LossMeter:
         return add(z, targets, weight, tally).reshape(z.shape)
 
     def _add_built_in(self, z: Array, targets: Array, weight: float, tally: Tally) -> Array:
-        options = LossOptions(cast(LossKind, self.loss.kind), self.smoothing, self.class_weights)
+        kind = cast(LossKind, self.loss.kind)
+        options = LossOptions(kind, self.smoothing, self.class_weights, self._units)
         averaged = self.loss.reduction == "mean"
         if not self.by_pixel:
             return self.ops.loss(options, z.reshape(z.shape[0], -1), targets, weight, tally)

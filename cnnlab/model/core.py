@@ -147,7 +147,8 @@ class ModelCore:
         """Some of the layers as a model, which shares the weights. Only the first preprocesses."""
         part = copy(self)
         part.body = self.body[layers]
-        part.preprocessing = Preprocessing() if layers.start else self.preprocessing
+        if layers.start:
+            part.preprocessing = Preprocessing(targets=self.preprocessing.targets)
         part.plan(self.fuse)
         return part
 
@@ -178,7 +179,9 @@ class ModelCore:
 
     @property
     def task(self) -> Task:
-        return tasks.named(self.task_name, self.network, self.loss, self.classes)
+        return tasks.named(
+            self.task_name, self.network, self.loss, self.classes, self.preprocessing
+        )
 
     def task_for(self, y: np.ndarray) -> Task:
         """The task that checks and scores these targets."""
@@ -187,11 +190,12 @@ class ModelCore:
     def _task_of(self, y: np.ndarray) -> Task:
         if self.task_is_stated:
             return self.task
-        return tasks.of_targets(y, self.network, self.loss, self.classes)
+        return tasks.of_targets(y, self.task)
 
     def fit_to_targets(self, y: np.ndarray) -> None:
         """Settles the task, and any option of the loss that depends on the training set."""
         self.task_name = self._task_of(y).name
+        self.task_for(y).notice(y)
         self.loss = self.loss.fitted(y, self.task.outputs)
 
     # ---- Its state ----
@@ -238,10 +242,7 @@ class ModelCore:
     def checked_samples(self, x: ArrayLike, y: ArrayLike, split: str = "") -> Split:
         suffix = f"_{split}" if split else ""
         x = self.checked_inputs(x, f"x{suffix}")
-        targets = self.checked_targets(y, len(x), f"y{suffix}")
-        task = self.task_for(targets)
-        self.warn_once(task.name, task.doubt(x, np.asarray(y), f"y{suffix}"))
-        return Split(x, targets)
+        return Split(x, self.checked_targets(y, len(x), f"y{suffix}"))
 
     def require_pixels(self) -> None:
         """Refuses image files if it learned on a scale which no file can be put on."""
@@ -271,6 +272,7 @@ class ModelCore:
         """The training set comes first, as it tells on what scale the others' pixels must be."""
         train = self.checked_samples(*dataset.train, "train")
         self.preprocessing.learn_range(train.x)
+        self.task_for(train.y).notice(train.y)
         test = dataset.test and self.checked_samples(*dataset.test, "test")
         validation = dataset.validation and self.checked_samples(*dataset.validation, "validation")
         return replace(dataset, train=train, test=test, validation=validation)
@@ -295,7 +297,9 @@ class ModelCore:
                 self.ops.release()
 
     def meter(self, loss_scale: Array | None = None) -> LossMeter:
-        return LossMeter(self.loss, self.ops, self.network.output_shape, loss_scale)
+        return LossMeter(
+            self.loss, self.ops, self.network.output_shape, loss_scale, self.preprocessing.targets
+        )
 
     def backpropagate(
         self, x: Array, targets: Array, weight: float, meter: LossMeter, ctx: Context
@@ -314,11 +318,14 @@ class ModelCore:
             how = replace(how, test_augment=Views())
         return infer(self.ops, self.network, self.inference_plan, how, x, y)
 
+    def predictions(self, batch: Batch) -> np.ndarray:
+        finished = self.ops.download(self.loss.finish(self.ops, batch.outputs))
+        return self.preprocessing.in_units(finished)
+
     def predict(self, x: ArrayLike) -> np.ndarray:
         x = self.checked_inputs(x)
         with self.working():
-            finished = (self.loss.finish(self.ops, batch.outputs) for batch in self.infer(x))
-            predictions = np.concatenate([self.ops.download(some) for some in finished])
+            predictions = np.concatenate([self.predictions(batch) for batch in self.infer(x)])
         if not np.isfinite(predictions).all():
             warn(f"warning: {DIVERGED}")
         return predictions

@@ -23,7 +23,7 @@ def examine(core: ModelCore, samples: Split) -> Answers:
     found = []
     with core.working():
         for batch in core.infer(*samples):
-            found.append(task.decode(core.ops, batch.outputs))
+            found.append(task.decode(core.predictions(batch)))
             meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
             if has_views:
                 plain.add(batch.plain_outputs, batch.targets, 1.0, batch.clock)
@@ -61,7 +61,7 @@ def worst_first(core: ModelCore, samples: Split, origins: Sequence[str | int]) -
     losses: list[float] = []
     with core.working():
         for batch in core.infer(x, y):
-            for index, prediction in enumerate(task.decode(core.ops, batch.outputs)):
+            for index, prediction in enumerate(task.decode(core.predictions(batch))):
                 one = slice(index, index + 1)  # a meter keeps only a total
                 meter.reset()
                 meter.add(batch.outputs[one], batch.targets[one], 1.0, batch.clock)

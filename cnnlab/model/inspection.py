@@ -1,13 +1,15 @@
 """Looking inside a model: its inner layers' outputs, and its gradients."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.backends.types import Array, Shape, Tick
+from cnnlab.data import scales
 from cnnlab.data.batches import Samples
-from cnnlab.data.preprocessing import Preprocessing, as_inputs
+from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.data.views import Views
 from cnnlab.layers import Dense
 from cnnlab.layers.base import Context, Layer, Trace, walk
@@ -19,24 +21,25 @@ from cnnlab.model.core import ModelCore
 from cnnlab.model.inference import infer
 from cnnlab.support.errors import InputError, suggest
 
-# ---- Inputs as the first layer takes them ----
+# ---- uint8, or floats as the first layer takes them ----
 
 
 def forward(core: ModelCore, x: ArrayLike) -> np.ndarray:
     ops = core.ops
     network = core.network
-    x = _as_floats(core, x)
+    x, how = _checked(core, x)
     plan = fusion.plan(network.layers, ops, False, core.fuse)
     with core.working():
-        batches = infer(ops, network, plan, Preprocessing(), x, None)
+        batches = infer(ops, network, plan, how, x, None)
         return np.concatenate([ops.download(batch.outputs) for batch in batches])
 
 
-def activations(core: ModelCore, x: ArrayLike) -> dict[str, np.ndarray]:
+def activations(core: ModelCore, x: Any, is_raw: bool = False) -> dict[str, np.ndarray]:
+    """If x `is_raw`, it has been checked, and even floats are preprocessed."""
     ops = core.ops
     traces = dict[str, Trace]()
     with core.working(once=True):
-        batch = _one_batch(core, _as_floats(core, x), None)
+        batch = Samples(ops, x, None, core.preprocessing) if is_raw else _one_batch(core, x, None)
         inputs = batch.inputs(batch.count, ops.clock(Tick()))
         forward_all(core.network.layers, inputs, Context(ops, training=False, traces=traces))
         return {name: ops.download(trace.output) for name, trace in traces.items()}
@@ -44,14 +47,13 @@ def activations(core: ModelCore, x: ArrayLike) -> dict[str, np.ndarray]:
 
 def gradients(core: ModelCore, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
     ops = core.ops
-    x = _as_floats(core, x)
     with core.working():
-        batch = _one_batch(core, x, core.checked_targets(y, len(x)))
-        weight = core.loss.weight(len(x))
+        batch = _one_batch(core, x, y)
+        weight = core.loss.weight(batch.count)
         for factor in ops.loss_factors:  # only fp16 has more than one
             meter = core.meter()
             ctx = Context(ops, training=True, clock=ops.clock(Tick()), seed=core.seed)
-            inputs = batch.inputs(len(x), ctx.clock)
+            inputs = batch.inputs(batch.count, ctx.clock)
             core.backpropagate(inputs, batch.y, weight * factor, meter, ctx)
             found = download_all(ops, core.parameters.views(core.parameters.gradients))
             if all(np.isfinite(gradient).all() for gradient in found.values()):
@@ -63,39 +65,36 @@ def gradients(core: ModelCore, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[
 
 def trace(core: ModelCore, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
     ops = core.ops
-    x = _as_floats(core, x)
     traces = dict[str, Trace]()
     with core.working(once=True):
-        batch = _one_batch(core, x, core.checked_targets(y, len(x)), copies=2)  # gradients too
+        batch = _one_batch(core, x, y, copies=2)  # gradients too
         ctx = Context(ops, True, ops.clock(Tick()), core.seed, traces=traces)
-        z = forward_all(core.body, batch.inputs(len(x), ctx.clock), ctx)
-        dz = core.meter().add(z, batch.y, core.loss.weight(len(x)), ctx.clock)
+        z = forward_all(core.body, batch.inputs(batch.count, ctx.clock), ctx)
+        dz = core.meter().add(z, batch.y, core.loss.weight(batch.count), ctx.clock)
         backward_all(core.body, dz, ctx, need_dx=True)
         for final in core.network.layers[len(core.body) :]:
             traces[str(final.name)] = Trace(z, core.loss.finish(ops, z), dz)
         return {name: trace.download(ops) for name, trace in traces.items()}
 
 
-def _as_floats(core: ModelCore, x: ArrayLike) -> np.ndarray:
-    x = as_inputs(x, core.network.input_shape, core.ops.dtype)
-    if _seems_raw(x, core.preprocessing):
-        advice = "Pass model.preprocess(x), or for features call model.embed(x)."
-        core.warn_once("raw", f"this method does not scale or normalise as predict does. {advice}")
-    return x.astype(core.ops.dtype, copy=False)
-
-
-def _seems_raw(x: np.ndarray, how: Preprocessing) -> bool:
-    """Normalised images have values below 0, unless they are all brighter than the mean."""
+def _checked(core: ModelCore, x: ArrayLike) -> tuple[np.ndarray, Preprocessing]:
+    """x, and what is still to be done to it. uint8 can only be raw, and floats must be ready."""
+    x = core.as_inputs(x)
     if x.dtype == np.uint8:
-        return bool(how.normalization or how.pixels == "0-1")
-    centred = how.normalization is not None and min(how.normalization.mean) > 0
-    top = 255 if how.pixels == "0-255" else 1
-    return centred and x.ndim == 4 and 0 <= x.min() < x.max() and (x.max() <= top or x.max() > 20)
+        return core.checked_inputs(x), replace(core.preprocessing, test_augment=Views())
+    if scales.lack_normalization(x, core.preprocessing):
+        raise InputError(
+            "x has not been normalised, and this method takes floats as they are. "
+            "Pass model.preprocess(x), or uint8."
+        )
+    return x, Preprocessing()
 
 
-def _one_batch(core: ModelCore, x: np.ndarray, y: np.ndarray | None, copies: int = 1) -> Samples:
+def _one_batch(core: ModelCore, x: ArrayLike, y: ArrayLike | None, copies: int = 1) -> Samples:
+    x, how = _checked(core, x)
+    targets = None if y is None else core.checked_targets(y, len(x))
     core.require_batch(copies * len(x))
-    return Samples(core.ops, x, y, Preprocessing())
+    return Samples(core.ops, x, targets, how)
 
 
 # ---- Inputs as `predict` takes them, and any number of them ----

@@ -1,7 +1,8 @@
 """Schedules: what the learning rate is multiplied by at each step."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -22,21 +23,22 @@ class Schedule(Choice, family="schedule"):
     def needs_length(self) -> bool:
         return self.follows_progress or self.warmup > 0
 
-    def level(self, history: Sequence[Mapping[str, Any]]) -> float:
-        """A further factor, for the whole epoch that follows those in the history."""
-        return 1.0
+    def levels(self, history: Sequence[Mapping[str, Any]], first: int) -> Iterator[float]:
+        """A further factor for each epoch to come, by the growing history from row `first` on."""
+        return itertools.repeat(1.0)
 
     @classmethod
     def lookup(cls, name: Any) -> type["Schedule"]:
         return super().lookup("constant" if str(name).lower() == "none" else name)
 
-    def at(self, done: int, steps_per_epoch: int, epochs: int) -> float:
-        """The factor for the step that follows `done` others."""
-        total = steps_per_epoch * epochs
+    def at(self, done: int, steps_per_epoch: int, epochs: int, first: int = 0) -> float:
+        """The factor for the step that follows `done` others. It spans from epoch `first` on."""
+        total = steps_per_epoch * (epochs - first)
         warm = round(self.warmup * total)
-        if done < warm:
-            return self.rise((done + 1) / warm)
-        return self.curve((done - warm) / (total - warm), done // steps_per_epoch)
+        step = done - steps_per_epoch * first
+        if step < warm:
+            return self.rise((step + 1) / warm)
+        return self.curve((step - warm) / (total - warm), done // steps_per_epoch)
 
     def rise(self, progress: float) -> float:
         """`progress` reaches 1 at the warm-up's last step."""
@@ -102,12 +104,15 @@ class Plateau(Constant, kind="plateau"):
     patience: Whole = 10
     watches_validation = True
 
-    def level(self, history: Sequence[Mapping[str, Any]]) -> float:
-        """Worked out afresh from the history, so that a checkpoint needs nothing more."""
+    def levels(self, history: Sequence[Mapping[str, Any]], first: int) -> Iterator[float]:
+        """It reads the earlier rows too, so that a checkpoint needs nothing more."""
         level = 1.0
         lowest = math.inf
         waited = 0
-        for loss in (row["validation_loss"] for row in history):
+        for row in itertools.count(first):
+            if row == len(history):
+                yield level
+            loss = history[row]["validation_loss"]
             waited += 1
             if loss < lowest * (1 - 1e-4):
                 lowest = loss
@@ -115,4 +120,3 @@ class Plateau(Constant, kind="plateau"):
             if waited > self.patience:
                 level *= self.factor
                 waited = 0
-        return level

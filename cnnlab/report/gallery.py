@@ -107,8 +107,7 @@ def feature_maps(core: ModelCore, x: np.ndarray, figures: Path | None, which: st
 
 def all_maps(core: ModelCore, x: np.ndarray) -> dict[str, np.ndarray]:
     """The output (H, W, C) of each layer that gives maps, for the batch of one image `x`."""
-    scale, offset = core.preprocessing.scale_and_offset(x)
-    outputs = inspection.activations(core, x * scale + offset)
+    outputs = inspection.activations(core, np.asarray(x), is_raw=True)
     return {layer: output[0] for layer, output in outputs.items() if output.ndim == 4}
 
 

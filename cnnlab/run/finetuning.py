@@ -37,7 +37,6 @@ def fit_head(config: Config, classes: int | None, y: np.ndarray) -> None:
     if outputs and not (is_binary and (head.units, outputs) == (1, 2)):
         head.units = outputs
     config.check()
-    config.check_task()
 
 
 def _is_out_of_reach(values: np.ndarray, end: str) -> bool:
@@ -75,6 +74,8 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
     if not head:
         _check_classes(content.description.classes, core, path)
     was = content.description.preprocessing
+    if not head and core.loss.built_in and not core.loss.gives_probabilities:
+        core.preprocessing.targets = was.targets
     if was.pixels != core.preprocessing.pixels and "other" in (
         was.pixels,
         core.preprocessing.pixels,

@@ -33,7 +33,7 @@ def trainable_source(config: Config) -> DataSource:
     """The config's data, once all that needs no samples has been checked."""
     if config.data is None:
         raise OptionError("'data' is missing, and training needs it. Try data: {name: shapes}.")
-    if not config.model.new_head:
+    if not config.needs_data:
         config.check_task()
     return config.data
 
@@ -43,12 +43,17 @@ def prepare(
 ) -> Prepared:
     """A checkpoint brings its own weights and normalisation, so those are then left alone."""
     source = trainable_source(config)
-    if not config.model.new_head:  # its memory and its optimizer are checked before a download
+    needs_data = config.needs_data
+    if not needs_data:  # its memory and its optimizer are checked before a download
         trainer, loop = new_trainer(ModelCore.from_config(config), config)
     dataset = _read(config, source)
+    config.settle_loss(dataset)
     classes = tasks.count_classes(dataset, config.task, config.network, config.loss)
     if config.model.new_head:
         finetuning.fit_head(config, classes, dataset.train.y)
+    if needs_data:
+        config.settle_augment(dataset.train.y)
+        config.check_task()
         trainer, loop = new_trainer(ModelCore.from_config(config), config)
     loop.cluster = cluster
     core = loop.core
@@ -73,6 +78,8 @@ def prepare(
         inherited = finetuning.start_from(weights, core, config.model.new_head) if weights else None
         if source.normalize is True:
             core.preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
+        if not weights or config.model.new_head:  # a head that is kept has its scale already
+            core.preprocessing.targets = core.task.target_scale(dataset.train.y)
         whiten(core, dataset.train.x)
     return Prepared(config, trainer, loop, dataset)
 

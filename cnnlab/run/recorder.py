@@ -104,7 +104,7 @@ class Recorder(Callback):
         lines: list[list[Any]] = [columns, *([row.get(key) for key in columns] for row in history)]
         text = "".join(f"{csv_line(line)}\n" for line in lines)
         try:
-            write_atomically(self.folder / METRICS, text.encode())
+            write_atomically(self.folder / METRICS, text.encode(errors="backslashreplace"))
             self._held.discard(METRICS)
         except HeldFileError as error:
             self._go_on_without(METRICS, error)

@@ -25,7 +25,7 @@ _logger.propagate = False  # a handler on the root logger would say everything a
 def is_watched() -> bool:
     """Whether standard error is a terminal or a notebook, where a bar can redraw itself."""
     in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
-    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+    return in_notebook or getattr(sys.stderr, "isatty", bool)()
 
 
 def tell(text: str, level: int = logging.INFO) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cnnlab.data.classes import labels_of
 from cnnlab.data.dataset import Dataset
+from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.layers.network import Network
 from cnnlab.losses import Loss
 from cnnlab.tasks.base import Answers, Request, Task
@@ -25,25 +26,50 @@ TASKS: dict[str, type[Task]] = {task.name: task for task in (Masks, Tags, Classe
 """In the order in which `auto` tries them."""
 
 
-def named(name: str, network: Network, loss: Loss, classes: list[str] | None = None) -> Task:
+def named(
+    name: str,
+    network: Network,
+    loss: Loss,
+    classes: list[str] | None = None,
+    how: Preprocessing | None = None,
+) -> Task:
     """Until `auto` has seen targets, it goes by the outputs."""
-    if name != "auto":
-        return TASKS[name](network, loss, classes)
-    if loss.takes_pixels(network.output_shape):
-        return Masks(network, loss, classes)
-    if loss.gives_probabilities or classes:
-        return Classes(network, loss, classes)
-    return Values(network, loss, classes)
+    if name == "auto" and loss.takes_pixels(network.output_shape):
+        name = Masks.name
+    elif name == "auto":
+        name = Classes.name if loss.gives_probabilities or classes else Values.name
+    return TASKS[name](network, loss, classes, how or Preprocessing())
 
 
-def of_targets(y: np.ndarray, network: Network, loss: Loss, classes: list[str] | None) -> Task:
-    """What `auto` makes of these targets."""
-    tasks = (task(network, loss, classes) for task in TASKS.values())
+def of_targets(y: np.ndarray, like: Task) -> Task:
+    """What `auto` makes of these targets, for the model of that other task."""
+    tasks = (task(like.network, like.loss, like.classes, like.how) for task in TASKS.values())
     return next(task for task in tasks if task.suits(y))
 
 
+def of_data(dataset: Dataset) -> str:
+    """What `auto` makes of a data set alone, when there is no loss to go by."""
+    x, y = dataset.train
+    is_whole = y.dtype.kind != "f"
+    if y.ndim == 3 and y.shape == x.shape[:3] and is_whole:
+        return Masks.name
+    if y.size == len(y):
+        return Classes.name if is_whole else Values.name
+    is_yes_or_no = y.ndim == 2 and np.isin(y, (0, 1)).all()
+    are_shares = y.ndim == 2 and y.min() >= 0 and np.allclose(y.sum(axis=1), 1, atol=1e-2)
+    if is_yes_or_no and (dataset.classes or not are_shares):
+        return Tags.name
+    return Classes.name if are_shares else Values.name
+
+
+def auto_loss(name: str, options: dict[str, Any]) -> Loss:
+    """`loss: auto`, with the user's `options` over those that suit the task."""
+    task = TASKS.get(name, Classes)
+    return Loss.parse({**task.auto_loss, **options, "name": default_loss(name)})
+
+
 def default_loss(name: Any) -> str:
-    return TASKS.get(name, Classes).default_loss
+    return Loss.built_in_name(TASKS.get(name, Classes).default_loss)
 
 
 def wanted_targets(name: str, loss: Loss) -> str | None:

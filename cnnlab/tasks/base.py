@@ -10,11 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Backend
-from cnnlab.backends.types import IGNORED, Array
+from cnnlab.backends.types import IGNORED
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.images.reading import Fitting
-from cnnlab.data.preprocessing import as_finite
+from cnnlab.data.preprocessing import Normalization, Preprocessing, as_finite
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.layers.network import Network
 from cnnlab.losses import Loss
@@ -51,10 +50,12 @@ class Answers:
 
 
 class Task(ABC):
-    """One kind of question, as a network with a loss answers it. It holds no state of its own."""
+    """One kind of question, as a network with a loss answers it. All state is the model's."""
 
     name: ClassVar[str]
     default_loss: ClassVar[str]
+    auto_loss: ClassVar[dict[str, Any]] = {}  # the options that `loss: auto` gives that one
+    auto_augment: ClassVar[dict[str, Any]] = {}  # what `data.augment: auto` does to images
     source_targets: ClassVar[str]  # the `data.targets` that suits it
     sections: ClassVar[tuple[str, ...]]  # of its report
     columns: ClassVar[tuple[str, ...]]  # of `cnnlab predict`, after the file
@@ -64,7 +65,10 @@ class Task(ABC):
     has_labels: ClassVar[bool] = False  # whether each sample has exactly one class
     writes_files: ClassVar[bool] = False  # whether a prediction is a file of its own
 
-    def __init__(self, network: Network, loss: Loss, classes: list[str] | None) -> None:
+    def __init__(
+        self, network: Network, loss: Loss, classes: list[str] | None, how: Preprocessing
+    ) -> None:
+        self.how = how
         self.network = network
         self.loss = loss
         self.classes = classes
@@ -121,9 +125,13 @@ class Task(ABC):
     def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         """A user's targets as the loss takes them. Messages call them `name`."""
 
-    def doubt(self, x: np.ndarray, y: np.ndarray, name: str) -> str:
-        """Why these targets, though valid, may not be what was meant."""
-        return ""
+    def notice(self, y: np.ndarray) -> None:
+        """Given the training targets, notes what later ones must be read by."""
+        return
+
+    def target_scale(self, y: np.ndarray) -> Normalization | None:
+        """What a run should standardise these training targets by."""
+        return None
 
     def as_values(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         """A target for each output: (N, outputs), or (N, H, W, K) where pixels are samples."""
@@ -155,9 +163,9 @@ class Task(ABC):
 
     # ---- Scoring ----
 
-    def decode(self, ops: Backend, z: Array) -> np.ndarray:
-        """From a batch's outputs to the predictions that are kept: here a row of ŷ for each."""
-        return ops.download(self.loss.finish(ops, z)).reshape(z.shape[0], -1)
+    def decode(self, predictions: np.ndarray) -> np.ndarray:
+        """What is kept of what `predict` gives: here a row for each sample."""
+        return predictions.reshape(len(predictions), -1)
 
     def own_scores(self, y: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
         """Those beside the loss and the accuracy, which the backend adds up."""

@@ -25,6 +25,8 @@ class Classes(Task):
 
     name = "classes"
     default_loss = "cross_entropy"
+    auto_loss: ClassVar[dict[str, Any]] = {"label_smoothing": 0.1, "class_weights": "balanced"}
+    auto_augment: ClassVar[dict[str, Any]] = {"flip": True, "crop": 0.5}
     source_targets = "labels"
     sections: ClassVar[tuple[str, ...]] = ("confusion", "each_class", "mistakes")
     columns = ("class", "probability")
@@ -140,6 +142,8 @@ class Tags(Classes):
 
     name = "tags"
     default_loss = "binary_cross_entropy"
+    auto_loss: ClassVar[dict[str, Any]] = {}
+    auto_augment: ClassVar[dict[str, Any]] = {"flip": True}  # a crop might cut a tagged thing out
     source_targets = "tags"
     sections = ("each_class", "wrong_tags")
     has_labels = False

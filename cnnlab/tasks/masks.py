@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.base import Backend
-from cnnlab.backends.types import IGNORED, Array
+from cnnlab.backends.types import IGNORED
 from cnnlab.data.classes import composed
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.images import decoding, mask_files
@@ -28,6 +27,7 @@ class Masks(Task):
 
     name = "masks"
     default_loss = "cross_entropy"
+    auto_augment: ClassVar[dict[str, Any]] = {"flip": True}
     source_targets = "masks"
     sections = ("masks", "each_class")
     columns = ("mask",)
@@ -48,7 +48,7 @@ class Masks(Task):
             are_shares = y.shape[1:] == self.shape
         else:
             are_shares = y.dtype.kind == "f" and bool((y != np.round(y)).any())
-        return Values(self.network, self.loss, self.classes) if are_shares else self
+        return Values(self.network, self.loss, self.classes, self.how) if are_shares else self
 
     def misfit(self) -> str:
         return "" if self.by_pixel else "a model that ends in a map, and a cross-entropy"
@@ -69,6 +69,8 @@ class Masks(Task):
     def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         self._check_shape(y, name)
         y = y.reshape(len(y), *self.shape[:2])
+        if self._is_black_and_white(y, name):
+            return (y > 0).astype(np.uint8)
         masks = np.empty(y.shape, np.uint8)
         at_once = max(PIXELS_AT_ONCE // y[0].size, 1)
         for first in range(0, len(y), at_once):
@@ -106,20 +108,28 @@ class Masks(Task):
             "ignore."
         )
 
-    def doubt(self, x: np.ndarray, y: np.ndarray, name: str) -> str:
-        if y.max() == IGNORED and not (y % IGNORED).any():
-            return (
-                f"{name} holds only 0 and ignored pixels, so it shows just one class. "
-                f"If 255 is the second class, pass {name} // 255."
+    def _is_black_and_white(self, y: np.ndarray, name: str) -> bool:
+        """Then 255 is the second class, as in a file, unless training has shown it to be none."""
+        if self.how.has_unlabelled or y.max() != IGNORED:
+            return False
+        if not all(((mask == 0) | (mask == IGNORED)).all() for mask in y):
+            return False
+        if self.class_count > 2:
+            raise InputError(
+                f"{name} holds only 0 and 255, but the model has {self.class_count} classes. If "
+                f"255 is the second, pass {name} // 255. Otherwise add masks that show the others."
             )
-        return ""
+        return True
+
+    def notice(self, y: np.ndarray) -> None:
+        self.how.has_unlabelled |= bool(y.max() == IGNORED)
 
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.integers(self.class_count, size=(count, *self.shape[:2]))
 
-    def decode(self, ops: Backend, z: Array) -> np.ndarray:
+    def decode(self, predictions: np.ndarray) -> np.ndarray:
         """Only the masks, as each pixel's probabilities would be too many to keep."""
-        return as_masks(ops.download(z), threshold=0)
+        return as_masks(predictions)
 
     def own_scores(self, y: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
         ious = [row["iou"] for row in self._each_class(y, predictions) if row["iou"] is not None]
@@ -179,9 +189,9 @@ class Masks(Task):
         return f"{self.names[label]} ({(mask == label).mean():.2%} of the pixels)", direction
 
 
-def as_masks(scores: np.ndarray, threshold: float = 0.5) -> np.ndarray:
-    """(N, H, W, K) → (N, H, W). A single score means the second class if it passes `threshold`."""
-    classes = scores[..., 0] > threshold if scores.shape[-1] == 1 else scores.argmax(axis=-1)
+def as_masks(scores: np.ndarray) -> np.ndarray:
+    """(N, H, W, K) → (N, H, W). A single probability is that of the second of two classes."""
+    classes = scores[..., 0] > 0.5 if scores.shape[-1] == 1 else scores.argmax(axis=-1)
     return classes.astype(np.uint8)
 
 

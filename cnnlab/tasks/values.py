@@ -6,8 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.support.errors import InputError
+from cnnlab.data.preprocessing import Normalization
+from cnnlab.layers.activations import Activation, Softmax
+from cnnlab.layers.base import head_index
+from cnnlab.support.errors import InputError, OptionError
 from cnnlab.tasks.base import Cells, Request, Result, Task, rounded
+
+MOST_COLUMNS = 64  # more are one quantity, such as an image's pixels, and share a scale
 
 
 class Values(Task):
@@ -26,20 +31,38 @@ class Values(Task):
     def check_augment(self, augment: Augment) -> str:
         """A map of values is no mask, and is not known to lie over its image."""
         super().check_augment(augment)
-        if len(self.shape) == 3 and augment.moves:
-            return "augmentation moves the images, but not their maps of target values."
-        return ""
-
-    def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-        return self.as_values(y, dtype, name)
-
-    def doubt(self, x: np.ndarray, y: np.ndarray, name: str) -> str:
-        if x.dtype == y.dtype == np.uint8 and y[0].size > 1 and y.max() > 1:
+        if augment.moves and len(self.shape) == 3:
+            problem = "it moves the images, and their maps of target values would not follow."
+            raise OptionError(f"{problem} Keep only cutout and colour.", "data", "augment")
+        if augment.moves:
             return (
-                f"{name} is uint8 like the inputs, but only inputs are divided by 255. "
-                "If the targets are pixels, divide them yourself."
+                "the augmentation flips or moves the images, but their targets stay as they are. "
+                "That ruins a target such as a position, an angle or a size."
             )
         return ""
+
+    def target_scale(self, y: np.ndarray) -> Normalization | None:
+        """A network starts with outputs near 0, and its steps are sized for targets near ±1.
+
+        It is left as it is if it ends in a function with a range of its own, such as a sigmoid, or
+        if the loss is a user's, whose formula may need the real values.
+        """
+        ending = self.network.layers[head_index(self.network.layers) :]
+        is_bounded = any(isinstance(one, Activation | Softmax) for one in ending)
+        if is_bounded or not self.loss.built_in or self.loss.gives_probabilities:
+            return None
+        columns = self.shape[-1] if self.shape[-1] <= MOST_COLUMNS else 1
+        return Normalization.measure(y.reshape(len(y), -1, columns))
+
+    def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        like_pixels = self.shape == self.network.input_shape and self.outputs > 1
+        is_bounded = self.network.layers[-1].is_built_in("sigmoid")
+        if y.dtype == np.uint8 and (like_pixels or is_bounded) and y.max() > 1:
+            raise InputError(
+                f"{name} is uint8, but only inputs are divided by 255. If the targets are pixels, "
+                f"pass {name} / 255. Otherwise pass floats."
+            )
+        return self.as_values(y, dtype, name)
 
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
         if self.loss.built_in and not self.loss.gives_probabilities:

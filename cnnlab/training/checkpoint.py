@@ -12,6 +12,7 @@ from cnnlab.config.overrides import differences
 from cnnlab.formats import migrations, model_file, run_folder
 from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.support.errors import InputError, worded
+from cnnlab.support.log import warn
 from cnnlab.support.options import show
 from cnnlab.training.history import Row
 from cnnlab.training.loop import Loop
@@ -68,7 +69,8 @@ def restore(content: ModelFile, loop: Loop, config: Config) -> None:
     saved = content.training
     if saved is None:
         raise InputError("it holds a model, but nothing to resume its training from.")
-    require_same_run(Config.parse(saved["config"]), config)
+    earlier = Config.parse(saved["config"])
+    require_same_run(earlier, config)
     if content.description.classes != loop.core.classes:
         raise InputError(f"its classes were {show(content.description.classes)}.")
     change = run_folder.change_of_data(content, loop.fingerprints)
@@ -79,6 +81,22 @@ def restore(content: ModelFile, loop: Loop, config: Config) -> None:
     begun = len(loop.history) + bool(loop.unfinished)
     if begun > config.train.epochs:
         raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")
+    if config.train.epochs > earlier.train.epochs:
+        loop.stopping = False  # whatever a callback once said, the user now wants more
+    if config.train.epochs != earlier.train.epochs and config.schedule.needs_length:
+        _tell_new_rate(loop, config)
+
+
+def _tell_new_rate(loop: Loop, config: Config) -> None:
+    done = len(loop.history)
+    if 0 < done < config.train.epochs:
+        steps = loop.steps_done // done
+        rate = config.optimizer.lr * config.schedule.at(done * steps, steps, config.train.epochs)
+        warn(
+            f"note: the {config.schedule.kind} schedule now spans {config.train.epochs} epochs, so "
+            f"epoch {done + 1} starts at a rate of {rate:.2g}. For its whole course, start a new "
+            "run with model.weights set to this one"
+        )
 
 
 def hand_out(loop: Loop, config: Config) -> None:
@@ -102,8 +120,9 @@ def hand_out(loop: Loop, config: Config) -> None:
 def require_same_run(saved: Config, config: Config) -> None:
     saved.optimizer = migrations.without_dead_groups(saved.optimizer, saved.network)
     for key, values in differences({0: saved.plain(), 1: config.plain()}, by_item=True):
-        if key not in MAY_CHANGE:
-            was, now = map(values.get, (0, 1))
+        was, now = map(values.get, (0, 1))
+        is_spent = key.endswith(".init") and now == "auto"  # the first weights are long drawn
+        if key not in MAY_CHANGE and not is_spent:
             raise InputError(
                 f"this run has {key} = {show(was)}, not {show(now)}. To continue it as it is, "
                 f"give {worded('--resume RUN alone', 'its own config.yaml')}. To change that, "

@@ -20,7 +20,7 @@ from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Schedule
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, RunError, under
-from cnnlab.support.options import Whole, checked
+from cnnlab.support.options import Flag, Whole, checked
 from cnnlab.support.randomness import permutation, stream_key
 from cnnlab.training import feature_cache
 from cnnlab.training.callbacks import Callback
@@ -87,11 +87,13 @@ class Loop:
     ) -> None:
         """Up to that many more epochs. `prepare_for` must have seen the training set."""
         last = len(self.history) + epochs
+        span = range(self.total_epochs) if self.total_epochs else range(len(self.history), last)
         self.stopping = False
         self.core.preprocessing.learn_range(train.x)
         whiten(self.core, train.x)
-        if self.weights.keeps_best or self._training.patience:
-            self.weights.watch(validation)
+        if self.weights.keeps_best or self._training.patience or self.schedule.watches_validation:
+            self.weights.watch(validation, len(self.history))
+        levels = self.schedule.levels(self.history, self.weights.forgotten_epochs)
         with self._calling(callbacks, trainer), self.core.working(once=True):
             train, validation, spent = self._cache_features(train, validation)
             samples = self._upload(train)
@@ -99,7 +101,7 @@ class Loop:
             has_accuracy = self.core.task_for(train.y).has_accuracy
             while len(self.history) < last:
                 with self._stepping():
-                    row = self._epoch(samples, self.total_epochs or last, has_accuracy, spent)
+                    row = self._epoch(samples, span, next(levels), has_accuracy, spent)
                     self.step.adopt_statistics()
                 spent = 0
                 self._end_epoch(row | self._validate(validation) if validation else row)
@@ -148,6 +150,7 @@ class Loop:
             "history": self.history,
             "unfinished": self.unfinished and self.unfinished.plain(),
             "averaged_steps": self.weights.averaged_steps,
+            "stopped": self.stopping,
             "plans": self.plans,
         }
         return place, self.step.state()
@@ -158,6 +161,7 @@ class Loop:
         self.steps_done = checked("steps", Whole, saved["steps"])
         self.history = History.parse(saved["history"])
         self.unfinished = checked("unfinished", Unfinished | None, saved["unfinished"])
+        self.stopping = checked("stopped", Flag, saved["stopped"])
         self.plans = {**saved["plans"]}
         self.weights.resume(checked("averaged_steps", Whole, saved["averaged_steps"]), self.history)
 
@@ -225,18 +229,23 @@ class Loop:
         yield
         self.weights.use_average()
 
-    def _epoch(self, samples: Samples, epochs: int, has_accuracy: bool, spent: float) -> Row:
-        """Runs an epoch, or what is left of one. `spent` seconds of work before it count as its."""
+    def _epoch(
+        self, samples: Samples, span: range, level: float, has_accuracy: bool, spent: float
+    ) -> Row:
+        """Runs an epoch, or what is left of one. `spent` seconds of work before it count as its.
+
+        The schedule runs over the epochs of `span`, and is multiplied by `level`.
+        """
         epoch = len(self.history)
         batch_size = self._batch_size(samples.count)
         used = samples.count - (samples.count % batch_size if self._training.drop_last else 0)
         positions = range(0, used, batch_size * self._training.accumulate)
         before = self.unfinished or Unfinished()
         self.unfinished = None
-        level = self.schedule.level(self.history)
 
         def factor(step: int) -> float:
-            return level * self.schedule.at(epoch * len(positions) + step, len(positions), epochs)
+            done = epoch * len(positions) + step
+            return level * self.schedule.at(done, len(positions), span.stop, span.start)
 
         for callback in self._callbacks:
             callback.during_epoch(epoch + 1, 0, used, {})
@@ -257,7 +266,7 @@ class Loop:
             report, pause = self._vote()
             if report or pause:
                 _, totals = self._report(used, has_accuracy)
-            if pause:
+            if pause and not self.stopping:
                 self._pause(Unfinished(step + 1, time.perf_counter() - began, totals))
             if self.stopping:
                 break
@@ -342,7 +351,8 @@ class Loop:
     def _diverged(self, what: str, step: int) -> RunError:
         return RunError(
             f"{what} became NaN or infinite at step {step}, in epoch {len(self.history) + 1}. "
-            "Lower the learning rate, add a warm-up, or set train.clip_norm."
+            "These weights are lost, so train a new model. Lower the learning rate, add a warm-up, "
+            "or set train.clip_norm."
         )
 
     # ---- Sizes ----

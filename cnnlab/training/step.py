@@ -64,7 +64,7 @@ class Step:
     def learn_for(self, core: ModelCore) -> None:
         """That is the model, or its part after the layers whose outputs are cached."""
         self.core = core
-        if core.loss is not self.meter.loss:
+        if core.loss is not self.meter.loss or core.preprocessing.targets is not self.meter.units:
             self.meter = core.meter(self.loss_scale)
 
     def join(self, cluster: Cluster) -> None:

@@ -40,6 +40,7 @@ class WeightSets:
         self.keeps_best = keeps_best
         self.best: dict[str, np.ndarray] | None = None
         self.best_epoch: int | None = None
+        self.forgotten_epochs = 0
         self._lowest_loss = math.inf
         self._validation: object = None
         self._replaced: dict[str, np.ndarray] | None = None  # by the best, while the model has that
@@ -91,10 +92,11 @@ class WeightSets:
 
     # ---- The best ----
 
-    def watch(self, validation: Split | None) -> None:
-        """Losses on other samples cannot be compared, so with those the search starts again."""
+    def watch(self, validation: Split | None, epochs: int) -> None:
+        """Losses on other samples cannot be compared, so then it forgets the `epochs` so far."""
         samples = Dataset(validation, None).fingerprints() if validation else "none"
         if self._validation not in (None, samples):
+            self.forgotten_epochs = epochs
             self.best = None
             self.best_epoch = None
             self._lowest_loss = math.inf

@@ -38,10 +38,12 @@ def test_only_another_scale_is_remarked_on(capsys, scale, shape):
         same = given == scale or {given, scale} <= UNIT
         try:
             model.predict(x.reshape(shape)), model.predict(x.reshape(shape)[:1])
-        except cnnlab.Error:  # as in every release
-            assert not same and len(shape) == 4 and scale in ("uint8", "0 to 1", "0 to 255")
+        except cnnlab.Error:
+            is_certain = "uint8" in (scale, given) or len(shape) == 4
+            assert not same and is_certain
         else:
             assert capsys.readouterr().err.count("warning:") == (0 if same else 1), given
+            assert same or given != "uint8"
 
 
 @pytest.mark.parametrize("scale", SCALES)
@@ -81,11 +83,12 @@ def test_a_mean_and_std_for_another_scale(tmp_path, capsys, scale, mean, note):
     assert f"{note} the mean and the std by 255" in err if note else err == ""
 
 
-def test_uint8_targets_of_an_autoencoder(capsys):
+def test_uint8_targets_of_an_autoencoder():
     x = PIXELS.reshape(24, -1)
-    for y, warnings in ((x / 255, 0), (x, 1)):
-        cnnlab.Trainer(cnnlab.Model([{"dense": 108}], 108, "quadratic"), "adam").fit(x, y)
-        assert capsys.readouterr().err.count("only inputs are divided by 255") == warnings
+    trainer = cnnlab.Trainer(cnnlab.Model([{"dense": 108}], 108, "quadratic"), "adam")
+    trainer.fit(x, x / 255)
+    with pytest.raises(cnnlab.Error, match="only inputs are divided by 255"):
+        trainer.fit(x, x)
 
 
 def test_a_table_with_a_column_of_bools():

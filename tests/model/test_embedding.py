@@ -49,12 +49,6 @@ def test_embed_takes_no_more_memory_than_predict():
     assert peaks[2] < peaks[1] + 1e6
 
 
-@pytest.mark.parametrize("x", [X[:2], X[:2] / 255, X[:2] * 1.0])
-def test_raw_images_get_one_warning(run, capsys, x):
-    run.model.gradients(x, Y[:2]), run.model.activations(x)
-    assert capsys.readouterr().err.count("model.preprocess(x)") == 1
-
-
 def test_layers_can_start_another_model(run):
     layers = run.model.layers
     assert (layers[0].name, layers[0].output_shape) == ("conv1", (6, 6, 4))

@@ -90,10 +90,10 @@ def test_huge_logits_give_a_finite_loss_and_gradients(loss):
     np.testing.assert_array_equal(gradients["dense1.weight"], [[1e4, -1e4], [-1e4, 1e4]])
 
 
-def test_uint8_is_divided_by_255_except_in_forward():
+def test_uint8_is_divided_by_255():
     model, (x, _) = small(), tinted(4)
     np.testing.assert_allclose(model.predict(x), model.predict(x / 255), atol=1e-6)
-    np.testing.assert_array_equal(model.forward(x), model.forward(x.astype(float)))
+    np.testing.assert_allclose(model.forward(x), model.forward(x / 255), atol=1e-6)
 
 
 def test_predictions_do_not_depend_on_the_batch():

@@ -11,6 +11,7 @@ from PIL import Image
 
 import cnnlab
 from cnnlab import layers as L
+from cnnlab.api.model import core_of
 from tests.running import assert_same_bits, command, tinted
 
 X, LABELS = tinted(36)
@@ -77,8 +78,9 @@ def as_files(task, y):
     return {"name": "table", "path": "d.csv"}
 
 
-def by_trainer(task, options, x, y):
+def by_trainer(task, options, x, y, scale=None):
     model = cnnlab.Model(LAYERS[task], X.shape[1:], backend="numpy", **options)
+    core_of(model).preprocessing.targets = scale
     cnnlab.Trainer(model, ADAM, 8).fit(x, y, epochs=3, validation=0.25)
     return model
 
@@ -131,13 +133,15 @@ def test_every_road_gives_the_same_model(capsys, task, holder, way, is_stated):
     y = TARGETS[task] + 0.5 if task == "values" and not is_stated else TARGETS[task]
     options = {"task": task} if is_stated else {"loss": LOSSES[task]}
     save_image("new/1.png", X[-1])
-    reference = by_trainer(task, {"task": task, "loss": LOSSES[task]}, X[TRAIN], y[TRAIN])
+    model = trained(task, options, y, holder, way)
+    scale = core_of(model).preprocessing.targets  # the one thing that only a config's run does
+    assert (scale is not None) == ((task, way) == ("values", "config"))
+    reference = by_trainer(task, {"task": task, "loss": LOSSES[task]}, X[TRAIN], y[TRAIN], scale)
     expected = behaviour(reference, y, capsys, "reference")
     assert expected["task"] == task
     assert json.loads(expected["files"])[0].keys() == {"file"} | RESULTS[task]
     assert (expected["scores"]["accuracy"] is None) == (task == "values")
 
-    model = trained(task, options, y, holder, way)
     assert_same_bits(model.state_dict(), reference.state_dict())
     assert behaviour(model, y, capsys, "model") == expected
     assert behaviour(pickle.loads(pickle.dumps(model)), y, capsys, "copy") == expected

@@ -43,14 +43,6 @@ def test_ten_calls_are_one_with_total_epochs(monkeypatch, capsys, device):
         parts.fit(X, Y, 1, 0.2)
 
 
-@pytest.mark.parametrize(("schedule", "warnings"), [("cosine", 1), ("constant", 0), ("step", 0)])
-def test_a_further_fit_under_a_spent_schedule_warns_once(capsys, schedule, warnings):
-    one = trainer(schedule=schedule)
-    for _ in range(3):
-        one.fit(X, Y)
-    assert capsys.readouterr().err.count("total_epochs") == warnings
-
-
 @everywhere
 @pytest.mark.parametrize(("epochs", "accumulate"), [(1, 1), (3, 1), (3, 2)])
 def test_a_loop_of_steps_is_an_unshuffled_fit(monkeypatch, device, epochs, accumulate):

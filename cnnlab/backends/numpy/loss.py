@@ -16,7 +16,12 @@ def loss(
     options: LossOptions, outputs: np.ndarray, targets: np.ndarray, scale: float, tally: Tally
 ) -> np.ndarray:
     t = target_values(targets, outputs.shape[1], outputs.dtype)
-    losses, gradient = _formula(options, outputs, t)
+    if options.units is None:
+        losses, gradient = _formula(options, outputs, t)
+    else:
+        mean, std = options.units
+        losses, _ = _formula(options, outputs * std + mean, t)
+        _, gradient = _formula(options, outputs, (t - mean) / std)
     _record(tally, losses, _rightness(options.kind, outputs, targets))
     return gradient * scale
 

@@ -41,7 +41,9 @@ class DataSource(Choice, family="data source"):
     validation: Share = 0.0
     limit: Count | None = None
     normalize: Any = field(default=True, metadata={"either": (Flag, Normalization)})
-    augment: Augment = field(default_factory=Augment)
+    augment: Augment = field(
+        default_factory=Augment, metadata={"either": (Augment, Literal["auto"])}
+    )
     # Every source has these two, since any model of images may be given files to predict.
     fit: Fit | None = None
     white_level: WhiteLevel | None = None

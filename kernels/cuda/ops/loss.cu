@@ -70,37 +70,51 @@ __device__ inline float binary_cross_entropy(Sample s, float scale, const float*
     return loss;
 }
 
+// A regression's z − t. `units` is null, or K means and then K deviations that standardise t.
+struct Error {
+    float standardised;  // for the gradient
+    float in_units;      // for the score
+};
+
+__device__ inline Error error_of(Sample s, int k, const float* units) {
+    float mean = units ? units[k] : 0.0f;
+    float deviation = units ? units[s.K + k] : 1.0f;
+    float error = s.z[k] - (s.t(k) - mean) / deviation;
+    return {error, error * deviation};
+}
+
 // loss = factor · Σ (z − t)², and ∂loss/∂z = 2 factor · (z − t).
-__device__ inline float squared_errors(Sample s, float scale, float factor) {
+__device__ inline float squared_errors(Sample s, float scale, float factor, const float* units) {
     float loss = 0.0f;
     for (int k = member(); k < s.K; k += team_size()) {
-        float error = s.z[k] - s.t(k);
-        loss += factor * error * error;
+        auto [error, in_units] = error_of(s, k, units);
+        loss += factor * in_units * in_units;
         s.dz[k] = to_real(scale * (2.0f * factor) * error);
     }
     return loss;
 }
 
 // loss = Σ |z − t| / K, and ∂loss/∂z = sign(z − t) / K.
-__device__ inline float absolute_errors(Sample s, float scale) {
+__device__ inline float absolute_errors(Sample s, float scale, const float* units) {
     float loss = 0.0f;
     for (int k = member(); k < s.K; k += team_size()) {
-        float error = s.z[k] - s.t(k);
+        auto [error, in_units] = error_of(s, k, units);
         float sign = error > 0.0f ? 1.0f : error < 0.0f ? -1.0f : error;  // 0 and NaN stay
-        loss += fabsf(error) / s.K;
+        loss += fabsf(in_units) / s.K;
         s.dz[k] = to_real(scale * sign / s.K);
     }
     return loss;
 }
 
+// c holds a cross-entropy's class weights, or a regression's units.
 __device__ inline float loss_of(
     LossKind kind, Sample s, float largest, float scale, float smoothing, const float* c) {
     switch (kind) {
         case CROSS_ENTROPY: return cross_entropy(s, largest, scale, smoothing, c);
         case BINARY_CROSS_ENTROPY: return binary_cross_entropy(s, scale, c);
-        case QUADRATIC: return squared_errors(s, scale, 0.5f);
-        case MSE: return squared_errors(s, scale, 1.0f / s.K);
-        case MAE: return absolute_errors(s, scale);
+        case QUADRATIC: return squared_errors(s, scale, 0.5f, c);
+        case MSE: return squared_errors(s, scale, 1.0f / s.K, c);
+        case MAE: return absolute_errors(s, scale, c);
     }
     no_such_case();
 }

@@ -84,7 +84,8 @@ def target_values(gpu: Gpu, targets: DeviceArray, classes: int) -> DeviceArray:
 
 def _formula(options: LossOptions) -> tuple[Any, ...]:
     """The first arguments of the kernels that compute a built-in loss."""
-    return options.kind, options.class_weights, options.smoothing
+    factors = options.class_weights if options.units is None else options.units  # never both
+    return options.kind, factors, options.smoothing
 
 
 def _add_to_totals(gpu: Gpu, scores: DeviceArray, tally: Tally) -> None:
