@@ -22,7 +22,7 @@ import pytest
 import cnnlab
 from cnnlab.config import load_config
 from cnnlab.data.sources import mnist, npz
-from cnnlab.formats import model_file, pytorch
+from cnnlab.formats import hub, model_file, pytorch, run_folder
 from cnnlab.support import machine
 from tests.data.loading import load_npz, loaded, read_image
 from tests.formats.test_model_file import FORMATS, parts_of, sealed
@@ -180,6 +180,9 @@ CASES = {
         "more than 4,096",
     ),
     "growth.yaml": (lambda: layers_in_yaml("upsample: 2000000000, " * 50), "more than 2⁶⁰ values"),
+    "deep.json": (lambda: b"[" * 200 + b"]" * 200, "deeper than 100 levels"),
+    "deeper.json": (lambda: b"[" * 100_000, "deeper than 100 levels"),
+    "sparse.json": (bytes, "more than 10,000,000 bytes"),
     "large.yaml": (lambda: b"#" * 300_000, "256 KiB"),
     "deep.yaml": (lambda: b"a: " + b"[" * 60 + b"]" * 60, "deeper than 50 levels"),
     "values.yaml": (lambda: aliases("x", 9), "more than 100,000 values"),
@@ -208,6 +211,7 @@ READERS = {
     ".cifar100": lambda path: loaded("cifar100", path),
     ".idx": read_idx,
     ".png": lambda path: read_image(path, (8, 8, 3)),
+    ".json": hub.card,
     ".yaml": load_config,
 }
 
@@ -248,6 +252,12 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_a_file_past_a_limit_is_refused_by_name(outcomes, name):
     assert re.search(f"{name}.*{CASES[name][1]}", outcomes[name])
+
+
+def test_a_result_that_nests_without_end():
+    Path("result.json").write_text("[" * 100_000)
+    with pytest.raises(cnnlab.Error, match=r"result\.json.*deeper than 100 levels"):
+        run_folder.read_result(Path())
 
 
 def test_a_repeat_of_nothing_takes_no_time():

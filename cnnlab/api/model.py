@@ -12,7 +12,7 @@ from cnnlab import tasks
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
 from cnnlab.data.sources.folder import Folder
-from cnnlab.formats import model_file
+from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers.base import Layer, Trace, walk
 from cnnlab.layers.network import Architecture, Network
@@ -217,6 +217,7 @@ class Model:
 
         model.save("model.safetensors")
         """
+        run_folder.protect(as_path(path), [model_file.LAST])  # or the run could not be resumed
         model_file.write(as_path(path), self._core.state())
 
     def export(self, path: str | PathLike[str]) -> None:

@@ -73,6 +73,10 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "replace the model's test-time augmentation: '{flip: true, shift: 1}', or false",
     },
     "--int8": {"action": "store_true", "help": "store 8-bit weights, calibrated on the run's data"},
+    "--accept-loss": {
+        "action": "store_true",
+        "help": "write the 8-bit file even if it loses over 2 points of the main score",
+    },
     "--json": {"action": "store_true", "help": "print JSON"},
     "--csv": {"action": "store_true", "help": "print CSV"},
     "--debug": {"action": "store_true", "help": "show the traceback of an error"},
@@ -112,7 +116,7 @@ VERBS = {
     "import": ("turn PyTorch weights into a model", "--config --set --weights --output"),
     "export": (
         "write a model as ONNX, with its preprocessing",
-        "model --output --int8 --set --data-dir --test-augment --import",
+        "model --output --int8 --accept-loss --set --data-dir --test-augment --import",
     ),
     "schema": ("print the JSON Schema of a config, for an editor", "--import"),
     "configs": ("list the shipped configs, or print one", "name"),

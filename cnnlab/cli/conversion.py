@@ -1,19 +1,22 @@
 """The verbs that convert a model: import from PyTorch, and export to ONNX."""
 
+import os
 import sys
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from cnnlab.cli.arguments import config_of, overrides, set_test_augment
 from cnnlab.config import Config, load_config
 from cnnlab.data.preprocessing import Normalization, Preprocessing
-from cnnlab.formats import hub, model_file, pytorch, sources
+from cnnlab.formats import hub, model_file, pytorch, run_folder, sources
+from cnnlab.formats.model_file import BEST, LAST
 from cnnlab.interop import export, int8, onnx_model
 from cnnlab.model.core import ModelCore
-from cnnlab.support.errors import InputError, under
+from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.files import write_atomically
-from cnnlab.support.log import warn
+from cnnlab.tasks.base import SCORE_TITLES
 
 # ---- cnnlab import ----
 
@@ -22,6 +25,7 @@ def run_import(arguments: Namespace) -> None:
     if arguments.weights is None:
         raise InputError("--weights is missing. Give a .safetensors file, or hf:OWNER/NAME.")
     output = export.choose_output(arguments.output, ".safetensors")
+    run_folder.protect(output, (BEST, LAST))
     if arguments.config is not None or not hub.is_source(arguments.weights):
         file, content = _weights_in_config(arguments)
     elif arguments.set:
@@ -31,9 +35,24 @@ def run_import(arguments: Namespace) -> None:
     else:  # a model that names its architecture brings all that it needs
         file, content = sources.read(arguments.weights)
     export.protect_inputs(output, file, Path(arguments.config or file))
+    _require_room(output)
+    content.description.imported = True
     model_file.write(output, content)
     normalization = _show(content.description.preprocessing.normalization)
     print(f"{output}: {len(content.tensors)} tensors; normalisation: {normalization}")
+
+
+def _require_room(output: Path) -> None:
+    """An earlier import can be made again. Any other weights may be the only copy there is."""
+    if not os.path.lexists(output):
+        return
+    with suppress(InputError):
+        if output.is_file() and model_file.read(output).description.imported:
+            return
+    raise InputError(
+        f"{output}: is there already, and only an earlier import is ever replaced. "
+        "Move it away, or choose another --output."
+    )
 
 
 def _weights_in_config(arguments: Namespace) -> tuple[Path, model_file.ModelFile]:
@@ -45,20 +64,35 @@ def _weights_in_config(arguments: Namespace) -> tuple[Path, model_file.ModelFile
         with under("data", "classes"):
             network.check_names(classes)
     weights = pytorch.read(arguments.weights, network)
+    with places.blame(), under("data", "classes"):
+        _check_order(classes, weights.classes)
     normalization = _normalization(config, weights.normalization)
     pixels: Literal["0-1"] | None = "0-1" if len(network.input_shape) == 3 else None
+    preprocessing = Preprocessing(normalization, pixels, config.test_augment)
+    if config.data is not None:
+        preprocessing.images = config.data.fitting
     description = model_file.Description(
         network.architecture,
         config.loss,
         config.precision,
         config.seed,
         classes or weights.classes,
-        Preprocessing(normalization, pixels, config.test_augment),
+        preprocessing,
         config.data and config.data.plain(),
         config.task,
         config.task != "auto",
     )
     return weights.file, model_file.ModelFile(description, weights.tensors)
+
+
+def _check_order(ours: list[str] | None, theirs: list[str] | None) -> None:
+    """The config may rename the outputs, but not give one the name of another."""
+    for label, name in enumerate(ours or []):
+        if theirs and name in theirs and theirs[label : label + 1] != [name]:
+            raise OptionError(
+                f"the weights have '{name}' as output {theirs.index(name)}, and not {label}. "
+                "List the classes in their order, or leave them out."
+            )
 
 
 def _normalization(config: Config, from_hub: Normalization | None) -> Normalization | None:
@@ -88,16 +122,14 @@ def _show(normalization: Normalization | None) -> str:
 # ---- cnnlab export ----
 
 
-TOLERABLE_LOSS = 0.03  # of the accuracy, or of the range of the values
-LOSES_MUCH = "note: this network loses much in 8 bits. Consider float32, or another network"
-
-
 def run_export(arguments: Namespace) -> None:
     file, content = sources.read(arguments.model)
     output = export.choose_output(arguments.output, ".onnx")
     export.protect_inputs(output, file)
     if arguments.set and not arguments.int8:
         raise InputError("--set names the data for --int8. Add that, or leave --set out.")
+    if arguments.accept_loss and not arguments.int8:
+        raise InputError("--accept-loss is for --int8. Add that, or leave --accept-loss out.")
 
     core = export.exportable(file, content)
     set_test_augment(core, arguments)
@@ -108,22 +140,28 @@ def run_export(arguments: Namespace) -> None:
     if data:
         floats = written
         written = int8.quantize(written, core, data.calibration)
-        outcome = _compare(floats, written, core, data)
+        outcome = _judge(floats, written, core, data, arguments.accept_loss)
     write_atomically(output, written)
     shape = "×".join(map(str, ["N", *core.network.input_shape]))
     print(f"{output}: takes {onnx_model.input_type(core)} {shape}; {outcome}")
 
 
-def _compare(floats: bytes, small: bytes, core: ModelCore, data: int8.Data) -> str:
-    before, after = (int8.outputs(content, core, data.x) for content in (floats, small))
+def _judge(floats: bytes, small: bytes, core: ModelCore, data: int8.Data, accepted: bool) -> str:
+    """What the 8-bit file gains and loses, in words. It raises a RunError if it loses too much."""
+    scores = int8.compare(floats, small, core, data)
+    samples = f"{len(data.x):,} {data.split} samples"
     lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
-    lost, words = core.task.drift(before, after)
-    lines.append(f"{words}{len(before):,} {data.split} samples")
-    was = None if data.y is None else core.task_for(data.y).accuracy(data.y, before)
-    if data.y is not None and was is not None:
-        now = core.task_for(data.y).accuracy(data.y, after) or 0
-        lines.append(f"accuracy: float32 {was:.2%}, int8 {now:.2%}")
-        lost = was - now
-    if lost > TOLERABLE_LOSS:
-        warn(LOSES_MUCH)
-    return "\n".join(lines)
+    if scores:
+        truth = "the targets" if scores.by_targets else "float32's own answers"
+        title = SCORE_TITLES[scores.name]
+        lines.append(f"scored against {truth} for {samples}")
+        lines.append(f"{title}: float32 {scores.floats:.2%}, int8 {scores.int8:.2%}")
+        problem = f"would lose more than {100 * int8.TOLERABLE_LOSS:g} points of its {title}"
+    else:
+        lines.append(f"no score can be worked out from the {samples}")
+        problem = "cannot be checked"
+    if accepted or (scores and scores.loss_is_tolerable):
+        return "\n".join(lines)
+    verdict = f"the 8-bit file {problem}, so nothing was written."
+    advice = "Leave out --int8, or add --accept-loss to write it anyway."
+    raise RunError("\n".join([verdict, *lines, advice]))

@@ -1,6 +1,5 @@
 """Weights from the Hugging Face Hub, and what their config.json says about them."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
+from cnnlab.formats.json_file import read_json
 from cnnlab.support.errors import Error, InputError, RunError, require
 from cnnlab.support.options import Count, Text, checked
 
@@ -54,8 +54,8 @@ def fetch(source: str) -> tuple[Path, Path | None]:
     weights = _download(source, WEIGHTS)
     if weights is None and _offline():
         raise InputError(
-            f"{source} is not in the hub's cache, and CNNLAB_OFFLINE forbids a download.\n"
-            f"Unset that. {_how_to_carry(source)}"
+            f"{source} is not in the hub's cache, and {_offline()[0]} forbids a download.\n"
+            f"Unset {' and '.join(_offline())}. {_how_to_carry(source)}"
         )
     if weights is None:
         raise InputError(f"{source} has no {WEIGHTS}, the only form of weights that cnnlab reads.")
@@ -128,7 +128,7 @@ def classes(config: Path, outputs: int) -> list[str] | None:
 def _reading(config: Path) -> Iterator[Any]:
     """Gives the file's settings, and names the file in whatever they make go wrong."""
     try:
-        yield json.loads(config.read_bytes())
+        yield read_json(config)
     except (InputError, OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise InputError(f"{config}: cannot be used: {error}") from error
 
@@ -139,7 +139,7 @@ def _download(source: str, name: str) -> Path | None:
     errors = require("huggingface_hub.errors", "hub")
     try:
         repository = source.removeprefix(PREFIX)
-        return Path(hub.hf_hub_download(repository, name, local_files_only=_offline()))
+        return Path(hub.hf_hub_download(repository, name, local_files_only=bool(_offline())))
     except errors.HFValidationError as error:
         raise InputError(f"{source} is not of the form hf:OWNER/NAME.") from error
     except errors.RepositoryNotFoundError as error:
@@ -164,5 +164,9 @@ def _how_to_carry(source: str) -> str:
     return HOW_TO_CARRY.format(repository=source.removeprefix(PREFIX), files=[WEIGHTS, CONFIG])
 
 
-def _offline() -> bool:
-    return os.environ.get("CNNLAB_OFFLINE", "") not in ("", "0")
+def _offline() -> list[str]:
+    """The environment variables that forbid a download: ours, and those that the hub heeds."""
+    ours = os.environ.get("CNNLAB_OFFLINE", "") not in ("", "0")
+    theirs = "HF_HUB_OFFLINE" if os.environ.get("HF_HUB_OFFLINE") else "TRANSFORMERS_OFFLINE"
+    is_set = os.environ.get(theirs, "").upper() in ("1", "ON", "YES", "TRUE")
+    return [name for name, forbids in [("CNNLAB_OFFLINE", ours), (theirs, is_set)] if forbids]

@@ -21,6 +21,7 @@ from cnnlab.backends import Precision
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import migrations
+from cnnlab.formats.json_file import MAX_DEPTH, depth_of, levels
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.layers.parameters import require_fit
 from cnnlab.losses import Loss
@@ -37,7 +38,6 @@ TRAINING_PREFIX = "training/"  # no layer's name has a slash
 WITHHELD = "(not stored)"  # in place of each of the data's paths
 
 MAX_HEADER_BYTES = 50_000_000  # the tensors' names and shapes, and all the metadata
-MAX_DEPTH = 100  # of the metadata's JSON
 MAX_MODEL_VALUES = 100_000  # in the JSON of the layers, where a convolution takes 9
 NUMPY_TYPES = {"BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"}
 
@@ -55,6 +55,7 @@ class Description(Options):
     data: Any  # the `data` section of the config that trained it, if one did
     task: TaskName = "auto"
     task_is_stated: Flag = False  # by the user, so that other targets cannot change it
+    imported: Flag = False  # by `cnnlab import`, and not saved since
 
     def for_sharing(self) -> dict[str, Any]:
         """`plain`, without the data's paths. They may name a person, a patient or a customer."""
@@ -221,22 +222,12 @@ def _check_header_size(start: bytes) -> None:
 
 
 def _check_json(description: Any, training: Any) -> None:
-    for depth, _ in enumerate(_levels([description, training]), start=1):
-        if depth > MAX_DEPTH:
-            raise InputError(f"its metadata nests deeper than {MAX_DEPTH} levels.")
+    if depth_of([description, training]) > MAX_DEPTH:
+        raise InputError(f"its metadata nests deeper than {MAX_DEPTH} levels.")
     if not isinstance(description, dict) or not isinstance(training, dict | None):
         raise InputError("it is damaged: its metadata is not a set of 'key: value' entries.")
-    if sum(map(len, _levels([description.get("model")]))) > MAX_MODEL_VALUES:
+    if sum(map(len, levels([description.get("model")]))) > MAX_MODEL_VALUES:
         raise InputError(f"its layers take more than {MAX_MODEL_VALUES:,} values to describe.")
-
-
-def _levels(values: list[Any]) -> Iterator[list[Any]]:
-    """These JSON values, then all that they hold, then all that those hold, and so on."""
-    while values:
-        yield values
-        lists = [value for value in values if isinstance(value, list)]
-        lists += [list(value.values()) for value in values if isinstance(value, dict)]
-        values = [item for items in lists for item in items]
 
 
 def _check_parts_agree(content: ModelFile) -> None:

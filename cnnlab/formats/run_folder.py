@@ -2,21 +2,22 @@
 
 import csv
 import io
-import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from cnnlab.formats.model_file import ModelFile, checksum
+from cnnlab.formats.json_file import read_json
+from cnnlab.formats.model_file import LAST, ModelFile, checksum
 from cnnlab.support.errors import InputError, worded
 
 CONFIG = "config.yaml"
 METRICS = "metrics.csv"
 RESULT = "result.json"
 REPORT = "report.html"
+EARLIER_REPORT = "report-earlier.html"  # kept when a new report has less to show
 FIGURES = "figures"
 REPORT_TITLE = ": cnnlab report"  # how the title of every release's report ends
 FIGURE_NAMES = (
@@ -62,6 +63,15 @@ def require_room(folder: Path) -> None:
         )
 
 
+def protect(path: Path, names: Sequence[str]) -> None:
+    """Refuses a path that leads to one of these files of a run's, even to one not written yet."""
+    for file in (path, Path(os.path.realpath(path))):
+        others = (METRICS, RESULT, LAST)
+        in_run = file.name.lower() in names and file.with_name(CONFIG).is_file()
+        if in_run and any(file.with_name(name).exists() for name in others):
+            raise InputError(f"{path}: is a run's own {file.name}. Choose another name.")
+
+
 def require_run(folder: Path) -> None:
     if not (folder / CONFIG).is_file():
         raise InputError(f"{folder}: is not a run's folder, as it has no {CONFIG}.")
@@ -71,7 +81,8 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
     """The rows of metrics.csv. A run that has not finished an epoch has none."""
     if not (folder / METRICS).exists():
         return []
-    with _parsing(folder / METRICS) as text:
+    with _parsing(folder / METRICS):
+        text = (folder / METRICS).read_text("utf-8-sig")
         return [_as_numbers(row) for row in csv.DictReader(io.StringIO(text))]
 
 
@@ -90,8 +101,8 @@ def read_result(folder: Path) -> dict[str, Any] | None:
     """What result.json holds, or None if the run has not finished."""
     if not (folder / RESULT).exists():
         return None
-    with _parsing(folder / RESULT) as text:
-        result = dict(json.loads(text))
+    with _parsing(folder / RESULT):
+        result = dict(read_json(folder / RESULT))
         for key in ("test_loss", "test_accuracy"):
             if not isinstance(result[key], float | int | None):
                 raise TypeError(f"{key} is not a number")
@@ -99,9 +110,9 @@ def read_result(folder: Path) -> dict[str, Any] | None:
 
 
 @contextmanager
-def _parsing(file: Path) -> Iterator[str]:
+def _parsing(file: Path) -> Iterator[None]:
     try:
-        yield file.read_text("utf-8-sig")
+        yield
     except OSError as error:
         raise InputError(f"{file}: cannot be read: {error.strerror}.") from error
     except (ValueError, KeyError, TypeError, csv.Error) as error:

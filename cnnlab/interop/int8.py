@@ -10,7 +10,7 @@ every map would cost a third of the accuracy. So a map is rounded only where it 
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +20,11 @@ import numpy as np
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.model.core import ModelCore
 from cnnlab.model.saved_data import load_with_source, with_models_labels
-from cnnlab.support.errors import OptionError, RunError, require, under
+from cnnlab.support.errors import InputError, RunError, require, under
 
 CALIBRATION_SAMPLES = 200
 BATCH = 8
+TOLERABLE_LOSS = 0.02  # of the task's main score
 
 
 class Data(NamedTuple):
@@ -31,6 +32,19 @@ class Data(NamedTuple):
     split: str  # the one on which the two files are compared: held out, if there is such a one
     x: np.ndarray
     y: np.ndarray | None  # None unless the targets are the model's
+
+
+class Scores(NamedTuple):
+    """The task's main score, for both files."""
+
+    name: str
+    floats: float
+    int8: float
+    by_targets: bool  # or else by the float32 file's answers
+
+    @property
+    def loss_is_tolerable(self) -> bool:
+        return round(self.floats - self.int8, 9) <= TOLERABLE_LOSS  # and so not if it is NaN
 
 
 def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
@@ -46,7 +60,7 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
     splits = {"test": dataset.test, "validation": dataset.validation, "training": dataset.train}
     name, split = next((name, split) for name, split in splits.items() if split)
     y = None
-    with suppress(OptionError):  # any photos can calibrate a model, even of classes that it lacks
+    with suppress(InputError):  # any photos can calibrate a model, even of classes that it lacks
         split = with_models_labels(split, dataset.classes, core)
         y = core.checked_targets(split.y, len(split.y))
     calibration = core.checked_inputs(core.as_trained(dataset.train))
@@ -64,9 +78,9 @@ def quantize(content: bytes, core: ModelCore, x: np.ndarray) -> bytes:
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(batches, None)
 
-    with tempfile.TemporaryDirectory() as folder:
-        folded = Path(folder, "folded.onnx")
-        small = Path(folder, "int8.onnx")
+    with _temporary_folder(room=2 * len(content)) as folder:
+        folded = folder / "folded.onnx"
+        small = folder / "int8.onnx"
         # This folds each batch norm into its convolution, whose output is then rounded only once.
         onnx_check.session(content, optimized=folded)
         logging.disable(logging.WARNING)  # it advises the root logger to do what was just done
@@ -84,11 +98,39 @@ def quantize(content: bytes, core: ModelCore, x: np.ndarray) -> bytes:
                 nodes_to_exclude=_delicate(onnx.load(folded).graph),
                 extra_options={"OpTypesToExcludeOutputQuantization": ["Conv", "Gemm"]},
             )
+        except OSError:
+            raise
         except Exception as error:  # its errors have no base class of their own
             raise RunError(f"ONNX Runtime cannot quantise the model: {error}") from error
         finally:
             logging.disable(logging.NOTSET)
-        return onnx.load(small).SerializeToString()
+        return _with_used_opsets(onnx.load(small)).SerializeToString()
+
+
+@contextmanager
+def _temporary_folder(room: int) -> Iterator[Path]:
+    """For the quantiser's files, which take about that many bytes. It names a full disk."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                yield Path(folder)
+            except RunError:
+                # When ONNX Runtime cannot write a file, it does not say why. Python does.
+                Path(folder, "trial").write_bytes(bytes(room))
+                raise
+    except OSError as error:
+        raise RunError(
+            f"the quantiser's temporary files cannot be written: {error.strerror or error}. Make "
+            "room, or set the environment variable TMPDIR to a folder on another disk."
+        ) from error
+
+
+def _with_used_opsets(model: Any) -> Any:
+    """ONNX Runtime declares all the opsets that it knows, and an older one refuses those."""
+    used = {node.domain for node in model.graph.node}
+    for opset in [one for one in model.opset_import if one.domain not in used]:
+        model.opset_import.remove(opset)
+    return model
 
 
 def _delicate(graph: Any) -> list[str]:
@@ -96,6 +138,19 @@ def _delicate(graph: Any) -> list[str]:
     channels = {tensor.name: tensor.dims[1:2] for tensor in graph.initializer}
     convs = [node for node in graph.node if node.op_type == "Conv"]
     return [one.name for one in convs if one is convs[0] or channels.get(one.input[1]) == [1]]
+
+
+def compare(floats: bytes, small: bytes, core: ModelCore, data: Data) -> Scores | None:
+    """None if neither the targets nor the float32 file's answers can be scored."""
+    before = outputs(floats, core, data.x)
+    after = outputs(small, core, data.x)
+    judges = [] if data.y is None else [(core.task_for(data.y), data.y)]
+    for task, y in [*judges, (core.task, core.task.as_targets(before))]:
+        was = task.main_score(y, before)
+        now = task.main_score(y, after)
+        if was is not None and now is not None:
+            return Scores(task.main_score_name, was, now, y is data.y)
+    return None
 
 
 def outputs(content: bytes, core: ModelCore, x: np.ndarray) -> np.ndarray:

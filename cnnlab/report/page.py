@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from cnnlab.config import Config
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.download import data_folder
-from cnnlab.formats.run_folder import FIGURES, REPORT, REPORT_TITLE
+from cnnlab.formats.run_folder import EARLIER_REPORT, FIGURES, REPORT, REPORT_TITLE
 from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import examine, require_finite
 from cnnlab.model.summary import COUNTS, HEADER, Summary
@@ -25,9 +25,11 @@ from cnnlab.report.markup import (
     tiles,
     write_page,
 )
-from cnnlab.report.record import Record
+from cnnlab.report.record import LEFT_OUT, Record
 from cnnlab.report.runs import chosen_row, is_epoch
 from cnnlab.support.errors import InputError, under
+from cnnlab.support.files import write_atomically
+from cnnlab.support.log import warn
 from cnnlab.support.options import as_yaml
 from cnnlab.support.text import without_folders
 from cnnlab.tasks import Answers
@@ -38,8 +40,18 @@ MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
 
 def write_report(record: Record) -> Path:
     page = record.folder / REPORT
+    if record.dataset is None:
+        _keep_fuller_report(page)
     write_page(page, record.config.name + REPORT_TITLE, _parts(record, record.folder / FIGURES))
     return page
+
+
+def _keep_fuller_report(page: Path) -> None:
+    """What it shows of the data cannot be drawn again while that is gone."""
+    content = page.read_bytes() if page.is_file() else b""
+    if content and LEFT_OUT.encode() not in content:
+        write_atomically(page.with_name(EARLIER_REPORT), content)
+        warn(f"note: the earlier report shows more, and is kept as {EARLIER_REPORT}")
 
 
 def write_model_report(

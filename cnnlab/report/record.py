@@ -17,6 +17,8 @@ from cnnlab.tasks import Answers, Task
 from cnnlab.training.history import History, Row, best_epoch
 from cnnlab.training.progress import show_scores
 
+LEFT_OUT = "left out, because"  # by which a page that lacks the model or the data is known
+
 
 @dataclass
 class Record:
@@ -41,7 +43,7 @@ def read_record(folder: Path) -> Record:
     record = Record(folder, config, run_folder.read_history(folder), run_folder.read_result(folder))
     if not any((folder / file).exists() for file in (BEST, LAST)):
         run_folder.require_room(folder)  # it may be a user's own, that happens to have a config
-        record.notices.append("All that needs the model is left out, because none has been saved.")
+        record.notices.append(f"All that needs the model is {LEFT_OUT} none has been saved.")
         return record
 
     record.core = core = ModelCore.load(folder, "numpy" if config.backend == "numpy" else "auto")
@@ -54,7 +56,7 @@ def read_record(folder: Path) -> Record:
         record.dataset = dataset
     except Error as error:
         record.notices.append(
-            "The predictions, the sample images and the feature maps are left out, because the "
+            f"The predictions, the sample images and the feature maps are {LEFT_OUT} the "
             f"run's data cannot be used: {error}"
         )
         return record

@@ -54,12 +54,14 @@ def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | 
             return _load_own(Path(source), core, head)
         pretrained = pytorch.read(source, core.network, without=head)
         core.load_weights(core.weights() | pretrained.tensors)
+        if not head:
+            _check_classes(pretrained.classes, core, source)
         return pretrained.normalization and _rescaled(pretrained.normalization, "0-1", core)
     except InputError as error:
         raise OptionError(str(error), "model", "weights") from error
 
 
-def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
+def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization | None:
     content = model_file.read(model_file.find(path))
     tensors = content.tensors
     prefix = head and f"{head.name}."
@@ -76,15 +78,10 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization:
     was = content.description.preprocessing
     if not head and core.loss.built_in and not core.loss.gives_probabilities:
         core.preprocessing.targets = was.targets
-    if was.pixels != core.preprocessing.pixels and "other" in (
-        was.pixels,
-        core.preprocessing.pixels,
-    ):
-        warn(f"note: {path} learned from pixels on another scale than those of this data")
     return _rescaled(was.normalization or Normalization([0], [1]), was.pixels, core)
 
 
-def _check_classes(theirs: list[str] | None, core: ModelCore, path: Path) -> None:
+def _check_classes(theirs: list[str] | None, core: ModelCore, path: str | Path) -> None:
     """With the old head, each output must keep its class. A class without a name is a number."""
     numbers = [str(label) for label in range(core.task.class_count)]
     theirs = theirs or numbers
@@ -103,9 +100,17 @@ def _check_classes(theirs: list[str] | None, core: ModelCore, path: Path) -> Non
         )
 
 
-def _rescaled(normalization: Normalization, pixels: str | None, core: ModelCore) -> Normalization:
-    """A normalisation for those pixels, made to suit the range of the model's own."""
+def _rescaled(
+    normalization: Normalization, pixels: str | None, core: ModelCore
+) -> Normalization | None:
+    """A normalisation for those pixels, made to suit the range of the model's own.
+
+    None if only one of the two is a range of pixels. The data's own mean and deviation then bring
+    it closest to what the weights have learned from.
+    """
     ranges = pixels, core.preprocessing.pixels
+    if ranges.count("other") == 1:
+        return None
     factor = 255 if ranges == ("0-1", "0-255") else 1 / 255 if ranges == ("0-255", "0-1") else 1
     mean = normalization.mean
     std = normalization.std

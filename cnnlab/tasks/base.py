@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -26,6 +26,13 @@ Cells = list[str | float]
 
 CLASS_SCORES = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
 """The shares that a row of `class_scores` may hold, with their headings."""
+
+SCORE_TITLES = {
+    "accuracy": "accuracy",
+    "average_precision": "average precision",
+    "mean_iou": "mean IoU",
+    "r2": "R²",
+}
 
 
 class Request(NamedTuple):
@@ -59,6 +66,7 @@ class Task(ABC):
     source_targets: ClassVar[str]  # the `data.targets` that suits it
     sections: ClassVar[tuple[str, ...]]  # of its report
     columns: ClassVar[tuple[str, ...]]  # of `cnnlab predict`, after the file
+    main_score_name: ClassVar[str]  # the best is 1, and more is better
     score_names: ClassVar[tuple[str, ...]] = ("accuracy",)  # in result.json, beside the loss
     unit: ClassVar[str] = "samples"  # what its scores count
     has_accuracy: ClassVar[bool] = True
@@ -183,13 +191,16 @@ class Task(ABC):
         """One sample's label, its prediction, and the probability of that, where cells can."""
         return ["", "", ""]
 
-    def accuracy(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
-        """Of what `predict` gives, for a model that runs outside cnnlab, where that can be told."""
-        return None
+    @abstractmethod
+    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
+        """The score named `main_score_name`, of checked targets and what `predict` gives.
+
+        It is scikit-learn's, as a plain mean over all that can be scored, and None if nothing can.
+        """
 
     @abstractmethod
-    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
-        """How far two models' predictions differ: as a share, and in words that "N samples" end."""
+    def as_targets(self, predictions: np.ndarray) -> np.ndarray:
+        """The checked targets for which these would be the right answers."""
 
     # ---- Predicting ----
 
@@ -251,9 +262,10 @@ def class_rows(
     ]
 
 
-def changed_guesses(before: np.ndarray, after: np.ndarray, of: str = "") -> tuple[float, str]:
-    kept = (before == after).mean()
-    return 1 - kept, f"the two give the same class for {kept:.2%} of {of}"
+def mean_of(scores: Iterable[float | None]) -> float | None:
+    """Of those that could be scored."""
+    known = [score for score in scores if score is not None]
+    return float(sum(known) / len(known)) if known else None
 
 
 def rounded(value: float) -> float:

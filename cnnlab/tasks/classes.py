@@ -14,8 +14,8 @@ from cnnlab.tasks.base import (
     Request,
     Result,
     Task,
-    changed_guesses,
     class_rows,
+    mean_of,
     rounded,
 )
 
@@ -28,6 +28,7 @@ class Classes(Task):
     auto_loss: ClassVar[dict[str, Any]] = {"label_smoothing": 0.1, "class_weights": "balanced"}
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True, "crop": 0.5}
     source_targets = "labels"
+    main_score_name = "accuracy"
     sections: ClassVar[tuple[str, ...]] = ("confusion", "each_class", "mistakes")
     columns = ("class", "probability")
     has_labels = True
@@ -107,11 +108,11 @@ class Classes(Task):
         probability = rounded(p.max()) if self.loss.gives_probabilities else ""
         return [self.names[label], self.names[p.argmax()], probability]
 
-    def accuracy(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
-        return (self.labels(y) == self.labels(predictions)).mean() if self.has_labels else None
+    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
+        return float((self.labels(y) == self.labels(predictions)).mean())
 
-    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
-        return changed_guesses(self.labels(before), self.labels(after))
+    def as_targets(self, predictions: np.ndarray) -> np.ndarray:
+        return self.labels(predictions)
 
     def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
         return lambda file, prediction: self._answer(prediction, request.top)
@@ -145,6 +146,7 @@ class Tags(Classes):
     auto_loss: ClassVar[dict[str, Any]] = {}
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}  # a crop might cut a tagged thing out
     source_targets = "tags"
+    main_score_name = "average_precision"
     sections = ("each_class", "wrong_tags")
     has_labels = False
 
@@ -175,14 +177,25 @@ class Tags(Classes):
         names = np.array(self.names, object)
         return [" | ".join(names[target > 0.5]), " | ".join(names[prediction > 0.5]), ""]
 
-    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
-        return changed_guesses(before > 0.5, after > 0.5, "the tags of ")
+    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
+        return mean_of(map(average_precision, y.T > 0.5, predictions.reshape(y.shape).T))
+
+    def as_targets(self, predictions: np.ndarray) -> np.ndarray:
+        return (predictions.reshape(len(predictions), -1) > 0.5).astype(predictions.dtype)
 
     def _answer(self, prediction: np.ndarray, top: int) -> Result:
         """The `top` likeliest, but at least all those that it has."""
         count = int((prediction > 0.5).sum())
         result = super()._answer(prediction, max(top, count))
         return result | {"tags": [guess["class"] for guess in result["predictions"][:count]]}
+
+
+def average_precision(belong: np.ndarray, p: np.ndarray) -> float | None:
+    """Of one tag. Each sample that has it sets a threshold at its own p. Their precisions' mean."""
+    thresholds = np.sort(p[belong])
+    taken = len(p) - np.searchsorted(np.sort(p), thresholds)
+    right = len(thresholds) - np.searchsorted(thresholds, thresholds)
+    return float((right / taken).mean()) if belong.any() else None
 
 
 def by_class(predictions: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.layers.base import show_shape
 from cnnlab.support.errors import InputError, OptionError, RunError
 from cnnlab.support.files import write_atomically
-from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, changed_guesses, class_rows
+from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, class_rows, mean_of
 from cnnlab.tasks.values import Values
 
 PIXELS_AT_ONCE = 1 << 18  # of the masks that are being checked, as a whole set of them is large
@@ -29,6 +29,7 @@ class Masks(Task):
     default_loss = "cross_entropy"
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}
     source_targets = "masks"
+    main_score_name = "mean_iou"
     sections = ("masks", "each_class")
     columns = ("mask",)
     score_names = ("accuracy", "mean_iou")
@@ -132,8 +133,16 @@ class Masks(Task):
         return as_masks(predictions)
 
     def own_scores(self, y: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        ious = [row["iou"] for row in self._each_class(y, predictions) if row["iou"] is not None]
-        return {"mean_iou": sum(ious) / len(ious) if ious else None}
+        return {"mean_iou": self._mean_iou(y, predictions)}
+
+    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
+        return self._mean_iou(y, as_masks(predictions))
+
+    def as_targets(self, predictions: np.ndarray) -> np.ndarray:
+        return as_masks(predictions)
+
+    def _mean_iou(self, y: np.ndarray, masks: np.ndarray) -> float | None:
+        return mean_of(row["iou"] for row in self._each_class(y, masks))
 
     def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
         return self._each_class(answers.y, answers.predictions)
@@ -153,9 +162,6 @@ class Masks(Task):
         for row, (right, taken, belong) in zip(rows, counts.T.tolist(), strict=True):
             row["iou"] = right / (taken + belong - right) if taken + belong else None
         return rows
-
-    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
-        return changed_guesses(as_masks(before), as_masks(after), "the pixels of ")
 
     def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
         places = _places(request)

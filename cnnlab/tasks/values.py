@@ -10,7 +10,7 @@ from cnnlab.data.preprocessing import Normalization
 from cnnlab.layers.activations import Activation, Softmax
 from cnnlab.layers.base import head_index
 from cnnlab.support.errors import InputError, OptionError
-from cnnlab.tasks.base import Cells, Request, Result, Task, rounded
+from cnnlab.tasks.base import Cells, Request, Result, Task, mean_of, rounded
 
 MOST_COLUMNS = 64  # more are one quantity, such as an image's pixels, and share a scale
 
@@ -21,6 +21,7 @@ class Values(Task):
     name = "values"
     default_loss = "mse"
     source_targets = "values"
+    main_score_name = "r2"
     sections = ("regression",)
     columns = ("value",)
     has_accuracy = False
@@ -79,10 +80,15 @@ class Values(Task):
             return super().compare(target, prediction)
         return [rounded(target.item()), rounded(prediction.item()), ""]
 
-    def drift(self, before: np.ndarray, after: np.ndarray) -> tuple[float, str]:
-        gaps = np.abs(before - after)
-        share = gaps.mean() / (np.ptp(before) or 1)
-        return share, f"the outputs differ by up to {gaps.max():.3g} on "
+    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
+        """R² = 1 − Σ (y − ŷ)² / Σ (y − ȳ)², for each column that varies, or a map's channel."""
+        y = y.reshape(-1, self.shape[-1]).astype(np.float64)
+        varies = np.ptp(y, axis=0) > 0
+        errors = ((y - predictions.reshape(y.shape)) ** 2).mean(axis=0)
+        return mean_of(1 - errors[varies] / y.var(axis=0)[varies])
+
+    def as_targets(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions
 
     def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
         if len(self.shape) == 3:

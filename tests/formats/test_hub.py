@@ -18,7 +18,7 @@ from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import pytorch
 from tests.formats.loopback_hub import hub_serving
 from tests.formats.test_import import SMALL, code_in, refusal, run, write_config, write_small
-from tests.running import command, tinted
+from tests.running import command, tinted, write_tiny
 
 SOURCE = "hf:someone/small"
 TIMM = {"pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6]}}
@@ -94,6 +94,69 @@ def test_a_bad_config_is_named(capsys, snapshot, text):
 def test_wrong_names(capsys):
     assert "CNNLAB_OFFLINE forbids a download" in refusal(capsys, weights="hf:someone/other")
     assert "not of the form hf:OWNER/NAME" in refusal(capsys, weights="hf:a/b/c")
+
+
+@pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_the_hubs_own_switch_is_named(capsys, monkeypatch, variable):
+    monkeypatch.setenv(variable, "true")
+    assert f"Unset CNNLAB_OFFLINE and {variable}." in refusal(capsys, weights="hf:someone/other")
+    monkeypatch.delenv("CNNLAB_OFFLINE")
+    assert f"{variable} forbids a download" in refusal(capsys, weights="hf:someone/other")
+
+
+def test_an_import_takes_the_configs_fit_and_keeps_each_outputs_class(capsys, snapshot):
+    (snapshot / "config.json").write_text(json.dumps(TIMM | {"label_names": ["x", "y", "z"]}))
+    model, _ = imported(capsys, "--set", "data.fit=pad", "--set", "data.classes=[x, why, z]")
+    assert core_of(model).preprocessing.images.fit == "pad"
+    swapped = run(capsys, "--set", "data.classes=[y, x, z]", weights=SOURCE)
+    assert swapped.status == 2 and "'y' as output 1, and not 0" in swapped.err
+
+
+def test_an_import_replaces_only_an_earlier_import(capsys):
+    imported(capsys)
+    model, _ = imported(capsys)
+    model.save("ours.safetensors")  # which may have been trained since
+    for content in (Path("ours.safetensors").read_bytes(), b"someone else's weights"):
+        Path("ours.safetensors").write_bytes(content)
+        done = run(capsys, weights=SOURCE)
+        assert done.status == 2 and "only an earlier import" in done.err
+        assert Path("ours.safetensors").read_bytes() == content
+
+
+def test_nothing_takes_the_place_of_a_runs_model(capsys, tmp_path):
+    model = cnnlab.fit(write_tiny(tmp_path), {"train.epochs": 1}, "run", quiet=True).model
+    before = {file: file.read_bytes() for file in Path("run").iterdir()}
+    Path("hard.safetensors").hardlink_to("run/last.safetensors")
+    outputs = ["run/last.safetensors", "run/best.safetensors", "hard.safetensors"]
+    if sys.platform != "win32":  # where a symbolic link takes a privilege
+        Path("soft.safetensors").symlink_to("run/last.safetensors")
+        outputs.append("soft.safetensors")
+    for output in outputs:
+        words = "import", "--config", "net.yaml", "--weights", SOURCE, "--output", output
+        done = command(capsys, *words)
+        assert done.status == 2 and "hoose another" in done.err
+    with pytest.raises(cnnlab.Error, match="a run's own last"):
+        model.save("run/last.safetensors")
+    assert before == {file: file.read_bytes() for file in Path("run").iterdir()}
+
+
+def fine_tuned(x, y):
+    np.savez("tiny.npz", x_train=x[:, :4], y_train=y, x_test=x[:, :4], y_test=y)
+    write_config(SMALL, name="npz", path="tiny.npz", normalize=True)
+    return cnnlab.fit("net.yaml", {"model.weights": SOURCE, "train.epochs": 1}, quiet=True).model
+
+
+def test_going_on_keeps_each_outputs_class(snapshot):
+    (snapshot / "config.json").write_text(json.dumps(TIMM | {"label_names": ["1", "0", "2"]}))
+    with pytest.raises(cnnlab.Error, match=r'another order.*\["1", "0", "2"\]'):
+        fine_tuned(*tinted(12))
+
+
+def test_floats_that_are_not_pixels_get_their_own_normalisation():
+    x, y = tinted(12)
+    x = x.astype(np.float32) * 10 - 1000
+    inputs = fine_tuned(x, y).preprocess(x[:, :4])
+    np.testing.assert_allclose([inputs.mean(), inputs.std()], [0, 1], atol=1e-3)
 
 
 @pytest.mark.parametrize(("offline", "only_local"), [("1", True), ("0", False)])

@@ -45,12 +45,17 @@ def test_a_run_keeps_them_in_two_files(config, capsys, reports):
     cnnlab.fit(config, output="run", quiet=True)
     model = cnnlab.load("run/last.safetensors")
     model.save("run/shared.safetensors")
+    export = "export", "run/best.safetensors", "--output", "run/m.onnx"
+    assert command(capsys, *export, "--int8", "--accept-loss").status == 0
     Path("run/pickled").write_bytes(pickle.dumps(model))
     assert leaks("run") == {"config.yaml", "last.safetensors"}
     assert "…/t.csv" in Path("run/report.html").read_text("utf-8")
 
-    shutil.rmtree(HOME)  # the page now quotes an error
-    assert SECRET in command(capsys, "report", "run").err
+    whole = Path("run/report.html").read_bytes()
+    shutil.rmtree(HOME)  # the page now quotes an error, and shows less
+    for _ in range(2):
+        assert SECRET in command(capsys, "report", "run").err
+        assert Path("run/report-earlier.html").read_bytes() == whole
     assert leaks("run") == {"config.yaml", "last.safetensors"}
 
 

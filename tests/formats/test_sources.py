@@ -159,7 +159,7 @@ def test_int8_is_smaller_and_reports_both_accuracies(capsys):
     }
     run = cnnlab.fit(config, quiet=True)
     out = command(capsys, "export", run.folder, "--output", "m.onnx", "--int8").out
-    assert "100.00% of 3 validation samples\naccuracy: float32 100.00%, int8 100.00%" in out
+    assert "the targets for 3 validation samples\naccuracy: float32 100.00%, int8 100.00%" in out
     assert command(capsys, "export", run.folder, "--output", "floats.onnx").status == 0
     assert Path("m.onnx").stat().st_size < 0.4 * Path("floats.onnx").stat().st_size
     assert {entry.key for entry in onnx.load("m.onnx").metadata_props} >= {"classes", "resize"}

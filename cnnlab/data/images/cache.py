@@ -79,7 +79,7 @@ class _Cache:
 
     def _read(self) -> tuple[np.ndarray, list[str], dict[int, Facts]]:
         """One that is missing, damaged, or from another size or decoder counts as empty."""
-        with suppress(ValueError, TypeError, KeyError):
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
             content = _mapped(self.path)
             end = -LENGTH_BYTES - int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
             pixels = content[:end].reshape(-1, *self.shape)
