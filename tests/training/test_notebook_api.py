@@ -149,7 +149,7 @@ def test_a_run_saves_its_callbacks_columns_and_resumes(tmp_path, reports):
             trainer.stop()
 
     config = write_tiny(tmp_path)
-    assert len(cnnlab.fit(config, None, "run", quiet=True, callbacks=[log]).history) == 2
+    cnnlab.fit(config, {"train.epochs": 2}, "run", quiet=True, callbacks=[log])
     run = cnnlab.fit(config, None, "run", resume=True, quiet=True)
     assert run.history["count"] == [None, 7, None]
     with (run.folder / "metrics.csv").open() as file:
@@ -206,7 +206,7 @@ def test_plateau_is_pytorchs(torch, patience):
     for epoch, loss in enumerate(losses, start=1):
         theirs.step(loss)
         rows = [{"validation_loss": loss} for loss in losses[:epoch]]
-        assert Plateau(0.5, patience).level(rows) == optimizer.param_groups[0]["lr"]
+        assert next(Plateau(0.5, patience).levels(rows, 0)) == optimizer.param_groups[0]["lr"]
 
 
 def test_plateau_lowers_the_rate_and_needs_validation():

@@ -102,7 +102,7 @@ def test_patience_stops_when_validation_stops_improving():
     history = line(optim.SGD(0.1), patience=2).fit([1], [4], epochs=50, validation=([1], [2]))
     assert np.argmin([row["validation_loss"] for row in history]) == 2
     assert len(history) == 5
-    with pytest.raises(Error, match="no validation set"):
+    with pytest.raises(Error, match="give fit a validation"):
         line("sgd", patience=2).fit([1], [4])
 
 
