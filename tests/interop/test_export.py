@@ -146,7 +146,10 @@ def test_shipped_configs(capsys, name):
     model = seasoned(Model.from_config(name, {"backend": "numpy"}))
     x = pixels(model, 2) if len(model.input_shape) == 3 else pixels(model) / np.float32(255)
     # An untrained network's scores can be so large that every probability is 0 or 1.
-    scores, state = model.activations(x / 255)[core_of(model).body[-1].name], model.state_dict()
+    scores, state = (
+        model.activations(model.preprocess(x))[core_of(model).body[-1].name],
+        model.state_dict(),
+    )
     last = [
         parameter for parameter in core_of(model).network.parameters if len(parameter.shape) > 1
     ][-1]
