@@ -12,6 +12,7 @@ graphs.py    capture and replay
 memory.py    allocations and copies
 cubin.py     what NVRTC's output says of each kernel
 kernels.py   modules and launches
+hollow.py    a card of full size, on which no kernel runs
 nccl.py      the sum over the ranks, done by MPI
 
 docs/stand-in.md says what it proves, and how to set it up.

@@ -128,7 +128,7 @@ def launch(
     card, stream, name = cards.in_context(), streams.stream_of(queue), function.kernel.name
     _check_sizes(function, grid, block, shared)
     arguments = _arguments(pointers, function.limits.parameters)
-    blocks = _blocks_named_by(arguments)
+    blocks = blocks_named_by(arguments)
     owners = {function.card, stream.card, *(block.card for block in blocks if block.card)}
     if owners != {card}:
         raise Refusal(Code.INVALID_HANDLE, f"{name}: its code, stream or memory is another card's")
@@ -159,7 +159,7 @@ def _arguments(pointers, sizes):
     return [np.frombuffer(ctypes.string_at(address, size), np.uint8) for address, size in pairs]
 
 
-def _blocks_named_by(arguments):
+def blocks_named_by(arguments):
     """A pointer is a whole argument, or the first field of one of CuPy's arrays."""
     words = (int(value[:8].view(np.uint64)[0]) for value in arguments if len(value) >= 8)
     return [block for word in words if (block := memory.block_at(word))]

@@ -1,8 +1,10 @@
 """Python runs this file at its start, if the folder is on PYTHONPATH.
 
-It does nothing until something looks for CuPy, so a program such as pip runs as usual.
+It does nothing until something looks for CuPy, so a program such as pip runs as usual. Only a
+hollow card loads CuPy at once.
 """
 
+import os
 import sys
 
 
@@ -20,3 +22,8 @@ class Trigger:
 
 
 sys.meta_path.insert(0, Trigger)
+
+if os.environ.get("STAND_IN_HOLLOW") == "1":
+    from tests.simulation.stand_in import hollow
+
+    hollow.install()
