@@ -208,7 +208,7 @@ class LayerOps(ABC):
 
     @abstractmethod
     def scale_channels_backward(self, dy: Array, x: Array, w: Array, dw: Array | None) -> Array:
-        """Writes `dw` where given, and returns dx."""
+        """Writes `dw` where given, and returns dx. Only `dw` needs x."""
 
     @abstractmethod
     def gate(self, x: Array, g: Array) -> Array:

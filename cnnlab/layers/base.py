@@ -38,7 +38,7 @@ class Context:
     clock: Clock = None
     seed: int = 0
     learning: bool = False  # whether running statistics may move
-    need_dx: bool = True  # during backward: whether anything wants this layer's input gradient
+    need_dx: bool = True  # whether anything wants the gradient of this layer's input
     traces: dict[str, Trace] | None = None  # collects every layer's arrays, if given
     _saved: dict[str | None, tuple[Any, ...]] = field(default_factory=dict)
 
@@ -48,7 +48,8 @@ class Context:
         return self.ops.xp
 
     def save(self, layer: "Layer", *values: Any) -> None:
-        if self.training or self.traces is not None:
+        """Keeps the values only if backward will come to this layer. A trace may go anywhere."""
+        if self.traces is not None or (self.training and (self.need_dx or layer.learns())):
             self._saved[layer.name] = values
 
     def restore(self, layer: "Layer") -> tuple[Any, ...]:

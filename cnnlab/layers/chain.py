@@ -33,11 +33,18 @@ def build_inside(container: Layer, shape: Shape) -> list[Shape]:
 
 
 def forward_all(layers: Sequence[Layer], x: Array, ctx: Context) -> Array:
+    """Without `ctx.need_dx`, the layers before the first that learns save nothing."""
+    need_dx = ctx.need_dx
+    after_learner = False
     for layer in layers:
+        # A user's own layer always gives dx, and may ask layers inside it for theirs.
+        ctx.need_dx = need_dx or after_learner or (not layer.built_in and layer.learns())
         y = _call(layer, layer.forward, x, layer.output_shape, ctx)
+        after_learner = after_learner or (ctx.training and layer.learns())
         if ctx.traces is not None:
             ctx.traces[str(layer.name)] = Trace(x, y)
         x = y
+    ctx.need_dx = need_dx  # a container's next branch has the same input
     return x
 
 

@@ -75,7 +75,7 @@ class Conv(Learner, kind="conv"):
         where h = p · stride − padding + r · dilation, and w follows from q and s alike.
         With groups, c runs over the channels of the group that filter k is in.
         """
-        ctx.save(self, x)
+        ctx.save(self, x if self.w.trainable else None)  # only ∂L/∂W reads x
         return ctx.ops.conv(x, self.w.value, value_of(self.b), self.geometry)
 
     def backward(self, dy: Array, ctx: Context) -> Array:
@@ -86,6 +86,8 @@ class Conv(Learner, kind="conv"):
         ∂L/∂b[k] = Σ dy[p, q, k]
         """
         (x,) = ctx.restore(self)
+        if x is None:
+            return ctx.ops.conv_transpose(dy, self.w.value, None, self.geometry)
         return ctx.ops.conv_backward(
             dy, x, self.w.value, self.geometry, self.w.grad, grad_of(self.b), ctx.need_dx
         )
@@ -139,7 +141,7 @@ class ConvTranspose(Learner, kind="conv_transpose"):
 
         which are those with h = p · stride − padding + r, and w likewise.
         """
-        ctx.save(self, x)
+        ctx.save(self, x if self.w.trainable else None)
         return ctx.ops.conv_transpose(x, self.w.value, value_of(self.b), self.geometry)
 
     def backward(self, dy: Array, ctx: Context) -> Array:

@@ -144,7 +144,7 @@ class ChannelScale(Learner, kind="channel_scale"):
         return shape
 
     def forward(self, x: Array, ctx: Context) -> Array:
-        ctx.save(self, x)
+        ctx.save(self, x if self.w.trainable else None)
         return ctx.ops.scale_channels(x, self.w.value)
 
     def backward(self, dy: Array, ctx: Context) -> Array:

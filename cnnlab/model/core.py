@@ -305,6 +305,7 @@ class ModelCore:
         self, x: Array, targets: Array, weight: float, meter: LossMeter, ctx: Context
     ) -> None:
         """Forward, loss, backward. It leaves every parameter's gradient in the flat buffer."""
+        ctx.need_dx = False
         z = forward_all(self.training_plan, x, ctx)
         dz = meter.add(z, targets, weight, ctx.clock)
         backward_all(self.training_plan, dz, ctx, need_dx=False)

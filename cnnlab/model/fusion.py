@@ -70,6 +70,8 @@ class FusedResidual(Layer):
     def forward(self, x: Array, ctx: Context) -> Array:
         main = forward_all(self.start, x, ctx)
         side = forward_all(self.shortcut, x, ctx)
+        # Backward reaches both branches through the end, even if that is frozen.
+        ctx.need_dx = ctx.need_dx or (ctx.training and self.learns())
         return self.end.forward(main, ctx, side)
 
     def backward(self, dy: Array, ctx: Context) -> Array:

@@ -66,6 +66,12 @@ class Convolutions:
             y = activate(self.gpu, function, z, epilogue.slope)
         return y if a.geometry else y.reshape(g.N, g.K), sums
 
+    def kept(self, x: DeviceArray, a: Affine | None) -> DeviceArray:
+        """x for `backward`. A frozen layer needs only its shape, and so lets its memory go."""
+        if a is None or a.dw is not None or a.db is not None:
+            return x
+        return DeviceArray(0, x.shape, x.dtype, a.w.owner)
+
     def backward(
         self,
         dy: DeviceArray,

@@ -35,7 +35,9 @@ class FusedActivation(Fused):
         self, x: DeviceArray, training: bool, learning: bool, shortcut: DeviceArray | None = None
     ) -> tuple[DeviceArray, tuple[DeviceArray, DeviceArray | None]]:
         y, _ = self.convolutions.forward(x, self.affine, self.function, self.slope)
-        return y, (x, y if KEEPS_OUTPUT[self.function] else None)
+        if KEEPS_OUTPUT[self.function]:
+            return y, (self.convolutions.kept(x, self.affine), y)
+        return y, (x, None)
 
     def backward(
         self,
@@ -80,7 +82,7 @@ class FusedPool(Fused):
         slices = Slices(self.gpu, y, resident=_RESIDENT)
         arguments = z, y, winners, self.function == "relu", g
         slices.launch("fused_pool.pool_forward", *arguments, constants=self.constants)
-        return y, Saved(x, winners)
+        return y, Saved(self.convolutions.kept(x, self.affine), winners)
 
     def backward(
         self, dy: DeviceArray, saved: Saved, need_dx: bool, plus: DeviceArray | None = None

@@ -145,7 +145,8 @@ class FusedNorm(Fused):
             moments = self.gpu.empty(x.shape[-1:]), self.gpu.empty(x.shape[-1:])
         moved = running if from_batch and learning else (None, None)
         sums = partial, 0 if partial is None else len(partial), origin
-        return Saved(block_input, x, *moments, from_batch), (*sums, *moments, *moved, norm.momentum)
+        kept = self.convolutions.kept(block_input, self.affine)
+        return Saved(kept, x, *moments, from_batch), (*sums, *moments, *moved, norm.momentum)
 
     def _gradient_sums(self, dy: DeviceArray, saved: Saved) -> DeviceArray | None:
         if self.norm.dbeta is None or prod(saved.x.shape[:-1]) <= SMALL_MAP:  # see finish_sums
