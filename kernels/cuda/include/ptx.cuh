@@ -1,5 +1,6 @@
 // The instructions that CUDA C++ has no words for, each wrapped in a function. All inline PTX
-// (the GPU's assembly language) is here. The tests' emulator brings its own versions.
+// (the GPU's assembly language) is here. The tests' emulator brings its own versions, and
+// test_inline_assembly.py runs these.
 //
 // A 32-bit `unsigned` holds a pair of 16-bit numbers, the first in its low half.
 #pragma once

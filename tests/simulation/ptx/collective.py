@@ -7,6 +7,12 @@ from tests.simulation.ptx.floats import rounded
 from tests.simulation.ptx.language import WARP, instruction
 from tests.simulation.ptx.memory import gather
 
+# What each of the 65,536 patterns of bits stands for.
+_VALUES = {
+    "f16": np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32),
+    "bf16": (np.arange(2**16, dtype=np.uint32) << 16).view(np.float32),
+}
+
 # ---- Who may go on ----
 
 
@@ -84,12 +90,8 @@ def load_matrices(count, transposed, machine, results, address):
 
 def _matrices(machine, registers, kind):
     """The 8×8 matrix in each register, as (warps, 8, 8) in float64."""
-    halves = machine.read_vector(registers, "b32").T.copy().view(np.uint16)
-    if kind == "bf16":
-        values = (halves.astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = halves.view(np.float16)
-    return values.astype(float).reshape(len(registers), -1, 8, 8)
+    halves = np.stack([machine.read_each(one, "b32") for one in registers]).view(np.uint16)
+    return _VALUES[kind].take(halves).astype(float).reshape(len(registers), -1, 8, 8)
 
 
 @instruction(r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(f16|bf16)\.\2\.f32", _whole_warp)
@@ -101,8 +103,8 @@ def multiply(depth, kind, machine, d, a, b, c):
     The ISA leaves the rounding open. Cards cut toward zero, and so does this.
     """
     a, b = _matrices(machine, a, kind), _matrices(machine, b, kind)
-    sums = machine.read_vector(c, "f32").astype(float)
+    sums = np.stack([machine.read_each(one, "f32") for one in c], dtype=float)
     for i in range(int(depth) // 8):
-        sums[:, :2] += (a[2 * i] @ b[i].swapaxes(1, 2)).reshape(-1, 2)
-        sums[:, 2:] += (a[2 * i + 1] @ b[i].swapaxes(1, 2)).reshape(-1, 2)
-    machine.write_vector(d, rounded(sums, "f32", "rz"))
+        sums[:2] += (a[2 * i] @ b[i].swapaxes(1, 2)).reshape(-1, 2).T
+        sums[2:] += (a[2 * i + 1] @ b[i].swapaxes(1, 2)).reshape(-1, 2).T
+    machine.write_vector(d, rounded(sums, "f32", "rz").T)

@@ -61,7 +61,7 @@ def _programs(source, options):
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, options)
-        return parse(nvrtc.getPTX(program).decode() + "\n")
+        return parse(nvrtc.getPTX(program).decode())
     except nvrtc.NVRTCError:
         raise CompileError(nvrtc.getProgramLog(program)) from None
     finally:

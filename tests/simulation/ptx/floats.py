@@ -25,16 +25,16 @@ def _read(machine, kind, ftz, *operands):
 
 
 def rounded(exact, kind, mode):
-    """The nearest value of that type, or its neighbour if the nearest is on the wrong side."""
+    """Floats, as the narrower type `kind`."""
     nearest = exact.astype(TYPES[kind])
     if mode == "rn":
         return nearest
-    is_wrong, goal = {
-        "rz": (np.abs(nearest) > np.abs(exact), 0),
-        "rm": (nearest > exact, -np.inf),
-        "rp": (nearest < exact, np.inf),
-    }[mode]
-    return np.where(is_wrong, np.nextafter(nearest, nearest.dtype.type(goal)), nearest)
+    # A float's bits count up as it moves away from zero.
+    toward_zero = (bits_of(nearest) - (np.abs(nearest) > np.abs(exact))).view(nearest.dtype)
+    if mode == "rz":
+        return toward_zero
+    moves_away = toward_zero > exact if mode == "rm" else toward_zero < exact
+    return (bits_of(toward_zero) + moves_away).view(nearest.dtype)
 
 
 def _sum_to_odd(a, b):
@@ -45,8 +45,8 @@ def _sum_to_odd(a, b):
     total = a + b
     b_part = total - a
     lost = (a - (total - b_part)) + (b - b_part)  # exactly, by Knuth's two-sum
-    moves = (np.abs(lost) > 0) & (bits_of(total) & 1 == 0)
-    return np.nextafter(total, lost * np.inf, out=total, where=moves)
+    toward_zero = bits_of(total) - (lost * total < 0)
+    return (toward_zero | (np.abs(lost) > 0)).view(float)
 
 
 _OPERATIONS = {

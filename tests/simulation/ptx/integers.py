@@ -86,6 +86,12 @@ def insert_field(kind, machine, result, field, rest, start, length):
     machine.write(result, inserted | machine.read(rest, kind) & ~mask)
 
 
+@instruction(r"popc\.(b32|b64)")
+def count_ones(kind, machine, result, a):
+    eights = machine.read_vector([a], kind).view(np.uint8)
+    machine.write(result, np.unpackbits(eights, axis=1).sum(axis=1))
+
+
 @instruction(r"prmt\.b32")
 def permute_bytes(machine, result, low, high, selectors):
     """Digit i in hexadecimal picks byte i from eight. Its top bit asks for that byte's sign."""

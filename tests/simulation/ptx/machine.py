@@ -93,7 +93,8 @@ class Machine:
 
     def read_each(self, operand, kind):
         """Always a value for each present thread."""
-        return np.broadcast_to(self.read(operand, kind), self.threads[self.active].shape)
+        values = self.read(operand, kind)
+        return values.repeat(len(self.threads[self.active])) if len(values) == 1 else values
 
     def read_vector(self, operands, kind):
         """(threads, len(operands))"""

@@ -30,11 +30,16 @@ class Space:
 
     def locate(self, threads, addresses, size):
         """Where on the host those threads' accesses of `size` bytes go."""
-        region = np.searchsorted(self.starts, addresses, "right") - 1
-        self._refuse(addresses % size != 0, addresses, f"a misaligned access of {size} bytes")
+        self._refuse(addresses & (size - 1) != 0, addresses, f"a misaligned access of {size} bytes")
+        region = self._region_of(addresses.min(initial=self.starts[-1]))
+        if addresses.max(initial=0) >= self.ends[region]:  # seldom do they need several
+            region = self._region_of(addresses)
         is_outside = (addresses < 0) | (addresses > self.ends[region] - size)
         self._refuse(is_outside, addresses, f"an access of {size} bytes out of bounds")
-        return self.origins[threads] + addresses
+        return self.origins.take(threads) + addresses
+
+    def _region_of(self, addresses):
+        return np.searchsorted(self.starts, addresses, "right") - 1
 
     def _refuse(self, is_wrong, addresses, what):
         if is_wrong.any():
@@ -62,7 +67,7 @@ def _round_up(number, multiple):
 def gather(places, size):
     """The bytes (len(places), size) at addresses that `locate` gave."""
     cells, indices = _cells(places, size)
-    return cells[indices].view(np.uint8).reshape(-1, size)
+    return cells.take(indices).view(np.uint8).reshape(-1, size)
 
 
 def scatter(places, rows):

@@ -10,7 +10,7 @@ from tests.simulation.emulator import CompileError
 from tests.simulation.ptx import collective, floats, integers, movement  # noqa: F401
 from tests.simulation.ptx.language import TYPES, decode, literal, unsigned
 
-_ENTRY = re.compile(r"\.entry (\w+)\((.*?)\)(.*?)\n\{\n(.*?)\n\n\}\n", re.DOTALL)
+_ENTRY = re.compile(r"\.entry (\w+)\((.*?)\)(.*?)\n\{\n(.*?)\n\n\}", re.DOTALL)
 _INLINE = re.compile(r"// begin inline asm(.*?)// end inline asm", re.DOTALL)
 _STATEMENT = re.compile(r"[\s{}]*(?:([$\w]+):|([^;\s{}][^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?(\S+)(.*)", re.DOTALL)
@@ -85,7 +85,10 @@ def parse(ptx):
     """The Program of each kernel, by name."""
     declarations = re.findall(r"^((?:\.extern )?\.(?:global|shared) .*);", ptx, re.MULTILINE)
     variables = dict(map(_variable, declarations))
-    return {parts[0]: Program(*parts, variables) for parts in _ENTRY.findall(ptx)}
+    entries = _ENTRY.findall(ptx)
+    if len(entries) != ptx.count(".entry "):
+        raise CompileError("the interpreter cannot find where each kernel starts and ends")
+    return {parts[0]: Program(*parts, variables) for parts in entries}
 
 
 def _max_threads(directives):

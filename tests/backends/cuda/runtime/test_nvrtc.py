@@ -22,6 +22,7 @@ from cnnlab.backends.cuda.runtime.source import Enum
 from scripts.benchmarks.compiling import CUPY_ADDS
 from tests.needs import missing
 from tests.simulation.emulator.device import SHARED_LIMITS
+from tests.simulation.ptx.parser import parse
 from tests.simulation.stand_in.cubin import Cubin
 
 ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
@@ -122,6 +123,8 @@ def build(nvrtc, text, architecture):
     program = nvrtc.createProgram(text, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, options)
+        if architecture in (75, 90):  # `scripts/stand-in --ptx` must know every instruction
+            parse(nvrtc.getPTX(program).decode())
         return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program), pytrace=False)

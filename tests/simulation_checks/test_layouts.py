@@ -1,6 +1,6 @@
-"""The emulator spreads matrices over a warp as CuTe, NVIDIA's own library, says that a GPU does.
+"""The emulator and the interpreter spread matrices over a warp as CuTe, NVIDIA's library, does.
 
-Without this, the emulator and the kernels could share one misunderstanding.
+Without this, they and the kernels could share one misunderstanding.
 """
 
 import subprocess
@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.precision import BF16, FP16
 from tests.needs import missing
 from tests.simulation.emulator import EmulatedDevice, build
+from tests.simulation.ptx import PtxDevice
 
 # Each line of output is a name, and then layout(lane, value) for each lane and each of its values.
 PRINT_LAYOUTS = r"""
@@ -118,14 +120,20 @@ def cute(tmp_path_factory):
     return {name: np.array(indices, int).reshape(32, -1) for name, *indices in lines}
 
 
-def run(name, *arrays):
+@pytest.fixture(params=[EmulatedDevice, PtxDevice])
+def device(request):
+    return request.param()
+
+
+def run(device, name, *arrays):
     """The last array, after one warp has run the kernel."""
-    device = EmulatedDevice()
+    header = source.files()["ptx.cuh"].read_text(encoding="utf-8").replace("#pragma once", "")
     memories = [device.allocate(array.nbytes) for array in arrays]
     for memory, array in zip(memories, arrays, strict=True):
         device.copy_in(memory.ptr, array)
     pointers = [np.uint64(memory.ptr) for memory in memories]
-    device.launch(device.compile(KERNELS, NAMES)[name], (1, 1, 1), (32, 1, 1), pointers)
+    kernel = device.compile(header + KERNELS, NAMES)[name]
+    device.launch(kernel, (1, 1, 1), (32, 1, 1), pointers)
     device.copy_out(arrays[-1], memories[-1].ptr)
     return arrays[-1]
 
@@ -133,20 +141,20 @@ def run(name, *arrays):
 @pytest.mark.parametrize(
     ("name", "real", "depth"), [("bf16", BF16, 16), ("fp16", FP16, 16), ("fp16_depth_8", FP16, 8)]
 )
-def test_mma(cute, name, real, depth):
+def test_mma(cute, device, name, real, depth):
     def spread(matrix, part):
         return matrix.flatten("F")[cute[f"{name}.{part}"]]  # CuTe counts down the columns
 
     rng = np.random.default_rng(0)
     a, b, sums = (rng.integers(-99, 100, shape) for shape in [(16, depth), (8, depth), (16, 8)])
     factors = real.encode(spread(a, "a")), real.encode(spread(b, "b"))
-    found = run(name, *factors, spread(sums, "sums").astype(np.float32))
+    found = run(device, name, *factors, spread(sums, "sums").astype(np.float32))
     np.testing.assert_array_equal(found, spread(sums + a @ b.T, "sums"))
 
 
 @pytest.mark.parametrize("name", ["straight", "transposed"])
-def test_ldmatrix(cute, name):
+def test_ldmatrix(cute, device, name):
     # These layouts count bits. Each 16-bit value is given its own number.
     rows, expected = (cute[f"{name}.{part}"][:, ::16] // 16 for part in ("from", "to"))
-    found = run(name, rows.astype(np.uint16), np.zeros((32, 8), np.uint16))
+    found = run(device, name, rows.astype(np.uint16), np.zeros((32, 8), np.uint16))
     np.testing.assert_array_equal(found, expected)
