@@ -267,7 +267,10 @@ def test_evaluating_a_run_that_has_no_test_split(works, advice):
     write_photos()
     works(f"{FOLDER} --output run")
     shutil.copytree("photos", "more")
-    works(f"evaluate run {advice('evaluate run', r'with (--set .+=)FOLDER')}more")
+    words = advice("evaluate run", r"with (--set .+=)FOLDER")
+    works("evaluate run " + advice(f"evaluate run {words}more", r"own with (--split \w+)"))
+    Image.new("RGB", (6, 6)).save("more/a/new.png")
+    works(f"evaluate run {words}more")
 
 
 def test_going_on_from_a_model_of_other_classes(works, advice):

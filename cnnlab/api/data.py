@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cnnlab.data.dataset import Split
+from cnnlab.data.holdout import Seen, with_fair_test
 from cnnlab.data.sources import DataSource
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import as_path
@@ -49,6 +50,7 @@ def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, *
         raise InputError("input must be (height, width, 3), or (height, width, 1) for grey images.")
     dataset = source.read(shape)
     dataset = source.divide(dataset, checked("seed", Seed, seed), dataset.classes is not None)
+    dataset = with_fair_test(dataset, Seen.of(dataset)) if dataset.test else dataset
     if shape and dataset.train.x.shape[1:] != shape:
         raise InputError(
             f"only image files are fitted to input, and {name} is {dataset.train.x.shape}."

@@ -315,8 +315,8 @@ def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]
     core = core_of(model)
     core.require_pixels()
     source = Folder(str(as_path(folder).resolve()))
-    samples = saved_data.read_test_split(core, source, asked_for=True)
-    return evaluation.as_json(evaluation.score(core, samples))
+    samples, copies = saved_data.read_test_split(core, source, asked_for=True)
+    return evaluation.as_json(evaluation.score(core, samples), copies)
 
 
 def unpickle(

@@ -12,8 +12,8 @@ from cnnlab.api.history import History, RateSearch
 from cnnlab.api.model import Model, core_of
 from cnnlab.backends.augmentation import Augment
 from cnnlab.config.schema import Training
-from cnnlab.data.dataset import Split
-from cnnlab.data.splits import hold_out
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.holdout import hold_out, with_fair_validation
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import InputError, RunError
@@ -186,9 +186,8 @@ class Trainer:
         if isinstance(validation, Real):
             share = checked("validation", Share, validation)
             if share:
-                train, held_out = hold_out(
-                    train, share, core.seed, core.task_for(train.y).has_labels
-                )
+                are_classes = core.task_for(train.y).has_labels
+                train, held_out = hold_out(train, share, core.seed, are_classes, core.split_rule)
             validation = None
         elif not (
             validation is None or (isinstance(validation, tuple | list) and len(validation) == 2)
@@ -202,7 +201,16 @@ class Trainer:
         core.preprocessing.learn_range(train.x)
         if validation is not None:
             held_out = core.checked_samples(validation[0], validation[1], "validation")
+            held_out = self._without_copies(train, held_out)
         return train, held_out
+
+    def _without_copies(self, train: Split, validation: Split) -> Split:
+        """A pair that holds nothing but training samples was given on purpose, and stays whole."""
+        fair = with_fair_validation(Dataset(train, None, validation))
+        if fair.validation is None:
+            return validation
+        self._loop.core.warn_once("copies", "".join(fair.notes))
+        return fair.validation
 
 
 def loop_of(trainer: Trainer) -> Loop:

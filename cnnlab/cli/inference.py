@@ -19,14 +19,15 @@ from cnnlab.training.progress import show_scores
 
 
 def run_evaluate(arguments: Namespace) -> None:
-    core, samples, origins = load_with_split(arguments.model, overrides(arguments), arguments.split)
+    chosen = load_with_split(arguments.model, overrides(arguments), arguments.split)
+    core, samples, origins, copies = chosen
     set_test_augment(core, arguments)
     print(f"backend: {core.backend_note}", file=sys.stderr)
     if arguments.csv:
         _print_csv(evaluation.SAMPLE_COLUMNS, evaluation.worst_first(core, samples, origins))
         return
     answers = evaluation.score(core, samples, arguments.split)
-    scores = evaluation.as_json(answers)
+    scores = evaluation.as_json(answers, copies)
     if arguments.json:
         print(json.dumps(scores, indent=2))
         return

@@ -63,6 +63,7 @@ def load_config(
     def locate(weights: str) -> str:
         return absolute(weights, "model.weights")
 
+    _move_images(data, overrides or {}, folder)
     _apply_overrides(data, overrides or {}, places, locate, download)
     try:
         with places.blame():
@@ -88,6 +89,18 @@ def _read(source: str | os.PathLike[str]) -> tuple[Path, bytes]:
         advice = suggest(path.stem, [*shipped, *zoo.BUILDERS])
         raise InputError(f"{source}: there is no such file or shipped config. {advice}")
     return path, read_file(path)
+
+
+def _move_images(data: dict[str, Any], overrides: Mapping[str, Any], folder: Path) -> None:
+    """If another table has a folder of images just where the config's table has, it means those."""
+    section = data["data"] if isinstance(data.get("data"), dict) else {}
+    paths = section.get("images"), section.get("path"), overrides.get("data.path")
+    if all(isinstance(path, str | os.PathLike) for path in paths):
+        images = (folder / as_path(section["images"])).resolve()
+        old = (folder / as_path(section["path"])).resolve().parent
+        new = as_path(overrides["data.path"]).resolve().parent
+        if images.is_relative_to(old) and (new / images.relative_to(old)).is_dir():
+            data["data"] = section | {"images": str(new / images.relative_to(old))}
 
 
 def _apply_overrides(

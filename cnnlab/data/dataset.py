@@ -2,13 +2,15 @@
 
 import math
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+from cnnlab.data.images.reading import Fitting
 
 CHECKED_VALUES = 1 << 28  # a run must start quickly however large its set is
 
@@ -19,10 +21,17 @@ class Rows:
     `base` is mapped from a file and may be larger than memory, so `base[rows]`, a copy, won't do.
     """
 
-    def __init__(self, base: np.ndarray, rows: np.ndarray, files: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        base: np.ndarray,
+        rows: np.ndarray,
+        files: Sequence[Path] = (),
+        digests: np.ndarray | None = None,
+    ) -> None:
         self.base = base
         self.rows = rows
         self.files = files  # where each row of `base` came from
+        self.digests = digests  # of each row of `base`, if they are known
         self.shape = (len(rows), *base.shape[1:])
         self.dtype = base.dtype
         self.ndim = base.ndim
@@ -53,7 +62,7 @@ class Split(NamedTuple):
         """Some of the samples. Those that are on disk stay there."""
         x = self.x
         if isinstance(x, Rows):
-            return Split(Rows(x.base, x.rows[rows], x.files).as_array(), self.y[rows])
+            return Split(Rows(x.base, x.rows[rows], x.files, x.digests).as_array(), self.y[rows])
         return Split(x[rows], self.y[rows])
 
     def numbered(self) -> "Split":
@@ -82,6 +91,9 @@ class Dataset:
     classes: list[str] | None = None  # by label; None where the source names none
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
     has_splits: bool = True  # False for a folder that holds its classes directly
+    has_train: bool = True  # False for data to test on, whose test split then stands in for it
+    copies: dict[str, int] = field(default_factory=dict)  # left out of "validation" and "test"
+    suited: Fitting = field(default_factory=Fitting)  # how its files are best read
     mask_values: dict[int, Path] = field(default_factory=dict)  # each with a file that holds it
 
     def map(self, change: Callable[[Split], Split]) -> "Dataset":
@@ -109,17 +121,3 @@ class Dataset:
             "data": f"{sum(len(split.y) for split in splits):,} samples with checksum {data:08x}",
             "inputs": f"inputs with checksum {inputs:08x}",
         }
-
-
-def notes_on_copies(digests: Mapping[str, Sequence[Hashable]]) -> list[str]:
-    """Given a digest of each image, by split. A model may know by heart what it was trained on."""
-    trained = set(digests.get("train", ()))
-    notes = []
-    for split, name in ("val", "validation"), ("test", "test"):
-        copies = sum(digest in trained for digest in digests.get(split, ()))
-        if copies:
-            notes.append(
-                f"{copies:,} of the {len(digests[split]):,} {name} images are copies of training "
-                f"images, so the {name} accuracy is too high"
-            )
-    return notes

@@ -1,56 +1,12 @@
-"""Dividing samples among the splits: at random, or as their folders' names say."""
+"""Which of a data set's folders are its splits, and which its classes."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from cnnlab.data.classes import Labels, labels_of
-from cnnlab.data.dataset import Split
+from cnnlab.data.classes import Labels
 from cnnlab.data.images.listing import find_images, is_image, subfolders
-from cnnlab.support.errors import InputError, OptionError
-from cnnlab.support.randomness import permutation, stream_key
-
-# ---- Drawing samples, with the classes in proportion ----
-
-
-def hold_out(split: Split, share: float, seed: int, are_classes: bool) -> tuple[Split, Split]:
-    """The training split, divided into the samples to train on and those to validate on."""
-    order = fair_order(split, stream_key(seed, "validation"))
-    if are_classes and labels_of(split) is not None:
-        # Each class's last sample stays, or it could not be learned.
-        _, from_end = np.unique(split.y[order[::-1]], axis=0, return_index=True)
-        order = np.delete(order, len(order) - 1 - from_end)
-    held = order[: round(share * len(split.x))]
-    if not 0 < len(held) < len(split.x):
-        problem = f"{share:g} of {len(split.x)} samples leaves one of the two splits empty."
-        raise OptionError(problem, "validation")
-    return split.take(np.delete(np.arange(len(split.x)), held)), split.take(np.sort(held))
-
-
-def limited(split: Split, limit: int | None) -> Split:
-    """Not the first samples, which may all be of one class. Every seed gets the same ones."""
-    if limit is None or len(split.x) <= limit:
-        return split
-    return split.take(np.sort(fair_order(split, stream_key(0, "limit"))[:limit]))
-
-
-def fair_order(split: Split, key: int) -> np.ndarray:
-    """A random order in which the first n samples, for any n, have each class in proportion."""
-    order = permutation(key, len(split.x))
-    labels = labels_of(split)
-    if labels is None:
-        return order
-    _, classes, counts = np.unique(labels[order], return_inverse=True, return_counts=True)
-    rank = np.empty(len(order))  # of each sample within its class
-    first_of_class = np.repeat(np.cumsum(counts) - counts, counts)
-    rank[np.argsort(classes, kind="stable")] = np.arange(len(order)) - first_of_class
-    return order[np.argsort((rank + 0.5) / counts[classes], kind="stable")]
-
-
-# ---- Which of a data set's folders are its splits, and which its classes ----
-
+from cnnlab.support.errors import InputError
 
 SPLITS = {
     "train": re.compile(r"train(ing)?(set|data|dataset|images)?"),

@@ -47,6 +47,7 @@ def complete(saved: "Description", version: int) -> None:
         task = tasks.named("auto", Network(saved.model), saved.loss, saved.classes).name
     has_tags = isinstance(saved.data, dict) and saved.data.get("targets") == "tags"
     saved.task = checked("task", tasks.TaskName, "tags" if has_tags else task)
+    saved.split_rule = "position"
     if _were_pixels(saved.preprocessing):
         saved.preprocessing.pixels = "0-1"
 

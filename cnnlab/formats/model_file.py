@@ -18,6 +18,7 @@ import safetensors
 import safetensors.numpy
 
 from cnnlab.backends import Precision
+from cnnlab.data.holdout import Seen, SplitRule
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import migrations
@@ -36,6 +37,7 @@ BEST = "best.safetensors"
 LAST = "last.safetensors"
 TRAINING_PREFIX = "training/"  # no layer's name has a slash
 WITHHELD = "(not stored)"  # in place of each of the data's paths
+SEEN = [f"seen/{split}" for split in Seen._fields]  # among the training tensors
 
 MAX_HEADER_BYTES = 50_000_000  # the tensors' names and shapes, and all the metadata
 MAX_MODEL_VALUES = 100_000  # in the JSON of the layers, where a convolution takes 9
@@ -56,6 +58,7 @@ class Description(Options):
     task: TaskName = "auto"
     task_is_stated: Flag = False  # by the user, so that other targets cannot change it
     imported: Flag = False  # by `cnnlab import`, and not saved since
+    split_rule: SplitRule = "content"
 
     def for_sharing(self) -> dict[str, Any]:
         """`plain`, without the data's paths. They may name a person, a patient or a customer."""
@@ -72,6 +75,7 @@ class ModelFile:
     # Only in a checkpoint:
     training: dict[str, Any] | None = None
     training_tensors: dict[str, np.ndarray] | None = None
+    seen: Seen | None = None
 
 
 def find(path: Path) -> Path:
@@ -86,6 +90,8 @@ def find(path: Path) -> Path:
 
 def write(path: Path, content: ModelFile) -> None:
     extra = content.training_tensors or {}
+    if content.training and content.seen:  # digests could show that a photo was trained on
+        extra = extra | dict(zip(SEEN, content.seen, strict=True))
     tensors = content.tensors | {TRAINING_PREFIX + name: value for name, value in extra.items()}
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
@@ -115,9 +121,26 @@ def read(path: Path) -> ModelFile:
             own = training_tensors if name.startswith(TRAINING_PREFIX) else weights
             own[name.removeprefix(TRAINING_PREFIX)] = tensor
         description = parse_description(description, version)
-        content = ModelFile(description, weights, training, training_tensors)
+        seen = _as_seen([training_tensors.pop(name) for name in SEEN if name in training_tensors])
+        content = ModelFile(description, weights, training, training_tensors, seen)
         _check_parts_agree(content)
         return content
+
+
+def read_seen(path: Path) -> Seen | None:
+    """The `seen` of a checkpoint, if there is one. None of its other tensors is read."""
+    with suppress(OSError, InputError, safetensors.SafetensorError):  # a model opens without it
+        if path.is_file():
+            check_size(path)
+            with safetensors.safe_open(path, framework="numpy") as file:
+                names = [TRAINING_PREFIX + name for name in SEEN]
+                if all(file.get_slice(name).get_dtype() == "U64" for name in names):
+                    return _as_seen([file.get_tensor(name) for name in names])
+    return None
+
+
+def _as_seen(digests: list[np.ndarray]) -> Seen | None:
+    return Seen(*digests) if digests else None
 
 
 def parse_description(plain: dict[str, Any], version: int) -> Description:

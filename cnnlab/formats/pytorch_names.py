@@ -4,7 +4,6 @@ A tensor `layer1.0.conv2.weight` belongs to the module `layer1.0.conv2`. Only th
 where a module stands in the network: a file keeps its tensors sorted, with 10 before 2.
 """
 
-import re
 from collections import Counter
 from collections.abc import Collection
 from itertools import pairwise
@@ -19,7 +18,6 @@ Pairs = list[tuple[Layer, str]]
 
 # The parts of a network without branches, from input to output. "" is a bare nn.Sequential.
 PARTS = ["", "features", "pre_logits.fc1", "pre_logits.fc2", "classifier", "head.fc"]
-PART_AND_NUMBERS = re.compile(r"(.*?)((?:(?:^|\.)\d+)*)", re.DOTALL)
 
 
 def pair(network: Network, modules: Collection[str], architecture: str | None = None) -> Pairs:
@@ -89,13 +87,17 @@ def _numbered(network: Network, modules: Collection[str]) -> Pairs:
 
 def _place(module: str) -> tuple[int, list[int]]:
     """features.10 is at (1, [10])."""
-    part, numbers = PART_AND_NUMBERS.fullmatch(module).groups()  # type: ignore[union-attr]
+    words = module.split(".")
+    numbers: list[str] = []
+    while words and words[-1].isdecimal():
+        numbers.append(words.pop())
+    part = ".".join(words)
     if part not in PARTS:
         raise InputError(
             f"the name '{module}' does not say where that layer stands. A config without residual "
             "blocks takes the names of VGG (features.0, classifier.0) or of nn.Sequential (0, 1)."
         )
-    return PARTS.index(part), [int(number) for number in numbers.split(".") if number]
+    return PARTS.index(part), [int(number) for number in reversed(numbers)]
 
 
 def _check_gaps(network: Network, pairs: Pairs) -> None:

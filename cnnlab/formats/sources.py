@@ -24,7 +24,10 @@ def read(source: str | os.PathLike[str]) -> tuple[Path, ModelFile]:
     if hub.is_source(name):
         return _from_hub(name)
     file = model_file.find(path)
-    return file, model_file.read(file)
+    content = model_file.read(file)
+    if file.name == model_file.BEST:
+        content.seen = model_file.read_seen(file.with_name(model_file.LAST))
+    return file, content
 
 
 def architecture(source: str, download: bool) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cnnlab.data.holdout import Seen, with_fair_test
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.model.core import ModelCore
 from cnnlab.model.saved_data import load_with_source, with_models_labels
@@ -56,7 +57,8 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
         )
         if not dataset.has_splits:
             dataset = replace(dataset, test=None)
-        dataset = source.divide(dataset, core.seed, core.task.has_labels)
+        dataset = source.divide(dataset, core.seed, core.task.has_labels, core.split_rule)
+    dataset = with_fair_test(dataset, core.seen or Seen.of(dataset))
     splits = {"test": dataset.test, "validation": dataset.validation, "training": dataset.train}
     name, split = next((name, split) for name, split in splits.items() if split)
     y = None

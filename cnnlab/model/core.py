@@ -20,6 +20,7 @@ from cnnlab.backends.types import Array, Shape
 from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.holdout import Seen, SplitRule
 from cnnlab.data.preprocessing import Normalization, Preprocessing, as_inputs, as_numbers
 from cnnlab.data.views import Views
 from cnnlab.formats import model_file, sources
@@ -68,6 +69,8 @@ class ModelCore:
         self.task_name: str = "auto"  # until it is stated, or training settles it
         self.task_is_stated = False
         self.data: Any = None  # the `data` section of the config that trained it, if one did
+        self.split_rule: SplitRule = "content"
+        self.seen: Seen | None = None  # known only to a run, and to a model from its folder
         self.version = 0  # goes up whenever a user or a trainer may have changed the weights
         self._warned: set[str] = set()
 
@@ -125,6 +128,8 @@ class ModelCore:
             raise InputError(f"{file}: {error}") from error
         core.classes = saved.classes
         core.data = saved.data
+        core.split_rule = saved.split_rule
+        core.seen = content.seen
         core.task_name = saved.task
         core.task_is_stated = saved.task_is_stated
         with model_file.reading(file):
@@ -212,6 +217,7 @@ class ModelCore:
         settings = (self.precision, self.seed, self.classes, self.preprocessing, self.data)
         task = cast(TaskName, self.task_name), self.task_is_stated
         description = Description(self.network.architecture, self.loss, *settings, *task)
+        description.split_rule = self.split_rule
         return ModelFile(description, self.weights())
 
     def restore(self, content: ModelFile) -> None:

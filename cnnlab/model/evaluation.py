@@ -43,10 +43,11 @@ def score(core: ModelCore, samples: Split, split: str = "test") -> Answers:
     return answers
 
 
-def as_json(answers: Answers) -> dict[str, Any]:
-    """What `cnnlab evaluate --json` prints."""
+def as_json(answers: Answers, copies: int = 0) -> dict[str, Any]:
+    """What `cnnlab evaluate --json` prints. The `copies` were left out of the samples."""
     return answers.scores | {
         "samples": len(answers.y),
+        "copies": copies,
         "classes": answers.task.class_scores(answers),
         "misclassified": answers.task.mistakes(answers),
     }

@@ -75,12 +75,12 @@ def _predictions(
         if not read:
             continue
         some, pixels, their_facts = zip(*read, strict=True)
-        facts += [one._replace(digest="") for one in their_facts]
+        facts += [one._replace(digest=0) for one in their_facts]
         predictions = core.predict(core.from_pixels(np.stack(pixels)))
         require_finite(predictions)
         for file, prediction in zip(some, predictions, strict=True):
             yield {"file": str(file), **answer(file, prediction)}
-    tell_notes(reading.notes_on(facts))
+    tell_notes(reading.notes_on(facts, core.preprocessing.images))
     _refuse(problems)
 
 

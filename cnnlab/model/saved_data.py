@@ -14,6 +14,7 @@ from cnnlab.config import HEADER, Places, load_config
 from cnnlab.config.reader import read_file
 from cnnlab.data.classes import Labels, labels_of, relabel, with_tags
 from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.holdout import Seen, with_fair_test, with_fair_validation
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import model_file, run_folder, sources
 from cnnlab.model.core import ModelCore
@@ -26,6 +27,7 @@ class Chosen(NamedTuple):
     core: ModelCore
     samples: Split  # with the model's labels
     origins: list[str] | list[int]  # each one's file, or its index in the array that it came from
+    copies: int  # of what the model learned from, which are left out
 
 
 def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], split: str) -> Chosen:
@@ -33,13 +35,14 @@ def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], spl
     core, source, places = load_with_source(path, overrides, keep_limit=split != "test")
     with places.blame(), under("data"):
         if split == "test":
-            samples = read_test_split(core, source, bool({"data", "data.path"} & set(overrides)))
+            is_other = bool({"data", "data.path"} & set(overrides))
+            samples, copies = read_test_split(core, source, is_other)
         else:
-            samples = _as_divided(core, source, split, as_path(path))
+            samples, copies = _as_divided(core, source, split, as_path(path))
     files = samples.files
     if files:
-        return Chosen(core, samples, [str(file) for file in files])
-    return Chosen(core, Split(np.asarray(samples.x), samples.y), samples.rows)
+        return Chosen(core, samples, [str(file) for file in files], copies)
+    return Chosen(core, Split(np.asarray(samples.x), samples.y), samples.rows, copies)
 
 
 def load_with_source(
@@ -61,6 +64,10 @@ def load_with_source(
     saved["data"] = saved["data"] and _with_paths(saved["data"], file, overrides)
     if saved["data"] and "data.path" in overrides and not keep_limit:
         saved["data"] = saved["data"] | {"limit": None}
+    if saved["data"] and "data.path" in overrides and saved["data"].get("images"):
+        is_same = str(as_path(str(overrides["data.path"])).resolve()) == saved["data"].get("path")
+        if not is_same:  # another table's 1.jpg is another image
+            saved["data"] = saved["data"] | {"images": None}
     config, places = load_config(saved, overrides)
     places[()] = str(file)
     core = ModelCore.from_file(
@@ -114,8 +121,11 @@ def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict
     return {key: getattr(source, key) for key in keys}
 
 
-def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> Split:
-    """With the model's labels. A folder without splits is a test set only if it was asked for."""
+def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> tuple[Split, int]:
+    """With the model's labels, and the number of copies that are left out of it.
+
+    A folder without splits is a test set only if it was asked for.
+    """
     how = core.preprocessing
     dataset = source.read_test(core.network.input_shape, how.images, core.task.names, numbered=True)
     if dataset.test is None or not (dataset.has_splits or asked_for):
@@ -126,8 +136,25 @@ def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> Spl
             else "there is no test split. Name other data with --set data.path=PATH."
         )
     limited = [f"data.limit is {source.limit:,}"] if source.limit == len(dataset.test.x) else []
-    tell_notes(dataset.notes + limited)
-    return with_models_labels(dataset.test, dataset.classes, core)
+    fair = with_fair_test(dataset, _seen(core, source, dataset, asked_for))
+    if fair.test is None and asked_for and core.seen is None:
+        # Nothing says that the model learned from this data, and an npz file must have an x_train.
+        fair = replace(dataset, notes=[*dataset.notes, "the test split copies the training split"])
+    if fair.test is None:
+        raise OptionError(
+            f"{fair.notes[-1]}. Name other data, or score the run's own with --split train."
+        )
+    tell_notes(fair.notes + limited)
+    return with_models_labels(fair.test, fair.classes, core), fair.copies.get("test", 0)
+
+
+def _seen(core: ModelCore, source: DataSource, dataset: Dataset, is_other: bool) -> Seen:
+    """What the model learned from. Without a checkpoint, that is the data's own training split."""
+    if core.seen and not dataset.has_splits:  # it may be the run's val/, named to be scored
+        return core.seen._replace(validation=core.seen.validation[:0])
+    if core.seen is None and dataset.has_train and source.limit and not is_other:
+        dataset = source.divide(dataset, core.seed, core.task.has_labels, core.split_rule)
+    return core.seen or Seen.of(dataset)
 
 
 def with_models_labels(test: Split, names: list[str] | None, core: ModelCore) -> Split:
@@ -159,23 +186,27 @@ def with_models_labels(test: Split, names: list[str] | None, core: ModelCore) ->
     return relabel(test, {label: label_of[name] for label, name in found.items()})
 
 
-def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> Split:
-    """The seed and the labels decide which samples are held out, so the run's come out again."""
+def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> tuple[Split, int]:
+    """The run's rule, with its seed and its samples, holds out the same ones again."""
     how = core.preprocessing.images
     source = replace(source, fit=how.fit, white_level=how.white_level)
     dataset = source.read(core.network.input_shape, numbered=True)
     is_drawn = source.validation and dataset.validation is None
-    dataset = source.divide(dataset, core.seed, core.task.has_labels)
+    dataset = source.divide(dataset, core.seed, core.task.has_labels, core.split_rule)
+    if split == "validation" and _has_changed(dataset, path):
+        if core.seen:
+            dataset = with_fair_validation(dataset, core.seen.training)
+        elif is_drawn:
+            warn(
+                "warning: the data is not what the run had, so other samples are held out now. "
+                "The model may have learned from some of the validation split."
+            )
     samples = dataset.train if split == "train" else dataset.validation
-    if samples is None:
-        raise OptionError("there is no validation split, as the run held no samples out.")
     tell_notes(dataset.notes)
-    if is_drawn and _has_changed(dataset, path):
-        warn(
-            "warning: the data is not what the run had, so other samples are held out now. "
-            "The model may have learned from some of the validation split."
-        )
-    return with_models_labels(samples, dataset.classes, core)
+    if samples is None:
+        why = "only copies of training samples" if dataset.copies else "no samples"
+        raise OptionError(f"there is no validation split, as the run held {why} out.")
+    return with_models_labels(samples, dataset.classes, core), dataset.copies.get(split, 0)
 
 
 def _has_changed(dataset: Dataset, path: Path) -> bool:

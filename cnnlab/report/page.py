@@ -114,6 +114,7 @@ def _settings(config: Config) -> Html:
 def _heading(record: Record) -> Html:
     paths = [*record.config.paths().values(), str(record.folder), str(data_folder())]
     notices = [without_folders(notice, paths) for notice in record.notices]
+    notices += _notices_on_copies(record.dataset)
     if record.result is None:
         done = f"{len(record.history):,} of its {record.config.train.epochs:,} epochs"
         notices.insert(0, f"This run has not finished: it has done {done}. --resume continues it.")
@@ -124,6 +125,15 @@ def _heading(record: Record) -> Html:
         *(tag("p.notice", notice) for notice in notices),
         tiles(_headlines(record)),
     )
+
+
+def _notices_on_copies(dataset: Dataset | None) -> list[str]:
+    originals = {"validation": "training", "test": "training or validation"}
+    return [
+        f"Left out of the {split} score: {count:,} samples that are copies of {originals[split]} "
+        f"samples.{'' if getattr(dataset, split) else ' None is left to score.'}"
+        for split, count in (dataset.copies if dataset else {}).items()
+    ]
 
 
 def _description(record: Record) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
+from cnnlab.data.holdout import Seen, with_fair_test
 from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import BEST, LAST, ModelFile
 from cnnlab.formats.run_folder import METRICS, RESULT
@@ -67,6 +68,9 @@ def read_record(folder: Path) -> Record:
         )
     if record.result:
         found = _notices_on_scores(record.result, record.test_answers, core)
+        copies = dataset.copies.get("test", 0)
+        if found and copies > record.result.get("test_copies", 0):
+            found = [f"{RESULT}'s test scores are replaced by today's, which leave out copies."]
         if found:
             record.notices += found
             record.result.pop("plain_test_accuracy", None)
@@ -98,7 +102,9 @@ def _read_data(config: Config, core: ModelCore) -> Dataset:
     dataset = config.data.read(core.network.input_shape)
     if dataset.classes != core.classes:
         raise InputError("its classes are not those that the model learned.")
-    return config.data.divide(core.checked_dataset(dataset), config.seed, core.task.has_labels)
+    dataset = core.checked_dataset(dataset)
+    dataset = config.data.divide(dataset, config.seed, core.task.has_labels, core.split_rule)
+    return with_fair_test(dataset, core.seen or Seen.of(dataset))
 
 
 # ---- Whether the run's files and today's data still belong together ----

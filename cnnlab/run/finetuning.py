@@ -10,7 +10,7 @@ from cnnlab.config import Config
 from cnnlab.config.schema import head_of
 from cnnlab.data.classes import Labels
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.formats import hub, model_file, pytorch
+from cnnlab.formats import hub, pytorch, sources
 from cnnlab.layers import Sigmoid, Softmax
 from cnnlab.layers.base import Layer
 from cnnlab.losses import BinaryCrossEntropy
@@ -62,7 +62,8 @@ def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | 
 
 
 def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization | None:
-    content = model_file.read(model_file.find(path))
+    _, content = sources.read(path)
+    core.seen = content.seen  # these weights may know them by heart
     tensors = content.tensors
     prefix = head and f"{head.name}."
     if prefix:

@@ -11,6 +11,7 @@ import numpy as np
 
 from cnnlab.config import HEADER, Config, load_config
 from cnnlab.config.reader import read_content, read_file
+from cnnlab.data.dataset import Dataset
 from cnnlab.formats import migrations, model_file
 from cnnlab.formats.model_file import BEST, LAST, ModelFile, reading
 from cnnlab.formats.run_folder import (
@@ -37,6 +38,20 @@ def require_savable(config: Config) -> None:
     """Written out in full, a config is longer and deeper. It must still open, or no run resumes."""
     read_content(config_text(config), f"with every default written out, the run's {CONFIG}")
     Config.parse(config.plain())  # as a checkpoint's is, with the paths now made absolute
+
+
+def require_no_samples(output: Path, dataset: Dataset, config: Config) -> None:
+    """No images are looked for in a run's folder, so the data would lose those that are there."""
+    folder = output.resolve()
+    if config.data is None or not folder.is_dir():
+        return
+    root = getattr(config.data, "images", None) or config.data.path
+    if root is None or Path(root) not in folder.parents:
+        return
+    splits = (split for split in (dataset.train, dataset.validation, dataset.test) if split)
+    if any(folder in file.parents for split in splits for file in split.files or []):
+        advice = f"Choose another {worded('--output', 'output')}."
+        raise InputError(f"{output}: holds images of the data, so it cannot hold a run. {advice}")
 
 
 def claim(output: Path | None, name: str) -> Path:

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cnnlab import tasks
 from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset
+from cnnlab.data.holdout import Seen, SplitRule, with_fair_test
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
+from cnnlab.formats import model_file
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.model.core import ModelCore
 from cnnlab.run import finetuning
@@ -29,6 +33,24 @@ class Prepared(NamedTuple):
     dataset: Dataset
 
 
+class Begun(NamedTuple):
+    """What a run settled about its data as it began. It goes on so, and so do all its ranks."""
+
+    split_rule: SplitRule
+    fitting: Fitting
+    seen: Seen | None
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "Begun":
+        content = model_file.read(checkpoint)
+        saved = content.description
+        return cls(saved.split_rule, saved.preprocessing.images, content.seen)
+
+    @classmethod
+    def of(cls, core: ModelCore) -> "Begun":
+        return cls(core.split_rule, core.preprocessing.images, core.seen)
+
+
 def trainable_source(config: Config) -> DataSource:
     """The config's data, once all that needs no samples has been checked."""
     if config.data is None:
@@ -39,14 +61,14 @@ def trainable_source(config: Config) -> DataSource:
 
 
 def prepare(
-    config: Config, from_checkpoint: bool, cluster: Cluster, new_trainer: NewTrainer
+    config: Config, begun: Begun | None, cluster: Cluster, new_trainer: NewTrainer
 ) -> Prepared:
-    """A checkpoint brings its own weights and normalisation, so those are then left alone."""
+    """A run that has `begun` brings its own weights and normalisation, so those are left alone."""
     source = trainable_source(config)
     needs_data = config.needs_data
     if not needs_data:  # its memory and its optimizer are checked before a download
         trainer, loop = new_trainer(ModelCore.from_config(config), config)
-    dataset = _read(config, source)
+    dataset = _read(config, source, begun)
     config.settle_loss(dataset)
     classes = tasks.count_classes(dataset, config.task, config.network, config.loss)
     if config.model.new_head:
@@ -57,6 +79,10 @@ def prepare(
         trainer, loop = new_trainer(ModelCore.from_config(config), config)
     loop.cluster = cluster
     core = loop.core
+    core.preprocessing.images = source.fitting
+    if begun:
+        core.split_rule = begun.split_rule
+        core.seen = begun.seen
 
     _check_class_count(core, classes)
     core.task.check_data(dataset)
@@ -65,13 +91,14 @@ def prepare(
     except InputError as error:
         raise InputError(f"{source.path or source.name}: {error}") from error
     with under("data"):
-        dataset = source.divide(dataset, config.seed, core.task_for(dataset.train.y).has_labels)
+        are_classes = core.task_for(dataset.train.y).has_labels
+        dataset = source.divide(dataset, config.seed, are_classes, core.split_rule)
     loop.prepare_for(dataset.train, dataset.validation is not None)
     loop.fingerprints = dataset.fingerprints()
     core.classes = dataset.classes
     core.data = source.plain()
 
-    if not from_checkpoint:
+    if not begun:
         notes = scales.notes_on(core.preprocessing.normalization, core.preprocessing.input_range)
         dataset = replace(dataset, notes=dataset.notes + notes)
         weights = config.model.weights
@@ -81,13 +108,14 @@ def prepare(
         if not weights or config.model.new_head:  # a head that is kept has its scale already
             core.preprocessing.targets = core.task.target_scale(dataset.train.y)
         whiten(core, dataset.train.x)
-    return Prepared(config, trainer, loop, dataset)
+    core.seen = Seen.of(dataset).including(core.seen)
+    return Prepared(config, trainer, loop, with_fair_test(dataset, core.seen))
 
 
-def _read(config: Config, source: DataSource) -> Dataset:
+def _read(config: Config, source: DataSource, begun: Begun | None) -> Dataset:
     expected = config.network.input_shape
     with under("data"):
-        dataset = source.read(expected)
+        dataset = source.read_for_run(expected, begun.fitting if begun else None)
     shape = dataset.train.x.shape[1:]
     if shape != expected:
         problem = f"the model takes {show_shape(expected)}, but each sample of the data is"

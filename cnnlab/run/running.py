@@ -19,7 +19,7 @@ from cnnlab.report.record import Record, test_scores
 from cnnlab.run import folder as folders
 from cnnlab.run import tensorboard
 from cnnlab.run.interruption import Interruption
-from cnnlab.run.preparation import NewTrainer, Prepared, prepare
+from cnnlab.run.preparation import Begun, NewTrainer, Prepared, prepare
 from cnnlab.run.recorder import Recorder
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import Error, InputError, RunError, as_command, worded
@@ -52,15 +52,20 @@ def open_run(
                 folders.require_savable(config)
                 if config.tensorboard:
                     tensorboard.require()
-                has_checkpoint = resumed is not None and (resumed / LAST).exists()
-                run = prepare(config, has_checkpoint, cluster, new_trainer)
+                begun = (
+                    Begun.read(resumed / LAST) if resumed and (resumed / LAST).exists() else None
+                )
+                run = prepare(config, begun, cluster, new_trainer)
+            if output:
+                folders.require_no_samples(output, run.dataset, config)
             if resumed:
                 locks.enter_context(folders.locked(resumed))
                 folders.reopen(resumed, run.loop, config)
 
+    begun = cluster.broadcast(None if cluster.rank else Begun.of(run.loop.core))
     with cluster.all_or_none(), places.blame():
         if cluster.rank:  # by now rank 0 has fetched and cached the data
-            run = prepare(config, True, cluster, new_trainer)
+            run = prepare(config, begun, cluster, new_trainer)
     if cluster.size > 1:
         checkpoint.hand_out(run.loop, config)
 
@@ -149,6 +154,8 @@ def _conclude(run: Prepared, recorder: Recorder) -> dict[str, Any]:
     seconds = sum(row["seconds"] for row in loop.history)
     images = sum(row["seconds"] * row["images_per_second"] for row in loop.history)
     result = test_scores(loop.core.task, answers) | {
+        "test_copies": dataset.copies.get("test", 0),
+        "validation_copies": dataset.copies.get("validation", 0),
         "epochs": len(loop.history),
         "train_seconds": seconds,
         "images_per_second": images / seconds,

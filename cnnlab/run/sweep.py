@@ -3,12 +3,14 @@
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 
 from cnnlab.config import Config, Source, load_config
 from cnnlab.config.reader import read_file
 from cnnlab.formats import run_folder
-from cnnlab.formats.run_folder import CONFIG, METRICS
+from cnnlab.formats.run_folder import CONFIG, METRICS, REPORT
+from cnnlab.report.record import read_record
 from cnnlab.run.folder import config_text, require_savable
 from cnnlab.run.grid import Combination
 from cnnlab.run.interruption import Interruption
@@ -65,7 +67,7 @@ class Sweep:
         }
         for source, shape in sources.values():
             with suppress(Error, OSError):
-                source.read(shape)
+                copy(source).read_for_run(shape, None)
 
     def _train_one(self, index: int, cluster: Cluster, quiet: bool) -> str | None:
         """Returns what went wrong, if anything did."""
@@ -87,16 +89,18 @@ class Sweep:
         return None
 
     def _is_done(self, name: str) -> bool:
-        """With just this config. About any other, `fit` decides."""
+        """With just this config and today's data. About any other, `fit` decides."""
         folder = self.folder / name
         config = self.configs[name]
         result = run_folder.read_result(folder)
         history = run_folder.read_history(folder) if result else []
-        if result is None or result.get("epochs") != len(history):
+        if result is None or result.get("epochs") != len(history) or not (folder / REPORT).exists():
             return False
         is_same = read_file(folder / CONFIG) == config_text(config)
         stopped = reason_to_stop(history, best_epoch(history), config.train)
-        return is_same and (len(history) == config.train.epochs or bool(stopped))
+        has_ended = len(history) == config.train.epochs or bool(stopped)
+        with alone():  # a notice says that its samples, its labels or its test set have changed
+            return is_same and has_ended and not read_record(folder).notices
 
     def _wait_for_all(
         self, cluster: Cluster, failures: dict[str, str], signal: int

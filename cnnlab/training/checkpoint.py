@@ -38,6 +38,7 @@ class Snapshot:
 
     def __init__(self, loop: Loop) -> None:
         self._model = loop.core.state()
+        self._seen = loop.core.seen
         self._place, self._tensors = loop.state()
         self._fingerprints = loop.fingerprints
         self._epochs = len(loop.history)
@@ -53,7 +54,9 @@ class Snapshot:
         training = {"config": config.plain(), **self._fingerprints, **self._place}
         training["history"] = self.history
         training["best"] = self._best and model_file.checksum({}, self._best)
-        return replace(self._model, training=training, training_tensors=self._tensors)
+        return replace(
+            self._model, training=training, training_tensors=self._tensors, seen=self._seen
+        )
 
     def best_model(self) -> ModelFile:
         assert self._best is not None  # a run always keeps its best

@@ -9,7 +9,7 @@ from cnnlab.api.runs import new_trainer
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.run.preparation import prepare
+from cnnlab.run.preparation import Begun, prepare
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.text import table
 from cnnlab.training.loop import Loop
@@ -49,7 +49,8 @@ def report(name: str, precision: str, compiled: bool = False) -> Iterator[str]:
 
 def _race(config: Config, compiled: bool) -> tuple[Finish, Finish]:
     """(ours, PyTorch's), from the same first weights."""
-    _, _, loop, data = prepare(config, True, Cluster(), new_trainer)  # as if resumed: no whitening
+    begun = Begun("content", config.data.fitting, None)  # as if resumed: no whitening
+    _, _, loop, data = prepare(config, begun, Cluster(), new_trainer)
     if config.data.normalize is True:  # the records use constants, so this is not timed
         loop.core.preprocessing.normalization = Normalization.measure(data.train.x)
     peer = TwinRun(config, front_of(loop.core), gpu_peer.DEVICE, config.precision, compiled)

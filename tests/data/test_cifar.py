@@ -302,3 +302,9 @@ def test_a_download_by_hand_as_the_error_describes_it(small, tmp_path, monkeypat
 def test_a_path_that_the_system_refuses_is_not_called_empty(tmp_path):
     with pytest.raises(InputError, match="Cannot look for CIFAR-10"):
         load(tmp_path / ("x" * 300))
+
+
+@pytest.mark.parametrize("outer", ["cifar-10-batches-bin", "cifar-10-binary", "CIFAR10/cifar-10"])
+def test_it_is_found_where_unpacking_nested_it(small, tmp_path, outer):
+    write_folder(tmp_path / outer / "cifar-10-batches-bin", "bin")
+    assert_is_the_small_set(load(tmp_path))

@@ -196,28 +196,34 @@ def long_or_dim(key, label, number):
 
 
 @pytest.mark.parametrize("key", ["fit", "white_level"])
-def test_a_note_names_the_key_and_following_it_works_everywhere(capsys, key):
+def test_a_run_reads_long_or_dim_images_in_the_way_that_suits_them(capsys, key, monkeypatch):
     onnx = pytest.importorskip("onnx")
     for label, number in np.ndindex(2, 4):
-        Path(f"photos/{label}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(long_or_dim(key, label, number)).save(f"photos/{label}/{number}.png")
+        for folder, offset in ("photos", 0), ("more", 4):
+            Path(f"{folder}/{label}").mkdir(parents=True, exist_ok=True)
+            pixels = long_or_dim(key, label, number + offset)
+            Image.fromarray(pixels).save(f"{folder}/{label}/{number}.png")
     Path("c.yaml").write_text(
         "data: {name: folder, path: photos}\nmodel: {input: [8, 8, 1], layers: [flatten, dense: 2]}"
         "\noptimizer: {name: adam, lr: 0.05}\ntrain: {epochs: 20}"
     )
-    err = command(capsys, "train", "--config", "c.yaml", "--epochs", 1).err
+    undone = {"fit": "data.fit=crop", "white_level": "data.white_level=65535"}[key]
+    err = command(capsys, "train", "--config", "c.yaml", "--epochs", 1, "--set", undone).err
     remedy = re.search(rf"note: .*--set (data\.{key}=(\w+))", err)
-    err = command(capsys, "train", "--config", "c.yaml", "--set", remedy[1], "--output", "run").err
+    err = command(capsys, "train", "--config", "c.yaml", "--output", "run").err
     assert "note:" not in err
+    with monkeypatch.context() as patch:  # nothing is decoded again
+        patch.delattr("cnnlab.data.images.reading.read")
+        assert command(capsys, "train", "--config", "c.yaml", "--epochs", 1).status == 0
+        assert cnnlab.fit("c.yaml", {"train.epochs": 21}, "run", resume=True).result["epochs"] == 21
 
     done = command(capsys, "predict", "run", "photos", "--json")
     assert [row["predictions"][0]["class"] for row in json.loads(done.out)] == list("00001111")
     assert "note:" not in done.err
-    assert cnnlab.evaluate_folder(cnnlab.load("run"), "photos")["accuracy"] == 1
-    undone = {"fit": "data.fit=crop", "white_level": "data.white_level=65535"}[key]
+    assert cnnlab.evaluate_folder(cnnlab.load("run"), "more")["accuracy"] == 1
     assert (
         "accuracy 50"
-        in command(capsys, "evaluate", "run", "--set", "data.path=photos", "--set", undone).out
+        in command(capsys, "evaluate", "run", "--set", "data.path=more", "--set", undone).out
     )
     assert command(capsys, "export", "run", "--output", "m.onnx").status == 0
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load("m.onnx").metadata_props}

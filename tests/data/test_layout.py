@@ -159,17 +159,15 @@ def test_a_class_without_validation_images(photos, capsys, reports):
     assert next(line for line in out.splitlines() if line.startswith("dog")).split()[2] == "n/a"
 
 
-def test_copies_of_training_images_are_counted(photos):
+def test_copies_of_training_images_are_left_out(photos):
     path = photos(*pets("train", "val", "test"))
     shutil.copy(path / "train/cat/1.png", path / "test/dog/copy.png")
     Image.open(path / "train/dog/1.png").save(path / "val/dog/saved_again.bmp")
-    assert [note.partition(" images")[0] for note in load_folder(path, SHAPE).notes] == [
-        "1 of the 3 validation",
-        "1 of the 3 test",
-    ]
+    data = cnnlab.load_data("folder", path=path, input=SHAPE)
+    assert len(data.validation.x) == len(data.test.x) == 2
     x = np.arange(5 * 4, dtype=np.uint8).reshape(5, 2, 2)
     np.savez("a.npz", x_train=x[:4], y_train=[0, 1, 0, 1], x_test=x[2:], y_test=[0, 1, 0])
-    assert source("npz", "a.npz").read((2, 2, 1)).notes[0].startswith("2 of the 3 test")
+    np.testing.assert_array_equal(cnnlab.load_data("npz", path="a.npz").test.x[..., 0], x[4:])
 
 
 def test_nothing_in_a_class_that_is_left_out_matters(photos):
@@ -222,3 +220,24 @@ def test_a_cache_that_cannot_be_mapped_is_named(photos, monkeypatch):
     monkeypatch.setattr(np, "memmap", refuse)
     with pytest.raises(RunError, match=r"\.pixels into memory: No such device"):
         load_folder(photos(*pets("")), SHAPE)
+
+
+@pytest.mark.parametrize("run", ["runs/first", "results", "out/sweep/seed=0", "cat/run", "."])
+def test_a_run_is_never_a_class_or_a_source_of_images(photos, run):
+    path = photos("cat/1.png", "cat/2.png", "dog/1.png", f"{run}/figures/loss.png")
+    if run != ".":
+        photos(f"{run}/mine.png", f"{run}/predicted/1.png")
+    if run == "runs/first":
+        photos("runs/plot.png")
+        (path / "runs/empty").mkdir()
+    for name in "config.yaml", "last.safetensors":
+        (path / run / name).touch()
+    data = load_folder(path, SHAPE)
+    assert data.classes == ["cat", "dog"] and len(data.train.x) == 3
+
+
+def test_a_run_is_not_written_where_it_would_hide_a_class(photos):
+    path = photos("cat/1.png", "dog/1.png")
+    model = {"input": SHAPE, "layers": ["flatten", {"dense": 2}]}
+    with pytest.raises(cnnlab.Error, match="holds images of the data"):
+        cnnlab.fit({"data": {"name": "folder", "path": path}, "model": model}, None, path / "cat")

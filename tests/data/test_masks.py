@@ -23,8 +23,8 @@ def save(name, picture, **options):
     (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(name, **options)
 
 
-def pair(mask=MASK, image="set/images/a.png", name="set/masks/a.png"):
-    save(image, (255 * np.eye(3, dtype=np.uint8))[MASK])
+def pair(mask=MASK, image="set/images/a.png", name="set/masks/a.png", level=255):
+    save(image, (level * np.eye(3, dtype=np.uint8))[MASK])
     save(name, mask)
 
 
@@ -76,8 +76,8 @@ def test_no_pair_is_left_out_for_its_folders_name():
 
 @pytest.mark.parametrize("layout", ["set/{split}/{kind}/a.png", "set/{kind}/{split}/a.png"])
 def test_splits(layout):
-    for split in "train", "val", "test":
-        pair(MASK, *(layout.format(split=split, kind=kind) for kind in ("images", "masks")))
+    for level, split in enumerate(["train", "val", "test"]):
+        pair(MASK, *(layout.format(split=split, kind=kind) for kind in ("images", "masks")), level)
     assert all(len(split.y) == 1 for split in (read().train, read().validation, read().test))
 
 
@@ -130,8 +130,8 @@ def test_a_wrong_mask_is_named_before_training(name, mask, message):
 
 
 def test_from_training_to_written_masks(capsys, reports):
-    for split in "train", "test":
-        pair(MASK, f"set/{split}/images/a.png", f"set/{split}/masks/a.png")
+    for split, level in ("train", 255), ("test", 250):
+        pair(MASK, f"set/{split}/images/a.png", f"set/{split}/masks/a.png", level)
     run = train(**{"data.classes": ["r", "g", "b"], "data.fit": "crop"})
     assert run.result["test_mean_iou"] == 1 and Path("run/figures/masks.png").exists()
     scores = json.loads(command(capsys, "evaluate", "run", "--json").out)

@@ -212,3 +212,16 @@ def test_the_shipped_configs_learn_their_set(tmp_path, config, name):
     before = model.gradients(data.train.x / 255, data.train.y)[0]
     cnnlab.Trainer(model, cnnlab.optim.Adam()).fit(*data.train, epochs=10)
     assert model.gradients(data.train.x / 255, data.train.y)[0] < 0.8 * before
+
+
+def test_each_set_is_found_where_unpacking_nested_it(tmp_path):
+    write(tmp_path / "MNIST/MNIST/raw", "mnist")
+    for file in write(tmp_path / "fashion_mnist/fashion-mnist", "fashion_mnist", "", bytes).glob(
+        "*"
+    ):
+        content = file.read_bytes()
+        file.unlink()
+        file.mkdir()
+        (file / file.name).write_bytes(content)
+    assert_reads("mnist", tmp_path)
+    assert_reads("fashion_mnist", tmp_path)

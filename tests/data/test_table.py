@@ -3,6 +3,9 @@
 import json
 import re
 import shlex
+import time
+import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -183,7 +186,9 @@ def test_tags_from_a_new_head_to_predictions(capsys, reports):
     assert [sorted(one["tags"]) for one in found] == [["green"], ["green", "red"]]
     assert command(capsys, "predict", "run", "photos/p2.png", "--csv").out.count("\n") == 3
 
-    Path("more.csv").write_text("file,label\np0,red\np3,red\np1,red\n")
+    for name in "p0", "p3", "p1":  # not quite copies, which would not be scored
+        Image.fromarray(np.asarray(Image.open(f"photos/{name}.png")) ^ 1).save(f"new_{name}.png")
+    Path("more.csv").write_text("file,label\nnew_p0,red\nnew_p3,red\nnew_p1,red\n")
     more = json.loads(
         command(capsys, "evaluate", "run", "--set", "data.path=more.csv", "--json").out
     )
@@ -198,3 +203,35 @@ def test_whole_numbers_are_values_under_a_loss_for_values(capsys, reports):
     found = cnnlab.predict_files(cnnlab.load("run"), ["photos/p60.png", "photos/p62.png"])
     np.testing.assert_allclose([one["values"] for one in found], [[0], [4]], atol=1)
     assert command(capsys, "predict", "run", "photos/p0.png", "--csv").out.startswith("file,value")
+
+
+@pytest.mark.parametrize("piece", ["0", "1", "a/", "1.", "'", "A", "image", "[", "1 "])
+def test_a_long_cell_takes_linear_time(piece):
+    Image.new("RGB", (4, 4)).save("0.png")
+    cell = piece * (100_000 // len(piece)) + "x"
+    Path("t.csv").write_text(f"file,label\n0.png,a\n0.png,{cell}\n{cell},b\n")
+    start = time.process_time()
+    for targets in None, "values", "tags":
+        with suppress(cnnlab.Error):
+            cnnlab.load_data("table", path="t.csv", input=(4, 4, 3), targets=targets)
+    assert time.process_time() - start < 10  # one quadratic pass takes a minute
+
+
+@pytest.mark.parametrize("cell", [",ab", ',"a\n"'])
+def test_a_wide_row_is_refused_before_its_cells_are_made(cell):
+    Image.new("RGB", (4, 4)).save("0.png")
+    Path("t.csv").write_text("file,label\n" + "0.png,a\n" * 300 + "0.png" + cell * 2_000_000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(cnnlab.Error, match="more than 20,000 columns"):
+            cnnlab.load_data("table", path="t.csv", input=(4, 4, 3))
+        assert tracemalloc.get_traced_memory()[1] < 60e6  # they would take 120 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_wide_header_over_many_rows_is_refused():
+    Image.new("RGB", (4, 4)).save("0.png")
+    Path("t.csv").write_text("file" + ",a" * 19_999 + "\n" + "0.png,a\n" * 20_000)
+    with pytest.raises(cnnlab.Error, match="rows times its columns"):
+        cnnlab.load_data("table", path="t.csv", input=(4, 4, 3))

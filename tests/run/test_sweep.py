@@ -43,7 +43,7 @@ def test_each_run_is_what_train_gives_and_seeds_are_averaged(sweep, capsys):
     assert found["groups"][0]["results"]["test_loss"] == pytest.approx(expected)
 
 
-def test_the_same_command_trains_only_what_is_left(sweep, monkeypatch):
+def test_the_same_command_trains_only_what_is_left(sweep, monkeypatch, reports):
     def stop_in_the_second_run(*arguments, **keywords):
         def interrupt(trainer, row):
             if row["epoch"] == 2 and len(folders()) == 2:
@@ -130,7 +130,7 @@ def test_a_decaying_schedule_is_not_extended(sweep):
     assert outcome.status == 2 and "spans 3 epochs" in outcome.err and folders() == ["seed=0"]
 
 
-def test_a_run_that_stopped_early_is_done(sweep):
+def test_a_run_that_stopped_early_is_done(sweep, reports):
     words = "--vary", "seed=0", "--set", "train.tolerance=100"
     assert "is done" not in sweep(*words).err and "is done" in sweep(*words).err
 

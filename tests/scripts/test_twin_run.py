@@ -37,7 +37,7 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
 
     config = small_cifar10_fast(**changes)
     assert config.optimizer.rest.groups and config.loss.label_smoothing
-    _, _, loop, data = prepare(config, False, Cluster(), new_trainer)
+    _, _, loop, data = prepare(config, None, Cluster(), new_trainer)
     model = front_of(loop.core)
     peer = TwinRun(config, model, "cpu", "fp32")
 
@@ -56,7 +56,7 @@ def test_it_ends_with_our_weights_and_predictions(torch, changes):
 def test_it_whitens_as_we_do(torch):
     from scripts.benchmarks.twin_run import TwinRun
 
-    _, _, loop, data = prepare(config := small_cifar10_fast(), False, Cluster(), new_trainer)
+    _, _, loop, data = prepare(config := small_cifar10_fast(), None, Cluster(), new_trainer)
     peer = TwinRun(config, front_of(loop.core), "cpu", "fp32")
     peer.twin.tensor("conv1.weight").zero_()
     peer.whiten(data.train)

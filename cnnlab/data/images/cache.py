@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -38,6 +38,7 @@ class Decoded(NamedTuple):
     x: np.ndarray  # read-only pixels (N, H, W, C) on disk, with a row for each file
     facts: dict[int, Facts]  # by row, of the files that could be read
     problems: dict[int, str]  # why the other rows are blank
+    fitting: Fitting
 
 
 def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Decoded:
@@ -52,6 +53,22 @@ def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Dec
                 return found
             with _draft_of(cache.path) as draft:
                 cache.write(draft)
+
+
+def last_suited(folder: Path) -> Fitting:
+    """What suited the images when they were last decoded. It most likely still does."""
+    with suppress(ValueError, TypeError, KeyError, RecursionError):
+        _, index = _parts(_place(folder))
+        return reading.suited([Facts(*one) for one in index["facts"] if one])
+    return Fitting()
+
+
+def _parts(cache: Path) -> tuple[np.ndarray, Any]:
+    """The pixels' bytes, and the index."""
+    content = _mapped(cache)
+    end = -LENGTH_BYTES - int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
+    pixels = content[:end]
+    return pixels, json.loads(content[end:-LENGTH_BYTES].tobytes()) if len(pixels) else {}
 
 
 class _Cache:
@@ -75,15 +92,16 @@ class _Cache:
                     return None
                 except InputError as error:
                     problems[row] = str(error)
-        return Decoded(Rows(pixels, np.arange(len(pixels)), self.files).as_array(), facts, problems)
+        digests = np.zeros(len(pixels), np.uint64)
+        digests[list(facts)] = np.array([one.digest for one in facts.values()], np.uint64)
+        x = Rows(pixels, np.arange(len(pixels)), self.files, digests)
+        return Decoded(x.as_array(), facts, problems, self.fitting)
 
     def _read(self) -> tuple[np.ndarray, list[str], dict[int, Facts]]:
         """One that is missing, damaged, or from another size or decoder counts as empty."""
         with suppress(ValueError, TypeError, KeyError, RecursionError):
-            content = _mapped(self.path)
-            end = -LENGTH_BYTES - int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
-            pixels = content[:end].reshape(-1, *self.shape)
-            index = json.loads(content[end:-LENGTH_BYTES].tobytes()) if len(pixels) else {}
+            pixels, index = _parts(self.path)
+            pixels = pixels.reshape(-1, *self.shape)
             is_whole = len(pixels) == len(index["stamps"]) == len(index["facts"])
             if is_whole and index | self.header == index:
                 facts = {row: Facts(*one) for row, one in enumerate(index["facts"]) if one}

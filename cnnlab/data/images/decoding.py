@@ -225,15 +225,15 @@ def _greys(file: ImageFile, white_level: int | None, maxval: int) -> tuple[Pictu
     tags = getattr(file, "tag_v2", {})
     if file.mode == "F" or values.min() < 0 or values.max() > FULL:
         raise ValueError("its pixels are neither 8-bit nor 16-bit values")
-    white = white_level or (4095 if tags.get(BITS_PER_SAMPLE) == (12,) else FULL)
+    full = 4095 if tags.get(BITS_PER_SAMPLE) == (12,) else FULL
     stretch = FULL / maxval if maxval and white_level else 1  # Pillow has stretched a PGM's values
-    greys = _scaled(values, white * stretch)
+    greys = _scaled(values, (white_level or full) * stretch)
     if tags.get(PHOTOMETRIC) == WHITE_IS_ZERO:
         greys = 255 - greys
     if "transparency" in file.info:
         greys[values == file.info["transparency"]] = 255
     largest = int(values.max())
-    is_dim = largest < DIM * white * stretch
+    is_dim = largest < DIM * full
     return Image.fromarray(greys), round(largest * (maxval or FULL) / FULL) if is_dim else None
 
 
@@ -248,9 +248,9 @@ def _colours(
     if white_level:
         values |= _low_bytes(reopen())[..., :3]
         pixels[..., :3] = _scaled(values, white_level)
-    largest = int(values.max()) | (0 if white_level else 255)
+    largest = int(values.max()) | 255  # the same with the low bytes as without
     picture = Image.fromarray(pixels) if white_level else file
-    return picture, largest if largest < DIM * (white_level or FULL) else None
+    return picture, largest if largest < DIM * FULL else None
 
 
 def _low_bytes(file: ImageFile) -> np.ndarray:

@@ -20,6 +20,10 @@ LITTER = {  # and any ".name"
     *("@eadir", "@tmp", "#recycle", "#snapshot"),  # Synology's network drives
     *("@recycle", "@recently-snapshot", "@__thumb"),  # QNAP's
 }
+RUN_FILES = {  # any two of these make a folder a run's
+    *("config.yaml", "metrics.csv", "result.json", "report.html"),
+    *("last.safetensors", "best.safetensors"),
+}
 DRAWN = re.compile(r"(gradcam|\d+_.+)\.png")
 
 
@@ -63,20 +67,33 @@ def _entries(folder: Path) -> list[tuple[str, bool]]:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from error
 
 
+def _is_run(folder: Path) -> bool:
+    return sum(os.path.lexists(folder / name) for name in RUN_FILES) > 1
+
+
 def _left_by_a_program(folder: Path, levels: int = 3) -> bool:
     """Whether it is a Python environment, holds what cnnlab wrote, or holds only such folders."""
+    if _is_run(folder) or (folder.name == "figures" and _is_run(folder.parent)):
+        return True
     entries = _entries(folder)
     files = [name for name, is_folder in entries if not is_folder]
     inside = [folder / name for name, is_folder in entries if is_folder]
     pictures = [name for name in files if is_image(folder / name)]
-    if pictures:
+    if len(pictures) > sum(map(_is_run, inside)):  # a folder of runs may hold a plot of each
         # `cnnlab visualize` draws 00_input.png, a numbered sheet for each layer, and this one.
         return "gradcam.png" in pictures and all(map(DRAWN.fullmatch, pictures))
     if "pyvenv.cfg" in files:
         return True
-    if "config.yaml" in files:  # a run's folder, unless it leads to images
-        return not any(is_image(file) for one in inside for file in one.rglob("*"))
-    return bool(inside and levels) and all(_left_by_a_program(one, levels - 1) for one in inside)
+    if "config.yaml" in files and not pictures and not any(map(_leads_to_images, inside)):
+        return True  # a run that has only begun
+    others = (one for one in inside if not _left_by_a_program(one, levels - 1))
+    if levels and any(map(_is_run, inside)):
+        return not any(map(_leads_to_images, others))
+    return bool(inside and levels) and next(others, None) is None
+
+
+def _leads_to_images(folder: Path) -> bool:
+    return any(map(is_image, folder.rglob("*")))
 
 
 def notes_on_others(files: Iterable[Path]) -> list[str]:

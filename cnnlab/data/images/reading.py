@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
@@ -17,11 +17,12 @@ from cnnlab.data.images import decoding
 from cnnlab.data.images.listing import HEIC_SUFFIXES
 from cnnlab.support.errors import InputError, setting
 from cnnlab.support.options import Options, rule
+from cnnlab.support.randomness import random_bits, stream_key
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
-VERSION = 2  # raise it whenever a change here gives other pixels, so that caches are rebuilt
+VERSION = 3  # raise it whenever a change here gives other pixels or facts, to have caches rebuilt
 MOST_NAMED = 50  # unreadable files in one message
 
 Fit = Literal["crop", "pad", "stretch"]
@@ -40,11 +41,11 @@ class Fitting(Options):
 
 
 class Facts(NamedTuple):
-    """What the notes on a set of images need to know of each."""
+    """What is known of each image. Only its digest depends on the `Fitting`."""
 
     kept: float  # the share of the picture that cropping to the input's proportions leaves
-    brightest: int | None  # its largest 16-bit value, if that is far below white
-    digest: str  # of its pixels
+    brightest: int | None  # its largest 16-bit value, if that is far below the file's own white
+    digest: int  # of its pixels
 
 
 def read(path: Path, shape: Shape, fitting: Fitting) -> tuple[np.ndarray, Facts]:
@@ -58,9 +59,24 @@ def read(path: Path, shape: Shape, fitting: Fitting) -> tuple[np.ndarray, Facts]
     picture, brightest = decoding.decode(path, mode, max(height, width), fitting.white_level)
     pixels = np.array(_fitted(picture, width, height, fitting)).reshape(shape)
     widening = picture.width * height / (picture.height * width)
-    kept = min(widening, 1 / widening) if fitting.fit == "crop" else 1.0
-    digest = hashlib.blake2b(pixels.data, digest_size=8).hexdigest()
+    kept = min(widening, 1 / widening)
+    digest = digest_bytes(pixels.reshape(1, -1)).item()
     return pixels, Facts(round(kept, 3), brightest, digest)
+
+
+def digest_bytes(rows: np.ndarray) -> np.ndarray:
+    """uint64 (N,) for uint8 (N, bytes): Σ keyᵢ · wordᵢ mod 2⁶⁴ over each row's 32-bit words.
+
+    This multilinear hash is several times quicker than hashlib's. Stored runs depend on its values.
+    """
+    spare = -rows.shape[1] % 4
+    words = np.ascontiguousarray(np.pad(rows, [(0, 0), (0, spare)]) if spare else rows).view("<u4")
+    return np.einsum("nw,w->n", words, _digest_keys(words.shape[1]))
+
+
+@lru_cache(maxsize=4)
+def _digest_keys(count: int) -> np.ndarray:
+    return random_bits(stream_key(0, "digest"), np.arange(2 * count)).astype("<u4").view("<u8")
 
 
 def _fitted(picture: Picture, width: int, height: int, fitting: Fitting) -> Picture:
@@ -106,22 +122,40 @@ def check_decodable(paths: Iterable[Path], shape: Shape) -> None:
             ) from error
 
 
-def notes_on(facts: Sequence[Facts]) -> list[str]:
-    """On what harms a quarter of the images or more. A few odd ones do little."""
+def suited(facts: Sequence[Facts]) -> Fitting:
+    """The default, unless that would crop away most of the images or leave them nearly black."""
+    dim = [one.brightest for one in facts if one.brightest is not None]
+    are_dim = any(dim) and len(dim) == len(facts)  # a lower white would blind the bright ones
+    return Fitting("pad" if _badly_cut(facts) else "crop", _white_for(dim) if are_dim else None)
+
+
+def _badly_cut(facts: Sequence[Facts]) -> list[float]:
+    """What a crop keeps of those that lose over half, if they are a quarter of all or more."""
+    cut = [one.kept for one in facts if one.kept < 0.5]
+    return cut if 4 * len(cut) >= len(facts) else []
+
+
+def _white_for(brightest: list[int]) -> int:
+    return 2 ** max(brightest).bit_length() - 1
+
+
+def notes_on(facts: Sequence[Facts], fitting: Fitting) -> list[str]:
+    """On a fitting that harms a quarter of the images or more. A few odd ones do little."""
     notes = []
     total = len(facts)
-    cut = [one.kept for one in facts if one.kept < 0.5]
-    if cut and 4 * len(cut) >= total:
+    cut = _badly_cut(facts)
+    if cut and fitting.fit == "crop":
         notes.append(
             f"the centre crop drops about {1 - median(cut):.0%} of {len(cut):,} of the {total:,} "
             f"images. To keep all of each, train with {setting('data.fit', 'pad')}, or stretch"
         )
-    dim = [one.brightest for one in facts if one.brightest]
+    dark = decoding.DIM * (fitting.white_level or decoding.FULL)
+    dim = [one.brightest for one in facts if one.brightest and one.brightest < dark]
     if dim and 4 * len(dim) >= total:
         notes.append(
             f"{len(dim):,} of the {total:,} images have 16-bit values of at most {max(dim):,}, so "
             "they are read as nearly black. Say which value is white: train with "
-            f"{setting('data.white_level', 2 ** max(dim).bit_length() - 1)}"
+            f"{setting('data.white_level', _white_for(dim))}"
         )
     return notes
 

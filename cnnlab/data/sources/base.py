@@ -1,5 +1,6 @@
 """A config's `data` section: what all sources share, and what those of one family do."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
@@ -12,13 +13,13 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Shape
 from cnnlab.data import download
 from cnnlab.data.classes import allow_absent, choose_classes, composed, with_models_names
-from cnnlab.data.dataset import Dataset, Split, notes_on_copies
-from cnnlab.data.images import reading
+from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.holdout import SplitRule, hold_out, limited, with_fair_validation
+from cnnlab.data.images import cache, reading
 from cnnlab.data.images.cache import Decoded
 from cnnlab.data.images.reading import Fit, Fitting, WhiteLevel
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import archives
-from cnnlab.data.splits import hold_out, limited
 from cnnlab.support.errors import InputError, OptionError, setting, worded
 from cnnlab.support.options import Choice, Count, Flag, Share, Text, checked
 
@@ -50,6 +51,7 @@ class DataSource(Choice, family="data source"):
     targets: Literal["labels", "tags", "values", "masks", "inputs"] | None = None
 
     reads_files = False
+    fit_is_open = False  # whether the user has left `fit` to the default
     default_fit: ClassVar[Fit] = "crop"
     offers: ClassVar[Sequence[str]] = ()  # what it can read its targets as, besides labels
 
@@ -75,6 +77,7 @@ class DataSource(Choice, family="data source"):
     def check(self) -> None:
         given = isinstance(self.normalize, dict | Normalization)
         self.normalize = checked("normalize", Normalization if given else Flag, self.normalize)
+        self.fit_is_open = self.fit_is_open or self.fit is None
         self.fit = self.fitting.fit
         if self.targets == "masks" and "masks" not in self.offers:
             raise OptionError(f"{self.name} has no masks.", "targets")
@@ -137,6 +140,10 @@ class DataSource(Choice, family="data source"):
             dataset = choose_classes(dataset, self.classes)
         return self._with_targets(dataset)
 
+    def read_for_run(self, shape: Shape, begun_with: Fitting | None) -> Dataset:
+        """`read`, for a run. It settles those of `fit` and `white_level` that are left open."""
+        return self.read(shape)
+
     def read_test(
         self,
         shape: Shape,
@@ -153,7 +160,7 @@ class DataSource(Choice, family="data source"):
         if numbered:
             dataset = dataset.map(Split.numbered)
         if not dataset.has_splits:
-            dataset = replace(dataset, test=dataset.train)
+            dataset = replace(dataset, test=dataset.train, has_train=False)
         if self.classes is not None:
             dataset = with_models_names(dataset, self.classes, known)
             if self.reads_files:
@@ -162,13 +169,19 @@ class DataSource(Choice, family="data source"):
         dataset = replace(dataset, test=dataset.test and limited(dataset.test, self.limit))
         return self._with_targets(dataset)
 
-    def divide(self, dataset: Dataset, seed: int, are_classes: bool) -> Dataset:
-        """Holds out the validation share, and cuts each split down to the limit."""
+    def divide(
+        self, dataset: Dataset, seed: int, are_classes: bool, rule: SplitRule = "content"
+    ) -> Dataset:
+        """Settles the validation split, and cuts each split down to the limit."""
+        if rule == "content":
+            dataset = with_fair_validation(dataset)
+        else:
+            are_classes = dataset.classes is not None
         if self.validation and dataset.validation:
             note = "val/ is the validation split, so data.validation is not used"
             dataset = replace(dataset, notes=[*dataset.notes, note])
         elif self.validation:
-            train, validation = hold_out(dataset.train, self.validation, seed, are_classes)
+            train, validation = hold_out(dataset.train, self.validation, seed, are_classes, rule)
             dataset = replace(dataset, train=train, validation=validation)
         return dataset.map(lambda split: limited(split, self.limit))
 
@@ -202,6 +215,21 @@ class ImageFiles(DataSource):
             )
         return dataset
 
+    def read_for_run(self, shape: Shape, begun_with: Fitting | None) -> Dataset:
+        """The images show what suits them once they are decoded, and may then be decoded again."""
+        white_level = self.white_level
+
+        def take(fitting: Fitting) -> None:
+            if self.fit_is_open and self.default_fit == "crop":
+                self.fit = fitting.fit
+            self.white_level = white_level or fitting.white_level
+
+        take(begun_with or cache.last_suited(self.location))
+        dataset = self.read(shape)
+        tried = self.fitting
+        take(begun_with or dataset.suited)
+        return dataset if self.fitting == tried else self.read(shape)
+
     def report(self, problems: dict[int, str], total: int) -> list[str]:
         """Names the unreadable files, by row: in notes if they are skipped, or else in an error."""
         if not problems:
@@ -224,9 +252,10 @@ class ImageFiles(DataSource):
         if first not in rows:
             raise InputError(f"{self.path} has no {first} images that can be read.")
         parts = {split: Split(images.x, y).take(np.array(some)) for split, some in rows.items()}
-        digests = {split: [images.facts[row].digest for row in rows[split]] for split in rows}
-        notes = notes + reading.notes_on(list(images.facts.values())) + notes_on_copies(digests)
-        return Dataset(parts[first], parts.get("test"), parts.get("val"), None, notes, any(splits))
+        notes = notes + reading.notes_on(list(images.facts.values()), images.fitting)
+        dataset = Dataset(parts[first], parts.get("test"), parts.get("val"), notes=notes)
+        suited = reading.suited(list(images.facts.values()))
+        return replace(dataset, has_splits=any(splits), has_train=first == "train", suited=suited)
 
 
 class Published(DataSource):
@@ -250,7 +279,7 @@ class Published(DataSource):
     def locate(self) -> Path:
         place = Path(self.path or download.data_folder())
         try:
-            found = self.find(place)
+            found = next(filter(None, map(self.find, self._places(place))), None)
         except OSError as error:
             problem = f"Cannot look for {self.title} in {place}: {error.strerror}."
             raise InputError(problem) from error
@@ -258,6 +287,14 @@ class Published(DataSource):
             problem = f"{self.not_found(place)}, or leave data.path out to have it downloaded."
             raise InputError(problem)
         return found or self.fetch()
+
+    def _places(self, place: Path, levels: int = 3) -> Iterator[Path]:
+        """Itself, then its folders that are named after the set, as unpacking makes them."""
+        yield place
+        title = "[-_ ]?".join(self.title.split("-"))
+        for inner in sorted(place.glob("*/")) if levels else []:
+            if re.match(rf"{title}(?!\d)", inner.name, re.IGNORECASE):
+                yield from self._places(inner, levels - 1)
 
     @contextmanager
     def checking(self, file: Path) -> Iterator[None]:

@@ -93,6 +93,7 @@ class Cifar(Published):
     def not_found(self, place: Path) -> str:
         return (
             f"There is no {self.title} at {place}.\n"
+            f"It was looked for as {', '.join([*self.folders[:2], *self.tars[:2]])}.\n"
             "Set data.path to its archive, its folder or that folder's parent"
         )
 

@@ -121,6 +121,7 @@ class IdxFiles(Published):
 def _file(folder: Path, name: str) -> Path:
     """The unpacked file if it is there, since that is quicker to read."""
     unpacked = [folder / name, folder / name.replace("-idx", ".idx")]  # some copies have a dot
+    unpacked += [folder / name / one.name for one in unpacked]  # or a folder for each file
     return next(filter(Path.is_file, unpacked), folder / f"{name}.gz")
 
 

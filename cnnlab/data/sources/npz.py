@@ -1,19 +1,17 @@
 """Your own arrays, saved with np.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)."""
 
-import hashlib
 import io
 import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from cnnlab.backends.types import IGNORED
-from cnnlab.data.dataset import Dataset, Split, notes_on_copies
+from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.sources import archives
 from cnnlab.data.sources.base import DataSource, Request
 from cnnlab.support import machine
@@ -35,12 +33,9 @@ class Npz(DataSource, kind="npz"):
     def load(self, request: Request) -> Dataset:
         """Labels that are text become numbers, and the text becomes the names of the classes."""
         train, test = read_splits(self.location)
-        notes = []
-        if train.x.ndim == 4:  # vectors, such as XOR's four, repeat by their nature
-            notes = notes_on_copies({"train": _digests(train.x), "test": _digests(test.x)})
         if train.y.dtype.kind in TEXT:
-            return replace(_number_the_classes(train, test, self.location), notes=notes)
-        dataset = Dataset(train, test, notes=notes)
+            return _number_the_classes(train, test, self.location)
+        dataset = Dataset(train, test)
         if self.targets != "values" and _is_black_and_white(train) and _is_black_and_white(test):
             return dataset.map(lambda split: Split(split.x, split.y > 0))
         return dataset
@@ -60,10 +55,6 @@ def _is_black_and_white(split: Split) -> bool:
     x, y = split
     is_map = x.ndim == 4 and y.shape in (x.shape[:3], (*x.shape[:3], 1))
     return is_map and bool(np.isin(y, (0, IGNORED)).all())
-
-
-def _digests(images: np.ndarray) -> list[bytes]:
-    return [hashlib.sha256(image.tobytes()).digest() for image in images]
 
 
 def _read_arrays(path: Path, largest_bytes: float) -> dict[str, np.ndarray]:

@@ -1,7 +1,6 @@
 """From a CSV file, as people save it, to its rows, its columns and the files that it names."""
 
 import csv
-import io
 import json
 import os
 import re
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from cnnlab.data.classes import composed
 from cnnlab.data.images import listing
 from cnnlab.data.splits import split_named
+from cnnlab.support import machine
 from cnnlab.support.errors import InputError, OptionError, setting, suggest
 
 # ---- From a name in a table to an image file, however that name was written ----
@@ -41,11 +41,16 @@ class Finder:
             if found:
                 return found
         # Folders in front may be another computer's, but dog/1.jpg must never find cat/1.jpg.
-        for key in ("/".join(parts[start:]) for start in range(1, len(parts))):
+        starts = range(max(len(parts) - self._depth, 1), len(parts))
+        for key in ("/".join(parts[start:]) for start in starts):
             if key in whole:
                 return whole[key]
         is_foreign = re.match("/|[A-Za-z]:/", name) and self._has_one_folder
         return endings.get(parts[-1], []) if is_foreign and parts else []
+
+    @cached_property
+    def _depth(self) -> int:
+        return max((key.count("/") + 1 for key in self._index[0]), default=0)
 
     @cached_property
     def _has_one_folder(self) -> bool:
@@ -75,8 +80,8 @@ def _plain(name: str) -> str:
 
 def _as_number(name: str) -> str:
     """A spreadsheet drops the zeros of 007, and pandas may write it as 7.0."""
-    found = re.fullmatch(r"0*(\d+)(\.0)?", name)
-    return f"#{found[1]}" if found else name
+    found = re.fullmatch(r"(\d+)(\.0)?", name)
+    return f"#{found[1].lstrip('0')}" if found else name
 
 
 # ---- The header and the rows ----
@@ -84,6 +89,9 @@ def _as_number(name: str) -> str:
 
 MOST_BYTES = 1 << 30
 MOST_COLUMNS = 20_000
+MOST_DELIMITERS = 10 * MOST_COLUMNS  # in a row, with those in quotes and those at its end
+MOST_CELLS = 1 << 28  # the rows times the columns
+BYTES_PER_ROW = 200  # of memory, once it is read
 DELIMITERS = ",;\t| "  # the likeliest first
 SAMPLE = 200  # the rows that are searched for the names of files
 FILE_HEADER = re.compile(
@@ -110,13 +118,24 @@ def _read_rows(path: Path, finder: Finder) -> tuple[list[Row], str, list[int]]:
             f"its first rows name no image in {finder.folder}. If the images are elsewhere, run "
             f"with {setting('data.images', 'FOLDER')}."
         )
+    _check_room(text, delimiter)
     try:
         rows = list(_rows(text, delimiter))
     except csv.Error as error:
         raise InputError(f"is not a whole CSV file: {error}. Check its quotes.") from error
-    if max(len(row.cells) for row in rows) > MOST_COLUMNS:
-        raise InputError(f"has more than {MOST_COLUMNS:,} columns.")
+    if len(rows) * max(len(row.cells) for row in rows) > MOST_CELLS:
+        raise InputError(f"its rows times its columns come to more than {MOST_CELLS:,}.")
     return rows, delimiter, trials[delimiter]
+
+
+def _check_room(text: str, delimiter: str) -> None:
+    rows = max(text.count("\n"), text.count("\r"))
+    needed = BYTES_PER_ROW * rows + 8 * text.count(delimiter) + 2 * len(text)
+    memory = machine.memory_limit()
+    if memory is not None and needed > memory:
+        raise InputError(
+            f"reading it takes over {needed:,} bytes, and there are {memory:,} bytes of memory."
+        )
 
 
 def _text(path: Path) -> str:
@@ -140,12 +159,26 @@ def _text(path: Path) -> str:
 def _rows(text: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
     """Those that are not blank."""
     text = re.sub(r'(?<=") +(?=[,;\t|\r\n]|$)', "", text)  # csv allows no space after a quote
-    lines = io.StringIO(text, newline="")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    too_wide = InputError(f"has more than {MOST_COLUMNS:,} columns.")
+    delimiters = 0  # in the row that is being read, which may span lines
+
+    def lines() -> Iterator[str]:
+        """csv makes all the cells of a row before they can be counted."""
+        nonlocal delimiters
+        for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n|$)", text):
+            delimiters += text.count(delimiter, *line.span())
+            if strict and delimiters > MOST_DELIMITERS:
+                raise too_wide
+            yield line[0]
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=strict)
     for number, cells in enumerate(reader, start=1):
+        delimiters = 0
         cells = [cell.strip() for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
+        if strict and len(cells) > MOST_COLUMNS:
+            raise too_wide
         if cells:
             yield Row(number, cells)
 

@@ -148,7 +148,7 @@ def _merged(
 # What pandas, R and spreadsheets write for an empty cell, or for a formula that failed.
 NOTHING = re.compile(r"|(?i:nan|n/a|null|<na>)|NA|#(N/A|NV|[A-Z/0]+[!?])")
 LIST = re.compile(r"[\[({]\s*((?:['\"\d].*)?)[\])}]")  # as Python prints one
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,2})?", re.I)
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.I)
 MOST_TAGS = 1 << 30  # the rows times the different tags
 
 
