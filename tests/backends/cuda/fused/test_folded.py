@@ -63,7 +63,7 @@ def test_frozen_stages_and_inference_equal_the_layers(monkeypatch, device, preci
             np.testing.assert_allclose(results[0][key], expected, rtol=0, atol=atol, err_msg=key)
     if device == "emulator":
         launches = core_of(folded).ops.device.launches
-        assert "fold_norm" in launches
+        assert "fold_norm" in launches and not any(name.startswith("norm") for name in launches)
 
 
 def test_resnet50_moves_under_8_gb_in_inference(monkeypatch):
