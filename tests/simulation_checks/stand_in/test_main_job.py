@@ -1,5 +1,6 @@
 """cnn4 on the real CIFAR-10, through the real CuPy, as a user starts it."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,6 @@ def test_it_does_so_from_the_real_ptx(real_cifar10, monkeypatch, capsys):
     assert "mma.sync.aligned.m16n8k8" in done.stdout
     ours, right = (read_result(Path(folder))["test_loss"] for folder in ("gpu", "cpu"))
     assert ours == pytest.approx(right, rel=0.01)
+    # Two steps lead only a little way from guessing, which would itself come within 1%.
+    guessing = math.log(4)
+    assert ours - guessing == pytest.approx(right - guessing, rel=0.2)
