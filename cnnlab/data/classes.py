@@ -51,6 +51,12 @@ def labels_of(split: Split) -> np.ndarray | None:
     return labels if (labels == y.reshape(-1)).all() else None
 
 
+def has_tags(split: Split) -> bool:
+    """Whether it has a yes or a no for each of several classes."""
+    y = split.y
+    return y.ndim == 2 and y.shape[1] > 1 and bool(((y == 0) | (y == 1)).all())
+
+
 def with_tags(y: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
     """Tags (N, names) as (N, wanted), for a model that knows all that are in use."""
     place = Labels(wanted)
