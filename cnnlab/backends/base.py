@@ -57,6 +57,7 @@ class Machine(ABC):
 
     # How many values of a large set to upload at once for inference. Each upload makes a GPU wait.
     slab_values = 1 << 25
+    records = False  # whether it can note which ops some work asks for, and run none of them
 
     @abstractmethod
     def describe(self) -> str:
@@ -109,6 +110,10 @@ class Machine(ABC):
         upload, download or write. Its Python code may run any number of times, or not at all.
         """
         return lambda key, work: work()
+
+    def scratch_bytes(self, work: Callable[[], object]) -> int:
+        """The memory that the arrays of `work` take, which has no effect here. See `records`."""
+        raise NotImplementedError
 
     def tune(self, work: Callable[[], None], tuning: Tuning) -> dict[str, str]:
         """Chooses how to compute the convolutions of `work`, which has no effect here.

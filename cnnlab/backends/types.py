@@ -1,6 +1,6 @@
 """The words in which layers and backends speak to each other."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 Array = Any
@@ -46,8 +46,11 @@ class Tick(NamedTuple):
 Clock = Any
 """A Tick in the backend's memory, where its ops can read it."""
 
-Replay = Callable[[Hashable, Callable[[], None]], None]
-"""replay(key, work) has the effect of work() on the backend's arrays."""
+Work = Callable[[], Sequence[Array] | None]
+"""It asks for ops, and may return some of the activations that they give."""
+
+Replay = Callable[[Hashable, Work], Any]
+"""replay(key, work) has the effect of work() on the backend's arrays, and gives its results."""
 
 
 class LossOptions(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.base import Backend
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.runtime.launcher import no_garbage_collection
+from cnnlab.backends.cuda.runtime.replay import no_garbage_collection
 from cnnlab.backends.types import Array, Tick, Tuning
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, walk
@@ -87,7 +87,7 @@ def profile(core: ModelCore, batch_size: int, augment: Augment) -> list[Block]:
 
 def _time_once(core: ModelCore, blocks: list[Block], samples: Samples) -> None:
     """In the order of a real step, so that each block finds the caches as it would there."""
-    replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
+    replays = core.network.capturable
     clock = core.ops.clock(Tick())
     signal: Array = samples.inputs(samples.count, clock)
     contexts = []

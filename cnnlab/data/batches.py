@@ -5,6 +5,7 @@ import numpy as np
 from cnnlab.backends.augmentation import NO_AUGMENT, Augment
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock
+from cnnlab.data.dataset import Rows
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.support.randomness import stream_key
 
@@ -33,6 +34,7 @@ class Samples:
         self.shares = ops.upload(self.augment.mixing_table()) if self.augment.mixes else None
         self.size = x.shape[1:3]
         self.has_masks = y is not None and y.ndim == 3
+        self._on_disk: list[Rows] = []  # what each step will read from there
         self.x = self._place(x)
         self.y = None if y is None else self._place(y)
         self.scale, self.offset = (
@@ -42,7 +44,19 @@ class Samples:
         self.order = ops.upload(self._host_order)
 
     def _place(self, values: np.ndarray) -> Array:
-        return self.ops.stream(values, self.streamed) if self.streamed else self.ops.upload(values)
+        values = Rows.if_on_disk(values)
+        ops = self.ops
+        placed = ops.stream(values, self.streamed) if self.streamed else ops.upload(values)
+        if isinstance(values, Rows) and (self.streamed or placed is values):
+            self._on_disk.append(values)
+        return placed
+
+    def refill(self, x: np.ndarray, preprocessing: Preprocessing) -> None:
+        """Other inputs in the first rows of the same memory, where a GPU's graph will find them."""
+        self.ops.write(self.x[: len(x)], x)
+        scale, offset = preprocessing.scale_and_offset(x)
+        self.ops.write(self.scale, scale)
+        self.ops.write(self.offset, offset)
 
     def reorder(self, order: np.ndarray) -> None:
         self._host_order = order
@@ -55,6 +69,8 @@ class Samples:
             self.ops.fetch(self.x, rows, position)
             if self.y is not None:
                 self.ops.fetch(self.y, rows, position)
+        for values in self._on_disk:  # the disk reads the next step's while this one is computed
+            values.ask_for(self._host_order[position + count : position + 2 * count])
 
     def inputs(self, count: int, clock: Clock) -> Array:
         """The `count` samples from the clock's position in the order."""

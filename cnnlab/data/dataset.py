@@ -1,8 +1,10 @@
 """What every source of data returns."""
 
 import math
+import mmap
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -13,6 +15,8 @@ from numpy.typing import DTypeLike
 from cnnlab.data.images.reading import Fitting
 
 CHECKED_VALUES = 1 << 28  # a run must start quickly however large its set is
+LARGE_FILE = 1 << 27  # bytes. A smaller one may as well be read whole, and stay in memory.
+READ_AHEAD = 1 << 17  # the bytes that Linux reads for one request, and maps around a touched page
 
 
 class Rows:
@@ -36,6 +40,15 @@ class Rows:
         self.dtype = base.dtype
         self.ndim = base.ndim
         self.nbytes = math.prod(self.shape) * base.itemsize
+        self._file = _large_file_under(base)
+        self._mapped = 0  # about how many bytes of it count as this process's memory
+
+    @classmethod
+    def if_on_disk(cls, values: np.ndarray) -> np.ndarray:
+        """A user's own mapped file is best read in the same way. All else stays as it is."""
+        if isinstance(values, np.ndarray) and _large_file_under(values):
+            return cls(values, np.arange(len(values))).as_array()
+        return values
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,7 +56,36 @@ class Rows:
     def __getitem__(self, some: int | slice | np.ndarray) -> np.ndarray:
         if isinstance(some, tuple):
             raise IndexError("Rows picks whole samples. Pick those first, then index the result.")
-        return self.base[self.rows[some]]
+        if self._file is None:
+            return self.base[self.rows[some]]
+        self.ask_for(some)
+        samples = self.base[self.rows[some]]
+        self._mapped += samples.nbytes + READ_AHEAD * np.size(self.rows[some])
+        if self._mapped > LARGE_FILE:  # the system keeps the pages for as long as it has room
+            self._advise(mmap.MADV_DONTNEED, 0, len(self._file))
+            self._mapped = 0
+        return samples
+
+    def ask_for(self, some: int | slice | np.ndarray) -> None:
+        """Has the system start to read just those samples from the disk. It does not wait.
+
+        Left to itself, it would read one page at a touch, with many that nobody wants around it.
+        """
+        if self._file is None:
+            return
+        size = self.base.strides[0]
+        first = self.base.ctypes.data - np.frombuffer(self._file, np.uint8).ctypes.data
+        rows = np.sort(np.atleast_1d(self.rows[some]))
+        breaks = np.diff(rows, prepend=-2, append=-2) != 1  # between runs of neighbouring rows
+        for row, last in zip(rows[breaks[:-1]].tolist(), rows[breaks[1:]].tolist(), strict=True):
+            start = (first + row * size) // mmap.PAGESIZE * mmap.PAGESIZE
+            end = first + (last + 1) * size
+            for piece in range(start, end, READ_AHEAD):
+                self._advise(mmap.MADV_WILLNEED, piece, min(READ_AHEAD, end - piece))
+
+    def _advise(self, advice: int, start: int, size: int) -> None:
+        with suppress(OSError):  # the samples can be read whether or not the system takes advice
+            cast(mmap.mmap, self._file).madvise(advice, start, size)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """For np.asarray, which reads all the samples into memory."""
@@ -52,6 +94,17 @@ class Rows:
     def as_array(self) -> np.ndarray:
         """Itself. This tells the type checker that it goes wherever samples are only indexed."""
         return cast(np.ndarray, self)
+
+
+def _large_file_under(values: np.ndarray) -> mmap.mmap | None:
+    """Only a read-only map counts, as another may hold changes that its file lacks."""
+    owner: object = values
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_WILLNEED")):  # Windows has none
+        return None
+    is_large = values.flags.c_contiguous and values.nbytes > LARGE_FILE
+    return owner if is_large and memoryview(owner).readonly else None
 
 
 class Split(NamedTuple):

@@ -50,6 +50,8 @@ class Network:
         self.parameters = [p for layer in walk(self.layers) for p in layer.parameters]
         shapes = [layer.output_shape for layer in walk(self.layers) if layer.has_own_values]
         self.map_sizes = [math.prod(shape) for shape in [self.input_shape, *shapes]]  # per sample
+        # A CUDA graph can hold the layers, unless a user's own needs Python at each step.
+        self.capturable = all(one.built_in or one.capturable for one in walk(self.layers))
 
     def check_names(self, classes: list[str] | None) -> None:
         """There is a class for each output, or for each channel of a map. One tells two apart."""

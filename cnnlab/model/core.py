@@ -31,7 +31,7 @@ from cnnlab.layers.network import Architecture, Network
 from cnnlab.layers.parameters import Parameters, download_all, write_all
 from cnnlab.losses import CrossEntropy, Loss, LossMeter
 from cnnlab.model import fusion, memory
-from cnnlab.model.inference import Batch, infer
+from cnnlab.model.inference import Batch, Recording, infer
 from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.log import warn
 from cnnlab.support.options import Flag, Seed, checked
@@ -142,6 +142,7 @@ class ModelCore:
         self.ops = self._backend if fuse else self._backend.unfused()
         self.training_plan = fusion.plan(self.body, self.ops, training=True, fuse=fuse)
         self.inference_plan = fusion.plan(self.body, self.ops, training=False, fuse=fuse)
+        self._kept: list[Recording] = []  # a GPU's graphs of the inference plan
 
     @property
     def backend_note(self) -> str:
@@ -283,8 +284,9 @@ class ModelCore:
         validation = dataset.validation and self.checked_samples(*dataset.validation, "validation")
         return replace(dataset, train=train, test=test, validation=validation)
 
-    def require_batch(self, count: int, *key: str, extra_copies: int = 0) -> None:
-        needed = memory.needed_bytes(self.ops, self.network, count, True, extra_copies)
+    def require_batch(self, count: int, *key: str, needed: int | None = None) -> None:
+        """By default the batch needs room for every layer's maps at once."""
+        needed = needed or memory.needed_bytes(self.ops, self.network, count, training=True)
         with under(*key):
             memory.require(self.ops, needed, f"a batch of {count:,}", memory.SMALLER_BATCH)
 
@@ -293,6 +295,8 @@ class ModelCore:
     @contextmanager
     def working(self, once: bool = False) -> Iterator[None]:
         """After work that is done only `once`, the backend keeps no memory ready for more."""
+        if once:  # a fit may tune the convolutions, which the graphs would not follow
+            self._kept = []
         try:
             with self.ops.working():
                 yield
@@ -300,6 +304,7 @@ class ModelCore:
             raise RunError(f"out of memory: {error}. {memory.SMALLER_BATCH}") from error
         finally:
             if once:
+                self._kept = []
                 self.ops.release()
 
     def meter(self, loss_scale: Array | None = None) -> LossMeter:
@@ -323,7 +328,8 @@ class ModelCore:
         how = self.preprocessing
         if not augmented:
             how = replace(how, test_augment=Views())
-        return infer(self.ops, self.network, self.inference_plan, how, x, y)
+        kept = self._kept if self.ops.records and self.network.capturable else None
+        return infer(self.ops, self.network, self.inference_plan, how, x, y, kept)
 
     def predictions(self, batch: Batch) -> np.ndarray:
         finished = self.ops.download(self.loss.finish(self.ops, batch.outputs))

@@ -1,6 +1,8 @@
 """Refuses work that cannot fit in memory, before the system kills the process for it."""
 
 import math
+from collections.abc import Callable
+from itertools import takewhile
 
 from cnnlab.backends.base import Backend
 from cnnlab.layers import AvgPool, Conv, ConvTranspose
@@ -40,18 +42,38 @@ def scratch_values(network: Network) -> int:
     return max(needs)
 
 
-def needed_bytes(
-    ops: Backend, network: Network, batch: int, training: bool, extra_copies: int = 0
-) -> int:
-    """An estimate for the parameters and one batch."""
-    parameters = parameter_values(network, extra_copies) * ops.dtype.itemsize
-    activations = batch * sample_values(network, training)
+def parameter_bytes(ops: Backend, network: Network, extra_copies: int = 0) -> int:
+    """In 16 bits, the weights also have a mirror."""
+    mirror = 2 * sum(p.size for p in network.parameters) if _value_bytes(ops) == 2 else 0
+    return parameter_values(network, extra_copies) * ops.dtype.itemsize + mirror
+
+
+def needed_bytes(ops: Backend, network: Network, batch: int, training: bool) -> int:
+    """An estimate for the parameters and one batch, from the sizes of the maps."""
+    values = batch * sample_values(network, training)
     if ops.name == "numpy":
-        activations += scratch_values(network)
-    if ops.precision in ("bf16", "fp16"):
-        mirror = sum(p.size for p in network.parameters)
-        return parameters + 2 * (mirror + activations)
-    return parameters + activations * ops.dtype.itemsize
+        values += scratch_values(network)
+    return parameter_bytes(ops, network) + values * _value_bytes(ops)
+
+
+def step_bytes(
+    ops: Backend, network: Network, batch: int, extra_copies: int, step: Callable[[], object]
+) -> int:
+    """An estimate for training. On a GPU, a dry run of the `step` counts it."""
+    parameters = parameter_bytes(ops, network, extra_copies)
+    unreached = list(takewhile(lambda layer: not layer.learns(), network.layers))
+    reached = list(walk(network.layers[len(unreached) :]))
+    if ops.records:  # a dry run skips a user's own layers, so each is taken to save one map
+        own = sum(math.prod(layer.output_shape) for layer in reached if not layer.built_in)
+        return parameters + ops.scratch_bytes(step) + batch * own * ops.dtype.itemsize
+    unsaved = sum(math.prod(one.output_shape) for one in walk(unreached) if one.has_own_values)
+    values = batch * (sample_values(network, training=True) - unsaved) + scratch_values(network)
+    return parameters + values * _value_bytes(ops)
+
+
+def _value_bytes(ops: Backend) -> int:
+    """Those of one activation."""
+    return 2 if ops.precision in ("bf16", "fp16") else ops.dtype.itemsize
 
 
 def fits_easily(ops: Backend, needed: int) -> bool:

@@ -75,7 +75,7 @@ class Loop:
         if self.schedule.watches_validation and not validating:
             problem = f"{self.schedule.kind} follows the validation loss, but there is no such set."
             raise OptionError(problem, "schedule")
-        self._check_step(train.y, self._own_batch_size(len(train.y)), "train", "batch_size")
+        self._check_step(train, self._own_batch_size(len(train.y)), "train", "batch_size")
 
     def run(
         self,
@@ -115,7 +115,7 @@ class Loop:
         size = self._batch_size(count) if self._training.accumulate > 1 else count
         if self._feeder.is_new(batch):
             self.core.fit_to_targets(batch.y)
-            self._check_step(batch.y, size)
+            self._check_step(batch, size)
             whiten(self.core, batch.x)
         self.step.learn_for(self.core)
         with self.core.working(), self._stepping():
@@ -167,12 +167,14 @@ class Loop:
 
     # ---- Before the first step ----
 
-    def _check_step(self, targets: np.ndarray, batch_size: int, *key: str) -> None:
+    def _check_step(self, train: Split, batch_size: int, *key: str) -> None:
         core = self.core
         with under("augment"):
             self._augment.check_shape(core.network.input_shape)
-        core.warn_once("moves", core.task_for(targets).check_augment(self._augment))
-        core.require_batch(batch_size, *key, extra_copies=self._extra_copies())
+        core.warn_once("moves", core.task_for(train.y).check_augment(self._augment))
+        self.step.learn_for(core)
+        needed = self.step.needed_bytes(train, self._augment, batch_size)
+        core.require_batch(batch_size, *key, needed=needed)
 
     @contextmanager
     def _calling(self, callbacks: Sequence[Callback], trainer: Any) -> Iterator[None]:
@@ -205,8 +207,7 @@ class Loop:
         """If the whole set does not fit in the backend's memory, it comes a step at a time."""
         core = self.step.core
         x, y = train
-        own = self._own_batch_size(len(x))
-        step = memory.needed_bytes(core.ops, core.network, own, True, self._extra_copies())
+        step = self.step.needed_bytes(train, self._augment, self._own_batch_size(len(x)))
         fits = memory.fits_easily(core.ops, step + x.nbytes + y.nbytes)
         streamed = None if fits else self._batch_size(len(x)) * self._training.accumulate
         return Samples(core.ops, x, y, core.preprocessing, self._augment, core.seed, streamed)
@@ -363,8 +364,3 @@ class Loop:
 
     def _own_batch_size(self, samples: int) -> int:
         return len(self.cluster.share(self._batch_size(samples), rank=0))
-
-    def _extra_copies(self) -> int:
-        """The buffers as large as the weights that a step needs, beside their gradients."""
-        averaging = self._training.average is not None
-        return len(self.step.slots) + (self._training.accumulate > 1) + 2 * averaging

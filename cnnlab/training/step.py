@@ -11,9 +11,10 @@ from cnnlab.backends.types import Array, Clock, Replay, Tick, Tuning
 from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.data.dataset import Split
-from cnnlab.layers.base import Context, walk
+from cnnlab.layers.base import Context
 from cnnlab.layers.network import members
 from cnnlab.layers.parameters import download_all, write_all
+from cnnlab.model import memory
 from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
 from cnnlab.support.cluster import Cluster
@@ -56,7 +57,7 @@ class Step:
         self.meter = core.meter(self.loss_scale)
         self.weights = weights
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
-        self.replays = all(one.built_in or one.capturable for one in walk(core.network.layers))
+        self.replays = core.network.capturable
         self.replays &= core.loss.built_in or core.loss.capturable  # or their own loss does
         # A recorded step reads the memory of its data set, so it must not outlive that set.
         self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
@@ -77,6 +78,22 @@ class Step:
                     "Give --backend and --precision values that suit them all."
                 )
         self.cluster, self._add_up = cluster, self.ops.connect(cluster)
+
+    def needed_bytes(self, train: Split, augment: Augment, batch_size: int) -> int:
+        """The memory for the weights, all that goes with them, and a batch of such samples."""
+        core = self.core
+
+        def work() -> None:
+            self._find_gradient(samples, clock, batch_size, batch_size, batch_size)
+            if self.replays:  # or else a user's own code might really change the weights
+                self._update(clock)
+
+        averaging = self.training.average is not None
+        copies = len(self.slots) + (self.training.accumulate > 1) + 2 * averaging
+        with core.working():
+            samples = Samples(self.ops, train.x[:1], train.y[:1], core.preprocessing, augment)
+            clock = self.ops.clock(Tick())
+            return memory.step_bytes(self.ops, core.network, batch_size, copies, work)
 
     def tune(self, samples: Samples, batch_size: int, tuning: Tuning) -> dict[str, str]:
         """Chooses the plans for full batches. Rank 0 does so for all, which then round alike."""

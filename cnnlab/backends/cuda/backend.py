@@ -18,8 +18,8 @@ from cnnlab.backends.cuda.fused.verification import FOLDED, Variant, Verified
 from cnnlab.backends.cuda.ops import batch, elementwise, loss, norm, own_layers, pool, update
 from cnnlab.backends.cuda.runtime.device import Device
 from cnnlab.backends.cuda.runtime.gpu import Gpu
-from cnnlab.backends.cuda.runtime.launcher import Replayer
 from cnnlab.backends.cuda.runtime.precision import FP16
+from cnnlab.backends.cuda.runtime.replay import Replayer
 from cnnlab.backends.geometry import Geometry
 from cnnlab.backends.layer_ops import PlainBlock
 from cnnlab.backends.types import Array, Replay, Tuning
@@ -36,6 +36,7 @@ class CudaBackend(Backend):
 
     name = "cuda"
     dtype = Gpu.dtype
+    records = True
 
     def __init__(self, device: Device, precision: str = "fp32") -> None:
         self.device = device
@@ -62,7 +63,7 @@ class CudaBackend(Backend):
             yield
 
     def replayer(self) -> Replay:
-        return Replayer(self.gpu.launch)
+        return Replayer(self.gpu)
 
     def tune(self, work: Callable[[], None], tuning: Tuning) -> dict[str, str]:
         return self.tuner.tune(work, tuning)
@@ -125,6 +126,7 @@ class CudaBackend(Backend):
     ) -> Array | None:
         return self.conv_backward(dy, x, w, None, dw, db, need_dx)
 
+    scratch_bytes = _with_gpu(Gpu.run_dry)
     zeros = _with_gpu(Gpu.zeros)
     upload = _with_gpu(Gpu.upload)
     download = _with_gpu(Gpu.download)

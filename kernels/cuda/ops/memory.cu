@@ -28,3 +28,10 @@ extern "C" __global__ void to_floats(
     int i = thread_index();
     if (i < count) floats[i] = to_float(reals[i]);
 }
+
+// For what a graph has computed, before the next graph overwrites it.
+extern "C" __global__ void copy_reals(
+    const real* __restrict__ reals, real* __restrict__ copies, int count) {
+    int i = thread_index();
+    if (i < count) copies[i] = reals[i];
+}

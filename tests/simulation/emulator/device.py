@@ -93,6 +93,7 @@ class EmulatedDevice(Device):
     """
 
     name = "emulator"
+    packs_arrays = False  # so that it can watch the bounds of each
     xp = np
 
     def __init__(

@@ -10,7 +10,7 @@ from cnnlab.backends.cuda.conv.tensor_cores import TensorCores
 from cnnlab.backends.cuda.conv.verification import Forward, Plain
 from cnnlab.backends.cuda.ops.elementwise import activate
 from cnnlab.backends.cuda.runtime.device import DeviceArray
-from cnnlab.backends.cuda.runtime.gpu import Gpu
+from cnnlab.backends.cuda.runtime.gpu import NOWHERE, Gpu
 from cnnlab.backends.cuda.runtime.precision import FP32
 from cnnlab.backends.geometry import Geometry, Window
 from cnnlab.backends.types import Function
@@ -70,7 +70,7 @@ class Convolutions:
         """x for `backward`. A frozen layer needs only its shape, and so lets its memory go."""
         if a is None or a.dw is not None or a.db is not None:
             return x
-        return DeviceArray(0, x.shape, x.dtype, a.w.owner)
+        return DeviceArray(NOWHERE.ptr, x.shape, x.dtype, NOWHERE)
 
     def backward(
         self,

@@ -19,7 +19,7 @@ from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.verification import Trial
 from cnnlab.backends.cuda.runtime import source
 from cnnlab.backends.cuda.runtime.device import Device, Graph
-from cnnlab.backends.cuda.runtime.launcher import no_garbage_collection
+from cnnlab.backends.cuda.runtime.replay import no_garbage_collection
 from cnnlab.backends.types import Tuning
 from cnnlab.support.errors import Error
 from cnnlab.support.files import write_atomically
@@ -82,7 +82,7 @@ class Tuner:
     def _problems_of(self, work: Callable[[], None]) -> list[Problem]:
         """A race's arrays are aligned, so it cannot speak for a problem whose arrays are not."""
         self.kernels.met.clear()
-        self.gpu.launch.run_dry(work)
+        self.gpu.run_dry(work)
         return [problem for problem in self.kernels.met if problem.aligned]
 
     def _key(self, problem: Problem, same_bits: bool) -> str:

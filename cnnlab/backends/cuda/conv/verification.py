@@ -116,7 +116,12 @@ def eighths(gpu: Gpu, shape: Shape, seed: int, real: Real | None = None) -> Devi
     """Between −2 and 2. Float32 sums of their products are exact in any order, so right kernels
     agree to the last bit even after rounding to 16 bits."""
     some = np.random.default_rng(seed).integers(-16, 17, 100_003) / 8  # a large array repeats them
-    return gpu.upload(np.resize((real or gpu.real).encode(some), shape))
+    array = gpu.empty(shape, (real or gpu.real).dtype)
+    flat = array.reshape(-1)
+    slab = np.resize((real or gpu.real).encode(some), min(flat.size, 100 * len(some)))
+    for start in range(0, flat.size, len(slab)):  # the tuner's are as large as a layer's maps
+        gpu.write(flat[start : start + len(slab)], slab[: flat.size - start])
+    return array
 
 
 class Trial(NamedTuple):

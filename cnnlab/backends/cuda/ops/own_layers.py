@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cnnlab.backends.cuda.runtime import installation, launcher
+from cnnlab.backends.cuda.runtime import installation
 from cnnlab.backends.cuda.runtime.device import DeviceArray
 from cnnlab.backends.cuda.runtime.gpu import Gpu, per_value
 from cnnlab.backends.types import Shape
@@ -66,7 +66,7 @@ def running_layer(gpu: Gpu, name: str) -> Iterator[None]:
 
 def _explain(gpu: Gpu, error: Exception) -> str | None:
     cause = str(error).strip().partition("\n")[0].rstrip(".")
-    if launcher.is_capturing(gpu.device):  # the same code has already run once without a graph
+    if gpu.is_capturing:  # the same code has already run once without a graph
         return (
             f"it sets capturable, but does what a CUDA graph cannot hold ({cause}). Remove "
             "`capturable = True`; or copy no array to or from the host in forward and "

@@ -4,6 +4,7 @@ CuPy supplies memory pools, a compiler with a disk cache, launches and graphs. W
 of our own. That stream and its card are CuPy's current ones only while cnnlab is at work.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -59,10 +60,10 @@ def nvrtc_of_another_cuda() -> tuple[int, int] | None:
 class _PrivatePool:
     """A graph goes on using memory that Python has freed, so nothing else may be given it."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, lock: Any) -> None:
         kept: list[Any] = []
         self.blocks = cupy.cuda.MemoryPool(partial(_allocate_and_keep, kept))
-        weakref.finalize(self, _release, self.blocks, kept, stream).atexit = False
+        weakref.finalize(self, _release, self.blocks, kept, stream, lock).atexit = False
 
 
 def _allocate_and_keep(kept: list[Any], size: int) -> Any:
@@ -77,8 +78,8 @@ def _allocate_and_keep(kept: list[Any], size: int) -> Any:
     return cupy.cuda.MemoryPointer(kept[-1], 0)
 
 
-def _release(blocks: Any, kept: list[Any], stream: Any) -> None:
-    with _on_card(stream.device_id):
+def _release(blocks: Any, kept: list[Any], stream: Any, lock: Any) -> None:
+    with lock, _on_card(stream.device_id):
         stream.synchronize()
         blocks.free_all_blocks()
         kept.clear()
@@ -118,6 +119,8 @@ class CupyDevice(Device):
         self._copy_stream = cupy.cuda.Stream(non_blocking=True)
         # Capturing on a blocking stream would forbid every thread to use the default one.
         self._capture_stream = cupy.cuda.Stream(non_blocking=True)
+        # A capture swaps the stream, so another model's thread must wait until it is over.
+        self._lock = threading.RLock()
         self._pools: weakref.WeakSet[_PrivatePool] = weakref.WeakSet()
 
     def versions(self) -> str:
@@ -129,14 +132,18 @@ class CupyDevice(Device):
         )
 
     def memory_limit(self) -> int:
-        with self.working():
+        with self._turn():
             free, _ = cupy.cuda.runtime.memGetInfo()
             pools = [cupy.get_default_memory_pool(), *(pool.blocks for pool in self._pools)]
             return free + sum(pool.total_bytes() for pool in pools)
 
     def allocate(self, size: int) -> Memory:
-        with self.working():  # a pool hands a freed block only to the stream that had it
+        with self._turn():  # a pool hands a freed block only to the stream that had it
             return cupy.cuda.alloc(size)
+
+    def give_back(self) -> None:
+        with self._turn():
+            cupy.get_default_memory_pool().free_all_blocks(self._stream)
 
     def copy_in(self, address: int, values: np.ndarray) -> None:
         self._copy(address, values.ctypes.data, values.nbytes, cupy.cuda.runtime.memcpyHostToDevice)
@@ -145,7 +152,7 @@ class CupyDevice(Device):
         self._copy(values.ctypes.data, address, values.nbytes, cupy.cuda.runtime.memcpyDeviceToHost)
 
     def _copy(self, target: int, source: int, size: int, direction: int) -> None:
-        with self.working():
+        with self._turn():
             cupy.cuda.runtime.memcpyAsync(target, source, size, direction, self._stream.ptr)
             self._stream.synchronize()
 
@@ -159,32 +166,32 @@ class CupyDevice(Device):
     ) -> None:
         # CuPy passes a struct by value if it comes as a NumPy array of one element.
         values = [np.asarray(value) if type(value) is np.void else value for value in arguments]
-        with self.working():
+        with self._turn():
             # Without asking, a kernel may have 48 KB less what its __shared__ arrays take.
             if shared and shared > kernel.max_dynamic_shared_size_bytes:
                 kernel.max_dynamic_shared_size_bytes = shared
             kernel(grid, block, tuple(values), shared_mem=shared)
 
     def synchronize(self) -> None:
-        with self.working():
+        with self._turn():
             self._stream.synchronize()
 
     def mark(self) -> Mark:
-        with self.working():
+        with self._turn():
             return self._stream.record(cupy.cuda.Event(disable_timing=True))
 
     def capture(self, work: Callable[[], None], sharing: Graph | None = None) -> Graph:
-        with self.working():
-            cupy.get_default_memory_pool().free_all_blocks(self._stream)
-        pool = cast(_Graph, sharing).pool if sharing else _PrivatePool(self._stream)
-        self._pools.add(pool)
-        usual = self._stream
-        try:
-            self._stream = self._capture_stream
-            with self.working(), cupy.cuda.using_allocator(pool.blocks.malloc):
-                return _Graph(self._record(work), usual, pool)
-        finally:
-            self._stream = usual
+        with self._lock:
+            self.give_back()
+            usual = self._stream
+            pool = cast(_Graph, sharing).pool if sharing else _PrivatePool(usual, self._lock)
+            self._pools.add(pool)
+            try:
+                self._stream = self._capture_stream
+                with self.working(), cupy.cuda.using_allocator(pool.blocks.malloc):
+                    return _Graph(self._record(work), usual, pool)
+            finally:
+                self._stream = usual
 
     def _record(self, work: Callable[[], None]) -> Any:
         try:
@@ -198,7 +205,7 @@ class CupyDevice(Device):
         return self._stream.end_capture()
 
     def seconds(self, graph: Graph) -> float:
-        with self.working():
+        with self._turn():
             graph.launch()  # this keeps the card busy while Python queues the one that is timed
             start = self._stream.record()
             graph.launch()
@@ -221,11 +228,11 @@ class CupyDevice(Device):
                     "each GPU, or use --backend numpy."
                 )
         meeting = cluster.broadcast(None if cluster.rank else nccl.get_unique_id())
-        with self.working():
+        with self._turn():
             ring = nccl.NcclCommunicator(cluster.size, meeting, cluster.rank)
 
         def add_up(address: int, count: int) -> None:
-            with self.working():
+            with self._turn():
                 ring.allReduce(
                     address, address, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.ptr
                 )
@@ -234,14 +241,14 @@ class CupyDevice(Device):
 
     def allocate_pinned(self, size: int) -> np.ndarray:
         # Not from CuPy's pool, which rounds up to a power of 2 and never gives memory back.
-        with self.working():
+        with self._turn():
             memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
         return np.frombuffer(memory, np.uint8, size)
 
     def copy_in_beside(self, address: int, pinned: np.ndarray, after: Mark) -> Mark:
         runtime = cupy.cuda.runtime
         stream = self._copy_stream
-        with self.working():
+        with self._turn():
             stream.wait_event(after)
             runtime.memcpyAsync(
                 address, pinned.ctypes.data, pinned.nbytes, runtime.memcpyHostToDevice, stream.ptr
@@ -251,14 +258,21 @@ class CupyDevice(Device):
         return arrived
 
     @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock, self.working():
+            yield
+
+    @contextmanager
     def working(self) -> Iterator[None]:
+        with self._lock:
+            stream = self._stream
         with _on_card(self._number):
             previous = cupy.cuda.get_current_stream()
-            if previous is self._stream:
+            if previous is stream:
                 yield
                 return
             try:
-                with self._stream:
+                with stream:
                     yield
             finally:
                 previous.use()  # leaving a `with` forgets a stream that the user chose in this way

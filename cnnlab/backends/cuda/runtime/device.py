@@ -5,10 +5,11 @@ above this seam and every kernel runs in the tests. Work happens in the order of
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -52,6 +53,7 @@ class Device(ABC):
     shared_limit: int  # the most bytes of shared memory that a block can ask for
     xp: Any  # the array library of a user's own layer
     safety_net = True  # whether a tuned kernel is checked before its first use (verification.py)
+    packs_arrays = True  # whether a step's arrays share one allocation (see Arena)
     cuda_version: int  # the major one that `xp` was built for
 
     def versions(self) -> str:
@@ -65,6 +67,10 @@ class Device(ABC):
     @abstractmethod
     def allocate(self, size: int) -> Memory:
         """`size` bytes of anything, aligned to 256. Raises MemoryError if they do not fit."""
+
+    def give_back(self) -> None:
+        """Frees the memory that it keeps ready for `allocate`."""
+        return
 
     @abstractmethod
     def copy_in(self, address: int, values: np.ndarray) -> None:
@@ -188,3 +194,65 @@ class DeviceArray:
         row = self.shape[1:]
         address = self.address + start * prod(row) * self.dtype.itemsize
         return DeviceArray(address, (max(stop - start, 0), *row), self.dtype, self.owner)
+
+
+class Arena:
+    """Places a step's arrays in one block of memory, each in the smallest gap that holds it.
+
+    A pool takes an allocation for each array that fits no gap, and can never join two of them, so
+    it wastes up to a sixth. Here the places depend only on the order of the requests. A dry run
+    in an endless block therefore finds the very size that the real one needs.
+    """
+
+    ALIGNMENT = 256
+
+    def __init__(self, block: Memory, size: float = inf) -> None:
+        self.block = block
+        self.reached = 0  # the most bytes of it that were ever in use, gaps included
+        self._size = size
+        self._gaps: list[tuple[int, int]] = []  # (start, end), in order
+        # Python may collect an array in the middle of `take`, so its place waits here.
+        self.freed: list[tuple[int, int]] = []
+        self._top = 0  # from here on all is free
+
+    def take(self, size: int) -> Memory | None:
+        """None if it does not fit."""
+        while self.freed:
+            self._join(*self.freed.pop())
+        size += -size % self.ALIGNMENT
+        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
+        if fitting:
+            start, end = min(fitting, key=lambda gap: gap[1] - gap[0])
+            index = self._gaps.index((start, end))
+            self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
+        elif self._top + size <= self._size:
+            start = self._top
+            self._top += size
+            self.reached = max(self.reached, self._top)
+        else:
+            return None
+        return _Place(self.block.ptr + start, self, start, start + size)
+
+    def _join(self, start: int, end: int) -> None:
+        gaps = self._gaps
+        index = bisect_left(gaps, (start, end))
+        if index < len(gaps) and gaps[index][0] == end:
+            end = gaps.pop(index)[1]
+        if index and gaps[index - 1][1] == start:
+            index -= 1
+            start = gaps.pop(index)[0]
+        if end == self._top:
+            self._top = start
+        else:
+            gaps.insert(index, (start, end))
+
+
+@dataclass(slots=True, eq=False)
+class _Place:
+    ptr: int
+    arena: Arena
+    start: int
+    end: int
+
+    def __del__(self) -> None:
+        self.arena.freed.append((self.start, self.end))

@@ -1,19 +1,23 @@
 """What every op is given: the card, its memory, and the grids on which to launch a kernel."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import Any, cast
+from typing import Any, NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from cnnlab.backends.cuda.runtime import source
-from cnnlab.backends.cuda.runtime.device import Device, DeviceArray, Grid, Memory
-from cnnlab.backends.cuda.runtime.launcher import Launcher, drop_idle_graphs
+from cnnlab.backends.cuda.runtime.device import Arena, Device, DeviceArray, Graph, Grid, Memory
+from cnnlab.backends.cuda.runtime.launcher import Launcher
 from cnnlab.backends.cuda.runtime.precision import FP32, Constants, choose_real
 from cnnlab.backends.types import Shape, Tick
+
+SLAB_BYTES = 1 << 25  # of one copy to the GPU
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +31,24 @@ class Allocation:
     @property
     def ptr(self) -> int:
         return self.memory.ptr
+
+
+class _Address(NamedTuple):
+    ptr: int
+
+
+NOWHERE = _Address(1 << 60)
+"""The memory of arrays that no kernel will read, or that something else keeps."""
+
+
+class Recorded(NamedTuple):
+    graph: Graph
+    scratch: int  # the bytes of the block that it works in
+    results: list[DeviceArray]  # in that block
+
+
+_gpus: "WeakSet[Gpu]" = WeakSet()
+AnyArena = TypeVar("AnyArena", bound=Arena | None)
 
 
 class Gpu:
@@ -44,6 +66,11 @@ class Gpu:
         self.pack = 16 // self.real.dtype.itemsize  # activations in one access, as in packs.cuh
         self.multiprocessors = device.multiprocessors  # that the fused kernels' grids should fill
         self.launch = Launcher(device, self.real)
+        # Each replayer's, by key (replay.py).
+        self.graphs: WeakKeyDictionary[object, dict[Hashable, Recorded]] = WeakKeyDictionary()
+        self.is_capturing = False
+        _gpus.add(self)
+        self._arena: Arena | None = None
         self._tables: dict[Hashable, DeviceArray] = {}
         self._clock = self.empty((1,), source.type_named("memory", "Tick").dtype)
 
@@ -59,11 +86,15 @@ class Gpu:
         return DeviceArray(owner.ptr, tuple(shape), dtype, owner)
 
     def _allocate(self, size: int) -> Memory:
+        place = self._arena.take(size) if self._arena else None
+        return place or self._from_device(size)
+
+    def _from_device(self, size: int) -> Memory:
         try:
             return self.device.allocate(size)
         except MemoryError:
-            # Between steps, as in validation, the graphs hold a step's memory and use none of it.
-            if not drop_idle_graphs(self.device):
+            # Between replays, the graphs hold a step's memory and use none of it.
+            if not self.make_room():
                 raise
         return self.device.allocate(size)
 
@@ -91,11 +122,23 @@ class Gpu:
     def write(self, array: DeviceArray, values: np.ndarray) -> None:
         if values.shape != array.shape:
             raise ValueError(f"cannot write values of shape {values.shape} to {array.shape}")
+        if array.nbytes <= SLAB_BYTES:
+            self._write_at_once(array, values)
+            return
+        # The values may be a file that is larger than the host's memory.
+        rows = max(SLAB_BYTES * len(array) // array.nbytes, 1)
+        for start in range(0, len(array), rows):
+            self._write_at_once(array[start : start + rows], values[start : start + rows])
+
+    def _write_at_once(self, array: DeviceArray, values: np.ndarray) -> None:
         if self._has_16_bits(array) and values.dtype != array.dtype:
             values = self.real.encode(values)
         if array.size:
             self.device.copy_in(array.address, np.ascontiguousarray(values, array.dtype))
             self.refresh_mirror(array)
+
+    def copy(self, reals: DeviceArray, target: DeviceArray) -> None:
+        self.launch("memory.copy_reals", per_value(reals.size), reals, target, reals.size)
 
     def table(self, file: str, struct: str, rows: tuple[tuple, ...]) -> DeviceArray:
         """Rows of a struct that `file`.cu defines. They are uploaded once, and then never change.
@@ -105,7 +148,8 @@ class Gpu:
         if (struct, rows) not in self._tables:
             kind = source.type_named(file, struct)
             values = np.array([kind.pack(row) for row in rows], kind.dtype)
-            self._tables[struct, rows] = self.upload(values)
+            with self.taking_from(None):
+                self._tables[struct, rows] = self.upload(values)
         return self._tables[struct, rows]
 
     def _has_16_bits(self, array: DeviceArray) -> bool:
@@ -119,6 +163,44 @@ class Gpu:
         self.launch("memory.advance_clock", ONE_THREAD, clock, samples)
         return clock
 
+    # ---- The memory of steps and of their graphs ----
+
+    def run_dry(self, work: Callable[[], object]) -> int:
+        """A dry run that takes no memory. It gives the size of a block for all its arrays."""
+        with self.taking_from(Arena(NOWHERE)) as arena:
+            self.launch.run_dry(work, checks=False)
+        return arena.reached
+
+    def arena_of(self, size: int) -> Arena | None:
+        return Arena(self._from_device(size), size) if size and self.device.packs_arrays else None
+
+    @contextmanager
+    def taking_from(self, arena: AnyArena) -> Iterator[AnyArena]:
+        """New arrays lie there, as far as they fit. One that must last needs None."""
+        usual = self._arena
+        self._arena = arena
+        try:
+            yield arena
+        finally:
+            self._arena = usual
+
+    def all_graphs(self) -> list[Recorded]:
+        return [one for graphs in self.graphs.values() for one in graphs.values()]
+
+    def drop_graphs(self) -> None:
+        """Frees their memory. They are recorded again when needed."""
+        for graphs in self.graphs.values():
+            graphs.clear()
+
+    def make_room(self) -> bool:
+        """Drops the idle graphs of every backend on the device, and says if there were any."""
+        if self.is_capturing:  # freeing memory would spoil the capture
+            return False
+        idle = [gpu for gpu in _gpus if gpu.device is self.device and gpu.all_graphs()]
+        for gpu in idle:
+            gpu.drop_graphs()
+        return bool(idle)
+
     # ---- Mirrors ----
     #
     # An update is often too small to change a 16-bit number, so weights stay float32. Tensor cores
@@ -129,8 +211,9 @@ class Gpu:
         owner = cast(Allocation, weights.owner)
         if self.real is not FP32 and owner.mirror is None:
             if self.launch.dry_run:  # a mirror made now would stay empty
-                return self.empty_real(weights.shape)
-            owner.mirror = self.empty_real((owner.size // self.dtype.itemsize,))
+                return DeviceArray(NOWHERE.ptr, weights.shape, self.real.dtype, NOWHERE)
+            with self.taking_from(None):
+                owner.mirror = self.empty_real((owner.size // self.dtype.itemsize,))
             self.refresh_mirror(DeviceArray(owner.ptr, owner.mirror.shape, self.dtype, owner))
         mirror = self.mirror_of(weights)
         return weights if mirror is None else mirror

@@ -1,20 +1,17 @@
-"""Starts kernels: one at a time, or a whole training step's as a CUDA graph.
+"""Starts kernels, one at a time. replay.py records them as a CUDA graph.
 
 Each kernel is compiled by itself on first use, and every argument is checked.
 """
 
-import gc
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cnnlab.backends.cuda.runtime import source
-from cnnlab.backends.cuda.runtime.device import Device, Graph, Grid, Mark
+from cnnlab.backends.cuda.runtime.device import Device, Grid
 from cnnlab.backends.cuda.runtime.precision import FP32, Constants, Real, selected_by
 from cnnlab.backends.cuda.runtime.source import Pointer
 from cnnlab.support import machine
@@ -37,6 +34,7 @@ class Launcher:
         self.real = real
         self._kernels = _compiled.setdefault(device, {})
         self.dry_run = False  # see run_dry
+        self._checks = True
         self._wanted: set[tuple[str, Constants]] = set()
 
     def __call__(
@@ -53,6 +51,8 @@ class Launcher:
         `alignment` is for kernels that need every array to start at a multiple of some bytes.
         `shared` is the bytes of dynamic shared memory for each block.
         """
+        if not self._checks:
+            return
         file, name = kernel.split(".")
         constants = self._with_real(kernel, constants)
         signature = source.signatures(file, selected_by(constants))[name]
@@ -77,17 +77,20 @@ class Launcher:
             self._kernels[kernel, constants] = self.device.compile(text, [name])[name]
         return self._kernels[kernel, constants]
 
-    def run_dry(self, work: Callable[[], object]) -> None:
+    def run_dry(self, work: Callable[[], object], checks: bool = True) -> None:
         """`work` runs, but nothing is launched.
 
         Code that keeps a kernel's result for later, or reads it, must therefore look at `dry_run`.
+        Without `checks`, even arrays that are too large for any kernel pass.
         """
         self.dry_run = True
+        self._checks = checks
         self._wanted = set()
         try:
             work()
         finally:
             self.dry_run = False
+            self._checks = True
 
     def compile_for(self, work: Callable[[], object]) -> None:
         """Compiles the kernels that `work` needs side by side, instead of one after another.
@@ -128,88 +131,3 @@ def _pack(
         except (TypeError, OverflowError) as error:
             raise TypeError(f"{kernel}, argument {name}: {error}") from error
     return packed
-
-
-# ---- CUDA graphs ----
-#
-# A step's launches are recorded, and from then on only replayed. Python takes longer to launch a
-# small kernel than the GPU takes to run it, and a graph is a single launch. Its arguments are
-# frozen, so all that changes between steps is in the GPU's memory.
-
-STEPS_AHEAD = 4
-"""Enough queued steps to keep the GPU busy, and few enough that Ctrl-C does not wait for long."""
-
-_replayers: "WeakSet[Replayer]" = WeakSet()
-
-
-class Replayer:
-    """For each key, the first call runs the work, the second records it, and all others replay.
-
-    The first does what a graph cannot hold: it compiles, checks the tuned kernels, and allocates
-    what lasts, such as the weights' mirror.
-    """
-
-    def __init__(self, launch: Launcher) -> None:
-        self.launch = launch
-        self.device = launch.device
-        self._has_run: set[Hashable] = set()
-        self._queued: deque[Mark] = deque()
-        self.graphs: dict[Hashable, Graph] = {}
-        self.is_capturing = False
-        _replayers.add(self)
-
-    def __call__(self, key: Hashable, work: Callable[[], None]) -> None:
-        if key not in self._has_run:
-            self._run_first(key, work)
-            return
-        if key not in self.graphs:
-            self.graphs[key] = self._capture(work)
-        self.graphs[key].launch()
-        self._queued.append(self.device.mark())
-        if len(self._queued) > STEPS_AHEAD:
-            self._queued.popleft().synchronize()
-
-    def _run_first(self, key: Hashable, work: Callable[[], None]) -> None:
-        # The graphs' memory would lie idle beside this run's. They are soon recorded again.
-        self.graphs.clear()
-        self.launch.compile_for(work)
-        work()
-        self._has_run.add(key)
-
-    def _capture(self, work: Callable[[], None]) -> Graph:
-        other = next(iter(self.graphs.values()), None)
-        try:
-            self.is_capturing = True
-            with no_garbage_collection():
-                return self.device.capture(work, sharing=other)
-        finally:
-            self.is_capturing = False
-
-
-def is_capturing(device: Device) -> bool:
-    return any(one.is_capturing for one in _replayers if one.device is device)
-
-
-def drop_idle_graphs(device: Device) -> bool:
-    """Frees the memory of a device's graphs, and says whether there were any.
-
-    They are recorded again when needed. None is idle during a capture, which shares their memory.
-    """
-    replayers = [one for one in _replayers if one.device is device]
-    if is_capturing(device) or not any(one.graphs for one in replayers):
-        return False
-    for one in replayers:
-        one.graphs.clear()
-    return True
-
-
-@contextmanager
-def no_garbage_collection() -> Iterator[None]:
-    """Collecting an old graph frees its memory. That waits for the GPU, which spoils a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -87,3 +87,12 @@ def test_a_set_on_disk_is_read_one_step_at_a_time(monkeypatch):
     streamed = gpu.stream(Rows(base, np.array([9, 7, 5, 3, 1])), 2)
     gpu.fetch(streamed, np.array([3, 0]), 2)
     assert gpu.download(streamed.ring[2:4]).tolist() == [30, 90]
+
+
+def test_a_set_on_disk_is_uploaded_in_slabs(monkeypatch):
+    monkeypatch.setattr(Rows, "__array__", lambda *_, **__: pytest.fail("it is read whole"))
+    monkeypatch.setattr("cnnlab.backends.cuda.runtime.gpu.SLAB_BYTES", 2 * 3 * 4)
+    gpu, base = open_backend("emulator"), np.arange(30, dtype=np.int32).reshape(10, 3)
+    rows, copies = np.array([9, 7, 5, 3, 1]), calls_of(monkeypatch, gpu.device, "copy_in")
+    np.testing.assert_array_equal(gpu.download(gpu.upload(Rows(base, rows))), base[rows])
+    assert len(copies) == 3

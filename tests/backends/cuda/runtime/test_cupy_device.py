@@ -1,6 +1,7 @@
 """CupyDevice through the real CuPy: on a GPU, or on a stand-in card (scripts/stand-in)."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from unittest.mock import Mock
 
@@ -9,7 +10,6 @@ import pytest
 
 from cnnlab.backends.cuda import open_gpu
 from cnnlab.model import memory
-from cnnlab.support.errors import RunError
 from tests.backends.cuda.small_run import calls_of, images, outcome, trainer
 from tests.devices import open_backend
 from tests.simulation import stand_in
@@ -69,7 +69,7 @@ def test_a_streamed_and_replayed_run_equals_an_eager_one(gpu, cupy, monkeypatch)
     in_python = calls_of(monkeypatch, replayed._loop.step, "_find_gradient")
     replayed.fit(*images(38), epochs=2)
     assert outcome(replayed) == outcome(eager)
-    assert (len(copies), len(in_python)) == (2 * 20, 7)
+    assert (len(copies), len(in_python)) == (2 * 20, 2 + 7)
     assert cupy.cuda.get_current_stream().ptr == 0
 
 
@@ -159,12 +159,13 @@ def test_other_errors_in_a_capture_are_not_called_out_of_memory(gpu, cupy, monke
         gpu.device.capture(lambda: gpu.zeros((4,)))
 
 
-def test_a_fit_whose_capture_runs_out_of_memory_says_so(cupy, monkeypatch):
-    training = trainer("cuda", "mixed")
+def test_a_fit_whose_capture_runs_out_of_memory_says_so_and_goes_on(cupy, monkeypatch, capsys):
+    eager, training = trainer("cuda", "mixed", replays=False), trainer("cuda", "mixed")
+    eager.fit(*images(8), epochs=2)
     monkeypatch.setattr(cupy.cuda, "Memory", failing_with(cupy, 2))
-    with pytest.raises(RunError, match=r"out of memory: .* graph") as caught:
-        training.fit(*images(8))
-    assert memory.SMALLER_BATCH in str(caught.value)
+    training.fit(*images(8), epochs=2)
+    assert capsys.readouterr().err.count("too little free memory to record") == 1
+    assert outcome(training) == outcome(eager)
 
 
 def test_idle_graphs_make_room_and_are_recorded_again(gpu, card, monkeypatch):
@@ -186,10 +187,29 @@ def test_idle_graphs_make_room_and_are_recorded_again(gpu, card, monkeypatch):
         gpu.gpu.empty((12 * FLOATS,))
 
 
-def test_a_capture_that_runs_out_of_memory_drops_no_graph(gpu, card):
-    replay, small = gpu.replayer(), partial(gpu.zeros, (4,))
-    for key in "first", "second", "first":
-        replay(key, small)
-    with pytest.raises(MemoryError):
-        replay("second", lambda: gpu.gpu.empty((12 * FLOATS,)))
-    assert list(replay.graphs) == ["first"]
+def test_a_capture_that_runs_out_of_memory_tries_again_without_other_models_graphs(gpu, card):
+    def step(ops):
+        ops.zeros((6 * FLOATS,))  # more than half of the card
+
+    other = open_gpu()
+    ours, theirs = gpu.replayer(), other.replayer()
+    for _ in range(2):
+        ours("key", partial(step, gpu)), theirs("key", partial(step, other))
+    assert (list(ours.graphs), list(theirs.graphs)) == ([], ["key"])
+
+
+def test_another_models_thread_stays_out_of_a_capture(gpu):
+    other, threads = open_gpu(), ThreadPoolExecutor(1)
+    total, one = other.zeros((1,)), other.upload(np.ones(1, np.float32))
+    other.blend(total, 1, one, 1), gpu.zeros((4,))
+    begun = []
+
+    def work():
+        begun.append(threads.submit(other.blend, total, 1, one, 1))
+        wait(begun, timeout=0.2)
+        gpu.zeros((4,))
+
+    graph = gpu.device.capture(work)
+    begun[0].result()
+    graph.launch(), graph.launch()
+    assert other.download(total) == 2

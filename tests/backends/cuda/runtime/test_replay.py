@@ -10,7 +10,7 @@ from cnnlab import Model, Trainer
 from cnnlab import layers as L
 from cnnlab.api.model import core_of
 from cnnlab.backends import cuda
-from cnnlab.backends.cuda.runtime.launcher import STEPS_AHEAD
+from cnnlab.backends.cuda.runtime.replay import STEPS_AHEAD
 from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.training.callbacks import Callback
@@ -48,8 +48,9 @@ def test_a_replayed_run_equals_an_eager_one(monkeypatch, device, precision, accu
         in_python = calls_of(monkeypatch, training._loop.step, "_find_gradient")
         training.fit(*images(count), epochs=4, validation=images(3, seed=1))
         outcomes.append(outcome(training))
-        # Each of two shapes has a dry run, a run and a recording. The first is recorded again.
-        assert len(in_python) == (7 if replays else training._loop.steps_done)
+        # Two dry runs count the memory. Then each of two shapes has a dry run, a run and a
+        # recording, and the first is recorded again.
+        assert len(in_python) == 2 + (7 if replays else training._loop.steps_done)
     assert outcomes[0] == outcomes[1]
 
 
@@ -169,6 +170,7 @@ def test_evaluation_waits_for_each_slab_and_not_for_each_batch(monkeypatch):
     device, (x, y) = use(monkeypatch, EmulatedDevice()), images(11)
     model = trainer("cuda").model
     monkeypatch.setattr("cnnlab.model.inference.BATCH", 2)
+    model.evaluate(x, y)  # which makes room for a slab
     waits = calls_of(monkeypatch, device, "synchronize")
     model.evaluate(x[:2], y[:2])
     for_one_batch = len(waits)
