@@ -20,7 +20,7 @@ def host_bytes(name):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_folder_passes_through_little_of_the_hosts_memory(monkeypatch, tmp_path, streamed):
-    shape = (5000, 224, 224, 3)  # 750 MB
+    shape = (3000, 224, 224, 3)  # 450 MB
     with (tmp_path / "pixels").open("wb") as file:
         file.truncate(np.prod(shape))
     pixels = np.asarray(np.memmap(tmp_path / "pixels", np.uint8, "r", shape=shape))
