@@ -217,7 +217,7 @@ class Model:
 
         model.save("model.safetensors")
         """
-        run_folder.protect(as_path(path), [model_file.LAST])  # or the run could not be resumed
+        run_folder.protect(as_path(path), [model_file.BEST, model_file.LAST])  # it needs both
         model_file.write(as_path(path), self._core.state())
 
     def export(self, path: str | PathLike[str]) -> None:

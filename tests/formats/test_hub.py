@@ -135,8 +135,9 @@ def test_nothing_takes_the_place_of_a_runs_model(capsys, tmp_path):
         words = "import", "--config", "net.yaml", "--weights", SOURCE, "--output", output
         done = command(capsys, *words)
         assert done.status == 2 and "hoose another" in done.err
-    with pytest.raises(cnnlab.Error, match="a run's own last"):
-        model.save("run/last.safetensors")
+    for name in "last", "best":
+        with pytest.raises(cnnlab.Error, match=f"a run's own {name}"):
+            model.save(f"run/{name}.safetensors")
     assert before == {file: file.read_bytes() for file in Path("run").iterdir()}
 
 
