@@ -187,7 +187,9 @@ class Trainer:
             share = checked("validation", Share, validation)
             if share:
                 are_classes = core.task_for(train.y).has_labels
-                train, held_out = hold_out(train, share, core.seed, are_classes, core.split_rule)
+                train, held_out = hold_out(
+                    train, share, core.split_seed, are_classes, core.split_rule
+                )
             validation = None
         elif not (
             validation is None or (isinstance(validation, tuple | list) and len(validation) == 2)

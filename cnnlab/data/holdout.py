@@ -75,6 +75,10 @@ def _known(split: Split | None) -> np.ndarray:
 # ---- Leaving copies out of a score ----
 
 
+def count_copies(split: Split, known: np.ndarray) -> int:
+    return int(np.isin(digests(split.x), known).sum())
+
+
 def without(split: Split, known: np.ndarray) -> tuple[Split | None, int]:
     """The samples whose digests are not among the `known`, if any, and how many are."""
     is_copy = np.isin(digests(split.x), known) if len(known) else np.zeros(1, bool)

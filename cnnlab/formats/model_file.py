@@ -59,6 +59,11 @@ class Description(Options):
     task_is_stated: Flag = False  # by the user, so that other targets cannot change it
     imported: Flag = False  # by `cnnlab import`, and not saved since
     split_rule: SplitRule = "content"
+    split_seed: Seed | None = None  # if another than `seed` picked the held-out samples
+
+    @property
+    def holdout_seed(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
 
     def for_sharing(self) -> dict[str, Any]:
         """`plain`, without the data's paths. They may name a person, a patient or a customer."""

@@ -57,7 +57,7 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
         )
         if not dataset.has_splits:
             dataset = replace(dataset, test=None)
-        dataset = source.divide(dataset, core.seed, core.task.has_labels, core.split_rule)
+        dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)
     dataset = with_fair_test(dataset, core.seen or Seen.of(dataset))
     splits = {"test": dataset.test, "validation": dataset.validation, "training": dataset.train}
     name, split = next((name, split) for name, split in splits.items() if split)

@@ -70,6 +70,7 @@ class ModelCore:
         self.task_is_stated = False
         self.data: Any = None  # the `data` section of the config that trained it, if one did
         self.split_rule: SplitRule = "content"
+        self.split_seed = self.seed  # or that of the run that this one goes on from
         self.seen: Seen | None = None  # known only to a run, and to a model from its folder
         self.version = 0  # goes up whenever a user or a trainer may have changed the weights
         self._warned: set[str] = set()
@@ -129,6 +130,7 @@ class ModelCore:
         core.classes = saved.classes
         core.data = saved.data
         core.split_rule = saved.split_rule
+        core.split_seed = saved.holdout_seed
         core.seen = content.seen
         core.task_name = saved.task
         core.task_is_stated = saved.task_is_stated
@@ -219,6 +221,7 @@ class ModelCore:
         task = cast(TaskName, self.task_name), self.task_is_stated
         description = Description(self.network.architecture, self.loss, *settings, *task)
         description.split_rule = self.split_rule
+        description.split_seed = None if self.split_seed == self.seed else self.split_seed
         return ModelFile(description, self.weights())
 
     def restore(self, content: ModelFile) -> None:

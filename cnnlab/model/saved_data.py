@@ -16,6 +16,7 @@ from cnnlab.data.classes import Labels, labels_of, relabel, with_tags
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.holdout import Seen, with_fair_test, with_fair_validation
 from cnnlab.data.sources import DataSource
+from cnnlab.data.splits import split_named
 from cnnlab.formats import model_file, run_folder, sources
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError, suggest, under
@@ -36,7 +37,9 @@ def load_with_split(path: str | PathLike[str], overrides: Mapping[str, Any], spl
     with places.blame(), under("data"):
         if split == "test":
             is_other = bool({"data", "data.path"} & set(overrides))
-            samples, copies = read_test_split(core, source, is_other)
+            last = _checkpoint_of(as_path(path))
+            has_run = last.name == model_file.LAST and last.is_file()
+            samples, copies = read_test_split(core, source, is_other, has_run)
         else:
             samples, copies = _as_divided(core, source, split, as_path(path))
     files = samples.files
@@ -121,7 +124,9 @@ def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict
     return {key: getattr(source, key) for key in keys}
 
 
-def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> tuple[Split, int]:
+def read_test_split(
+    core: ModelCore, source: DataSource, asked_for: bool, has_run: bool = False
+) -> tuple[Split, int]:
     """With the model's labels, and the number of copies that are left out of it.
 
     A folder without splits is a test set only if it was asked for.
@@ -135,6 +140,9 @@ def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> tup
             if source.name == "folder"
             else "there is no test split. Name other data with --set data.path=PATH."
         )
+    is_trained = has_run or how.input_range is not None  # unlike a model that was only imported
+    if is_trained and core.seen is None and not dataset.has_splits:
+        _require_other_path(core, source)
     limited = [f"data.limit is {source.limit:,}"] if source.limit == len(dataset.test.x) else []
     fair = with_fair_test(dataset, _seen(core, source, dataset, asked_for))
     if fair.test is None and asked_for and core.seen is None:
@@ -148,12 +156,23 @@ def read_test_split(core: ModelCore, source: DataSource, asked_for: bool) -> tup
     return with_models_labels(fair.test, fair.classes, core), fair.copies.get("test", 0)
 
 
+def _require_other_path(core: ModelCore, source: DataSource) -> None:
+    """Without digests, only its path can tell the data that a model learned from."""
+    own = (core.data or {}).get("path")
+    path = source.location
+    if own and (path == Path(own) or (path.parent, split_named(path.name)) == (Path(own), "train")):
+        raise OptionError(
+            f"the model was trained on {path}. Name other data, or score the run's own with "
+            "--split train or --split validation."
+        )
+
+
 def _seen(core: ModelCore, source: DataSource, dataset: Dataset, is_other: bool) -> Seen:
     """What the model learned from. Without a checkpoint, that is the data's own training split."""
     if core.seen and not dataset.has_splits:  # it may be the run's val/, named to be scored
         return core.seen._replace(validation=core.seen.validation[:0])
     if core.seen is None and dataset.has_train and source.limit and not is_other:
-        dataset = source.divide(dataset, core.seed, core.task.has_labels, core.split_rule)
+        dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)
     return core.seen or Seen.of(dataset)
 
 
@@ -192,7 +211,7 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
     source = replace(source, fit=how.fit, white_level=how.white_level)
     dataset = source.read(core.network.input_shape, numbered=True)
     is_drawn = source.validation and dataset.validation is None
-    dataset = source.divide(dataset, core.seed, core.task.has_labels, core.split_rule)
+    dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)
     if split == "validation" and _has_changed(dataset, path):
         if core.seen:
             dataset = with_fair_validation(dataset, core.seen.training)
@@ -211,8 +230,13 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
 
 def _has_changed(dataset: Dataset, path: Path) -> bool:
     """Only a run's checkpoint can tell."""
-    last = path.with_name(model_file.LAST) if path.name == model_file.BEST else path
-    last = last / model_file.LAST if last.is_dir() else last
+    last = _checkpoint_of(path)
     if not last.is_file():
         return False
     return bool(run_folder.change_of_data(model_file.read(last), dataset.fingerprints()))
+
+
+def _checkpoint_of(path: Path) -> Path:
+    """Where that of a run's folder or of its best model would lie. Any other file stands for it."""
+    last = path.with_name(model_file.LAST) if path.name == model_file.BEST else path
+    return last / model_file.LAST if last.is_dir() else last

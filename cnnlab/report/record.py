@@ -103,7 +103,7 @@ def _read_data(config: Config, core: ModelCore) -> Dataset:
     if dataset.classes != core.classes:
         raise InputError("its classes are not those that the model learned.")
     dataset = core.checked_dataset(dataset)
-    dataset = config.data.divide(dataset, config.seed, core.task.has_labels, core.split_rule)
+    dataset = config.data.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)
     return with_fair_test(dataset, core.seen or Seen.of(dataset))
 
 

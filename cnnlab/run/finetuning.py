@@ -9,8 +9,12 @@ from cnnlab import tasks
 from cnnlab.config import Config
 from cnnlab.config.schema import head_of
 from cnnlab.data.classes import Labels
+from cnnlab.data.dataset import Dataset
+from cnnlab.data.holdout import Seen, count_copies
 from cnnlab.data.preprocessing import Normalization
+from cnnlab.data.sources import DataSource
 from cnnlab.formats import hub, pytorch, sources
+from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers import Sigmoid, Softmax
 from cnnlab.layers.base import Layer
 from cnnlab.losses import BinaryCrossEntropy
@@ -46,6 +50,40 @@ def _is_out_of_reach(values: np.ndarray, end: str) -> bool:
     return end in ("softmax", "sigmoid") and (values.min() < 0 or values.max() > 1)
 
 
+def read_earlier(weights: str | None) -> ModelFile | None:
+    """The model that `model.weights` names, if it is one of cnnlab's own."""
+    if not weights or hub.is_source(weights):
+        return None
+    try:
+        return sources.read(Path(weights))[1]
+    except InputError as error:
+        raise OptionError(str(error), "model", "weights") from error
+
+
+def names_same_data(earlier: ModelFile, source: DataSource) -> bool:
+    was = earlier.description.data or {}
+    is_same = (was.get("name"), was.get("path")) == (source.name, source.path)
+    return is_same and not earlier.description.imported
+
+
+def keep_split(earlier: ModelFile, core: ModelCore, source: DataSource, dataset: Dataset) -> None:
+    """On the data that the weights learned from, a run holds out what was held out from them."""
+    core.seen = earlier.seen  # these weights may know them by heart
+    is_known = earlier.seen and count_copies(dataset.train, earlier.seen.training)
+    if is_known or names_same_data(earlier, source):
+        core.split_rule = earlier.description.split_rule
+        core.split_seed = earlier.description.holdout_seed
+
+
+def notes_on_validation(dataset: Dataset, earlier: Seen | None) -> list[str]:
+    """The first weights may have learned from too much of the data to leave a split unseen."""
+    if not (earlier and dataset.validation):
+        return []
+    known = count_copies(dataset.validation, earlier.training)
+    share = f"{known:,} of the {len(dataset.validation.x):,} validation samples"
+    return [f"model.weights was trained on {share}, which flatters their score"] if known else []
+
+
 def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | None:
     """Loads the weights, and returns the normalisation that they were trained with, if known."""
     head = head_of(core.network.layers) if new_head else None
@@ -63,7 +101,6 @@ def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | 
 
 def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization | None:
     _, content = sources.read(path)
-    core.seen = content.seen  # these weights may know them by heart
     tensors = content.tensors
     prefix = head and f"{head.name}."
     if prefix:

@@ -37,6 +37,7 @@ class Begun(NamedTuple):
     """What a run settled about its data as it began. It goes on so, and so do all its ranks."""
 
     split_rule: SplitRule
+    split_seed: int
     fitting: Fitting
     seen: Seen | None
 
@@ -44,11 +45,11 @@ class Begun(NamedTuple):
     def read(cls, checkpoint: Path) -> "Begun":
         content = model_file.read(checkpoint)
         saved = content.description
-        return cls(saved.split_rule, saved.preprocessing.images, content.seen)
+        return cls(saved.split_rule, saved.holdout_seed, saved.preprocessing.images, content.seen)
 
     @classmethod
     def of(cls, core: ModelCore) -> "Begun":
-        return cls(core.split_rule, core.preprocessing.images, core.seen)
+        return cls(core.split_rule, core.split_seed, core.preprocessing.images, core.seen)
 
 
 def trainable_source(config: Config) -> DataSource:
@@ -68,7 +69,12 @@ def prepare(
     needs_data = config.needs_data
     if not needs_data:  # its memory and its optimizer are checked before a download
         trainer, loop = new_trainer(ModelCore.from_config(config), config)
-    dataset = _read(config, source, begun)
+    weights = config.model.weights
+    earlier = None if begun else finetuning.read_earlier(weights)
+    fitting = begun.fitting if begun else None
+    if earlier and finetuning.names_same_data(earlier, source):
+        fitting = earlier.description.preprocessing.images  # its normalisation suits no other
+    dataset = _read(config, source, fitting)
     config.settle_loss(dataset)
     classes = tasks.count_classes(dataset, config.task, config.network, config.loss)
     if config.model.new_head:
@@ -82,6 +88,7 @@ def prepare(
     core.preprocessing.images = source.fitting
     if begun:
         core.split_rule = begun.split_rule
+        core.split_seed = begun.split_seed
         core.seen = begun.seen
 
     _check_class_count(core, classes)
@@ -90,9 +97,11 @@ def prepare(
         dataset = core.checked_dataset(dataset)
     except InputError as error:
         raise InputError(f"{source.path or source.name}: {error}") from error
+    if earlier:
+        finetuning.keep_split(earlier, core, source, dataset)
     with under("data"):
         are_classes = core.task_for(dataset.train.y).has_labels
-        dataset = source.divide(dataset, config.seed, are_classes, core.split_rule)
+        dataset = source.divide(dataset, core.split_seed, are_classes, core.split_rule)
     loop.prepare_for(dataset.train, dataset.validation is not None)
     loop.fingerprints = dataset.fingerprints()
     core.classes = dataset.classes
@@ -100,8 +109,8 @@ def prepare(
 
     if not begun:
         notes = scales.notes_on(core.preprocessing.normalization, core.preprocessing.input_range)
+        notes += finetuning.notes_on_validation(dataset, core.seen)
         dataset = replace(dataset, notes=dataset.notes + notes)
-        weights = config.model.weights
         inherited = finetuning.start_from(weights, core, config.model.new_head) if weights else None
         if source.normalize is True:
             core.preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
@@ -112,10 +121,10 @@ def prepare(
     return Prepared(config, trainer, loop, with_fair_test(dataset, core.seen))
 
 
-def _read(config: Config, source: DataSource, begun: Begun | None) -> Dataset:
+def _read(config: Config, source: DataSource, fitting: Fitting | None) -> Dataset:
     expected = config.network.input_shape
     with under("data"):
-        dataset = source.read_for_run(expected, begun.fitting if begun else None)
+        dataset = source.read_for_run(expected, fitting)
     shape = dataset.train.x.shape[1:]
     if shape != expected:
         problem = f"the model takes {show_shape(expected)}, but each sample of the data is"

@@ -194,6 +194,58 @@ def test_a_validation_split_of_changed_data_has_nothing_that_was_trained_on(caps
     assert scored(capsys, "run", "--split", "validation", *wider) == before
 
 
+def test_a_run_that_goes_on_from_another_holds_out_the_same_whatever_its_seed(capsys):
+    save("photos", range(30))
+    train(validation=0.2)
+    first = scored(capsys, "run", "--split", "validation")
+    later = {"model.weights": "run", "seed": 1}
+    train("later", later, validation=0.2)
+    cnnlab.fit("later/config.yaml", {"train.epochs": 2}, "later", resume=True, quiet=True)
+    train("third", {"model.weights": "later", "seed": 2}, validation=0.2)
+    assert "flatters" not in capsys.readouterr().err
+    assert scored(capsys, "third", "--split", "validation") == first
+    cnnlab.load("later").save("shared.safetensors")
+    words = "--split", "validation", "--set", "data.path=photos"
+    assert scored(capsys, "shared.safetensors", *words) == first
+    train("wider", later, validation=0.5)
+    assert "trained on 9 of the 15 validation samples" in capsys.readouterr().err
+
+    save("other", range(30, 60))
+    train("fresh", {"seed": 1}, path="other", validation=0.2)
+    train("tuned", later, path="other", validation=0.2)
+    own = scored(capsys, "fresh", "--split", "validation")
+    assert scored(capsys, "tuned", "--split", "validation") == own
+
+
+def test_a_run_that_goes_on_from_another_reads_the_same_images_as_that_did():
+    for row in range(6):
+        Path(f"photos/{row % 2}").mkdir(parents=True, exist_ok=True)
+        dim = X[row, :, :, 0].astype(np.uint16)
+        Image.fromarray(dim).save(f"photos/{row % 2}/{row}.png")
+    two = {"model.layers": ["flatten", {"dense": 2}]}
+    train(overrides=two, white_level=4095)
+    train("later", two | {"model.weights": "run"})
+    assert "white_level: 4095" in Path("later/config.yaml").read_text()
+
+
+def as_stored_without_digests(monkeypatch, **data):
+    with monkeypatch.context() as patch:
+        patch.setattr("cnnlab.formats.model_file.SEEN", ["other/training", "other/validation"])
+        return train(**data)
+
+
+@pytest.mark.parametrize("folder", ["photos", "photos/train"])
+def test_a_run_without_digests_knows_its_training_folder_by_its_path(capsys, monkeypatch, folder):
+    save(folder, range(12))
+    save("more", range(12, 18))
+    as_stored_without_digests(monkeypatch)
+    outcome = command(capsys, "evaluate", "run", "--set", f"data.path={folder}")
+    assert outcome.status == 2 and "was trained on" in outcome.err
+    with pytest.raises(cnnlab.Error, match="was trained on"):
+        cnnlab.evaluate_folder(cnnlab.load("run"), folder)
+    assert scored(capsys, "run", "--set", "data.path=more") == list(range(12, 18))
+
+
 def test_a_stored_run_keeps_its_split(capsys):
     shutil.copytree(Path(__file__).parents[1] / "formats/3", "run")
     words = "evaluate", "run", "--split", "validation", "--csv", "--set", "data.path=run/tiny.npz"
