@@ -61,9 +61,11 @@ def read_earlier(weights: str | None) -> ModelFile | None:
 
 
 def names_same_data(earlier: ModelFile, source: DataSource) -> bool:
-    was = earlier.description.data or {}
-    is_same = (was.get("name"), was.get("path")) == (source.name, source.path)
-    return is_same and not earlier.description.imported
+    """An imported model names its config's data too, but has met no inputs."""
+    saved = earlier.description
+    was = saved.data or {}
+    is_trained = bool(earlier.training or saved.preprocessing.input_range)
+    return is_trained and (was.get("name"), was.get("path")) == (source.name, source.path)
 
 
 def keep_split(earlier: ModelFile, core: ModelCore, source: DataSource, dataset: Dataset) -> None:

@@ -258,6 +258,16 @@ def test_a_stored_run_keeps_its_split(capsys):
     assert rows[0] == rows[1]
 
 
+def test_a_run_that_goes_on_from_a_stored_run_keeps_its_split(capsys):
+    shutil.copytree(Path(__file__).parents[1] / "formats/3", "run")
+    cnnlab.fit("run/config.yaml", {"train.epochs": 3}, "run", resume=True, quiet=True)
+    cnnlab.fit("run/config.yaml", {"model.weights": "run", "seed": 5}, "later", quiet=True)
+    words = "--split", "validation", "--csv", "--set", "data.path=run/tiny.npz"
+    each = [command(capsys, "evaluate", run, *words).out.splitlines() for run in ("run", "later")]
+    first, later = ({line.partition(",")[0] for line in lines} for lines in each)
+    assert first == later and len(first) > 1
+
+
 def test_a_stored_run_protects_only_named_classes_and_keeps_its_val_whole():
     split = Split(X[:6], np.array([0, 0, 0, 0, 1, 2]))
     data = source("npz", validation=0.8)
