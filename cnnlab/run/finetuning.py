@@ -96,6 +96,7 @@ def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | 
         core.load_weights(core.weights() | pretrained.tensors)
         if not head:
             _check_classes(pretrained.classes, core, source)
+            core.preprocessing.targets = None  # PyTorch's outputs are the values themselves
         return pretrained.normalization and _rescaled(pretrained.normalization, "0-1", core)
     except InputError as error:
         raise OptionError(str(error), "model", "weights") from error
@@ -116,7 +117,8 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization 
     if not head:
         _check_classes(content.description.classes, core, path)
     was = content.description.preprocessing
-    if not head and core.loss.built_in and not core.loss.gives_probabilities:
+    gave_values = not content.description.loss.gives_probabilities
+    if not head and gave_values and core.task.can_scale_targets():  # a kept head keeps its scale
         core.preprocessing.targets = was.targets
     return _rescaled(was.normalization or Normalization([0], [1]), was.pixels, core)
 

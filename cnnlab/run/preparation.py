@@ -111,11 +111,10 @@ def prepare(
         notes = scales.notes_on(core.preprocessing.normalization, core.preprocessing.input_range)
         notes += finetuning.notes_on_validation(dataset, core.seen)
         dataset = replace(dataset, notes=dataset.notes + notes)
+        core.preprocessing.targets = core.task.target_scale(dataset.train.y)
         inherited = finetuning.start_from(weights, core, config.model.new_head) if weights else None
         if source.normalize is True:
             core.preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
-        if not weights or config.model.new_head:  # a head that is kept has its scale already
-            core.preprocessing.targets = core.task.target_scale(dataset.train.y)
         whiten(core, dataset.train.x)
     core.seen = Seen.of(dataset).including(core.seen)
     return Prepared(config, trainer, loop, with_fair_test(dataset, core.seen))

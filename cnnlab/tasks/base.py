@@ -137,6 +137,10 @@ class Task(ABC):
         """Given the training targets, notes what later ones must be read by."""
         return
 
+    def can_scale_targets(self) -> bool:
+        """Whether the outputs may stand for standardised targets."""
+        return False
+
     def target_scale(self, y: np.ndarray) -> Normalization | None:
         """What a run should standardise these training targets by."""
         return None

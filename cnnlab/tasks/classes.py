@@ -72,6 +72,10 @@ class Classes(Task):
             )
         return y.astype(np.int32)
 
+    def notice(self, y: np.ndarray) -> None:
+        """The outputs now stand for classes, and no longer for an earlier run's values."""
+        self.how.targets = None
+
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.integers(self.class_count, size=count)
 

@@ -8,7 +8,8 @@ import numpy as np
 from cnnlab.backends.augmentation import Augment
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.layers.activations import Activation, Softmax
-from cnnlab.layers.base import head_index
+from cnnlab.layers.base import Layer, walk
+from cnnlab.layers.containers import written_out
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.tasks.base import Cells, Request, Result, Task, mean_of, rounded
 
@@ -42,15 +43,17 @@ class Values(Task):
             )
         return ""
 
+    def can_scale_targets(self) -> bool:
+        """Not under a sigmoid or the like, nor for a user's loss, which may need real values."""
+        is_distance = self.loss.built_in and not self.loss.gives_probabilities
+        return is_distance and not _may_be_bounded(self.network.layers)
+
     def target_scale(self, y: np.ndarray) -> Normalization | None:
         """A network starts with outputs near 0, and its steps are sized for targets near ±1.
 
-        It is left as it is if it ends in a function with a range of its own, such as a sigmoid, or
-        if the loss is a user's, whose formula may need the real values.
+        Targets of only 0 and 1 are near enough. They may be classes, whose outputs get compared.
         """
-        ending = self.network.layers[head_index(self.network.layers) :]
-        is_bounded = any(isinstance(one, Activation | Softmax) for one in ending)
-        if is_bounded or not self.loss.built_in or self.loss.gives_probabilities:
+        if not self.can_scale_targets() or np.isin(y, (0, 1)).all():
             return None
         columns = self.shape[-1] if self.shape[-1] <= MOST_COLUMNS else 1
         return Normalization.measure(y.reshape(len(y), -1, columns))
@@ -108,3 +111,13 @@ class Values(Task):
         direction = np.zeros(prediction.size)
         direction[largest] = 1
         return f"output {largest} is {prediction.max():.4g}", direction
+
+
+def _may_be_bounded(layers: list[Layer]) -> bool:
+    """Whether an activation follows the last weights. Of a user's own layer nothing is known."""
+    for layer in reversed(written_out(layers)):
+        if any(one.parameters for one in walk([layer])):
+            return False
+        if isinstance(layer, Activation | Softmax) or not layer.built_in:
+            return True
+    return False

@@ -1,5 +1,6 @@
 """What each task does unasked: the targets' scale, `auto`, and masks of black and white."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -88,6 +89,48 @@ def test_targets_stay_as_they_are_under_a_final_sigmoid():
     np.testing.assert_array_equal(model.predict(X), model.forward(X))
     with pytest.raises(cnnlab.Error, match="y / 255"):
         model.evaluate(X, np.full((48, 2), 200, np.uint8))
+
+
+@dataclass
+class Positive(L.Layer, kind="positive_end"):
+    def build(self, shape):
+        return shape
+
+    def forward(self, x, ctx):
+        ctx.save(self, ctx.xp.exp(x))
+        return ctx.xp.exp(x)
+
+    def backward(self, dy, ctx):
+        return dy * ctx.restore(self)[0]
+
+
+@pytest.mark.parametrize(
+    ("y", "layers"),
+    [
+        (BRIGHTNESS, [{"conv": 2}, "sigmoid", "global_avgpool"]),
+        (BRIGHTNESS, [*LAYERS, {"dense": 2}, "positive_end"]),
+        (np.eye(2)[LABELS // 2], [*LAYERS, {"dense": 2}]),
+    ],
+)
+def test_targets_also_stay_for_other_bounded_ends_and_for_one_hot_rows(y, layers):
+    model = fit(y, {"model.layers": layers}).model
+    np.testing.assert_array_equal(model.predict(X), model.forward(X))
+
+
+def test_a_classifiers_kept_head_learns_standardised_values():
+    fit(LABELS // 2, {"loss": "cross_entropy"}, "classifier")
+    model = fit(VALUES, {"model.weights": "classifier"}).model
+    y = VALUES[:36]
+    np.testing.assert_allclose(model.predict(X), model.forward(X) * y.std(0) + y.mean(0))
+
+
+def test_labels_end_the_scale_of_earlier_values():
+    labels = LABELS // 2
+    model = fit(VALUES, output="values").model
+    cnnlab.Trainer(model, "adam").fit(X, labels)
+    for one in model, fit(labels, {"model.weights": "values"}).model:
+        squares = (one.forward(X) - np.eye(2)[labels]) ** 2
+        assert one.evaluate(X, labels)["loss"] == pytest.approx(squares.mean())
 
 
 def test_targets_that_cannot_follow_a_flip(capsys):
