@@ -53,12 +53,12 @@ class Model:
         task: TaskName = "auto",
     ) -> None:
         task = checked("task", TaskName, task)
+        shape = [input_shape] if isinstance(input_shape, int) else input_shape
+        architecture = Architecture.parse({"input": shape, "layers": layers})
         if loss is None:
             loss = tasks.default_loss(task)
         elif loss == "auto":
-            loss = tasks.auto_loss(task, {})
-        shape = [input_shape] if isinstance(input_shape, int) else input_shape
-        architecture = Architecture.parse({"input": shape, "layers": layers})
+            loss = tasks.auto_loss(task, {}, Network(architecture))
         self._core = ModelCore(
             architecture, checked("loss", Loss, loss), backend, precision, seed, fuse
         )

@@ -119,9 +119,13 @@ class Config(Options):
 
     def settle_loss(self, dataset: Dataset) -> None:
         if "loss" in self._auto:
-            task = tasks.of_data(dataset) if self.task == "auto" else self.task
-            with under("loss"):
-                self.loss = tasks.auto_loss(task, self._auto.pop("loss"))
+            self._choose_loss(tasks.of_data(dataset) if self.task == "auto" else self.task)
+            del self._auto["loss"]
+
+    def _choose_loss(self, task: str) -> None:
+        fixed = None if self.model.new_head else self.network
+        with under("loss"):
+            self.loss = tasks.auto_loss(task, self._auto["loss"], fixed)
 
     def settle_augment(self, y: np.ndarray) -> None:
         """Once the network has its head, and the loss is known."""
@@ -151,6 +155,8 @@ class Config(Options):
     def check(self) -> None:
         with under("model"):
             self.network = self.model.network()
+        if "loss" in self._auto:
+            self._choose_loss(self.task)
         with under("test_augment"):
             self.test_augment.check_shapes(self.network.input_shape, self.network.output_shape)
         if self.data is not None:

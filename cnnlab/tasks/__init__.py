@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from cnnlab.backends.types import IGNORED
 from cnnlab.data.classes import labels_of
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.preprocessing import Preprocessing
@@ -51,7 +52,8 @@ def of_data(dataset: Dataset) -> str:
     """What `auto` makes of a data set alone, when there is no loss to go by."""
     x, y = dataset.train
     is_whole = y.dtype.kind != "f"
-    if y.ndim == 3 and y.shape == x.shape[:3] and is_whole:
+    is_map = x.ndim == 4 and y.shape in (x.shape[:3], (*x.shape[:3], 1))
+    if is_map and (is_whole or all(np.isin(mask, (0, 1, IGNORED)).all() for mask in y)):
         return Masks.name
     if y.size == len(y):
         return Classes.name if is_whole else Values.name
@@ -62,10 +64,20 @@ def of_data(dataset: Dataset) -> str:
     return Classes.name if are_shares else Values.name
 
 
-def auto_loss(name: str, options: dict[str, Any]) -> Loss:
-    """`loss: auto`, with the user's `options` over those that suit the task."""
+def auto_loss(name: str, options: dict[str, Any], network: Network | None = None) -> Loss:
+    """`loss: auto`, with the user's `options` over those that suit the task.
+
+    A `network` whose end is fixed may have one output or a sigmoid, where no softmax can go.
+    """
     task = TASKS.get(name, Classes)
-    return Loss.parse({**task.auto_loss, **options, "name": default_loss(name)})
+    usual = {**task.auto_loss, "name": task.default_loss}
+    is_binary = network and (
+        network.output_shape[-1] == 1 or network.layers[-1].is_built_in("sigmoid")
+    )
+    if is_binary and task.default_loss == Classes.default_loss:
+        usual.pop("label_smoothing", None)
+        usual["name"] = Tags.default_loss
+    return Loss.parse({**usual, **options, "name": Loss.built_in_name(usual["name"])})
 
 
 def default_loss(name: Any) -> str:

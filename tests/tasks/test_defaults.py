@@ -146,6 +146,8 @@ def test_targets_that_cannot_follow_a_flip(capsys):
 AUTO = {"loss": "auto", "data.augment": "auto", "model.new_head": True}
 TAGS = np.column_stack([LABELS == 0, LABELS > 0, LABELS == 2])
 SEGMENTER = {"model.layers": [{"conv": 3}], "model.new_head": False}
+ONE_MAP = SEGMENTER | {"model.layers": [{"conv": 1}]}
+ONE_SCORE = SEGMENTER | {"model.layers": [*LAYERS, {"dense": 1}, "sigmoid"]}
 
 
 @pytest.mark.parametrize(
@@ -155,6 +157,10 @@ SEGMENTER = {"model.layers": [{"conv": 3}], "model.new_head": False}
         (np.eye(3)[LABELS], {"data.augment.flip": False}, "classes", "cross_entropy", False, 0.5),
         (TAGS, {}, "tags", "binary_cross_entropy", True, None),
         (X.argmax(axis=-1), SEGMENTER, "masks", "cross_entropy", True, None),
+        (X.argmax(axis=-1)[..., None], SEGMENTER, "masks", "cross_entropy", True, None),
+        (255.0 * (X[..., 0] > 120), ONE_MAP, "masks", "binary_cross_entropy", True, None),
+        (X[..., :1] / 255, ONE_MAP, "values", "mse", False, None),
+        (LABELS // 2, ONE_SCORE, "classes", "binary_cross_entropy", True, 0.5),
         (VALUES, {}, "values", "mse", False, None),
         (LABELS, {"task": "values"}, "values", "mse", False, None),
         (LABELS + 0.5, {"loss": "mae"}, "values", "mae", False, None),
@@ -167,6 +173,13 @@ def test_auto_chooses_what_suits_the_task(y, changes, task, loss, flip, crop):
     assert (run.model.task, written["loss"]["name"]) == (task, loss)
     assert (augment["flip"], augment["crop"]) == (flip, crop)
     assert len(fit(y, AUTO | changes, "run", resume=True).history) == 3
+
+
+def test_auto_suits_one_output_before_any_data():
+    config = {"model": {"input": [3], "layers": [{"dense": 1}]}, "loss": "auto"}
+    x = np.eye(3)
+    for model in cnnlab.Model.from_config(config), cnnlab.Model([L.Dense(1)], (3,), "auto"):
+        np.testing.assert_allclose(model.predict(x), 1 / (1 + np.exp(-model.forward(x))), 1e-6)
 
 
 def test_a_printed_config_leaves_auto_open(capsys):
