@@ -19,6 +19,7 @@ BEYOND_UNIT_RANGE = 2
 FAR = 20  # a factor between two scales that no ordinary sample explains
 MANY_SAMPLES = 8  # fewer may well be all dark, or all bright
 MANY_VALUES = 64
+WIDE = 0.5  # of the range from 0 to 1
 MANY_DEVIATIONS = 5  # normalised values are not this large on average
 
 
@@ -56,8 +57,15 @@ def lack_normalization(x: np.ndarray, how: Preprocessing) -> bool:
     is_centred = min(how.normalization.mean) > 0 and x.size >= MANY_VALUES
     if not (is_centred and 0 <= x.min() < x.max() and (x.max() <= 1 or x.max() > FAR)):
         return False
-    pixels = 255 * (x[0] - offset) / scale
-    return not np.allclose(pixels, np.rint(pixels), rtol=0, atol=0.01)  # as `preprocess` gives
+    if _are_whole(255 * (x[0] - offset) / scale):  # as `preprocess` gives for uint8
+        return False
+    # A few bright images of little contrast are still from 0 to 1 once they are normalised.
+    is_plain = len(x) >= MANY_SAMPLES or np.ptp(x) > WIDE
+    return bool(is_plain or _are_whole(255 * x[0]))
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return np.allclose(values, np.rint(values), rtol=0, atol=0.01)
 
 
 def _wrong_pixels(x: np.ndarray, name: str, pixels: Pixels | None) -> str:

@@ -44,10 +44,12 @@ def complete(saved: "Description", version: int) -> None:
     if version > 3:
         return
     with under("model"):
-        task = tasks.named("auto", Network(saved.model), saved.loss, saved.classes).name
+        task = tasks.named("auto", Network(saved.model), saved.loss, saved.classes)
     has_tags = isinstance(saved.data, dict) and saved.data.get("targets") == "tags"
-    saved.task = checked("task", tasks.TaskName, "tags" if has_tags else task)
+    saved.task = checked("task", tasks.TaskName, "tags" if has_tags else task.name)
     saved.split_rule = "position"
+    # With more than two classes, 255 in a mask could only mean no label.
+    saved.preprocessing.has_unlabelled = task.by_pixel and task.class_count > 2
     if _were_pixels(saved.preprocessing):
         saved.preprocessing.pixels = "0-1"
 

@@ -34,6 +34,11 @@ def test_an_older_model_gets_the_task_that_it_acted_on(task, options):
     assert (description.task, description.task_is_stated) == (task, False)
 
 
+@pytest.mark.parametrize(("classes", "is_unlabelled"), [(2, False), (3, True)])
+def test_white_is_no_class_for_an_older_model_of_many(classes, is_unlabelled):
+    assert old_description([L.Conv(classes)]).preprocessing.has_unlabelled is is_unlabelled
+
+
 @pytest.mark.parametrize(("mean", "std", "pixels"), [(0.5, 0.29, "0-1"), (0.0, 0.58, "other")])
 def test_a_model_without_a_range_is_judged_by_its_normalisation(mean, std, pixels):
     how = {"pixels": "other", "normalization": {"mean": [mean], "std": [std]}}

@@ -198,3 +198,17 @@ def test_looking_inside_takes_bytes_as_predict_does_and_refuses_raw_floats(tmp_p
     with pytest.raises(cnnlab.Error, match="Only uint8 is divided"):
         model.predict(x.astype(int))
     model.forward(model.preprocess(np.full((1, *shape), 125, np.uint8) + x[:1] // 50))  # all over 0
+
+
+def test_a_bright_image_of_floats_passes_once_it_is_preprocessed(tmp_path):
+    noise = np.random.default_rng(0).random(X.shape)
+    x = np.linspace(0.1, 0.8, len(X))[:, None, None, None] + noise / 20
+    config = write_tiny(tmp_path, x_train=x, y_train=Y, x_test=x[:3] / 2, y_test=Y[:3])
+    model = cnnlab.fit(config, {"train.epochs": 1}, quiet=True).model
+    ready = model.preprocess(x)
+    assert any(one.min() > 0 and one.max() < 1 for one in ready)
+    found = np.concatenate([model.forward(one[None]) for one in ready])
+    np.testing.assert_allclose(found, model.forward(ready), atol=1e-5)
+    for raw in x, noise[:1], X[:1] // 4 / 255:
+        with pytest.raises(cnnlab.Error, match="not been normalised"):
+            model.forward(raw)
