@@ -84,11 +84,13 @@ def best_epoch(history: list[Row]) -> int | None:
     return min(rows, key=lambda row: row["validation_loss"])["epoch"] if rows else None
 
 
-def reason_to_stop(history: list[Row], best: int | None, training: Training) -> str | None:
-    """`best` is the epoch with the lowest validation loss."""
+def reason_to_stop(
+    history: list[Row], best: int | None, training: Training, start: int = 0
+) -> str | None:
+    """`best` is the epoch with the lowest validation loss. Patience counts from `start` on."""
     change = abs(history[-1]["loss"] - history[-2]["loss"]) if len(history) > 1 else math.inf
     if training.tolerance and change < training.tolerance:
         return f"the loss changed by less than {training.tolerance:g}"
-    if training.patience and best and len(history) - best >= training.patience:
+    if training.patience and best and len(history) - max(best, start) >= training.patience:
         return f"the validation loss has not fallen since epoch {best}"
     return None

@@ -92,7 +92,7 @@ class Loop:
         self.core.preprocessing.learn_range(train.x)
         whiten(self.core, train.x)
         if self.weights.keeps_best or self._training.patience or self.schedule.watches_validation:
-            self.weights.watch(validation, len(self.history))
+            self.weights.watch(train, validation, len(self.history))
         levels = self.schedule.levels(self.history, self.weights.forgotten_epochs)
         with self._calling(callbacks, trainer), self.core.working(once=True):
             train, validation, spent = self._cache_features(train, validation)
@@ -137,7 +137,8 @@ class Loop:
     def reason_to_stop(self) -> str | None:
         if self.stopping:
             return "a callback asked for it"
-        return reason_to_stop(self.history, self.weights.best_epoch, self._training)
+        weights = self.weights
+        return reason_to_stop(self.history, weights.best_epoch, self._training, weights.fresh_start)
 
     def require_idle(self) -> None:
         if self._trainer is not None:

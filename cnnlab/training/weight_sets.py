@@ -41,7 +41,9 @@ class WeightSets:
         self.best: dict[str, np.ndarray] | None = None
         self.best_epoch: int | None = None
         self.forgotten_epochs = 0
+        self.fresh_start = 0  # the epochs before it do not count against patience
         self._lowest_loss = math.inf
+        self._training: object = None
         self._validation: object = None
         self._replaced: dict[str, np.ndarray] | None = None  # by the best, while the model has that
 
@@ -92,8 +94,15 @@ class WeightSets:
 
     # ---- The best ----
 
-    def watch(self, validation: Split | None, epochs: int) -> None:
-        """Losses on other samples cannot be compared, so then it forgets the `epochs` so far."""
+    def watch(self, train: Split, validation: Split | None, epochs: int) -> None:
+        """Losses on other samples cannot be compared, so then it forgets the `epochs` so far.
+
+        With other training samples or weights the best still stands, but they get time to beat it.
+        """
+        training = Dataset(train, None).fingerprints()
+        if self._training not in (None, training) or self._version != self._core.version:
+            self.fresh_start = epochs
+        self._training = training
         samples = Dataset(validation, None).fingerprints() if validation else "none"
         if self._validation not in (None, samples):
             self.forgotten_epochs = epochs

@@ -122,6 +122,17 @@ def test_other_validation_samples_start_patience_and_plateau_afresh():
     assert history["validation_loss"][12] > history["validation_loss"][9]
 
 
+def test_other_training_samples_or_weights_get_the_whole_patience():
+    model = new_model()
+    trainer = cnnlab.Trainer(model, {"name": "sgd", "lr": 0}, patience=3)
+    validation = X[40:], Y[40:]
+    assert len(trainer.fit(X[:20], Y[:20], 9, validation)) == 4
+    assert len(trainer.fit(X[20:40], Y[20:40], 9, validation)) == 7
+    model.load_state_dict(model.state_dict())
+    assert len(trainer.fit(X[20:40], Y[20:40], 9, validation)) == 10
+    assert len(trainer.fit(X[20:40], Y[20:40], 9, validation)) == 11
+
+
 def test_a_run_that_a_callback_stopped_goes_on_only_for_more_epochs(tmp_path):
     config = write_tiny(tmp_path)
 
