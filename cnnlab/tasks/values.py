@@ -51,9 +51,11 @@ class Values(Task):
     def target_scale(self, y: np.ndarray) -> Normalization | None:
         """A network starts with outputs near 0, and its steps are sized for targets near ±1.
 
-        Targets of only 0 and 1 are near enough. They may be classes, whose outputs get compared.
+        One-hot rows are left alone: they may be classes, whose outputs get compared.
         """
-        if not self.can_scale_targets() or np.isin(y, (0, 1)).all():
+        rows = y.reshape(len(y), -1)
+        is_one_hot = (rows.sum(axis=1) == 1).all() and np.isin(rows, (0, 1)).all()
+        if is_one_hot or not self.can_scale_targets():
             return None
         columns = self.shape[-1] if self.shape[-1] <= MOST_COLUMNS else 1
         return Normalization.measure(y.reshape(len(y), -1, columns))
