@@ -134,7 +134,8 @@ class Model:
         With test-time augmentation there is also "plain_accuracy", the accuracy without it.
         Masks are scored pixel by pixel, and add "mean_iou".
         """
-        scores = evaluation.examine(self._core, self._core.checked_samples(x, y)).scores
+        samples = self._core.checked_samples(x, y)
+        scores = evaluation.examine(self._core, samples, only_scores=True).scores
         if not np.isfinite(scores["loss"]):
             warn(f"warning: {DIVERGED}")
         return scores

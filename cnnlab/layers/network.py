@@ -13,7 +13,7 @@ from cnnlab.support.errors import OptionError, under
 from cnnlab.support.options import Count, Options, copied
 
 MOST_LAYERS = 100_000  # with every repeat written out
-SCORES_GAIN = 0.01
+SCORES_GAIN = 0.005
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Network:
 
 
 def _start_scores_small(layers: list[Layer]) -> None:
-    """`init: auto` gives the last layer with weights a hundredth of what `he` would.
+    """`init: auto` gives the last layer with weights a small share of what `he` would.
 
     With large scores, the first guesses are sure and wrong. The first steps then push so hard that
     many ReLUs never fire again. With zeros, the layers before would get no gradient at first.

@@ -14,8 +14,11 @@ from cnnlab.tasks.base import Cells, rounded
 SAMPLE_COLUMNS = ("file", "label", "prediction", "probability", "loss")
 
 
-def examine(core: ModelCore, samples: Split) -> Answers:
-    """The scores and the predictions, from a single pass through samples that have been checked."""
+def examine(core: ModelCore, samples: Split, only_scores: bool = False) -> Answers:
+    """The scores and the predictions, from a single pass through samples that have been checked.
+
+    For `only_scores` it may leave the predictions out, as a GPU's host must wait for each batch's.
+    """
     task = core.task_for(samples.y)
     has_views = bool(core.preprocessing.test_augment)
     meter = core.meter()
@@ -23,7 +26,8 @@ def examine(core: ModelCore, samples: Split) -> Answers:
     found = []
     with core.working():
         for batch in core.infer(*samples):
-            found.append(task.decode(core.predictions(batch)))
+            if task.has_own_scores or not only_scores:
+                found.append(task.decode(core.predictions(batch)))
             meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
             if has_views:
                 plain.add(batch.plain_outputs, batch.targets, 1.0, batch.clock)
@@ -31,7 +35,7 @@ def examine(core: ModelCore, samples: Split) -> Answers:
         scores = {"loss": loss, "accuracy": accuracy if task.has_accuracy else None}
         if has_views:
             scores["plain_accuracy"] = plain.read()[1] if task.has_accuracy else None
-    predictions = np.concatenate(found)
+    predictions = np.concatenate(found) if found else np.empty(0)
     scores |= task.own_scores(samples.y, predictions)
     return Answers(task, samples.x, samples.y, predictions, scores, samples.files)
 

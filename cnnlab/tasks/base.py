@@ -69,6 +69,7 @@ class Task(ABC):
     main_score_name: ClassVar[str]  # the best is 1, and more is better
     score_names: ClassVar[tuple[str, ...]] = ("accuracy",)  # in result.json, beside the loss
     unit: ClassVar[str] = "samples"  # what its scores count
+    has_own_scores: ClassVar[bool] = False  # which need the predictions on the host
     has_accuracy: ClassVar[bool] = True
     has_labels: ClassVar[bool] = False  # whether each sample has exactly one class
     writes_files: ClassVar[bool] = False  # whether a prediction is a file of its own

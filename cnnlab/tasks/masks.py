@@ -34,6 +34,7 @@ class Masks(Task):
     columns = ("mask",)
     score_names = ("accuracy", "mean_iou")
     unit = "pixels"
+    has_own_scores = True
     writes_files = True
 
     @property

@@ -73,7 +73,8 @@ def _contestants(gpu: CudaBackend, direction: Direction, g: Window) -> dict[str,
     """The one that an untuned step uses comes first."""
     problem, stem, found = Problem(direction, g), gpu.convolutions.stem, {}
     if direction != "dx" and stem.takes(g):
-        _, _, x, w, _, dy, _ = Trial.random(gpu.gpu, g)
+        trial = Trial.random(gpu.gpu, g)
+        x, w, dy = trial.x, trial.w, trial.dy
         dw = gpu.zeros(g.w_shape)
 
         def gradient() -> None:

@@ -131,7 +131,7 @@ def test_finetune_needs_no_download_to_be_shown_or_to_start_from_nothing(capsys)
     assert load_config("finetune", other)[0].network.input_shape == (240, 240, 3)
     changed = {"model.layers.0.conv.filters": 64, "model.weights": None, "model.input": [32, 32, 3]}
     network = load_config("finetune", changed)[0].network
-    assert (network.input_shape, network.layers[-2].init) == ((32, 32, 3), "he")
+    assert (network.input_shape, network.layers[-2].init) == ((32, 32, 3), "auto")
 
 
 def test_a_run_of_the_earlier_finetune_resumes():
