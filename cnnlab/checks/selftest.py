@@ -78,7 +78,7 @@ def _smooth_layers() -> list[Layer]:
     return [
         *(L.Conv(32), L.GELU(), L.AvgPool(2)),
         *(L.Conv(32, bias=False), L.BatchNorm(), L.GELU(), L.AvgPool(2)),
-        *(L.Flatten(), L.Dropout(0.25), L.Dense(5)),
+        *(L.Flatten(), L.Dropout(0.25), L.Dense(5, init="he")),
     ]
 
 
@@ -86,7 +86,7 @@ def _kinked_layers() -> list[Layer]:
     return [
         *(L.Conv(32), L.ReLU(), L.MaxPool(2)),
         *(L.Conv(32, bias=False), L.BatchNorm(), L.ReLU(), L.MaxPool(2)),
-        *(L.Flatten(), L.Dense(32), L.ReLU(), L.Dense(5)),
+        *(L.Flatten(), L.Dense(32), L.ReLU(), L.Dense(5, init="he")),
     ]
 
 
@@ -99,7 +99,7 @@ def _branching_layers() -> list[Layer]:
         L.Conv(16, padding="full"),
         L.Residual([depthwise, L.LayerNorm(), excite, L.ChannelScale()], drop=0.25),
         *(L.AvgPool(2), L.Concat([[grouped, L.GELU(exact=True)], []]), L.GroupNorm(4)),
-        *(L.Flatten(), L.Dense(5)),
+        *(L.Flatten(), L.Dense(5, init="he")),
     ]
 
 
@@ -128,7 +128,7 @@ def _training_difference(tested: BackendName) -> float:
 
 def _movement(optimizer: Optimizer, backend: BackendName, precision: Precision) -> np.ndarray:
     x = np.random.default_rng(0).integers(256, size=(16, 4, 4, 3), dtype=np.uint8)
-    core = ModelCore.new([L.Flatten(), L.Dense(5)], x.shape[1:], backend, precision)
+    core = ModelCore.new([L.Flatten(), L.Dense(5, init="he")], x.shape[1:], backend, precision)
     before = core.weights()["dense1.weight"]
     augment = Augment(flip=True, shift=1)
     loop = Loop(core, optimizer, Constant(), augment, Training(batch_size=4, clip_norm=1))

@@ -80,14 +80,17 @@ def trace(core: ModelCore, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
 def _checked(core: ModelCore, x: ArrayLike) -> tuple[np.ndarray, Preprocessing]:
     """x, and what is still to be done to it. uint8 can only be raw, and floats must be ready."""
     x = core.as_inputs(x)
-    if x.dtype == np.uint8:
-        return core.checked_inputs(x), replace(core.preprocessing, test_augment=Views())
-    if scales.lack_normalization(x, core.preprocessing):
-        raise InputError(
-            "x has not been normalised, and this method takes floats as they are. "
-            "Pass model.preprocess(x), or uint8."
-        )
-    return x, Preprocessing()
+    if x.dtype != np.uint8:
+        if not scales.lack_normalization(x, core.preprocessing):
+            return x, Preprocessing()
+        if x.ndim == 4 or core.preprocessing.pixels:
+            raise InputError(
+                "x has not been normalised, and this method takes floats as they are. "
+                "Pass model.preprocess(x), or uint8."
+            )
+        # Features have no type that marks them as raw, as pixels have.
+        core.warn_once("raw", "x is plainly raw, so it is normalised here as for predict.")
+    return core.checked_inputs(x), replace(core.preprocessing, test_augment=Views())
 
 
 def _one_batch(core: ModelCore, x: ArrayLike, y: ArrayLike | None, copies: int = 1) -> Samples:

@@ -16,6 +16,12 @@ def backend(request):
         yield backend
 
 
+@pytest.fixture(autouse=True)
+def _large_scores(monkeypatch):
+    """With a small last layer, a few steps would move the others too little to show a fault."""
+    monkeypatch.setattr("cnnlab.layers.network.SCORES_GAIN", 1.0)
+
+
 @pytest.fixture
 def bench(backend, request):
     """Its random values depend on the test function alone, so all backends get the same."""

@@ -26,7 +26,7 @@ from cnnlab.support.files import write_atomically
 from tests.running import assert_same_bits, tinted
 
 FORMATS = Path(__file__).parent
-VERSIONS = [1, 2, 3, pytest.param(4, marks=pytest.mark.xfail(reason="no files yet", strict=True))]
+VERSIONS = range(1, model_file.FORMAT_VERSION + 1)
 
 
 def parts_of(path):
@@ -66,9 +66,11 @@ def test_a_released_run_resumes_as_it_did(version):
     assert [row["loss"] for row in run.history] == pytest.approx(expected["losses"], rel=1e-4)
 
 
-def test_a_released_pickle_of_a_model_opens():
-    saved = pickle.loads((FORMATS / "2/model.pickle").read_bytes())
-    np.testing.assert_allclose(saved["model"].predict(saved["x"]), saved["predictions"], atol=1e-6)
+@pytest.mark.parametrize("version", [2, 4])  # the second has standardised targets
+def test_a_released_pickle_of_a_model_opens(version):
+    saved = pickle.loads((FORMATS / f"{version}/model.pickle").read_bytes())
+    found = saved["model"].predict(saved["x"])
+    np.testing.assert_allclose(found, saved["predictions"], rtol=1e-6, atol=1e-6)
 
 
 def test_the_first_formats_model_has_each_kind_of_its_time():

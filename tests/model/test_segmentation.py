@@ -106,7 +106,7 @@ def test_a_unet_trains_as_on_numpy(monkeypatch, device, precision):
     rng, losses = np.random.default_rng(0), []
     x = rng.integers(256, size=(12, 6, 8, 3), dtype=np.uint8)
     inner = [L.MaxPool(), L.Conv(8), L.Concat([[L.ConvTranspose(8)], [L.Upsample(2, "bilinear")]])]
-    layers = [L.Conv(8), L.BatchNorm(), L.ReLU(), L.Concat([[], inner]), L.Conv(3, 1)]
+    layers = [L.Conv(8), L.BatchNorm(), L.ReLU(), L.Concat([[], inner]), L.Conv(3, 1, init="he")]
     augment = {"flip": True, "rotate": 20, "contrast": 0.3, "cutmix": 1}
     for how in (use_backend(monkeypatch, device, precision), precision), ("numpy", "fp64"):
         model = Model(layers, (6, 8, 3), "cross_entropy", *how)

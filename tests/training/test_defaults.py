@@ -223,3 +223,13 @@ def test_a_bright_image_of_floats_passes_once_it_is_preprocessed(tmp_path):
     for raw in x, noise[:1], X[:1] // 4 / 255:
         with pytest.raises(cnnlab.Error, match="not been normalised"):
             model.forward(raw)
+
+
+def test_raw_features_are_normalised_for_a_look_inside(tmp_path, capsys):
+    x = np.random.default_rng(0).normal(170, 10, (48, 2))
+    config = write_tiny(tmp_path, x_train=x, y_train=Y, x_test=x[:3], y_test=Y[:3])
+    keys = {"model": {"input": [2], "layers": [{"dense": 3}, "softmax"]}, "data.augment": {}}
+    model = cnnlab.fit(config, keys, quiet=True).model
+    for given, warnings in (model.preprocess(x), 0), (x, 1):
+        np.testing.assert_allclose(model.forward(given), model.predict(x), atol=1e-6)
+        assert capsys.readouterr().err.count("plainly raw") == warnings

@@ -107,12 +107,16 @@ def test_the_first_step_compiles_before_it_launches_and_the_safety_net_holds(mon
     samples = Samples(
         core_of(training.model).ops, x, y.astype(np.int32), core_of(training.model).preprocessing
     )
-    moments, compile_, before = [], device.compile, len(device.launches)
-    device.compile = lambda *job: moments.append(len(device.launches)) or compile_(*job)
+    moments, compile_, before = {}, device.compile, len(device.launches)
+    device.compile = lambda *job: (
+        moments.update({job[1][0]: len(device.launches)}) or compile_(*job)
+    )
     monkeypatch.setenv("CNNLAB_THREADS", "2")
     for _ in range(2):
         training._loop.step.run(samples, Tick(), 4, 4)
-    assert len(moments) > 8 and set(moments) == {before + 1}  # only the clock has been set
+    late = {kernel for kernel, moment in moments.items() if moment > before + 1}  # past the clock
+    assert len(moments) > 8
+    assert late == {"distance_sums", "norm_gradient_sums", "to_reals", "fold"}  # for trials alone
     assert "plain_forward" in device.launches and device.replays == 1
 
 
