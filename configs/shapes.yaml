@@ -24,6 +24,6 @@ model:
     - softmax
 
 loss: cross_entropy
-optimizer: {name: adam, lr: 1e-3}
-schedule: cosine
+optimizer: {name: adam, lr: 7e-4}
+schedule: {name: cosine, warmup: 0.3}  # Adam's first steps at the full rate would kill many ReLUs
 train: {epochs: 8, batch_size: 128}

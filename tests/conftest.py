@@ -81,6 +81,12 @@ def real_cifar10():
 
 
 @pytest.fixture
+def large_scores(monkeypatch):
+    """With a small last layer, a few steps would move the others too little to show a fault."""
+    monkeypatch.setattr("cnnlab.layers.network.SCORES_GAIN", 1.0)
+
+
+@pytest.fixture
 def reports():
     """Ask for this, and runs write their report.html as they do for a user."""
 

@@ -7,6 +7,8 @@ from cnnlab import Model, Trainer, optim
 from cnnlab import layers as L
 from tests.devices import BACKENDS, use_backend
 
+pytestmark = pytest.mark.usefixtures("large_scores")
+
 SMALL = [
     *(L.Conv(6), L.ReLU(), L.MaxPool(2)),
     *(L.Conv(5, bias=False), L.BatchNorm(), L.ReLU(), L.AvgPool(2)),

@@ -97,7 +97,7 @@ def test_gradient_descent_on_vectors_stops_at_the_same_epoch(monkeypatch, backen
     x = np.random.default_rng(0).standard_normal((11, 2))
     y, losses = (x[:, 0] if loss == "quadratic" else x[:, 0] > 0), []
     for name in ("numpy", use_backend(monkeypatch, backend)):
-        model = Model([L.Dense(6), *middle, L.Dense(1)], [2], loss, name)
+        model = Model([L.Dense(6), *middle, L.Dense(1, init="he")], [2], loss, name)
         history = Trainer(model, optim.SGD(0.3), "full", tolerance=2e-3).fit(x, y, 100)
         losses.append([row["loss"] for row in history])
     assert 3 < len(losses[0]) < 100

@@ -94,7 +94,12 @@ def test_the_source_files_that_a_page_names_exist(page):
 
 def test_the_reference_names_every_option_kind_verb_and_page():
     families = [family.kinds for family in (Layer, Loss, Optimizer, Schedule)]
-    kinds = {kind: cls for family in families for kind, cls in family.items()}
+    kinds = {
+        kind: cls
+        for family in families
+        for kind, cls in family.items()
+        if not kind.startswith("own.")
+    }
     sections = [
         Config,
         *DataSource.kinds.values(),

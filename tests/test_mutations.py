@@ -324,8 +324,8 @@ def in_fixed_order(content):
 
 @pytest.mark.parametrize("name", [model_file.BEST, model_file.LAST])
 def test_a_model_file_is_never_silently_different(name):
-    good = model_file.read(RUN / name)
-    model_file.write(Path(name), good)
+    model_file.write(Path(name), model_file.read(RUN / name))
+    good = model_file.read(Path(name))
     content = in_fixed_order(Path(name).read_bytes())
 
     def attempt(rng):

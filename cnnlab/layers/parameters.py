@@ -15,17 +15,18 @@ import numpy as np
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Shape
 from cnnlab.support.errors import InputError
-from cnnlab.support.options import NonNegative, rule, show
+from cnnlab.support.options import rule, show
 from cnnlab.support.randomness import stream_key
 
 Init = Literal["he", "glorot", "uniform", "normal", "identity", "zero"]
 
 _RULES = "auto, he, glorot, uniform, identity, zero"
 Rule = Literal["auto", "he", "glorot", "uniform", "identity", "zero"]
-WeightInit = Annotated[Rule | NonNegative, rule(f"one of {_RULES}, or a deviation such as 0.01")]
+Deviation = Annotated[float, rule("a number from 0 to 1000", ge=0, le=1000)]
+WeightInit = Annotated[Rule | Deviation, rule(f"one of {_RULES}, or a deviation from 0 to 1000")]
 ConvInit = Annotated[
-    Literal[Rule, "whitening"] | NonNegative,
-    rule(f"one of {_RULES}, whitening, or a deviation such as 0.01"),
+    Literal[Rule, "whitening"] | Deviation,
+    rule(f"one of {_RULES}, whitening, or a deviation from 0 to 1000"),
 ]
 
 

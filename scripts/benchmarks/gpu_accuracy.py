@@ -49,7 +49,7 @@ def report(name: str, precision: str, compiled: bool = False) -> Iterator[str]:
 
 def _race(config: Config, compiled: bool) -> tuple[Finish, Finish]:
     """(ours, PyTorch's), from the same first weights."""
-    begun = Begun("content", config.data.fitting, None)  # as if resumed: no whitening
+    begun = Begun("content", config.seed, config.data.fitting, None)  # as if resumed: no whitening
     _, _, loop, data = prepare(config, begun, Cluster(), new_trainer)
     if config.data.normalize is True:  # the records use constants, so this is not timed
         loop.core.preprocessing.normalization = Normalization.measure(data.train.x)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cnnlab.backends.cuda import CudaBackend
-from cnnlab.backends.cuda.conv.problem import Direction, Problem
+from cnnlab.backends.cuda.conv.problem import Direction, Epilogue, Problem
 from cnnlab.backends.cuda.conv.split_k import Gradients
 from cnnlab.backends.cuda.conv.verification import Trial
 from cnnlab.backends.geometry import Window
@@ -81,7 +81,7 @@ def _contestants(gpu: CudaBackend, direction: Direction, g: Window) -> dict[str,
             stem.dw(dy, x, dw, None, g, later := Gradients())
             later.finish(gpu.gpu)
 
-        forward = partial(stem.forward, x, w, None, g, None, 0.0, False)
+        forward = partial(stem.forward, x, w, g, Epilogue())
         found["stem"] = gradient if direction == "dw" else forward
     run = gpu.tuner.runner(problem)
     return found | {plan.name: partial(run, plan) for plan in gpu.tuner.candidates(problem, False)}

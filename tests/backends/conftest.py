@@ -17,9 +17,8 @@ def backend(request):
 
 
 @pytest.fixture(autouse=True)
-def _large_scores(monkeypatch):
-    """With a small last layer, a few steps would move the others too little to show a fault."""
-    monkeypatch.setattr("cnnlab.layers.network.SCORES_GAIN", 1.0)
+def _every_layer_moves(large_scores):
+    pass
 
 
 @pytest.fixture

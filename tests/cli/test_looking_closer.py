@@ -67,7 +67,9 @@ def test_a_photo_in_the_wrong_folder_comes_first_and_the_report_names_it(capsys,
         folder = Path("photos", "bgr"[(label + (index == 7)) % 3])
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"photo{index}.png")
-    run = cnnlab.fit(write_tiny(tmp_path), {"data": {"name": "folder", "path": "photos"}})
+    run = cnnlab.fit(
+        write_tiny(tmp_path), {"data": {"name": "folder", "path": "photos"}, "train.epochs": 6}
+    )
     first = rows_of(capsys, run, "train")[0]
     assert Path(first["file"]).name == "photo7.png"
     assert (first["label"], first["prediction"]) == ("r", "g")

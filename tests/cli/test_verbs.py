@@ -144,7 +144,11 @@ def test_evaluate_matches_classes_by_name(capsys, run):
 
 
 def test_evaluate_matches_numbered_classes_and_forgets_the_limit_for_other_data(capsys, tmp_path):
-    cnnlab.fit(write_tiny(tmp_path), {"data.classes": [2, 1, 0], "data.limit": 30}, "run")
+    cnnlab.fit(
+        write_tiny(tmp_path),
+        {"data.classes": [2, 1, 0], "data.limit": 30, "train.epochs": 8},
+        "run",
+    )
     assert "data.limit is 30" in command(capsys, "evaluate", "run").err
     sets = ["--set", "data.path=tiny.npz", "--set", "data.classes=", "--json"]
     scores = json.loads(command(capsys, "evaluate", "run", *sets).out)

@@ -19,7 +19,10 @@ EXAMPLES = {"filters": 8, "units": 8, "factor": 2, "group": 2, "layers": [{"conv
 EXAMPLES |= {"groups": 2, "times": 2, "shape": [5, 4, 12], "branches": [[{"conv": 3}, "tanh"], []]}
 SHAPE = (6, 5, 2)
 
-pytestmark = pytest.mark.parametrize("device", ["emulator", "gpu"])
+pytestmark = [
+    pytest.mark.parametrize("device", ["emulator", "gpu"]),
+    pytest.mark.usefixtures("large_scores"),
+]
 
 
 def built_in(family):

@@ -169,7 +169,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(config):
         text=True,
     )
     assert failed.returncode == 1
-    assert failed.stderr.startswith(f"error: out{os.sep}last.safetensors: cannot be written")
+    _, error = failed.stderr.splitlines()  # after the note on the longer schedule
+    assert error.startswith(f"error: out{os.sep}last.safetensors: cannot be written")
     assert Path("out/last.safetensors").read_bytes() == before
     assert len(cnnlab.fit(config, {"train.epochs": 2}, "out", resume=True).history) == 2
 

@@ -253,9 +253,7 @@ def test_the_self_test_covers_each_precision_and_notices_a_mismatch(monkeypatch)
     monkeypatch.setattr(selftest, "grouped_differences", lambda gpu: grouped[gpu.precision])
     monkeypatch.setattr(selftest, "block_differences", lambda gpu: {"sum": gpu.real.epsilon})
     monkeypatch.setattr(selftest, "_gradient_difference", lambda *_: 0.01)
-    monkeypatch.setattr(
-        selftest, "_training_difference", lambda name, _: {"adam": 0.01}.get(name, 0)
-    )
+    monkeypatch.setattr(selftest, "_training_difference", lambda backend: 0.01)
     failed = [check.name for check in selftest.cuda_checks() if not check.passed]
     assert failed == [
         "the grouped, depthwise and dilated ones: fp32 dx c",

@@ -51,7 +51,8 @@ def test_in_16_bits_it_learns_as_on_numpy_with_python_at_every_step(monkeypatch,
         before = training.model.state_dict()
         in_python = calls_of(monkeypatch, training._loop.step, "_find_gradient")
         training.fit(*images(20))
-        assert len(in_python) == 2 + 5  # two dry runs count the memory
+        dry_runs = 2 if training.model.backend == "cuda" else 0  # which count the memory
+        assert len(in_python) == dry_runs + 5
         changes.append({k: v - before[k] for k, v in training.model.state_dict().items()})
     for name, expected in changes[0].items():
         assert np.abs(changes[1][name] - expected).max() < 0.05 * np.abs(expected).max(), name

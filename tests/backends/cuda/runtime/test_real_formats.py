@@ -35,7 +35,7 @@ def test_a_kernel_rounds_as_the_host_does(gpu, real):
         pytest.skip("this card has no bf16")
     values = awkward_values(real)
     y = gpu.gpu.empty(values.shape, real.dtype)
-    arguments = (gpu.upload(values), None, y, None, 1, 1, y.size, False)
+    arguments = (gpu.upload(values), None, None, None, False, y, None, 1, 1, y.size)
     grid = Grid((y.size // 64 + 1, 1, 1), (BLOCK, 1, 1))
     gpu.gpu.launch("conv_finish.finish", grid, *arguments, constants=real.constants)
     expected = real.decode(real.encode(values))
