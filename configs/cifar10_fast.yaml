@@ -44,7 +44,7 @@ model:
 
     - maxpool: 3
     - flatten
-    - dense: {units: 10, bias: false}
+    - dense: {units: 10, bias: false, init: he}  # the scale makes its scores small
     - scale: 0.0442
     - softmax
 

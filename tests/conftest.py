@@ -83,7 +83,7 @@ def real_cifar10():
 @pytest.fixture
 def large_scores(monkeypatch):
     """With a small last layer, a few steps would move the others too little to show a fault."""
-    monkeypatch.setattr("cnnlab.layers.network.SCORES_GAIN", 1.0)
+    monkeypatch.setattr("cnnlab.layers.network._start_scores_small", lambda layers: None)
 
 
 @pytest.fixture

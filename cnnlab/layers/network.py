@@ -13,7 +13,7 @@ from cnnlab.support.errors import OptionError, under
 from cnnlab.support.options import Count, Options, copied
 
 MOST_LAYERS = 100_000  # with every repeat written out
-SCORES_GAIN = 0.005
+SCORES_GAIN = {"dense": 0.005, "conv": 0.2, "conv_transpose": 0.2}
 
 
 @dataclass
@@ -65,10 +65,13 @@ def _start_scores_small(layers: list[Layer]) -> None:
 
     With large scores, the first guesses are sure and wrong. The first steps then push so hard that
     many ReLUs never fire again. With zeros, the layers before would get no gradient at first.
+
+    A convolution gets more. Most pixels are background, and from next to nothing a U-Net learns
+    to tell that from the objects, but not those from each other.
     """
     learners = [one for one in written_out(layers) if any(p.parameters for p in walk([one]))]
     if learners and learners[-1].built_in and getattr(learners[-1], "init", None) == "auto":
-        learners[-1].parameters[0].gain = SCORES_GAIN
+        learners[-1].parameters[0].gain = SCORES_GAIN[learners[-1].kind]
 
 
 def _count(layers: list[Layer]) -> int:

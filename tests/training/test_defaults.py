@@ -43,7 +43,7 @@ def test_auto_is_he_but_for_the_layer_that_gives_the_scores(layers, small):
         options |= {"init": "he"} if "init" in options else {}
     expected = new_model(*plain).state_dict()
     for name, found in new_model(*layers).state_dict().items():
-        gain = SCORES_GAIN if name == f"{small}.weight" else 1
+        gain = SCORES_GAIN[small[:-1]] if name == f"{small}.weight" else 1
         np.testing.assert_allclose(found, gain * expected[name], rtol=1e-6, err_msg=name)
 
 
