@@ -13,7 +13,8 @@ from cnnlab.support.errors import OptionError, under
 from cnnlab.support.options import Count, Options, copied
 
 MOST_LAYERS = 100_000  # with every repeat written out
-SCORES_GAIN = {"dense": 0.005, "conv": 0.2, "conv_transpose": 0.2}
+SMALL = 0.2  # of what `he` draws
+TINY = 0.005
 
 
 @dataclass
@@ -66,12 +67,17 @@ def _start_scores_small(layers: list[Layer]) -> None:
     With large scores, the first guesses are sure and wrong. The first steps then push so hard that
     many ReLUs never fire again. With zeros, the layers before would get no gradient at first.
 
-    A convolution gets more. Most pixels are background, and from next to nothing a U-Net learns
-    to tell that from the objects, but not those from each other.
+    A dense layer in a network without a norm starts tiny, as nothing else keeps that one's ReLUs
+    alive. Elsewhere so tiny a start does harm: where one class is far commoner than the rest, as
+    a mask's background is, the network learns to tell only that one from the others.
     """
     learners = [one for one in written_out(layers) if any(p.parameters for p in walk([one]))]
     if learners and learners[-1].built_in and getattr(learners[-1], "init", None) == "auto":
-        learners[-1].parameters[0].gain = SCORES_GAIN[learners[-1].kind]
+        has_norm = any(
+            one.is_built_in("batchnorm", "layernorm", "groupnorm") for one in walk(layers)
+        )
+        is_tiny = learners[-1].is_built_in("dense") and not has_norm
+        learners[-1].parameters[0].gain = TINY if is_tiny else SMALL
 
 
 def _count(layers: list[Layer]) -> int:

@@ -10,7 +10,6 @@ import pytest
 import cnnlab
 from cnnlab import layers as L
 from cnnlab.formats import model_file
-from cnnlab.layers.network import SCORES_GAIN
 from tests.running import assert_same_bits, tinted, write_tiny
 
 X, Y = tinted(48)
@@ -31,10 +30,11 @@ def rates(trainer, *epochs):
 @pytest.mark.parametrize(
     ("layers", "small"),
     [
-        ([L.Conv(8), L.Flatten(), L.Dense(3), L.Softmax()], "dense1"),
-        ([L.Conv(8), L.Conv(3), L.GlobalAvgPool()], "conv2"),
-        ([L.Conv(8), L.ConvTranspose(3)], "conv_transpose1"),
-        ([L.Flatten(), L.Dense(3), L.BatchNorm()], None),
+        ([L.Conv(8), L.Flatten(), L.Dense(3), L.Softmax()], {"dense1": 0.005}),
+        ([L.Conv(8), L.BatchNorm(), L.Flatten(), L.Dense(3)], {"dense1": 0.2}),
+        ([L.Conv(8), L.Conv(3), L.GlobalAvgPool()], {"conv2": 0.2}),
+        ([L.Conv(8), L.ConvTranspose(3)], {"conv_transpose1": 0.2}),
+        ([L.Flatten(), L.Dense(3), L.BatchNorm()], {}),
     ],
 )
 def test_auto_is_he_but_for_the_layer_that_gives_the_scores(layers, small):
@@ -43,7 +43,7 @@ def test_auto_is_he_but_for_the_layer_that_gives_the_scores(layers, small):
         options |= {"init": "he"} if "init" in options else {}
     expected = new_model(*plain).state_dict()
     for name, found in new_model(*layers).state_dict().items():
-        gain = SCORES_GAIN[small[:-1]] if name == f"{small}.weight" else 1
+        gain = small.get(name.removesuffix(".weight"), 1)
         np.testing.assert_allclose(found, gain * expected[name], rtol=1e-6, err_msg=name)
 
 
