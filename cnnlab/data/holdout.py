@@ -81,7 +81,9 @@ def count_copies(split: Split, known: np.ndarray) -> int:
 
 def without(split: Split, known: np.ndarray) -> tuple[Split | None, int]:
     """The samples whose digests are not among the `known`, if any, and how many are."""
-    is_copy = np.isin(digests(split.x), known) if len(known) else np.zeros(1, bool)
+    if not len(known):
+        return split, 0
+    is_copy = np.isin(digests(split.x), known, kind="sort")  # NumPy 2.0's table overflows here
     if not is_copy.any():
         return split, 0
     return None if is_copy.all() else split.take(np.flatnonzero(~is_copy)), int(is_copy.sum())

@@ -106,7 +106,8 @@ class Sweep:
         self, cluster: Cluster, failures: dict[str, str], signal: int
     ) -> dict[str, str]:
         """A rank that a signal killed here would take the others with it, before they saved."""
-        with (waiting := Interruption(self.folder, cluster)).listening():
+        waiting = Interruption(self.folder, cluster)
+        with waiting.listening():
             each = cluster.gather(failures)
             signal = max(cluster.gather(signal or waiting.received))
         if signal:

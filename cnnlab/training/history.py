@@ -27,7 +27,8 @@ class History(list[Row]):
             return type(self)(super().__getitem__(key))
         if not isinstance(key, str):
             return super().__getitem__(key)
-        if self and key not in (columns := columns_of(self)):
+        columns = columns_of(self)
+        if self and key not in columns:
             raise UnknownColumn(f"the history has no column '{key}'. {suggest(key, columns)}")
         return [row.get(key) for row in self]
 

@@ -26,7 +26,8 @@ def search(
     losses = list[float]()
     for done, rate in enumerate(RATES):
         rows = order.take(range(done * batch_size, (done + 1) * batch_size), mode="wrap")
-        if not math.isfinite(loss := step(samples.take(rows), rate)):
+        loss = step(samples.take(rows), rate)
+        if not math.isfinite(loss):
             break
         average = SMOOTHING * average + (1 - SMOOTHING) * loss
         losses.append(average / (1 - SMOOTHING ** (done + 1)))  # as in Adam, undo the start at 0
