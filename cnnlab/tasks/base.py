@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -86,7 +87,7 @@ class Task(ABC):
         self.outputs = self.shape[-1] if self.by_pixel else math.prod(self.shape)
         self.class_count = max(self.outputs, 2)  # one output tells two apart
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """A class without a name goes by its number."""
         return self.classes or [str(label) for label in range(self.class_count)]

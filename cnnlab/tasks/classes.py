@@ -73,7 +73,7 @@ class Classes(Task):
         return y.astype(np.int32)
 
     def notice(self, y: np.ndarray) -> None:
-        """The outputs now stand for classes, and no longer for an earlier run's values."""
+        """Outputs that stand for classes have no scale, even in a model that learned values."""
         self.how.targets = None
 
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
