@@ -19,6 +19,35 @@ LARGE_FILE = 1 << 27  # bytes. A smaller one may as well be read whole, and stay
 READ_AHEAD = 1 << 17  # the bytes that Linux reads for one request, and maps around a touched page
 
 
+class Ragged:
+    """uint8 arrays of any shapes, which lie one after another in a mapped file."""
+
+    def __init__(self, content: np.ndarray, shapes: Sequence[Sequence[int]]) -> None:
+        self.shapes = shapes
+        self._content = content
+        self._starts = np.cumsum([0, *map(math.prod, shapes)])
+        if self._starts[-1] != len(content):
+            raise ValueError("the shapes do not add up to the content")
+        self._file = _large_file_under(content)
+        self._mapped = 0
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        """A view, of which only the parts that are touched get read."""
+        if self._file is not None and self._mapped > LARGE_FILE:  # as in `Rows`
+            _advise(self._file, mmap.MADV_DONTNEED, 0, len(self._file))
+            self._mapped = 0
+        array = self._content[self._starts[row] : self._starts[row + 1]]
+        self._mapped += array.nbytes + READ_AHEAD
+        return array.reshape(self.shapes[row])
+
+    def stacked(self, shape: Sequence[int]) -> np.ndarray:
+        """As one array, where all have that shape."""
+        return self._content.reshape(len(self), *shape)
+
+
 class Rows:
     """Stands in for the array `base[rows]`, and reads only the samples that are asked for.
 
@@ -31,11 +60,13 @@ class Rows:
         rows: np.ndarray,
         files: Sequence[Path] = (),
         digests: np.ndarray | None = None,
+        wholes: Ragged | None = None,
     ) -> None:
         self.base = base
         self.rows = rows
         self.files = files  # where each row of `base` came from
         self.digests = digests  # of each row of `base`, if they are known
+        self.wholes = wholes  # for each row of `base`, all of the picture or mask that it is from
         self.shape = (len(rows), *base.shape[1:])
         self.dtype = base.dtype
         self.ndim = base.ndim
@@ -62,7 +93,7 @@ class Rows:
         samples = self.base[self.rows[some]]
         self._mapped += samples.nbytes + READ_AHEAD * np.size(self.rows[some])
         if self._mapped > LARGE_FILE:  # the system keeps the pages for as long as it has room
-            self._advise(mmap.MADV_DONTNEED, 0, len(self._file))
+            _advise(self._file, mmap.MADV_DONTNEED, 0, len(self._file))
             self._mapped = 0
         return samples
 
@@ -81,11 +112,11 @@ class Rows:
             start = (first + row * size) // mmap.PAGESIZE * mmap.PAGESIZE
             end = first + (last + 1) * size
             for piece in range(start, end, READ_AHEAD):
-                self._advise(mmap.MADV_WILLNEED, piece, min(READ_AHEAD, end - piece))
+                _advise(self._file, mmap.MADV_WILLNEED, piece, min(READ_AHEAD, end - piece))
 
-    def _advise(self, advice: int, start: int, size: int) -> None:
-        with suppress(OSError):  # the samples can be read whether or not the system takes advice
-            cast(mmap.mmap, self._file).madvise(advice, start, size)
+    def take_rows(self, some: np.ndarray) -> "Rows":
+        """Those samples, which stay on disk."""
+        return Rows(self.base, self.rows[some], self.files, self.digests, self.wholes)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """For np.asarray, which reads all the samples into memory."""
@@ -94,6 +125,11 @@ class Rows:
     def as_array(self) -> np.ndarray:
         """Itself. This tells the type checker that it goes wherever samples are only indexed."""
         return cast(np.ndarray, self)
+
+
+def _advise(file: mmap.mmap, advice: int, start: int, size: int) -> None:
+    with suppress(OSError):  # the samples can be read whether or not the system takes advice
+        file.madvise(advice, start, size)
 
 
 def _large_file_under(values: np.ndarray) -> mmap.mmap | None:
@@ -113,10 +149,7 @@ class Split(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Split":
         """Some of the samples. Those that are on disk stay there."""
-        x = self.x
-        if isinstance(x, Rows):
-            return Split(Rows(x.base, x.rows[rows], x.files, x.digests).as_array(), self.y[rows])
-        return Split(x[rows], self.y[rows])
+        return Split(_taken(self.x, rows), _taken(self.y, rows))
 
     def numbered(self) -> "Split":
         """The same samples, which now remember their `rows` however they are taken from here."""
@@ -134,6 +167,10 @@ class Split(NamedTuple):
         """Each sample's image file, if the samples come from a folder."""
         x = self.x
         return [x.files[row] for row in x.rows] if isinstance(x, Rows) and x.files else None
+
+
+def _taken(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return values.take_rows(rows).as_array() if isinstance(values, Rows) else values[rows]
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 Decoding a photo can take longer than training on it. And the operating system reads a mapped file
 only where it is touched, and forgets those parts when it needs the room, so the set need not fit.
 
-The file holds the pixels (N, H, W, C), then an index as JSON, then the length of that index.
-The index comes last so that a file that has been cut short has none.
+The file holds an array of bytes for each image, then an index as JSON, then the length of that
+index. The index comes last so that a file that has been cut short has none.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,14 +23,15 @@ from tqdm import tqdm
 
 from cnnlab.backends.types import Shape
 from cnnlab.data import download
-from cnnlab.data.dataset import Rows
+from cnnlab.data.dataset import Ragged, Rows
 from cnnlab.data.images import decoding, reading
 from cnnlab.data.images.reading import Facts, Fitting
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, RunError, data_folder_setting
 
 LENGTH_BYTES = 8
-IMAGES_PER_THREAD = 16  # decoded before any is written, which bounds the memory that they take
+BYTES_PER_THREAD = 1 << 22  # about as many are decoded before any is written
+MOST_PER_THREAD = 16
 ABANDONED_SECONDS = 600  # a draft that nobody has written to for this long is a killed run's
 
 
@@ -41,10 +42,39 @@ class Decoded(NamedTuple):
     fitting: Fitting
 
 
+class Recipe(NamedTuple):
+    """What to keep of each of a folder's files."""
+
+    kind: str  # the ending of the cache's name. A folder has one cache of each kind.
+    version: str  # all that `read` depends on besides the files
+    read: Callable[[int], tuple[np.ndarray, Any]]  # a row's uint8 array, and facts (not None)
+    blank: Shape = (0,)  # of the zeros that stand for a file on which it raises an InputError
+
+
+class Kept(NamedTuple):
+    arrays: Ragged
+    facts: dict[int, Any]  # by row, of the files that could be read
+    problems: dict[int, str]
+
+
 def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Decoded:
     """The images of a folder, or of a table with that path."""
     reading.check_decodable(files, shape)
-    cache = _Cache(folder, files, shape, fitting)
+    version = f"{reading.decoder_version(fitting)}, {list(shape)}"
+    recipe = Recipe("pixels", version, lambda row: reading.read(files[row], shape, fitting), shape)
+    kept = keep(folder, [files], recipe)
+    facts = {row: Facts(*one) for row, one in kept.facts.items()}
+    digests = np.zeros(len(files), np.uint64)
+    digests[list(facts)] = np.array([one.digest for one in facts.values()], np.uint64)
+    x = Rows(kept.arrays.stacked(shape), np.arange(len(files)), files, digests)
+    return Decoded(x.as_array(), facts, kept.problems, fitting)
+
+
+def keep(folder: Path, files: Sequence[Sequence[Path]], recipe: Recipe) -> Kept:
+    """Row n is read again whenever the nth file of any of those lists has changed."""
+    rows = zip(*files, strict=True)
+    stamps = ["\n".join(_stamp(file, folder) for file in row) for row in rows]
+    cache = _Cache(_place(folder, recipe.kind), stamps, recipe)
     with decoding.session():
         # A new cache is checked like an old one, since another run may have replaced it already.
         while True:
@@ -58,7 +88,7 @@ def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Dec
 def last_suited(folder: Path) -> Fitting:
     """What suited the images when they were last decoded. It most likely still does."""
     with suppress(ValueError, TypeError, KeyError, RecursionError):
-        _, index = _parts(_place(folder))
+        _, index = _parts(_place(folder, "pixels"))
         return reading.suited([Facts(*one) for one in index["facts"] if one])
     return Fitting()
 
@@ -68,79 +98,79 @@ def _parts(cache: Path) -> tuple[np.ndarray, Any]:
     content = _mapped(cache)
     end = -LENGTH_BYTES - int.from_bytes(content[-LENGTH_BYTES:].tobytes(), "little")
     pixels = content[:end]
-    return pixels, json.loads(content[end:-LENGTH_BYTES].tobytes()) if len(pixels) else {}
+    return pixels, json.loads(content[end:-LENGTH_BYTES].tobytes()) if -end <= len(content) else {}
 
 
 class _Cache:
-    def __init__(self, folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> None:
-        self.path = _place(folder)
-        self.files = files
-        self.shape = shape
-        self.fitting = fitting
-        self.stamps = [_stamp(file, folder) for file in files]
-        self.header = {"decoder": reading.decoder_version(fitting), "shape": list(shape)}
+    def __init__(self, path: Path, stamps: list[str], recipe: Recipe) -> None:
+        self.path = path
+        self.stamps = stamps
+        self.recipe = recipe
 
-    def read_if_current(self) -> Decoded | None:
-        pixels, stamps, facts = self._read()
+    def read_if_current(self) -> Kept | None:
+        arrays, stamps, facts = self._read()
         if stamps != self.stamps:
             return None
         problems = {}
         for row in range(len(stamps)):
             if row not in facts:  # it may have been mended, and kept its stamp
                 try:
-                    reading.read(self.files[row], self.shape, self.fitting)
+                    self.recipe.read(row)
                     return None
                 except InputError as error:
                     problems[row] = str(error)
-        digests = np.zeros(len(pixels), np.uint64)
-        digests[list(facts)] = np.array([one.digest for one in facts.values()], np.uint64)
-        x = Rows(pixels, np.arange(len(pixels)), self.files, digests)
-        return Decoded(x.as_array(), facts, problems, self.fitting)
+        return Kept(arrays, facts, problems)
 
-    def _read(self) -> tuple[np.ndarray, list[str], dict[int, Facts]]:
+    def _read(self) -> tuple[Ragged, list[str], dict[int, Any]]:
         """One that is missing, damaged, or from another size or decoder counts as empty."""
         with suppress(ValueError, TypeError, KeyError, RecursionError):
-            pixels, index = _parts(self.path)
-            pixels = pixels.reshape(-1, *self.shape)
-            is_whole = len(pixels) == len(index["stamps"]) == len(index["facts"])
-            if is_whole and index | self.header == index:
-                facts = {row: Facts(*one) for row, one in enumerate(index["facts"]) if one}
-                return pixels, index["stamps"], facts
-        return np.empty(0), [], {}
+            content, index = _parts(self.path)
+            arrays = Ragged(content, index["shapes"])
+            is_whole = len(arrays) == len(index["stamps"]) == len(index["facts"])
+            if is_whole and index["version"] == self.recipe.version:
+                facts = {row: one for row, one in enumerate(index["facts"]) if one is not None}
+                return arrays, index["stamps"], facts
+        return Ragged(np.empty(0, np.uint8), []), [], {}
 
     def write(self, draft: BinaryIO) -> None:
         """With plain writes: on a full disk they raise an error, where a map would crash."""
+        shapes = []
         every_fact = []
-        for pixels, facts in self._reuse_or_decode():
-            draft.write(pixels.tobytes())
+        for array, facts in self._reuse_or_decode():
+            draft.write(np.ascontiguousarray(array).ravel().data)
+            shapes.append(array.shape)
             every_fact.append(facts)
-        index = json.dumps(self.header | {"stamps": self.stamps, "facts": every_fact}).encode()
+        lists = {"stamps": self.stamps, "shapes": shapes, "facts": every_fact}
+        index = json.dumps({"version": self.recipe.version, **lists}).encode()
         draft.write(index + len(index).to_bytes(LENGTH_BYTES, "little"))
 
-    def _reuse_or_decode(self) -> Iterator[tuple[np.ndarray, Facts | None]]:
-        """Each file's pixels in turn. An unreadable one's are blank, and have no facts."""
-        pixels, stamps, facts = self._read()
-        old = {stamps[row]: (pixels[row], facts[row]) for row in facts}
+    def _reuse_or_decode(self) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each file's array in turn. An unreadable one's is blank, and its facts are None."""
+        arrays, stamps, facts = self._read()
+        old_rows = {stamps[row]: row for row in facts}
 
-        def fetch(file: Path, stamp: str) -> tuple[np.ndarray, Facts | None]:
+        def fetch(row: int) -> tuple[np.ndarray, Any]:
+            old = old_rows.get(self.stamps[row])
             try:
-                return old.get(stamp) or reading.read(file, self.shape, self.fitting)
+                return self.recipe.read(row) if old is None else (arrays[old], facts[old])
             except InputError:
-                return np.zeros(self.shape, np.uint8), None
+                return np.zeros(self.recipe.blank, np.uint8), None
 
         threads = machine.thread_count()  # Pillow lets other threads run while it decodes
-        at_once = threads * IMAGES_PER_THREAD
-        bar = tqdm(
-            desc="decoding", total=len(self.files), unit=" images", leave=False, disable=None
-        )
+        rows = range(len(self.stamps))
+        each = 1
+        bar = tqdm(desc="decoding", total=len(rows), unit=" images", leave=False, disable=None)
         with bar, ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(self.files), at_once):
-                some = slice(start, start + at_once)
-                yield from pool.map(fetch, self.files[some], self.stamps[some])
-                bar.update(len(self.files[some]))
+            while rows:
+                some = rows[: threads * each]
+                rows = rows[len(some) :]
+                for array, its_facts in pool.map(fetch, some):
+                    yield array, its_facts
+                    each = min(BYTES_PER_THREAD // (array.nbytes + 1) + 1, MOST_PER_THREAD)
+                bar.update(len(some))
 
 
-def _place(folder: Path) -> Path:
+def _place(folder: Path, kind: str) -> Path:
     """One file for each folder, so that a new cache replaces the stale one."""
     folder = folder.resolve()
     data_folder = download.data_folder()
@@ -150,7 +180,7 @@ def _place(folder: Path) -> Path:
             f"Choose another for their decoded copy, with {data_folder_setting()}."
         )
     digest = hashlib.sha256(os.fsencode(folder)).hexdigest()
-    return data_folder / "decoded" / f"{folder.name[:40]}-{digest[:16]}.pixels"
+    return data_folder / "decoded" / f"{folder.name[:40]}-{digest[:16]}.{kind}"
 
 
 def _stamp(file: Path, folder: Path) -> str:
