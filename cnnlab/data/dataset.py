@@ -179,6 +179,7 @@ class Dataset:
     test: Split | None
     validation: Split | None = None
     classes: list[str] | None = None  # by label; None where the source names none
+    value_names: list[str] | None = field(default=None, kw_only=True)  # of a regression's columns
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
     has_splits: bool = True  # False for a folder that holds its classes directly
     has_train: bool = True  # False for data to test on, whose test split then stands in for it

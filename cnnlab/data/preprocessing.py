@@ -70,6 +70,7 @@ class Preprocessing(Options):
     input_range: list[Number] | None = None  # the least and the largest training value, if known
     images: Fitting = field(default_factory=Fitting)  # how files are read
     targets: Normalization | None = None  # the outputs are (target − mean) / std, if this is set
+    value_names: list[str] | None = None  # of a regression's outputs, if its table had them
     has_unlabelled: Flag = False  # whether training masks held pixels without a label
 
     def check(self) -> None:

@@ -105,6 +105,7 @@ def prepare(
     loop.prepare_for(dataset.train, dataset.validation is not None)
     loop.fingerprints = dataset.fingerprints()
     core.classes = dataset.classes
+    core.preprocessing.value_names = dataset.value_names
     core.data = source.plain()
 
     if not begun:

@@ -27,6 +27,14 @@ class Values(Task):
     columns = ("value",)
     has_accuracy = False
 
+    @property
+    def value_names(self) -> list[str]:
+        """Those of its table's columns, or else "value 1", "value 2" and so on."""
+        given = self.how.value_names or []
+        if len(given) == self.outputs:
+            return given
+        return [f"value {number + 1}" for number in range(self.outputs)]
+
     def suits(self, y: np.ndarray) -> bool:
         return True
 
@@ -101,9 +109,7 @@ class Values(Task):
         return lambda file, prediction: {"values": prediction.tolist()}
 
     def header(self) -> list[str]:
-        if self.outputs == 1:
-            return super().header()
-        return [f"value {number + 1}" for number in range(self.outputs)]
+        return super().header() if self.outputs == 1 else self.value_names
 
     def rows(self, result: Result) -> Iterator[Cells]:
         yield result["values"]

@@ -205,6 +205,16 @@ def test_whole_numbers_are_values_under_a_loss_for_values(capsys, reports):
     assert command(capsys, "predict", "run", "photos/p0.png", "--csv").out.startswith("file,value")
 
 
+def test_values_keep_their_columns_names(capsys):
+    words = tagged(lambda colour: f"{colour},{colour / 2}")
+    Path("labels.csv").write_text(Path("labels.csv").read_text().replace("label", "girth,kg"))
+    words += ["--set", "loss=mse", "--set", "data.label_column=[kg, girth]", "--epochs", "1"]
+    assert command(capsys, *words).status == 0
+    cnnlab.load("run").save("shared.safetensors")
+    found = command(capsys, "predict", "shared.safetensors", "photos/p0.png", "--csv").out
+    assert found.startswith("file,kg,girth\n")
+
+
 @pytest.mark.parametrize("piece", ["0", "1", "a/", "1.", "'", "A", "image", "[", "1 "])
 def test_a_long_cell_takes_linear_time(piece):
     Image.new("RGB", (4, 4)).save("0.png")

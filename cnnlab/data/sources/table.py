@@ -66,7 +66,8 @@ class Table(ImageFiles, kind="table"):
         if classes and y.ndim == 1 and not request.testing:
             for label in np.setdiff1d(np.arange(len(classes)), dataset.train.y)[:5]:
                 dataset.notes.append(f"the class '{classes[label]}' has no training images")
-        return replace(dataset, classes=classes)
+        value_names = None if classes else [sheet.names[column] for column in columns]
+        return replace(dataset, classes=classes, value_names=value_names)
 
     def _targets(self, sheet: Sheet, columns: list[int]) -> Targets:
         column, *more = columns
