@@ -32,7 +32,7 @@ from cnnlab.support.files import write_atomically
 from cnnlab.support.options import Flag, Options, Seed, Text, show
 from cnnlab.tasks import TaskName
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 TRAINING_PREFIX = "training/"  # no layer's name has a slash

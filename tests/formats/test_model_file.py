@@ -149,7 +149,7 @@ def test_the_checksum_is_the_documented_one():
         lambda content: content.replace(b'"F32"', b'"I32"', 1),
         lambda content: content.replace(b"[4,3,2,3]", b"[4,2,3,3]", 1),
         lambda content: content.replace(b'"checksum"', b'"checksun"'),
-        lambda content: content.replace(b'"cnnlab_format":"4"', b'"cnnlab_format":"1"'),
+        lambda content: content.replace(b'"cnnlab_format":"5"', b'"cnnlab_format":"1"'),
     ],
     ids=["value", "description", "training", "name", "dtype", "shape", "key", "format"],
 )
