@@ -87,6 +87,10 @@ class Machine(ABC):
     def download(self, array: Array) -> np.ndarray:
         """A copy as a NumPy array, once all earlier ops have finished."""
 
+    def join_batches(self, batches: Sequence[Array]) -> Array:
+        """Activations (Nᵢ, …) as one array (Σ Nᵢ, …), so that one download can fetch them all."""
+        return self.upload(np.concatenate([self.download(batch) for batch in batches]))
+
     @abstractmethod
     def write(self, array: Array, values: np.ndarray) -> None:
         """Overwrites `array` with values of the same shape, cast to its dtype."""

@@ -16,7 +16,7 @@ from cnnlab.interop import export, int8, onnx_model
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError, RunError, under
 from cnnlab.support.files import write_atomically
-from cnnlab.tasks.base import SCORE_TITLES
+from cnnlab.tasks.scores import TITLES
 
 # ---- cnnlab import ----
 
@@ -153,7 +153,7 @@ def _judge(floats: bytes, small: bytes, core: ModelCore, data: int8.Data, accept
     lines = [f"float32 {len(floats) / 1e6:.2f} MB, int8 {len(small) / 1e6:.2f} MB"]
     if scores:
         truth = "the targets" if scores.by_targets else "float32's own answers"
-        title = SCORE_TITLES[scores.name]
+        title = TITLES[scores.name]
         lines.append(f"scored against {truth} for {samples}")
         lines.append(f"{title}: float32 {scores.floats:.2%}, int8 {scores.int8:.2%}")
         problem = f"would lose more than {100 * int8.TOLERABLE_LOSS:g} points of its {title}"

@@ -22,6 +22,7 @@ from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.model.core import ModelCore
 from cnnlab.model.saved_data import load_with_source, with_models_labels
 from cnnlab.support.errors import InputError, RunError, require, under
+from cnnlab.tasks import Task
 
 CALIBRATION_SAMPLES = 200
 BATCH = 8
@@ -148,11 +149,18 @@ def compare(floats: bytes, small: bytes, core: ModelCore, data: Data) -> Scores 
     after = outputs(small, core, data.x)
     judges = [] if data.y is None else [(core.task_for(data.y), data.y)]
     for task, y in [*judges, (core.task, core.task.as_targets(before))]:
-        was = task.main_score(y, before)
-        now = task.main_score(y, after)
+        was = _main_score(task, y, before)
+        now = _main_score(task, y, after)
         if was is not None and now is not None:
-            return Scores(task.main_score_name, was, now, y is data.y)
+            return Scores(task.score_names[0], was, now, y is data.y)
     return None
+
+
+def _main_score(task: Task, y: np.ndarray, predictions: np.ndarray) -> float | None:
+    card = task.scorecard()
+    for start in range(0, len(y), BATCH):
+        card.add(y[start : start + BATCH], predictions[start : start + BATCH])
+    return card.scores()[task.score_names[0]]
 
 
 def outputs(content: bytes, core: ModelCore, x: np.ndarray) -> np.ndarray:

@@ -334,14 +334,14 @@ class ModelCore:
         kept = self._kept if self.ops.records and self.network.capturable else None
         return infer(self.ops, self.network, self.inference_plan, how, x, y, kept)
 
-    def predictions(self, batch: Batch) -> np.ndarray:
-        finished = self.ops.download(self.loss.finish(self.ops, batch.outputs))
+    def predictions(self, outputs: Array) -> np.ndarray:
+        finished = self.ops.download(self.loss.finish(self.ops, outputs))
         return self.preprocessing.in_units(finished)
 
     def predict(self, x: ArrayLike) -> np.ndarray:
         x = self.checked_inputs(x)
         with self.working():
-            predictions = np.concatenate([self.predictions(batch) for batch in self.infer(x)])
+            predictions = np.concatenate([self.predictions(one.outputs) for one in self.infer(x)])
         if not np.isfinite(predictions).all():
             warn(f"warning: {DIVERGED}")
         return predictions

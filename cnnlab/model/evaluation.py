@@ -5,39 +5,92 @@ from typing import Any
 
 import numpy as np
 
+from cnnlab.backends.types import Array
 from cnnlab.data.dataset import Split
 from cnnlab.model.core import DIVERGED, ModelCore
+from cnnlab.model.inference import Batch
+from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import RunError
-from cnnlab.tasks import Answers
+from cnnlab.tasks import Answers, Scorecard, Task
 from cnnlab.tasks.base import Cells, rounded
 
 SAMPLE_COLUMNS = ("file", "label", "prediction", "probability", "loss")
 
 
-def examine(core: ModelCore, samples: Split, only_scores: bool = False) -> Answers:
-    """The scores and the predictions, from a single pass through samples that have been checked.
+class Scoring:
+    """One pass through checked targets `y`, in order. The backend adds up the loss.
 
-    For `only_scores` it may leave the predictions out, as a GPU's host must wait for each batch's.
+    Each download makes a GPU's host wait, so the outputs stay there until they fill a slab.
     """
+
+    def __init__(self, core: ModelCore, task: Task, y: np.ndarray, keeps: bool = False) -> None:
+        self.meter = core.meter()
+        self.card = task.scorecard()
+        self.kept: list[np.ndarray] = []  # the predictions, if it `keeps` them
+        self._core = core
+        self._y = y
+        self._keeps = keeps
+        self._done = 0
+        self._waiting: list[Array] = []
+
+    def add(self, outputs: Array, batch: Batch) -> None:
+        self.meter.add(outputs, batch.targets, 1.0, batch.clock)
+        self._waiting.append(outputs)
+        is_full = len(self._waiting) * outputs.size >= self._core.ops.slab_values
+        if is_full or self.meter.samples == len(self._y):
+            self._fill_in()
+
+    def _fill_in(self) -> None:
+        predictions = self._core.predictions(self._core.ops.join_batches(self._waiting))
+        self._waiting = []
+        self.card.add(self._y[self._done : self.meter.samples], predictions)
+        self._done = self.meter.samples
+        if self._keeps:
+            self.kept.append(predictions.reshape(len(predictions), -1))
+
+
+def examine(core: ModelCore, samples: Split, only_scores: bool = False) -> Answers:
+    """The scores and the predictions, from a single pass through samples that have been checked."""
     task = core.task_for(samples.y)
     has_views = bool(core.preprocessing.test_augment)
-    meter = core.meter()
-    plain = core.meter()  # without test-time augmentation
-    found = []
+    scoring = Scoring(core, task, samples.y, task.keeps_predictions and not only_scores)
+    plain = Scoring(core, task, samples.y)  # without test-time augmentation
     with core.working():
         for batch in core.infer(*samples):
-            if task.has_own_scores or not only_scores:
-                found.append(task.decode(core.predictions(batch)))
-            meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
+            scoring.add(batch.outputs, batch)
             if has_views:
-                plain.add(batch.plain_outputs, batch.targets, 1.0, batch.clock)
-        loss, accuracy, _ = meter.read()
-        scores = {"loss": loss, "accuracy": accuracy if task.has_accuracy else None}
-        if has_views:
-            scores["plain_accuracy"] = plain.read()[1] if task.has_accuracy else None
-    predictions = np.concatenate(found) if found else np.empty(0)
-    scores |= task.own_scores(samples.y, predictions)
-    return Answers(task, samples.x, samples.y, predictions, scores, samples.files)
+                plain.add(batch.plain_outputs, batch)
+        scores = with_loss(scoring.meter.read()[0], scoring.card)
+    if has_views:
+        scores["plain_accuracy"] = plain.card.scores().get("accuracy")
+    predictions = np.concatenate(scoring.kept) if scoring.kept else np.empty(0)
+    return Answers(task, samples.x, samples.y, predictions, scoring.card, scores, samples.files)
+
+
+def validate(
+    core: ModelCore, task: Task, samples: Split, cluster: Cluster
+) -> tuple[float, Scorecard]:
+    """The loss and the card, on every rank. Each takes a share. Call it inside `working()`.
+
+    Test-time augmentation would make every epoch wait too long.
+    """
+    count = len(samples.y)
+    mine = samples.take(np.array(cluster.share(count), int)) if cluster.size > 1 else samples
+    scoring = Scoring(core, task, mine.y)
+    if len(mine.y):
+        for batch in core.infer(mine.x, mine.y, augmented=False):
+            scoring.add(batch.outputs, batch)
+    card = task.scorecard()
+    for part in cluster.gather(scoring.card):
+        card.join(part)
+    scoring.meter.samples = count
+    return scoring.meter.read(cluster.gather(scoring.meter.download()))[0], card
+
+
+def with_loss(loss: float, card: Scorecard) -> dict[str, Any]:
+    """What `Model.evaluate` returns. It always has an accuracy, which for values is None."""
+    scores = card.scores()
+    return {"loss": loss, **scores, "accuracy": scores.get("accuracy")}
 
 
 def score(core: ModelCore, samples: Split, split: str = "test") -> Answers:
@@ -66,12 +119,12 @@ def worst_first(core: ModelCore, samples: Split, origins: Sequence[str | int]) -
     losses: list[float] = []
     with core.working():
         for batch in core.infer(x, y):
-            for index, prediction in enumerate(task.decode(core.predictions(batch))):
+            for index, prediction in enumerate(core.predictions(batch.outputs)):
                 one = slice(index, index + 1)  # a meter keeps only a total
                 meter.reset()
                 meter.add(batch.outputs[one], batch.targets[one], 1.0, batch.clock)
                 losses.append(meter.read()[0])
-                cells = task.compare(y[len(rows)], prediction)
+                cells = task.compare(y[len(rows)], prediction.ravel())
                 rows.append([origins[len(rows)], *cells, rounded(losses[-1])])
     require_finite(losses)
     return [rows[index] for index in np.argsort(-np.array(losses), kind="stable")]

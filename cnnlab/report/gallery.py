@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cnnlab.model.core import ModelCore
 from cnnlab.report import pictures
 from cnnlab.report.markup import Html, image, name, section, tag, tiles
 from cnnlab.tasks import Answers
+from cnnlab.tasks.masks import MaskCard
 
 COLUMNS = 8
 EPOCHS_SHOWN = 3
@@ -128,18 +130,16 @@ GOLDEN = 0.618034  # steps of this size round a circle keep any number of colour
 
 def masks(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     names = answers.task.names
-    pairs = zip(answers.y, answers.predictions, strict=True)
-    wrong = np.array([((truth != guess) & (truth != IGNORED)).sum() for truth, guess in pairs])
-    rows = np.argsort(wrong, kind="stable")[evenly(len(wrong), COLUMNS)]
+    ious = np.array(cast(MaskCard, answers.card).image_ious, float)  # NaN, without labels, is last
+    rows = np.argsort(-ious, kind="stable")[evenly(max(np.isfinite(ious).sum(), 1), COLUMNS)]
+    both = answers.y[rows], answers.task.as_targets(core.predict(answers.x[rows]))
     colours = _colours(len(names))
     photos = pictures.of_images(answers.x[rows])
     height, width = photos.shape[1:3]  # a model's map may be smaller than its input
     down, across = (
         np.arange(n) * m // n for n, m in zip((height, width), answers.y.shape[1:], strict=True)
     )
-    shown = [
-        colours[some[rows][:, down][:, :, across]] for some in (answers.y, answers.predictions)
-    ]
+    shown = [colours[some[:, down][:, :, across]] for some in both]
     triples = np.stack([photos, *shown], axis=1).reshape(-1, height, width, 3)
     texts = dict(enumerate(names)) | {IGNORED: "no label"}
     legend = [
@@ -148,11 +148,11 @@ def masks(core: ModelCore, answers: Answers, split: str, figures: Path | None) -
             tag("span.swatch", style=f"background:#{bytes(colours[k]).hex()}"),
             name(texts[k]),
         )
-        for k in np.unique([answers.y[rows], answers.predictions[rows]])
+        for k in np.unique(both)
     ]
     explanation = (
         f"On {split}. Each three are an image, its true mask and the model's. They run from the "
-        "image with the fewest wrong pixels to the one with the most."
+        "image with the highest mean IoU to the one with the lowest."
     )
     body = _figure(
         figures, "masks", pictures.sheet(triples, 6), "images with their true and predicted masks"

@@ -155,6 +155,6 @@ def _notices_on_scores(
 def test_scores(task: Task, answers: Answers | None) -> dict[str, Any]:
     """Under their keys in result.json."""
     scores = answers.scores if answers else {}
-    named = {f"test_{name}": scores.get(name) for name in (*task.score_names, "loss")}
+    named = {f"test_{name}": scores.get(name) for name in (*task.score_names, "accuracy", "loss")}
     plain = scores.get("plain_accuracy")
     return named if plain is None else named | {"plain_test_accuracy": plain}

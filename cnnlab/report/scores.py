@@ -14,7 +14,7 @@ from cnnlab.support.files import remove
 from cnnlab.support.text import printable
 from cnnlab.tasks import Answers
 from cnnlab.tasks.base import CLASS_SCORES
-from cnnlab.tasks.classes import Classes, by_class
+from cnnlab.tasks.scorecards import by_class, labels_from
 
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
 SHORT_LIST = 10
@@ -44,8 +44,8 @@ def _class(label: int, text: str) -> Html:
 
 def _confusion(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     names = answers.task.names
-    labels = Classes.labels(answers.y)
-    guesses = Classes.labels(answers.predictions)
+    labels = labels_from(answers.y)
+    guesses = labels_from(answers.predictions)
     # Only the cells that are not empty: with 1,000 classes, nearly all of the million are.
     cells, counts = np.unique(np.column_stack([labels, guesses]), axis=0, return_counts=True)
     shares = counts / np.bincount(labels)[cells[:, 0]]
@@ -124,8 +124,10 @@ def _each_class(core: ModelCore, answers: Answers, split: str, figures: Path | N
 
 
 def _mean(scores: list[dict[str, Any]], key: str) -> float:
-    """Over the classes that have samples. For the IoU, one that is only predicted counts too."""
-    rows = [row for row in scores if row[key] is not None and (row["samples"] or key == "iou")]
+    """Over the classes that have samples. For F1 and IoU, one that is only predicted counts too."""
+    rows = [
+        row for row in scores if row[key] is not None and (row["samples"] or key in ("f1", "iou"))
+    ]
     return sum(row[key] for row in rows) / max(len(rows), 1)
 
 
@@ -149,8 +151,8 @@ class Mistake(NamedTuple):
 def _mistakes(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     title = "The most confident mistakes"
     names = answers.task.names
-    labels = Classes.labels(answers.y)
-    guesses = Classes.labels(answers.predictions)
+    labels = labels_from(answers.y)
+    guesses = labels_from(answers.predictions)
     confidence = by_class(answers.predictions).max(axis=1)
     wrong = np.flatnonzero(guesses != labels)
     if not len(wrong):

@@ -17,9 +17,10 @@ from cnnlab.losses import Loss
 from cnnlab.tasks.base import Answers, Request, Task
 from cnnlab.tasks.classes import Classes, Tags
 from cnnlab.tasks.masks import Masks
+from cnnlab.tasks.scorecards import Scorecard
 from cnnlab.tasks.values import Values
 
-__all__ = ["Answers", "Request", "Task", "TaskName"]
+__all__ = ["Answers", "Request", "Scorecard", "Task", "TaskName"]
 
 TaskName = Literal["auto", "classes", "tags", "masks", "values"]
 

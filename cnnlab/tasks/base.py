@@ -1,8 +1,8 @@
-"""What every task does: check targets, decode outputs, score them, and put them into words."""
+"""What every task does: check targets, score predictions, and put them into words."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from cnnlab.layers.base import head_index, show_shape
 from cnnlab.layers.network import Network
 from cnnlab.losses import Loss
 from cnnlab.support.errors import InputError, OptionError
+from cnnlab.tasks.scorecards import Scorecard
 
 Result = dict[str, Any]
 """What `predict_files` yields for one image."""
@@ -27,13 +28,6 @@ Cells = list[str | float]
 
 CLASS_SCORES = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
 """The shares that a row of `class_scores` may hold, with their headings."""
-
-SCORE_TITLES = {
-    "accuracy": "accuracy",
-    "average_precision": "average precision",
-    "mean_iou": "mean IoU",
-    "r2": "R²",
-}
 
 
 class Request(NamedTuple):
@@ -52,7 +46,8 @@ class Answers:
     task: "Task"
     x: np.ndarray
     y: np.ndarray  # as `Task.targets` gives them
-    predictions: np.ndarray  # as `Task.decode` gives them
+    predictions: np.ndarray  # a row for each sample, or empty if they are not kept
+    card: Scorecard
     scores: dict[str, Any]  # what `Model.evaluate` returns
     files: list[Path] | None  # each sample's, if they come from files
 
@@ -67,11 +62,9 @@ class Task(ABC):
     source_targets: ClassVar[str]  # the `data.targets` that suits it
     sections: ClassVar[tuple[str, ...]]  # of its report
     columns: ClassVar[tuple[str, ...]]  # of `cnnlab predict`, after the file
-    main_score_name: ClassVar[str]  # the best is 1, and more is better
-    score_names: ClassVar[tuple[str, ...]] = ("accuracy",)  # in result.json, beside the loss
+    score_names: ClassVar[tuple[str, ...]]  # those of its card, the main one first
     unit: ClassVar[str] = "samples"  # what its scores count
-    has_own_scores: ClassVar[bool] = False  # which need the predictions on the host
-    has_accuracy: ClassVar[bool] = True
+    keeps_predictions: ClassVar[bool] = True  # whether `Answers` can hold them all
     has_labels: ClassVar[bool] = False  # whether each sample has exactly one class
     writes_files: ClassVar[bool] = False  # whether a prediction is a file of its own
 
@@ -177,17 +170,13 @@ class Task(ABC):
 
     # ---- Scoring ----
 
-    def decode(self, predictions: np.ndarray) -> np.ndarray:
-        """What is kept of what `predict` gives: here a row for each sample."""
-        return predictions.reshape(len(predictions), -1)
-
-    def own_scores(self, y: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        """Those beside the loss and the accuracy, which the backend adds up."""
-        return {}
+    @abstractmethod
+    def scorecard(self) -> Scorecard:
+        """An empty one. All scoring goes through it."""
 
     def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
         """A row for each class."""
-        return []
+        return named_rows("class", self.names, answers.card.each())
 
     def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
         """The files that were taken for another class."""
@@ -196,13 +185,6 @@ class Task(ABC):
     def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
         """One sample's label, its prediction, and the probability of that, where cells can."""
         return ["", "", ""]
-
-    @abstractmethod
-    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
-        """The score named `main_score_name`, of checked targets and what `predict` gives.
-
-        It is scikit-learn's, as a plain mean over all that can be scored, and None if nothing can.
-        """
 
     @abstractmethod
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
@@ -244,34 +226,13 @@ def _wrong_end(network: Network, loss: Loss) -> str:
     return ""
 
 
-def class_rows(
-    names: list[str], right: np.ndarray, taken: np.ndarray, belong: np.ndarray
-) -> list[dict[str, Any]]:
-    """Given how many samples belong to each class, are taken for it, or both:
-
-    precision   of the samples taken for this class, the share that belong to it
-    recall      of the samples that belong to it, the share taken for it
-    f1          their harmonic mean
-
-    A class without samples has None for the last two.
-    """
-    counts = zip(names, right.tolist(), taken.tolist(), belong.tolist(), strict=True)
+def named_rows(key: str, names: list[str], each: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    """What `Scorecard.each` gives, as JSON can hold it: with None for NaN."""
     return [
-        {
-            "class": name,
-            "precision": right / max(taken, 1),
-            "recall": right / belong if belong else None,
-            "f1": 2 * right / (taken + belong) if belong else None,
-            "samples": belong,
-        }
-        for name, right, taken, belong in counts
+        {key: name}
+        | {score: None if np.isnan(some[k]) else some[k].item() for score, some in each.items()}
+        for k, name in enumerate(names)
     ]
-
-
-def mean_of(scores: Iterable[float | None]) -> float | None:
-    """Of those that could be scored."""
-    known = [score for score in scores if score is not None]
-    return float(sum(known) / len(known)) if known else None
 
 
 def rounded(value: float) -> float:

@@ -8,16 +8,8 @@ import numpy as np
 
 from cnnlab.data.preprocessing import as_finite
 from cnnlab.support.errors import InputError
-from cnnlab.tasks.base import (
-    Answers,
-    Cells,
-    Request,
-    Result,
-    Task,
-    class_rows,
-    mean_of,
-    rounded,
-)
+from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, rounded
+from cnnlab.tasks.scorecards import ClassCard, Scorecard, TagCard, by_class, labels_from
 
 
 class Classes(Task):
@@ -28,7 +20,7 @@ class Classes(Task):
     auto_loss: ClassVar[dict[str, Any]] = {"label_smoothing": 0.1, "class_weights": "balanced"}
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True, "crop": 0.5}
     source_targets = "labels"
-    main_score_name = "accuracy"
+    score_names: ClassVar[tuple[str, ...]] = ("accuracy", "balanced_accuracy", "f1", "auc")
     sections: ClassVar[tuple[str, ...]] = ("confusion", "each_class", "mistakes")
     columns = ("class", "probability")
     has_labels = True
@@ -54,7 +46,7 @@ class Classes(Task):
         is_one_hot = np.isin(shares, (0, 1)).all() and (by_class(shares).sum(axis=1) == 1).all()
         if not is_one_hot:
             raise InputError(f"{name} does not give each sample one class. Pass labels from 0.")
-        return self.labels(shares).astype(np.int32)
+        return labels_from(shares).astype(np.int32)
 
     def _as_labels(self, y: np.ndarray, name: str) -> np.ndarray:
         y = as_finite(y.reshape(-1), np.dtype(np.float64), name)
@@ -79,21 +71,12 @@ class Classes(Task):
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.integers(self.class_count, size=count)
 
-    @staticmethod
-    def labels(y: np.ndarray) -> np.ndarray:
-        """Each sample's likeliest class, by its targets or by its predictions."""
-        return y if y.ndim == 1 else by_class(y).argmax(axis=1)
-
-    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
-        labels = self.labels(answers.y)
-        guesses = self.labels(answers.predictions)
-        samples = labels[labels == guesses], guesses, labels
-        counts = [np.bincount(some, minlength=len(self.names)) for some in samples]
-        return class_rows(self.names, *counts)
+    def scorecard(self) -> Scorecard:
+        return ClassCard()
 
     def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
         names = self.names
-        labels = self.labels(answers.y)
+        labels = labels_from(answers.y)
         samples = zip(answers.files or [], labels, by_class(answers.predictions), strict=False)
         return [
             {
@@ -107,16 +90,13 @@ class Classes(Task):
         ]
 
     def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
-        label = self.labels(target[None])[0]
+        label = labels_from(target[None])[0]
         p = by_class(prediction[None])[0]
         probability = rounded(p.max()) if self.loss.gives_probabilities else ""
         return [self.names[label], self.names[p.argmax()], probability]
 
-    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
-        return float((self.labels(y) == self.labels(predictions)).mean())
-
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
-        return self.labels(predictions)
+        return labels_from(predictions)
 
     def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
         return lambda file, prediction: self._answer(prediction, request.top)
@@ -150,7 +130,7 @@ class Tags(Classes):
     auto_loss: ClassVar[dict[str, Any]] = {}
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}  # a crop might cut a tagged thing out
     source_targets = "tags"
-    main_score_name = "average_precision"
+    score_names = ("average_precision", "auc", "f1", "accuracy")
     sections = ("each_class", "wrong_tags")
     has_labels = False
 
@@ -169,10 +149,8 @@ class Tags(Classes):
             y = self._as_labels(y, name)[:, None] == np.arange(self.outputs)
         return self.as_values(y, dtype, name)
 
-    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
-        taken = answers.predictions > 0.5
-        belong = answers.y > 0.5
-        return class_rows(self.names, (taken & belong).sum(0), taken.sum(0), belong.sum(0))
+    def scorecard(self) -> Scorecard:
+        return TagCard([0.5] * self.outputs)
 
     def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
         return []
@@ -180,9 +158,6 @@ class Tags(Classes):
     def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
         names = np.array(self.names, object)
         return [" | ".join(names[target > 0.5]), " | ".join(names[prediction > 0.5]), ""]
-
-    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
-        return mean_of(map(average_precision, y.T > 0.5, predictions.reshape(y.shape).T))
 
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
         return (predictions.reshape(len(predictions), -1) > 0.5).astype(predictions.dtype)
@@ -192,17 +167,3 @@ class Tags(Classes):
         count = int((prediction > 0.5).sum())
         result = super()._answer(prediction, max(top, count))
         return result | {"tags": [guess["class"] for guess in result["predictions"][:count]]}
-
-
-def average_precision(belong: np.ndarray, p: np.ndarray) -> float | None:
-    """Of one tag. Each sample that has it sets a threshold at its own p. Their precisions' mean."""
-    thresholds = np.sort(p[belong])
-    taken = len(p) - np.searchsorted(np.sort(p), thresholds)
-    right = len(thresholds) - np.searchsorted(thresholds, thresholds)
-    return float((right / taken).mean()) if belong.any() else None
-
-
-def by_class(predictions: np.ndarray) -> np.ndarray:
-    """(N, classes). A single output is the probability of the second of two classes."""
-    p = predictions.reshape(len(predictions), -1)
-    return np.hstack([1 - p, p]) if p.shape[1] == 1 else p

@@ -16,7 +16,9 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.layers.base import show_shape
 from cnnlab.support.errors import InputError, OptionError, RunError
 from cnnlab.support.files import write_atomically
-from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, class_rows, mean_of
+from cnnlab.tasks.base import Cells, Request, Result, Task
+from cnnlab.tasks.scorecards import Scorecard, shares_of
+from cnnlab.tasks.scores import Counts, Scores, mean_of, ratio
 from cnnlab.tasks.values import Values
 
 PIXELS_AT_ONCE = 1 << 18  # of the masks that are being checked, as a whole set of them is large
@@ -29,12 +31,11 @@ class Masks(Task):
     default_loss = "cross_entropy"
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}
     source_targets = "masks"
-    main_score_name = "mean_iou"
     sections = ("masks", "each_class")
     columns = ("mask",)
-    score_names = ("accuracy", "mean_iou")
+    score_names = ("mean_iou", "dice", "accuracy")
     unit = "pixels"
-    has_own_scores = True
+    keeps_predictions = False
     writes_files = True
 
     @property
@@ -129,40 +130,11 @@ class Masks(Task):
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.integers(self.class_count, size=(count, *self.shape[:2]))
 
-    def decode(self, predictions: np.ndarray) -> np.ndarray:
-        """Only the masks, as each pixel's probabilities would be too many to keep."""
-        return as_masks(predictions)
-
-    def own_scores(self, y: np.ndarray, predictions: np.ndarray) -> dict[str, Any]:
-        return {"mean_iou": self._mean_iou(y, predictions)}
-
-    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
-        return self._mean_iou(y, as_masks(predictions))
+    def scorecard(self) -> "MaskCard":
+        return MaskCard(self.class_count)
 
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
         return as_masks(predictions)
-
-    def _mean_iou(self, y: np.ndarray, masks: np.ndarray) -> float | None:
-        return mean_of(row["iou"] for row in self._each_class(y, masks))
-
-    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
-        return self._each_class(answers.y, answers.predictions)
-
-    def _each_class(self, y: np.ndarray, predictions: np.ndarray) -> list[dict[str, Any]]:
-        """Each labelled pixel is a sample. A class that is in neither mask has no IoU.
-
-        IoU, intersection over union = right / (taken + belong − right)
-        """
-        counts = np.zeros((3, self.class_count), np.int64)
-        for truth, mask in zip(y, predictions, strict=True):
-            labels = truth[truth != IGNORED]
-            guesses = mask[truth != IGNORED]
-            pixels = labels[labels == guesses], guesses, labels
-            counts += [np.bincount(some, minlength=self.class_count) for some in pixels]
-        rows = class_rows(self.names, *counts)
-        for row, (right, taken, belong) in zip(rows, counts.T.tolist(), strict=True):
-            row["iou"] = right / (taken + belong - right) if taken + belong else None
-        return rows
 
     def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
         places = _places(request)
@@ -194,6 +166,47 @@ class Masks(Task):
         direction = np.zeros(prediction.shape)
         direction[mask == label, min(label, self.outputs - 1)] = 1
         return f"{self.names[label]} ({(mask == label).mean():.2%} of the pixels)", direction
+
+
+class MaskCard(Scorecard):
+    """Each labelled pixel is a sample. A class that is in neither mask is not scored."""
+
+    def __init__(self, classes: int) -> None:
+        self.confusion = np.zeros((classes, classes), np.int64)  # [true class, predicted class]
+        self.image_ious: list[float | None] = []  # each image's own mean, or None without labels
+
+    def add(self, y: np.ndarray, predictions: np.ndarray) -> None:
+        for truth, mask in zip(y, as_masks(predictions), strict=True):
+            self.add_image(truth, mask)
+
+    def add_image(self, truth: np.ndarray, mask: np.ndarray) -> None:
+        """One image's true and predicted classes, both (H, W), at any size."""
+        classes = len(self.confusion)
+        labelled = truth != IGNORED
+        cells = truth[labelled].astype(np.intp) * classes + mask[labelled]
+        confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+        self.confusion += confusion
+        self.image_ious.append(mean_of(_counts(confusion).iou()))
+
+    def join(self, other: "MaskCard") -> None:
+        self.confusion += other.confusion
+        self.image_ious += other.image_ious
+
+    def scores(self) -> Scores:
+        counts = _counts(self.confusion)
+        return {
+            "mean_iou": mean_of(counts.iou()),
+            "dice": mean_of(counts.f1()),
+            "accuracy": mean_of(ratio(counts.right.sum(), counts.belong.sum())),
+        }
+
+    def each(self) -> dict[str, np.ndarray]:
+        counts = _counts(self.confusion)
+        return shares_of(counts) | {"samples": counts.belong, "iou": counts.iou()}
+
+
+def _counts(confusion: np.ndarray) -> Counts:
+    return Counts(confusion.diagonal(), confusion.sum(axis=0), confusion.sum(axis=1))
 
 
 def as_masks(scores: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from cnnlab.layers.activations import Activation, Softmax
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.containers import written_out
 from cnnlab.support.errors import InputError, OptionError
-from cnnlab.tasks.base import Cells, Request, Result, Task, mean_of, rounded
+from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, rounded
+from cnnlab.tasks.scorecards import Scorecard, ValueCard
 
 MOST_COLUMNS = 64  # more are one quantity, such as an image's pixels, and share a scale
 
@@ -22,10 +24,9 @@ class Values(Task):
     name = "values"
     default_loss = "mse"
     source_targets = "values"
-    main_score_name = "r2"
+    score_names = ("r2", "mae", "rmse")
     sections = ("regression",)
     columns = ("value",)
-    has_accuracy = False
 
     @property
     def value_names(self) -> list[str]:
@@ -93,12 +94,11 @@ class Values(Task):
             return super().compare(target, prediction)
         return [rounded(target.item()), rounded(prediction.item()), ""]
 
-    def main_score(self, y: np.ndarray, predictions: np.ndarray) -> float | None:
-        """R² = 1 − Σ (y − ŷ)² / Σ (y − ȳ)², for each column that varies, or a map's channel."""
-        y = y.reshape(-1, self.shape[-1]).astype(np.float64)
-        varies = np.ptp(y, axis=0) > 0
-        errors = ((y - predictions.reshape(y.shape)) ** 2).mean(axis=0)
-        return mean_of(1 - errors[varies] / y.var(axis=0)[varies])
+    def scorecard(self) -> Scorecard:
+        return ValueCard(self.shape[-1])
+
+    def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
+        return []
 
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
         return predictions

@@ -14,7 +14,7 @@ from cnnlab.config.schema import Training
 from cnnlab.data.batches import Samples
 from cnnlab.data.dataset import Split
 from cnnlab.layers.base import walk
-from cnnlab.model import memory
+from cnnlab.model import evaluation, memory
 from cnnlab.model.core import ModelCore
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Schedule
@@ -98,7 +98,7 @@ class Loop:
             train, validation, spent = self._cache_features(train, validation)
             samples = self._upload(train)
             self._tune(samples, epochs)
-            has_accuracy = self.core.task_for(train.y).has_accuracy
+            has_accuracy = "accuracy" in self.core.task_for(train.y).score_names
             while len(self.history) < last:
                 with self._stepping():
                     row = self._epoch(samples, span, next(levels), has_accuracy, spent)
@@ -315,18 +315,10 @@ class Loop:
         self.unfinished = None
 
     def _validate(self, split: Split) -> Row:
-        """Each rank takes a share. Test-time augmentation would make every epoch wait too long."""
-        core = self.step.core
-        cluster = self.cluster
-        meter = core.meter()
-        mine = split.take(np.array(cluster.share(len(split.y)), int)) if cluster.size > 1 else split
-        if len(mine.y):
-            for batch in core.infer(mine.x, mine.y, augmented=False):
-                meter.add(batch.outputs, batch.targets, 1.0, batch.clock)
-        meter.samples = len(split.y)
-        loss, accuracy, _ = meter.read(cluster.gather(meter.download()))
-        has_accuracy = core.task_for(split.y).has_accuracy
-        return {"validation_loss": loss, "validation_accuracy": accuracy if has_accuracy else None}
+        task = self.core.task_for(split.y)
+        loss, card = evaluation.validate(self.step.core, task, split, self.cluster)
+        scores = evaluation.with_loss(loss, card)
+        return {f"validation_{name}": scores[name] for name in ("loss", "accuracy")}
 
     def _end_epoch(self, row: Row) -> None:
         self._check_finite(row)

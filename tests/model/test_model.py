@@ -67,7 +67,7 @@ def test_the_seed_decides_the_weights():
 def test_the_courses_cross_entropy():
     model = small([L.Scale(1)], (4,), precision="fp64")
     scores = model.evaluate(np.log([[0.2, 0.5, 0.1, 0.2]]), [1])
-    assert scores == {"loss": pytest.approx(math.log(2)), "accuracy": 1}
+    assert scores["loss"] == pytest.approx(math.log(2)) and scores["accuracy"] == 1
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,9 @@ def test_predictions_do_not_depend_on_the_batch():
     model, (x, y) = small(), tinted(513)
     p = model.predict(x)
     np.testing.assert_allclose(p[-1:], model.predict(x[-1:]), atol=1e-6)
-    assert model.evaluate(x, y) == {
-        "loss": pytest.approx(-np.log(p[np.arange(513), y]).mean(), rel=1e-5),
-        "accuracy": (p.argmax(axis=1) == y).mean(),
-    }
+    scores = model.evaluate(x, y)
+    assert scores["loss"] == pytest.approx(-np.log(p[np.arange(513), y]).mean(), rel=1e-5)
+    assert scores["accuracy"] == (p.argmax(axis=1) == y).mean()
 
 
 def test_activations_are_those_of_the_layers_as_written():

@@ -125,17 +125,17 @@ def test_labels_have_an_accuracy_and_predictions_are_the_outputs(Squares):
     model = model_of(Squares(), end=[L.Softmax()])
     outputs = model.predict(X)
     np.testing.assert_allclose(outputs.sum(axis=1), 1)
-    assert model.evaluate(X, LABELS) == {
-        "loss": pytest.approx(np.square(outputs - np.eye(3)[LABELS]).sum() / 40),
-        "accuracy": (outputs.argmax(axis=1) == LABELS).mean(),
-    }
+    scores = model.evaluate(X, LABELS)
+    assert scores["loss"] == pytest.approx(np.square(outputs - np.eye(3)[LABELS]).sum() / 40)
+    assert scores["accuracy"] == (outputs.argmax(axis=1) == LABELS).mean()
 
 
 def test_values_may_be_maps_of_any_numbers_and_have_no_accuracy(Squares):
     model = Model([L.Conv(2)], (2, 2, 2), Squares(reduction="sum"), "numpy", "fp64")
     x = X.reshape(20, 2, 2, 2)
     expected = np.square(model.predict(x) - 9 * x).sum() / 2
-    assert model.evaluate(x, 9 * x) == {"loss": pytest.approx(expected), "accuracy": None}
+    scores = model.evaluate(x, 9 * x)
+    assert scores["loss"] == pytest.approx(expected) and scores["accuracy"] is None
 
 
 # ---- Mistakes ----

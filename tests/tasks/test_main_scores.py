@@ -10,7 +10,10 @@ from cnnlab.api.model import core_of
 def score(task, y, predictions):
     predictions = np.array(predictions, np.float32)
     core = core_of(Model(["relu"], predictions.shape[1:], backend="numpy", task=task))
-    return core.task.main_score(core.checked_targets(y, len(y)), predictions)
+    card = core.task.scorecard()
+    card.add(core.checked_targets(y, len(y)), predictions)
+    assert tuple(card.scores()) == core.task.score_names
+    return card.scores()[core.task.score_names[0]]
 
 
 def test_accuracy():

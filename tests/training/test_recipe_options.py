@@ -123,11 +123,10 @@ def test_predictions_average_the_views(monkeypatch, backend, flip, shift):
     plain, expected = model.evaluate(x, y), by_hand(model, x, flip, shift)
     model.test_augment = {"flip": flip, "shift": shift}
     np.testing.assert_allclose(model.predict(x), expected, atol=1e-5)
-    assert model.evaluate(x, y) == {
-        "loss": pytest.approx(-np.log(expected[range(21), y]).mean(), rel=1e-5),
-        "accuracy": (expected.argmax(1) == y).mean(),
-        "plain_accuracy": plain["accuracy"],
-    }
+    scores = model.evaluate(x, y)
+    assert scores["loss"] == pytest.approx(-np.log(expected[range(21), y]).mean(), rel=1e-5)
+    assert scores["accuracy"] == (expected.argmax(1) == y).mean()
+    assert scores["plain_accuracy"] == plain["accuracy"]
     model.test_augment = None
     assert model.evaluate(x, y) == plain
 

@@ -130,6 +130,7 @@ class CudaBackend(Backend):
     zeros = _with_gpu(Gpu.zeros)
     upload = _with_gpu(Gpu.upload)
     download = _with_gpu(Gpu.download)
+    join_batches = _with_gpu(Gpu.join_batches)
     write = _with_gpu(Gpu.write)
     clock = _with_gpu(Gpu.clock)
     advance = _with_gpu(Gpu.advance)

@@ -1,6 +1,6 @@
 """What every op is given: the card, its memory, and the grids on which to launch a kernel."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -139,6 +139,14 @@ class Gpu:
 
     def copy(self, reals: DeviceArray, target: DeviceArray) -> None:
         self.launch("memory.copy_reals", per_value(reals.size), reals, target, reals.size)
+
+    def join_batches(self, batches: Sequence[DeviceArray]) -> DeviceArray:
+        joined = self.empty_real((sum(map(len, batches)), *batches[0].shape[1:]))
+        start = 0
+        for batch in batches:
+            self.copy(batch, joined[start : start + len(batch)])
+            start += len(batch)
+        return joined
 
     def table(self, file: str, struct: str, rows: tuple[tuple, ...]) -> DeviceArray:
         """Rows of a struct that `file`.cu defines. They are uploaded once, and then never change.
