@@ -27,6 +27,8 @@ def parse(assignments: list[str]) -> dict[str, Any]:
         separator = assignment.partition("=")[2]
         if key == "data.tags" and len(separator) == 1:
             text = as_typed = separator  # YAML would take a space for nothing, and refuse a comma
+        if key == "data.group_pattern" and not re.fullmatch(r"""|null|'.*'|".*\"""", text):
+            as_typed = text  # YAML would take [a-z]+ for a list
         overrides[key] = text if as_typed else read_value(text, f"--set {key}")
     return overrides
 

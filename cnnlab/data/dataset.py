@@ -181,6 +181,7 @@ class Dataset:
     classes: list[str] | None = None  # by label; None where the source names none
     value_names: list[str] | None = field(default=None, kw_only=True)  # of a regression's columns
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
+    groups: Sequence[str] = field(default=(), kw_only=True, repr=False)  # by a split's `rows`
     has_splits: bool = True  # False for a folder that holds its classes directly
     has_train: bool = True  # False for data to test on, whose test split then stands in for it
     copies: dict[str, int] = field(default_factory=dict)  # left out of "validation" and "test"

@@ -155,8 +155,8 @@ def _by_content(split: Split, share: float, key: int, are_classes: bool) -> np.n
 
     So copies share their lot, and a new sample displaces at most one or two others.
     """
-    labels = _classes(split, are_classes)
-    _, first, original, sizes = np.unique(_lots(split, key, labels), True, True, True)
+    labels = classes_of(split, are_classes)
+    _, first, original, sizes = np.unique(lots_of(split, key, labels), True, True, True)
     # From here on the different samples are numbered by their lots.
     order = np.arange(len(first))
     stays = sizes > max(share * len(split.x) / 2, np.median(sizes))  # it would swamp the others
@@ -171,7 +171,7 @@ def _by_content(split: Split, share: float, key: int, are_classes: bool) -> np.n
     return np.isin(original, order[~stays[order]][:count])
 
 
-def _lots(split: Split, key: int, labels: np.ndarray | None) -> np.ndarray:
+def lots_of(split: Split, key: int, labels: np.ndarray | None) -> np.ndarray:
     """uint64 (N,): random numbers that only copies share."""
     found = digests(split.x)
     low = found.astype(np.uint32)
@@ -184,7 +184,7 @@ def _lots(split: Split, key: int, labels: np.ndarray | None) -> np.ndarray:
     return low.astype(np.uint64) << 32 | high
 
 
-def _classes(split: Split, are_classes: bool) -> np.ndarray | None:
+def classes_of(split: Split, are_classes: bool) -> np.ndarray | None:
     """Each sample's class, from 0. Whole numbers that repeat count as classes under any task.
 
     `load_data` knows no task, and must hold out what a run does.

@@ -210,7 +210,7 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
     how = core.preprocessing.images
     source = replace(source, fit=how.fit, white_level=how.white_level)
     dataset = source.read(core.network.input_shape, numbered=True)
-    is_drawn = source.validation and dataset.validation is None
+    is_drawn = (source.validation or source.folds) and dataset.validation is None
     dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)
     if split == "validation" and _has_changed(dataset, path):
         if core.seen:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
 
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Shape
-from cnnlab.data import download
+from cnnlab.data import download, groups
 from cnnlab.data.classes import allow_absent, choose_classes, composed, with_models_names
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.holdout import SplitRule, hold_out, limited, with_fair_validation
 from cnnlab.data.images import cache, reading
 from cnnlab.data.images.cache import Decoded
@@ -21,7 +21,9 @@ from cnnlab.data.images.reading import Fit, Fitting, WhiteLevel
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import archives
 from cnnlab.support.errors import InputError, OptionError, setting, worded
-from cnnlab.support.options import Choice, Count, Flag, Share, Text, checked
+from cnnlab.support.options import Choice, Count, Flag, Share, Text, Whole, checked
+
+FOLDS = 5  # unless `data.folds` says otherwise
 
 
 class Request(NamedTuple):
@@ -40,6 +42,8 @@ class DataSource(Choice, family="data source"):
     path: Text | None = None
     classes: list[Text] | None = None
     validation: Share = 0.0
+    folds: Count | None = None
+    fold: Whole | None = None
     limit: Count | None = None
     normalize: Any = field(default=True, metadata={"either": (Flag, Normalization)})
     augment: Augment = field(
@@ -90,6 +94,17 @@ class DataSource(Choice, family="data source"):
         for index, name in enumerate(self.classes or []):
             if first.setdefault(composed(name), index) != index:
                 raise OptionError(f"'{name}' is listed twice.", "classes", index)
+        if self.folds is not None or self.fold is not None:
+            self._check_folds()
+
+    def _check_folds(self) -> None:
+        self.folds = self.folds or FOLDS
+        self.fold = self.fold or 0
+        if self.folds < 2:
+            raise OptionError("cross-validation needs at least two.", "folds")
+        if self.fold >= self.folds:
+            problem = f"there are {self.folds} folds, which count from 0 to {self.folds - 1}."
+            raise OptionError(f"{problem} For more, set data.folds.", "fold")
 
     @property
     def name(self) -> str:
@@ -173,6 +188,8 @@ class DataSource(Choice, family="data source"):
         self, dataset: Dataset, seed: int, are_classes: bool, rule: SplitRule = "content"
     ) -> Dataset:
         """Settles the validation split, and cuts each split down to the limit."""
+        if self.folds:
+            return self._with_fold(dataset, self.folds, are_classes)
         if rule == "content":
             dataset = with_fair_validation(dataset)
         else:
@@ -180,10 +197,17 @@ class DataSource(Choice, family="data source"):
         if self.validation and dataset.validation:
             note = "val/ is the validation split, so data.validation is not used"
             dataset = replace(dataset, notes=[*dataset.notes, note])
+        elif self.validation and dataset.groups:
+            dataset = groups.with_groups_held_out(dataset, self.validation, seed, are_classes)
         elif self.validation:
             train, validation = hold_out(dataset.train, self.validation, seed, are_classes, rule)
             dataset = replace(dataset, train=train, validation=validation)
         return dataset.map(lambda split: limited(split, self.limit))
+
+    def _with_fold(self, dataset: Dataset, folds: int, are_classes: bool) -> Dataset:
+        """The limit comes first, so that all folds divide the same samples."""
+        dataset = dataset.map(lambda split: limited(split, self.limit))
+        return groups.with_fold_held_out(dataset, self.fold or 0, folds, are_classes)
 
     def _with_targets(self, dataset: Dataset) -> Dataset:
         if self.targets != "inputs":
@@ -202,9 +226,22 @@ class ImageFiles(DataSource):
     """The user's own pictures, which stay on disk."""
 
     skip_unreadable: Flag = False
+    group_pattern: Text | None = None
 
     reads_files = True
     one_class_advice = ""
+
+    def check(self) -> None:
+        super().check()
+        try:
+            re.compile(self.group_pattern or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise OptionError(f"is no regular expression: {error}.", "group_pattern") from error
+
+    @property
+    def image_folder(self) -> Path:
+        """Where the paths begin that `group_pattern` is matched against."""
+        return self.location if self.location.is_dir() else self.location.parent
 
     def read(self, shape: Shape, numbered: bool = False) -> Dataset:
         dataset = super().read(shape, numbered)
@@ -242,9 +279,21 @@ class ImageFiles(DataSource):
         raise InputError("\n".join([f"{share} cannot be read.", *lines, advice]))
 
     def assemble(
-        self, images: Decoded, y: np.ndarray, splits: Sequence[str], testing: bool, notes: list[str]
+        self,
+        images: Decoded,
+        y: np.ndarray,
+        splits: Sequence[str],
+        testing: bool,
+        notes: list[str],
+        group_names: Sequence[str] = (),
     ) -> Dataset:
-        """Of the images that could be read. Each is in train, val or test, or all are in ""."""
+        """Of the images that could be read. Each is in train, val or test, or all are in "".
+
+        A source that knows each image's group gives its name. Otherwise `group_pattern` finds it.
+        """
+        if self.folds and "val" in splits:
+            notes = [*notes, "the folds are drawn from train and val together"]
+            splits = ["train" if split == "val" else split for split in splits]
         rows: dict[str, list[int]] = {}
         for row in images.facts:
             rows.setdefault(splits[row] or "train", []).append(row)
@@ -252,10 +301,34 @@ class ImageFiles(DataSource):
         if first not in rows:
             raise InputError(f"{self.path} has no {first} images that can be read.")
         parts = {split: Split(images.x, y).take(np.array(some)) for split, some in rows.items()}
+        if self.group_pattern and group_names:
+            raise OptionError("a column gives the groups already. Keep one.", "group_pattern")
+        if self.group_pattern:
+            may_lack = testing and len(parts) == 1  # other data, which is only to be scored
+            group_names = self._matches(self.group_pattern, images, may_lack)
+        if group_names:
+            groups.require_apart(parts, group_names)
         notes = notes + reading.notes_on(list(images.facts.values()), images.fitting)
         dataset = Dataset(parts[first], parts.get("test"), parts.get("val"), notes=notes)
+        dataset = replace(dataset, groups=group_names)
         suited = reading.suited(list(images.facts.values()))
         return replace(dataset, has_splits=any(splits), has_train=first == "train", suited=suited)
+
+    def _matches(self, pattern: str, images: Decoded, may_lack: bool) -> list[str]:
+        files = cast(Rows, images.x).files
+        names = groups.named_by(pattern, files, self.image_folder)
+        strays = [str(files[row]) for row in images.facts if not names[row]]
+        if not strays:
+            return names
+        if may_lack:
+            return []
+        lines = [
+            f"'{pattern}' finds no group for {len(strays):,} of the {len(images.facts):,} images:",
+            *reading.first_few(strays),
+            "Change it, or rename them. It is matched against a file's name or, if it has a /, "
+            "against its path: ([^/]+)/[^/]+$ takes the folder that the file is in.",
+        ]
+        raise OptionError("\n".join(lines), "group_pattern")
 
 
 class Published(DataSource):
