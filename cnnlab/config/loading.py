@@ -95,7 +95,8 @@ def _move_images(data: dict[str, Any], overrides: Mapping[str, Any], folder: Pat
     """If another table has a folder of images just where the config's table has, it means those."""
     section = data["data"] if isinstance(data.get("data"), dict) else {}
     paths = section.get("images"), section.get("path"), overrides.get("data.path")
-    if all(isinstance(path, str | os.PathLike) for path in paths):
+    is_table = str(section.get("name")).lower() == "table"  # for masks, `images` is a pattern
+    if is_table and all(isinstance(path, str | os.PathLike) for path in paths):
         images = (folder / as_path(section["images"])).resolve()
         old = (folder / as_path(section["path"])).resolve().parent
         new = as_path(overrides["data.path"]).resolve().parent

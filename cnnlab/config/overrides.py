@@ -23,7 +23,9 @@ def parse(assignments: list[str]) -> dict[str, Any]:
         if not equals or not key:
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in train.epochs=3.")
         overrides.pop(key, None)  # they apply in order
-        as_typed = key in ("data.path", "data.images", "model.weights") and text
+        as_typed = key in ("data.path", "model.weights") and text
+        if key in ("data.images", "data.masks") and text != "null":
+            as_typed = text
         separator = assignment.partition("=")[2]
         if key == "data.tags" and len(separator) == 1:
             text = as_typed = separator  # YAML would take a space for nothing, and refuse a comma

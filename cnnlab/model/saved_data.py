@@ -67,7 +67,7 @@ def load_with_source(
     saved["data"] = saved["data"] and _with_paths(saved["data"], file, overrides)
     if saved["data"] and "data.path" in overrides and not keep_limit:
         saved["data"] = saved["data"] | {"limit": None}
-    if saved["data"] and "data.path" in overrides and saved["data"].get("images"):
+    if saved["data"] and "data.path" in overrides and saved["data"]["name"] == "table":
         is_same = str(as_path(str(overrides["data.path"])).resolve()) == saved["data"].get("path")
         if not is_same:  # another table's 1.jpg is another image
             saved["data"] = saved["data"] | {"images": None}

@@ -45,7 +45,7 @@ def require_no_samples(output: Path, dataset: Dataset, config: Config) -> None:
     folder = output.resolve()
     if config.data is None or not folder.is_dir():
         return
-    root = getattr(config.data, "images", None) or config.data.path
+    root = config.data.paths().get("images") or config.data.path
     if root is None or Path(root) not in folder.parents:
         return
     splits = (split for split in (dataset.train, dataset.validation, dataset.test) if split)

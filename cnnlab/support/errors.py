@@ -111,7 +111,7 @@ def setting(key: str, value: str | int) -> str:
     """How the user would set that key of a config."""
     text = str(value).lower() if isinstance(value, bool) else value
     # A shell would take these signs for its own.
-    quote = '"' if any(sign in str(text) for sign in " ;,|") else ""
+    quote = '"' if any(sign in str(text) for sign in " ;,|{*") else ""
     return worded(f"--set {quote}{key}={text}{quote}", f"{key} set to {value!r}")
 
 
