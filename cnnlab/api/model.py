@@ -294,6 +294,7 @@ def predict_files(
     top: int = 1,
     *,
     output: str | PathLike[str] | None = None,
+    overlay: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """The `top` likeliest classes of each image in those files and folders, one image at a time.
 
@@ -301,11 +302,11 @@ def predict_files(
         print(result["file"], result["predictions"])
 
     A model of tags gives at least all its "tags", and one of values gives "values". One of masks
-    writes each "mask" to the folder `output`.
+    writes each "mask" to the folder `output`, and with `overlay` lays it over its photo too.
 
     It goes on past files that cannot be read. After the last image, an error names them.
     """
-    return prediction.predict_images(core_of(model), paths, top, output)
+    return prediction.predict_images(core_of(model), paths, top, output, overlay)
 
 
 def evaluate_folder(model: Model, folder: str | PathLike[str]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ These follow. A 0 here is 0 after normalising:
 crop    stretches a box over the whole image, bilinearly. The box has the share
         a = crop + (1 − crop) u(5) of the area, and r = (4/3)^(2 u(6) − 1) times the
         image's proportions: its height is H min(√(a/r), 1) and its width W min(√(a r), 1). It
-        starts u(7) of the way down the room that is left, and u(8) across.
+        starts u(7) of the way down the room that is left, and u(8) across. Where a photo is
+        wider or taller than the input, data/windows.py moves the image over it to match.
 flip    mirrors left and right if draw(0) is odd. "alternate" mirrors if epoch + the first
         epoch's draw(0) is odd.
 shift   output (h, w) shows (h + draw(1) % (2·shift + 1) − shift, w + the same of draw(2)).

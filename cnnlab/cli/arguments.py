@@ -67,6 +67,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--weights": {"metavar": "FILE", "help": "PyTorch weights as .safetensors, or hf:OWNER/NAME"},
     "--print-config": {"action": "store_true", "help": "print the resolved config and stop"},
     "--quiet": {"action": "store_true", "help": "show no progress"},
+    "--overlay": {"action": "store_true", "help": "also lay each mask over its photo"},
     "--top": {"metavar": "K", "default": "1", "help": "show the K likeliest classes"},
     "--test-augment": {
         "metavar": "OPTIONS",
@@ -105,7 +106,8 @@ VERBS = {
     ),
     "predict": (
         "classify images, or write their masks",
-        "model images --top --output --backend --precision --test-augment --import --json --csv",
+        "model images --top --output --overlay --backend --precision --test-augment --import "
+        "--json --csv",
     ),
     "gradcheck": ("compare backpropagation with finite differences", "--config --set --import"),
     "report": ("write a run's report.html again", "run --data-dir --import"),

@@ -58,7 +58,9 @@ def run_predict(arguments: Namespace) -> None:
     core = ModelCore.load(arguments.model, arguments.backend or "auto", arguments.precision)
     set_test_augment(core, arguments)
     print(f"backend: {core.backend_note}", file=sys.stderr)
-    results = predict_images(core, arguments.images, arguments.top, arguments.output)
+    results = predict_images(
+        core, arguments.images, arguments.top, arguments.output, arguments.overlay
+    )
     task = core.task
     header = ["file", *task.header()]
     rows = ([result["file"], *cells] for result in results for cells in task.rows(result))

@@ -7,6 +7,7 @@ from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock
 from cnnlab.data.dataset import Rows
 from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.data.windows import RandomWindows
 from cnnlab.support.randomness import stream_key
 
 
@@ -35,6 +36,7 @@ class Samples:
         self.size = x.shape[1:3]
         self.has_masks = y is not None and y.ndim == 3
         self._on_disk: list[Rows] = []  # what each step will read from there
+        self._windows = x if isinstance(x, RandomWindows) else None
         self.x = self._place(x)
         self.y = None if y is None else self._place(y)
         self.scale, self.offset = (
@@ -61,6 +63,10 @@ class Samples:
     def reorder(self, order: np.ndarray) -> None:
         self._host_order = order
         self.ops.write(self.order, order)
+
+    def begin_epoch(self, epoch: int) -> None:
+        if self._windows is not None:
+            self._windows.draw(epoch)
 
     def fetch(self, position: int, count: int) -> None:
         """Makes sure that the backend has the `count` samples from that position in the order."""

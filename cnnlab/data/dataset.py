@@ -20,10 +20,11 @@ READ_AHEAD = 1 << 17  # the bytes that Linux reads for one request, and maps aro
 
 
 class Ragged:
-    """uint8 arrays of any shapes, which lie one after another in a mapped file."""
+    """Arrays of any shapes, which lie one after another in a flat one, such as a mapped file."""
 
     def __init__(self, content: np.ndarray, shapes: Sequence[Sequence[int]]) -> None:
         self.shapes = shapes
+        self.dtype = content.dtype
         self._content = content
         self._starts = np.cumsum([0, *map(math.prod, shapes)])
         if self._starts[-1] != len(content):
@@ -185,6 +186,7 @@ class Dataset:
     has_splits: bool = True  # False for a folder that holds its classes directly
     has_train: bool = True  # False for data to test on, whose test split then stands in for it
     copies: dict[str, int] = field(default_factory=dict)  # left out of "validation" and "test"
+    is_cut: bool = False  # whether a centre crop has cut anything from its images
     suited: Fitting = field(default_factory=Fitting)  # how its files are best read
     mask_values: dict[int, Path] = field(default_factory=dict)  # each with a file that holds it
 

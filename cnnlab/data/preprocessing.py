@@ -72,6 +72,7 @@ class Preprocessing(Options):
     targets: Normalization | None = None  # the outputs are (target − mean) / std, if this is set
     value_names: list[str] | None = None  # of a regression's outputs, if its table had them
     has_unlabelled: Flag = False  # whether training masks held pixels without a label
+    mask_colours: list[str] | None = None  # each class's in the training masks, such as "#804080"
 
     def check(self) -> None:
         if self.input_range is not None and len(self.input_range) != 2:

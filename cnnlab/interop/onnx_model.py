@@ -19,6 +19,7 @@ MAX_WEIGHT_BYTES = 2**31 - 2**24  # a protobuf message holds 2 GiB, and the grap
 FLOAT32 = 1  # in ONNX's list of types
 RULES = {
     "crop": "scale until the image just covers height x width, then crop the centre",
+    "tiles": "do not scale; cut into overlapping tiles of height x width, and blend their outputs",
     "pad": "scale until the image just fits inside height x width, then centre it on black",
     "stretch": "scale the image to height x width, whatever its proportions",
 }

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from cnnlab.data import windows
+from cnnlab.data.dataset import Ragged
 from cnnlab.data.images import decoding, listing, reading
 from cnnlab.layers.base import show_shape
 from cnnlab.model.core import ModelCore
@@ -13,17 +16,22 @@ from cnnlab.model.evaluation import require_finite
 from cnnlab.support.errors import InputError, worded
 from cnnlab.support.files import as_path
 from cnnlab.support.log import tell_notes
-from cnnlab.support.options import Count, checked
+from cnnlab.support.options import Count, Flag, checked
 from cnnlab.tasks.base import Request, Result
 
 FILES_AT_ONCE = 64
 MAPS_AT_ONCE = 8  # for a model whose output is a map
+TILE_PIXELS_AT_ONCE = 1 << 18
 
 PathName = str | PathLike[str]
 
 
 def predict_images(
-    core: ModelCore, paths: PathName | Iterable[PathName], top: int, output: PathName | None
+    core: ModelCore,
+    paths: PathName | Iterable[PathName],
+    top: int,
+    output: PathName | None,
+    overlay: bool = False,
 ) -> Iterator[Result]:
     """What is wrong with the request is refused at once, and unreadable files at the end."""
     top = checked("top", Count, top)
@@ -32,6 +40,8 @@ def predict_images(
         raise InputError(f"the model gives {core.task.name}. Name a folder for them with {option}.")
     if output is not None and not core.task.writes_files:
         raise InputError(f"the model gives no masks for {option}.")
+    if checked("overlay", Flag, overlay) and output is None:
+        raise InputError(f"the model gives no masks for {worded('--overlay', 'overlay')}.")
     require_images(core)
     files: list[tuple[Path, Path]] = []
     problems = []
@@ -43,8 +53,11 @@ def predict_images(
     if not files:
         _refuse(problems)
     folder = None if output is None else as_path(output)
-    answer = core.task.answerer(Request(dict(files), core.preprocessing.images, top, folder))
-    return _predictions(core, [file for file, _ in files], answer, problems)
+    answer = core.task.answerer(
+        Request(dict(files), core.preprocessing.images, top, folder, overlay)
+    )
+    predictions = _by_tiles if core.preprocessing.images.is_tiled else _predictions
+    return predictions(core, [file for file, _ in files], answer, problems)
 
 
 def require_images(core: ModelCore) -> None:
@@ -82,6 +95,29 @@ def _predictions(
             yield {"file": str(file), **answer(file, prediction)}
     tell_notes(reading.notes_on(facts, core.preprocessing.images))
     _refuse(problems)
+
+
+def _by_tiles(
+    core: ModelCore, files: list[Path], answer: Callable[[Path, Any], Result], problems: list[str]
+) -> Iterator[Result]:
+    for file in files:
+        try:
+            yield {"file": str(file), **answer(file, _tile_maps(core, file))}
+        except InputError as error:
+            problems.append(str(error))
+    _refuse(problems)
+
+
+def _tile_maps(core: ModelCore, file: Path) -> Iterator[np.ndarray]:
+    shape = core.network.input_shape
+    with decoding.session():
+        whole = reading.read_whole(file, shape, core.preprocessing.images)
+    tiles = windows.tiles(Ragged(whole.ravel(), [whole.shape]), np.array([0]), shape)
+    at_once = max(TILE_PIXELS_AT_ONCE // (shape[0] * shape[1]), 1)
+    for start in range(0, len(tiles), at_once):
+        predictions = core.predict(core.from_pixels(tiles[start : start + at_once]))
+        require_finite(predictions)
+        yield from predictions
 
 
 def _read(

@@ -102,6 +102,7 @@ def prepare(
     with under("data"):
         are_classes = core.task_for(dataset.train.y).has_labels
         dataset = source.divide(dataset, core.split_seed, are_classes, core.split_rule)
+    dataset = source.with_whole_pictures(dataset)
     loop.prepare_for(dataset.train, dataset.validation is not None)
     loop.fingerprints = dataset.fingerprints()
     core.classes = dataset.classes

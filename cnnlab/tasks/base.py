@@ -37,6 +37,7 @@ class Request(NamedTuple):
     fitting: Fitting  # how they are read
     top: int
     output: Path | None
+    overlay: bool  # whether each mask is laid over its photo too
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Task(ABC):
     keeps_predictions: ClassVar[bool] = True  # whether `Answers` can hold them all
     has_labels: ClassVar[bool] = False  # whether each sample has exactly one class
     writes_files: ClassVar[bool] = False  # whether a prediction is a file of its own
+    takes_tiles: ClassVar[bool] = False  # whether an image's answer can be put together from parts
 
     def __init__(
         self, network: Network, loss: Loss, classes: list[str] | None, how: Preprocessing
@@ -103,6 +105,9 @@ class Task(ABC):
         """Raises an OptionError unless the network's end, the loss and the task go together."""
         if self.misfit():
             raise OptionError(f"{self.name} need {self.misfit()}.", "task")
+        if self.how.images.is_tiled and not self.takes_tiles:
+            problem = f"tiles are for masks, and this model gives {self.name}."
+            raise OptionError(f"{problem} Use crop, pad or stretch.", "data", "fit")
         if not self.loss.gives_probabilities:
             return
         layers = self.network.layers
@@ -193,8 +198,11 @@ class Task(ABC):
     # ---- Predicting ----
 
     @abstractmethod
-    def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
-        """A function from an image's file, and what `predict` gave for it, to its result."""
+    def answerer(self, request: Request) -> Callable[[Path, Any], Result]:
+        """A function from an image's file, and what `predict` gave for it, to its result.
+
+        With tiles, it is given an iterator over what `predict` gives for each of them.
+        """
 
     def header(self) -> list[str]:
         return list(self.columns)

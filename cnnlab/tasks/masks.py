@@ -11,7 +11,8 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import IGNORED
 from cnnlab.data.classes import composed
 from cnnlab.data.dataset import Dataset
-from cnnlab.data.images import decoding, mask_files
+from cnnlab.data.images import decoding, mask_drawing, own_size, reading
+from cnnlab.data.images.own_size import as_masks
 from cnnlab.data.images.reading import Fitting
 from cnnlab.layers.base import show_shape
 from cnnlab.support.errors import InputError, OptionError, RunError
@@ -37,6 +38,7 @@ class Masks(Task):
     unit = "pixels"
     keeps_predictions = False
     writes_files = True
+    takes_tiles = True
 
     @property
     def ignore(self) -> int:
@@ -136,25 +138,30 @@ class Masks(Task):
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
         return as_masks(predictions)
 
-    def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
+    def answerer(self, request: Request) -> Callable[[Path, Any], Result]:
         places = _places(request)
+        how = request.fitting
+        colours = mask_drawing.palette(self.how.mask_colours)
 
-        def write(file: Path, prediction: np.ndarray) -> Result:
+        def write(file: Path, prediction: Any) -> Result:
             with decoding.session():
                 size = decoding.upright_size(file)[::-1]
-            # A model's map may be smaller than its input, so it goes to that size first.
-            inputs = self.network.input_shape[:2]
-            mask = mask_files.unfitted(as_masks(prediction), inputs, Fitting("stretch"), 0)
-            mask = mask_files.unfitted(mask, size, request.fitting, self.ignore)
+            assembly = own_size.Assembly(size, self.network.input_shape, how)
+            *_, mask = map(assembly.add, prediction if how.is_tiled else [prediction])
+            assert mask is not None  # as that was the last map
             place = places[file]
-            try:
-                place.parent.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise RunError(f"{place.parent}: cannot be a folder: {error.strerror}.") from error
-            write_atomically(place, mask_files.as_png(mask))
-            return {"mask": str(place)}
+            result = {"mask": _write(place, mask_drawing.as_png(self._marked(mask), colours))}
+            if request.overlay:
+                shown = mask_drawing.overlay(_photo(file, how), mask, colours)
+                result["overlay"] = _write(_overlay_of(place), mask_drawing.as_jpeg(shown))
+            return result
 
         return write
+
+    def _marked(self, mask: np.ndarray) -> np.ndarray:
+        """With the user's own value for a pixel that has no label."""
+        is_other = 0 <= self.ignore < IGNORED and mask.max() == IGNORED
+        return np.where(mask == IGNORED, np.uint8(self.ignore), mask) if is_other else mask
 
     def rows(self, result: Result) -> Iterator[Cells]:
         yield [result["mask"]]
@@ -209,10 +216,22 @@ def _counts(confusion: np.ndarray) -> Counts:
     return Counts(confusion.diagonal(), confusion.sum(axis=0), confusion.sum(axis=1))
 
 
-def as_masks(scores: np.ndarray) -> np.ndarray:
-    """(N, H, W, K) → (N, H, W). A single probability is that of the second of two classes."""
-    classes = scores[..., 0] > 0.5 if scores.shape[-1] == 1 else scores.argmax(axis=-1)
-    return classes.astype(np.uint8)
+def _photo(file: Path, how: Fitting) -> np.ndarray:
+    with decoding.session():
+        return reading.read_whole(file, (1, 1, 3), Fitting("tiles", how.white_level))
+
+
+def _write(place: Path, content: bytes) -> str:
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise RunError(f"{place.parent}: cannot be a folder: {error.strerror}.") from error
+    write_atomically(place, content)
+    return str(place)
+
+
+def _overlay_of(mask: Path) -> Path:
+    return mask.with_name(f"{mask.stem}_overlay.jpg")
 
 
 def _places(request: Request) -> dict[Path, Path]:
@@ -224,7 +243,8 @@ def _places(request: Request) -> dict[Path, Path]:
         other = first.setdefault(composed(str(place)).lower(), file)
         if other != file:
             raise InputError(f"{other} and {file} would both get the mask {place}. Rename one.")
-        is_ours = place.is_file() and place not in places and mask_files.is_predicted(place)
-        if os.path.lexists(place) and not is_ours:
-            raise InputError(f"{place}: is there already. Choose another folder for the masks.")
+        for one in [place, _overlay_of(place)] if request.overlay else [place]:
+            is_ours = one.is_file() and one not in places and mask_drawing.is_predicted(one)
+            if os.path.lexists(one) and not is_ours:
+                raise InputError(f"{one}: is there already. Choose another folder for the masks.")
     return places

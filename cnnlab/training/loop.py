@@ -11,6 +11,7 @@ import numpy as np
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Tick, Tuning
 from cnnlab.config.schema import Training
+from cnnlab.data import windows
 from cnnlab.data.batches import Samples
 from cnnlab.data.dataset import Split
 from cnnlab.layers.base import walk
@@ -75,6 +76,7 @@ class Loop:
         if self.schedule.watches_validation and not validating:
             problem = f"{self.schedule.kind} follows the validation loss, but there is no such set."
             raise OptionError(problem, "schedule")
+        train = self._windows_of(train)
         self._check_step(train, self._own_batch_size(len(train.y)), "train", "batch_size")
 
     def run(
@@ -204,13 +206,18 @@ class Loop:
         validation = validation and feature_cache.compute(core, fixed, validation, self._callbacks)
         return train, validation, time.perf_counter() - began
 
+    def _windows_of(self, train: Split) -> Split:
+        core = self.core
+        return windows.for_training(train, core.preprocessing.images, self._augment, core.seed)
+
     def _upload(self, train: Split) -> Samples:
         """If the whole set does not fit in the backend's memory, it comes a step at a time."""
         core = self.step.core
-        x, y = train
+        x, y = self._windows_of(train)
         step = self.step.needed_bytes(train, self._augment, self._own_batch_size(len(x)))
         fits = memory.fits_easily(core.ops, step + x.nbytes + y.nbytes)
-        streamed = None if fits else self._batch_size(len(x)) * self._training.accumulate
+        stays = fits and x is train.x  # windows are cut anew for each step
+        streamed = None if stays else self._batch_size(len(x)) * self._training.accumulate
         return Samples(core.ops, x, y, core.preprocessing, self._augment, core.seed, streamed)
 
     def _tune(self, samples: Samples, epochs: int) -> None:
@@ -252,6 +259,7 @@ class Loop:
         for callback in self._callbacks:
             callback.during_epoch(epoch + 1, 0, used, {})
         began = time.perf_counter() - before.seconds - spent
+        samples.begin_epoch(epoch)
         if self._shuffle:
             key = stream_key(self.core.seed, f"shuffle {epoch}")
             samples.reorder(permutation(key, samples.count))

@@ -99,9 +99,6 @@ def test_a_mask_is_fitted_as_its_image_is(height, width, high, wide, fit):
     image = np.asarray(reading._fitted(Image.fromarray(ramp), wide, high, how), float)
     mask, box = mask_files.fitted(ramp, (high, wide), how)
     assert np.abs(mask - image)[box].max() <= 4 and ((mask == 255) == (image == 0)).all()
-    back = mask_files.unfitted(mask, ramp.shape, how, 255).astype(float)
-    assert (back != 255).all() or fit == "crop"
-    assert np.abs(back - ramp)[back != 255].max() <= 5 * (1 + max(height / high, width / wide))
 
 
 def train(**keys):

@@ -67,7 +67,24 @@ def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Dec
     digests = np.zeros(len(files), np.uint64)
     digests[list(facts)] = np.array([one.digest for one in facts.values()], np.uint64)
     x = Rows(kept.arrays.stacked(shape), np.arange(len(files)), files, digests)
+    if fitting.is_tiled:
+        x.wholes = load_wholes(folder, x.take_rows(np.array(list(facts), int)), fitting)
     return Decoded(x.as_array(), facts, kept.problems, fitting)
+
+
+def load_wholes(folder: Path, x: Rows, fitting: Fitting) -> Ragged:
+    """For each file of those decoded images, what `reading.read_whole` gives."""
+    shape = x.shape[1:]
+    scale = shape[2:] if fitting.is_tiled else shape  # tiles of any size come from the same wholes
+
+    def read(row: int) -> tuple[np.ndarray, bool]:
+        return reading.read_whole(x.files[row], shape, fitting), True
+
+    version = f"{reading.decoder_version(fitting)}, {list(scale)}"
+    kept = keep(folder, [x.files], Recipe("wholes", version, read))
+    for row in kept.problems.keys() & set(x.rows.tolist()):  # it has changed since x was decoded
+        raise InputError(kept.problems[row])
+    return kept.arrays
 
 
 def keep(folder: Path, files: Sequence[Sequence[Path]], recipe: Recipe) -> Kept:

@@ -42,13 +42,19 @@ def session() -> Iterator[None]:
         yield
 
 
-def decode(path: Path, mode: str, side: int, white_level: int | None) -> tuple[Picture, int | None]:
-    """The picture, for scaling to at most `side` pixels a side, and its largest value if dim."""
+def decode(
+    path: Path, mode: str, side: int | None, white_level: int | None
+) -> tuple[Picture, int | None]:
+    """The picture, for scaling to at most `side` pixels a side, and its largest value if dim.
+
+    With no `side`, it has its own size.
+    """
     with _opened(path) as stream:
         picture, brightest = _despite_metadata(stream, side, white_level)
         if picture.mode == "LAB":  # Pillow cannot go straight from this to grey
             picture = picture.convert("RGB")
-        return _on_white(picture).convert(mode), brightest
+        picture = _on_white(picture)
+        return picture if picture.mode == mode else picture.convert(mode), brightest
 
 
 def as_stored(path: Path) -> Picture:
@@ -89,7 +95,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
             "decode fewer at once with CNNLAB_THREADS=1."
         ) from error
     except (_TooLarge, Image.DecompressionBombError):
-        limits = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} in a JPEG"
+        limits = f"{MAX_PIXELS:,} pixels, or {MAX_JPEG_PIXELS:,} in a JPEG that is scaled down"
         problem = f"it has more than {limits}. Scale it down"
     except UnidentifiedImageError:
         cause = "empty" if path.stat().st_size == 0 else "not an image in a known format"
@@ -102,7 +108,7 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _despite_metadata(
-    stream: IO[bytes], side: int, white_level: int | None
+    stream: IO[bytes], side: int | None, white_level: int | None
 ) -> tuple[Picture, int | None]:
     """Pillow gives up on a good picture beside a damaged note, or a very long one."""
     stream = stream if stream.seekable() else io.BytesIO(stream.read())
@@ -116,14 +122,18 @@ def _despite_metadata(
 
 
 def _read(
-    stream: IO[bytes], side: int, white_level: int | None, exif: bytes = b""
+    stream: IO[bytes], side: int | None, white_level: int | None, exif: bytes = b""
 ) -> tuple[Picture, int | None]:
     from PIL import Image
 
     file = _open(stream)
     # A large JPEG can be decoded at a fraction of its size, in a fraction of the time and memory.
-    least = min(file.size) // 4 if file.width * file.height > MAX_PIXELS else 4 * side
-    file.draft(None, (min(least, 4 * side),) * 2)
+    is_large = file.width * file.height > MAX_PIXELS
+    if side is not None:
+        least = min(file.size) // 4 if is_large else 4 * side
+        file.draft(None, (min(least, 4 * side),) * 2)
+    elif is_large:
+        raise _TooLarge
     picture, brightest = _to_8_bits(file, white_level, lambda: _open(stream))
     # Cameras store the pixels as the sensor lay, with a note of which way is up. Pillow has
     # already followed a TIFF's note while loading it, and removed it.

@@ -1,6 +1,5 @@
-"""A mask's file, and its way to a model's size and back. Class numbers are never interpolated."""
+"""A mask's file, and its way to a model's size. Class numbers are never interpolated."""
 
-import io
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]
-MARK = "cnnlab mask"
 
 
 def read(path: Path, size: tuple[int, int]) -> np.ndarray:
@@ -57,24 +55,19 @@ def _is_lossy(path: Path) -> bool:
 
 def fitted(mask: np.ndarray, size: Shape, how: Fitting) -> tuple[np.ndarray, Box]:
     """As its image is fitted to that height and width, and the part that is not padding."""
-    axes = zip(size, _place(mask.shape, size, how), strict=True)
+    axes = zip(size, place(mask.shape, size, how), strict=True)
     places = [(np.arange(new) + 0.5 - start) / scale for new, (start, scale) in axes]
     return _sampled(mask, places, IGNORED)
 
 
-def unfitted(mask: np.ndarray, size: Shape, how: Fitting, ignore: int) -> np.ndarray:
-    """The other way, to an image's own height and width. What a crop left out is `ignore`."""
-    axes = zip(size, _place(size, mask.shape, how), strict=True)
-    places = [(np.arange(old) + 0.5) * scale + start for old, (start, scale) in axes]
-    return _sampled(mask, places, ignore if 0 <= ignore <= IGNORED else IGNORED)[0]
-
-
-def _place(old: Shape, new: Shape, how: Fitting) -> list[tuple[float, float]]:
+def place(old: Shape, new: Shape, how: Fitting) -> list[tuple[float, float]]:
     """For each axis, (start, scale): the image's place p lies at start + scale · p in the input."""
     scales = [n / o for o, n in zip(old, new, strict=True)]
     match how.fit:
         case "stretch":
             return [(0, scale) for scale in scales]
+        case "tiles":  # one tile stands for them all
+            return [(-(max(o - n, 0) // 2), 1) for o, n in zip(old, new, strict=True)]
         case "crop":
             scale = max(scales) / how.central_share
             return [((n - scale * o) / 2, scale) for o, n in zip(old, new, strict=True)]
@@ -91,19 +84,3 @@ def _sampled(mask: np.ndarray, places: list[np.ndarray], outside: int) -> tuple[
     result = np.full((len(rows), len(columns)), outside, np.uint8)
     result[down, across] = mask[rows[down].astype(int)][:, columns[across].astype(int)]
     return result, (down, across)
-
-
-def as_png(mask: np.ndarray) -> bytes:
-    from PIL import Image, PngImagePlugin
-
-    file = io.BytesIO()
-    info = PngImagePlugin.PngInfo()
-    info.add_text("Software", MARK)
-    Image.fromarray(mask).save(file, "PNG", pnginfo=info)
-    return file.getvalue()
-
-
-def is_predicted(path: Path) -> bool:
-    """Whether `as_png` made the file."""
-    with path.open("rb") as file:
-        return f"Software\0{MARK}".encode() in file.read(100)

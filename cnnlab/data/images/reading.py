@@ -21,11 +21,14 @@ from cnnlab.support.randomness import random_bits, stream_key
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
+    from PIL.Image import Resampling
 
 VERSION = 3  # raise it whenever a change here gives other pixels or facts, to have caches rebuilt
+MOST_SIDES = 8  # a whole picture that is more times as long as the input is squeezed
+BAND_ROWS = 256
 MOST_NAMED = 50  # unreadable files in one message
 
-Fit = Literal["crop", "pad", "stretch"]
+Fit = Literal["crop", "pad", "stretch", "tiles"]
 WhiteLevel = Annotated[int, rule("a whole number from 1 to 65535", ge=1, le=65535)]
 
 
@@ -38,6 +41,10 @@ class Fitting(Options):
     # Pretrained networks bring these two with them.
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
     central_share: Annotated[float, rule("a number from 0.1 to 1", ge=0.1, le=1)] = 1.0
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.fit == "tiles"
 
 
 class Facts(NamedTuple):
@@ -54,14 +61,48 @@ def read(path: Path, shape: Shape, fitting: Fitting) -> tuple[np.ndarray, Facts]
     Call it inside a `decoding.session`, which many threads can share.
     """
     check_decodable([path], shape)
-    height, width, channels = shape
-    mode = "RGB" if channels == 3 else "L"
-    picture, brightest = decoding.decode(path, mode, max(height, width), fitting.white_level)
+    height, width, _ = shape
+    picture, brightest = _decoded(path, shape, fitting)
     pixels = np.array(_fitted(picture, width, height, fitting)).reshape(shape)
     widening = picture.width * height / (picture.height * width)
     kept = min(widening, 1 / widening)
-    digest = digest_bytes(pixels.reshape(1, -1)).item()
+    # Two pictures may have the same blank tile in their middle.
+    telling = np.array(picture.resize((width, height))) if fitting.is_tiled else pixels
+    digest = digest_bytes(telling.reshape(1, -1)).item()
     return pixels, Facts(round(kept, 3), brightest, digest)
+
+
+def read_whole(path: Path, shape: Shape, fitting: Fitting) -> np.ndarray:
+    """All of the picture (H, W, C), on the scale at which `read` shows its middle."""
+    check_decodable([path], shape)
+    picture, _ = _decoded(path, shape, fitting)
+    if not fitting.is_tiled:
+        picture = picture.resize(_covering(picture, shape, fitting.central_share), _method(fitting))
+    pixels = np.empty((picture.height, picture.width, shape[2]), np.uint8)
+    for top in range(0, picture.height, BAND_ROWS):  # in one piece, Pillow makes two more copies
+        band = pixels[top : top + BAND_ROWS]
+        part = picture.crop((0, top, picture.width, top + len(band)))
+        band[...] = np.asarray(part).reshape(band.shape)
+    return pixels
+
+
+def _covering(picture: Picture, shape: Shape, central_share: float) -> tuple[int, int]:
+    """The width and the height at which that share of the picture just covers the input."""
+    scale = max(shape[1] / picture.width, shape[0] / picture.height)
+    width = min(scale * picture.width, MOST_SIDES * shape[1])
+    height = min(scale * picture.height, MOST_SIDES * shape[0])
+    return round(width / central_share), round(height / central_share)
+
+
+def _decoded(path: Path, shape: Shape, fitting: Fitting) -> tuple[Picture, int | None]:
+    side = None if fitting.is_tiled else max(shape[:2])
+    return decoding.decode(path, "RGB" if shape[2] == 3 else "L", side, fitting.white_level)
+
+
+def _method(fitting: Fitting) -> Resampling:
+    from PIL import Image
+
+    return Image.Resampling[fitting.interpolation.upper()]
 
 
 def digest_bytes(rows: np.ndarray) -> np.ndarray:
@@ -82,11 +123,15 @@ def _digest_keys(count: int) -> np.ndarray:
 def _fitted(picture: Picture, width: int, height: int, fitting: Fitting) -> Picture:
     from PIL import Image, ImageOps
 
-    method = Image.Resampling[fitting.interpolation.upper()]
+    method = _method(fitting)
     size = (width, height)
     match fitting.fit:
         case "crop":  # scaled until it just covers the input, and cut evenly on both sides
             return ImageOps.fit(picture, size, method, bleed=(1 - fitting.central_share) / 2)
+        case "tiles":  # the middle one, with black past a small picture's right and bottom
+            left = max(picture.width - width, 0) // 2
+            top = max(picture.height - height, 0) // 2
+            return picture.crop((left, top, left + width, top + height))
         case "stretch":
             return picture.resize(size, method)
         case "pad":  # scaled until it just fits inside the input, and centred on black
@@ -127,6 +172,11 @@ def suited(facts: Sequence[Facts]) -> Fitting:
     dim = [one.brightest for one in facts if one.brightest is not None]
     are_dim = any(dim) and len(dim) == len(facts)  # a lower white would blind the bright ones
     return Fitting("pad" if _badly_cut(facts) else "crop", _white_for(dim) if are_dim else None)
+
+
+def is_cut(facts: Iterable[Facts], fitting: Fitting) -> bool:
+    is_partial = fitting.central_share < 1 or any(one.kept < 1 for one in facts)
+    return fitting.fit == "crop" and is_partial
 
 
 def _badly_cut(facts: Sequence[Facts]) -> list[float]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self, cast
@@ -209,6 +210,14 @@ class DataSource(Choice, family="data source"):
         dataset = dataset.map(lambda split: limited(split, self.limit))
         return groups.with_fold_held_out(dataset, self.fold or 0, folds, are_classes)
 
+    def with_whole_pictures(self, dataset: Dataset) -> Dataset:
+        """For training. A random crop must reach the parts that the centre crop has cut off."""
+        if not (self.augment.crop and dataset.is_cut):
+            return dataset
+        x = copy(cast(Rows, dataset.train.x))
+        x.wholes = cache.load_wholes(self.location, x, self.fitting)
+        return replace(dataset, train=dataset.train._replace(x=x.as_array()))
+
     def _with_targets(self, dataset: Dataset) -> Dataset:
         if self.targets != "inputs":
             return dataset
@@ -311,6 +320,7 @@ class ImageFiles(DataSource):
         notes = notes + reading.notes_on(list(images.facts.values()), images.fitting)
         dataset = Dataset(parts[first], parts.get("test"), parts.get("val"), notes=notes)
         dataset = replace(dataset, groups=group_names)
+        dataset = replace(dataset, is_cut=reading.is_cut(images.facts.values(), images.fitting))
         suited = reading.suited(list(images.facts.values()))
         return replace(dataset, has_splits=any(splits), has_train=first == "train", suited=suited)
 

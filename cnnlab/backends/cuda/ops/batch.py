@@ -48,8 +48,9 @@ class Streamed:
 
 
 def stream(gpu: Gpu, values: np.ndarray, rows: int) -> DeviceArray | Streamed:
-    """A set that is no larger than its ring would be is simply uploaded."""
-    return Streamed(gpu, values, rows) if len(values) > 2 * rows else gpu.upload(values)
+    """An array no larger than its ring would be is simply uploaded. A stand-in may change."""
+    is_small = isinstance(values, np.ndarray) and len(values) <= 2 * rows
+    return gpu.upload(values) if is_small else Streamed(gpu, values, rows)
 
 
 def fetch(gpu: Gpu, streamed: DeviceArray | Streamed, rows: np.ndarray, position: int) -> None:
