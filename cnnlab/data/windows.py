@@ -143,7 +143,7 @@ def tiles(wholes: Ragged, rows: np.ndarray, shape: Shape) -> Windows:
         for top in tile_starts(wholes.shapes[row][0], shape[0])
         for left in tile_starts(wholes.shapes[row][1], shape[1])
     ]
-    return Windows(wholes, np.array(places), shape, 0)
+    return Windows(wholes, np.array(places, int).reshape(-1, 3), shape, 0)
 
 
 def for_scoring(samples: Split, fitting: Fitting) -> Split:

@@ -1,11 +1,12 @@
 """Scoring a model on samples: in all, for each class, and for each sample."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from cnnlab.backends.types import Array
+from cnnlab.data import windows
 from cnnlab.data.dataset import Split
 from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.inference import Batch
@@ -18,17 +19,18 @@ SAMPLE_COLUMNS = ("file", "label", "prediction", "probability", "loss")
 
 
 class Scoring:
-    """One pass through checked targets `y`, in order. The backend adds up the loss.
+    """One pass through checked samples, in order. The backend adds up the loss.
 
     Each download makes a GPU's host wait, so the outputs stay there until they fill a slab.
     """
 
-    def __init__(self, core: ModelCore, task: Task, y: np.ndarray, keeps: bool = False) -> None:
+    def __init__(self, core: ModelCore, task: Task, samples: Split, keeps: bool = False) -> None:
         self.meter = core.meter()
         self.card = task.scorecard()
+        self.fed = windows.for_scoring(samples, core.preprocessing.images)  # to the network
         self.kept: list[np.ndarray] = []  # the predictions, if it `keeps` them
         self._core = core
-        self._y = y
+        self._mark = task.marker(samples, self.card)
         self._keeps = keeps
         self._done = 0
         self._waiting: list[Array] = []
@@ -37,13 +39,13 @@ class Scoring:
         self.meter.add(outputs, batch.targets, 1.0, batch.clock)
         self._waiting.append(outputs)
         is_full = len(self._waiting) * outputs.size >= self._core.ops.slab_values
-        if is_full or self.meter.samples == len(self._y):
+        if is_full or self.meter.samples == len(self.fed.y):
             self._fill_in()
 
     def _fill_in(self) -> None:
         predictions = self._core.predictions(self._core.ops.join_batches(self._waiting))
         self._waiting = []
-        self.card.add(self._y[self._done : self.meter.samples], predictions)
+        self._mark(self.fed.y[self._done : self.meter.samples], predictions)
         self._done = self.meter.samples
         if self._keeps:
             self.kept.append(predictions.reshape(len(predictions), -1))
@@ -53,10 +55,10 @@ def examine(core: ModelCore, samples: Split, only_scores: bool = False) -> Answe
     """The scores and the predictions, from a single pass through samples that have been checked."""
     task = core.task_for(samples.y)
     has_views = bool(core.preprocessing.test_augment)
-    scoring = Scoring(core, task, samples.y, task.keeps_predictions and not only_scores)
-    plain = Scoring(core, task, samples.y)  # without test-time augmentation
+    scoring = Scoring(core, task, samples, task.keeps_predictions and not only_scores)
+    plain = Scoring(core, task, samples)  # without test-time augmentation
     with core.working():
-        for batch in core.infer(*samples):
+        for batch in core.infer(*scoring.fed):
             scoring.add(batch.outputs, batch)
             if has_views:
                 plain.add(batch.plain_outputs, batch)
@@ -76,14 +78,14 @@ def validate(
     """
     count = len(samples.y)
     mine = samples.take(np.array(cluster.share(count), int)) if cluster.size > 1 else samples
-    scoring = Scoring(core, task, mine.y)
+    scoring = Scoring(core, task, mine)
     if len(mine.y):
-        for batch in core.infer(mine.x, mine.y, augmented=False):
+        for batch in core.infer(*scoring.fed, augmented=False):
             scoring.add(batch.outputs, batch)
     card = task.scorecard()
     for part in cluster.gather(scoring.card):
         card.join(part)
-    scoring.meter.samples = count
+    scoring.meter.samples = sum(cluster.gather(scoring.meter.samples))
     return scoring.meter.read(cluster.gather(scoring.meter.download()))[0], card
 
 
@@ -112,22 +114,34 @@ def as_json(answers: Answers, copies: int = 0) -> dict[str, Any]:
 
 def worst_first(core: ModelCore, samples: Split, origins: Sequence[str | int]) -> list[Cells]:
     """SAMPLE_COLUMNS, by falling loss. The first are the worst mistakes, or else wrong labels."""
-    x, y = core.checked_samples(core.as_trained(samples), samples.y)
-    task = core.task_for(y)
-    meter = core.meter()
+    samples = core.checked_samples(core.as_trained(samples), samples.y)
+    task = core.task_for(samples.y)
     rows: list[Cells] = []
     losses: list[float] = []
+    each = _each_by_tiles if core.preprocessing.images.is_tiled else _each
+    for index, (loss, prediction) in enumerate(each(core, samples)):
+        losses.append(loss)
+        rows.append([origins[index], *task.compare(samples.y[index], prediction), rounded(loss)])
+    require_finite(losses)
+    return [rows[index] for index in np.argsort(-np.array(losses), kind="stable")]
+
+
+def _each(core: ModelCore, samples: Split) -> Iterator[tuple[float, np.ndarray]]:
+    """Each sample's loss and flat prediction."""
+    meter = core.meter()
     with core.working():
-        for batch in core.infer(x, y):
+        for batch in core.infer(*samples):
             for index, prediction in enumerate(core.predictions(batch.outputs)):
                 one = slice(index, index + 1)  # a meter keeps only a total
                 meter.reset()
                 meter.add(batch.outputs[one], batch.targets[one], 1.0, batch.clock)
-                losses.append(meter.read()[0])
-                cells = task.compare(y[len(rows)], prediction.ravel())
-                rows.append([origins[len(rows)], *cells, rounded(losses[-1])])
-    require_finite(losses)
-    return [rows[index] for index in np.argsort(-np.array(losses), kind="stable")]
+                yield meter.read()[0], prediction.ravel()
+
+
+def _each_by_tiles(core: ModelCore, samples: Split) -> Iterator[tuple[float, np.ndarray]]:
+    for index in range(len(samples.y)):
+        answers = examine(core, samples.take(np.array([index])))
+        yield answers.scores["loss"], answers.predictions
 
 
 def require_finite(values: Any) -> None:

@@ -1,13 +1,12 @@
-"""The report's sections of pictures: training images, filters, feature maps and masks."""
+"""The report's sections of pictures: training images, filters, feature maps and the like."""
 
 import math
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.types import IGNORED, Tick
+from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk
@@ -16,7 +15,6 @@ from cnnlab.model.core import ModelCore
 from cnnlab.report import pictures
 from cnnlab.report.markup import Html, image, name, section, tag, tiles
 from cnnlab.tasks import Answers
-from cnnlab.tasks.masks import MaskCard
 
 COLUMNS = 8
 EPOCHS_SHOWN = 3
@@ -122,50 +120,7 @@ def _some(shown: int, total: int) -> str:
     return f"{total:,}" if shown == total else f"the first {shown} of {total:,}"
 
 
-# ---- Models that give a map: masks, and an autoencoder's reconstructions ----
-
-
-GOLDEN = 0.618034  # steps of this size round a circle keep any number of colours apart
-
-
-def masks(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
-    names = answers.task.names
-    ious = np.array(cast(MaskCard, answers.card).image_ious, float)  # NaN, without labels, is last
-    rows = np.argsort(-ious, kind="stable")[evenly(max(np.isfinite(ious).sum(), 1), COLUMNS)]
-    both = answers.y[rows], answers.task.as_targets(core.predict(answers.x[rows]))
-    colours = _colours(len(names))
-    photos = pictures.of_images(answers.x[rows])
-    height, width = photos.shape[1:3]  # a model's map may be smaller than its input
-    down, across = (
-        np.arange(n) * m // n for n, m in zip((height, width), answers.y.shape[1:], strict=True)
-    )
-    shown = [colours[some[:, down][:, :, across]] for some in both]
-    triples = np.stack([photos, *shown], axis=1).reshape(-1, height, width, 3)
-    texts = dict(enumerate(names)) | {IGNORED: "no label"}
-    legend = [
-        tag(
-            "span",
-            tag("span.swatch", style=f"background:#{bytes(colours[k]).hex()}"),
-            name(texts[k]),
-        )
-        for k in np.unique(both)
-    ]
-    explanation = (
-        f"On {split}. Each three are an image, its true mask and the model's. They run from the "
-        "image with the highest mean IoU to the one with the lowest."
-    )
-    body = _figure(
-        figures, "masks", pictures.sheet(triples, 6), "images with their true and predicted masks"
-    )
-    return section("Masks", explanation, tag("div.legend", *legend), body)
-
-
-def _colours(classes: int) -> np.ndarray:
-    """(256, 3). The first class is usually the background, and so is dark."""
-    colours = np.full((IGNORED + 1, 3), 225, np.uint8)
-    colours[0] = 40
-    colours[1:classes] = pictures.colour(0.1 + 0.8 * (GOLDEN * np.arange(classes - 1) % 1), "turbo")
-    return colours
+# ---- What an autoencoder makes of its images ----
 
 
 def reconstructions(

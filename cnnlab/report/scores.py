@@ -3,17 +3,18 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from cnnlab.model.core import ModelCore
-from cnnlab.report import charts, gallery, pictures
+from cnnlab.report import charts, gallery, masks, pictures
 from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
 from cnnlab.support.files import remove
 from cnnlab.support.text import printable
-from cnnlab.tasks import Answers
+from cnnlab.tasks import Answers, Task
 from cnnlab.tasks.base import CLASS_SCORES
+from cnnlab.tasks.masks import MaskCard
 from cnnlab.tasks.scorecards import by_class, labels_from
 
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
@@ -28,7 +29,8 @@ def sections(core: ModelCore, answers: Answers, split: str, figures: Path | None
         "each_class": _each_class,
         "mistakes": _mistakes,
         "wrong_tags": _wrong_tags,
-        "masks": gallery.masks,
+        "masks": _masks,
+        "pixel_confusion": _pixel_confusion,
         "regression": _regression,
     }
     return [makers[one](core, answers, split, figures) for one in answers.task.sections]
@@ -43,12 +45,24 @@ def _class(label: int, text: str) -> Html:
 
 
 def _confusion(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
-    names = answers.task.names
     labels = labels_from(answers.y)
     guesses = labels_from(answers.predictions)
     # Only the cells that are not empty: with 1,000 classes, nearly all of the million are.
     cells, counts = np.unique(np.column_stack([labels, guesses]), axis=0, return_counts=True)
-    shares = counts / np.bincount(labels)[cells[:, 0]]
+    return _confusion_section(answers.task, cells, counts, split, figures)
+
+
+def _pixel_confusion(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    matrix = cast(MaskCard, answers.card).confusion
+    return _confusion_section(answers.task, np.argwhere(matrix), matrix[matrix > 0], split, figures)
+
+
+def _confusion_section(
+    task: Task, cells: np.ndarray, counts: np.ndarray, split: str, figures: Path | None
+) -> Html:
+    """Each of the `cells` is a true class and a predicted one."""
+    names = task.names
+    shares = counts / np.bincount(cells[:, 0], counts)[cells[:, 0]]
     if len(names) <= FEW_CLASSES:
         all_counts = np.zeros((len(names), len(names)), int)
         all_counts[tuple(cells.T)] = counts
@@ -57,7 +71,7 @@ def _confusion(core: ModelCore, answers: Answers, split: str, figures: Path | No
         body = _confusion_table(all_counts, all_shares, names)
     else:
         png = pictures.save(figures, "confusion", charts.confusion_dots(cells, shares, len(names)))
-        body = tag("div.pair", image(png, "confusion matrix"), _commonest(cells, counts, names))
+        body = tag("div.pair", image(png, "confusion matrix"), _commonest(cells, counts, task))
     explanation = (
         f"On {split}. Each row is a true class, and each column is what the model took it for, "
         "so the right answers lie on the diagonal. Darker is a larger share of the row."
@@ -79,16 +93,24 @@ def _confusion_table(counts: np.ndarray, shares: np.ndarray, names: Sequence[str
 def _confusion_cell(count: int, share: float) -> Html:
     background = bytes(pictures.colour(np.array([share]), "Blues")[0]).hex()
     style = f"background:#{background}" + (";color:white" if share > 0.6 else "")
-    return tag("td", f"{count:,}", style=style, title=f"{share:.1%} of the row")
+    return tag("td", _short(count), style=style, title=f"{count:,}, or {share:.1%} of the row")
 
 
-def _commonest(cells: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Html:
+def _short(count: int) -> str:
+    """Pixels run into millions, which would make the table too wide to read."""
+    if count < 10_000:
+        return f"{count:,}"
+    return f"{count / 1e3:.0f}k" if count < 999_500 else f"{count / 1e6:,.1f}M"
+
+
+def _commonest(cells: np.ndarray, counts: np.ndarray, task: Task) -> Html:
+    names = task.names
     wrong = np.flatnonzero(cells[:, 0] != cells[:, 1])
     worst = wrong[np.argsort(-counts[wrong], kind="stable")[:SHORT_LIST]]
     rows = [[*(_class(k, names[k]) for k in cells[i]), f"{counts[i]:,}"] for i in worst]
     if not rows:
         return Html()
-    listed = table(["true class", "predicted", "samples"], rows)
+    listed = table(["true class", "predicted", task.unit], rows)
     return tag("div", tag("h3", "The commonest confusions"), listed)
 
 
@@ -205,6 +227,11 @@ def _wrong_tags(core: ModelCore, answers: Answers, split: str, figures: Path | N
         "accuracy counts each tag's yes or no. These give the model's probability of the tag."
     )
     return section(title, explanation, tag("div.gallery", *cards))
+
+
+def _masks(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    origins = _origins(answers, np.arange(len(answers.y)))
+    return masks.overlays(core, answers, origins, split, figures)
 
 
 def _card(origin: str, lines: Sequence[Html], photos: list[np.ndarray]) -> Html:

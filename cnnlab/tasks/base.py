@@ -12,7 +12,7 @@ import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import IGNORED
-from cnnlab.data.dataset import Dataset
+from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization, Preprocessing, as_finite
 from cnnlab.layers.base import head_index, show_shape
@@ -23,6 +23,9 @@ from cnnlab.tasks.scorecards import Scorecard
 
 Result = dict[str, Any]
 """What `predict_files` yields for one image."""
+
+Marker = Callable[[np.ndarray, np.ndarray], None]
+"""Takes a batch's targets, and what `predict` gives for it."""
 
 Cells = list[str | float]
 
@@ -178,6 +181,10 @@ class Task(ABC):
     @abstractmethod
     def scorecard(self) -> Scorecard:
         """An empty one. All scoring goes through it."""
+
+    def marker(self, samples: Split, card: Scorecard) -> Marker:
+        """What fills the card in, as the batches of these samples or of their tiles go by."""
+        return card.add
 
     def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
         """A row for each class."""

@@ -1,28 +1,30 @@
 """Masks: a class for each pixel, which is also called segmentation."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import IGNORED
+from cnnlab.data import windows
 from cnnlab.data.classes import composed
-from cnnlab.data.dataset import Dataset
+from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.images import decoding, mask_drawing, own_size, reading
 from cnnlab.data.images.own_size import as_masks
 from cnnlab.data.images.reading import Fitting
 from cnnlab.layers.base import show_shape
 from cnnlab.support.errors import InputError, OptionError, RunError
 from cnnlab.support.files import write_atomically
-from cnnlab.tasks.base import Cells, Request, Result, Task
+from cnnlab.tasks.base import Cells, Marker, Request, Result, Task
 from cnnlab.tasks.scorecards import Scorecard, shares_of
 from cnnlab.tasks.scores import Counts, Scores, mean_of, ratio
 from cnnlab.tasks.values import Values
 
-PIXELS_AT_ONCE = 1 << 18  # of the masks that are being checked, as a whole set of them is large
+PIXELS_AT_ONCE = 1 << 18  # that are checked or counted, as masks may be many and large
 
 
 class Masks(Task):
@@ -32,7 +34,7 @@ class Masks(Task):
     default_loss = "cross_entropy"
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}
     source_targets = "masks"
-    sections = ("masks", "each_class")
+    sections = ("masks", "each_class", "pixel_confusion")
     columns = ("mask",)
     score_names = ("mean_iou", "dice", "accuracy")
     unit = "pixels"
@@ -135,6 +137,31 @@ class Masks(Task):
     def scorecard(self) -> "MaskCard":
         return MaskCard(self.class_count)
 
+    def marker(self, samples: Split, card: Scorecard) -> Marker:
+        return self.matcher(samples, cast(MaskCard, card).add_image)
+
+    def matcher(self, samples: Split, take: Callable[[np.ndarray, np.ndarray], None]) -> Marker:
+        """It gives `take` each sample's true and predicted mask, both at the image's own size."""
+        wholes = windows.wholes_of(samples.y)
+        # An array is not fitted to the input, so its mask lies exactly under the model's map.
+        how = Fitting("stretch") if wholes is None else self.how.images
+        masks = samples.y if wholes is None else wholes
+        rows = deque(range(len(masks)) if wholes is None else cast(Rows, samples.y).rows)
+        assembly = None
+
+        def mark(y: np.ndarray, predictions: np.ndarray) -> None:
+            nonlocal assembly
+            for p in predictions:
+                truth = masks[rows[0]]
+                assembly = assembly or own_size.Assembly(truth.shape, self.network.input_shape, how)
+                mask = assembly.add(p)
+                if mask is not None:
+                    take(truth, mask)
+                    rows.popleft()
+                    assembly = None
+
+        return mark
+
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
         return as_masks(predictions)
 
@@ -179,8 +206,13 @@ class MaskCard(Scorecard):
     """Each labelled pixel is a sample. A class that is in neither mask is not scored."""
 
     def __init__(self, classes: int) -> None:
-        self.confusion = np.zeros((classes, classes), np.int64)  # [true class, predicted class]
+        # [true class, predicted class]. The last column is for what a crop kept from the model.
+        self.counts = np.zeros((classes, classes + 1), np.int64)
         self.image_ious: list[float | None] = []  # each image's own mean, or None without labels
+
+    @property
+    def confusion(self) -> np.ndarray:
+        return self.counts[:, :-1]
 
     def add(self, y: np.ndarray, predictions: np.ndarray) -> None:
         for truth, mask in zip(y, as_masks(predictions), strict=True):
@@ -189,18 +221,22 @@ class MaskCard(Scorecard):
     def add_image(self, truth: np.ndarray, mask: np.ndarray) -> None:
         """One image's true and predicted classes, both (H, W), at any size."""
         classes = len(self.confusion)
-        labelled = truth != IGNORED
-        cells = truth[labelled].astype(np.intp) * classes + mask[labelled]
-        confusion = np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-        self.confusion += confusion
-        self.image_ious.append(mean_of(_counts(confusion).iou()))
+        confusion = np.zeros_like(self.counts)
+        band = max(PIXELS_AT_ONCE // truth.shape[1], 1)
+        for first in range(0, len(truth), band):
+            true, guess = (np.minimum(a[first : first + band], classes) for a in (truth, mask))
+            cells = true.astype(np.intp) * (classes + 1) + guess
+            found = np.bincount(cells.ravel(), minlength=(classes + 1) ** 2)
+            confusion += found.reshape(classes + 1, -1)[:classes]
+        self.counts += confusion
+        self.image_ious.append(mean_of(_totals(confusion).iou()))
 
     def join(self, other: "MaskCard") -> None:
-        self.confusion += other.confusion
+        self.counts += other.counts
         self.image_ious += other.image_ious
 
     def scores(self) -> Scores:
-        counts = _counts(self.confusion)
+        counts = _totals(self.counts)
         return {
             "mean_iou": mean_of(counts.iou()),
             "dice": mean_of(counts.f1()),
@@ -208,12 +244,12 @@ class MaskCard(Scorecard):
         }
 
     def each(self) -> dict[str, np.ndarray]:
-        counts = _counts(self.confusion)
+        counts = _totals(self.counts)
         return shares_of(counts) | {"samples": counts.belong, "iou": counts.iou()}
 
 
-def _counts(confusion: np.ndarray) -> Counts:
-    return Counts(confusion.diagonal(), confusion.sum(axis=0), confusion.sum(axis=1))
+def _totals(confusion: np.ndarray) -> Counts:
+    return Counts(confusion.diagonal(), confusion.sum(axis=0)[:-1], confusion.sum(axis=1))
 
 
 def _photo(file: Path, how: Fitting) -> np.ndarray:

@@ -46,7 +46,7 @@ RESULTS = {
 SECTIONS = {
     "classes": ["Confusion matrix", "Each class", "The most confident mistakes"],
     "tags": ["Each class", "The most confident mistakes"],
-    "masks": ["Masks", "Each class"],
+    "masks": ["Masks", "Each class", "Confusion matrix"],
     "values": ["Predictions"],
 }
 ADAM = {"name": "adam", "lr": 0.05}

@@ -64,6 +64,8 @@ def _enlarged(p: np.ndarray, size: Shape, inputs: Shape, how: Fitting) -> np.nda
 
     So only the pixels near an edge between classes need to be worked out.
     """
+    if tuple(size) == inputs == p.shape[:2] and how.central_share == 1:
+        return as_masks(p)
     axes = zip(size, mask_files.place(size, inputs, how), inputs, p.shape[:2], strict=True)
     down, across = (Between.of(own, *place, seen, cells) for own, place, seen, cells in axes)
     classes = as_masks(p)
