@@ -4,12 +4,15 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from cnnlab.cli.arguments import config_of, overrides, set_test_augment
 from cnnlab.config import Config, load_config
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization, Preprocessing
+from cnnlab.data.sources import DataSource
 from cnnlab.formats import hub, model_file, pytorch, run_folder, sources
 from cnnlab.formats.model_file import BEST, LAST
 from cnnlab.interop import export, int8, onnx_model
@@ -69,8 +72,8 @@ def _weights_in_config(arguments: Namespace) -> tuple[Path, model_file.ModelFile
     normalization = _normalization(config, weights.normalization)
     pixels: Literal["0-1"] | None = "0-1" if len(network.input_shape) == 3 else None
     preprocessing = Preprocessing(normalization, pixels, config.test_augment)
-    if config.data is not None:
-        preprocessing.images = config.data.fitting
+    preprocessing.images = _fitting(config.data, weights.fitting, normalization)
+    preprocessing.value_names = weights.value_names
     description = model_file.Description(
         network.architecture,
         config.loss,
@@ -83,6 +86,17 @@ def _weights_in_config(arguments: Namespace) -> tuple[Path, model_file.ModelFile
         config.task != "auto",
     )
     return weights.file, model_file.ModelFile(description, weights.tensors)
+
+
+def _fitting(
+    data: DataSource | None, theirs: Fitting | None, normalization: Normalization | None
+) -> Fitting:
+    """The weights' own, but for the keys that the config states."""
+    fitting = (theirs or Fitting()).with_mean(normalization.mean if normalization else [0])
+    if data is None:
+        return fitting
+    fit = theirs.fit if theirs and data.fit_is_open else data.fitting.fit
+    return replace(fitting, fit=fit, white_level=data.white_level)
 
 
 def _check_order(ours: list[str] | None, theirs: list[str] | None) -> None:

@@ -1,13 +1,15 @@
 """PyTorch weights for a cnnlab network. Every tensor must have its place, and every place one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 
+from cnnlab import zoo
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import hub, model_file, pytorch_layout, pytorch_names
 from cnnlab.layers import ChannelScale
@@ -21,26 +23,55 @@ PROBLEMS_SHOWN = 8
 @dataclass(frozen=True)
 class Pretrained:
     tensors: dict[str, np.ndarray]  # by cnnlab's names, in cnnlab's layout
-    normalization: Normalization | None  # only the hub says this, or the classes
-    classes: list[str] | None
     file: Path  # where the tensors were
+    # Only a config.json says the rest.
+    normalization: Normalization | None = None
+    fitting: Fitting | None = None
+    classes: list[str] | None = None
+    value_names: list[str] | None = None
+    card: hub.Card | None = None
 
 
 def read(source: str, network: Network, without: Layer | None = None) -> Pretrained:
     """The weights in a safetensors file, or at hf:OWNER/NAME.
 
     `without` is the network's last dense layer, if that is to be trained anew. The file's may then
-    have any number of outputs, and its tensors and class names are left out.
+    have any number of outputs, or be missing. Its tensors and class names are left out.
     """
     pytorch_layout.check(network)
     file, config = hub.fetch(source) if hub.is_source(source) else (Path(source), None)
-    architecture = hub.architecture(config) if config else None
+    card = hub.card(config) if config else None
     with model_file.reading(source):
-        tensors = _convert(read_tensors(file), network, without, architecture)
+        if card:
+            _check_card(card, network, without)
+        tensors = _convert(
+            read_tensors(file), network, without, card.architecture if card else None
+        )
     if config is None:
-        return Pretrained(tensors, None, None, file)
-    classes = None if without else hub.classes(config, math.prod(network.output_shape))
-    return Pretrained(tensors, hub.normalization(config, network.input_shape[-1]), classes, file)
+        return Pretrained(tensors, file)
+    is_named = not without and not (card and card.outputs == 0)
+    labels = hub.labels(config, math.prod(network.output_shape)) if is_named else None
+    normalization = hub.normalization(config, network.input_shape[-1])
+    found = Pretrained(tensors, file, normalization, hub.fitting(config), card=card)
+    purpose = card.purpose if card else hub.Purpose()
+    if purpose.names_values:
+        return replace(found, value_names=labels)
+    if labels and len(labels) == 1:  # one output tells two classes apart
+        labels = [purpose.other_class or f"not {labels[0]}", *labels]
+    return replace(found, classes=labels)
+
+
+def _check_card(card: hub.Card, network: Network, without: Layer | None) -> None:
+    """A config whose layers differ from the architecture's may well follow the card's changes."""
+    if not zoo.knows(card.architecture):
+        return
+    has_head = pytorch_names.departure(network, card.architecture) is None
+    if has_head and card.outputs == 0 and not without:
+        raise InputError("it is a backbone, which has no head. Set model.new_head to true.")
+    if has_head:
+        card.under_a_head().require_plain()
+    if card.architecture.startswith("vgg"):
+        pytorch_layout.check_vgg(network)
 
 
 def _convert(
@@ -66,6 +97,8 @@ def _convert(
                 tensor = pytorch_layout.as_layer_has_it(tensor, shape)
             if replaced and tensor is not None:
                 shape = (*tensor.shape[:1], *shape[1:])
+            if tensor is None and replaced:
+                continue
             if tensor is None:
                 problems.append(f"{name} is missing, for {parameter.name}")
             elif tensor.shape != shape:

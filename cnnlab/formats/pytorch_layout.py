@@ -109,3 +109,13 @@ def _check_same_padding(layer: Conv | Pool) -> None:
             f"{layer.name} has `same` padding, which puts its windows elsewhere than PyTorch's. "
             f"Give it the number that the PyTorch model has, most likely `padding: {number}`."
         )
+
+
+def check_vgg(network: Network) -> None:
+    """timm's first hidden layer is a 7×7 filter. Any other map is resampled or averaged for it."""
+    if any(shape[:2] != (7, 7) for shape in flattened_maps(network).values()):
+        height, width, _ = network.input_shape
+        raise InputError(
+            f"VGG has an input_size of {height}×{width} here, but its dense layers agree with "
+            "timm's only for sides from 224 to 255. Use such an input."
+        )

@@ -5,14 +5,17 @@ where a module stands in the network: a file keeps its tensors sorted, with 10 b
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import fields
 from itertools import pairwise
+from typing import Any
 
 from cnnlab import zoo
 from cnnlab.layers import BatchNorm, Conv, Dense, Dropout, Flatten, Layer, Residual
 from cnnlab.layers.base import walk
-from cnnlab.layers.network import Network
-from cnnlab.support.errors import InputError
+from cnnlab.layers.containers import written_out
+from cnnlab.layers.network import Architecture, Network
+from cnnlab.support.errors import InputError, Key
 
 Pairs = list[tuple[Layer, str]]
 
@@ -28,11 +31,51 @@ def pair(network: Network, modules: Collection[str], architecture: str | None = 
     if architecture and zoo.knows(architecture):
         layers = [layer for layer in walk(network.layers) if layer.parameters]
         kinds, names = zip(*zoo.modules(architecture), strict=True)
-        if tuple(layer.kind for layer in layers) == kinds:
-            return list(zip(layers, names, strict=True))
+        if tuple(layer.kind for layer in layers) in (kinds, kinds[:-1]):  # a backbone has no head
+            return list(zip(layers, names, strict=False))
     if any(isinstance(layer, Residual) for layer in network.layers):
         return _resnet(network)
     return _numbered(network, modules)
+
+
+# ---- Whether a network is one of the zoo's, however its config words it ----
+
+NOT_IN_INFERENCE = {"name", "trainable", "init", "momentum", "drop", "start"}
+IN_GEOMETRY = {"kernel", "size", "stride", "padding", "dilation", "groups"}
+
+
+def departure(network: Network, architecture: str) -> Layer | None:
+    """The first layer at which its scores are computed otherwise than that architecture's."""
+    layers = zoo.architecture(architecture, network.output_shape[-1])["layers"]
+    try:
+        known = Network(Architecture.parse({"input": network.input_shape, "layers": layers}))
+    except InputError:  # the input is too small for it
+        return network.layers[0]
+    ours = list(_arithmetic(_up_to_scores(network)))
+    theirs = [step for _, step in _arithmetic(_up_to_scores(known))]
+    for (layer, step), other in zip(ours, [*theirs, None], strict=False):
+        if step != other:
+            return layer
+    return None if len(ours) == len(theirs) else network.layers[-1]
+
+
+def _up_to_scores(network: Network) -> list[Layer]:
+    layers = network.layers
+    return layers[:-1] if layers[-1].is_built_in("softmax", "sigmoid") else layers
+
+
+def _arithmetic(layers: list[Layer], place: Key = ()) -> Iterator[tuple[Layer, Any]]:
+    """Each layer that does something in inference, with all that decides what it does."""
+    for layer in written_out(layers):
+        if layer.is_built_in("dropout") or (
+            layer.is_built_in("flatten") and len(layer.input_shape) == 1
+        ):
+            continue
+        left_out = NOT_IN_INFERENCE | IN_GEOMETRY | {key[0] for key in layer.inside()}
+        options = {o.name: getattr(layer, o.name) for o in fields(layer) if o.name not in left_out}
+        yield layer, (place, type(layer), options, getattr(layer, "geometry", None))
+        for key, branch in layer.inside().items():
+            yield from _arithmetic(branch, (*place, *key))
 
 
 # ---- ResNet, in torchvision and in timm: the config says what the names must be ----

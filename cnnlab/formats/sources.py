@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cnnlab import zoo
+from cnnlab import tasks, zoo
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.formats import hub, model_file, pytorch
 from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Architecture, Network
-from cnnlab.losses import CrossEntropy
-from cnnlab.support.errors import InputError
+from cnnlab.losses import Loss, MeanSquaredError
+from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
 
@@ -37,12 +37,16 @@ def architecture(source: str, download: bool) -> dict[str, Any] | None:
     """
     if not hub.is_source(source):
         return _thawed(read(source)[1].description.model)
-    named = source.removeprefix(hub.PREFIX).partition(".")[0]
-    is_telling = source.startswith(hub.PREFIX + zoo.PREFIX) and zoo.knows(named)
-    if is_telling and not download:
-        return zoo.architecture(named)
+    if source.startswith(hub.PREFIX + zoo.PREFIX) and not download:
+        named = hub.split(source)[0].partition(".")[0]
+        if zoo.knows(named):
+            return zoo.architecture(named)
     card = _card(source)
-    return _architecture(card, source) if card else None
+    if card is None:
+        return None
+    # A backbone gets a head here, for `new_head` to fit to the data.
+    headed = replace(card.under_a_head(), outputs=1000, purpose=hub.Purpose(final="softmax"))
+    return _architecture(card if card.outputs else headed, source)
 
 
 def _card(source: str) -> hub.Card | None:
@@ -52,7 +56,10 @@ def _card(source: str) -> hub.Card | None:
 
 def _architecture(card: hub.Card, source: str) -> dict[str, Any]:
     with model_file.reading(source):
-        return zoo.architecture(card.architecture, card.outputs) | {"input": card.input}
+        *body, head, _ = zoo.architecture(card.architecture, card.outputs or 1)["layers"]
+        card.require_plain()
+    end = [card.purpose.final] if card.purpose.final else []
+    return {"input": card.input, "layers": [*body, head, *end] if card.outputs else body}
 
 
 def _thawed(saved: Architecture) -> dict[str, Any]:
@@ -72,14 +79,26 @@ def _from_hub(source: str) -> tuple[Path, ModelFile]:
         )
     network = Network(Architecture.parse(_architecture(card, source)))
     found = pytorch.read(source, network)
-    if found.normalization is None:
+    if found.card != card:
+        raise RunError(f"{source} changed while it was being read. Try again.")
+    if found.normalization is None or found.fitting is None:
         raise InputError(f"{source}: its {hub.CONFIG} does not state the inputs' mean and std.")
-    if found.classes is None and card.knows_imagenet:
-        found = replace(found, classes=hub.imagenet_classes())
-        if found.classes is None:
+    classes = found.classes
+    if classes is None and card.knows_imagenet:
+        classes = hub.imagenet_classes()
+        if classes is None:
             warn(f"note: classes are numbers, as their names in {hub.IMAGENET_NAMES} cannot be had")
-    how = Preprocessing(found.normalization, "0-1", input_range=[0, 1], images=card.fitting)
+    how = Preprocessing(found.normalization, "0-1", input_range=[0, 1], images=found.fitting)
+    how.value_names = found.value_names
+    loss = _loss(card.purpose, network)
     description = Description(
-        network.architecture, CrossEntropy(), "fp32", 0, found.classes, how, None
+        network.architecture, loss, "fp32", 0, classes, how, None, card.purpose.task
     )
     return found.file, ModelFile(description, found.tensors)
+
+
+def _loss(purpose: hub.Purpose, network: Network) -> Loss:
+    """The kind that suits the network's end, with none of a run's options."""
+    if purpose.final is None:
+        return MeanSquaredError()
+    return type(tasks.auto_loss(purpose.task, {}, network))()

@@ -22,6 +22,9 @@ RULES = {
     "tiles": "do not scale; cut into overlapping tiles of height x width, and blend their outputs",
     "pad": "scale until the image just fits inside height x width, then centre it on black",
     "stretch": "scale the image to height x width, whatever its proportions",
+    "center": "scale until the image just covers the size / central_share, then crop the centre",
+    "squash": "scale the image to the size / central_share, then crop the centre",
+    "border": "scale until the image fits inside the size / central_share, and centre it on border",
 }
 
 

@@ -11,6 +11,7 @@ from cnnlab.config.schema import head_of
 from cnnlab.data.classes import Labels
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.holdout import Seen, count_copies
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import hub, pytorch, sources
@@ -56,6 +57,17 @@ def read_earlier(weights: str | None) -> ModelFile | None:
         return None
     try:
         return sources.read(Path(weights))[1]
+    except InputError as error:
+        raise OptionError(str(error), "model", "weights") from error
+
+
+def fitting_of(weights: str | None, earlier: ModelFile | None) -> Fitting:
+    """How images were read for the weights that a run starts from."""
+    if earlier:
+        return earlier.description.preprocessing.images
+    try:
+        config = hub.fetch_config(weights) if weights else None
+        return (config and hub.fitting(config)) or Fitting()
     except InputError as error:
         raise OptionError(str(error), "model", "weights") from error
 

@@ -74,6 +74,7 @@ def prepare(
     fitting = begun.fitting if begun else None
     if earlier and finetuning.names_same_data(earlier, source):
         fitting = earlier.description.preprocessing.images  # its normalisation suits no other
+    source.inherited = fitting or finetuning.fitting_of(weights, earlier)
     dataset = _read(config, source, fitting)
     config.settle_loss(dataset)
     classes = tasks.count_classes(dataset, config.task, config.network, config.loss)

@@ -164,7 +164,7 @@ def test_floats_that_are_not_pixels_get_their_own_normalisation():
 def test_offline_asks_only_the_cache(capsys, monkeypatch, snapshot, offline, only_local):
     calls = []
 
-    def download(repository, name, local_files_only):
+    def download(repository, name, revision, local_files_only):
         calls.append((repository, local_files_only))
         return snapshot / name
 

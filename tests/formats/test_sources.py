@@ -68,7 +68,7 @@ def test_it_brings_its_size_normalisation_crop_and_interpolation(original, capsy
         )
         assert ("classes are numbers" in done.err) == (source == "copy")
     images = core_of(cnnlab.load("m.safetensors")).preprocessing.images
-    assert images == Fitting("crop", None, "bilinear", 0.5)
+    assert images == Fitting("center", None, "bilinear", 0.5, [128])
     assert command(capsys, "export", "copy", "--output", "m.onnx").status == 0
     assert command(capsys, "visualize", "copy", "a.png", "--output", "maps").status == 0
 
@@ -85,9 +85,9 @@ def test_imagenets_names_come_from_another_models_config(monkeypatch):
     [
         ({"architecture": "vit_tiny"}, "does not know the architecture vit_tiny.*resnet50"),
         ({"architecture": "mobilenetv2_050"}, "the weights do not fit"),
-        ({"model_args": {"act_layer": "gelu"}}, "model_args"),
+        ({"model_args": {"act_layer": "gelu"}}, "act_layer=.?gelu"),
         ({"pretrained_cfg": {"input_size": [3, 32, 32]}}, "mean and std"),
-        ({"pretrained_cfg": HOW | {"interpolation": "lanczos"}}, "config.json.*lanczos"),
+        ({"pretrained_cfg": HOW | {"interpolation": "random"}}, "config.json.*random"),
     ],
 )
 def test_what_cannot_be_built_is_refused(change, message):

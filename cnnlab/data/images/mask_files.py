@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnlab.backends.types import IGNORED, Shape
 from cnnlab.data.images import decoding
-from cnnlab.data.images.reading import Fitting
+from cnnlab.data.images.reading import Fitting, timm_place
 from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]
@@ -74,6 +74,8 @@ def place(old: Shape, new: Shape, how: Fitting) -> list[tuple[float, float]]:
         case "pad":  # to whole pixels
             sides = [max(round(min(scales) * o), 1) for o in old]
             return [((n - s) // 2, s / o) for o, n, s in zip(old, new, sides, strict=True)]
+    axes = zip(old, timm_place(old, new, how), strict=True)
+    return [(start, side / o) for o, (side, start) in axes]
 
 
 def _sampled(mask: np.ndarray, places: list[np.ndarray], outside: int) -> tuple[np.ndarray, Box]:

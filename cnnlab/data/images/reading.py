@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import median
@@ -25,10 +26,15 @@ if TYPE_CHECKING:
 
 VERSION = 3  # raise it whenever a change here gives other pixels or facts, to have caches rebuilt
 MOST_SIDES = 8  # a whole picture that is more times as long as the input is squeezed
+STRIP = 50  # a picture that is more times as long as the input is cut before it is scaled
+LONGEST_JPEG = 65535
 BAND_ROWS = 256
 MOST_NAMED = 50  # unreadable files in one message
 
-Fit = Literal["crop", "pad", "stretch", "tiles"]
+Fit = Literal["crop", "pad", "stretch", "tiles", "center", "squash", "border"]
+TIMM_FITS = ("center", "squash", "border")  # its crop modes, which `timm_place` follows
+Interpolation = Literal["bicubic", "bilinear", "nearest", "box", "hamming", "lanczos"]
+Byte = Annotated[int, rule("a whole number from 0 to 255", ge=0, le=255)]
 WhiteLevel = Annotated[int, rule("a whole number from 1 to 65535", ge=1, le=65535)]
 
 
@@ -38,9 +44,18 @@ class Fitting(Options):
 
     fit: Fit = "crop"
     white_level: WhiteLevel | None = None  # the 16-bit value that is white
-    # Pretrained networks bring these two with them.
-    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
-    central_share: Annotated[float, rule("a number from 0.1 to 1", ge=0.1, le=1)] = 1.0
+    # Pretrained networks bring the rest with them.
+    interpolation: Interpolation = "bicubic"
+    central_share: Annotated[float, rule("a number from 0.1 to 2", ge=0.1, le=2)] = 1.0  # crop_pct
+    border: list[Byte] = field(default_factory=lambda: [0])  # its colour, if that is the fit
+
+    def check(self) -> None:
+        if self.fit not in TIMM_FITS:
+            self.central_share = min(self.central_share, 1.0) if self.fit == "crop" else 1.0
+
+    def with_mean(self, mean: Sequence[float]) -> Fitting:
+        """timm's border has the mean colour, which normalisation turns into 0."""
+        return replace(self, border=[min(max(round(255 * value), 0), 255) for value in mean])
 
     @property
     def is_tiled(self) -> bool:
@@ -96,6 +111,8 @@ def _covering(picture: Picture, shape: Shape, central_share: float) -> tuple[int
 
 def _decoded(path: Path, shape: Shape, fitting: Fitting) -> tuple[Picture, int | None]:
     side = None if fitting.is_tiled else max(shape[:2])
+    if fitting.fit in TIMM_FITS:  # timm decodes a JPEG at its full size
+        side = LONGEST_JPEG
     return decoding.decode(path, "RGB" if shape[2] == 3 else "L", side, fitting.white_level)
 
 
@@ -141,6 +158,33 @@ def _fitted(picture: Picture, width: int, height: int, fitting: Fitting) -> Pict
             padded = Image.new(picture.mode, size)
             padded.paste(picture.resize((w, h), method), ((width - w) // 2, (height - h) // 2))
             return padded
+    scaled, corner = zip(*timm_place(picture.size, size, fitting), strict=True)
+    if max(scaled) > STRIP * max(size):
+        return _fitted(picture, width, height, replace(fitting, fit="crop"))
+    colour = np.resize(fitting.border if fitting.fit == "border" else 0, len(picture.mode))
+    canvas = Image.new(picture.mode, size, tuple(colour.tolist()))
+    canvas.paste(picture.resize(scaled, method), corner)
+    return canvas
+
+
+def timm_place(old: Shape, new: Shape, fitting: Fitting) -> list[tuple[int, int]]:
+    """For each axis, a picture's side once it is scaled, and where in the input it then starts.
+
+    It is scaled for a frame of ⌊input / central_share⌋: `center` covers that, `squash` fills it,
+    and `border` fits inside it. The input is the middle. All is rounded as timm rounds it.
+    """
+    frame = [max(math.floor(side / fitting.central_share), 1) for side in new]
+    if fitting.fit == "squash":
+        sides = frame
+    elif fitting.fit == "center" and frame[0] == frame[1]:
+        sides = [frame[0] * side // min(old) for side in old]
+    else:
+        ratios = [side / room for side, room in zip(old, frame, strict=True)]
+        ratio = min(ratios) if fitting.fit == "center" else max(ratios)
+        sides = [max(round(side / ratio), 1) for side in old]
+    gaps = [room - side for room, side in zip(new, sides, strict=True)]
+    starts = [gap // 2 if gap > 0 else round(gap / 2) for gap in gaps]
+    return list(zip(sides, starts, strict=True))
 
 
 def decoder_version(fitting: Fitting) -> str:
@@ -176,7 +220,7 @@ def suited(facts: Sequence[Facts]) -> Fitting:
 
 def is_cut(facts: Iterable[Facts], fitting: Fitting) -> bool:
     is_partial = fitting.central_share < 1 or any(one.kept < 1 for one in facts)
-    return fitting.fit == "crop" and is_partial
+    return fitting.fit in ("crop", "center") and fitting.central_share <= 1 and is_partial
 
 
 def _badly_cut(facts: Sequence[Facts]) -> list[float]:
@@ -194,7 +238,7 @@ def notes_on(facts: Sequence[Facts], fitting: Fitting) -> list[str]:
     notes = []
     total = len(facts)
     cut = _badly_cut(facts)
-    if cut and fitting.fit == "crop":
+    if cut and fitting.fit in ("crop", "center"):
         notes.append(
             f"the centre crop drops about {1 - median(cut):.0%} of {len(cut):,} of the {total:,} "
             f"images. To keep all of each, train with {setting('data.fit', 'pad')}, or stretch"

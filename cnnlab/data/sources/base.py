@@ -18,7 +18,7 @@ from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.holdout import SplitRule, hold_out, limited, with_fair_validation
 from cnnlab.data.images import cache, reading
 from cnnlab.data.images.cache import Decoded
-from cnnlab.data.images.reading import Fit, Fitting, WhiteLevel
+from cnnlab.data.images.reading import TIMM_FITS, Fit, Fitting, WhiteLevel
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import archives
 from cnnlab.support.errors import InputError, OptionError, setting, worded
@@ -57,6 +57,7 @@ class DataSource(Choice, family="data source"):
 
     reads_files = False
     fit_is_open = False  # whether the user has left `fit` to the default
+    inherited = Fitting()  # that of the weights which a run starts from
     default_fit: ClassVar[Fit] = "crop"
     offers: ClassVar[Sequence[str]] = ()  # what it can read its targets as, besides labels
 
@@ -113,7 +114,12 @@ class DataSource(Choice, family="data source"):
 
     @property
     def fitting(self) -> Fitting:
-        return Fitting(self.fit or self.default_fit, self.white_level)
+        fit = self.fit or self.default_fit
+        if fit not in TIMM_FITS:
+            return Fitting(fit, self.white_level)
+        like = replace(self.inherited, fit=fit, white_level=self.white_level)
+        is_stated = isinstance(self.normalize, Normalization)
+        return like.with_mean(self.normalize.mean) if is_stated else like
 
     @property
     def location(self) -> Path:
@@ -267,7 +273,7 @@ class ImageFiles(DataSource):
 
         def take(fitting: Fitting) -> None:
             if self.fit_is_open and self.default_fit == "crop":
-                self.fit = fitting.fit
+                self.fit = fitting.fit if begun_with else self._preferred(fitting.fit)
             self.white_level = white_level or fitting.white_level
 
         take(begun_with or cache.last_suited(self.location))
@@ -275,6 +281,12 @@ class ImageFiles(DataSource):
         tried = self.fitting
         take(begun_with or dataset.suited)
         return dataset if self.fitting == tried else self.read(shape)
+
+    def _preferred(self, suited: Fit) -> Fit:
+        """The crop mode that the weights know, unless it would cut away most of the images."""
+        theirs = self.inherited.fit
+        is_harmful = theirs == "center" and suited != "crop"
+        return theirs if theirs in TIMM_FITS and not is_harmful else suited
 
     def report(self, problems: dict[int, str], total: int) -> list[str]:
         """Names the unreadable files, by row: in notes if they are skipped, or else in an error."""
