@@ -124,7 +124,7 @@ class Model:
 
         labels = model.predict(x).argmax(axis=1)
         """
-        return self._core.predict(x)
+        return prediction.predict_arrays(self._core, x)
 
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
         """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None.

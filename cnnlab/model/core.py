@@ -235,6 +235,13 @@ class ModelCore:
     def as_inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
         return as_inputs(x, self.network.input_shape, self.ops.dtype, name)
 
+    def as_whole_images(self, x: ArrayLike, name: str = "x") -> np.ndarray:
+        """For tiles: with the input's channels, but of any height and width."""
+        x = as_numbers(x, name)
+        shape = self.network.input_shape
+        size = x.shape[1:3] if x.ndim >= 3 else shape[:2]
+        return as_inputs(x, (*size, shape[2]), self.ops.dtype, name)
+
     def checked_inputs(self, x: ArrayLike, name: str = "x") -> np.ndarray:
         self.task.check_model()
         x = self.as_inputs(x, name)

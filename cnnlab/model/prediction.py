@@ -1,4 +1,4 @@
-"""Predicting for image files, a few at a time."""
+"""Predicting for image files, a few at a time, and for large images by their tiles."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cnnlab.data import windows
 from cnnlab.data.dataset import Ragged
-from cnnlab.data.images import decoding, listing, reading
+from cnnlab.data.images import decoding, listing, own_size, reading
 from cnnlab.layers.base import show_shape
 from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import require_finite
@@ -102,20 +103,38 @@ def _by_tiles(
 ) -> Iterator[Result]:
     for file in files:
         try:
-            yield {"file": str(file), **answer(file, _tile_maps(core, file))}
+            yield {"file": str(file), **answer(file, _maps_of_file(core, file))}
         except InputError as error:
             problems.append(str(error))
     _refuse(problems)
 
 
-def _tile_maps(core: ModelCore, file: Path) -> Iterator[np.ndarray]:
-    shape = core.network.input_shape
+def _maps_of_file(core: ModelCore, file: Path) -> Iterator[np.ndarray]:
     with decoding.session():
-        whole = reading.read_whole(file, shape, core.preprocessing.images)
+        whole = reading.read_whole(file, core.network.input_shape, core.preprocessing.images)
+    yield from _tile_maps(core, whole, core.from_pixels)
+
+
+def predict_arrays(core: ModelCore, x: ArrayLike) -> np.ndarray:
+    """What `Model.predict` gives. A model of tiles takes images of any size."""
+    if not core.preprocessing.images.is_tiled:
+        return core.predict(x)
+    found = []
+    for whole in core.as_whole_images(x):
+        blend = own_size.Blend(whole.shape[:2], core.network.input_shape[:2], np.copy)
+        *_, probabilities = map(blend.add, _tile_maps(core, whole))
+        found.append(probabilities)
+    return np.array(found)
+
+
+def _tile_maps(
+    core: ModelCore, whole: np.ndarray, scale: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> Iterator[np.ndarray]:
+    shape = core.network.input_shape
     tiles = windows.tiles(Ragged(whole.ravel(), [whole.shape]), np.array([0]), shape)
     at_once = max(TILE_PIXELS_AT_ONCE // (shape[0] * shape[1]), 1)
     for start in range(0, len(tiles), at_once):
-        predictions = core.predict(core.from_pixels(tiles[start : start + at_once]))
+        predictions = core.predict(scale(tiles[start : start + at_once]))
         require_finite(predictions)
         yield from predictions
 

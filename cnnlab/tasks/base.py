@@ -108,8 +108,9 @@ class Task(ABC):
         """Raises an OptionError unless the network's end, the loss and the task go together."""
         if self.misfit():
             raise OptionError(f"{self.name} need {self.misfit()}.", "task")
-        if self.how.images.is_tiled and not self.takes_tiles:
-            problem = f"tiles are for masks, and this model gives {self.name}."
+        is_as_large = self.shape[:2] == self.network.input_shape[:2]
+        if self.how.images.is_tiled and not (self.takes_tiles and is_as_large):
+            problem = "tiles need a model that gives a mask as large as its input."
             raise OptionError(f"{problem} Use crop, pad or stretch.", "data", "fit")
         if not self.loss.gives_probabilities:
             return

@@ -6,6 +6,7 @@ the probabilities of a large image would take gigabytes.
 """
 
 from collections import deque
+from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class Assembly:
 
     def __init__(self, size: Shape, inputs: Shape, how: Fitting) -> None:
         self._geometry = size, inputs[:2], how
-        self._blend = Blend(size, inputs[:2]) if how.is_tiled else None
+        self._blend = Blend(size, inputs[:2], as_masks) if how.is_tiled else None
 
     def add(self, p: np.ndarray) -> np.ndarray | None:
         """The mask, once it has all its maps. What a crop kept from the model is IGNORED."""
@@ -95,13 +96,15 @@ def _between(a: np.ndarray, b: np.ndarray, share: np.ndarray) -> np.ndarray:
 
 
 class Blend:
-    """Each pixel gets a weighted mean over the tiles that hold it."""
+    """Each pixel gets a weighted mean over the tiles that hold it, of which `keep` keeps a part."""
 
-    def __init__(self, size: Shape, tile: Shape) -> None:
+    def __init__(self, size: Shape, tile: Shape, keep: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._size = size
+        self._keep = keep
         self._down = _weights(size[0], tile[0])
         self._across = _weights(size[1], tile[1])
         self._corners = deque(product(self._down, self._across))  # of the tiles that are to come
-        self._mask = np.empty(size, np.uint8)
+        self._kept: list[np.ndarray] = []  # of the rows that are finished
         self._sums = np.empty(0)  # (a tile's height, W, K), from the top of this row of tiles
 
     def add(self, p: np.ndarray) -> np.ndarray | None:
@@ -109,16 +112,16 @@ class Blend:
         weights = np.outer(self._down[top], self._across[left])
         height, width = weights.shape
         if top == left == 0:
-            self._sums = np.zeros((height, self._mask.shape[1], p.shape[-1]), np.float32)
+            self._sums = np.zeros((height, self._size[1], p.shape[-1]), np.float32)
         self._sums[:, left : left + width] += weights[..., None] * p[:height, :width]
-        next_top = self._corners[0][0] if self._corners else len(self._mask)
+        next_top = self._corners[0][0] if self._corners else self._size[0]
         if next_top > top:
-            self._finish_rows(top, next_top - top)
-        return None if self._corners else self._mask
+            self._finish_rows(next_top - top)
+        return None if self._corners else np.concatenate(self._kept)
 
-    def _finish_rows(self, top: int, count: int) -> None:
+    def _finish_rows(self, count: int) -> None:
         """No later tile holds these, so the sums can move on past them."""
-        self._mask[top : top + count] = as_masks(self._sums[:count])
+        self._kept.append(self._keep(self._sums[:count]))
         self._sums[:-count] = self._sums[count:]
         self._sums[-count:] = 0
 
