@@ -53,8 +53,8 @@ def decode(
         picture, brightest = _despite_metadata(stream, side, white_level)
         if picture.mode == "LAB":  # Pillow cannot go straight from this to grey
             picture = picture.convert("RGB")
-        picture = _on_white(picture)
-        return picture if picture.mode == mode else picture.convert(mode), brightest
+        picture = _on_white(picture)  # which frees the other
+        return _in_mode(picture, mode), brightest
 
 
 def as_stored(path: Path) -> Picture:
@@ -171,7 +171,12 @@ def _on_white(picture: Picture) -> Picture:
     if not picture.has_transparency_data:
         return picture
     white = Image.new("RGBA", picture.size, "white")
-    return Image.alpha_composite(white, picture.convert("RGBA"))
+    return Image.alpha_composite(white, _in_mode(picture, "RGBA"))
+
+
+def _in_mode(picture: Picture, mode: str) -> Picture:
+    """Pillow would copy one that has it already, and it may take hundreds of megabytes."""
+    return picture if picture.mode == mode else picture.convert(mode)
 
 
 # ---- Bringing pixels of more than 8 bits down to 8, as the file declares them ----
