@@ -16,7 +16,7 @@ import numpy as np
 
 from cnnlab.data.classes import composed
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.data.holdout import classes_of, digests, lots_of
+from cnnlab.data.holdout import are_among, classes_of, digests, lots_of
 from cnnlab.data.images.listing import first_of
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.randomness import stream_key
@@ -55,6 +55,27 @@ def require_apart(splits: Mapping[str, Split], groups: Sequence[str]) -> None:
         lines.append(f"{len(shared):,} groups are in several splits: {first_of(shared, 10)}.")
     advice = "Move all of a group into one split, or do without splits and set data.validation."
     raise InputError("\n".join([*lines, advice]))
+
+
+def without_trained_groups(dataset: Dataset, trained: np.ndarray) -> Dataset:
+    """For data that has changed since a model learned the samples with the digests `trained`."""
+    held = dataset.validation
+    if not (held and dataset.groups):
+        return dataset
+    known: set[str] = set()
+    for split in (dataset.train, held):
+        rows = np.array(split.rows)[are_among(split, trained)]
+        known.update(dataset.groups[row] for row in rows)
+    kept = np.flatnonzero([dataset.groups[row] not in known for row in held.rows])
+    if len(kept) == len(held.x):
+        return dataset
+    count = f"{len(held.x) - len(kept):,} of the {len(held.x):,} validation samples"
+    if not len(kept):
+        raise OptionError(
+            f"the data has changed, and {count} are now of groups that were trained on."
+        )
+    note = f"{count} are of groups that were trained on, and are left out of the score"
+    return replace(dataset, validation=held.take(kept), notes=[*dataset.notes, note])
 
 
 class Units(NamedTuple):

@@ -76,10 +76,10 @@ def _known(split: Split | None) -> np.ndarray:
 
 
 def count_copies(split: Split, known: np.ndarray) -> int:
-    return int(_are_among(split, known).sum())
+    return int(are_among(split, known).sum())
 
 
-def _are_among(split: Split, known: np.ndarray) -> np.ndarray:
+def are_among(split: Split, known: np.ndarray) -> np.ndarray:
     return np.isin(digests(split.x), known, kind="sort")  # NumPy 2.0's other kind overflows here
 
 
@@ -87,7 +87,7 @@ def without(split: Split, known: np.ndarray) -> tuple[Split | None, int]:
     """The samples whose digests are not among the `known`, if any, and how many are."""
     if not len(known):
         return split, 0
-    is_copy = _are_among(split, known)
+    is_copy = are_among(split, known)
     if not is_copy.any():
         return split, 0
     return None if is_copy.all() else split.take(np.flatnonzero(~is_copy)), int(is_copy.sum())

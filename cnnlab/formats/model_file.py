@@ -69,7 +69,9 @@ class Description(Options):
         """`plain`, without the data's paths. They may name a person, a patient or a customer."""
         plain = self.plain()
         if self.data is not None:
-            plain["data"] = self.data | dict.fromkeys(DataSource.parse(self.data).paths(), WITHHELD)
+            plain["data"] = self.data | dict.fromkeys(
+                DataSource.parse(self.data).private(), WITHHELD
+            )
         return plain
 
 

@@ -14,6 +14,7 @@ from cnnlab.config import HEADER, Places, load_config
 from cnnlab.config.reader import read_file
 from cnnlab.data.classes import Labels, labels_of, relabel, with_tags
 from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.groups import without_trained_groups
 from cnnlab.data.holdout import Seen, with_fair_test, with_fair_validation
 from cnnlab.data.sources import DataSource
 from cnnlab.data.splits import split_named
@@ -97,6 +98,8 @@ def _with_paths(data: dict[str, Any], file: Path, overrides: Mapping[str, Any]) 
             f"{file}: a model's file does not say where its data is. Add --set data.path=PATH, "
             "or name the run's folder."
         )
+    if "group_pattern" in withheld:  # without one, other samples would silently be held out
+        known.setdefault("group_pattern", model_file.WITHHELD)
     return data | {key: known.get(key) for key in withheld}
 
 
@@ -114,7 +117,7 @@ def _paths_of_run(file: Path, source_name: str) -> dict[str, str]:
     if source is None and last.is_file():
         data = model_file.read(last).description.data
         source = data and DataSource.parse(data)
-    return source.paths() if source and source.name == source_name else {}
+    return source.private() if source and source.name == source_name else {}
 
 
 def _fitting_asked_for(source: DataSource, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -214,6 +217,7 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
     dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)
     if split == "validation" and _has_changed(dataset, path):
         if core.seen:
+            dataset = without_trained_groups(dataset, core.seen.training)
             dataset = with_fair_validation(dataset, core.seen.training)
         elif is_drawn:
             warn(

@@ -233,6 +233,27 @@ def test_evaluate_scores_the_groups_that_the_run_held_out(capsys, keys):
     assert len(scored(capsys, "run", *other)) == 6
 
 
+def test_after_the_data_has_changed_no_trained_group_is_scored(capsys):
+    save("photos/{y}/p{p}_{row}.png", range(60))
+    train(validation=0.3)
+    trained = set(scored(capsys, "run", "--split", "train") // 6)
+    for group in trained:
+        save(f"photos/{{y}}/p{group}_{{row}}.png", [600 + group])
+    held = scored(capsys, "run", "--split", "validation", "--set", "data.validation=0.7")
+    assert set(held // 6) == set(range(10)) - trained
+
+
+def test_a_pattern_that_lists_its_groups_stays_in_the_run(capsys):
+    save("photos/{y}/Smith_{row}.png", range(6))
+    save("photos/{y}/Jones_{row}.png", range(6, 12))
+    train(group_pattern="Smith|Jones", folds=2)
+    assert b"Smith" not in Path("run/best.safetensors").read_bytes()
+    assert len(set(scored(capsys, "run", "--split", "validation") // 6)) == 1
+    Path("run/best.safetensors").rename("shared.safetensors")
+    words = "shared.safetensors", "--split", "validation", "--set", "data.path=photos"
+    assert "data.group_pattern: '(not stored)'" in command(capsys, "evaluate", *words).err
+
+
 def test_a_file_without_a_group_is_named():
     save("photos/{y}/p{p}_{row}.png", range(12))
     save("photos/{y}/stray.png", [12])

@@ -139,6 +139,10 @@ class DataSource(Choice, family="data source"):
         self.resolve_paths(lambda path, key: found.setdefault(key.removeprefix("data."), path))
         return found
 
+    def private(self) -> dict[str, str]:
+        """The options that may name a person, and so stay out of a model that is shared."""
+        return self.paths()
+
     def expect(self, targets: Any) -> None:
         """Says whether the caller wants "labels", "tags", "values" or "masks".
 
@@ -252,6 +256,11 @@ class ImageFiles(DataSource):
             re.compile(self.group_pattern or "")
         except (re.error, OverflowError, RecursionError) as error:
             raise OptionError(f"is no regular expression: {error}.", "group_pattern") from error
+
+    def private(self) -> dict[str, str]:
+        """A pattern such as smith|jones spells its groups out."""
+        pattern = self.group_pattern or ""
+        return self.paths() | ({"group_pattern": pattern} if "|" in pattern else {})
 
     @property
     def image_folder(self) -> Path:
