@@ -217,14 +217,20 @@ def _dots(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
     axes.scatter(x[some], y[some], 12, BLUE, alpha=0.5, linewidths=0, label="samples")
 
 
-def _legend(axes: Axes) -> None:
+def _legend(axes: Axes, handle: int = 1) -> None:
     """Above the plot, where it can hide nothing."""
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2, handlelength=1)
+    axes.legend(
+        loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2, handlelength=handle
+    )
 
 
 def as_png(figure: Figure) -> bytes:
     file = io.BytesIO()
-    FigureCanvasAgg(figure).print_png(file)
+    images = [image for axes in figure.axes for image in axes.images]
+    has_photos = any(np.ndim(image.get_array()) == 3 for image in images)
+    FigureCanvasAgg(figure).print_png(
+        file, metadata={} if has_photos else {"Title": pictures.CHART}
+    )
     return file.getvalue()
 
 
@@ -233,6 +239,7 @@ def as_png(figure: Figure) -> bytes:
 
 SCREEN_DPI = 100
 COLOURS = (BLUE, ORANGE, GREEN, "#c0392b", "#7d4fb5", "#8c5a3c", "#d65fa8", "#17a2b8")
+LINES = {"training": "-", "validation": "--"}
 LONGEST_LABEL = 80
 LETTERS_PER_INCH = 12  # in a legend
 
@@ -275,18 +282,47 @@ def plot_together(groups: Sequence[tuple[str, Histories]]) -> Figure:
     rows = [row for _, histories in groups for history in histories for row in history]
     with drawing():
         figure, panels = _panels(rows)
-        colours = _colours(len(groups))
+        colours = row_colours(len(groups))
         for key, axes in panels.items():
-            for (_, histories), colour in zip(groups, colours, strict=True):
-                _draw_mean(axes, histories, key, colour, "-")
-                _draw_mean(axes, histories, f"validation_{key}", colour, "--")
-            _scale_to_curves(axes, key)
+            _draw_together(axes, [histories for _, histories in groups], key)
         labels = [_label(name, number) for number, (name, _) in enumerate(groups, start=1)]
         entries = [(label, colour, "-") for label, colour in zip(labels, colours, strict=True)]
         if any("validation_loss" in row for row in rows):
-            entries += [("training", GREY, "-"), ("validation", GREY, "--")]
+            entries += [(label, GREY, line) for label, line in LINES.items()]
         _legend_below(figure, entries)
         return figure
+
+
+def curves_together(groups: Sequence[Histories]) -> dict[str, bytes]:
+    """Each panel of `plot_together` by its title, for a page that says what the colours mean."""
+    rows = [row for histories in groups for history in histories for row in history]
+    pngs = {}
+    with drawing():
+        for key, panel in _panels(rows)[1].items():
+            figure, axes = _plot("epoch", panel.get_ylabel())
+            _draw_together(axes, groups, key)
+            for label, line in LINES.items():
+                if any(curve.get_linestyle() == line for curve in axes.lines):
+                    axes.plot([], [], line, color=GREY, label=label)
+            _legend(axes, handle=2)
+            pngs[panel.get_ylabel()] = as_png(figure)
+    return pngs
+
+
+def _draw_together(axes: Axes, groups: Sequence[Histories], key: str) -> None:
+    """A first epoch that would take over half of the height runs off the scale."""
+    for histories, colour in zip(groups, row_colours(len(groups)), strict=True):
+        _draw_mean(axes, histories, key, colour, LINES["training"])
+        _draw_mean(axes, histories, f"validation_{key}", colour, LINES["validation"])
+    if not axes.lines:
+        return
+    _scale_to_curves(axes, key)
+    curves = [np.asarray(line.get_ydata(), float) for line in axes.lines]
+    later = np.ma.masked_invalid(np.concatenate([c[1:] if len(c) > 2 else c for c in curves]))
+    span = np.ma.ptp(later) if later.count() else 0
+    whole = np.ma.ptp(np.ma.masked_invalid(np.concatenate(curves))) if span else 0
+    if 0 < 2 * span < whole and axes.get_yscale() == "linear":
+        axes.set_ylim(later.min() - span / 8, later.max() + span / 8)
 
 
 def _panels(rows: list[Row]) -> tuple[Figure, dict[str, Axes]]:
@@ -316,7 +352,7 @@ def _draw_mean(axes: Axes, histories: Histories, column: str, colour: str, line:
         axes.fill_between(epochs, mean - deviation, mean + deviation, fc=colour, alpha=0.13)
 
 
-def _colours(count: int) -> list[str]:
+def row_colours(count: int) -> list[str]:
     if count <= len(COLOURS):
         return list(COLOURS[:count])
     rainbow = pictures.colour(np.linspace(0.03, 0.97, count), "turbo")

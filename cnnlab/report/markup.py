@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 
+from cnnlab.report.pictures import is_chart
 from cnnlab.support.errors import InputError
 from cnnlab.support.files import write_atomically
 
@@ -41,8 +42,9 @@ def name(text: str) -> Html:
 
 
 def image(png: bytes, description: str) -> Html:
+    """In the dark, a chart's lightness is turned over. A photo stays as it is."""
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    return tag("img", src=source, alt=description)
+    return tag("img.chart" if is_chart(png) else "img", src=source, alt=description)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], footer: Sequence[str] = ()) -> Html:
@@ -126,9 +128,19 @@ STYLE = f"""
 :root {{ --ink: {INK}; --grey: {GREY}; --rule: {RULE}; --blue: {BLUE}; --orange: {ORANGE}; }}
 """
 STYLE += """
+:root { --paper: white; --panel: #f4f6f9; --warm: #fdf4e9; --best: #eaf2fc; }
+@media screen and (prefers-color-scheme: dark) {
+  :root {
+    color-scheme: dark; --ink: #e2e6ec; --grey: #a3adba; --rule: #363b43; --blue: #7db3f5;
+    --orange: #f0a04b; --paper: #171717; --panel: #23262b; --warm: #33281a; --best: #1c2838;
+  }
+  /* White becomes the paper's colour, and every hue stays. */
+  .chart { filter: invert(.91) hue-rotate(180deg); }
+}
 * { box-sizing: border-box; print-color-adjust: exact; }
 body {
-  max-width: 62rem; margin: 0 auto; padding: 2rem 1rem 3rem; color: var(--ink); background: white;
+  max-width: 62rem; margin: 0 auto; padding: 2rem 1rem 3rem;
+  color: var(--ink); background: var(--paper);
   font: 16px/1.5 system-ui, "Segoe UI", Helvetica, Arial, sans-serif; overflow-wrap: break-word;
 }
 h1 { margin: 0; font-size: 2.1rem; line-height: 1.2; }
@@ -137,14 +149,15 @@ h3 { margin: 1.5rem 0 .4rem; font-size: 1rem; }
 section { margin-top: 2.2rem; padding-top: 1.2rem; border-top: 1px solid var(--rule); }
 .explanation { max-width: 46rem; margin: .3rem 0 1rem; color: var(--grey); }
 .notice {
-  padding: .7rem 1rem; border-left: 4px solid var(--orange); background: #fdf4e9;
+  padding: .7rem 1rem; border-left: 4px solid var(--orange); background: var(--warm);
   white-space: pre-line;
 }
+a { color: var(--blue); }
 summary { margin: .8rem 0; color: var(--blue); cursor: pointer; }
-pre { margin: 0; padding: 1rem; overflow-x: auto; background: #f4f6f9; font-size: .82rem; }
+pre { margin: 0; padding: 1rem; overflow-x: auto; background: var(--panel); font-size: .82rem; }
 
 .tiles { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0; white-space: nowrap; }
-.tiles div { flex: 1 1 auto; padding: .7rem; border-radius: 8px; background: #f4f6f9; }
+.tiles div { flex: 1 1 auto; padding: .7rem; border-radius: 8px; background: var(--panel); }
 .tiles dt { color: var(--grey); font-size: .85rem; }
 .tiles dd { margin: 0; font-size: 1.55rem; font-weight: 600; }
 .tiles div:first-child dd { color: var(--blue); }
@@ -159,9 +172,9 @@ img { display: block; width: 100%; max-width: 42rem; }
 .gallery figcaption div { display: flex; gap: .3em; white-space: nowrap; }
 .gallery .name { color: var(--ink); font-weight: 600; }
 .legend { display: flex; flex-wrap: wrap; gap: .2rem 1rem; margin-bottom: .6rem; }
+.legend > * { overflow-wrap: anywhere; }
 .swatch { display: inline-block; width: .9em; height: .9em; margin-right: .35em; }
 .origin { display: block; font-size: .75rem; overflow-wrap: anywhere; }
-.wide img { max-width: none; }
 .sample { width: 7rem; margin-bottom: 1rem; }
 .name {
   display: inline-block; max-width: min(18rem, 26vw); vertical-align: bottom;
@@ -182,15 +195,22 @@ tfoot { font-weight: 600; }
 }
 
 .runs th { white-space: normal; }
-.runs td { font-size: .85rem; white-space: normal; }
-.runs td:first-child { min-width: 9rem; overflow-wrap: anywhere; }
+.runs td { font-size: .85rem; white-space: normal; overflow-wrap: anywhere; vertical-align: top; }
+.runs :is(th, td):first-child { min-width: 9rem; padding-left: .5rem; }
+.scores td + td { white-space: nowrap; }
+.best { background: var(--best); }
+.badge {
+  margin-left: .5em; padding: 0 .45em; border-radius: 4px; font-weight: 600; white-space: nowrap;
+  color: var(--paper); background: var(--blue);
+}
+.links { display: flex; flex-wrap: wrap; gap: 0 .8em; font-weight: 400; }
 
 .confusion { width: auto; }
 .confusion tr { border: 0; }
 .confusion th { text-align: center; vertical-align: middle; }
 .confusion th:first-child { color: var(--ink); font-size: 1em; text-align: left; }
 .confusion thead th:first-child { color: var(--grey); font-size: .85rem; }
-.confusion td { width: 4.6rem; height: 2.7rem; border: 2px solid white; text-align: center; }
+.confusion td { width: 4.6rem; height: 2.7rem; border: 2px solid var(--paper); text-align: center; }
 
 @media (max-width: 40rem) {
   body { padding-inline: .6rem; }
@@ -199,5 +219,14 @@ tfoot { font-weight: 600; }
   thead th, .confusion thead th:first-child { font-size: .65rem; white-space: normal; }
   .bar { display: none; }
   .confusion td { height: 2rem; padding: .1rem; }
+}
+@media (max-width: 52rem) {
+  .runs thead { display: none; }
+  .runs tr {
+    display: grid; grid-template-columns: repeat(auto-fill, minmax(7.6rem, 1fr)); padding: .4rem;
+  }
+  .runs td { padding: .1rem; text-align: left; font-size: .8rem; }
+  .runs td:first-child { grid-column: 1 / -1; padding-left: .1rem; font-weight: 600; }
+  .runs td + td::before { content: attr(data-label); display: block; color: var(--grey); }
 }
 """

@@ -22,6 +22,7 @@ from cnnlab.support.files import write_atomically
 
 TILE = 128  # pixels along a picture's longer side, give or take
 GAP = 6
+CHART = "chart"  # the title of a PNG of lines and letters on white
 
 
 def of_images(x: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
@@ -99,6 +100,10 @@ def is_ours(png: Path) -> bool:
     """Whether `as_png` made the file."""
     with png.open("rb") as file:
         return b"Software\0cnnlab" in file.read(100)
+
+
+def is_chart(png: bytes) -> bool:
+    return f"Title\0{CHART}".encode() in png[:200]
 
 
 def save(folder: Path | None, name: str, png: bytes) -> bytes:

@@ -1,7 +1,6 @@
 """What is compared: runs read from their folders, and histories from Python."""
 
 import re
-import statistics
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 
 from cnnlab.config import HEADER, load_config
@@ -17,11 +17,13 @@ from cnnlab.formats import run_folder
 from cnnlab.formats.run_folder import CONFIG, METRICS
 from cnnlab.support.errors import Error, InputError
 from cnnlab.support.files import as_path
+from cnnlab.tasks.scores import TITLES
 from cnnlab.training.history import Row, best_epoch
 
-EPOCH_SCORES = ("loss", "accuracy", "validation_loss", "validation_accuracy")
-TEST_SCORES = ("test_loss", "test_accuracy", "test_mean_iou")
-RESULTS = ("epochs", *EPOCH_SCORES, *TEST_SCORES, "seconds")
+TRAINING = ("epochs", "loss", "accuracy", "seconds")
+VALIDATION = tuple(f"validation_{name}" for name in (*TITLES, "loss"))
+TEST = tuple(f"test_{name}" for name in (*TITLES, "loss"))
+RESULTS = (*TRAINING, *VALIDATION, *TEST)
 WITHOUT_EFFECT = ("name", "tensorboard")  # keys that change no result
 
 
@@ -39,16 +41,33 @@ class Trial:
     def finished(self) -> bool:
         return self.folder is None or self.result is not None
 
+    @property
+    def seed(self) -> Any:
+        return self.setting("seed")
+
+    @property
+    def fold(self) -> Any:
+        return self.setting("data", "fold")
+
+    def setting(self, *key: str) -> Any:
+        """None if it is not known."""
+        value: Any = self.settings
+        for name in key:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
     def results(self) -> dict[str, float | None]:
-        """Of the epoch with the lowest validation loss, or else of the last."""
+        """Of the epoch that gave the model. A score that the run does not have is None."""
         result = self.result or {}
         row = chosen_row(self.history)
         seconds = [row["seconds"] for row in self.history if row.get("seconds") is not None]
         return {
             "epochs": len(self.history),
-            **{key: row.get(key) for key in EPOCH_SCORES},
-            **{key: result.get(key) for key in TEST_SCORES},
+            "loss": row.get("loss"),
+            "accuracy": row.get("accuracy"),
             "seconds": sum(seconds) if seconds else None,
+            **{key: result.get(key, row.get(key)) for key in VALIDATION},
+            **{key: result.get(key) for key in TEST},
         }
 
 
@@ -130,12 +149,13 @@ def _told_apart(trials: list[Trial]) -> list[Trial]:
     ]
 
 
-# ---- Runs that differ only in their seed, taken together ----
+# ---- Runs that differ only in their seed or their fold, taken together ----
 
 
 class Spread(NamedTuple):
     mean: float
     deviation: float | None  # the sample standard deviation, which a single run does not have
+    runs: int  # that have the score. A fold in which nobody is ill has no AUC.
 
 
 @dataclass
@@ -144,12 +164,21 @@ class Group:
     trials: list[Trial]
 
     @property
+    def seeds(self) -> list[Any]:
+        return sorted({trial.seed for trial in self.trials} - {None})
+
+    @property
+    def folds(self) -> list[Any]:
+        return sorted({trial.fold for trial in self.trials} - {None})
+
+    @property
     def settings(self) -> dict[str, Any] | None:
-        """Its first run's. The seed is that of each run."""
+        """Its first run's, with a list of the seeds or the folds if there are several."""
         first = self.trials[0].settings
-        if first is None or len(self.trials) == 1:
-            return first
-        return first | {"seed": sorted(map(_seed, self.trials))}
+        if first is None:
+            return None
+        seed = self.seeds if len(self.seeds) > 1 else self.trials[0].seed
+        return _with(first, seed, self.folds if len(self.folds) > 1 else self.trials[0].fold)
 
     def results(self) -> dict[str, Spread | None]:
         each = [trial.results() for trial in self.trials]
@@ -157,17 +186,19 @@ class Group:
 
 
 def _spread(values: list[Any]) -> Spread | None:
-    if None in values:
+    known = np.array([value for value in values if isinstance(value, int | float)])
+    if not len(known):
         return None
-    return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
+    deviation = float(known.std(ddof=1)) if len(known) > 1 else None
+    return Spread(float(known.mean()), deviation, len(known))
 
 
-def by_seed(trials: list[Trial]) -> list[Group]:
+def by_experiment(trials: list[Trial]) -> list[Group]:
     """A group for each config. An unfinished run stays alone, as it would pull a mean down."""
     found: list[list[Trial]] = []
     for trial in trials:
         for others in found:
-            if all(_is_other_seed(trial, other) for other in others):
+            if all(_is_repetition(trial, other) for other in others):
                 others.append(trial)
                 break
         else:
@@ -177,27 +208,34 @@ def by_seed(trials: list[Trial]) -> list[Group]:
 
 def under_name(name: str, trials: list[Trial]) -> list[Group]:
     """What a user has given one name. Bare histories are taken to be seeds of one experiment."""
-    groups = by_seed(trials)
+    groups = by_experiment(trials)
     if len(groups) == 1 or all(trial.settings is None for trial in trials):
         return [Group(name, trials)]
     return [Group(f"{name}: {group.name}", group.trials) for group in groups]
 
 
-def _is_other_seed(one: Trial, other: Trial) -> bool:
+def _is_repetition(one: Trial, other: Trial) -> bool:
     if one.settings is None or other.settings is None or not (one.finished and other.finished):
         return False
-    return _seed(one) != _seed(other) and one.settings | {"seed": 0} == other.settings | {"seed": 0}
+    is_other_draw = (one.seed, one.fold) != (other.seed, other.fold)
+    return is_other_draw and _with(one.settings, 0, 0) == _with(other.settings, 0, 0)
 
 
-def _seed(trial: Trial) -> Any:
-    return (trial.settings or {}).get("seed", 0)
+def _with(settings: dict[str, Any], seed: Any, fold: Any) -> dict[str, Any]:
+    data = settings.get("data")
+    has_folds = isinstance(data, dict) and data.get("folds")
+    return (
+        settings
+        | {"seed": seed}
+        | ({"data": settings["data"] | {"fold": fold}} if has_folds else {})
+    )
 
 
 def _shared_name(trials: list[Trial]) -> str:
     """A sweep's folders "optimizer.lr=0.1,seed=1" and "optimizer.lr=0.1,seed=2" share a part."""
     if len(trials) == 1:
         return trials[0].name
-    shared = {re.sub(r",seed=\d+|\bseed=\d+,?", "", trial.name) for trial in trials}
+    shared = {re.sub(r"(^|,)(seed|data\.fold)=\d+", "", one.name).lstrip(",") for one in trials}
     if len(shared) == 1:
-        return shared.pop() or "all seeds"
+        return shared.pop() or ("all seeds" if trials[0].fold is None else "cross-validation")
     return f"{trials[0].name} and {len(trials) - 1} more"

@@ -91,8 +91,8 @@ def _confusion_table(counts: np.ndarray, shares: np.ndarray, names: Sequence[str
 
 
 def _confusion_cell(count: int, share: float) -> Html:
-    background = bytes(pictures.colour(np.array([share]), "Blues")[0]).hex()
-    style = f"background:#{background}" + (";color:white" if share > 0.6 else "")
+    style = f"background:color-mix(in srgb, var(--blue) {share:.0%}, var(--paper))"
+    style += ";color:var(--paper)" if share > 0.65 else ""
     return tag("td", _short(count), style=style, title=f"{count:,}, or {share:.1%} of the row")
 
 

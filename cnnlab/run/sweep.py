@@ -43,6 +43,8 @@ class Sweep:
 
     def train(self, cluster: Cluster, quiet: bool) -> dict[str, str]:
         """Trains what is left to train. Returns, by name, why each run that failed did so."""
+        if cluster.rank == 0:
+            self._warn_of_missing_folds()
         if cluster.size > 1:
             with cluster.all_or_none():
                 if cluster.rank == 0:
@@ -57,6 +59,17 @@ class Sweep:
         except KeyboardInterrupt as stop:
             signal = getattr(stop, "exit_status", 130) - 128
         return self._wait_for_all(cluster, failures, signal)
+
+    def _warn_of_missing_folds(self) -> None:
+        """`--vary data.fold=0,1,2` looks like three-fold cross-validation, but may be of five."""
+        sources = [config.data for config in self.configs.values() if config.data]
+        for folds in sorted({source.folds for source in sources if source.folds}):
+            done = len({source.fold for source in sources if source.folds == folds})
+            if done < folds:
+                warn(
+                    f"warning: the sweep runs {done} of {folds} folds, so it never holds out some "
+                    f"samples. Vary data.fold from 0 to {folds - 1}, or set data.folds."
+                )
 
     def _fetch_data(self) -> None:
         """Only rank 0 downloads. If it cannot, the runs that need that data will each say why."""

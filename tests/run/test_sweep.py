@@ -139,3 +139,102 @@ def test_an_earlier_releases_run_differs_in_no_key_that_it_lacked():
     shutil.copytree(Path(__file__).parents[1] / "formats/2", "old")
     new = cnnlab.fit("old/config.yaml", {"seed": 5}, quiet=True)
     assert cnnlab.compare(["old", new]).as_dict()["keys"] == ["seed"]
+
+
+# ---- Folds ----
+
+
+def test_folds_share_a_row_and_hold_out_each_sample_once_under_any_seed(sweep, capsys):
+    outcome = sweep("--vary", "data.fold=0,1,2", "--vary", "seed=0,1", "--set", "data.folds=3")
+    assert "cross-validation (3 folds, 6 runs)" in outcome.out and "warning" not in outcome.err
+    held = []
+    for name in ("data.fold=0,seed=0", "data.fold=1,seed=1", "data.fold=2,seed=0"):
+        rows = command(capsys, "evaluate", f"out/{name}", "--split", "validation", "--csv").out
+        held += [int(line.split(",")[0]) for line in rows.splitlines()[1:]]
+    assert sorted(held) == list(range(90))
+
+    (group,) = cnnlab.compare("out").as_dict()["groups"]
+    scores = [cnnlab.compare(f"out/{name}").as_dict()["groups"][0] for name in folders()]
+    losses = [one["runs"][0]["validation_loss"] for one in scores]
+    expected = {"mean": statistics.mean(losses), "deviation": statistics.stdev(losses)}
+    assert group["results"]["validation_loss"] == pytest.approx(expected)
+    assert [run["fold"] for run in group["runs"]] == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_sweep_over_some_of_the_folds_says_so(sweep):
+    outcome = sweep("--vary", "data.fold=0,1", "--epochs", "1")
+    assert "runs 2 of 5 folds" in outcome.err and "(2 of 5 folds)" in outcome.out
+
+
+def finished(name, settings, **result):
+    """A run's folder with just what `compare` reads."""
+    Path(name).mkdir(parents=True)
+    Path(name, "config.yaml").write_text(json.dumps(settings))
+    Path(name, "metrics.csv").write_text("epoch,loss,accuracy,lr,seconds\n1,0.5,0.5,0.1,1.0\n")
+    result = {"epochs": 1, "test_loss": None, "test_accuracy": None} | result
+    Path(name, "result.json").write_text(json.dumps(result))
+    Path(name, "report.html").write_text("")
+
+
+def test_a_score_that_some_folds_lack_is_the_mean_of_the_others():
+    for fold, auc in enumerate([0.5, None, 0.7]):
+        data = {"folds": 3, "fold": fold}
+        finished(f"out/{fold}", {"data": data}, validation_auc=auc, validation_mae=100 * fold)
+    table = str(cnnlab.compare("out"))
+    assert "60.00% ± 14.14% (2 of 3)" in table and "100.0 ± 100" in table
+
+
+# ---- The page ----
+
+
+def page_of(capsys, *runs, page="page.html"):
+    assert command(capsys, "compare", *runs, "--output", page).status == 0
+    return Path(page).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("monitor", "first", "second", "best"),
+    [
+        ("loss", {"validation_r2": 0.2, "test_r2": 0.9}, {"validation_r2": 0.3, "test_r2": 0}, "b"),
+        (
+            "mae",
+            {"validation_r2": 0, "validation_mae": 1},
+            {"validation_r2": 1, "validation_mae": 2},
+            "a",
+        ),
+        ("loss", {"validation_loss": 0.1}, {"validation_loss": 0.2, "validation_r2": 0.9}, "a"),
+        ("loss", {"test_accuracy": 0.5}, {"test_accuracy": 0.6}, "b"),
+    ],
+)
+def test_the_best_row_is_marked_by_what_all_rows_have(capsys, monitor, first, second, best):
+    finished("a", {"size": 1, "train": {"monitor": monitor}}, **first)
+    finished("b", {"size": 2, "train": {"monitor": monitor}}, **second)
+    assert re.findall(r'<td>(\w)<span class="badge">', page_of(capsys, "a", "b")) == [best]
+
+
+def test_rows_link_to_their_reports_unless_that_names_a_home(capsys, monkeypatch):
+    finished("ann/runs/a #1", {"seed": 0})
+    finished("ann/runs/b", {"seed": 1})
+    monkeypatch.setenv("HOME", str(Path("ann").resolve()))
+    monkeypatch.setenv("USERPROFILE", str(Path("ann").resolve()))
+    links = re.findall(r'<a href="(.*?)">(.*?)<', page_of(capsys, "ann/runs", page="ann/p.html"))
+    assert links == [("runs/a%20%231/report.html", "seed 0"), ("runs/b/report.html", "seed 1")]
+    assert "<a " not in page_of(capsys, "ann/runs")
+
+
+def test_the_first_epoch_does_not_flatten_the_curves():
+    def limits(*losses):
+        history = [{"epoch": n, "loss": loss} for n, loss in enumerate(losses, start=1)]
+        return cnnlab.compare({"run": history}).plot().axes[0].get_ylim()
+
+    assert limits(9, 1.4, 1.2, 1) == pytest.approx((0.95, 1.45))
+    assert limits(1.6, 1.4, 1.2, 1)[1] > 1.6
+
+
+def test_in_the_dark_charts_are_turned_over_and_photos_are_not(tmp_path, reports):
+    cnnlab.fit(write_tiny(tmp_path), output="run", quiet=True)
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    images = re.findall(r'<img src="[^"]*" alt="([^"]*)"( class="chart")?', page)
+    assert {alt for alt, is_chart in images if is_chart} >= {"the loss in each epoch"}
+    assert all("filter" not in alt for alt, is_chart in images if is_chart)
+    assert not all(is_chart for _, is_chart in images) and "prefers-color-scheme: dark" in page
