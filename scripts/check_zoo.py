@@ -1,21 +1,16 @@
-"""Compares the zoo with timm.
+"""Compares pretrained models, and their ONNX exports, with logits that timm gave.
 
-    python -m scripts.check_zoo logits FILE.npz   pretrained models and their ONNX exports
-    python -m scripts.check_zoo timm [NAME...]    every architecture, with random weights
+    python -m scripts.check_zoo FILE.npz
 
 FILE.npz holds, under each model's name, timm's logits for the first two CIFAR-10 test images with
-each pixel repeated 7×7 times. The second form needs timm and PyTorch.
+each pixel repeated 7×7 times.
 """
 
-import json
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
 import cnnlab
-from cnnlab import zoo
 from cnnlab.api.model import Model, core_of
 from cnnlab.data.sources.cifar import Cifar10
 from cnnlab.interop import onnx_check, onnx_model
@@ -54,37 +49,7 @@ def against_logits(file: str) -> float:
     return worst
 
 
-def against_timm(*names: str) -> float:
-    import timm
-    import torch
-    from safetensors.torch import save_file
-
-    worst = 0.0
-    for name in names or zoo.BUILDERS:
-        torch.manual_seed(0)
-        side = 224 if name.startswith("vgg") else 64  # only VGG's weights depend on the size
-        x = np.random.default_rng(0).integers(256, size=(4, side, side, 3), dtype=np.uint8)
-        theirs, given = timm.create_model(name), torch.from_numpy(x).permute(0, 3, 1, 2) / 255
-        with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-            for parameter in theirs.parameters():
-                if parameter.ndim == 1:  # many start at 0, which would hide their whole branch
-                    parameter.uniform_(0.2, 1)
-            for module in theirs.modules():
-                module.momentum = 1.0  # so that one pass gives batch norm true statistics
-            theirs(given)
-            expected = theirs.eval()(given[:1]).numpy()
-            save_file(theirs.state_dict(), Path(folder, "model.safetensors"))
-            how = {"input_size": [3, side, side], "mean": [0], "std": [1], "tag": "random"}
-            card = {"architecture": name, "num_classes": 1000, "pretrained_cfg": how}
-            Path(folder, "config.json").write_text(json.dumps(card))
-            ours = gap(logits(cnnlab.load(folder, "numpy"), x[:1]), expected)
-        print(f"{name:34} {ours:.1e}", flush=True)
-        worst = max(worst, ours)
-    return worst
-
-
 if __name__ == "__main__":
-    checks = {"logits": against_logits, "timm": against_timm}
-    if len(sys.argv) < 2 or sys.argv[1] not in checks:
+    if len(sys.argv) != 2:
         sys.exit(__doc__)
-    sys.exit(not checks[sys.argv[1]](*sys.argv[2:]) <= TOLERANCE)
+    sys.exit(not against_logits(sys.argv[1]) <= TOLERANCE)

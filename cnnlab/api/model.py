@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from cnnlab import tasks
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
+from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources.folder import Folder
 from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import ModelFile
@@ -20,11 +21,14 @@ from cnnlab.losses import Loss
 from cnnlab.model import _rebuild, evaluation, inspection, prediction, saved_data
 from cnnlab.model.core import DIVERGED, ModelCore
 from cnnlab.model.summary import Summary
-from cnnlab.support.errors import InputError
+from cnnlab.support.errors import InputError, under
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.support.log import warn
 from cnnlab.support.options import Count, checked, copied
 from cnnlab.tasks import TaskName
+
+MEAN = "targets/mean"  # no layer's name has a slash
+STD = "targets/std"
 
 
 class Model:
@@ -200,17 +204,32 @@ class Model:
         """A copy of every tensor, by name.
 
         filters = model.state_dict()["conv1.weight"]
+
+        If a run has standardised the targets, "targets/mean" and "targets/std" hold their scale.
         """
-        return self._core.weights()
+        scale = self._core.preprocessing.targets
+        if scale is None:
+            return self._core.weights()
+        return self._core.weights() | {MEAN: np.array(scale.mean), STD: np.array(scale.std)}
 
     def load_state_dict(self, tensors: Mapping[str, np.ndarray]) -> None:
         """Replaces every tensor. The names and shapes must be exactly those of `state_dict`.
 
         model.load_state_dict(other.state_dict())
+
+        A scale of the targets comes with the weights. Without one, the model keeps its own.
         """
         if not isinstance(tensors, Mapping):
             raise InputError("load_state_dict takes a dict of arrays. cnnlab.load opens a file.")
-        self._core.load_weights(tensors)
+        weights = dict(tensors)
+        scale = None
+        if MEAN in weights and STD in weights:
+            with under("targets"):
+                scale = Normalization(*(np.ravel(weights.pop(key)).tolist() for key in (MEAN, STD)))
+                scale.check_channels(self._core.network.output_shape[-1])
+        self._core.load_weights(weights)
+        if scale and self._core.task.can_scale_targets():  # probabilities have no scale
+            self._core.preprocessing.targets = scale
         self._core.version += 1
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -221,11 +240,22 @@ class Model:
         run_folder.protect(as_path(path), [model_file.BEST, model_file.LAST])  # it needs both
         model_file.write(as_path(path), self._core.state())
 
-    def export(self, path: str | PathLike[str]) -> None:
-        """Writes an ONNX file that gives what `predict` gives, as in model.export("m.onnx")."""
-        from cnnlab.interop import export
+    def export(
+        self, path: str | PathLike[str], *, format: Literal["onnx", "timm"] = "onnx"
+    ) -> None:
+        """Writes an ONNX file that gives what `predict` gives, or a folder that timm opens.
 
+        model.export("model.onnx")
+
+        With format="timm" the model must have one of the zoo's architectures.
+        """
+        from cnnlab.interop import export, timm_folder
+
+        if checked("format", Literal["onnx", "timm"], format) == "timm":
+            timm_folder.write(as_path(path), self._core.state())
+            return
         output = export.choose_output(str(as_path(path)), ".onnx")
+        export.protect_others(output)
         content, _ = export.as_onnx(export.exportable(Path("the model"), self._core.state()))
         write_atomically(output, content)
 

@@ -73,6 +73,11 @@ FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "OPTIONS",
         "help": "replace the model's test-time augmentation: '{flip: true, shift: 1}', or false",
     },
+    "--format": {
+        "choices": ["onnx", "timm"],
+        "default": "onnx",
+        "help": "an .onnx file (the default), or a folder that timm opens and the hub takes",
+    },
     "--int8": {"action": "store_true", "help": "store 8-bit weights, calibrated on the run's data"},
     "--accept-loss": {
         "action": "store_true",
@@ -117,8 +122,8 @@ VERBS = {
     ),
     "import": ("turn PyTorch weights into a model", "--config --set --weights --output"),
     "export": (
-        "write a model as ONNX, with its preprocessing",
-        "model --output --int8 --accept-loss --set --data-dir --test-augment --import",
+        "write a model as ONNX or for timm, with its preprocessing",
+        "model --output --format --int8 --accept-loss --set --data-dir --test-augment --import",
     ),
     "schema": ("print the JSON Schema of a config, for an editor", "--import"),
     "configs": ("list the shipped configs, or print one", "name"),

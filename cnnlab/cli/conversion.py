@@ -1,4 +1,4 @@
-"""The verbs that convert a model: import from PyTorch, and export to ONNX."""
+"""The verbs that convert a model: import from PyTorch, and export to ONNX or for timm."""
 
 import os
 import sys
@@ -15,10 +15,10 @@ from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import hub, model_file, pytorch, run_folder, sources
 from cnnlab.formats.model_file import BEST, LAST
-from cnnlab.interop import export, int8, onnx_model
+from cnnlab.interop import export, int8, onnx_model, timm_folder
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError, RunError, under
-from cnnlab.support.files import write_atomically
+from cnnlab.support.files import as_path, write_atomically
 from cnnlab.tasks.scores import TITLES
 
 # ---- cnnlab import ----
@@ -137,9 +137,29 @@ def _show(normalization: Normalization | None) -> str:
 
 
 def run_export(arguments: Namespace) -> None:
+    if arguments.format == "timm":
+        _export_for_timm(arguments)
+    else:
+        _export_onnx(arguments)
+
+
+def _export_for_timm(arguments: Namespace) -> None:
+    if not arguments.output:
+        raise InputError("--output is missing. Name a folder, as in --output my-model.")
+    for option in ("int8", "accept_loss", "set", "test_augment"):
+        if getattr(arguments, option):
+            raise InputError(f"--{option.replace('_', '-')} is for ONNX. Leave it out for timm.")
+    file, content = sources.read(arguments.model)
+    output = as_path(arguments.output)
+    export.protect_inputs(output / hub.WEIGHTS, file)
+    print(f"{output}: {timm_folder.write(output, content)}")
+
+
+def _export_onnx(arguments: Namespace) -> None:
     file, content = sources.read(arguments.model)
     output = export.choose_output(arguments.output, ".onnx")
     export.protect_inputs(output, file)
+    export.protect_others(output)
     if arguments.set and not arguments.int8:
         raise InputError("--set names the data for --int8. Add that, or leave --set out.")
     if arguments.accept_loss and not arguments.int8:

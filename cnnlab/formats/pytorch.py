@@ -12,7 +12,6 @@ from cnnlab import zoo
 from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats import hub, model_file, pytorch_layout, pytorch_names
-from cnnlab.layers import ChannelScale
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Network
 from cnnlab.support.errors import InputError
@@ -89,8 +88,7 @@ def _convert(
         if replaced:
             theirs.pop(f"{module}.bias", None)
         for parameter in layer.parameters[:1] if replaced else layer.parameters:
-            name = f"{module}.{parameter.name.rpartition('.')[2]}"
-            name = module if isinstance(layer, ChannelScale) else name  # a tensor by itself
+            name = pytorch_names.of_tensor(layer, module, parameter.name)
             shape = pytorch_layout.their_shape(layer, parameter.shape, module, flattened)
             tensor = theirs.pop(name, None)
             if tensor is not None and not flattened:

@@ -25,6 +25,9 @@ from cnnlab.layers.network import Network
 from cnnlab.layers.pool import Pool
 from cnnlab.support.errors import InputError
 
+# timm writes these networks' 1×1 convolutions as linear layers, and the smaller ones' as they are.
+LINEAR_MLPS = ("convnext_tiny", "convnext_small", "convnext_base")
+
 
 def flattened_maps(network: Network) -> dict[str | None, Shape]:
     """By layer name, the H×W×C of the map that a layer sees as a vector.
@@ -68,6 +71,18 @@ def rearrange(layer: Layer, tensor: np.ndarray, flattened: Shape | None) -> np.n
         height, width, channels = flattened
         return tensor.reshape(-1, channels, height, width).transpose(0, 2, 3, 1)
     return tensor
+
+
+def for_timm(
+    tensor: np.ndarray, module: str, flattened: Shape | None, architecture: str
+) -> np.ndarray:
+    """The other way: cnnlab's tensor in the order and the shape of that module of timm's."""
+    is_convolution = module.startswith("pre_logits.") or ".conv_" in f".{module}"
+    if tensor.ndim == 2 and is_convolution:
+        tensor = tensor.reshape(len(tensor), *(flattened or (1, 1, -1)))
+    if tensor.ndim == 4 and ".mlp." in module and architecture in LINEAR_MLPS:
+        return tensor[:, 0, 0]
+    return tensor.transpose(0, 3, 1, 2) if tensor.ndim == 4 else tensor
 
 
 def check(network: Network) -> None:

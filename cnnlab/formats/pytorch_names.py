@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from cnnlab import zoo
-from cnnlab.layers import BatchNorm, Conv, Dense, Dropout, Flatten, Layer, Residual
+from cnnlab.layers import BatchNorm, ChannelScale, Conv, Dense, Dropout, Flatten, Layer, Residual
 from cnnlab.layers.base import walk
 from cnnlab.layers.containers import written_out
 from cnnlab.layers.network import Architecture, Network
@@ -36,6 +36,11 @@ def pair(network: Network, modules: Collection[str], architecture: str | None = 
     if any(isinstance(layer, Residual) for layer in network.layers):
         return _resnet(network)
     return _numbered(network, modules)
+
+
+def of_tensor(layer: Layer, module: str, parameter: str) -> str:
+    """PyTorch's name for a parameter. A channel scale is a tensor by itself, in no module."""
+    return module if isinstance(layer, ChannelScale) else f"{module}.{parameter.rpartition('.')[2]}"
 
 
 # ---- Whether a network is one of the zoo's, however its config words it ----

@@ -1,5 +1,6 @@
 """From a model to an ONNX file that is known to agree with it."""
 
+import os
 from pathlib import Path
 
 from cnnlab import tasks
@@ -44,6 +45,30 @@ def choose_output(output: str | None, suffix: str) -> Path:
     if not path.parent.is_dir():
         raise InputError(f"{path}: there is no folder {path.parent}. Make it first.")
     return path
+
+
+def protect_others(output: Path) -> None:
+    """An earlier export can be made again. Any other ONNX file may be the only copy there is."""
+    if os.path.lexists(output) and not _is_replaceable(output):
+        raise InputError(
+            f"{output}: is there already, and only an earlier export is ever replaced. "
+            f"Move it away, or choose another {worded('--output', 'path')}."
+        )
+
+
+def _is_replaceable(file: Path) -> bool:
+    onnx = require("onnx", "onnx")
+    protobuf = require("google.protobuf.message", "onnx")
+    try:
+        if not file.is_file() or file.stat().st_size >= 2**31:
+            return False
+        content = file.read_bytes()
+        model = onnx.load_model_from_string(content)
+    except (OSError, protobuf.DecodeError):
+        return False
+    # ONNX Runtime's quantiser signs an 8-bit file itself, but leaves the graph's name.
+    is_ours = model.producer_name in ("cnnlab", "onnx.quantize") and model.graph.name == "cnnlab"
+    return is_ours or not content
 
 
 def protect_inputs(output: Path, *inputs: Path) -> None:
