@@ -13,7 +13,7 @@ class History(history.History):
     """
 
     def plot(self) -> Any:
-        """The loss and the accuracy by epoch, as a matplotlib Figure."""
+        """The loss and the main scores by epoch, as a matplotlib Figure."""
         from cnnlab.report.charts import plot_history
 
         return plot_history(self)

@@ -113,6 +113,19 @@ class Model:
         self._core.classes = names
 
     @property
+    def thresholds(self) -> list[float] | None:
+        """For tags: each is given where model.predict(x) > model.thresholds. Otherwise None.
+
+        Training chooses each for its F1 on the validation split, and without one it is ½.
+        Assign a number for each tag, or one for all.
+        """
+        return self._core.task.thresholds
+
+    @thresholds.setter
+    def thresholds(self, values: ArrayLike | None) -> None:
+        self._core.task.set_thresholds(values, "thresholds")
+
+    @property
     def test_augment(self) -> dict[str, Any]:
         """The views that `predict` and `evaluate` average over. Assign options, or None."""
         return self._core.preprocessing.test_augment.plain()
@@ -131,12 +144,16 @@ class Model:
         return prediction.predict_arrays(self._core, x)
 
     def evaluate(self, x: ArrayLike, y: ArrayLike) -> dict[str, Any]:
-        """{"loss": …, "accuracy": …} over every sample. Regression has an accuracy of None.
+        """The "loss" and the task's scores by name. One that cannot be worked out is None.
 
         model.evaluate(x, y)["accuracy"]
 
+        classes   accuracy, balanced_accuracy, f1, auc
+        tags      average_precision, auc, f1, accuracy
+        masks     mean_iou, dice, accuracy
+        values    r2, mae, rmse, and an accuracy of None
+
         With test-time augmentation there is also "plain_accuracy", the accuracy without it.
-        Masks are scored pixel by pixel, and add "mean_iou".
         """
         samples = self._core.checked_samples(x, y)
         scores = evaluation.examine(self._core, samples, only_scores=True).scores

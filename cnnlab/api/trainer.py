@@ -19,8 +19,10 @@ from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.log import is_watched
 from cnnlab.support.options import Count, Flag, NonNegative, Share, checked
+from cnnlab.tasks.scores import Monitor
 from cnnlab.training import rate_search
 from cnnlab.training.callbacks import AnyCallback, as_callbacks
+from cnnlab.training.history import watched
 from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress, TuningProgress
 
@@ -32,7 +34,8 @@ class Trainer:
     history = trainer.fit(x, y, epochs=10, validation=0.1)
 
     total_epochs   what the schedule spans, however many calls of `fit` they take; else each call
-    keep_best      `fit` ends with the weights of the lowest validation loss; `patience` implies it
+    monitor        the validation "loss", or a score: it drives `keep_best`, `patience` and plateau
+    keep_best      `fit` ends with the best epoch's weights; `patience` or a `monitor` implies it
     average        the model is a moving average of the weights, with this decay
     progress       a bar and a line for each epoch; by default only in a terminal or a notebook
     """
@@ -55,18 +58,21 @@ class Trainer:
         keep_best: bool | None = None,
         average: float | None = None,
         progress: bool | None = None,
+        monitor: Monitor = "loss",
     ) -> None:
         if not isinstance(model, Model):
             raise InputError("model must be a cnnlab.Model.")
         self.model = model
+        steps = batch_size, accumulate, clip_norm, tolerance, patience, drop_last, average
+        wants_best = patience is not None or monitor != "loss"
         self._loop = Loop(
             core_of(model),
             checked("optimizer", Optimizer, optimizer),
             checked("schedule", Schedule, schedule),
             checked("augment", Augment, augment),
-            Training(1, batch_size, accumulate, clip_norm, tolerance, patience, drop_last, average),
+            Training(1, *steps, monitor),
             checked("shuffle", Flag, shuffle),
-            patience is not None if keep_best is None else checked("keep_best", Flag, keep_best),
+            wants_best if keep_best is None else checked("keep_best", Flag, keep_best),
         )
         self._loop.total_epochs = checked("total_epochs", Count | None, total_epochs)
         self._progress = checked("progress", Flag | None, progress)
@@ -116,7 +122,8 @@ class Trainer:
         train, held_out = self._samples(x, y, validation)
         everyone = as_callbacks(callbacks)
         if self._progress or (self._progress is None and is_watched()):
-            everyone.append(Progress(loop.total_epochs or len(loop.history) + epochs))
+            last = loop.total_epochs or len(loop.history) + epochs
+            everyone.append(Progress(last, loop.weights.monitor))
         elif self._progress is None:
             everyone.append(TuningProgress())
         loop.run(train, epochs, held_out, everyone, self)
@@ -197,13 +204,14 @@ class Trainer:
             raise InputError("validation must be a pair of arrays, (x, y), or a share such as 0.1.")
         validating = validation is not None or held_out is not None
         if self._loop.weights.keeps_best and not validating:
-            problem = "keep_best and patience watch the validation loss"
+            problem = f"keep_best and patience watch the {watched(self._loop.weights.monitor)}"
             raise InputError(f"{problem}, so give fit a validation.")
         self._loop.prepare_for(train, validating)
         core.preprocessing.learn_range(train.x)
         if validation is not None:
             held_out = core.checked_samples(validation[0], validation[1], "validation")
             held_out = self._without_copies(train, held_out)
+        self._loop.check_validation(held_out)
         return train, held_out
 
     def _without_copies(self, train: Split, validation: Split) -> Split:

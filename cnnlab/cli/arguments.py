@@ -69,6 +69,10 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--quiet": {"action": "store_true", "help": "show no progress"},
     "--overlay": {"action": "store_true", "help": "also lay each mask over its photo"},
     "--top": {"metavar": "K", "default": "1", "help": "show the K likeliest classes"},
+    "--threshold": {
+        "metavar": "P",
+        "help": "give each tag whose probability is above P, in place of the model's thresholds",
+    },
     "--test-augment": {
         "metavar": "OPTIONS",
         "help": "replace the model's test-time augmentation: '{flip: true, shift: 1}', or false",
@@ -111,8 +115,8 @@ VERBS = {
     ),
     "predict": (
         "classify images, or write their masks",
-        "model images --top --output --overlay --backend --precision --test-augment --import "
-        "--json --csv",
+        "model images --top --threshold --output --overlay --backend --precision --test-augment "
+        "--import --json --csv",
     ),
     "gradcheck": ("compare backpropagation with finite differences", "--config --set --import"),
     "report": ("write a run's report.html again", "run --data-dir --import"),

@@ -17,7 +17,7 @@ from cnnlab.support import machine
 from cnnlab.support.cluster import joined, launched
 from cnnlab.support.errors import InputError, Interrupted, RunError, as_command
 from cnnlab.support.files import as_path
-from cnnlab.training.progress import show_scores
+from cnnlab.training.progress import show_result
 
 # ---- cnnlab train ----
 
@@ -37,10 +37,8 @@ def run_train(arguments: Namespace) -> None:
         raise
     if machine.place.rank:
         return
-    result = done.result
-    tested = result["test_loss"] is not None
-    scores = f"test {show_scores(result, 'test_')}" if tested else "no test split"
-    print(f"{scores}; trained for {result['train_seconds']:.1f} s; saved in {done.folder}")
+    seconds = done.result["train_seconds"]
+    print(f"{show_result(done.result)}; trained for {seconds:.1f} s; saved in {done.folder}")
 
 
 def _resume_command(folder: Path, arguments: Namespace) -> str:

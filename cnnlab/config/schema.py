@@ -22,6 +22,7 @@ from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import OptionError, suggest, under
 from cnnlab.support.options import Count, Flag, Options, Positive, Seed, Share, Text, as_yaml, rule
 from cnnlab.tasks import TaskName
+from cnnlab.tasks.scores import Monitor
 
 
 @dataclass
@@ -80,6 +81,7 @@ class Training(Options):
     patience: Count | None = None
     drop_last: Flag = False
     average: Share | None = None
+    monitor: Monitor = "loss"
 
 
 @dataclass(kw_only=True)

@@ -73,6 +73,7 @@ class Preprocessing(Options):
     value_names: list[str] | None = None  # of a regression's outputs, if its table had them
     has_unlabelled: Flag = False  # whether training masks held pixels without a label
     mask_colours: list[str] | None = None  # each class's in the training masks, such as "#804080"
+    thresholds: list[Number] | None = None  # above which each tag is given, if they were chosen
 
     def check(self) -> None:
         if self.input_range is not None and len(self.input_range) != 2:

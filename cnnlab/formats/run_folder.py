@@ -12,6 +12,7 @@ from typing import Any
 from cnnlab.formats.json_file import read_json
 from cnnlab.formats.model_file import LAST, ModelFile, checksum
 from cnnlab.support.errors import InputError, worded
+from cnnlab.tasks.scores import MAIN_SCORES, TITLES
 
 CONFIG = "config.yaml"
 METRICS = "metrics.csv"
@@ -21,7 +22,7 @@ EARLIER_REPORT = "report-earlier.html"  # kept when a new report has less to sho
 FIGURES = "figures"
 REPORT_TITLE = ": cnnlab report"  # how the title of every release's report ends
 FIGURE_NAMES = (
-    *("loss", "accuracy", "confusion", "mistakes", "predictions", "fit"),
+    *("loss", *MAIN_SCORES, "confusion", "mistakes", "predictions", "fit"),
     *("batch", "filters", "input", "maps_*", "masks", "reconstructions"),
 )
 
@@ -103,7 +104,8 @@ def read_result(folder: Path) -> dict[str, Any] | None:
         return None
     with _parsing(folder / RESULT):
         result = dict(read_json(folder / RESULT))
-        for key in ("test_loss", "test_accuracy"):
+        scores = result.keys() & {f"test_{name}" for name in TITLES}
+        for key in ("test_loss", "test_accuracy", *scores):
             if not isinstance(result[key], float | int | None):
                 raise TypeError(f"{key} is not a number")
         return result

@@ -114,6 +114,8 @@ def _metadata(core: ModelCore) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
     if core.classes is not None:
         metadata["classes"] = core.classes
+    if core.task.thresholds:
+        metadata["thresholds"] = core.task.thresholds
     if core.preprocessing.value_names:
         metadata["value_names"] = core.preprocessing.value_names
     if len(core.network.input_shape) == 3 and core.network.input_shape[2] in (1, 3):

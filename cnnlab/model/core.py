@@ -217,7 +217,7 @@ class ModelCore:
     def state(self) -> ModelFile:
         with under("classes"):
             self.network.check_names(self.classes)
-        settings = (self.precision, self.seed, self.classes, self.preprocessing, self.data)
+        settings = (self.precision, self.seed, self.classes, copy(self.preprocessing), self.data)
         task = cast(TaskName, self.task_name), self.task_is_stated
         description = Description(self.network.architecture, self.loss, *settings, *task)
         description.split_rule = self.split_rule
@@ -229,6 +229,9 @@ class ModelCore:
         self.load_weights(content.tensors)
         self.preprocessing = content.description.preprocessing
         self.set_test_augment(self.preprocessing.test_augment.plain())  # which checks it
+        thresholds = self.preprocessing.thresholds
+        if thresholds is not None and len(thresholds) != self.task.outputs:
+            raise InputError(f"it has {len(thresholds)} thresholds for {self.task.outputs} tags.")
 
     # ---- Checking what users pass. All code below this object takes checked arrays. ----
 

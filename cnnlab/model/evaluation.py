@@ -16,6 +16,7 @@ from cnnlab.tasks import Answers, Scorecard, Task
 from cnnlab.tasks.base import Cells, rounded
 
 SAMPLE_COLUMNS = ("file", "label", "prediction", "probability", "loss")
+FLATTERED = "the tags' thresholds were chosen on the validation split, which flatters its F1"
 
 
 class Scoring:
@@ -62,7 +63,8 @@ def examine(core: ModelCore, samples: Split, only_scores: bool = False) -> Answe
             scoring.add(batch.outputs, batch)
             if has_views:
                 plain.add(batch.plain_outputs, batch)
-        scores = with_loss(scoring.meter.read()[0], scoring.card)
+        scores: dict[str, Any] = {"loss": scoring.meter.read()[0], **scoring.card.scores()}
+    scores.setdefault("accuracy", None)
     if has_views:
         scores["plain_accuracy"] = plain.card.scores().get("accuracy")
     predictions = np.concatenate(scoring.kept) if scoring.kept else np.empty(0)
@@ -89,12 +91,6 @@ def validate(
     return scoring.meter.read(cluster.gather(scoring.meter.download()))[0], card
 
 
-def with_loss(loss: float, card: Scorecard) -> dict[str, Any]:
-    """What `Model.evaluate` returns. It always has an accuracy, which for values is None."""
-    scores = card.scores()
-    return {"loss": loss, **scores, "accuracy": scores.get("accuracy")}
-
-
 def score(core: ModelCore, samples: Split, split: str = "test") -> Answers:
     """`examine`, for samples as a source gives them. It refuses a model that has diverged."""
     answers = examine(core, core.checked_samples(core.as_trained(samples), samples.y, split))
@@ -108,12 +104,13 @@ def as_json(answers: Answers, copies: int = 0) -> dict[str, Any]:
         "samples": len(answers.y),
         "copies": copies,
         "classes": answers.task.class_scores(answers),
+        "columns": answers.task.column_scores(answers),
         "misclassified": answers.task.mistakes(answers),
     }
 
 
 def worst_first(core: ModelCore, samples: Split, origins: Sequence[str | int]) -> list[Cells]:
-    """SAMPLE_COLUMNS, by falling loss. The first are the worst mistakes, or else wrong labels."""
+    """A header, and the samples by falling loss: first the worst mistakes, or else wrong labels."""
     samples = core.checked_samples(core.as_trained(samples), samples.y)
     task = core.task_for(samples.y)
     rows: list[Cells] = []
@@ -121,9 +118,13 @@ def worst_first(core: ModelCore, samples: Split, origins: Sequence[str | int]) -
     each = _each_by_tiles if core.preprocessing.images.is_tiled else _each
     for index, (loss, prediction) in enumerate(each(core, samples)):
         losses.append(loss)
-        rows.append([origins[index], *task.compare(samples.y[index], prediction), rounded(loss)])
+        target = samples.y[index]
+        details = task.details(target, prediction)
+        cells = task.compare(target, prediction)
+        rows.append([origins[index], *cells, rounded(loss), *details.values()])
     require_finite(losses)
-    return [rows[index] for index in np.argsort(-np.array(losses), kind="stable")]
+    order = np.argsort(-np.array(losses), kind="stable")
+    return [[*SAMPLE_COLUMNS, *details], *(rows[index] for index in order)]
 
 
 def _each(core: ModelCore, samples: Split) -> Iterator[tuple[float, np.ndarray]]:

@@ -137,11 +137,13 @@ def read_test_split(
     how = core.preprocessing
     dataset = source.read_test(core.network.input_shape, how.images, core.task.names, numbered=True)
     if dataset.test is None or not (dataset.has_splits or asked_for):
-        raise OptionError(
-            "there is no test split. Name a folder that holds the classes' folders directly, "
-            "with --set data.path=FOLDER."
+        other = (
+            "a folder that holds the classes' folders directly, with --set data.path=FOLDER"
             if source.name == "folder"
-            else "there is no test split. Name other data with --set data.path=PATH."
+            else "other data with --set data.path=PATH"
+        )
+        raise OptionError(
+            f"there is no test split. Name {other}, or score the run's own with --split validation."
         )
     is_trained = has_run or how.input_range is not None  # unlike a model that was only imported
     if is_trained and core.seen is None and not dataset.has_splits:

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from cnnlab.support.errors import OptionError
 from cnnlab.support.options import Choice, Count, NonNegative, Positive, Share, Whole
+
+Row = Mapping[str, Any]
 
 
 @dataclass
@@ -23,7 +25,9 @@ class Schedule(Choice, family="schedule"):
     def needs_length(self) -> bool:
         return self.follows_progress or self.warmup > 0
 
-    def levels(self, history: Sequence[Mapping[str, Any]], first: int) -> Iterator[float]:
+    def levels(
+        self, history: Sequence[Row], first: int, loss_of: Callable[[Row], float]
+    ) -> Iterator[float]:
         """A further factor for each epoch to come, by the growing history from row `first` on."""
         return itertools.repeat(1.0)
 
@@ -98,13 +102,16 @@ class Plateau(Constant, kind="plateau"):
     """Multiplies by `factor` when the validation loss has not fallen for over `patience` epochs.
 
     As in PyTorch, a fall counts if it is more than a ten-thousandth of the lowest loss so far.
+    Where training monitors a score that should rise, 1 − that score stands for the loss.
     """
 
     factor: Positive = 0.1
     patience: Whole = 10
     watches_validation = True
 
-    def levels(self, history: Sequence[Mapping[str, Any]], first: int) -> Iterator[float]:
+    def levels(
+        self, history: Sequence[Row], first: int, loss_of: Callable[[Row], float]
+    ) -> Iterator[float]:
         """It reads the earlier rows too, so that a checkpoint needs nothing more."""
         level = 1.0
         lowest = math.inf
@@ -112,7 +119,7 @@ class Plateau(Constant, kind="plateau"):
         for row in itertools.count(first):
             if row == len(history):
                 yield level
-            loss = history[row]["validation_loss"]
+            loss = loss_of(history[row])
             waited += 1
             if loss < lowest * (1 - 1e-4):
                 lowest = loss

@@ -14,8 +14,8 @@ import numpy as np
 from cnnlab.report import pictures
 from cnnlab.report.markup import BLUE, GREEN, GREY, INK, ORANGE, RULE
 from cnnlab.report.pictures import import_matplotlib
-from cnnlab.report.runs import chosen_row
 from cnnlab.support.errors import InputError
+from cnnlab.tasks.scores import MAIN_SCORES, TITLES, is_share, main_name
 from cnnlab.training.history import Row
 
 import_matplotlib()  # before the imports below, which MPLBACKEND could otherwise break
@@ -67,15 +67,17 @@ def drawing() -> Iterator[None]:
         yield
 
 
-def learning_curve(history: list[Row], key: str, test: float | None) -> bytes:
-    """The "loss" or the "accuracy" by epoch. `test` is the final model's score."""
+def learning_curve(history: list[Row], key: str, test: tuple[int, float] | None) -> bytes:
+    """The "loss" or a score by epoch. `test` is the final model's epoch and score."""
     with drawing():
-        figure, axes = _plot("epoch", key)
+        figure, axes = _plot("epoch", TITLES.get(key, key))
         _draw_history(axes, history, key, test)
         return as_png(figure)
 
 
-def _draw_history(axes: Axes, history: list[Row], key: str, test: float | None = None) -> None:
+def _draw_history(
+    axes: Axes, history: list[Row], key: str, test: tuple[int, float] | None = None
+) -> None:
     for label, column, colour in (
         ("training", key, BLUE),
         ("validation", f"validation_{key}", ORANGE),
@@ -85,8 +87,15 @@ def _draw_history(axes: Axes, history: list[Row], key: str, test: float | None =
             _draw_curve(axes, points, color=colour, label=label)
     _scale_to_curves(axes, key)
     if test is not None:
-        axes.plot(chosen_row(history)["epoch"], test, "D", color=GREEN, label="test")
+        axes.plot(*test, "D", color=GREEN, label="test")
     _legend(axes)
+
+
+def curves_of(history: list[Row]) -> list[str]:
+    """The loss, the accuracy unless this is regression, and the main validation score."""
+    keys = [key for key in ("loss", "accuracy") if by_epoch(history, key)]
+    main = main_name(history[-1], "validation_")
+    return [*keys, main] if main in MAIN_SCORES and main not in keys else keys
 
 
 def by_epoch(history: list[Row], column: str) -> dict[int, float]:
@@ -100,14 +109,14 @@ def _draw_curve(axes: Axes, points: dict[int, float], **style: Any) -> None:
 
 
 def _scale_to_curves(axes: Axes, key: str) -> None:
-    """Chooses the ticks and the scales for the curves of "loss" or "accuracy" that are drawn."""
+    """Chooses the ticks and the scales for the curves of "loss" or a score that are drawn."""
     epochs, values = np.concatenate([line.get_xydata() for line in axes.lines]).T
     if epochs.min() == epochs.max():
         axes.set(xlim=(epochs[0] - 0.9, epochs[0] + 0.9))
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
-    if key == "accuracy":
+    if is_share(key):
         axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-    elif 0 < 50 * values.min() < values.max():  # a linear axis would hide all but the first fall
+    elif key == "loss" and 0 < 50 * values.min() < values.max():  # or only the first fall shows
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.tick_params(axis="y", which="minor", labelleft=False)
@@ -326,14 +335,15 @@ def _draw_together(axes: Axes, groups: Sequence[Histories], key: str) -> None:
 
 
 def _panels(rows: list[Row]) -> tuple[Figure, dict[str, Axes]]:
-    """One for the loss, and one for the accuracy unless this is regression."""
+    """One for each of their curves."""
     if not rows:
         raise InputError("there is nothing to plot, as no epoch has been trained yet.")
-    keys = [key for key in ("loss", "accuracy") if by_epoch(rows, key)]
+    keys = curves_of(rows)
     figure = Plot(figsize=(3 + 3 * len(keys), 3.6), dpi=SCREEN_DPI, layout="constrained")
     panels = {}
     for place, key in enumerate(keys, start=1):
-        panels[key] = figure.add_subplot(1, len(keys), place, xlabel="epoch", ylabel=key)
+        title = TITLES.get(key, key)
+        panels[key] = figure.add_subplot(1, len(keys), place, xlabel="epoch", ylabel=title)
         panels[key].grid()
     return figure, panels
 

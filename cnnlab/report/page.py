@@ -11,7 +11,7 @@ from cnnlab.data.dataset import Dataset
 from cnnlab.data.download import data_folder
 from cnnlab.formats.run_folder import EARLIER_REPORT, FIGURES, REPORT, REPORT_TITLE
 from cnnlab.model.core import ModelCore
-from cnnlab.model.evaluation import examine, require_finite
+from cnnlab.model.evaluation import FLATTERED, examine, require_finite
 from cnnlab.model.summary import COUNTS, HEADER, Summary
 from cnnlab.report import charts, gallery, pictures, scores
 from cnnlab.report.markup import (
@@ -33,7 +33,8 @@ from cnnlab.support.log import warn
 from cnnlab.support.options import as_yaml
 from cnnlab.support.text import without_folders
 from cnnlab.tasks import Answers
-from cnnlab.training.history import Row, best_epoch
+from cnnlab.tasks.scores import TITLES, show_score
+from cnnlab.training.history import Row, at_its_best, best_epoch
 
 MOST_TRAINING_SAMPLES = 2000  # to score, in a run that holds none out
 
@@ -74,13 +75,12 @@ def write_model_report(
 def _model_parts(core: ModelCore, answers: Answers, history: list[Row]) -> Iterator[Html]:
     summary = Summary(core.network)
     samples = f"the {len(answers.x):,} given samples"
-    shares = {"accuracy": answers.scores["accuracy"], "mean IoU": answers.scores.get("mean_iou")}
-    values = _shown(shares, ".2%") | {"loss": f"{answers.scores['loss']:#.4g}"}
+    values = _shown(answers.scores, "", "")
     values["parameters"] = f"{summary.total['parameters']:,}"
     explanation = tag("p.explanation", f"The scores are those on {samples}.")
     yield tag("header", tag("h1", "A model"), explanation, tiles(values))
     if history:
-        yield _learning_curves(history, {}, None)
+        yield _learning_curves(history, {}, "loss", None)
     yield from scores.sections(core, answers, samples, None)
     yield _architecture(summary)
     if len(core.network.input_shape) == 3:
@@ -93,7 +93,7 @@ def _parts(record: Record, figures: Path) -> Iterator[Html]:
     dataset = record.dataset
     yield _heading(record)
     if record.history:
-        yield _learning_curves(record.history, record.scores, figures)
+        yield _learning_curves(record.history, record.scores, record.config.train.monitor, figures)
     if core is not None and dataset is not None:
         yield from _scores(record, core, dataset, figures)
     yield _architecture(Summary(record.config.network))
@@ -147,9 +147,10 @@ def _description(record: Record) -> str:
     if result is not None:
         speed = f"{result['images_per_second']:,.0f} samples a second"
         sentences.append(f"Trained on {result['backend']} in {result['precision']}, at {speed}.")
-    epoch = best_epoch(record.history)
+    monitor = record.config.train.monitor
+    epoch = best_epoch(record.history, monitor)
     if epoch:
-        sentences.append(f"The model is that of epoch {epoch:,}, whose validation loss was lowest.")
+        sentences.append(f"The model is that of epoch {epoch:,}, which had {at_its_best(monitor)}.")
     return " ".join(sentences)
 
 
@@ -158,26 +159,28 @@ def _headlines(record: Record) -> dict[str, str]:
     found = record.scores
     split, key = "test", "test_"
     if found.get("test_loss") is None:
-        found = chosen_row(record.history)
+        found = chosen_row(record.history, record.config.train.monitor)
         split, key = (
             ("validation", "validation_") if "validation_loss" in found else ("training", "")
         )
-    shares = {
-        f"{split} accuracy": found.get(f"{key}accuracy"),
-        "without test-time augmentation": (record.result or {}).get("plain_test_accuracy"),
-        "test mean IoU": found.get("test_mean_iou"),
-    }
     return {
-        **_shown(shares, ".2%"),
-        **_shown({f"{split} loss": found.get(f"{key}loss")}, "#.4g"),
+        **_shown(found, key, f"{split} "),
         "parameters": f"{Summary(record.config.network).total['parameters']:,}",
         "epochs": f"{len(record.history):,}",
         "training time": _duration(sum(row["seconds"] for row in record.history)),
     }
 
 
-def _shown(scores: dict[str, Any], form: str) -> dict[str, str]:
-    return {label: format(score, form) for label, score in scores.items() if score is not None}
+def _shown(scores: dict[str, Any], prefix: str, split: str) -> dict[str, str]:
+    """The scores whose keys start with `prefix`, by their labels."""
+    labels = {}
+    for key in (*TITLES, "loss"):
+        if isinstance(scores.get(prefix + key), int | float):
+            labels[split + TITLES.get(key, key)] = show_score(key, scores[prefix + key])
+        if prefix and scores.get(f"plain_{prefix}{key}") is not None:
+            plain = scores[f"plain_{prefix}{key}"]
+            labels["without test-time augmentation"] = show_score(key, plain)
+    return labels
 
 
 def _duration(seconds: float) -> str:
@@ -186,12 +189,16 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _learning_curves(history: list[Row], scores: dict[str, Any], figures: Path | None) -> Html:
+def _learning_curves(
+    history: list[Row], scores: dict[str, Any], monitor: str, figures: Path | None
+) -> Html:
     plots = []
-    for key in ("loss", "accuracy"):
-        if charts.by_epoch(history, key):  # regression has no accuracy
-            png = charts.learning_curve(history, key, scores.get(f"test_{key}"))
-            plots.append(image(pictures.save(figures, key, png), f"the {key} in each epoch"))
+    epoch = chosen_row(history, monitor)["epoch"]
+    for key in charts.curves_of(history):
+        test = scores.get(f"test_{key}")
+        png = charts.learning_curve(history, key, None if test is None else (epoch, test))
+        title = TITLES.get(key, key)
+        plots.append(image(pictures.save(figures, key, png), f"the {title} in each epoch"))
     explanation = (
         "A training score is the mean over an epoch, while the weights are still changing. If it "
         "keeps improving while the score on unseen samples does not, the model is overfitting."
@@ -205,7 +212,8 @@ def _scores(record: Record, core: ModelCore, dataset: Dataset, figures: Path) ->
         split = "the test set"
     elif dataset.validation is not None:
         answers = examine(core, dataset.validation)
-        split = "the validation set (there is no test set)"
+        caveat = f", and {FLATTERED}" if core.preprocessing.thresholds else ""
+        split = f"the validation set (there is no test set{caveat})"
     else:
         rows = gallery.evenly(len(dataset.train.x), MOST_TRAINING_SAMPLES)
         answers = examine(core, dataset.train.take(rows))

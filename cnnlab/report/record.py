@@ -34,8 +34,9 @@ class Record:
 
     @property
     def scores(self) -> dict[str, Any]:
-        """Holds the test scores, which an unfinished run has only from its model."""
-        return self.result or (test_scores(self.core.task, self.test_answers) if self.core else {})
+        """Holds the test scores. Those that the run has not stored come from its model."""
+        found = test_scores(self.core.task, self.test_answers) if self.core else {}
+        return found | (self.result or {})
 
 
 def read_record(folder: Path) -> Record:
@@ -141,7 +142,8 @@ def _notices_on_scores(
     now = (ops.name, ops.precision)
     rounding = ROUNDING if then == now else OTHER_ROUNDING
     close = math.isclose(loss, answers.scores["loss"], rel_tol=rounding, abs_tol=1e-6)
-    if close and result["test_accuracy"] == answers.scores["accuracy"]:
+    accuracies = result["test_accuracy"] or 0, answers.scores["accuracy"] or 0
+    if close and math.isclose(*accuracies, abs_tol=1e-7):
         return []
     cause = "The test data or the model has changed since the run"
     if close and then != now:
@@ -155,6 +157,7 @@ def _notices_on_scores(
 def test_scores(task: Task, answers: Answers | None) -> dict[str, Any]:
     """Under their keys in result.json."""
     scores = answers.scores if answers else {}
-    named = {f"test_{name}": scores.get(name) for name in (*task.score_names, "accuracy", "loss")}
+    names = (answers.task if answers else task).score_names
+    named = {f"test_{name}": scores.get(name) for name in (*names, "accuracy", "loss")}
     plain = scores.get("plain_accuracy")
     return named if plain is None else named | {"plain_test_accuracy": plain}

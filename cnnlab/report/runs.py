@@ -59,7 +59,7 @@ class Trial:
     def results(self) -> dict[str, float | None]:
         """Of the epoch that gave the model. A score that the run does not have is None."""
         result = self.result or {}
-        row = chosen_row(self.history)
+        row = chosen_row(self.history, self.setting("train", "monitor") or "loss")
         seconds = [row["seconds"] for row in self.history if row.get("seconds") is not None]
         return {
             "epochs": len(self.history),
@@ -75,9 +75,9 @@ def is_epoch(row: object) -> bool:
     return isinstance(row, Mapping) and {"epoch", "loss"} <= row.keys()
 
 
-def chosen_row(history: list[Row]) -> Row:
+def chosen_row(history: list[Row], monitor: str = "loss") -> Row:
     """The epoch that gave the model: the best on the validation set, or else the last."""
-    best = best_epoch(history)
+    best = best_epoch(history, monitor)
     return next((row for row in reversed(history) if best in (None, row["epoch"])), {})
 
 

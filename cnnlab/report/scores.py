@@ -16,6 +16,7 @@ from cnnlab.tasks import Answers, Task
 from cnnlab.tasks.base import CLASS_SCORES
 from cnnlab.tasks.masks import MaskCard
 from cnnlab.tasks.scorecards import by_class, labels_from
+from cnnlab.tasks.scores import show_score
 
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
 SHORT_LIST = 10
@@ -125,9 +126,9 @@ def _each_class(core: ModelCore, answers: Answers, split: str, figures: Path | N
         for label, row in enumerate(scores)
     ]
     present = [label for label, row in enumerate(scores) if row["samples"]]
-    means = [_mean(scores, key) for key in shares]
+    means = ["" if key == "threshold" else _share(_mean(scores, key)) for key in shares]
     header = ["class", *shares.values(), answers.task.unit]
-    body = table(header, rows, ["mean", *map(_share, means), ""])
+    body = table(header, rows, ["mean", *means, ""])
     if len(rows) > FEW_CLASSES:
         hardest = sorted(present, key=lambda label: scores[label]["f1"])[:SHORT_LIST]
         short = table(header, [rows[label] for label in hardest])
@@ -209,11 +210,13 @@ def _wrong_tags(core: ModelCore, answers: Answers, split: str, figures: Path | N
     title = "The most confident mistakes"
     p = answers.predictions
     has = answers.y > 0.5
-    is_wrong = (p > 0.5) != has
+    is_wrong = ((p > np.array(answers.task.thresholds)) != has) & ~np.isnan(answers.y)
     wrong = np.flatnonzero(is_wrong.any(axis=1))
     if not len(wrong):
         return section(title, f"The model gives every sample of {split} exactly its tags.")
-    worst = wrong[np.argsort(-np.abs(p - has)[wrong].max(axis=1), kind="stable")[:MISTAKES]]
+    worst = wrong[
+        np.argsort(-(np.abs(p - has) * is_wrong)[wrong].max(axis=1), kind="stable")[:MISTAKES]
+    ]
     cards = []
     for row, origin in zip(worst, _origins(answers, worst), strict=True):
         lines = [
@@ -269,14 +272,13 @@ def _mistake_pictures(
 
 def _regression(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     targets = answers.y.reshape(len(answers.y), -1).astype(np.float64)
-    errors = answers.predictions - targets
-    numbers = {
-        "root mean square error": f"{np.sqrt(np.mean(errors**2)):.4g}",
-        "mean absolute error": f"{np.abs(errors).mean():.4g}",
+    titles = {
+        "rmse": "root mean square error",
+        "mae": "mean absolute error",
+        "r2": "variance explained, R²",
     }
-    variance = targets.var(axis=0).mean()
-    if variance:  # equal targets leave nothing to explain
-        numbers["variance explained, R²"] = f"{1 - np.mean(errors**2) / variance:.4f}"
+    known = {key: title for key, title in titles.items() if answers.scores[key] is not None}
+    numbers = {title: show_score(key, answers.scores[key]) for key, title in known.items()}
     if core.network.output_shape == core.network.input_shape and answers.x.ndim == 4:
         return gallery.reconstructions(answers, numbers, split, figures)
     png = charts.predictions_against_targets(targets, answers.predictions)

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-
 from cnnlab.config import HEADER, Config, load_config
 from cnnlab.config.reader import read_content, read_file
 from cnnlab.data.dataset import Dataset
@@ -121,7 +119,10 @@ def reopen(folder: Path, loop: Loop, config: Config) -> None:
         with reading(folder / LAST):
             checkpoint.restore(last, loop, config)
             expected = checked("best", Text | None, (last.training or {})["best"])
-        loop.weights.best = _best_weights(folder, last, expected, loop)
+        best = _best_model(folder, last, expected, loop)
+        if best:
+            loop.weights.best = best.tensors
+            loop.weights.best_thresholds = best.description.preprocessing.thresholds
     elif (folder / METRICS).exists():
         raise InputError(
             f"{folder}: has finished epochs, but its {LAST} is missing. Put that back, or start a "
@@ -138,9 +139,9 @@ def reopen(folder: Path, loop: Loop, config: Config) -> None:
         remove_partials(folder / name)
 
 
-def _best_weights(
+def _best_model(
     folder: Path, last: ModelFile, expected: str | None, loop: Loop
-) -> dict[str, np.ndarray] | None:
+) -> ModelFile | None:
     """The run may end with an earlier epoch's model. If that is lost, the time to say so is now."""
     epoch = loop.weights.best_epoch
     file = folder / BEST
@@ -157,9 +158,9 @@ def _best_weights(
         rows = (found.training or {}).get("history")  # no other run has the same timings
         if isinstance(rows, list) and rows and rows == loop.history[: len(rows)]:
             warn(f"warning: {file} is a copy of {LAST}, and stands in for epoch {epoch}'s model.")
-            return found.tensors
+            return found
         if is_best_of(found, last, expected):
-            return found.tensors
+            return found
         problem = "has been replaced by another"
     raise InputError(
         f"{folder}: its {BEST}, the model of epoch {epoch}, {problem}. Put that back, or to do "
@@ -167,18 +168,16 @@ def _best_weights(
     )
 
 
-def _mended_best(
-    file: Path, last: ModelFile, expected: str | None, epoch: int
-) -> dict[str, np.ndarray]:
+def _mended_best(file: Path, last: ModelFile, expected: str | None, epoch: int) -> ModelFile:
     """For a checkpoint that holds the best model too. A crash may have come between the two."""
     with suppress(InputError):  # a file that is missing or damaged holds nothing
         found = model_file.read(file)
         if is_best_of(found, last, expected or model_file.checksum({}, last.tensors)):
-            return found.tensors
+            return found
     if file.exists():
         warn(f"warning: {file} is not the model of epoch {epoch}, so it is written again.")
     model_file.write(file, ModelFile(last.description, last.tensors))
-    return last.tensors
+    return last
 
 
 def _has_only_begun(folder: Path) -> bool:

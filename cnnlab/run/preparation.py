@@ -105,6 +105,7 @@ def prepare(
         dataset = source.divide(dataset, core.split_seed, are_classes, core.split_rule)
     dataset = source.with_whole_pictures(dataset)
     loop.prepare_for(dataset.train, dataset.validation is not None)
+    loop.check_validation(dataset.validation)
     loop.fingerprints = dataset.fingerprints()
     core.classes = dataset.classes
     core.preprocessing.value_names = dataset.value_names

@@ -11,8 +11,9 @@ from typing import Any
 
 from cnnlab.config import Config, Places, Source, load_config
 from cnnlab.data.classes import class_table
+from cnnlab.data.dataset import Split
 from cnnlab.formats.model_file import LAST
-from cnnlab.model.evaluation import examine
+from cnnlab.model.evaluation import examine, validate
 from cnnlab.model.summary import Summary
 from cnnlab.report.pictures import import_matplotlib
 from cnnlab.report.record import Record, test_scores
@@ -24,8 +25,11 @@ from cnnlab.run.recorder import Recorder
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import Error, InputError, RunError, as_command, worded
 from cnnlab.support.log import tell, tell_notes, warn
+from cnnlab.tasks import Task
 from cnnlab.training import checkpoint
 from cnnlab.training.callbacks import Callback
+from cnnlab.training.history import at_its_best
+from cnnlab.training.loop import Loop
 from cnnlab.training.progress import Progress
 
 
@@ -98,7 +102,8 @@ def finish_run(run: Prepared, folder: Path, own: list[Callback], quiet: bool) ->
         if cluster.rank == 0:
             recorder = Recorder(folder, loop, config)
             callbacks += [tensorboard.EventLog(folder)] if config.tensorboard else []
-            callbacks += [recorder] if quiet else [recorder, Progress(config.train.epochs)]
+            progress = Progress(config.train.epochs, config.train.monitor)
+            callbacks += [recorder] if quiet else [recorder, progress]
             say(_introduction(run, folder))
             tell_notes(dataset.notes)  # even when quiet: they say what was left out
 
@@ -114,11 +119,13 @@ def finish_run(run: Prepared, folder: Path, own: list[Callback], quiet: bool) ->
                     say(f"stopped: {loop.reason_to_stop()}")
                 best = loop.weights.best_epoch
                 if best:
-                    say(f"using the model of epoch {best}, which had the lowest validation loss")
+                    why = at_its_best(config.train.monitor)
+                    say(f"using the model of epoch {best}, which had {why}")
                 result = _conclude(run, recorder)
         if cluster.size > 1:
-            outcome = loop.core.weights(), loop.history, result
-            weights, loop.history, result = cluster.broadcast(outcome)
+            how = loop.core.preprocessing
+            outcome = loop.core.weights(), how.thresholds, loop.history, result
+            weights, how.thresholds, loop.history, result = cluster.broadcast(outcome)
             loop.core.load_weights(weights)
     return result
 
@@ -153,7 +160,10 @@ def _conclude(run: Prepared, recorder: Recorder) -> dict[str, Any]:
         )
     seconds = sum(row["seconds"] for row in loop.history)
     images = sum(row["seconds"] * row["images_per_second"] for row in loop.history)
-    result = test_scores(loop.core.task, answers) | {
+    task = loop.core.task_for(dataset.train.y)
+    result = {
+        **test_scores(task, answers),
+        **_validation_scores(loop, task, dataset.validation),
         "test_copies": dataset.copies.get("test", 0),
         "validation_copies": dataset.copies.get("validation", 0),
         "epochs": len(loop.history),
@@ -167,6 +177,18 @@ def _conclude(run: Prepared, recorder: Recorder) -> dict[str, Any]:
         Record(recorder.folder, config, loop.history, result, loop.core, dataset, answers)
     )
     return result
+
+
+def _validation_scores(loop: Loop, task: Task, validation: Split | None) -> dict[str, Any]:
+    """Those of the model that is kept. A resumed run's history may lack some of them."""
+    keys = [f"validation_{name}" for name in (*task.score_names, "accuracy", "loss")]
+    epoch = loop.weights.best_epoch
+    row = loop.history[epoch - 1] if epoch else {}
+    if validation and not row.keys() >= set(keys):
+        with loop.core.working():
+            _, card = validate(loop.core, task, validation, Cluster())
+        row = {f"validation_{name}": score for name, score in card.scores().items()} | row
+    return {key: row.get(key) for key in keys}
 
 
 def _write_report(record: Record) -> None:

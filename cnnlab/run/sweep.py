@@ -19,6 +19,7 @@ from cnnlab.support.cluster import Cluster, alone
 from cnnlab.support.errors import Error, InputError, Interrupted
 from cnnlab.support.log import tell, warn
 from cnnlab.training.history import best_epoch, reason_to_stop
+from cnnlab.training.progress import show_result
 
 
 class Sweep:
@@ -95,6 +96,9 @@ class Sweep:
                 silent = quiet or cluster.size > 1  # several ranks' bars would mix
                 with alone():
                     self._fit(self.source, overrides, self.folder / name, resume=True, quiet=silent)
+            result = None if quiet else run_folder.read_result(self.folder / name)
+            if result:
+                tell(f"{name}: {show_result(result)}")
         except Exception as error:  # even a bug in a user's own layer costs only this run
             is_explained = isinstance(error, Error)
             warn(f"{name} failed: {error if is_explained else traceback.format_exc()}")
@@ -110,7 +114,7 @@ class Sweep:
         if result is None or result.get("epochs") != len(history) or not (folder / REPORT).exists():
             return False
         is_same = read_file(folder / CONFIG) == config_text(config)
-        stopped = reason_to_stop(history, best_epoch(history), config.train)
+        stopped = reason_to_stop(history, best_epoch(history, config.train.monitor), config.train)
         has_ended = len(history) == config.train.epochs or bool(stopped)
         with alone():  # a notice says that its samples, its labels or its test set have changed
             return is_same and has_ended and not read_record(folder).notices

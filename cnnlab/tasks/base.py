@@ -29,8 +29,18 @@ Marker = Callable[[np.ndarray, np.ndarray], None]
 
 Cells = list[str | float]
 
-CLASS_SCORES = {"precision": "precision", "recall": "recall", "f1": "F1", "iou": "IoU"}
+CLASS_SCORES = {
+    "precision": "precision",
+    "recall": "recall",
+    "f1": "F1",
+    "iou": "IoU",
+    "average_precision": "average precision",
+    "auc": "AUC",
+    "threshold": "threshold",
+}
 """The shares that a row of `class_scores` may hold, with their headings."""
+
+OUTPUTS_AT_ONCE = 1 << 22
 
 
 class Request(NamedTuple):
@@ -191,6 +201,31 @@ class Task(ABC):
         """A row for each class."""
         return named_rows("class", self.names, answers.card.each())
 
+    def column_scores(self, answers: Answers) -> list[dict[str, Any]]:
+        """A row for each of several values."""
+        return []
+
+    def can_score(self, name: str, y: np.ndarray) -> bool:
+        """Whether any model would get that score on these checked targets."""
+        card = self.scorecard()
+        at_once = max(OUTPUTS_AT_ONCE // math.prod(self.shape), 1)
+        for start in range(0, len(y), at_once):
+            some = y[start : start + at_once]
+            card.add(some, np.zeros((len(some), *self.shape), np.float32))
+            if card.scores()[name] is not None:
+                return True
+        return False
+
+    @property
+    def thresholds(self) -> list[float] | None:
+        """For each output that is a yes or no of its own, the probability above which it is yes."""
+        return None
+
+    def set_thresholds(self, values: Any, name: str) -> None:
+        """A user's: a number for each output or one for all, or None. Messages call them `name`."""
+        if values is not None:
+            raise InputError(f"{name} is for tags, but the model gives {self.name}.")
+
     def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
         """The files that were taken for another class."""
         return []
@@ -198,6 +233,10 @@ class Task(ABC):
     def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
         """One sample's label, its prediction, and the probability of that, where cells can."""
         return ["", "", ""]
+
+    def details(self, target: np.ndarray, prediction: np.ndarray) -> dict[str, str | float]:
+        """What those three cannot hold of a sample with several answers, by heading."""
+        return {}
 
     @abstractmethod
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
@@ -249,6 +288,17 @@ def named_rows(key: str, names: list[str], each: dict[str, np.ndarray]) -> list[
         | {score: None if np.isnan(some[k]) else some[k].item() for score, some in each.items()}
         for k, name in enumerate(names)
     ]
+
+
+def side_by_side(
+    names: list[str], target: np.ndarray, prediction: np.ndarray, word: str
+) -> dict[str, str | float]:
+    """label_NAME and WORD_NAME for each output. An unknown target is left blank."""
+    cells: dict[str, str | float] = {}
+    for name, truth, answer in zip(names, target.tolist(), prediction.tolist(), strict=True):
+        cells[f"label_{name}"] = "" if math.isnan(truth) else rounded(truth)
+        cells[f"{word}_{name}"] = rounded(answer)
+    return cells
 
 
 def rounded(value: float) -> float:

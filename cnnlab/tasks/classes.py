@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cnnlab.data.preprocessing import as_finite
+from cnnlab.data.preprocessing import as_finite, as_numbers
 from cnnlab.support.errors import InputError
-from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, rounded
+from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, rounded, side_by_side
 from cnnlab.tasks.scorecards import ClassCard, Scorecard, TagCard, by_class, labels_from
 
 
@@ -22,7 +22,7 @@ class Classes(Task):
     source_targets = "labels"
     score_names: ClassVar[tuple[str, ...]] = ("accuracy", "balanced_accuracy", "f1", "auc")
     sections: ClassVar[tuple[str, ...]] = ("confusion", "each_class", "mistakes")
-    columns = ("class", "probability")
+    columns: ClassVar[tuple[str, ...]] = ("class", "probability")
     has_labels = True
 
     def suits(self, y: np.ndarray) -> bool:
@@ -132,6 +132,7 @@ class Tags(Classes):
     source_targets = "tags"
     score_names = ("average_precision", "auc", "f1", "accuracy")
     sections = ("each_class", "wrong_tags")
+    columns = ("class", "probability", "threshold")
     has_labels = False
 
     def suits(self, y: np.ndarray) -> bool:
@@ -149,21 +150,51 @@ class Tags(Classes):
             y = self._as_labels(y, name)[:, None] == np.arange(self.outputs)
         return self.as_values(y, dtype, name)
 
+    @property
+    def thresholds(self) -> list[float]:
+        return list(self.how.thresholds or [0.5] * self.outputs)
+
+    def set_thresholds(self, values: Any, name: str) -> None:
+        if values is None:
+            self.how.thresholds = None
+            return
+        given = as_numbers(values if np.iterable(values) else [values], name)
+        if given.shape not in ((1,), (self.outputs,)) or not ((given >= 0) & (given <= 1)).all():
+            raise InputError(
+                f"{name} must be a number from 0 to 1, or one for each of the {self.outputs} tags."
+            )
+        self.how.thresholds = np.broadcast_to(given, self.outputs).astype(float).tolist()
+
     def scorecard(self) -> Scorecard:
-        return TagCard([0.5] * self.outputs)
+        return TagCard(self.thresholds)
 
     def mistakes(self, answers: Answers) -> list[dict[str, Any]]:
         return []
 
     def compare(self, target: np.ndarray, prediction: np.ndarray) -> Cells:
         names = np.array(self.names, object)
-        return [" | ".join(names[target > 0.5]), " | ".join(names[prediction > 0.5]), ""]
+        given = prediction > np.array(self.thresholds)
+        return [" | ".join(names[target > 0.5]), " | ".join(names[given]), ""]
+
+    def details(self, target: np.ndarray, prediction: np.ndarray) -> dict[str, str | float]:
+        return side_by_side(self.names, target, prediction, "probability")
 
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
-        return (predictions.reshape(len(predictions), -1) > 0.5).astype(predictions.dtype)
+        given = predictions.reshape(len(predictions), -1) > np.array(self.thresholds)
+        return given.astype(predictions.dtype)
 
     def _answer(self, prediction: np.ndarray, top: int) -> Result:
-        """The `top` likeliest, but at least all those that it has."""
-        count = int((prediction > 0.5).sum())
-        result = super()._answer(prediction, max(top, count))
-        return result | {"tags": [guess["class"] for guess in result["predictions"][:count]]}
+        """The tags that it has, and then the likeliest others until there are `top`."""
+        p = prediction.ravel()
+        given = p > np.array(self.thresholds)
+        order = np.lexsort((-p, ~given))[: max(top, given.sum())]
+        return {
+            "predictions": [{"class": self.names[k], "probability": float(p[k])} for k in order],
+            "tags": [self.names[k] for k in order if given[k]],
+        }
+
+    def rows(self, result: Result) -> Iterator[Cells]:
+        """Only its threshold tells a tag that is given from one that is merely the likeliest."""
+        thresholds = dict(zip(self.names, self.thresholds, strict=True))
+        for guess in result["predictions"]:
+            yield [*guess.values(), rounded(thresholds[guess["class"]])]

@@ -6,12 +6,26 @@ probability that they do.
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 Scores = dict[str, float | None]
+
+Monitor = Literal[
+    "loss",
+    "accuracy",
+    "balanced_accuracy",
+    "f1",
+    "auc",
+    "average_precision",
+    "mean_iou",
+    "dice",
+    "r2",
+    "mae",
+    "rmse",
+]
 
 TITLES = {
     "average_precision": "average precision",
@@ -25,20 +39,24 @@ TITLES = {
     "mae": "MAE",
     "rmse": "RMSE",
 }
-"""Every task's scores. A task's main one comes before its others."""
 
+MAIN_SCORES = ("average_precision", "mean_iou", "r2", "accuracy")  # other tasks have the last too
 ERRORS = ("loss", "mae", "rmse")  # of these less is better. The best of any other is 1.
 
 
+def is_share(name: str) -> bool:
+    return name not in (*ERRORS, "r2")
+
+
 def show_score(name: str, value: float | None) -> str:
-    if value is None:
-        return "n/a"
-    return format(value, "#.4g" if name in ERRORS else ".4f" if name == "r2" else ".2%")
+    return "n/a" if value is None else format(value, ".2%" if is_share(name) else "#.4g")
 
 
 def main_name(scores: Mapping[str, Any], prefix: str = "") -> str | None:
-    """The foremost of the scores that are known, among the keys that start with `prefix`."""
-    return next((name for name in TITLES if scores.get(prefix + name) is not None), None)
+    """The main score among the keys that start with `prefix`, or else any that is known."""
+    names = *MAIN_SCORES, *TITLES
+    known = (name for name in names if isinstance(scores.get(prefix + name), int | float))
+    return next(known, None)
 
 
 def mean_of(scores: ArrayLike) -> float | None:

@@ -12,7 +12,16 @@ from cnnlab.layers.activations import Activation, Softmax
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.containers import written_out
 from cnnlab.support.errors import InputError, OptionError
-from cnnlab.tasks.base import Answers, Cells, Request, Result, Task, rounded
+from cnnlab.tasks.base import (
+    Answers,
+    Cells,
+    Request,
+    Result,
+    Task,
+    named_rows,
+    rounded,
+    side_by_side,
+)
 from cnnlab.tasks.scorecards import Scorecard, ValueCard
 
 MOST_COLUMNS = 64  # more are one quantity, such as an image's pixels, and share a scale
@@ -100,13 +109,29 @@ class Values(Task):
     def class_scores(self, answers: Answers) -> list[dict[str, Any]]:
         return []
 
+    def column_scores(self, answers: Answers) -> list[dict[str, Any]]:
+        if not self._has_columns():
+            return []
+        return named_rows("column", self.value_names, answers.card.each())
+
+    def details(self, target: np.ndarray, prediction: np.ndarray) -> dict[str, str | float]:
+        if not self._has_columns():
+            return {}
+        return side_by_side(self.value_names, target, prediction, "prediction")
+
+    def _has_columns(self) -> bool:
+        """Whether it gives several values that each mean something else."""
+        are_few = self.outputs <= MOST_COLUMNS or self.how.value_names is not None
+        return len(self.shape) == 1 and self.outputs > 1 and are_few
+
     def as_targets(self, predictions: np.ndarray) -> np.ndarray:
         return predictions
 
     def answerer(self, request: Request) -> Callable[[Path, np.ndarray], Result]:
         if len(self.shape) == 3:
             raise InputError("the model gives a map of values. Call model.predict from Python.")
-        return lambda file, prediction: {"values": prediction.tolist()}
+        names = {"value_names": self.value_names} if self._has_columns() else {}
+        return lambda file, prediction: {"values": prediction.tolist(), **names}
 
     def header(self) -> list[str]:
         return super().header() if self.outputs == 1 else self.value_names

@@ -9,6 +9,7 @@ from cnnlab.formats.run_folder import COLUMNS, OWN_COLUMNS
 from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.options import NonNegative, Number, Options, Whole
 from cnnlab.support.text import html_table
+from cnnlab.tasks.scores import ERRORS, TITLES
 
 Row = dict[str, Any]
 """One epoch of the history."""
@@ -79,19 +80,36 @@ class Unfinished(Options):
     totals: list[list[Number]] = field(default_factory=list)  # each rank's, as in a LossMeter
 
 
-def best_epoch(history: list[Row]) -> int | None:
-    """The first epoch with the lowest validation loss."""
-    rows = [row for row in history if "validation_loss" in row]
-    return min(rows, key=lambda row: row["validation_loss"])["epoch"] if rows else None
+def shortfall(row: Row, monitor: str) -> float:
+    """What training watches in an epoch, as a number that should fall: an error, or 1 − a score."""
+    value = row.get(f"validation_{monitor}")
+    if not isinstance(value, int | float):
+        return math.inf
+    return value if monitor in ERRORS else 1 - value
+
+
+def watched(monitor: str) -> str:
+    return f"validation {TITLES.get(monitor, monitor)}"
+
+
+def at_its_best(monitor: str) -> str:
+    return f"the {'lowest' if monitor in ERRORS else 'highest'} {watched(monitor)}"
+
+
+def best_epoch(history: list[Row], monitor: str = "loss") -> int | None:
+    """The first epoch with the best value of `monitor`."""
+    rows = [row for row in history if shortfall(row, monitor) < math.inf]
+    return min(rows, key=lambda row: shortfall(row, monitor))["epoch"] if rows else None
 
 
 def reason_to_stop(
     history: list[Row], best: int | None, training: Training, start: int = 0
 ) -> str | None:
-    """`best` is the epoch with the lowest validation loss. Patience counts from `start` on."""
+    """`best` is the best epoch so far. Patience counts from `start` on."""
     change = abs(history[-1]["loss"] - history[-2]["loss"]) if len(history) > 1 else math.inf
     if training.tolerance and change < training.tolerance:
         return f"the loss changed by less than {training.tolerance:g}"
     if training.patience and best and len(history) - max(best, start) >= training.patience:
-        return f"the validation loss has not fallen since epoch {best}"
+        improved = "fallen" if training.monitor in ERRORS else "risen"
+        return f"the {watched(training.monitor)} has not {improved} since epoch {best}"
     return None

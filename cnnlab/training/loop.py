@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from cnnlab.config.schema import Training
 from cnnlab.data import windows
 from cnnlab.data.batches import Samples
 from cnnlab.data.dataset import Split
+from cnnlab.formats.run_folder import OWN_COLUMNS
 from cnnlab.layers.base import walk
 from cnnlab.model import evaluation, memory
 from cnnlab.model.core import ModelCore
@@ -25,7 +27,7 @@ from cnnlab.support.options import Flag, Whole, checked
 from cnnlab.support.randomness import permutation, stream_key
 from cnnlab.training import feature_cache
 from cnnlab.training.callbacks import Callback
-from cnnlab.training.history import History, Row, Unfinished, reason_to_stop
+from cnnlab.training.history import History, Row, Unfinished, reason_to_stop, shortfall, watched
 from cnnlab.training.step import Feeder, Step
 from cnnlab.training.weight_sets import WeightSets
 from cnnlab.training.whitening import whiten
@@ -48,7 +50,7 @@ class Loop:
     ) -> None:
         self.core = core
         self.schedule = schedule
-        self.weights = WeightSets(core, training.average, keeps_best)
+        self.weights = WeightSets(core, training.average, keeps_best, training.monitor)
         self.step = Step(core, optimizer, training, self.weights)
         self.history = History()
         self.steps_done = 0
@@ -70,14 +72,34 @@ class Loop:
     def prepare_for(self, train: Split, validating: bool) -> None:
         """Fits the model to the training set, and refuses settings that cannot work."""
         self.core.fit_to_targets(train.y)
-        if self._training.patience is not None and not validating:
-            problem = "it watches the validation loss, but there is no validation set."
-            raise OptionError(problem, "train", "patience")
+        monitor = self._training.monitor
+        task = self.core.task_for(train.y)
+        if monitor not in ("loss", *task.score_names):
+            names = ", ".join(task.score_names)
+            problem = f"{task.name} have no score '{monitor}'. Choose from loss, {names}."
+            raise OptionError(problem, "train", "monitor")
+        if not validating and (self._training.patience is not None or monitor != "loss"):
+            problem = f"it watches the {watched(monitor)}, but there is no validation set."
+            raise OptionError(problem, "train", "patience" if monitor == "loss" else "monitor")
         if self.schedule.watches_validation and not validating:
             problem = f"{self.schedule.kind} follows the validation loss, but there is no such set."
             raise OptionError(problem, "schedule")
         train = self._windows_of(train)
         self._check_step(train, self._own_batch_size(len(train.y)), "train", "batch_size")
+
+    def check_validation(self, validation: Split | None) -> None:
+        """Refuses one on which what is monitored cannot be worked out."""
+        monitor = self._training.monitor
+        if validation is None or monitor == "loss":
+            return
+        task = self.core.task_for(validation.y)
+        if monitor not in task.score_names or not task.can_score(monitor, validation.y):
+            problem = (
+                f"{monitor} cannot be worked out from the {len(validation.y):,} validation "
+                "samples, as their targets are all alike or unknown. Hold out more, or monitor "
+                "the loss."
+            )
+            raise OptionError(problem, "train", "monitor")
 
     def run(
         self,
@@ -95,7 +117,8 @@ class Loop:
         whiten(self.core, train.x)
         if self.weights.keeps_best or self._training.patience or self.schedule.watches_validation:
             self.weights.watch(train, validation, len(self.history))
-        levels = self.schedule.levels(self.history, self.weights.forgotten_epochs)
+        loss_of = partial(shortfall, monitor=self._training.monitor)
+        levels = self.schedule.levels(self.history, self.weights.forgotten_epochs, loss_of)
         with self._calling(callbacks, trainer), self.core.working(once=True):
             train, validation, spent = self._cache_features(train, validation)
             samples = self._upload(train)
@@ -323,16 +346,19 @@ class Loop:
         self.unfinished = None
 
     def _validate(self, split: Split) -> Row:
+        """It also chooses any thresholds, and so gives the scores of the model as it is saved."""
         task = self.core.task_for(split.y)
         loss, card = evaluation.validate(self.step.core, task, split, self.cluster)
-        scores = evaluation.with_loss(loss, card)
-        return {f"validation_{name}": scores[name] for name in ("loss", "accuracy")}
+        self.core.preprocessing.thresholds = card.choose_thresholds()
+        scores = {"loss": loss, "accuracy": None} | card.scores()
+        return {f"validation_{name}": score for name, score in scores.items()}
 
     def _end_epoch(self, row: Row) -> None:
         self._check_finite(row)
         self.history.append(row)
         self.weights.consider(row)
-        own = dict(row)
+        relied_on = {*OWN_COLUMNS, f"validation_{self._training.monitor}"}
+        own = {key: value for key, value in row.items() if key in relied_on}
         for callback in self._callbacks:
             try:
                 callback.after_epoch(self._trainer, row)

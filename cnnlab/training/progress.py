@@ -1,16 +1,19 @@
 """What training tells its user as it goes, on standard error."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
 from cnnlab.formats.run_folder import OWN_COLUMNS
 from cnnlab.support.log import is_watched, tell
+from cnnlab.tasks.scores import TITLES, main_name, show_score
 from cnnlab.training.callbacks import Callback
 from cnnlab.training.history import Row, show_value
 
 EPOCH_BAR = "{l_bar}{bar}| {remaining} left, {rate_noinv_fmt}{postfix}"
+KNOWN_COLUMNS = OWN_COLUMNS | {f"validation_{name}" for name in TITLES}
 
 
 class TuningProgress(Callback):
@@ -50,8 +53,9 @@ class TuningProgress(Callback):
 class Progress(TuningProgress):
     """Also a bar during each epoch, and a line after it."""
 
-    def __init__(self, epochs: int) -> None:
+    def __init__(self, epochs: int, monitor: str) -> None:
         super().__init__()
+        self._monitor = monitor
         self._epochs = epochs
 
     def during_features(self, done: int, total: int) -> None:
@@ -68,19 +72,28 @@ class Progress(TuningProgress):
         self._close()
         parts = [show_scores(row)]
         if "validation_loss" in row:
-            parts.append(f"validation {show_scores(row, 'validation_')}")
-        parts += [f"{key} {show_value(row[key])}" for key in row if key not in OWN_COLUMNS]
+            parts.append(f"validation {show_scores(row, 'validation_', [self._monitor])}")
+        parts += [f"{key} {show_value(row[key])}" for key in row if key not in KNOWN_COLUMNS]
         parts.append(f"{row['images_per_second']:,.0f} images/s, {row['seconds']:.1f} s")
         tell(f"epoch {row['epoch']}/{self._epochs}: {'; '.join(parts)}")
 
 
-def show_scores(scores: Row, prefix: str = "") -> str:
-    """The loss and the accuracy whose keys start with `prefix`."""
-    text = f"loss {scores[f'{prefix}loss']:#.4g}"
-    accuracy = scores[f"{prefix}accuracy"]
-    if accuracy is not None:
-        text += f", accuracy {accuracy:.2%}"
-    plain = scores.get(f"plain_{prefix}accuracy")
-    if plain is not None:
-        text += f" ({plain:.2%} without test-time augmentation)"
-    return text
+def show_scores(scores: Row, prefix: str = "", also: Iterable[str] = ()) -> str:
+    """The loss, the main score and those named `also`, whose keys start with `prefix`."""
+    parts = []
+    for name in filter(None, dict.fromkeys(["loss", main_name(scores, prefix), *also])):
+        parts.append(f"{TITLES.get(name, name)} {show_score(name, scores[prefix + name])}")
+        plain = scores.get(f"plain_{prefix}{name}")
+        if plain is not None:
+            parts[-1] += f" ({show_score(name, plain)} without test-time augmentation)"
+    return ", ".join(parts)
+
+
+def show_result(result: Row) -> str:
+    """A run's scores on the splits that it has, from its result.json."""
+    parts = [
+        f"{split} {show_scores(result, f'{split}_')}"
+        for split in ("test", "validation")
+        if result.get(f"{split}_loss") is not None
+    ]
+    return "; ".join(parts if result["test_loss"] is not None else [*parts, "no test split"])

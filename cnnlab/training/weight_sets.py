@@ -2,7 +2,7 @@
 
 last      what the newest step left, and what the next one goes on from
 average   with `train.average`, a moving average of those. Between steps it is the model.
-best      the model after the epoch with the lowest validation loss
+best      the model after the epoch with the best validation loss, or other `train.monitor`
 
 Each step moves the weights by a noisy gradient. Their average keeps the progress and loses much of
 the noise. With the decay d, after step t:
@@ -20,13 +20,17 @@ from cnnlab.backends.types import Array
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.layers.base import walk
 from cnnlab.model.core import ModelCore
-from cnnlab.training.history import Row
+from cnnlab.training.history import Row, shortfall
 
 Arrays = dict[str, Array]
 
 
 class WeightSets:
-    def __init__(self, core: ModelCore, decay: float | None, keeps_best: bool) -> None:
+    """The tags' thresholds suit only the weights that they were chosen for, and go with those."""
+
+    def __init__(
+        self, core: ModelCore, decay: float | None, keeps_best: bool, monitor: str
+    ) -> None:
         self._core = core
         self._version = core.version  # another means that someone else has changed the weights
 
@@ -39,10 +43,12 @@ class WeightSets:
 
         self.keeps_best = keeps_best
         self.best: dict[str, np.ndarray] | None = None
+        self.best_thresholds: list[float] | None = None
+        self.monitor = monitor
         self.best_epoch: int | None = None
         self.forgotten_epochs = 0
         self.fresh_start = 0  # the epochs before it do not count against patience
-        self._lowest_loss = math.inf
+        self._least_shortfall = math.inf
         self._training: object = None
         self._validation: object = None
         self._replaced: dict[str, np.ndarray] | None = None  # by the best, while the model has that
@@ -61,6 +67,7 @@ class WeightSets:
             self.averaged_steps = 0
         self._replaced = None
         self._holds_average = False
+        self._core.preprocessing.thresholds = None
         self._core.version += 1
         self._version = self._core.version
 
@@ -76,6 +83,7 @@ class WeightSets:
         if self.best and not self._replaced:
             self._replaced = self._core.weights()
             self._core.load_weights(self.best)
+            self._core.preprocessing.thresholds = self.best_thresholds
             self._version = self._core.version
 
     # ---- The average ----
@@ -95,7 +103,7 @@ class WeightSets:
     # ---- The best ----
 
     def watch(self, train: Split, validation: Split | None, epochs: int) -> None:
-        """Losses on other samples cannot be compared, so then it forgets the `epochs` so far.
+        """Scores on other samples cannot be compared, so then it forgets the `epochs` so far.
 
         With other training samples or weights the best still stands, but they get time to beat it.
         """
@@ -108,18 +116,19 @@ class WeightSets:
             self.forgotten_epochs = epochs
             self.best = None
             self.best_epoch = None
-            self._lowest_loss = math.inf
+            self._least_shortfall = math.inf
         self._validation = samples
 
     def consider(self, row: Row) -> None:
         """The model holds the weights that were scored in this row."""
         if self._is_new_best(row) and self.keeps_best:
             self.best = self._core.weights()
+            self.best_thresholds = self._core.preprocessing.thresholds
 
     def _is_new_best(self, row: Row) -> bool:
-        is_best = row.get("validation_loss", math.inf) < self._lowest_loss
+        is_best = shortfall(row, self.monitor) < self._least_shortfall
         if is_best:
-            self._lowest_loss = row["validation_loss"]
+            self._least_shortfall = shortfall(row, self.monitor)
             self.best_epoch = row["epoch"]
         return is_best
 

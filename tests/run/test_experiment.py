@@ -34,7 +34,7 @@ def test_a_runs_folder(config):
     rows = csv.DictReader((run.folder / "metrics.csv").read_text().splitlines())
     assert [{key: float(value) for key, value in row.items()} for row in rows] == run.history
     tested = cnnlab.load(run.folder, backend="numpy").evaluate(*tinted(31, seed=1))
-    assert tested == {"loss": run.result["test_loss"], "accuracy": run.result["test_accuracy"]}
+    assert tested == {name: run.result[f"test_{name}"] for name in tested} and "auc" in tested
 
 
 def test_the_saved_config_repeats_the_run_in_a_new_folder(config):

@@ -23,7 +23,7 @@ from cnnlab.support import cluster, machine
 from tests.backends.cuda.conv import planted
 from tests.devices import use_backend
 from tests.needs import missing
-from tests.running import TINY, assert_same_bits, command, scores, write_tiny
+from tests.running import TINY, assert_same_bits, command, scores, tinted, write_tiny
 from tests.simulation.stand_in import child
 
 NO_NORM = TINY.replace("    - batchnorm\n", "")
@@ -66,7 +66,8 @@ def tensors(folder):
 
 def figures(folder):
     test = {key: value for key, value in read_result(folder).items() if key.startswith("test_")}
-    return [*scores(read_history(folder)), test]
+    rows = [*scores(read_history(folder)), test]
+    return [{key: value for key, value in row.items() if value is not None} for row in rows]
 
 
 def assert_alike(first, second, tolerance):
@@ -89,7 +90,13 @@ def test_shares_cover_everything_once(size, count):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_learn_what_one_process_does(launch, tmp_path, capsys, ranks):
     write_tiny(tmp_path, NO_NORM)
+    x, _ = tinted(60)
+    y = (x[:, 0, 0] > 140) * 1.0
+    np.savez("tags.npz", x_train=x[:45], y_train=y[:45], x_test=x[45:], y_test=y[45:])
+    columns = "tiny.yaml", "data.path=tags.npz", "data.validation=0.3"
     cases = {
+        "tags": [*columns, "loss=binary_cross_entropy", "train.monitor=f1"],
+        "values": [*columns, "loss=mse", "task=values"],
         # cnn4's network. Its last batch is one sample, so some ranks get none.
         "cnn4": ["shapes", "data.limit=71", "train.batch_size=35", "train.epochs=2"],
         "options": [
@@ -110,6 +117,8 @@ def test_ranks_learn_what_one_process_does(launch, tmp_path, capsys, ranks):
     for name, alone in zip(cases, runs("alone"), strict=True):
         assert command(capsys, "train", *alone).status == 0
         assert_alike(f"together/{name}", f"alone/{name}", 1e-9)
+    thresholds = [cnnlab.load(f"{kind}/tags").thresholds for kind in ("together", "alone")]
+    np.testing.assert_allclose(*thresholds)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -206,7 +206,8 @@ def test_plateau_is_pytorchs(torch, patience):
     for epoch, loss in enumerate(losses, start=1):
         theirs.step(loss)
         rows = [{"validation_loss": loss} for loss in losses[:epoch]]
-        assert next(Plateau(0.5, patience).levels(rows, 0)) == optimizer.param_groups[0]["lr"]
+        levels = Plateau(0.5, patience).levels(rows, 0, lambda row: row["validation_loss"])
+        assert next(levels) == optimizer.param_groups[0]["lr"]
 
 
 def test_plateau_lowers_the_rate_and_needs_validation():
