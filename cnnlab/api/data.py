@@ -58,5 +58,5 @@ def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, *
     for note in dataset.notes:
         warn(f"note: {note}")
     # Copies, as a source may keep its own.
-    dataset = dataset.map(lambda split: Split(np.array(split.x), split.y))
+    dataset = dataset.map(lambda split: Split(np.array(split.x), np.asarray(split.y)))
     return Data(dataset.train, dataset.validation, dataset.test, dataset.classes)

@@ -26,6 +26,8 @@ def parse(assignments: list[str]) -> dict[str, Any]:
         as_typed = key in ("data.path", "model.weights") and text
         if key in ("data.images", "data.masks") and text != "null":
             as_typed = text
+        if key in ("data.mask_values", "data.mask_ignore"):  # to YAML, a # begins a comment
+            text = re.sub(r"(?<![\"'])#\w+", r'"\g<0>"', text)
         separator = assignment.partition("=")[2]
         if key == "data.tags" and len(separator) == 1:
             text = as_typed = separator  # YAML would take a space for nothing, and refuse a comma

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -71,7 +72,8 @@ class Rows:
         self.shape = (len(rows), *base.shape[1:])
         self.dtype = base.dtype
         self.ndim = base.ndim
-        self.nbytes = math.prod(self.shape) * base.itemsize
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * base.itemsize
         self._file = _large_file_under(base)
         self._mapped = 0  # about how many bytes of it count as this process's memory
 
@@ -188,7 +190,8 @@ class Dataset:
     copies: dict[str, int] = field(default_factory=dict)  # left out of "validation" and "test"
     is_cut: bool = False  # whether a centre crop has cut anything from its images
     suited: Fitting = field(default_factory=Fitting)  # how its files are best read
-    mask_values: dict[int, Path] = field(default_factory=dict)  # each with a file that holds it
+    mask_values: list[int | str] | None = None  # what the masks' files hold for each class
+    mask_colours: list[str] | None = None
 
     def map(self, change: Callable[[Split], Split]) -> "Dataset":
         """With each split that it has changed in the same way."""
@@ -206,7 +209,7 @@ class Dataset:
         data = 0
         inputs = 0
         for x, y in splits:
-            for values in (x[:: len(x) // 100 + 1], *(y if y.ndim > 2 else [y])):
+            for values in chain([x[:: len(x) // 100 + 1]], y if y.ndim > 2 else [y]):
                 data = zlib.crc32(np.ascontiguousarray(values, "<f4").data, data)
             stored = "u1" if x.dtype == np.uint8 else "<f4"  # whatever the run's precision
             for row in range(0, len(x), math.prod(x.shape) // CHECKED_VALUES + 1):

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.backends.types import Shape
 from cnnlab.data.dataset import Rows
+from cnnlab.data.images import mask_values
 from cnnlab.data.images.reading import Fitting
 from cnnlab.data.views import Views
 from cnnlab.layers.base import show_shape
@@ -72,10 +73,12 @@ class Preprocessing(Options):
     targets: Normalization | None = None  # the outputs are (target − mean) / std, if this is set
     value_names: list[str] | None = None  # of a regression's outputs, if its table had them
     has_unlabelled: Flag = False  # whether training masks held pixels without a label
+    mask_values: Any = None  # what the training masks' files held for each class
     mask_colours: list[str] | None = None  # each class's in the training masks, such as "#804080"
     thresholds: list[Number] | None = None  # above which each tag is given, if they were chosen
 
     def check(self) -> None:
+        self.mask_values = mask_values.parse(self.mask_values, "mask_values")
         if self.input_range is not None and len(self.input_range) != 2:
             raise OptionError("it must be [least, largest].", "input_range")
 

@@ -136,8 +136,9 @@ def _class_counts(targets: np.ndarray, outputs: int) -> tuple[np.ndarray, int]:
     if targets.dtype.kind == "f":
         return targets.reshape(-1, outputs).sum(axis=0), targets.size // outputs
     classes = max(outputs, 2)  # a single output stands for the second
-    rows = targets.reshape(1, -1) if targets.ndim == 1 else targets.reshape(len(targets), -1)
-    counts = np.sum([np.bincount(row, minlength=classes)[:classes] for row in rows], axis=0)
+    counts = np.zeros(classes, np.int64)
+    for labels in [targets] if targets.ndim == 1 else targets:  # masks may lie on disk
+        counts += np.bincount(labels.ravel(), minlength=classes)[:classes]
     return counts[-outputs:], counts.sum()
 
 

@@ -85,6 +85,7 @@ def load_with_source(
     if config.data.reads_files:
         core.require_pixels()
     how = core.preprocessing
+    config.data.expected_masks = tasks.expected_masks(core.network, core.loss, how)
     how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
     return core, config.data, places
 
@@ -214,6 +215,7 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
     """The run's rule, with its seed and its samples, holds out the same ones again."""
     how = core.preprocessing.images
     source = replace(source, fit=how.fit, white_level=how.white_level)
+    source.expected_masks = tasks.expected_masks(core.network, core.loss, core.preprocessing)
     dataset = source.read(core.network.input_shape, numbered=True)
     is_drawn = (source.validation or source.folds) and dataset.validation is None
     dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)

@@ -10,10 +10,12 @@ from cnnlab.config import Config
 from cnnlab.data import scales
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.holdout import Seen, SplitRule, with_fair_test
+from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.images.reading import Fitting
-from cnnlab.data.preprocessing import Normalization
+from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import model_file
+from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.model.core import ModelCore
 from cnnlab.run import finetuning
@@ -38,18 +40,18 @@ class Begun(NamedTuple):
 
     split_rule: SplitRule
     split_seed: int
-    fitting: Fitting
+    preprocessing: Preprocessing
     seen: Seen | None
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Begun":
         content = model_file.read(checkpoint)
         saved = content.description
-        return cls(saved.split_rule, saved.holdout_seed, saved.preprocessing.images, content.seen)
+        return cls(saved.split_rule, saved.holdout_seed, saved.preprocessing, content.seen)
 
     @classmethod
     def of(cls, core: ModelCore) -> "Begun":
-        return cls(core.split_rule, core.split_seed, core.preprocessing.images, core.seen)
+        return cls(core.split_rule, core.split_seed, core.preprocessing, core.seen)
 
 
 def trainable_source(config: Config) -> DataSource:
@@ -71,10 +73,11 @@ def prepare(
         trainer, loop = new_trainer(ModelCore.from_config(config), config)
     weights = config.model.weights
     earlier = None if begun else finetuning.read_earlier(weights)
-    fitting = begun.fitting if begun else None
+    fitting = begun.preprocessing.images if begun else None
     if earlier and finetuning.names_same_data(earlier, source):
         fitting = earlier.description.preprocessing.images  # its normalisation suits no other
     source.inherited = fitting or finetuning.fitting_of(weights, earlier)
+    source.expected_masks = _expected_masks(config, begun, earlier)
     dataset = _read(config, source, fitting)
     config.settle_loss(dataset)
     classes = tasks.count_classes(dataset, config.task, config.network, config.loss)
@@ -91,9 +94,11 @@ def prepare(
         core.split_rule = begun.split_rule
         core.split_seed = begun.split_seed
         core.seen = begun.seen
+    core.preprocessing.mask_values = dataset.mask_values
+    core.preprocessing.mask_colours = dataset.mask_colours
 
-    _check_class_count(core, classes)
-    core.task.check_data(dataset)
+    if dataset.classes or not dataset.mask_values:  # masks may leave the last outputs unused
+        _check_class_count(core, classes)
     try:
         dataset = core.checked_dataset(dataset)
     except InputError as error:
@@ -122,6 +127,14 @@ def prepare(
         whiten(core, dataset.train.x)
     core.seen = Seen.of(dataset).including(core.seen)
     return Prepared(config, trainer, loop, with_fair_test(dataset, core.seen))
+
+
+def _expected_masks(config: Config, begun: Begun | None, earlier: ModelFile | None) -> Expected:
+    """Outputs that have been trained keep their values."""
+    new_head = config.model.new_head
+    learned = earlier.description.preprocessing if earlier and not new_head else None
+    learned = begun.preprocessing if begun else learned
+    return tasks.expected_masks(config.network, config.loss, learned, new_head)
 
 
 def _read(config: Config, source: DataSource, fitting: Fitting | None) -> Dataset:

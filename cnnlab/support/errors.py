@@ -107,7 +107,7 @@ def worded(with_flags: str, in_python: str) -> str:
     return with_flags if _uses_flags.get() else in_python
 
 
-def setting(key: str, value: str | int) -> str:
+def setting(key: str, value: object) -> str:
     """How the user would set that key of a config."""
     text = str(value).lower() if isinstance(value, bool) else value
     # A shell would take these signs for its own.

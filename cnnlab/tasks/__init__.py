@@ -11,6 +11,7 @@ import numpy as np
 from cnnlab.backends.types import IGNORED
 from cnnlab.data.classes import labels_of
 from cnnlab.data.dataset import Dataset
+from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.layers.network import Network
 from cnnlab.losses import Loss
@@ -92,10 +93,27 @@ def wanted_targets(name: str, loss: Loss) -> str | None:
     return None if loss.gives_probabilities else Values.source_targets
 
 
+def expected_masks(
+    network: Network, loss: Loss, how: Preprocessing | None, new_head: bool = False
+) -> Expected:
+    """What a model says about the values in masks' files. `how` is what it has learned, if any."""
+    by_pixel = loss.takes_pixels(network.output_shape)
+    if not (by_pixel or loss.gives_probabilities):
+        return Expected(classes=IGNORED)  # every byte stands for itself
+    ignore = getattr(loss, "ignore", IGNORED)
+    how = how or Preprocessing()
+    has_unlabelled = how.has_unlabelled and how.images.fit != "pad"  # padding has no label either
+    is_open = new_head or not by_pixel
+    classes = None if is_open else max(network.output_shape[-1], 2)
+    return Expected(ignore, classes, is_open, how.mask_values, how.mask_colours, has_unlabelled)
+
+
 def count_classes(dataset: Dataset, name: str, network: Network, loss: Loss) -> int | None:
     """None where the targets are not labels from 0. If that is a mistake, their check says so."""
     if dataset.classes is not None:
         return len(dataset.classes)
+    if dataset.mask_values:
+        return len(dataset.mask_values)
     y = dataset.train.y
     may_be_values = math.prod(network.output_shape) == 1 or (y.ndim == 2 and y.dtype.kind == "f")
     if name == Values.name or (may_be_values and not loss.gives_probabilities):

@@ -12,7 +12,7 @@ import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import IGNORED
-from cnnlab.data.dataset import Dataset, Split
+from cnnlab.data.dataset import Split
 from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization, Preprocessing, as_finite
 from cnnlab.layers.base import head_index, show_shape
@@ -132,10 +132,6 @@ class Task(ABC):
         if isinstance(weights, list) and len(weights) != self.shape[-1]:
             problem = f"there are {len(weights)} weights for {self.shape[-1]} outputs."
             raise OptionError(problem, "loss", "class_weights")
-
-    def check_data(self, dataset: Dataset) -> None:
-        """For what only a whole data set shows."""
-        return
 
     def check_augment(self, augment: Augment) -> str:
         """Raises an OptionError if the targets cannot follow it. It returns any lesser doubt."""

@@ -12,7 +12,7 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import IGNORED
 from cnnlab.data import windows
 from cnnlab.data.classes import composed
-from cnnlab.data.dataset import Dataset, Rows, Split
+from cnnlab.data.dataset import Rows, Split
 from cnnlab.data.images import decoding, mask_drawing, own_size, reading
 from cnnlab.data.images.own_size import as_masks
 from cnnlab.data.images.reading import Fitting
@@ -44,7 +44,10 @@ class Masks(Task):
 
     @property
     def ignore(self) -> int:
-        return getattr(self.loss, "ignore", IGNORED)
+        """The loss's is a value in the files. Once those are renumbered, it may be a class's."""
+        values = self.how.mask_values or []
+        are_numbers = values == list(range(len(values)))
+        return getattr(self.loss, "ignore", IGNORED) if are_numbers else IGNORED
 
     def suits(self, y: np.ndarray) -> bool:
         return self.by_pixel
@@ -60,12 +63,6 @@ class Masks(Task):
     def misfit(self) -> str:
         return "" if self.by_pixel else "a model that ends in a map, and a cross-entropy"
 
-    def check_data(self, dataset: Dataset) -> None:
-        """At their own size, as a stray pixel may be lost when a mask is scaled down."""
-        for value, file in sorted(dataset.mask_values.items()):
-            if value >= self.class_count and value not in (self.ignore, IGNORED):
-                raise self._past_the_classes(f"The mask {file}", value)
-
     def check_augment(self, augment: Augment) -> str:
         if augment.mixup:
             raise OptionError("masks cannot be blended. Use cutmix.", "data", "augment", "mixup")
@@ -75,6 +72,8 @@ class Masks(Task):
 
     def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         self._check_shape(y, name)
+        if isinstance(y, Rows):  # a folder's masks, which were checked as they were read
+            return y
         y = y.reshape(len(y), *self.shape[:2])
         if self._is_black_and_white(y, name):
             return (y > 0).astype(np.uint8)
@@ -129,7 +128,7 @@ class Masks(Task):
         return True
 
     def notice(self, y: np.ndarray) -> None:
-        self.how.has_unlabelled |= bool(y.max() == IGNORED)
+        self.how.has_unlabelled |= any(mask.max() == IGNORED for mask in y)
 
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.integers(self.class_count, size=(count, *self.shape[:2]))

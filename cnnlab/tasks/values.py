@@ -79,6 +79,7 @@ class Values(Task):
         return Normalization.measure(y.reshape(len(y), -1, columns))
 
     def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+        y = np.asarray(y)  # masks that serve as values come from disk
         like_pixels = self.shape == self.network.input_shape and self.outputs > 1
         is_bounded = self.network.layers[-1].is_built_in("sigmoid")
         if y.dtype == np.uint8 and (like_pixels or is_bounded) and y.max() > 1:

@@ -114,7 +114,6 @@ def train(**keys):
         ("b.png", np.eye(3, dtype="u1")[MASK], "is in colour"),
         ("b.jpg", MASK, "is a JPEG"),
         ("b.webp", MASK, "is a JPEG or the like"),
-        ("b.png", np.dstack([MASK * 0 + 255] * 3 + [MASK]), "only in its transparency"),
         ("c.png", MASK, r"b\.png has no mask.\n.*c\.png has no image"),
     ],
 )

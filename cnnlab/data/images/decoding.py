@@ -57,25 +57,36 @@ def decode(
         return _in_mode(picture, mode), brightest
 
 
-def as_stored(path: Path) -> Picture:
-    """Upright, but with the file's own values and mode, as a mask must be."""
-    from PIL import Image
-
+def as_stored(path: Path) -> tuple[Picture, str | None]:
+    """With the file's own values and mode, as a mask must be, and the turn that it asks for."""
     with _opened(path) as stream:
         file = _open(stream)
         file.load()
-        turn = _turn(file, b"")
-        return file.transpose(Image.Transpose[turn]) if turn else file
+        return file, _turn(file, b"")
 
 
-def upright_size(path: Path) -> tuple[int, int]:
-    """The width and the height that a viewer shows."""
+def orientation(path: Path) -> tuple[tuple[int, int], str | None]:
+    """The width and the height as they are stored, and the turn that sets the picture upright."""
     with _opened(path) as stream:
         file = _open(stream)
         if file.format != "JPEG":  # others may have to be decoded to find their note, and follow it
             file.load()
-        is_sideways = _turn(file, b"") in [TURNS[number] for number in (5, 6, 7, 8)]
-        return (file.height, file.width) if is_sideways else file.size
+        return file.size, _turn(file, b"")
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and the height that a viewer shows."""
+    return turned_size(*orientation(path))
+
+
+def turned_size(size: tuple[int, int], turn: str | None) -> tuple[int, int]:
+    return size[::-1] if turn in [TURNS[number] for number in (5, 6, 7, 8)] else size
+
+
+def turned(picture: Picture, turn: str | None) -> Picture:
+    from PIL import Image
+
+    return picture.transpose(Image.Transpose[turn]) if turn else picture
 
 
 @contextmanager
@@ -124,8 +135,6 @@ def _despite_metadata(
 def _read(
     stream: IO[bytes], side: int | None, white_level: int | None, exif: bytes = b""
 ) -> tuple[Picture, int | None]:
-    from PIL import Image
-
     file = _open(stream)
     # A large JPEG can be decoded at a fraction of its size, in a fraction of the time and memory.
     is_large = file.width * file.height > MAX_PIXELS
@@ -137,8 +146,7 @@ def _read(
     picture, brightest = _to_8_bits(file, white_level, lambda: _open(stream))
     # Cameras store the pixels as the sensor lay, with a note of which way is up. Pillow has
     # already followed a TIFF's note while loading it, and removed it.
-    turn = _turn(file, exif)
-    return picture.transpose(Image.Transpose[turn]) if turn else picture, brightest
+    return turned(picture, _turn(file, exif)), brightest
 
 
 def _open(stream: IO[bytes]) -> ImageFile:

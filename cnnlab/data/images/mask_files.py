@@ -1,7 +1,7 @@
 """A mask's file, and its way to a model's size. Class numbers are never interpolated."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,45 +12,168 @@ from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]
 
-
-def read(path: Path, size: tuple[int, int]) -> np.ndarray:
-    """(H, W): grey values, palette indices or bits. `size` is its image's width and height."""
-    picture = decoding.as_stored(path)
-    values = np.asarray(picture.convert("L") if _is_grey(picture, path) else picture)
-    problem = ""
-    if picture.mode in ("RGB", "RGBA", "LA"):  # a paint program saves grey in this way too
-        colours = values[..., : 1 if picture.mode == "LA" else 3]
-        values = values[..., 0]
-        if (colours != values[..., None]).any():
-            problem = "is in colour. Save class numbers, as grey values or palette indices"
-        elif "A" in picture.mode and not np.ptp(values) and np.ptp(np.asarray(picture)[..., -1]):
-            problem = "differs only in its transparency. Save class numbers as grey values"
-    if _is_lossy(path):
-        problem = "is a JPEG or the like, which blurs class numbers. Save its original as PNG"
-    elif picture.size != size:
-        problem = "is {}×{}, but its image is {}×{}".format(*picture.size, *size)
-    elif values.ndim != 2 or (values != values.astype(np.uint8)).any():
-        problem = "holds other values than whole numbers from 0 to 255"
-    if problem:
-        raise InputError(f"The mask {path} {problem}.")
-    return values != 0 if picture.mode == "1" else values.astype(np.uint8)
+VERSION = 1  # raise it whenever a change here or in mask_values.py gives other masks or facts
+SAMPLED_PIXELS = 1 << 20  # that tell how flat a large mask is
+NEARLY = 8  # neighbours that differ by no more are in one flat area
+MOST_FLAT = 64  # the colours that are noted of a mask that has very many
+REACH = 3  # the pixels over which an edge may be blurred
 
 
-def _is_grey(picture: Any, path: Path) -> bool:
-    """Whether its palette is only a way to store grey, so that its indices mean nothing."""
-    if picture.mode != "P":
-        return False
+class Contents(NamedTuple):
+    """What a mask's file holds. The lists have an entry for each of its values."""
+
+    kind: str  # grey, bits, alpha, opaque (one grey, with alpha), palette or colour
+    numbers: list[int]  # grey values or palette indices
+    colours: list[str]
+    solid: list[bool]  # whether it fills an area, rather than lines and specks
+    flat: list[int]  # how many of its pixels are nearly the same as their neighbours
+    is_lossy: bool
+    has_spare: bool  # whether it has a full palette, which no program has cut down
+    turn: str | None  # its image's, if it may have been drawn on that image's stored pixels
+    lies: str  # "upright" or "stored", if its image is turned and their sizes tell
+
+
+def read(path: Path, image: Path) -> tuple[np.ndarray, Contents]:
+    """(H, W) positions in the lists of its contents, or (H, W, 3) if it has too many colours."""
+    stored_size, turn = decoding.orientation(image)
+    size = decoding.turned_size(stored_size, turn)
+    file, own_turn = decoding.as_stored(path)
+    picture = decoding.turned(file, own_turn)
+    turn = None if own_turn else turn
+    if picture.size not in (size, stored_size if turn else size):
+        sizes = "is {}×{}, but its image is {}×{}".format(*picture.size, *size)
+        raise InputError(f"The mask {path} {sizes}.")
+    lies = ""
+    if turn and size != stored_size:
+        lies = "upright" if picture.size == size else "stored"
+    is_lossy = _is_lossy(file, path)
+    kind, values = _values(picture, file.format, is_lossy)
+    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.round(values))).all():
+        raise InputError(f"The mask {path} holds other values than whole numbers.")
+    codes = _packed(values) if kind == "colour" else values
+    # Each value begins a run of equal ones somewhere, and those are far fewer than the pixels.
+    distinct = np.union1d(codes[:, 0], codes[:, 1:][codes[:, 1:] != codes[:, :-1]])
+    if len(distinct) > 256 and kind != "colour":
+        raise InputError(f"The mask {path} holds {len(distinct):,} values, which is too many.")
+    solid, flat = _areas(codes, values, distinct)
+    if len(distinct) > 256:
+        kept = np.sort(np.argsort(-flat, kind="stable")[:MOST_FLAT])
+        distinct, solid, flat = (column[kept] for column in (distinct, solid, flat))
+    else:
+        values = np.stack([np.searchsorted(distinct, row).astype(np.uint8) for row in codes])
+    numbers = distinct.astype(int).tolist()
+    palette = bytes(picture.getpalette() or []) if kind == "palette" else b""
+    colours = ["#" + palette.ljust(768, b"\0")[3 * n : 3 * n + 3].hex() for n in numbers if palette]
+    if kind == "colour":
+        colours = [f"#{code:06x}" for code in numbers]
+        numbers = []
+    lists = numbers, colours, solid.tolist(), flat.tolist()
+    return values, Contents(kind, *lists, is_lossy, len(palette) == 768, turn, lies)
+
+
+def _values(picture: Any, file_format: str | None, is_lossy: bool) -> tuple[str, np.ndarray]:
+    """Its kind, and (H, W) numbers or (H, W, 3) colours."""
+    if picture.mode == "1":
+        return "bits", np.asarray(picture.convert("L")) // 255
+    if picture.mode == "P" and not _is_grey(picture, file_format):
+        return "palette", np.asarray(picture)
+    if len(picture.getbands()) == 1:
+        return "grey", np.asarray(picture.convert("L") if picture.mode == "P" else picture)
+    has_alpha = picture.mode in ("RGBA", "LA", "PA")
+    pixels = np.asarray(picture.convert("RGBA" if has_alpha else "RGB"))
+    red, green, blue = (pixels[..., channel] for channel in range(3))
+    tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+    if tint.max() > (2 * NEARLY if is_lossy else 0):  # what is transparent counts as black
+        return "colour", pixels[..., :3] * (pixels[..., 3:] > 127) if has_alpha else pixels
+    if not has_alpha or np.ptp(green):  # a paint program saves grey in this way too
+        return "grey", green
+    alpha = pixels[..., 3]
+    if np.ptp(alpha):
+        return "alpha", alpha
+    return ("opaque", green) if alpha.any() else ("grey", alpha)
+
+
+def _is_grey(picture: Any, file_format: str | None) -> bool:
+    """Whether its palette is surely only a way to store grey, so that its indices mean nothing."""
     palette = np.reshape(picture.getpalette(), (-1, 3))
     is_black_and_white = set(palette.flat) <= {0, 255} and [*palette[:, 0]].count(255) == 1
-    return not np.ptp(palette, axis=1).any() and (
-        path.suffix.lower() == ".gif" or is_black_and_white
-    )
+    return not np.ptp(palette, axis=1).any() and (file_format == "GIF" or is_black_and_white)
 
 
-def _is_lossy(path: Path) -> bool:
-    if path.suffix.lower() == ".webp":
+def _is_lossy(file: Any, path: Path) -> bool:
+    if file.format == "WEBP":
         return b"VP8L" not in path.read_bytes()  # the name of its lossless part
-    return path.suffix.lower() in (".jpg", ".jpeg", ".jfif", ".avif", ".heic", ".heif")
+    return file.format in ("JPEG", "AVIF", "HEIF") or "jpeg" in str(file.info.get("compression"))
+
+
+def _packed(colours: np.ndarray) -> np.ndarray:
+    """(H, W, 3) → (H, W), as 0xRRGGBB."""
+    codes = np.zeros(colours.shape[:2], np.uint32)
+    for channel in range(3):
+        codes <<= 8
+        codes |= colours[..., channel]
+    return codes
+
+
+def _areas(codes: np.ndarray, values: np.ndarray, distinct: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`solid` and `flat` of each distinct code. Of a large mask, only some rows are looked at."""
+    rows = np.arange(0, len(codes), codes.size // SAMPLED_PIXELS + 1)
+    places = np.searchsorted(distinct, codes[rows])
+    steps = _steps(values, rows)
+    every, inside, flat = (
+        np.bincount(places[steps <= most], minlength=len(distinct)) for most in (np.inf, 0, NEARLY)
+    )
+    return (4 * inside >= every) & (inside > 0), flat
+
+
+def _steps(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each pixel of those rows, the most by which it differs from one of its 4 neighbours."""
+    pixels = np.atleast_3d(pixels)
+    steps = np.zeros((len(rows), pixels.shape[1]), np.float32)
+    for plane in np.moveaxis(pixels, 2, 0):
+        own = plane[rows].astype(np.float32)
+        beside = np.pad(own, [(0, 0), (1, 1)], "edge")
+        above, below = (plane[(rows + step).clip(0, len(plane) - 1)] for step in (-1, 1))
+        for other in above, below, beside[:, :-2], beside[:, 2:]:
+            np.maximum(steps, np.abs(own - other), out=steps)
+    return steps
+
+
+def nearest_levels(pixels: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """(H, W) positions in `levels` (K, 3), for the blurred colours (H, W, 3).
+
+    An edge from black to white passes through grey, which may be a third class. So a pixel that
+    lies between flat areas of two classes or more chooses only among those.
+    """
+    anywhere = _nearest(pixels, levels, [True] * len(levels))
+    if len(levels) < 3:
+        return anywhere
+    is_flat = _steps(pixels, np.arange(len(pixels))) <= 2 * NEARLY
+    is_near = [_widened(is_flat & (anywhere == level)) for level in range(len(levels))]
+    is_between = (np.sum(is_near, axis=0, dtype=np.uint8) > 1) & ~is_flat
+    anywhere[is_between] = _nearest(pixels[is_between], levels, [n[is_between] for n in is_near])
+    return anywhere
+
+
+def _nearest(pixels: np.ndarray, levels: np.ndarray, allowed: list[Any]) -> np.ndarray:
+    best = np.zeros(pixels.shape[:-1], np.uint8)
+    least = np.full(best.shape, np.inf, np.float32)
+    for position, level in enumerate(levels.astype(np.float32)):
+        distance = sum(np.square(pixels[..., channel] - level[channel]) for channel in range(3))
+        is_better = (distance < least) & allowed[position]
+        best[is_better] = position
+        np.copyto(least, distance, where=is_better)
+    return best
+
+
+def _widened(area: np.ndarray) -> np.ndarray:
+    """By REACH pixels on every side."""
+    for _ in range(REACH):
+        area[1:] |= area[:-1]
+        area[:-1] |= area[1:]
+        area[:, 1:] |= area[:, :-1]
+        area[:, :-1] |= area[:, 1:]
+    return area
 
 
 def fitted(mask: np.ndarray, size: Shape, how: Fitting) -> tuple[np.ndarray, Box]:

@@ -229,7 +229,7 @@ def _spelt_out(pattern: str) -> str:
 def _roughness(file: Path) -> float:
     """The share of pixels that differ from the one beside them. A mask has few."""
     with decoding.session():
-        picture = decoding.as_stored(file)
+        picture, _ = decoding.as_stored(file)
     pixels = np.atleast_3d(np.asarray(picture))[:: picture.height // 256 + 1]
     return float((pixels[:, 1:] != pixels[:, :-1]).any(axis=2).sum() / pixels[..., 0].size)
 

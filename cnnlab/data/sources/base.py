@@ -18,6 +18,7 @@ from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.holdout import SplitRule, hold_out, limited, with_fair_validation
 from cnnlab.data.images import cache, reading
 from cnnlab.data.images.cache import Decoded
+from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.images.reading import TIMM_FITS, Fit, Fitting, WhiteLevel
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import archives
@@ -56,6 +57,7 @@ class DataSource(Choice, family="data source"):
     targets: Literal["labels", "tags", "values", "masks", "inputs"] | None = None
 
     reads_files = False
+    expected_masks = Expected()  # what the model says about the values in masks' files
     fit_is_open = False  # whether the user has left `fit` to the default
     inherited = Fitting()  # that of the weights which a run starts from
     default_fit: ClassVar[Fit] = "crop"
@@ -231,7 +233,7 @@ class DataSource(Choice, family="data source"):
     def _with_targets(self, dataset: Dataset) -> Dataset:
         if self.targets != "inputs":
             return dataset
-        return replace(dataset.map(_as_own_targets), classes=None, mask_values={})
+        return replace(dataset.map(_as_own_targets), classes=None, mask_values=None)
 
 
 def _as_own_targets(split: Split) -> Split:

@@ -1,30 +1,36 @@
 """Pictures with a class for each pixel: photos/images/1.jpg goes with photos/masks/1.png."""
 
-from concurrent.futures import ThreadPoolExecutor
+import hashlib
+import json
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from cnnlab.data.dataset import Dataset
-from cnnlab.data.images import cache, decoding, mask_files, pairing
-from cnnlab.data.images.cache import Decoded
-from cnnlab.data.images.mask_files import Box
-from cnnlab.data.images.reading import Fitting
+from cnnlab.backends.types import IGNORED
+from cnnlab.data.dataset import Dataset, Rows
+from cnnlab.data.images import cache, decoding, mask_files, mask_values, pairing
+from cnnlab.data.images.mask_files import Contents
+from cnnlab.data.images.mask_values import Meaning
 from cnnlab.data.sources.base import ImageFiles, Request
-from cnnlab.support import machine
-from cnnlab.support.errors import InputError, setting
+from cnnlab.support.errors import InputError, OptionError, setting
 from cnnlab.support.options import Text
-
-Pairs = list[tuple[Path, Path]]  # each image and its mask
 
 
 @dataclass
 class Masks(ImageFiles, kind="masks"):
-    """Your own pictures, with a class for each pixel."""
+    """Your own pictures, with a class for each pixel.
+
+    Masks stay on disk, in three caches: as their files hold them, as class numbers, and fitted.
+    What a value means is settled between the first two, so no file is ever decoded twice.
+    """
 
     images: Text | None = None  # a pattern, as in pairing.py
     masks: Text | None = None
+    mask_values: Any = None  # each class's stored value or colour
+    mask_ignore: Any = None  # those that mean no label, besides the loss's `ignore`
 
     default_fit = "stretch"
     offers = ("masks",)
@@ -33,21 +39,45 @@ class Masks(ImageFiles, kind="masks"):
         super().check()
         self.images = self.images and pairing.tidy_pattern(self.images, "images")
         self.masks = self.masks and pairing.tidy_pattern(self.masks, "masks")
+        self.mask_values = mask_values.parse(self.mask_values, "mask_values")
+        self.mask_ignore = mask_values.parse(self.mask_ignore, "mask_ignore")
+        if self.classes and self.mask_values and len(self.classes) != len(self.mask_values):
+            problem = f"there are {len(self.mask_values)} values for {len(self.classes)} classes."
+            raise OptionError(problem, "mask_values")
 
     def load(self, request: Request) -> Dataset:
-        """The masks are in memory, as uint8 (N, H, W)."""
+        """The targets are `Rows` of uint8 (N, H, W), whose `wholes` have their images' sizes."""
         found = self._pairing()
-        pairs = [(pair.image, pair.mask) for pair in found.pairs]
-        files = [image for image, _ in pairs]
-        images = cache.load(self.location, files, request.shape, request.fitting)
-        y, boxes, held = _read_masks(pairs, images, request.fitting)
-        notes = found.notes + self.report(images.problems, len(pairs))
-        values = _class_numbers(held)
-        if not values:
-            for row, box in boxes.items():
-                y[row][box] = y[row][box] > 0
-        splits = [pair.split for pair in found.pairs]
-        return replace(self.assemble(images, y, splits, request.testing, notes), mask_values=values)
+        photos, files, splits = (list(column) for column in zip(*found.pairs, strict=True))
+        images = cache.load(self.location, photos, request.shape, request.fitting)
+        version = f"cnnlab {mask_files.VERSION}"
+        recipe = cache.Recipe(
+            "masks", version, lambda row: mask_files.read(files[row], photos[row])
+        )
+        stored = cache.keep(self.location, [photos, files], recipe)
+        problems = stored.problems | images.problems
+        notes = found.notes + self.report(problems, len(files))
+        contents = {row: Contents(*one) for row, one in stored.facts.items() if row not in problems}
+        if not contents:
+            raise InputError(f"{self.path} has no images and masks that can be read.")
+        by_file = {files[row]: one for row, one in contents.items()}
+        meaning = self._meaning(by_file, request.testing)
+        turns, on_turns = _turns(by_file)
+
+        def whole(row: int) -> np.ndarray:
+            mask = meaning.classes_of(stored.arrays[row], contents[row])
+            return _turned(mask, turns.get(files[row]))
+
+        facts = [version, meaning, list(problems), sorted(map(str, turns))]
+        version = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        y = _kept(self.location, [photos, files], version, whole, contents, request)
+        images = images._replace(facts={row: images.facts[row] for row in contents})
+        dataset = self.assemble(images, y, splits, request.testing, notes + on_turns)
+        if len(meaning.values) == IGNORED:  # the model takes the numbers as they are
+            return dataset
+        colours = mask_values.colours_of(by_file, meaning, self.expected_masks)
+        notes = [*dataset.notes, mask_values.note_on(meaning)]
+        return replace(dataset, mask_values=meaning.values, mask_colours=colours, notes=notes)
 
     def _pairing(self) -> pairing.Pairing:
         """Many sets have more images than masks, but a mask without an image is a mistake."""
@@ -58,42 +88,78 @@ class Masks(ImageFiles, kind="masks"):
             raise InputError("\n".join([*found.strays, advice]))
         return found._replace(notes=found.notes + [line[:-1] for line in found.strays])
 
+    def _meaning(self, files: dict[Path, Contents], testing: bool) -> Meaning:
+        expected = self.expected_masks
+        if self.classes and not expected.classes:
+            expected = expected._replace(classes=len(self.classes), is_open=False)
+        ignored = self.mask_ignore or []
+        meaning = mask_values.decide(files, self.mask_values, ignored, expected, testing)
+        values = meaning.values
+        if len(values) > (expected.classes or IGNORED):
+            raise InputError(
+                f"The masks hold {len(values)} classes, {mask_values.listed(values)}, but there "
+                f"are outputs or names for {expected.classes}. Add more, or list the values that "
+                "mean no label in data.mask_ignore."
+            )
+        is_ordered = self.mask_values or expected.values or meaning.view != "colours"
+        if self.classes and len(values) > 2 and not is_ordered:
+            raise OptionError(
+                "nothing says which colour has which name. Put the colours in the names' order: "
+                f"{mask_values.offer(values)}.",
+                "classes",
+            )
+        return meaning
 
-def _read_masks(
-    pairs: Pairs, images: Decoded, fitting: Fitting
-) -> tuple[np.ndarray, dict[int, Box], dict[Path, list[int]]]:
-    """The fitted masks, the part of each that is not padding, and the values in each file.
 
-    An image whose mask cannot be read joins the unreadable ones.
+def _kept(
+    folder: Path,
+    files: list[list[Path]],
+    version: str,
+    whole: Callable[[int], np.ndarray],
+    rows: Collection[int],
+    request: Request,
+) -> np.ndarray:
+    """The class numbers of those rows, on disk. The other rows are blank."""
+    size = request.shape[:2]
+
+    def at_own_size(row: int) -> tuple[np.ndarray, bool]:
+        return whole(row) if row in rows else np.full((1, 1), IGNORED, np.uint8), True
+
+    def fitted(row: int) -> tuple[np.ndarray, bool]:
+        return mask_files.fitted(wholes[row], size, request.fitting)[0], True
+
+    wholes = cache.keep(folder, files, cache.Recipe("labels", version, at_own_size)).arrays
+    recipe = cache.Recipe("targets", f"{version}, {request.fitting}, {list(size)}", fitted)
+    base = cache.keep(folder, files, recipe).arrays.stacked(size)
+    return Rows(base, np.arange(len(base)), wholes=wholes).as_array()
+
+
+def _turns(files: dict[Path, Contents]) -> tuple[dict[Path, str | None], list[str]]:
+    """The masks that must be turned with their photos, and what to tell the user of that.
+
+    Some tools show a photo upright, and others as it is stored. Only a quarter turn of a photo
+    that is not square reveals which, and the other masks were most likely made in the same way.
     """
-    y = np.empty(images.x.shape[:3], np.uint8)
-    boxes = {}
-    held: dict[Path, list[int]] = {file: [] for _, file in pairs}
-
-    def read(row: int) -> None:
-        image, file = pairs[row]
-        try:
-            mask = mask_files.read(file, decoding.upright_size(image))
-        except InputError as error:
-            images.problems[row] = str(error)
-            del images.facts[row]
-            return
-        y[row], boxes[row] = mask_files.fitted(mask, y.shape[1:], fitting)
-        if mask.dtype != bool:  # single bits suit a set of 0 and 1 as well as one of 0 and 255
-            held[file] = np.flatnonzero(np.bincount(mask.ravel())).tolist()
-
-    with decoding.session(), ThreadPoolExecutor(machine.thread_count()) as pool:
-        list(pool.map(read, list(images.facts)))
-    return y, boxes, held
-
-
-def _class_numbers(held: dict[Path, list[int]]) -> dict[int, Path]:
-    """Each value with the first file that holds it, or none if the masks are black and white."""
-    values = {value: file for file in reversed(held) for value in held[file]}
-    greys = values.keys() - {0, 255}
-    if greys and 2 * sum(some in ([0, 255], [255]) for some in held.values()) >= len(held):
-        raise InputError(
-            f"Most masks hold only 0 and 255, but {values[min(greys)]} holds {min(greys)}. So 255 "
-            "may be a class, or mean no label. Save them all alike."
+    ways = {file.lies for file in files.values()} - {""}
+    unsure = [path for path, file in files.items() if file.turn and not file.lies]
+    sure = [path for path, file in files.items() if file.lies == "stored"]
+    turned = sure + unsure if ways == {"stored"} else sure
+    notes = []
+    if turned:
+        notes.append(
+            f"turned {len(turned):,} of the masks upright with their photos, as their sizes show "
+            "that they were drawn without regard to the photos' EXIF orientation"
         )
-    return values if greys else {}
+    if unsure and len(ways) != 1:
+        notes.append(
+            f"{len(unsure):,} of the photos are turned upright by their EXIF orientation, but not "
+            f"their masks, such as {unsure[0]}. If those were drawn on the pixels as they are "
+            "stored, remove the orientation from the photos"
+        )
+    return {path: files[path].turn for path in turned}, notes
+
+
+def _turned(mask: np.ndarray, turn: str | None) -> np.ndarray:
+    from PIL import Image
+
+    return np.asarray(decoding.turned(Image.fromarray(mask), turn)) if turn else mask
