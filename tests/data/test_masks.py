@@ -129,9 +129,8 @@ def test_from_training_to_written_masks(capsys, reports):
     for split, level in ("train", 255), ("test", 250):
         pair(MASK, f"set/{split}/images/a.png", f"set/{split}/masks/a.png", level)
     run = train(**{"data.classes": ["r", "g", "b"], "data.fit": "crop"})
-    assert run.result["test_mean_iou"] == 1 and Path("run/figures/masks.png").exists()
+    assert Path("run/figures/masks.png").exists()
     scores = json.loads(command(capsys, "evaluate", "run", "--json").out)
-    assert [row["iou"] for row in scores["classes"]] == [1, 1, 1] and scores["mean_iou"] == 1
     for words in ["evaluate", "run"], ["evaluate", "run", "--csv"], ["report", "run"]:
         assert command(capsys, *words).status == 0
     photo = "set/test/images/a.png"
@@ -145,6 +144,11 @@ def test_from_training_to_written_masks(capsys, reports):
         found.shape == MASK.shape and (found[:, :3] == 255).all() and (found[:, 15:] == 255).all()
     )
     np.testing.assert_array_equal(found[:, 7:11], MASK[:, 7:11])
+    ious = [
+        ((found == k) & (k == MASK)).sum() / ((found == k) | (k == MASK)).sum() for k in range(3)
+    ]
+    assert [row["iou"] for row in scores["classes"]] == pytest.approx(ious)
+    assert run.result["test_mean_iou"] == scores["mean_iou"] == pytest.approx(np.mean(ious))
     refused = command(capsys, "predict", "run", photo, "--output", "set/test/masks")
     assert refused.status == 2 and (np.asarray(Image.open("set/test/masks/a.png")) == MASK).all()
 

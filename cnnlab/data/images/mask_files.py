@@ -15,7 +15,7 @@ Box = tuple[slice, slice]
 VERSION = 1  # raise it whenever a change here or in mask_values.py gives other masks or facts
 SAMPLED_PIXELS = 1 << 20  # that tell how flat a large mask is
 NEARLY = 8  # neighbours that differ by no more are in one flat area
-MOST_FLAT = 64  # the colours that are noted of a mask that has very many
+MOST_FLAT = 128  # the colours that are noted of a mask that has very many
 REACH = 3  # the pixels over which an edge may be blurred
 
 
@@ -57,8 +57,9 @@ def read(path: Path, image: Path) -> tuple[np.ndarray, Contents]:
         raise InputError(f"The mask {path} holds {len(distinct):,} values, which is too many.")
     solid, flat = _areas(codes, values, distinct)
     if len(distinct) > 256:
-        kept = np.sort(np.argsort(-flat, kind="stable")[:MOST_FLAT])
-        distinct, solid, flat = (column[kept] for column in (distinct, solid, flat))
+        kept, flat = _commonest(distinct, flat)
+        distinct = distinct[kept]
+        solid = solid[kept]
     else:
         values = np.stack([np.searchsorted(distinct, row).astype(np.uint8) for row in codes])
     numbers = distinct.astype(int).tolist()
@@ -124,6 +125,15 @@ def _areas(codes: np.ndarray, values: np.ndarray, distinct: np.ndarray) -> tuple
         np.bincount(places[steps <= most], minlength=len(distinct)) for most in (np.inf, 0, NEARLY)
     )
     return (4 * inside >= every) & (inside > 0), flat
+
+
+def _commonest(colours: np.ndarray, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of a few colours that stand for all similar ones, and the sums of `flat`."""
+    order = np.argsort(-flat, kind="stable")
+    _, first, group = np.unique(colours[order] & 0xF0F0F0, return_index=True, return_inverse=True)
+    sums = np.bincount(group, flat[order]).astype(int)
+    largest = np.argsort(-sums, kind="stable")[:MOST_FLAT]
+    return order[first[largest]], sums[largest]
 
 
 def _steps(pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:

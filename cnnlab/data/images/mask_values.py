@@ -20,6 +20,7 @@ Value = int | str  # a grey value or a palette index, or a colour such as "#8040
 WHITE = 255
 SPREAD = 8  # levels that lie this far apart are there to be seen, and are no class numbers
 NOISE = 24  # how far from its own colour a JPEG may leave the inside of a region
+SLIGHT = 0.002  # a smaller share of the flat areas of blurred masks is taken for noise
 FEW = 16  # blurred edges have more values than this, unless they are very regular
 
 
@@ -99,7 +100,9 @@ def _as_colour(value: Value) -> Value:
 
 def _distance(value: Value, others: Collection[Value]) -> int:
     """To the nearest of them, in the channel that differs most."""
-    return int(np.abs(_points(others) - _rgb(value)).max(axis=1).min(initial=2**31))
+    own = _rgb(value)
+    steps = (max(abs(a - b) for a, b in zip(own, _rgb(other), strict=True)) for other in others)
+    return min(steps, default=2**31)
 
 
 def _values_in(file: Contents, view: str, bit: Value, is_alpha: bool) -> list[Value]:
@@ -156,9 +159,10 @@ class Survey:
             return strays
         if not is_noisy:  # an edge that was smoothed has several shades, and none fills an area
             return strays if len(strays) < 3 or self.solid.intersection(strays) else []
-        least = self.flat.total() / 500
-        reach = NOISE if is_colour else NOISE / 2  # a JPEG keeps brightness better than hue
-        return [v for v in strays if self.flat[v] > least and _distance(v, levels) > reach]
+        reach = 2 * NOISE if is_colour else NOISE / 2  # a JPEG keeps brightness better than hue
+        far = [value for value in strays if self.flat[value] and _distance(value, levels) > reach]
+        far.sort(key=lambda value: -self.flat[value])
+        return far if sum(self.flat[value] for value in far) > SLIGHT * self.flat.total() else []
 
     def is_mostly_edges(self) -> bool:
         is_bright = any(64 <= max(_rgb(value)) < WHITE for value in self.holder)
@@ -167,12 +171,12 @@ class Survey:
     def levels(self) -> list[Value]:
         """Of blurred masks: the colours that large flat areas have."""
         ends: list[Value] = [0, WHITE] if self.view != "colours" else ["#000000", "#ffffff"]
-        least = self.flat.total() / 1000
-        found: list[Value] = []
-        for value, count in self.flat.most_common():
-            value = next((end for end in ends if _distance(end, [value]) <= SPREAD), value)
-            if count > least and _distance(value, found) > NOISE:
-                found.append(value)
+        reach = 2 * NOISE if self.view == "colours" else NOISE
+        areas: Counter[Value] = Counter()
+        for value, count in (+self.flat).most_common():
+            end = next((end for end in ends if _distance(end, [value]) <= SPREAD), value)
+            areas[next((one for one in areas if _distance(one, [value]) <= reach), end)] += count
+        found = [level for level, area in areas.items() if area > SLIGHT * areas.total()]
         for end in ends if self.view != "colours" else []:  # thin lines have no flat areas
             if _distance(end, self.holder) <= NOISE and _distance(end, found) > 2 * NOISE:
                 found.append(end)
