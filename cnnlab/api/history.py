@@ -1,8 +1,9 @@
-"""What training returns to its user, each with a plot. matplotlib is imported only for that."""
+"""The results that have a plot. matplotlib is imported only for that."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from cnnlab.model import health
 from cnnlab.training import history
 
 
@@ -35,3 +36,16 @@ class RateSearch:
         from cnnlab.report.charts import plot_search
 
         return plot_search(self.rates, self.losses, self.suggestion)
+
+
+class Health(health.Health):
+    """It prints as a table, with `notes` on what is wrong.
+
+    health["relu1"].dead, health.notes, health.plot()
+    """
+
+    def plot(self) -> Any:
+        """The activations, the dead units and the gradient norms, as a matplotlib Figure."""
+        from cnnlab.report.diagram import plot_health
+
+        return plot_health(self)

@@ -9,18 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab import tasks
+from cnnlab.api.history import Health
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.config import Source, load_config
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources.folder import Folder
 from cnnlab.formats import model_file, run_folder
 from cnnlab.formats.model_file import ModelFile
-from cnnlab.layers.base import Layer, Trace, walk
+from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
-from cnnlab.model import _rebuild, evaluation, inspection, prediction, saved_data
+from cnnlab.model import _rebuild, attribution, evaluation, inspection, prediction, saved_data
 from cnnlab.model.core import DIVERGED, ModelCore
-from cnnlab.model.summary import Summary
+from cnnlab.model.summary import Outline, Summary
 from cnnlab.support.errors import InputError, under
 from cnnlab.support.files import as_path, write_atomically
 from cnnlab.support.log import warn
@@ -201,12 +202,58 @@ class Model:
         """
         return inspection.gradients(self._core, x, y)
 
-    def trace(self, x: ArrayLike, y: ArrayLike) -> dict[str, Trace]:
+    def trace(
+        self,
+        x: ArrayLike,
+        y: ArrayLike | None = None,
+        *,
+        training: bool = True,
+        output_gradient: ArrayLike | None = None,
+    ) -> inspection.Traces:
         """The pass that `gradients` makes, layer by layer: each one's signal, output and delta.
 
         model.trace(x, y)["conv1"].delta
+
+        With `training=False` the layers run as in `predict`. In place of y and the loss, an
+        `output_gradient` may give the gradient of what `forward` returns. Print it for a table.
         """
-        return inspection.trace(self._core, x, y)
+        return inspection.trace(self._core, x, y, output_gradient, training)
+
+    def saliency(self, x: ArrayLike, target: int | str | ArrayLike | None = None) -> np.ndarray:
+        """N×H×W: how steeply a class's score changes with each pixel. x is as for `predict`.
+
+        maps = model.saliency(x, "cat")
+
+        The `target` is a class's number or name, or one for each sample. By default it is the
+        predicted class.
+        """
+        return attribution.saliency(self._core, x, target)
+
+    def gradcam(
+        self, x: ArrayLike, target: int | str | ArrayLike | None = None, layer: str | None = None
+    ) -> np.ndarray:
+        """N×H×W: where a layer's feature maps speak for a class. x and target are as in `saliency`.
+
+        maps = model.gradcam(x, layer="relu2")
+
+        By default the `layer` is the last whose maps are at least 4×4.
+        """
+        return attribution.grad_cam(self._core, x, target, layer)
+
+    def health(self, x: ArrayLike, y: ArrayLike) -> Health:
+        """Each layer's activations, dead units and gradient norm, and notes on what is wrong.
+
+        print(model.health(x, y))
+
+        It takes samples as `evaluate` does, and looks at up to 512 of them in training mode.
+        """
+        return Health(self._core, x, y)
+
+    def draw(self) -> Any:
+        """The network as a matplotlib Figure, as in model.draw().savefig("network.pdf")."""
+        from cnnlab.report.diagram import draw_network
+
+        return draw_network(self._core.network)
 
     def summary(self, batch_size: int = 128) -> Summary:
         """Each layer's shape and counts, and the memory they take. Print it for a table.
@@ -287,6 +334,12 @@ class Model:
         from cnnlab.report.page import write_model_report
 
         write_model_report(self._core, x, y, as_path(path), history)
+
+    def __repr__(self) -> str:
+        return repr(Outline(self._core.network, self._core.loss.kind))
+
+    def _repr_html_(self) -> str:
+        return Outline(self._core.network, self._core.loss.kind).html()
 
     def __copy__(self) -> "Model":
         """It is built anew: copied one by one, views would leave their buffer."""

@@ -96,10 +96,12 @@ def _check_whitening(layers: list[Layer]) -> None:
 
 
 def _give_names(layers: list[Layer], counts: Counter[str], taken: set[str]) -> None:
-    """Counts each kind from 1 in reading order: conv1, batchnorm1, conv2."""
+    """Counts each kind from 1 in reading order: conv1, batchnorm1, conv2, relu6_1."""
     for index, layer in enumerate(layers):
         counts[layer.kind] += 1
-        layer.name = layer.name or f"{layer.kind}{counts[layer.kind]}"
+        # A user's own kind gets no gap, as the tensors in their checkpoints carry its name.
+        gap = "_" if layer.built_in and layer.kind[-1].isdigit() else ""
+        layer.name = layer.name or f"{layer.kind}{gap}{counts[layer.kind]}"
         if layer.name in taken:
             raise OptionError(f"the name '{layer.name}' is taken. Give each layer its own.", index)
         taken.add(layer.name)

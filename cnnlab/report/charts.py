@@ -197,13 +197,13 @@ def captioned(pictures: Sequence[np.ndarray], captions: Sequence[str]) -> bytes:
 
 def drawable(name: str, label: int) -> str:
     """A class's name, cut to fit. If the font would garble it, its label stands in for it."""
-    if not _can_draw(name):
+    if not can_draw(name):
         return f"class {label}"
     # Two long names may start alike, so the label goes with what is left of one.
     return name if len(name) <= LONGEST_NAME else f"{name[: LONGEST_NAME - 4]}… ({label})"
 
 
-def _can_draw(text: str) -> bool:
+def can_draw(text: str) -> bool:
     font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
     for letter in text:
         right_to_left = unicodedata.bidirectional(letter) in ("R", "AL")
@@ -371,7 +371,7 @@ def row_colours(count: int) -> list[str]:
 
 def _label(name: str, number: int) -> str:
     """A name that cannot be drawn whole goes by its row in the table."""
-    if not _can_draw(name):
+    if not can_draw(name):
         return f"row {number}"
     if len(name) > LONGEST_LABEL:
         name = f"{name[: LONGEST_LABEL - 12]}… (row {number})"

@@ -64,6 +64,15 @@ def colour(shares: np.ndarray, palette: str) -> np.ndarray:
     return import_matplotlib().colormaps[palette](shares, bytes=True)[..., :3]
 
 
+def overlay(picture: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """The heat, stretched smoothly over the picture: from blue for none to red for the most."""
+    height, width = picture.shape[:2]
+    shares = (heat / (heat.max() or 1)).astype(np.float32)
+    stretched = Image.fromarray(shares).resize((width, height), Image.Resampling.BILINEAR)
+    colours = colour(np.asarray(stretched), "turbo")
+    return np.rint(0.55 * picture + 0.45 * colours).astype(np.uint8)
+
+
 def resized(picture: np.ndarray, side: int = TILE) -> np.ndarray:
     """About `side` pixels long. A small picture's pixels become sharp, equal squares."""
     height, width = picture.shape[:2]

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from cnnlab.model import attribution
 from cnnlab.model.core import ModelCore
 from cnnlab.model.prediction import read_inputs, require_images
-from cnnlab.report import gallery, gradcam, pictures
+from cnnlab.report import gallery, pictures
 from cnnlab.support.errors import InputError
 
 PICTURE_SIDE = 512
@@ -26,9 +27,9 @@ class Visualization:
 def visualize(core: ModelCore, file: Path, folder: Path) -> Visualization:
     _require_maps(core)
     x = read_inputs(core, [file])
-    answer, direction = core.task.explain(core.predict(x)[0])
-    layer = gradcam.choose_layer(core)
-    heat = gradcam.grad_cam(core, x, layer, direction)
+    answer, _ = core.task.explain(core.predict(x)[0])
+    layer = attribution.choose_layer(core)
+    heat = attribution.grad_cam(core, x, name=layer.name)[0]
     picture = pictures.resized(pictures.of_images(x)[0], PICTURE_SIDE)
 
     # The files are numbered so that a folder lists them in the order of the layers.
@@ -37,7 +38,7 @@ def visualize(core: ModelCore, file: Path, folder: Path) -> Visualization:
     drawn = {f"{0:0{digits}}_input": picture}
     for number, (name, maps) in enumerate(layers.items(), start=1):
         drawn[f"{number:0{digits}}_{gallery.file_name(name)}"] = _sheet(maps)
-    drawn["gradcam"] = gradcam.overlay(picture, heat)
+    drawn["gradcam"] = pictures.overlay(picture, heat)
     files = [folder / f"{name}.png" for name in drawn]
     _require_room(files)
     for name, content in drawn.items():

@@ -63,6 +63,10 @@ def show_share(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.2%}"
 
 
+def show_number(value: float, digits: int = 3) -> str:
+    return f"{value + 0.0:.{digits}g}"  # the sum turns −0 into 0
+
+
 def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"

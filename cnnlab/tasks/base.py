@@ -254,9 +254,17 @@ class Task(ABC):
     def rows(self, result: Result) -> Iterator[Cells]:
         """A result as cells under that header."""
 
+    @property
+    def explainable(self) -> list[str]:
+        """The names of the labels that `explain` takes."""
+        return self.names
+
     @abstractmethod
-    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
-        """One prediction in words, and the direction in which the scores speak for it."""
+    def explain(self, prediction: np.ndarray, label: int | None = None) -> tuple[str, np.ndarray]:
+        """One prediction in words, and the direction in which the scores speak for it.
+
+        With a `label`, both are for that class, whichever was predicted.
+        """
 
 
 def _wrong_end(network: Network, loss: Loss) -> str:

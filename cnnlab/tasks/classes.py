@@ -110,9 +110,9 @@ class Classes(Task):
     def rows(self, result: Result) -> Iterator[Cells]:
         return (list(guess.values()) for guess in result["predictions"])
 
-    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
+    def explain(self, prediction: np.ndarray, label: int | None = None) -> tuple[str, np.ndarray]:
         p = by_class(prediction[None])[0]
-        label = p.argmax()
+        label = int(p.argmax()) if label is None else label
         direction = np.zeros(self.outputs)
         if self.outputs == 1:  # the evidence for the first of two classes lowers the one score
             direction[0] = 1 if label else -1

@@ -192,12 +192,18 @@ class Masks(Task):
     def rows(self, result: Result) -> Iterator[Cells]:
         yield [result["mask"]]
 
-    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
-        """For the class that covers the most, besides the first, which is the background."""
+    def explain(self, prediction: np.ndarray, label: int | None = None) -> tuple[str, np.ndarray]:
+        """By default for the class that covers the most, besides the background.
+
+        Its score is the sum over the pixels that it has won, or over all if it has won none.
+        """
         mask = as_masks(prediction)
-        label = 1 + int(np.bincount(mask.ravel(), minlength=2)[1:].argmax())
+        if label is None:
+            label = 1 + int(np.bincount(mask.ravel(), minlength=2)[1:].argmax())
+        pixels = (mask == label) | (label not in mask)
         direction = np.zeros(prediction.shape)
-        direction[mask == label, min(label, self.outputs - 1)] = 1
+        is_against = self.outputs == 1 and label == 0  # the one score is the second class's
+        direction[pixels, min(label, self.outputs - 1)] = -1 if is_against else 1
         return f"{self.names[label]} ({(mask == label).mean():.2%} of the pixels)", direction
 
 

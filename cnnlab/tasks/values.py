@@ -140,11 +140,18 @@ class Values(Task):
     def rows(self, result: Result) -> Iterator[Cells]:
         yield result["values"]
 
-    def explain(self, prediction: np.ndarray) -> tuple[str, np.ndarray]:
-        largest = prediction.argmax()
-        direction = np.zeros(prediction.size)
-        direction[largest] = 1
-        return f"output {largest} is {prediction.max():.4g}", direction
+    @property
+    def explainable(self) -> list[str]:
+        is_map = len(self.shape) == 3
+        return [f"channel {k}" for k in range(self.shape[-1])] if is_map else self.value_names
+
+    def explain(self, prediction: np.ndarray, label: int | None = None) -> tuple[str, np.ndarray]:
+        """By default for the largest output. Of a map, a whole channel counts as one."""
+        values = prediction.reshape(-1, self.shape[-1]).mean(axis=0)
+        label = int(values.argmax()) if label is None else label
+        direction = np.zeros(self.shape)
+        direction[..., label] = 1
+        return f"output {label} is {values[label]:.4g}", direction
 
 
 def _may_be_bounded(layers: list[Layer]) -> bool:

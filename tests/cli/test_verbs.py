@@ -101,6 +101,7 @@ def test_auto_says_which_backend_and_why(capsys, tmp_path, no_gpu):
 def test_summary(capsys):
     table = json.loads(command(capsys, "summary", "--config", "cnn4", "--json").out)
     counts = {"activations": 32768, "weights": 864, "biases": 32, "macs": 884736}
+    counts |= {"padding": [[1, 1], [1, 1]], "receptive_field": [3, 3]}
     assert table["layers"][1] == {"name": "conv1", "output_shape": [32, 32, 32], **counts}
     assert table["layers"][0]["output_shape"] == [32, 32, 3]
     assert "544,324 parameters" in command(capsys, "summary", "--config", "cnn4").out

@@ -13,8 +13,7 @@ from cnnlab import layers as L
 from cnnlab.api.model import core_of
 from cnnlab.config.json_schema import config_schema
 from cnnlab.layers.base import walk
-from cnnlab.model import memory
-from cnnlab.report import gradcam
+from cnnlab.model import attribution, memory
 from tests.running import tinted, write_tiny
 
 SHAPE = (6, 6, 3)
@@ -104,12 +103,8 @@ def test_activations_and_traces_reach_inside():
 
 def test_grad_cam_looks_inside_a_repeat():
     models = build([L.Repeat(1, WRITTEN_OUT)]), build(WRITTEN_OUT)
-    layers, x = [gradcam.choose_layer(core_of(model)) for model in models], tinted(1)[0]
-    assert [layer.name for layer in layers] == ["silu1", "silu1"]
-    heats = [
-        gradcam.grad_cam(*both, np.eye(3)[1])
-        for both in zip(map(core_of, models), [x, x], layers, strict=True)
-    ]
+    assert [attribution.choose_layer(core_of(model)).name for model in models] == ["silu1"] * 2
+    heats = [model.gradcam(tinted(1)[0], 1) for model in models]
     np.testing.assert_array_equal(*heats)
 
 

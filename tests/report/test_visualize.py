@@ -7,29 +7,8 @@ from PIL import Image
 import cnnlab
 from cnnlab import layers as L
 from cnnlab.api.model import core_of
-from cnnlab.data.preprocessing import Normalization
-from cnnlab.report import gradcam
 from cnnlab.report.visualize import visualize
 from tests.running import command, tinted, write_tiny
-
-
-def test_grad_cam_against_autograd(torch):
-    from scripts.benchmarks.twin import Twin
-
-    layers = [L.Conv(6), L.Residual([L.Conv(6), L.ReLU()]), L.Conv(4, stride=2, padding=1)]
-    layers += [L.BatchNorm(), L.ReLU(), L.Flatten(), L.Dropout(), L.Dense(3), L.Softmax()]
-    model = cnnlab.Model(layers, (6, 6, 3), backend="numpy", precision="fp64")
-    core_of(model).preprocessing.normalization = Normalization([0.5], [0.25])
-    x, layer, twin = tinted(1)[0], gradcam.choose_layer(core_of(model)), Twin(model).eval()
-    assert layer.name == "residual1"  # the maps after it are only 3×3
-
-    maps = twin.body[:2](torch.from_numpy((x / 255 - 0.5) / 0.25).permute(0, 3, 1, 2))
-    for label in range(3):
-        (gradient,) = torch.autograd.grad(twin.body[2:](maps)[0, label], maps)
-        expected = (gradient.mean((2, 3), keepdim=True) * maps).sum(1).relu()[0].detach()
-        assert expected.any()
-        heat = gradcam.grad_cam(core_of(model), x, layer, np.eye(3)[label])
-        np.testing.assert_allclose(heat, expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(("bias", "answer", "hot"), [(5, "1", (0, 1)), (-5, "0", (3, 2))])
