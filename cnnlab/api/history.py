@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from cnnlab.model import health
+from cnnlab.support.errors import InputError
 from cnnlab.training import history
 
 
@@ -13,11 +16,28 @@ class History(history.History):
     history[-1]["loss"], history["loss"], history.plot()
     """
 
-    def plot(self) -> Any:
-        """The loss and the main scores by epoch, as a matplotlib Figure."""
+    def plot(self, *columns: str) -> Any:
+        """A matplotlib Figure with a panel for each column, as in history.plot("loss", "lr").
+
+        By default it has the loss and the main scores. A panel shows the validation's curve too.
+        """
         from cnnlab.report.charts import plot_history
 
-        return plot_history(self)
+        for column in columns if self else ():
+            self._require_numbers(column)
+        return plot_history(self, columns)
+
+    def _require_numbers(self, column: str) -> None:
+        if not isinstance(column, str):
+            raise InputError('plot takes the names of columns, as in history.plot("loss", "lr").')
+        twin = f"validation_{column}"
+        names = [name for name in (column, twin) if name in history.columns_of(self)] or [column]
+        values = [value for name in names for value in self[name] if value is not None]
+        arrays = map(np.asarray, values)
+        if not values or any(one.ndim or one.dtype.kind not in "biuf" for one in arrays):
+            raise InputError(
+                f"the column '{column}' does not hold a number for each epoch to plot."
+            )
 
 
 @dataclass(frozen=True)

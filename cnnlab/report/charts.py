@@ -88,7 +88,8 @@ def _draw_history(
     _scale_to_curves(axes, key)
     if test is not None:
         axes.plot(*test, "D", color=GREEN, label="test")
-    _legend(axes)
+    if key in (*TITLES, "loss") or len(axes.lines) > 1:  # a user's column may be of any split
+        _legend(axes)
 
 
 def curves_of(history: list[Row]) -> list[str]:
@@ -114,7 +115,7 @@ def _scale_to_curves(axes: Axes, key: str) -> None:
     if epochs.min() == epochs.max():
         axes.set(xlim=(epochs[0] - 0.9, epochs[0] + 0.9))
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
-    if is_share(key):
+    if key in TITLES and is_share(key):
         axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
     elif key == "loss" and 0 < 50 * values.min() < values.max():  # or only the first fall shows
         axes.set_yscale("log")
@@ -255,10 +256,10 @@ LETTERS_PER_INCH = 12  # in a legend
 Histories = Sequence[list[Row]]
 
 
-def plot_history(rows: list[Row]) -> Figure:
-    """The loss and the accuracy by epoch, in training and in validation."""
+def plot_history(rows: list[Row], keys: Sequence[str] = ()) -> Figure:
+    """Those columns by epoch, or else the usual ones, in training and in validation."""
     with drawing():
-        figure, panels = _panels(rows)
+        figure, panels = _panels(rows, keys)
         for key, axes in panels.items():
             _draw_history(axes, rows, key)
         return figure
@@ -334,16 +335,18 @@ def _draw_together(axes: Axes, groups: Sequence[Histories], key: str) -> None:
         axes.set_ylim(later.min() - span / 8, later.max() + span / 8)
 
 
-def _panels(rows: list[Row]) -> tuple[Figure, dict[str, Axes]]:
-    """One for each of their curves."""
+def _panels(rows: list[Row], keys: Sequence[str] = ()) -> tuple[Figure, dict[str, Axes]]:
+    """One for each of those columns, or else of their usual curves."""
     if not rows:
         raise InputError("there is nothing to plot, as no epoch has been trained yet.")
-    keys = curves_of(rows)
-    figure = Plot(figsize=(3 + 3 * len(keys), 3.6), dpi=SCREEN_DPI, layout="constrained")
+    keys = list(dict.fromkeys(keys)) or curves_of(rows)
+    across = min(len(keys), 3)
+    down = math.ceil(len(keys) / across)
+    figure = Plot(figsize=(3 + 3 * across, 3.6 * down), dpi=SCREEN_DPI, layout="constrained")
     panels = {}
     for place, key in enumerate(keys, start=1):
-        title = TITLES.get(key, key)
-        panels[key] = figure.add_subplot(1, len(keys), place, xlabel="epoch", ylabel=title)
+        title = TITLES.get(key, key) if can_draw(key) else f"column {place}"
+        panels[key] = figure.add_subplot(down, across, place, xlabel="epoch", ylabel=title)
         panels[key].grid()
     return figure, panels
 

@@ -175,6 +175,24 @@ def test_progress(monkeypatch, capsys, progress, terminal, lines, bars):
     assert (err.count(": loss "), "%|" in err) == (lines, bars)
 
 
+def test_a_plot_of_chosen_columns():
+    def log(trainer, row):
+        row["mood"] = "fine"
+        if row["epoch"] != 2:
+            row["size"] = np.float32(10 * row["epoch"])
+
+    history = trainer().fit(X, Y, 3, validation=(X, Y), callbacks=[log])
+    loss, size, f1 = history.plot("loss", "size", "f1").axes
+    assert [list(line.get_ydata()) for line in (*loss.lines, *f1.lines)] == [
+        history[name] for name in ("loss", "validation_loss", "validation_f1")
+    ]
+    assert size.lines[0].get_xydata().tolist() == [[1, 10], [3, 30]]
+    assert not any("%" in label.get_text() for label in size.get_yticklabels())
+    for column, words in ("sise", "mean 'size'"), ("mood", "a number"), (["loss"], "names of"):
+        with pytest.raises(cnnlab.Error, match=words):
+            history.plot(column)
+
+
 def test_a_historys_columns_and_plot():
     history = trainer().fit(X, Y, 3)
     assert (
