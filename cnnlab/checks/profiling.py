@@ -4,8 +4,9 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from cnnlab.backends.types import Array, Tick, Tuning
 from cnnlab.data.batches import Samples
 from cnnlab.layers.base import Context, Layer, walk
 from cnnlab.layers.chain import backward_all, forward_all
-from cnnlab.layers.containers import written_out
+from cnnlab.layers.containers import Concat, written_out
 from cnnlab.model.core import ModelCore
 from cnnlab.training import feature_cache
 
@@ -46,6 +47,8 @@ class Block:
     need_dx: bool
     forward: Pass
     backward: Pass | None  # None where no gradient passes
+    # Of a U-Net's concat, whose own times are then only those of joining and parting the maps.
+    branches: list[list["Block"]] = field(default_factory=list)
 
 
 class _Keeping(Context):
@@ -68,7 +71,7 @@ def profile(core: ModelCore, batch_size: int, augment: Augment) -> list[Block]:
     core.require_batch(batch_size, "train", "batch_size")
     blocks = _blocks(core, batch_size, augment)
     if is_emulated(core.ops):
-        return blocks
+        return _in_order(blocks)
     shape = batch_size, *core.network.input_shape
     x = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     with core.working():
@@ -82,46 +85,97 @@ def profile(core: ModelCore, batch_size: int, augment: Augment) -> list[Block]:
         core.ops.tune(step, Tuning(core.tune, math.inf, known={}))  # as for a long run
         for _ in range(1 + ROUNDS):
             _time_once(core, blocks, samples)
-    return blocks
+    return _in_order(blocks)
+
+
+def _in_order(blocks: list[Block]) -> list[Block]:
+    ordered = []
+    for block in blocks:
+        for branch in block.branches:
+            ordered += _in_order(branch)
+        ordered.append(block)
+    return ordered
 
 
 def _time_once(core: ModelCore, blocks: list[Block], samples: Samples) -> None:
     """In the order of a real step, so that each block finds the caches as it would there."""
-    replays = core.network.capturable
     clock = core.ops.clock(Tick())
-    signal: Array = samples.inputs(samples.count, clock)
-    contexts = []
+    contexts: list[Context] = []
+    z = _time_forward(core, blocks, samples.inputs(samples.count, clock), clock, contexts)
+    _time_backward(core, blocks, z, contexts)  # z has the shape of its gradient, so it stands in
+
+
+def _time_forward(
+    core: ModelCore, blocks: list[Block], x: Array, clock: Any, contexts: list[Context]
+) -> Array:
+    """Adds a context for each block that backward will come to."""
     for block in blocks:
-        contexts.append(_Keeping(core, block.training, clock))
-        work = partial(forward_all, [block.planned], signal, contexts[-1])
-        signal, seconds = timed(core.ops, work, replays)
+        if block.branches:
+            parts = [_time_forward(core, one, x, clock, contexts) for one in block.branches]
+            work = partial(core.ops.concat, parts)
+        else:
+            ctx = _Keeping(core, block.training, clock)
+            contexts += [ctx] if block.backward else []
+            work = partial(forward_all, [block.planned], x, ctx)
+        x, seconds = timed(core.ops, work, core.network.capturable)
         block.forward.times.append(seconds)
-    for block in reversed(blocks):  # the output has the shape of its gradient, so it stands in
-        if block.backward is not None:
-            work = partial(backward_all, [block.planned], signal, contexts.pop(), block.need_dx)
-            signal, seconds = timed(core.ops, work, replays)
-            block.backward.times.append(seconds)
+    return x
+
+
+def _time_backward(
+    core: ModelCore, blocks: list[Block], dy: Array, contexts: list[Context]
+) -> Array:
+    run = partial(timed, core.ops, replays=core.network.capturable)
+    for block in reversed(blocks):
+        if block.backward is None:
+            break
+        if isinstance(block.planned, Concat) and block.branches:
+            parts, seconds = run(partial(core.ops.split, dy, block.planned.widths))
+            pairs = reversed(list(zip(block.branches, parts, strict=True)))
+            each = [_time_backward(core, branch, part, contexts) for branch, part in pairs]
+            dy, adding = run(partial(reduce, core.ops.add, each)) if block.need_dx else (None, 0)
+            seconds += adding
+        else:
+            dy, seconds = run(
+                partial(backward_all, [block.planned], dy, contexts.pop(), block.need_dx)
+            )
+        block.backward.times.append(seconds)
+    return dy
 
 
 def _blocks(core: ModelCore, batch_size: int, augment: Augment) -> list[Block]:
     learns = any(layer.learns() for layer in core.body)
     fixed = feature_cache.fixed_layers(core, augment, samples=1) if learns else 0
-    plan = [(planned, False) for planned in core.part(slice(fixed)).inference_plan]
-    plan += [(planned, True) for planned in core.part(slice(fixed, None)).training_plan]
 
-    layers = written_out(core.body) if core.fuse else core.body
-    place = {layer.name: index for index, layer in enumerate(layers)}
-    starts = [place[planned.name] for planned, _ in plan]  # a block has its first layer's name
-    blocks = []
-    need_dx = False
-    for (planned, training), start, end in zip(plan, starts, [*starts[1:], None], strict=True):
-        own = layers[start:end]
-        forward = Pass(2 * batch_size * sum(layer.macs() for layer in walk(own)))
-        has_backward = need_dx or planned.learns()
-        backward = Pass(2 * batch_size * _backward_macs(own, need_dx)) if has_backward else None
-        blocks.append(Block(planned, own, training, need_dx, forward, backward))
-        need_dx = has_backward
-    return blocks
+    def blocks_of(plan: list[Layer], layers: list[Layer], once: int, need_dx: bool) -> list[Block]:
+        """The first `once` of the plan run before training."""
+        layers = written_out(layers) if core.fuse else layers
+        place = {layer.name: index for index, layer in enumerate(layers)}
+        starts = [place[planned.name] for planned in plan]  # a block has its first layer's name
+        blocks = []
+        for index, (start, end) in enumerate(pairwise([*starts, len(layers)])):
+            planned = plan[index]
+            own = layers[start:end]
+            block = Block(planned, own, index >= once, need_dx, Pass(0), Pass(0))
+            if _is_a_level(own[0]):
+                inside = zip(planned.inside().values(), own[0].inside().values(), strict=True)
+                block.branches = [blocks_of(*branch, 0, need_dx) for branch in inside]
+            else:
+                block.forward = Pass(2 * batch_size * sum(layer.macs() for layer in walk(own)))
+                block.backward = Pass(2 * batch_size * _backward_macs(own, need_dx))
+            need_dx = need_dx or planned.learns()
+            blocks.append(block if need_dx else replace(block, backward=None))
+        return blocks
+
+    frozen = core.part(slice(fixed)).inference_plan
+    plan = [*frozen, *core.part(slice(fixed, None)).training_plan]
+    return blocks_of(plan, core.body, len(frozen), need_dx=False)
+
+
+def _is_a_level(layer: Layer) -> bool:
+    """A U-Net's concat holds all its smaller maps. As one row, it would hide nearly everything."""
+    enlarges = any(one.is_built_in("upsample", "conv_transpose") for one in walk([layer]))
+    return isinstance(layer, Concat) and enlarges
 
 
 def _backward_macs(layers: Sequence[Layer], need_dx: bool) -> int:

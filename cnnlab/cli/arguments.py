@@ -130,7 +130,7 @@ VERBS = {
         "model --output --format --int8 --accept-loss --set --data-dir --test-augment --import",
     ),
     "schema": ("print the JSON Schema of a config, for an editor", "--import"),
-    "configs": ("list the shipped configs, or print one", "name"),
+    "configs": ("list the shipped configs, or print one", "name --set --import"),
     "doctor": ("show versions, threads and the GPU, and test the backends", ""),
 }
 

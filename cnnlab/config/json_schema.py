@@ -19,16 +19,25 @@ from cnnlab.layers.base import Layer
 from cnnlab.losses import Loss
 from cnnlab.optim import Optimizer
 from cnnlab.support.options import Choice, Options, plain_value, required
+from cnnlab.tasks import TASKS
 
 Schema = dict[str, Any]
 WEIGHTS = {"required": ["weights"]}
+WHEN = {
+    "description": "For a task, the keys that differ, with dots as for --set.",
+    "type": "object",
+    "properties": {name: {"type": "object"} for name in TASKS},
+    "additionalProperties": False,
+}
 
 
 def config_schema() -> Schema:
+    keys = _mapping(Config)
+    keys["properties"]["when"] = WHEN  # it is spent as the config is loaded
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",  # the one that editors know best
         "title": "A cnnlab config",
-        **_mapping(Config),
+        **keys,
         # These are named, since each may hold another of its own family.
         "definitions": {"layer": _layer(), "optimizer": _choice(Optimizer)},
     }

@@ -5,19 +5,20 @@ A config with `model.weights` may leave out `input` and `layers`, and borrow the
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cnnlab import tasks, zoo
 from cnnlab.config import overrides as override
 from cnnlab.config.reader import Places, read_content, read_file
-from cnnlab.config.schema import Config, head_of
+from cnnlab.config.schema import Config
 from cnnlab.formats import hub, sources
-from cnnlab.layers.network import Architecture
+from cnnlab.layers.network import Architecture, head_of
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 from cnnlab.support.files import as_path, shipped_configs
-from cnnlab.support.options import Flag, Text, checked, show
-from cnnlab.zoo import config_text
+from cnnlab.support.options import Count, Flag, Text, checked, show
+from cnnlab.zoo import config_text, unet
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -26,11 +27,15 @@ HEADER = b"# Written by cnnlab. Running this config repeats the run.\n"
 
 
 def load_config(
-    source: Source, overrides: Mapping[str, Any] | None = None, download: bool = False
+    source: Source,
+    overrides: Mapping[str, Any] | None = None,
+    download: bool = False,
+    found_task: str | None = None,
 ) -> tuple[Config, Places]:
     """The config, and where each of its keys came from.
 
     `download` is for a caller that will fetch `model.weights` anyway, and needs their exact input.
+    `found_task` is the one that the data has turned out to have.
     """
     if not isinstance(overrides, Mapping | None):
         raise InputError(
@@ -63,8 +68,12 @@ def load_config(
     def locate(weights: str) -> str:
         return absolute(weights, "model.weights")
 
+    known_task = found_task or _foreseen_task(data, overrides or {})
+    recipes = _apply_when(data, known_task, places)
     _move_images(data, overrides or {}, folder)
     _apply_overrides(data, overrides or {}, places, locate, download)
+    if known_task != "auto" and str(_section(data).get("decoder")).lower() == "auto":
+        data["model"] = data["model"] | {"decoder": tasks.TASKS[known_task].auto_decoder}
     try:
         with places.blame():
             config = Config.parse(data)
@@ -74,7 +83,34 @@ def load_config(
     if config.data is not None:
         config.data.resolve_paths(absolute)
     config.model.weights = config.model.weights and locate(config.model.weights)
+
+    def load_for(task: str) -> Config:
+        return load_config(source, overrides, download, task)[0]
+
+    if known_task == "auto":
+        config.when = {task: partial(load_for, task) for task in recipes}
     return config, places
+
+
+def _foreseen_task(data: dict[str, Any], overrides: Mapping[str, Any]) -> str:
+    ahead = dict(data)
+    for key, value in overrides.items():
+        if key.partition(".")[0] in ("task", "data"):
+            override.apply(ahead, key, value, Places())
+    return tasks.foreseen(ahead.get("task"), ahead.get("data"))
+
+
+def _apply_when(data: dict[str, Any], task: str, places: Places) -> list[str]:
+    """Takes `when` out of the config, and sets its keys for this task. Returns the tasks in it."""
+    recipes = data.pop("when", None) or {}
+    with places.blame(), under("when"):
+        if not isinstance(recipes, dict) or not all(isinstance(r, dict) for r in recipes.values()):
+            raise OptionError("give a task and its keys, as in {masks: {train.epochs: 20}}.")
+        for name in recipes.keys() - tasks.TASKS.keys():
+            raise OptionError(f"this is no task. {suggest(str(name), tasks.TASKS)}", name)
+    for key, value in recipes.get(task, {}).items():
+        override.apply(data, str(key), value, places, places.get(("when", task, key), places[()]))
+    return list(recipes)
 
 
 def _read(source: str | os.PathLike[str]) -> tuple[Path, bytes]:
@@ -147,9 +183,12 @@ def _borrow(data: dict[str, Any], own: Any, locate: Callable[[str], str], downlo
     if not found:
         return
     architecture = Architecture.parse(found)
-    head = head_of(architecture.layers)
     with under("model"):
+        size = checked("input", list[Count], model.get("input", architecture.input))
+        if len(size) == 3 and size[:2] != architecture.input[:2]:
+            architecture.layers = unet.resized(architecture, size)
         new_head = checked("new_head", Flag, model.get("new_head", False))
+    head = head_of(architecture.layers)
     if weights and head and new_head:
         # A random head would send large, meaningless gradients into the trained layers.
         head.init = "zero"

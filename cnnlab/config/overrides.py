@@ -37,9 +37,9 @@ def parse(assignments: list[str]) -> dict[str, Any]:
     return overrides
 
 
-def apply(config: dict[str, Any], dotted: str, value: Any, places: Places) -> None:
+def apply(config: dict[str, Any], dotted: str, value: Any, places: Places, place: str = "") -> None:
     """Sets the key that `dotted` names. A number picks from a list, counting from 0."""
-    place = f"override {dotted}"
+    place = place or f"override {dotted}"
     *parents, last = _DOT.split(dotted)
     if len(parents) >= MAX_DEPTH:
         raise InputError(f"{place}: this nests deeper than {MAX_DEPTH} levels.")

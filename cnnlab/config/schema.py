@@ -1,5 +1,6 @@
 """The keys of a config. Layers, losses, optimizers, schedules and data bring their own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -13,9 +14,8 @@ from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
 from cnnlab.data.sources.table import Table
 from cnnlab.data.views import Views
-from cnnlab.layers import Dense
-from cnnlab.layers.base import Layer, head_index
-from cnnlab.layers.network import Architecture, Network, named_by
+from cnnlab.layers.base import Layer
+from cnnlab.layers.network import Architecture, Network, head_of, named_by
 from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.optim import SGD, Adam, Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
@@ -23,22 +23,66 @@ from cnnlab.support.errors import OptionError, suggest, under
 from cnnlab.support.options import Count, Flag, Options, Positive, Seed, Share, Text, as_yaml, rule
 from cnnlab.tasks import TaskName
 from cnnlab.tasks.scores import Monitor
+from cnnlab.zoo.unet import unet
+
+Decoder = Literal["none", "unet", "auto"]
+NO_HEAD = "the last layer with weights must be a dense one or a convolution."
 
 
 @dataclass
 class ModelSection(Architecture):
     weights: Text | None = None  # a model to start from
-    new_head: Flag = False  # fit the last dense layer to the data's classes, and train it anew
+    decoder: Decoder = "none"  # makes the layers of a classifier the encoder of a U-Net
+    new_head: Flag = False  # fit the last layer to the data's classes, and train it anew
     freeze: list[Text] = field(default_factory=list)
 
     def check(self) -> None:
         super().check()
         if self.new_head and head_of(self.layers) is None:
-            raise OptionError("the last layer with weights must be a dense one.", "new_head")
+            raise OptionError(NO_HEAD, "new_head")
+
+    def bare(self) -> Network:
+        """`layers` as they are, without a decoder."""
+        try:
+            return Network(Architecture(self.input, self.layers))
+        except OptionError:
+            if self.decoder == "unet" and len(self.input) == 3:
+                self._refuse_if_too_small()
+            raise
+
+    def _refuse_if_too_small(self) -> None:
+        height, width, channels = self.input
+        for side in (8, 16, 32, 64):
+            try:
+                Network(Architecture([max(height, side), max(width, side), channels], self.layers))
+            except OptionError:
+                continue
+            problem = f"this encoder would halve {height}×{width} to nothing."
+            raise OptionError(f"{problem} Use any size from {side}×{side} up.", "input")
+
+    @property
+    def adds_decoder(self) -> bool:
+        """Layers that end in a map need none."""
+        return self.decoder == "unet" and len(self.bare().output_shape) == 1
+
+    @property
+    def fits_head(self) -> bool:
+        """A decoder has a head of its own, which is as new as the rest of it."""
+        return self.new_head or self.adds_decoder
+
+    def whole(self) -> Network:
+        """With its decoder, if it gets one."""
+        if not self.adds_decoder:
+            return self.bare()
+        if head_of(self.layers) is None:
+            raise OptionError(NO_HEAD, "decoder")
+        classifier = self.bare()
+        with under("decoder"):
+            return Network(Architecture(self.input, unet(classifier)))
 
     def network(self) -> Network:
         """With the layers that `freeze` names, and all those inside them, not trainable."""
-        network = Network(Architecture(self.input, self.layers))
+        network = self.whole()
         for index, pattern in enumerate(self.freeze):
             with under("freeze", index):
                 for layer in _matching(network, pattern):
@@ -48,12 +92,6 @@ class ModelSection(Architecture):
                         )
                     layer.trainable = False
         return Network(network.architecture) if self.freeze else network
-
-
-def head_of(layers: list[Layer]) -> Dense | None:
-    """The dense layer that gives the outputs, if only activations and the like follow it."""
-    last = layers[head_index(layers)]
-    return last if isinstance(last, Dense) else None
 
 
 def _matching(network: Network, pattern: str) -> list[Layer]:
@@ -105,6 +143,8 @@ class Config(Options):
     def __post_init__(self) -> None:
         """What is `auto` gets a stand-in here, until `settle` has seen the data."""
         self._auto: dict[str, dict[str, Any]] = {}  # with the options that the user has set
+        # By task, what loads the config again with its `when`, if only the data can tell the task.
+        self.when: dict[str, Callable[[], Config]] = {}
         if _is_auto(self.loss):
             self._auto["loss"] = _options_of(self.loss)
             with under("loss"):
@@ -117,7 +157,19 @@ class Config(Options):
     @property
     def needs_data(self) -> bool:
         """Whether the model or its training cannot be made until the data has been seen."""
-        return self.model.new_head or bool(self._auto)
+        return self.model.fits_head or self.model.decoder == "auto" or bool(self._auto or self.when)
+
+    def for_data(self, dataset: Dataset) -> "Config":
+        """This config with `model.decoder` settled, or the one that `when` makes of it."""
+        if not (self.when or self.model.decoder == "auto"):
+            return self
+        task = tasks.of_data(dataset) if self.task == "auto" else self.task
+        if task in self.when:
+            return self.when[task]()
+        if self.model.decoder == "auto":
+            self.model.decoder = tasks.TASKS[task].auto_decoder
+            self.check()
+        return self
 
     def settle_loss(self, dataset: Dataset) -> None:
         if "loss" in self._auto:
@@ -125,7 +177,7 @@ class Config(Options):
             del self._auto["loss"]
 
     def _choose_loss(self, task: str) -> None:
-        fixed = None if self.model.new_head else self.network
+        fixed = None if self.model.fits_head else self.network
         with under("loss"):
             self.loss = tasks.auto_loss(task, self._auto["loss"], fixed)
 

@@ -1,6 +1,7 @@
 """A list of layers with their names and shapes worked out. It holds no weights yet."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -8,7 +9,10 @@ from itertools import takewhile
 
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.chain import build_all
-from cnnlab.layers.containers import Repeat, written_out
+from cnnlab.layers.containers import Concat, Repeat, written_out
+from cnnlab.layers.conv import Conv, ConvTranspose
+from cnnlab.layers.dense import Dense
+from cnnlab.layers.pool import GlobalAvgPool, Pool, Upsample
 from cnnlab.support.errors import OptionError, under
 from cnnlab.support.options import Count, Options, copied
 
@@ -113,13 +117,19 @@ def _give_names(layers: list[Layer], counts: Counter[str], taken: set[str]) -> N
 
 
 STEM = "stem"
+DECODER = "decoder"
+
+
+def is_skip(layer: Layer) -> bool:
+    """A U-Net's concats are named for their stride: skip2, skip4 and so on."""
+    return isinstance(layer, Concat) and bool(re.fullmatch(r"skip\d+", layer.name or ""))
 
 
 def named_by(network: Network, pattern: str) -> list[Layer]:
     """The layers with parameters among those whose names match, and inside those.
 
     `conv1.*` is taken too, as it covers all of a layer's parameters. Unless a layer has that name,
-    `stem` is all that comes before the first block.
+    `stem` is all that comes before the first block, and `decoder` is `decoder*` and the head.
     """
 
     def matches(layer: Layer) -> bool:
@@ -130,6 +140,9 @@ def named_by(network: Network, pattern: str) -> list[Layer]:
     named = [layer for layer in walk(network.layers) if matches(layer)]
     if not named and pattern.removesuffix(".*") == STEM:
         named = _stem(network.layers)
+    if not named and pattern.removesuffix(".*") == DECODER:
+        head = head_of(network.layers)
+        named = [*named_by(network, f"{DECODER}?*"), *([head] if head else [])]
     return [layer for layer in walk(named) if layer.parameters]
 
 
@@ -139,5 +152,14 @@ def members(network: Network, pattern: str) -> list[str]:
 
 
 def _stem(layers: list[Layer]) -> list[Layer]:
-    stem = list(takewhile(lambda layer: not layer.inside(), layers))
-    return stem if len(stem) < len(layers) else []
+    """A U-Net's skips are no blocks: its encoder goes on inside them."""
+    each = [one for one in walk(layers) if not is_skip(one)]
+    stem = list(takewhile(lambda layer: not layer.inside(), each))
+    return stem if len(stem) < len(each) else []
+
+
+def head_of(layers: list[Layer]) -> Dense | Conv | ConvTranspose | None:
+    """The layer that gives the outputs, if those after it only resize, activate and the like."""
+    resizing = Upsample | Pool | GlobalAvgPool
+    making = [one for one in layers if not (one.keeps_features or isinstance(one, resizing))]
+    return making[-1] if making and isinstance(making[-1], Dense | Conv | ConvTranspose) else None

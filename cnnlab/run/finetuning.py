@@ -7,7 +7,7 @@ import numpy as np
 
 from cnnlab import tasks
 from cnnlab.config import Config
-from cnnlab.config.schema import head_of
+from cnnlab.config.schema import ModelSection
 from cnnlab.data.classes import Labels
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.holdout import Seen, count_copies
@@ -16,20 +16,23 @@ from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import hub, pytorch, sources
 from cnnlab.formats.model_file import ModelFile
-from cnnlab.layers import Sigmoid, Softmax
-from cnnlab.layers.base import Layer
+from cnnlab.layers import Dense, Sigmoid, Softmax
+from cnnlab.layers.base import Layer, walk
+from cnnlab.layers.network import Architecture, Network, head_of
 from cnnlab.losses import BinaryCrossEntropy
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.log import warn
+from cnnlab.zoo import unet
 
 
-def fit_head(config: Config, classes: int | None, y: np.ndarray) -> None:
-    """Gives the config's last dense layer an output for each class, or else for each column of y.
+def fit_head(config: Config, classes: int | None, dataset: Dataset) -> None:
+    """Gives the config's head an output for each class, or else for each tag or value.
 
     It also gives the network an end that suits the loss.
     """
-    outputs = classes or tasks.count_columns(y, config.loss)
+    y = dataset.train.y
+    outputs = classes or tasks.count_outputs(dataset, config.network, config.loss)
     head = head_of(config.model.layers)
     layers = config.model.layers
     assert head is not None  # ModelSection.check has seen to that
@@ -39,8 +42,9 @@ def fit_head(config: Config, classes: int | None, y: np.ndarray) -> None:
         layers[-1] = Sigmoid() if is_binary else Softmax()
     elif not config.loss.final and classes is None and _is_out_of_reach(y, end):
         del layers[-1]
-    if outputs and not (is_binary and (head.units, outputs) == (1, 2)):
-        head.units = outputs
+    option = "units" if isinstance(head, Dense) else "filters"
+    if outputs and not (is_binary and (getattr(head, option), outputs) == (1, 2)):
+        setattr(head, option, outputs)
     config.check()
 
 
@@ -98,10 +102,14 @@ def notes_on_validation(dataset: Dataset, earlier: Seen | None) -> list[str]:
     return [f"model.weights was trained on {share}, which flatters their score"] if known else []
 
 
-def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | None:
+def start_from(model: ModelSection, core: ModelCore) -> Normalization | None:
     """Loads the weights, and returns the normalisation that they were trained with, if known."""
-    head = head_of(core.network.layers) if new_head else None
+    source = str(model.weights)
+    head = head_of(core.network.layers) if model.fits_head else None
     try:
+        classifier = _classifier(source, model) if head and len(head.output_shape) == 3 else None
+        if classifier:
+            return _load_encoder(source, classifier, core)
         if not hub.is_source(source):
             return _load_own(Path(source), core, head)
         pretrained = pytorch.read(source, core.network, without=head)
@@ -112,6 +120,37 @@ def start_from(source: str, core: ModelCore, new_head: bool) -> Normalization | 
         return pretrained.normalization and _rescaled(pretrained.normalization, "0-1", core)
     except InputError as error:
         raise OptionError(str(error), "model", "weights") from error
+
+
+def _classifier(source: str, model: ModelSection) -> Network | None:
+    """The network that the weights are for, unless that gives a map too."""
+    stated = sources.architecture(source, download=True)
+    network = Network(Architecture.parse(stated)) if stated else model.bare()
+    return network if len(network.output_shape) == 1 else None
+
+
+def _load_encoder(source: str, classifier: Network, core: ModelCore) -> Normalization | None:
+    """A classifier's weights for a network that gives a map. Its other layers start afresh."""
+    if hub.is_source(source):
+        found = pytorch.read(source, classifier, without=head_of(classifier.layers))
+        tensors = found.tensors
+        was = found.normalization and _rescaled(found.normalization, "0-1", core)
+    else:
+        content = sources.read(Path(source))[1]
+        tensors = content.tensors
+        was = _normalization_of(content, core)
+    names = [one.name for layer in walk(unet.encoder(classifier)) for one in layer.parameters]
+    taken = {name: tensors[name] for name in names}
+    if (classifier.input_shape[-1], core.network.input_shape[-1]) == (3, 1):
+        # A grey pixel is one whose red, green and blue are alike, so their weights add up.
+        taken |= {name: taken[name].sum(axis=-1, keepdims=True) for name in names[:1]}
+        was = was and Normalization([np.mean(was.mean)], [np.mean(was.std)])
+    try:
+        core.load_weights(core.weights() | taken)
+    except InputError as error:
+        takes = f"Its encoder takes {classifier.input_shape[-1]} channels, and keeps its names."
+        raise InputError(f"{source}: {error} {takes}") from error
+    return was
 
 
 def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization | None:
@@ -132,6 +171,11 @@ def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization 
     gave_values = not content.description.loss.gives_probabilities
     if not head and gave_values and core.task.can_scale_targets():  # a kept head keeps its scale
         core.preprocessing.targets = was.targets
+    return _normalization_of(content, core)
+
+
+def _normalization_of(content: ModelFile, core: ModelCore) -> Normalization | None:
+    was = content.description.preprocessing
     return _rescaled(was.normalization or Normalization([0], [1]), was.pixels, core)
 
 

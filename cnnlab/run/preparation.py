@@ -17,6 +17,7 @@ from cnnlab.data.sources import DataSource
 from cnnlab.formats import model_file
 from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers.base import head_index, show_shape
+from cnnlab.layers.network import head_of
 from cnnlab.model.core import ModelCore
 from cnnlab.run import finetuning
 from cnnlab.support.cluster import Cluster
@@ -79,10 +80,13 @@ def prepare(
     source.inherited = fitting or finetuning.fitting_of(weights, earlier)
     source.expected_masks = _expected_masks(config, begun, earlier)
     dataset = _read(config, source, fitting)
+    settled = config.for_data(dataset)
+    if settled is not config:
+        return prepare(settled, begun, cluster, new_trainer)
     config.settle_loss(dataset)
     classes = tasks.count_classes(dataset, config.task, config.network, config.loss)
-    if config.model.new_head:
-        finetuning.fit_head(config, classes, dataset.train.y)
+    if config.model.fits_head:
+        finetuning.fit_head(config, classes, dataset)
     if needs_data:
         config.settle_augment(dataset.train.y)
         config.check_task()
@@ -121,7 +125,7 @@ def prepare(
         notes += finetuning.notes_on_validation(dataset, core.seen)
         dataset = replace(dataset, notes=dataset.notes + notes)
         core.preprocessing.targets = core.task.target_scale(dataset.train.y)
-        inherited = finetuning.start_from(weights, core, config.model.new_head) if weights else None
+        inherited = finetuning.start_from(config.model, core) if weights else None
         if source.normalize is True:
             core.preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
         whiten(core, dataset.train.x)
@@ -131,7 +135,7 @@ def prepare(
 
 def _expected_masks(config: Config, begun: Begun | None, earlier: ModelFile | None) -> Expected:
     """Outputs that have been trained keep their values."""
-    new_head = config.model.new_head
+    new_head = config.model.fits_head
     learned = earlier.description.preprocessing if earlier and not new_head else None
     learned = begun.preprocessing if begun else learned
     return tasks.expected_masks(config.network, config.loss, learned, new_head)
@@ -151,7 +155,8 @@ def _read(config: Config, source: DataSource, fitting: Fitting | None) -> Datase
 def _check_class_count(core: ModelCore, classes: int | None) -> None:
     outputs = core.task.outputs
     if classes not in (None, outputs, core.task.class_count):
-        index = head_index(core.network.layers)
-        head = core.network.layers[index].name
+        layers = core.network.layers
+        index = layers.index(head_of(layers) or layers[head_index(layers)])
+        head = layers[index].name
         problem = f"{head} gives {outputs} outputs, but the data has {classes} classes."
         raise OptionError(f"{problem} Make them equal.", "model", "layers", index)

@@ -61,17 +61,17 @@ def open_run(
                 )
                 run = prepare(config, begun, cluster, new_trainer)
             if output:
-                folders.require_no_samples(output, run.dataset, config)
+                folders.require_no_samples(output, run.dataset, run.config)
             if resumed:
                 locks.enter_context(folders.locked(resumed))
-                folders.reopen(resumed, run.loop, config)
+                folders.reopen(resumed, run.loop, run.config)
 
     begun = cluster.broadcast(None if cluster.rank else Begun.of(run.loop.core))
     with cluster.all_or_none(), places.blame():
         if cluster.rank:  # by now rank 0 has fetched and cached the data
             run = prepare(config, begun, cluster, new_trainer)
     if cluster.size > 1:
-        checkpoint.hand_out(run.loop, config)
+        checkpoint.hand_out(run.loop, run.config)
 
     with cluster.all_or_none():  # only now that the input is known to be good is it written
         if cluster.rank == 0 and not resumed:

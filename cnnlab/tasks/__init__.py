@@ -66,6 +66,15 @@ def of_data(dataset: Dataset) -> str:
     return Classes.name if are_shares else Values.name
 
 
+def foreseen(name: Any, source: Any) -> str:
+    """The task that a config's `task` and `data` tell as they are written, or else "auto"."""
+    if str(name).lower() in TASKS:
+        return str(name).lower()
+    word = (source.get("targets") or source.get("name")) if isinstance(source, dict) else source
+    told = (task.name for task in TASKS.values() if task.source_targets == str(word).lower())
+    return next(told, "auto")
+
+
 def auto_loss(name: str, options: dict[str, Any], network: Network | None = None) -> Loss:
     """`loss: auto`, with the user's `options` over those that suit the task.
 
@@ -125,7 +134,14 @@ def count_classes(dataset: Dataset, name: str, network: Network, loss: Loss) -> 
     return max(int(some.max()) for some in labels) + 1
 
 
-def count_columns(y: np.ndarray, loss: Loss) -> int | None:
-    """The tags or values of each sample, for targets that are not labels from 0."""
+def count_outputs(dataset: Dataset, network: Network, loss: Loss) -> int | None:
+    """Of a head for targets that are not labels from 0: masks in arrays, tags or values."""
+    if loss.gives_probabilities and of_data(dataset) == Masks.name:
+        splits = (split for split in (dataset.train, dataset.validation, dataset.test) if split)
+        held = {int(label) for split in splits for mask in split.y for label in np.unique(mask)}
+        return max(held - {getattr(loss, "ignore", IGNORED), IGNORED} | {1}) + 1
+    y = dataset.train.y
+    if len(network.output_shape) == 3 and y.ndim >= 3:  # each pixel's values
+        return math.prod(y.shape[3:])
     are_wrong_labels = y.ndim != 2 and y.dtype.kind != "f" and loss.gives_probabilities
     return None if are_wrong_labels else y[0].size

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -73,6 +73,7 @@ class Task(ABC):
     default_loss: ClassVar[str]
     auto_loss: ClassVar[dict[str, Any]] = {}  # the options that `loss: auto` gives that one
     auto_augment: ClassVar[dict[str, Any]] = {}  # what `data.augment: auto` does to images
+    auto_decoder: ClassVar[Literal["none", "unet"]] = "none"  # what `model.decoder: auto` is
     source_targets: ClassVar[str]  # the `data.targets` that suits it
     sections: ClassVar[tuple[str, ...]]  # of its report
     columns: ClassVar[tuple[str, ...]]  # of `cnnlab predict`, after the file

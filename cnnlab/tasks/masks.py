@@ -33,6 +33,7 @@ class Masks(Task):
     name = "masks"
     default_loss = "cross_entropy"
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}
+    auto_decoder = "unet"
     source_targets = "masks"
     sections = ("masks", "each_class", "pixel_confusion")
     columns = ("mask",)

@@ -1,5 +1,6 @@
 """Well-known architectures, under timm's names. Each file teaches one family's idea."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields, replace
 from difflib import get_close_matches
@@ -9,7 +10,7 @@ from typing import Any
 
 from cnnlab.layers import Conv, Layer, ReLU, Repeat
 from cnnlab.layers.base import Learner, walk
-from cnnlab.layers.network import Architecture
+from cnnlab.layers.network import Architecture, is_skip
 from cnnlab.support.errors import InputError
 from cnnlab.support.options import as_yaml
 from cnnlab.zoo import convnext, densenet, mobilenet, resnet, vgg
@@ -79,11 +80,26 @@ HEADING = """\
 def config_text(name: str) -> str:
     name = name.removeprefix(PREFIX)
     model = _architecture(name, 1000)
-    for layer in walk(model.layers):
-        if isinstance(layer, Conv) and layer.stride == 1:
-            layer.padding = "same"  # which is the default, and without a stride pads alike
-    section = {"input": model.input, "layers": _brief(_with_repeats(model.layers))}
+    section = {"input": model.input, "layers": readable(_with_repeats(model.layers))}
     return HEADING.format(name) + as_yaml({"name": name, "model": section}, width=1000)
+
+
+def readable(layers: list[Layer]) -> Any:
+    """Without the options and the names that they would have anyway. It changes the layers."""
+    counts = Counter[str]()
+    for layer in walk(layers):
+        counts[layer.kind] += 1
+        if layer.name == f"{layer.kind}{counts[layer.kind]}":
+            layer.name = None
+        if isinstance(layer, Conv) and _pads_alike(layer):
+            layer.padding = "same"
+    return _brief(layers)
+
+
+def _pads_alike(conv: Conv) -> bool:
+    """Whether the default, `same`, would pad as it does."""
+    is_centred = isinstance(conv.padding, int) and conv.kernel == 2 * conv.padding + 1
+    return is_centred and conv.stride == conv.dilation == 1
 
 
 def _with_repeats(layers: list[Layer]) -> list[Layer]:
@@ -109,8 +125,9 @@ def _brief(value: Any, in_block: bool = False) -> Any:
     if not isinstance(value, Layer):
         return value
     options = {}
+    is_block = bool(value.name) and not is_skip(value)
     for option in fields(value):
         setting = getattr(value, option.name)
         if setting not in (option.default, []):
-            options[option.name] = _brief(setting, in_block or bool(value.name))
+            options[option.name] = _brief(setting, in_block or is_block)
     return {value.written_name(): options} if options else value.written_name()

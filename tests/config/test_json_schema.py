@@ -41,7 +41,7 @@ def test_the_command_prints_a_valid_schema_with_every_key(capsys):
     assert main(["schema"]) == 0
     schema = json.loads(capsys.readouterr().out)
     Draft7Validator.check_schema(schema)
-    assert list(schema["properties"]) == [option.name for option in fields(Config)]
+    assert list(schema["properties"]) == [*(option.name for option in fields(Config)), "when"]
 
 
 def test_options_have_their_descriptions_and_defaults(validator):
