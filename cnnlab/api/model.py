@@ -30,6 +30,7 @@ from cnnlab.tasks import TaskName
 
 MEAN = "targets/mean"  # no layer's name has a slash
 STD = "targets/std"
+OneLoss = str | Mapping[str, Any] | Loss
 
 
 class Model:
@@ -39,7 +40,7 @@ class Model:
     cnnlab.Trainer(model, "adam").fit(x, y, epochs=5)
     probabilities = model.predict(x)
 
-    Without a `loss`, it is the task's usual one, or else cross-entropy.
+    Without a `loss`, it is the task's usual one, or else cross-entropy. A list is a sum.
     With `fuse=False` every layer runs its own `forward` and `backward`, which is slower.
     `tune` says whether a GPU times its convolutions' plans before it trains.
     """
@@ -48,7 +49,7 @@ class Model:
         self,
         layers: Sequence[Layer],
         input_shape: Sequence[int],
-        loss: str | Mapping[str, Any] | Loss | None = None,
+        loss: OneLoss | Sequence[OneLoss] | None = None,
         backend: BackendName = "auto",
         precision: Precision = "fp32",
         seed: int = 0,
@@ -60,13 +61,10 @@ class Model:
         task = checked("task", TaskName, task)
         shape = [input_shape] if isinstance(input_shape, int) else input_shape
         architecture = Architecture.parse({"input": shape, "layers": layers})
-        if loss is None:
-            loss = tasks.default_loss(task)
-        elif loss == "auto":
-            loss = tasks.auto_loss(task, {}, Network(architecture))
-        self._core = ModelCore(
-            architecture, checked("loss", Loss, loss), backend, precision, seed, fuse
-        )
+        network = Network(architecture)
+        with under("loss"):
+            chosen = tasks.choose_loss(loss, task, network)
+        self._core = ModelCore(architecture, chosen, backend, precision, seed, fuse)
         self._core.state_task(task)
         self._core.tune = checked("tune", Tune, tune)
         self._core.parameters.initialize(self._core.seed)

@@ -14,6 +14,7 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.config.schema import Training
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.holdout import hold_out, with_fair_validation
+from cnnlab.losses.base import parts_of
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import InputError, RunError
@@ -148,7 +149,8 @@ class Trainer:
         if self._learns_range:  # the first batch may have been a quiet one
             loop.core.preprocessing.widen_range(loop.core.as_inputs(x))
         batch = loop.core.checked_samples(x, y)
-        if getattr(loop.core.loss, "class_weights", None) == "balanced":
+        weights = [getattr(part, "class_weights", None) for part in parts_of(loop.core.loss)]
+        if any(str(some) == "balanced" for some in weights):
             raise InputError("one batch cannot balance the classes. List the class_weights.")
         loss = loop.single_step(batch, lr)
         if not math.isfinite(loss):

@@ -236,14 +236,19 @@ class LossOps(ABC):
         mse                    Σₖ (outputsₖ − tₖ)² / K
         mae                    Σₖ |outputsₖ − tₖ| / K
 
+        With `gamma`, each ln p of a cross-entropy is multiplied by (1 − p)ᵞ. In the binary one, a
+        target of NaN is not known: it has no term, and its answer is not right.
+
         With `units`, the last three give the gradient for the targets (t − mean) / std,
         but add to the totals the loss of outputs · std + mean against t.
 
-        The totals are three float64: the sum of the losses; the number of right answers; and the
-        first step whose loss was not finite, or 0. A sample is right if its first largest output
-        is at its first largest target. But where K = 1, or binary cross-entropy has values as
-        targets, each output is a yes or no of its own, worth 1/K: right if (output > threshold)
-        = (t > ½), the threshold being 0 for a logit and ½ for any other output.
+        The totals are four float64: the sum of the losses; the number of right answers; the first
+        step whose loss was not finite, or 0; and the number of targets that are not known.
+
+        A sample is right if its first largest output is at its first largest target. But where
+        K = 1, or binary cross-entropy has values as targets, each output is a yes or no of its
+        own, worth 1/K: right if (output > threshold) = (t > ½), the threshold being 0 for a logit
+        and ½ for any other output.
         """
 
     @abstractmethod
@@ -258,8 +263,18 @@ class LossOps(ABC):
     ) -> Array:
         """`loss` for outputs (N, H, W, K), with each pixel of the uint8 masks as a sample.
 
-        Pixels that are IGNORED add nothing. The number of the others is added to a fourth total,
-        and with `averaged` it divides the gradient.
+        Pixels that are IGNORED add nothing. The number of the others is added to the fourth
+        total, and with `averaged` it divides the gradient.
+        """
+
+    @abstractmethod
+    def dice_loss(
+        self, options: LossOptions, outputs: Array, targets: Array, scale: float, tally: Tally
+    ) -> Array:
+        """`loss` with the formula of losses.Dice, for logits (N, H, W, K). Each image is a sample.
+
+        `targets` are uint8 masks, or values like the outputs. `options.kind` names the
+        cross-entropy whose probabilities it takes. Pixels are counted as `pixel_loss` counts them.
         """
 
     @abstractmethod
@@ -267,13 +282,18 @@ class LossOps(ABC):
         """The values t (N, K) that `loss` takes these targets for, in `self.dtype`."""
 
     @abstractmethod
+    def own_targets(self, targets: Array, classes: int) -> Array:
+        """The same, and (N, H, W, K) for masks, with 0 for an IGNORED pixel and for NaN."""
+
+    @abstractmethod
     def own_loss(
         self, losses: Any, gradient: Any, outputs: Array, targets: Array, scale: float, tally: Tally
     ) -> Array:
         """`loss`, where a user's code has computed the `xp` arrays losses (N,) and gradient (N, K).
 
-        The gradient is scaled before it is rounded to the backend's precision. Right answers are
-        counted as for the quadratic loss.
+        The gradient is scaled before it is rounded to the backend's precision, and is 0 where a
+        target is NaN. Right answers are counted as for the quadratic loss. With masks, it and the
+        outputs are (N, H, W, K), and pixels are left out and counted as in `pixel_loss`.
         """
 
     def new_loss_scale(self) -> Array | None:

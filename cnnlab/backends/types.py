@@ -28,7 +28,7 @@ KEEPS_OUTPUT = {
 """Where φ′ can be had from y = φ(x), backward gets y and not x: the next layer keeps it anyway."""
 
 LossKind = Literal["cross_entropy", "binary_cross_entropy", "quadratic", "mse", "mae"]
-
+Final = Literal["softmax", "sigmoid"]  # what turns a network's scores into probabilities
 
 IGNORED = 255
 """In a mask, a pixel without a label. So a mask has at most 255 classes, and fits in bytes."""
@@ -60,6 +60,11 @@ class LossOptions(NamedTuple):
     smoothing: float = 0.0
     class_weights: Array | None = None  # c, with a weight for each output
     units: Array | None = None  # (2, K): the mean and the std that standardise each target
+    gamma: float = 0.0  # the exponent that makes either cross-entropy a focal loss
+
+
+TOTALS = 4
+"""How many running totals a loss keeps."""
 
 
 class Tally(NamedTuple):

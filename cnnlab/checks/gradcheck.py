@@ -167,7 +167,7 @@ def _loss_row(core: ModelCore, x: np.ndarray, generator: np.random.Generator) ->
     """Here L is the loss itself, and the network's outputs take the place of w."""
     z = _forward(core, core.body, x).copy()
     y = core.checked_targets(core.task.random_targets(generator, SAMPLES), SAMPLES)
-    gradient = core.meter().add(z.copy(), y, core.loss.weight(SAMPLES), Tick())
+    gradient = core.meter().add(z.copy(), y, core.loss.per_sample(SAMPLES), Tick())
     return _along(partial(_loss, core, z, y), LOSS, z, gradient, 1.0, generator)
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from cnnlab.config.reader import MAX_DEPTH, Places, read_value
 from cnnlab.layers import Layer
-from cnnlab.support.errors import InputError, Key
+from cnnlab.losses.base import with_options
+from cnnlab.support.errors import InputError, Key, OptionError
 from cnnlab.support.options import BUILT_IN, OWN
 
 # Where `x` is short for {name: x}
@@ -43,6 +44,10 @@ def apply(config: dict[str, Any], dotted: str, value: Any, places: Places, place
     *parents, last = _DOT.split(dotted)
     if len(parents) >= MAX_DEPTH:
         raise InputError(f"{place}: this nests deeper than {MAX_DEPTH} levels.")
+    is_sum = isinstance(config.get("loss"), list | tuple)
+    if is_sum and parents == ["loss"] and not last.isdecimal():
+        _set_in_each_loss(config, last, value, places)
+        return
     node: Any = config
     key: Key = ()
     for name in parents:
@@ -60,16 +65,29 @@ def apply(config: dict[str, Any], dotted: str, value: Any, places: Places, place
     places.replace((*key, slot), place)
 
 
+def _set_in_each_loss(config: dict[str, Any], option: str, value: Any, places: Places) -> None:
+    place = f"override loss.{option}"
+    try:
+        config["loss"] = with_options(config["loss"], {option: value})
+    except OptionError as error:
+        raise InputError(f"{place}: {error.problem}") from error
+    for index in range(len(config["loss"])):
+        places.replace(("loss", index, option), place)
+
+
 def _spelled_out(value: Any, key: Key) -> Any:
     """A short form as the set of options that it stands for, so that one of them can change."""
     in_layers = [part in ("layers", "shortcut") for part in key]
     if isinstance(value, dict) or (isinstance(value, list | tuple) and in_layers[-1]):
         return value
+    if isinstance(value, list | tuple) and key == ("loss",):
+        return value
     if value is None and key == ("optimizer", "rest"):
         return {"name": "adamw"}
     if value is None or key == ("data", "normalize"):
         return {}
-    if isinstance(value, str) and ".".join(map(str, key)) in NAMED_SECTIONS:
+    is_part = key[:-1] == ("loss",) and isinstance(key[1], int)  # of a list of losses
+    if isinstance(value, str) and (is_part or ".".join(map(str, key)) in NAMED_SECTIONS):
         return {"name": value}
     if isinstance(value, str) and in_layers[-2:-1] == [True]:
         return {value: None}

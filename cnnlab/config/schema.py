@@ -20,8 +20,20 @@ from cnnlab.losses import CrossEntropy, Loss
 from cnnlab.optim import SGD, Adam, Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import OptionError, suggest, under
-from cnnlab.support.options import Count, Flag, Options, Positive, Seed, Share, Text, as_yaml, rule
-from cnnlab.tasks import TaskName
+from cnnlab.support.options import (
+    Count,
+    Flag,
+    Options,
+    Positive,
+    Seed,
+    Share,
+    Text,
+    as_yaml,
+    convert,
+    plain_value,
+    rule,
+)
+from cnnlab.tasks import TaskName, is_auto, options_of
 from cnnlab.tasks.scores import Monitor
 from cnnlab.zoo.unet import unet
 
@@ -134,7 +146,9 @@ class Config(Options):
     task: TaskName = "auto"
     data: DataSource | None = None
     model: ModelSection
-    loss: Loss = field(default_factory=CrossEntropy, metadata={"either": (Loss, Literal["auto"])})
+    loss: Loss = field(
+        default_factory=CrossEntropy, metadata={"either": (Loss, list[Loss], Literal["auto"])}
+    )
     optimizer: Optimizer = field(default_factory=Adam)
     schedule: Schedule = field(default_factory=Constant)
     train: Training = field(default_factory=Training)
@@ -145,19 +159,22 @@ class Config(Options):
         self._auto: dict[str, dict[str, Any]] = {}  # with the options that the user has set
         # By task, what loads the config again with its `when`, if only the data can tell the task.
         self.when: dict[str, Callable[[], Config]] = {}
-        if _is_auto(self.loss):
-            self._auto["loss"] = _options_of(self.loss)
-            with under("loss"):
-                self.loss = tasks.auto_loss(str(self.task).lower(), self._auto["loss"])
-        if isinstance(self.data, dict) and _is_auto(self.data.get("augment")):
-            self._auto["augment"] = _options_of(self.data["augment"])
+        self._open_loss: Any = None  # as it was given, while it still depends on the task
+        with under("loss"):
+            given = self.loss if is_auto(self.loss) else convert(Loss, self.loss)
+            if is_auto(given) or given.is_undecided:
+                self._open_loss = given
+            self.loss = tasks.choose_loss(given, str(self.task).lower())
+        if isinstance(self.data, dict) and is_auto(self.data.get("augment")):
+            self._auto["augment"] = options_of(self.data["augment"])
             self.data = self.data | {"augment": self._auto["augment"]}
         super().__post_init__()
 
     @property
     def needs_data(self) -> bool:
         """Whether the model or its training cannot be made until the data has been seen."""
-        return self.model.fits_head or self.model.decoder == "auto" or bool(self._auto or self.when)
+        is_open = bool(self._auto or self._open_loss or self.when)
+        return self.model.fits_head or self.model.decoder == "auto" or is_open
 
     def for_data(self, dataset: Dataset) -> "Config":
         """This config with `model.decoder` settled, or the one that `when` makes of it."""
@@ -172,14 +189,14 @@ class Config(Options):
         return self
 
     def settle_loss(self, dataset: Dataset) -> None:
-        if "loss" in self._auto:
+        if self._open_loss:
             self._choose_loss(tasks.of_data(dataset) if self.task == "auto" else self.task)
-            del self._auto["loss"]
+            self._open_loss = None
 
     def _choose_loss(self, task: str) -> None:
         fixed = None if self.model.fits_head else self.network
         with under("loss"):
-            self.loss = tasks.auto_loss(task, self._auto["loss"], fixed)
+            self.loss = tasks.choose_loss(self._open_loss, task, fixed)
 
     def settle_augment(self, y: np.ndarray) -> None:
         """Once the network has its head, and the loss is known."""
@@ -192,9 +209,10 @@ class Config(Options):
 
     def plain(self) -> Any:
         plain = super().plain()
+        if self._open_loss:
+            plain["loss"] = plain_value(self._open_loss)
         for key, options in self._auto.items():
-            section = plain if key == "loss" else plain["data"]
-            section[key] = {"name": "auto", **options} if options else "auto"
+            plain["data"][key] = {"name": "auto", **options} if options else "auto"
         return plain
 
     @classmethod
@@ -209,7 +227,7 @@ class Config(Options):
     def check(self) -> None:
         with under("model"):
             self.network = self.model.network()
-        if "loss" in self._auto:
+        if self._open_loss:
             self._choose_loss(self.task)
         with under("test_augment"):
             self.test_augment.check_shapes(self.network.input_shape, self.network.output_shape)
@@ -235,11 +253,3 @@ class Config(Options):
     def as_yaml(self) -> str:
         """With every default written out, so that it means the same to any later release."""
         return as_yaml(self.plain())
-
-
-def _is_auto(section: Any) -> bool:
-    return str(section.get("name") if isinstance(section, dict) else section).lower() == "auto"
-
-
-def _options_of(section: Any) -> dict[str, Any]:
-    return {k: v for k, v in section.items() if k != "name"} if isinstance(section, dict) else {}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from cnnlab import tasks
+from cnnlab.backends.types import TOTALS
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.layers import Layer
 from cnnlab.layers.network import Network, members
@@ -69,6 +70,9 @@ def training(plain: dict[str, Any], version: int) -> dict[str, Any]:
         plain["plans"] = {
             _whole_key(key): plan for key, plan in dict(plain.get("plans", {})).items()
         }
+    if version <= 4 and plain["unfinished"]:  # only a loss of masks kept the last total
+        totals = [[*some, 0][:TOTALS] for some in plain["unfinished"]["totals"]]
+        plain = plain | {"unfinished": plain["unfinished"] | {"totals": totals}}
     return plain | {"config": _with_exact_kinds(plain["config"], version)}
 
 
@@ -124,9 +128,16 @@ def _with_exact_kinds(plain: dict[str, Any], version: int) -> dict[str, Any]:
     if "model" in plain:
         plain["model"] = _renamed_inside(plain["model"], partial(_exact, Layer, version))
     loss = plain.get("loss")
-    if isinstance(loss, dict) and isinstance(loss.get("name"), str):
-        plain["loss"] = loss | {"name": _exact(Loss, version, loss["name"])}
+    if isinstance(loss, list):
+        plain["loss"] = [_exact_loss(version, part) for part in loss]
+    elif "loss" in plain:
+        plain["loss"] = _exact_loss(version, loss)
     return plain
+
+
+def _exact_loss(version: int, loss: Any) -> Any:
+    is_named = isinstance(loss, dict) and isinstance(loss.get("name"), str)
+    return loss | {"name": _exact(Loss, version, loss["name"])} if is_named else loss
 
 
 def _exact(family: type[Choice], version: int, name: str) -> str:

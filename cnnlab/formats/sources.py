@@ -12,6 +12,7 @@ from cnnlab.formats.model_file import Description, ModelFile
 from cnnlab.layers.base import walk
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss, MeanSquaredError
+from cnnlab.losses.base import parts_of
 from cnnlab.support.errors import InputError, RunError
 from cnnlab.support.files import as_path
 from cnnlab.support.log import warn
@@ -101,4 +102,4 @@ def _loss(purpose: hub.Purpose, network: Network) -> Loss:
     """The kind that suits the network's end, with none of a run's options."""
     if purpose.final is None:
         return MeanSquaredError()
-    return type(tasks.auto_loss(purpose.task, {}, network))()
+    return type(parts_of(tasks.choose_loss("auto", purpose.task, network))[0])()

@@ -1,12 +1,11 @@
 """The losses, each with the options of its YAML kind, and `Loss`, the base of your own."""
 
+from cnnlab.losses.base import Loss
 from cnnlab.losses.functions import (
     BinaryCrossEntropy,
-    ClassWeights,
     CrossEntropy,
-    ForClasses,
-    Ignore,
-    Loss,
+    Dice,
+    Focal,
     MeanAbsoluteError,
     MeanSquaredError,
     Quadratic,
@@ -15,10 +14,9 @@ from cnnlab.losses.meter import LossMeter
 
 __all__ = [
     "BinaryCrossEntropy",
-    "ClassWeights",
     "CrossEntropy",
-    "ForClasses",
-    "Ignore",
+    "Dice",
+    "Focal",
     "Loss",
     "LossMeter",
     "MeanAbsoluteError",

@@ -200,9 +200,12 @@ class ModelCore:
             return self.task
         return tasks.of_targets(y, self.task)
 
+    def settle_task(self, y: np.ndarray) -> None:
+        self.task_name = self._task_of(y).name
+
     def fit_to_targets(self, y: np.ndarray) -> None:
         """Settles the task, and any option of the loss that depends on the training set."""
-        self.task_name = self._task_of(y).name
+        self.settle_task(y)
         self.task_for(y).notice(y)
         self.loss = self.loss.fitted(y, self.task.outputs)
 
@@ -321,9 +324,10 @@ class ModelCore:
                 self.ops.release()
 
     def meter(self, loss_scale: Array | None = None) -> LossMeter:
-        return LossMeter(
-            self.loss, self.ops, self.network.output_shape, loss_scale, self.preprocessing.targets
-        )
+        outputs = self.network.output_shape
+        ends_in_final = self.network.layers[-1].is_built_in(self.loss.final)
+        units = self.preprocessing.targets
+        return LossMeter(self.loss, self.ops, outputs, loss_scale, units, ends_in_final)
 
     def backpropagate(
         self, x: Array, targets: Array, weight: float, meter: LossMeter, ctx: Context

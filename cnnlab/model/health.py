@@ -157,7 +157,7 @@ def _measure(core: ModelCore, samples: Split) -> list[Row]:
 
     def add(rows: np.ndarray) -> list[str]:
         batch = Samples(ops, samples.x[rows], samples.y[rows], core.preprocessing)
-        done = inspection.from_loss(core, batch, core.loss.weight(count), training=True)
+        done = inspection.from_loss(core, batch, core.loss.per_sample(count), training=True)
         for name, trace in done.traces.items():
             tallies[name].add(ops.download(trace.output), ops.download(trace.delta) / done.factor)
         for name, buffer in buffers.items():

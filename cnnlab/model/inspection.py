@@ -56,7 +56,7 @@ def gradients(core: ModelCore, x: ArrayLike, y: ArrayLike) -> tuple[float, dict[
     ops = core.ops
     with core.working():
         batch = _one_batch(core, x, y)
-        weight = core.loss.weight(batch.count)
+        weight = core.loss.per_sample(batch.count)
         for factor in ops.loss_factors:  # only fp16 has more than one
             meter = core.meter()
             ctx = Context(ops, training=True, clock=ops.clock(Tick()), seed=core.seed)
@@ -141,7 +141,7 @@ def trace(
     with core.working(once=True):
         batch = _one_batch(core, x, y, copies=2)  # gradients too
         if dy is None:
-            done = from_loss(core, batch, core.loss.weight(batch.count), training)
+            done = from_loss(core, batch, core.loss.per_sample(batch.count), training)
         else:
             dy = _checked_gradient(core, dy, batch.count)
             done = from_gradient(core, core.network.layers, batch, dy, training)

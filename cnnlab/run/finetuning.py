@@ -19,7 +19,6 @@ from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers import Dense, Sigmoid, Softmax
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Architecture, Network, head_of
-from cnnlab.losses import BinaryCrossEntropy
 from cnnlab.model.core import ModelCore
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.log import warn
@@ -36,7 +35,7 @@ def fit_head(config: Config, classes: int | None, dataset: Dataset) -> None:
     head = head_of(config.model.layers)
     layers = config.model.layers
     assert head is not None  # ModelSection.check has seen to that
-    is_binary = isinstance(config.loss, BinaryCrossEntropy)
+    is_binary = config.loss.final == "sigmoid"
     end = layers[-1].kind if layers[-1].built_in else ""
     if end in ("softmax", "sigmoid") and config.loss.final not in (None, end):
         layers[-1] = Sigmoid() if is_binary else Softmax()

@@ -101,6 +101,7 @@ def prepare(
     core.preprocessing.mask_values = dataset.mask_values
     core.preprocessing.mask_colours = dataset.mask_colours
 
+    core.settle_task(dataset.train.y)  # a user's own loss does not say what its outputs are
     if dataset.classes or not dataset.mask_values:  # masks may leave the last outputs unused
         _check_class_count(core, classes)
     try:

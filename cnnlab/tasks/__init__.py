@@ -15,6 +15,8 @@ from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.layers.network import Network
 from cnnlab.losses import Loss
+from cnnlab.losses.base import with_options
+from cnnlab.support.options import convert
 from cnnlab.tasks.base import Answers, Request, Task
 from cnnlab.tasks.classes import Classes, Tags
 from cnnlab.tasks.masks import Masks
@@ -59,7 +61,7 @@ def of_data(dataset: Dataset) -> str:
         return Masks.name
     if y.size == len(y):
         return Classes.name if is_whole else Values.name
-    is_yes_or_no = y.ndim == 2 and np.isin(y, (0, 1)).all()
+    is_yes_or_no = y.ndim == 2 and (np.isin(y, (0, 1)) | np.isnan(y)).all()
     are_shares = y.ndim == 2 and y.min() >= 0 and np.allclose(y.sum(axis=1), 1, atol=1e-2)
     if is_yes_or_no and (dataset.classes or not are_shares):
         return Tags.name
@@ -75,20 +77,38 @@ def foreseen(name: Any, source: Any) -> str:
     return next(told, "auto")
 
 
-def auto_loss(name: str, options: dict[str, Any], network: Network | None = None) -> Loss:
-    """`loss: auto`, with the user's `options` over those that suit the task.
+def choose_loss(given: Any, name: str, network: Network | None = None) -> Loss:
+    """The loss that a config or a user has `given`, with all that it leaves open settled.
 
     A `network` whose end is fixed may have one output or a sigmoid, where no softmax can go.
     """
     task = TASKS.get(name, Classes)
-    usual = {**task.auto_loss, "name": task.default_loss}
-    is_binary = network and (
-        network.output_shape[-1] == 1 or network.layers[-1].is_built_in("sigmoid")
+    is_binary = task is Tags or bool(
+        network and (network.output_shape[-1] == 1 or network.layers[-1].is_built_in("sigmoid"))
     )
+    if is_auto(given):
+        given = _auto_loss(task, options_of(given), is_binary)
+    loss: Loss = convert(Loss, default_loss(name) if given is None else given)
+    return loss.decided("sigmoid" if is_binary else "softmax")
+
+
+def _auto_loss(task: type[Task], options: dict[str, Any], is_binary: bool) -> Any:
+    """`loss: auto` in a config's words, with the user's `options` over those that suit the task."""
+    first = {**task.auto_loss, "name": task.default_loss}
     if is_binary and task.default_loss == Classes.default_loss:
-        usual.pop("label_smoothing", None)
-        usual["name"] = Tags.default_loss
-    return Loss.parse({**usual, **options, "name": Loss.built_in_name(usual["name"])})
+        first.pop("label_smoothing", None)
+        first["name"] = Tags.default_loss
+    parts = [one | {"name": Loss.built_in_name(one["name"])} for one in (first, *task.added_losses)]
+    return with_options(parts, options) if task.added_losses else parts[0] | options
+
+
+def is_auto(section: Any) -> bool:
+    """Whether a config's section is `auto`, or `{name: auto}` with options."""
+    return str(section.get("name") if isinstance(section, dict) else section).lower() == "auto"
+
+
+def options_of(section: Any) -> dict[str, Any]:
+    return {k: v for k, v in section.items() if k != "name"} if isinstance(section, dict) else {}
 
 
 def default_loss(name: Any) -> str:

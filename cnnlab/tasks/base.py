@@ -18,7 +18,7 @@ from cnnlab.data.preprocessing import Normalization, Preprocessing, as_finite
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.layers.network import Network
 from cnnlab.losses import Loss
-from cnnlab.support.errors import InputError, OptionError
+from cnnlab.support.errors import InputError, OptionError, under
 from cnnlab.tasks.scorecards import Scorecard
 
 Result = dict[str, Any]
@@ -72,6 +72,7 @@ class Task(ABC):
     name: ClassVar[str]
     default_loss: ClassVar[str]
     auto_loss: ClassVar[dict[str, Any]] = {}  # the options that `loss: auto` gives that one
+    added_losses: ClassVar[tuple[dict[str, Any], ...]] = ()  # and the losses that it adds to it
     auto_augment: ClassVar[dict[str, Any]] = {}  # what `data.augment: auto` does to images
     auto_decoder: ClassVar[Literal["none", "unet"]] = "none"  # what `model.decoder: auto` is
     source_targets: ClassVar[str]  # the `data.targets` that suits it
@@ -92,9 +93,12 @@ class Task(ABC):
         self.loss = loss
         self.classes = classes
         self.shape = network.output_shape
-        self.by_pixel = loss.takes_pixels(self.shape)
+        self.by_pixel = self._takes_pixels()
         self.outputs = self.shape[-1] if self.by_pixel else math.prod(self.shape)
         self.class_count = max(self.outputs, 2)  # one output tells two apart
+
+    def _takes_pixels(self) -> bool:
+        return self.loss.takes_pixels(self.shape)
 
     @cached_property
     def names(self) -> list[str]:
@@ -129,10 +133,8 @@ class Task(ABC):
         problem = _wrong_end(self.network, self.loss)
         if problem:
             raise OptionError(f"{layers[-1].name} {problem}", "model", "layers", len(layers) - 1)
-        weights = getattr(self.loss, "class_weights", None)
-        if isinstance(weights, list) and len(weights) != self.shape[-1]:
-            problem = f"there are {len(weights)} weights for {self.shape[-1]} outputs."
-            raise OptionError(problem, "loss", "class_weights")
+        with under("loss"):
+            self.loss.check_outputs(self.shape)
 
     def check_augment(self, augment: Augment) -> str:
         """Raises an OptionError if the targets cannot follow it. It returns any lesser doubt."""
@@ -175,8 +177,8 @@ class Task(ABC):
             )
         if self.loss.final == "softmax" and not np.allclose(y.sum(axis=-1), 1, atol=1e-2):
             raise InputError(
-                f"{name} has rows that do not add up to 1, as cross_entropy needs. For several "
-                "classes in one sample, use binary_cross_entropy."
+                f"{name} has rows that do not add up to 1, as {self.loss.kind} needs. For "
+                "several classes in one sample, use binary_cross_entropy, or focal with task tags."
             )
         return y
 

@@ -123,7 +123,10 @@ class Classes(Task):
 
 
 class Tags(Classes):
-    """Each output is a yes-or-no question of its own. Targets are (N, K), from 0 to 1."""
+    """Each output is a yes-or-no question of its own. Targets are (N, K), from 0 to 1.
+
+    A target of NaN is not known, and counts for nothing.
+    """
 
     name = "tags"
     default_loss = "binary_cross_entropy"
@@ -140,7 +143,7 @@ class Tags(Classes):
 
     def misfit(self) -> str:
         if self.loss.final != "sigmoid":
-            return f"the loss {self.default_loss}, not {self.loss.kind}"
+            return f"the loss {self.default_loss}, or focal with a sigmoid, not {self.loss.kind}"
         if self.outputs == 1:
             return "two outputs or more. For a single yes or no, the task is classes"
         return super().misfit()
@@ -148,7 +151,10 @@ class Tags(Classes):
     def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
         if self._are_labels(y):
             y = self._as_labels(y, name)[:, None] == np.arange(self.outputs)
-        return self.as_values(y, dtype, name)
+        unknown = np.isnan(y)
+        t = self.as_values(np.where(unknown, 0, y), dtype, name)
+        t[unknown.reshape(t.shape)] = np.nan
+        return t
 
     @property
     def thresholds(self) -> list[float]:

@@ -32,6 +32,7 @@ class Masks(Task):
 
     name = "masks"
     default_loss = "cross_entropy"
+    added_losses = ({"name": "dice"},)  # by which a small class counts as much as a large one
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}
     auto_decoder = "unet"
     source_targets = "masks"
@@ -48,10 +49,15 @@ class Masks(Task):
         """The loss's is a value in the files. Once those are renumbered, it may be a class's."""
         values = self.how.mask_values or []
         are_numbers = values == list(range(len(values)))
-        return getattr(self.loss, "ignore", IGNORED) if are_numbers else IGNORED
+        return self.loss.ignore if are_numbers else IGNORED
+
+    def _takes_pixels(self) -> bool:
+        return len(self.shape) == 3 and (self.loss.gives_probabilities or not self.loss.built_in)
 
     def suits(self, y: np.ndarray) -> bool:
-        return self.by_pixel
+        """A user's own loss may be for values, and then its targets have the outputs' shape."""
+        are_masks = y.ndim == 3 or (y.shape[3:] == (1,) and self.outputs > 1)
+        return self.by_pixel and (self.loss.gives_probabilities or are_masks)
 
     def judge_of(self, y: np.ndarray) -> Task:
         """A share for each score, in place of a mask, is neither right nor wrong."""
@@ -62,7 +68,7 @@ class Masks(Task):
         return Values(self.network, self.loss, self.classes, self.how) if are_shares else self
 
     def misfit(self) -> str:
-        return "" if self.by_pixel else "a model that ends in a map, and a cross-entropy"
+        return "" if self.by_pixel else "a model that ends in a map, and a loss for classes"
 
     def check_augment(self, augment: Augment) -> str:
         if augment.mixup:

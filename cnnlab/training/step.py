@@ -160,7 +160,7 @@ class Step:
             ctx = Context(ops, training=True, clock=clock, seed=core.seed, learning=True)
             x = samples.inputs(size, clock)
             targets = samples.targets(size, clock, core.task.outputs)
-            core.backpropagate(x, targets, core.loss.weight(out_of), self.meter, ctx)
+            core.backpropagate(x, targets, core.loss.per_sample(out_of), self.meter, ctx)
             if self.training.accumulate > 1:
                 ops.blend(self.gradient, 1 if done else 0, self.parameters.gradients, 1)
 

@@ -15,7 +15,7 @@ SCALE = 0.37
 def run_loss(bench, kind, outputs, targets, totals=None, step=1, **options):
     """(the gradient on the backend, the totals as a NumPy array)"""
     backend = bench.backend
-    totals = backend.zeros((3,), np.float64) if totals is None else totals
+    totals = backend.zeros((4,), np.float64) if totals is None else totals
     if "class_weights" in options:
         options["class_weights"] = bench.input(options["class_weights"])
     outputs, targets = bench.input(outputs), bench.input(targets)
@@ -116,11 +116,11 @@ def test_a_users_own_loss_is_scaled_and_recorded(backend, bench, form, shape):
         backend.target_values(bench.input(targets), shape[1]), as_values(targets, shape[1])
     )
     losses, gradient = bench.normal(shape[0], mean=3), bench.normal(*shape)
-    totals, clock = backend.zeros((3,), np.float64), backend.clock(Tick())
+    totals, clock = backend.zeros((4,), np.float64), backend.clock(Tick())
     given = backend.xp.asarray(losses), backend.xp.asarray(np.asfortranarray(gradient))
     arrays = bench.input(outputs), bench.input(targets)
     bench.check(backend.own_loss(*given, *arrays, SCALE, Tally(totals, clock)), SCALE * gradient)
-    expected = [losses.sum(), right_answers("quadratic", outputs, targets), 0]
+    expected = [losses.sum(), right_answers("quadratic", outputs, targets), 0, 0]
     assert backend.download(totals) == pytest.approx(expected, rel=bench.tolerance)
 
 
@@ -155,17 +155,17 @@ def test_a_value_on_the_threshold_is_a_no(bench, kind, threshold):
 
 
 def test_totals_add_up_in_float64(backend, bench):
-    totals = backend.zeros((3,), np.float64)
-    backend.write(totals, np.array([2.0**40, 2.0**30, 0]))
+    totals = backend.zeros((4,), np.float64)
+    backend.write(totals, np.array([2.0**40, 2.0**30, 0, 0]))
     for _ in range(2):
         _, result = run_loss(bench, "quadratic", np.array([[2.0, 0]]), np.int32([0]), totals)
-    assert result.tolist() == [2**40 + 1, 2**30 + 2, 0]
+    assert result.tolist() == [2**40 + 1, 2**30 + 2, 0, 0]
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("kind", KINDS)
 def test_totals_keep_the_first_step_whose_loss_was_not_finite(backend, bench, kind, bad):
-    totals, labels = backend.zeros((3,), np.float64), np.int32([0, 0])
+    totals, labels = backend.zeros((4,), np.float64), np.int32([0, 0])
     first_bad = []
     for step, value in [(6, 1.0), (7, bad), (8, 1.0), (9, bad)]:
         _, result = run_loss(bench, kind, np.array([[0, 1], [0, value]]), labels, totals, step)

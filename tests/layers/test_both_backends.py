@@ -68,8 +68,9 @@ def test_layer(monkeypatch, device, kind, fuse):
     assert_trains_alike(use_backend(monkeypatch, device), layers, fuse=fuse)
 
 
-@pytest.mark.parametrize("kind", built_in(Loss))
+@pytest.mark.parametrize("kind", [kind for kind in built_in(Loss) if kind != "dice"])
 def test_loss(monkeypatch, device, kind):
+    """Dice needs masks, and test_segmentation.py trains it so."""
     loss = {"name": kind, **required_options(Loss.kinds[kind])}
     assert_trains_alike(use_backend(monkeypatch, device), around("tanh"), loss)
 

@@ -109,7 +109,7 @@ def test_a_unet_trains_as_on_numpy(monkeypatch, device, precision):
     layers = [L.Conv(8), L.BatchNorm(), L.ReLU(), L.Concat([[], inner]), L.Conv(3, 1, init="he")]
     augment = {"flip": True, "rotate": 20, "contrast": 0.3, "cutmix": 1}
     for how in (use_backend(monkeypatch, device, precision), precision), ("numpy", "fp64"):
-        model = Model(layers, (6, 8, 3), "cross_entropy", *how)
+        model = Model(layers, (6, 8, 3), ["cross_entropy", "dice", "focal"], *how)
         trainer = Trainer(model, {"name": "sgd", "lr": 0.1}, 4, augment=augment, average=0.5)
         losses.append(
             [*trainer.fit(x, x.argmax(-1), 2)["loss"], model.evaluate(x, x.argmax(-1))["loss"]]

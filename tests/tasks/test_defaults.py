@@ -170,7 +170,9 @@ def test_auto_chooses_what_suits_the_task(y, changes, task, loss, flip, crop):
     run = fit(y, AUTO | changes | {"train.epochs": 1}, "run")
     written = yaml.safe_load(Path("run/config.yaml").read_text("utf-8"))
     augment = written["data"]["augment"]
-    assert (run.model.task, written["loss"]["name"]) == (task, loss)
+    first, *added = written["loss"] if task == "masks" else [written["loss"]]
+    assert (run.model.task, first["name"]) == (task, loss)
+    assert [part["name"] for part in added] == (["dice"] if task == "masks" else [])
     assert (augment["flip"], augment["crop"]) == (flip, crop)
     assert len(fit(y, AUTO | changes, "run", resume=True).history) == 3
 

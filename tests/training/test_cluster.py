@@ -87,6 +87,16 @@ def test_shares_cover_everything_once(size, count):
     assert {len(shares[0]) - len(share) for share in shares} <= {0, 1}
 
 
+def test_ranks_add_up_each_part_of_a_sum(launch, tmp_path, capsys):
+    text = "backend: numpy\ndata: {name: npz, path: tiny.npz}\nloss: [focal, dice]\n"
+    text += "model: {input: [6, 6, 3], layers: [conv: 3]}\ntrain: {epochs: 2, batch_size: 16}\n"
+    masks = {"y_train": tinted(90)[0].argmax(-1), "y_test": tinted(31, seed=1)[0].argmax(-1)}
+    config = str(write_tiny(tmp_path, text, **masks))
+    assert launch(2, flags(config, "two")).returncode == 0
+    assert command(capsys, "train", *flags(config, "one")).status == 0
+    assert_alike("two", "one", 1e-5)
+
+
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_learn_what_one_process_does(launch, tmp_path, capsys, ranks):
     write_tiny(tmp_path, NO_NORM)

@@ -86,6 +86,7 @@ class CpuBackend(NumpyBackend):
     gather_inputs = _with_cpu(training.gather_inputs)
     loss = _with_cpu(training.loss)
     pixel_loss = _with_cpu(training.pixel_loss)
+    dice_loss = _with_cpu(training.dice_loss)
     blend = _with_cpu(training.blend)
     all_finite = _with_cpu(training.all_finite)
     clip = _with_cpu(training.clip)

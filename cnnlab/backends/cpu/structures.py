@@ -178,8 +178,9 @@ SIGNATURES = {
     "rmsprop": "Call Update array array float float float float",
     "blend": "Call int array float array float",
     "sum_of_squares": "Call int array array",
-    "label_cross_entropy": "Call int int array array array float float array array",
-    "pixel_cross_entropy": "Call int int array array array float float array array",
+    "label_cross_entropy": "Call int int array array array float float float array array",
+    "softmax_dice": "Call int int int array array array float array array",
+    "pixel_cross_entropy": "Call int int array array array float float float array array",
     "gather_bytes": "Call Batch array",
     "gather_floats": "Call Batch array",
 }

@@ -136,9 +136,33 @@ def pixel_loss(
     return _cross_entropy(cpu, "pixel", options, outputs, masks, scale, tally)
 
 
+def dice_loss(
+    cpu: Cpu,
+    options: LossOptions,
+    outputs: np.ndarray,
+    targets: np.ndarray,
+    scale: float,
+    tally: Tally,
+) -> np.ndarray:
+    if not _is_cross_entropy(options, outputs) or targets.ndim != 3:
+        return plain_loss.dice_loss(options, outputs, targets, scale, tally)
+    shape = outputs.shape
+    images, height, width, classes = shape
+    gradient = cpu.empty(shape)
+    scores = np.empty((images, 2))
+    inputs = address(outputs, shape), address(targets, shape[:-1], BYTE)
+    how = address(options.class_weights, (classes,)), scale
+    results = address(gradient, shape), address(scores, scores.shape, DOUBLE)
+    cpu.run("softmax_dice", outputs.size, images, height * width, classes, *inputs, *how, *results)
+    plain_loss.add_to(tally, *scores.sum(axis=0).tolist())
+    tally.totals[3] += np.count_nonzero(targets != IGNORED)
+    return gradient
+
+
 def _is_cross_entropy(options: LossOptions, outputs: np.ndarray) -> bool:
     """Among several classes. The other losses stay with NumPy."""
-    return options.kind == "cross_entropy" and outputs.shape[-1] > 1
+    is_simple = not (options.smoothing and options.gamma)
+    return options.kind == "cross_entropy" and outputs.shape[-1] > 1 and is_simple
 
 
 def _cross_entropy(
@@ -154,7 +178,7 @@ def _cross_entropy(
     gradient = cpu.empty(shape)
     totals = np.empty(2)
     inputs = address(logits, shape), address(labels, shape[:-1], BYTE if kind == "pixel" else INT)
-    how = address(options.class_weights, shape[-1:]), options.smoothing, scale
+    how = address(options.class_weights, shape[-1:]), options.smoothing, options.gamma, scale
     results = address(gradient, shape), address(totals, (2,), DOUBLE)
     cpu.run(f"{kind}_cross_entropy", logits.size, labels.size, shape[-1], *inputs, *how, *results)
     plain_loss.add_to(tally, *totals.tolist())

@@ -193,6 +193,8 @@ class CudaBackend(Backend):
     muon = _with_gpu(update.muon)
 
     target_values = _with_gpu(loss.target_values)
+    own_targets = _with_gpu(loss.own_targets)
+    dice_loss = _with_gpu(loss.dice_loss)
     own_loss = _with_gpu(loss.own_loss)
     pixel_loss = _with_gpu(loss.pixel_loss)
     loss = _with_gpu(loss.loss)

@@ -94,6 +94,10 @@ class NumpyBackend(Backend):
     def target_values(self, targets: np.ndarray, classes: int) -> np.ndarray:
         return loss.target_values(targets, classes, self.dtype)
 
+    def own_targets(self, targets: np.ndarray, classes: int) -> np.ndarray:
+        return loss.own_targets(targets, classes, self.dtype)
+
+    dice_loss = staticmethod(loss.dice_loss)
     own_loss = staticmethod(loss.own_loss)
     pixel_loss = staticmethod(loss.pixel_loss)
     loss = staticmethod(loss.loss)

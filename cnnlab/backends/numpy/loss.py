@@ -1,7 +1,7 @@
 """The losses. Each formula returns the samples' losses (N,) and their gradients (N, K)."""
 
 import math
-from typing import assert_never
+from typing import Any, assert_never
 
 import numpy as np
 
@@ -23,6 +23,8 @@ def loss(
         losses, _ = _formula(options, outputs * std + mean, t)
         _, gradient = _formula(options, outputs, (t - mean) / std)
     _record(tally, losses, _rightness(options.kind, outputs, targets))
+    if options.kind == "binary_cross_entropy":
+        tally.totals[3] += np.count_nonzero(np.isnan(t))
     return gradient * scale
 
 
@@ -54,6 +56,51 @@ def pixel_loss(
     return gradient.reshape(outputs.shape)
 
 
+def dice_loss(
+    options: LossOptions, outputs: np.ndarray, targets: np.ndarray, scale: float, tally: Tally
+) -> np.ndarray:
+    classes = outputs.shape[-1]
+    gradient = np.empty_like(outputs)
+    for image, target, dz in zip(outputs, targets, gradient, strict=True):
+        z = image.reshape(-1, classes)
+        labels = target.reshape(-1) if targets.ndim == 3 else target.reshape(z.shape)
+        labelled = labels != IGNORED if targets.ndim == 3 else np.ones(len(z), bool)
+        t = target_values(labels, classes, z.dtype)
+        # Stored class by class, as in pixel_loss.
+        value, slopes = _dice(options, np.asfortranarray(z), np.asfortranarray(t), labelled)
+        add_to(tally, value, (_rightness(options.kind, z, labels) * labelled).sum())
+        tally.totals[3] += np.count_nonzero(labelled)
+        dz[...] = (slopes * scale).reshape(dz.shape)
+    return gradient
+
+
+def _dice(
+    options: LossOptions, z: np.ndarray, t: np.ndarray, labelled: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The loss of one image's pixels (P, K), and its gradient.
+
+    With I = Σ p t, U = Σ (p + t) and the share s of each class,
+    L = Σₖ s (1 − 2 I / U), so that ∂L/∂p = 2 s (I / U − t) / U.
+    """
+    classes = z.shape[1]
+    weights = np.ones(classes) if options.class_weights is None else options.class_weights
+    if classes == 1:  # σ(z) is the second of softmax(0, z)
+        z = np.stack([np.zeros(len(z), z.dtype), z[:, 0]]).T
+        t = np.stack([1 - t[:, 0], t[:, 0]]).T
+        weights = np.append(1, weights)
+    is_softmax = options.kind == "cross_entropy" or classes == 1
+    p = (np.exp(_log_softmax(z)) if is_softmax else sigmoid(z)) * labelled[:, None]
+    t = t * labelled[:, None]
+
+    both, found, wanted = (values.sum(axis=0, dtype=np.float64) for values in (p * t, p, t))
+    shares = weights * (wanted > 0)
+    shares = shares / (shares.sum() or 1)
+    either = np.where(wanted > 0, found + wanted, 1)
+    dp = (2 * shares / either).astype(z.dtype) * ((both / either).astype(z.dtype) - t)
+    dz = p * (dp - (p * dp).sum(axis=1, keepdims=True)) if is_softmax else p * (1 - p) * dp
+    return float((shares * (1 - 2 * both / either)).sum()), dz[:, -classes:]
+
+
 def count_labelled(labelled: np.ndarray, scale: float, averaged: bool, tally: Tally) -> float:
     """Adds the pixels that have a label to the tally, and returns the scale of each one's loss."""
     count = int(np.count_nonzero(labelled))
@@ -69,8 +116,23 @@ def own_loss(
     scale: float,
     tally: Tally,
 ) -> np.ndarray:
-    _record(tally, losses, _rightness("quadratic", outputs, targets))
-    return np.ascontiguousarray(gradient, outputs.dtype) * scale
+    if targets.ndim == 3:
+        known = (targets != IGNORED)[..., None]
+        right = _rightness("quadratic", outputs.reshape(targets.size, -1), targets.ravel())
+        right = right * known.ravel()
+        tally.totals[3] += np.count_nonzero(known)
+    else:
+        known = ~np.isnan(targets.reshape(len(targets), -1))
+        right = _rightness("quadratic", outputs, targets)
+    _record(tally, losses, right)
+    return np.ascontiguousarray(np.where(known, gradient, 0), outputs.dtype) * scale
+
+
+def own_targets(targets: np.ndarray, classes: int, dtype: np.dtype) -> np.ndarray:
+    if targets.ndim != 3:
+        return np.nan_to_num(target_values(targets, classes, dtype))
+    t = target_values(targets.ravel(), classes, dtype).reshape(*targets.shape, classes)
+    return t * (targets != IGNORED)[..., None]
 
 
 def target_values(targets: np.ndarray, classes: int, dtype: np.dtype) -> np.ndarray:
@@ -85,7 +147,8 @@ def _rightness(kind: LossKind, outputs: np.ndarray, targets: np.ndarray) -> np.n
     """1 or 0 for a choice among classes; for separate yes-or-no answers, the share that's right."""
     if outputs.shape[1] == 1 or (kind == "binary_cross_entropy" and targets.ndim == 2):
         threshold = 0.0 if kind in ("cross_entropy", "binary_cross_entropy") else 0.5
-        return ((outputs > threshold) == (targets.reshape(outputs.shape) > 0.5)).mean(axis=1)
+        t = targets.reshape(outputs.shape)
+        return np.where(outputs > threshold, t > 0.5, t <= 0.5).mean(axis=1)  # NaN is neither
     return outputs.argmax(axis=1) == (targets if targets.ndim == 1 else targets.argmax(axis=1))
 
 
@@ -105,9 +168,9 @@ def _formula(
 ) -> tuple[np.ndarray, np.ndarray]:
     match options.kind:
         case "cross_entropy":
-            return _cross_entropy(outputs, t, options.smoothing, options.class_weights)
+            return _cross_entropy(options, outputs, t)
         case "binary_cross_entropy":
-            return _binary_cross_entropy(outputs, t, options.class_weights)
+            return _binary_cross_entropy(options, outputs, t)
         case "quadratic":
             error = outputs - t
             return 0.5 * (error * error).sum(axis=1), error
@@ -122,15 +185,34 @@ def _formula(
 
 
 def _cross_entropy(
-    logits: np.ndarray, t: np.ndarray, smoothing: float, class_weights: np.ndarray | None
+    options: LossOptions, logits: np.ndarray, t: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """−Σ t ln p, where p = softmax(logits). Its gradient is p Σt − t."""
-    weights = 1 if class_weights is None else _sample_weights(t, class_weights)
-    t = weights * ((1 - smoothing) * t + smoothing / t.shape[1])
-    # ln softmax, taken from the logits: a probability that rounds to 0 still has a finite log.
+    weights = 1 if options.class_weights is None else _sample_weights(t, options.class_weights)
+    t = weights * ((1 - options.smoothing) * t + options.smoothing / t.shape[1])
+    log_p = _log_softmax(logits)
+    focus, slope = _focal_factors(log_p, options.gamma)
+    pull = t * slope
+    return -(t * focus * log_p).sum(axis=1), np.exp(log_p) * pull.sum(axis=1, keepdims=True) - pull
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Taken from the logits: a probability that rounds to 0 still has a finite log."""
     shifted = logits - logits.max(axis=1, keepdims=True)
-    log_p = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return -(t * log_p).sum(axis=1), np.exp(log_p) * t.sum(axis=1, keepdims=True) - t
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _focal_factors(log_p: np.ndarray, gamma: float) -> tuple[Any, Any]:
+    """What multiplies a term −ln p of the loss, and what multiplies that term's gradient.
+
+    With q = 1 − p they are qᵞ, and ∂(qᵞ ln p)/∂(ln p) = qᵞ (1 − γ p ln p / q).
+    """
+    if not gamma:
+        return 1, 1
+    q = -np.expm1(log_p)
+    ratio = np.divide(log_p, q, out=np.full_like(q, -1), where=q > 0)  # −1 is its limit
+    focus = q**gamma
+    return focus, focus * (1 - gamma * np.exp(log_p) * ratio)
 
 
 def _sample_weights(t: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
@@ -141,9 +223,29 @@ def _sample_weights(t: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
 
 
 def _binary_cross_entropy(
-    logits: np.ndarray, t: np.ndarray, class_weights: np.ndarray | None
+    options: LossOptions, logits: np.ndarray, t: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """−c t ln σ(z) − (1 − t) ln(1 − σ(z)) = (1 − t + c t) ln(1 + eᶻ) − c t z"""
-    ct = t if class_weights is None else class_weights * t
-    both = 1 + (ct - t)
-    return (both * np.logaddexp(0, logits) - ct * logits).sum(axis=1), both * sigmoid(logits) - ct
+    ct = t if options.class_weights is None else options.class_weights * t
+    if options.gamma:
+        losses, gradient = _binary_focal(logits, ct, 1 - t, options.gamma)
+    else:
+        both = 1 + (ct - t)
+        losses = both * np.logaddexp(0, logits) - ct * logits
+        gradient = both * sigmoid(logits) - ct
+    known = ~np.isnan(t)
+    return np.where(known, losses, 0).sum(axis=1), np.where(known, gradient, 0)
+
+
+def _binary_focal(
+    logits: np.ndarray, yes: np.ndarray, no: np.ndarray, gamma: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """With p = σ(z) and q = 1 − p, each output's −yes qᵞ ln p − no pᵞ ln q, and its gradient."""
+    log_p = -np.logaddexp(0, -logits)
+    log_q = -np.logaddexp(0, logits)
+    p = np.exp(log_p)
+    q = np.exp(log_q)
+    yes = yes * q**gamma
+    no = no * p**gamma
+    gradient = no * (p - gamma * q * log_q) - yes * (q - gamma * p * log_p)
+    return -yes * log_p - no * log_q, gradient

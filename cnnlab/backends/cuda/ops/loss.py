@@ -1,4 +1,4 @@
-"""The loss, its gradient and the running totals (kernels/cuda/ops/loss.cu), and loss scaling."""
+"""The loss, its gradient and the running totals (loss.cu and dice.cu), and loss scaling."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from cnnlab.backends.cuda.ops.own_layers import as_floats
-from cnnlab.backends.cuda.runtime.device import DeviceArray
+from cnnlab.backends.cuda.runtime.device import DeviceArray, Grid
 from cnnlab.backends.cuda.runtime.gpu import (
     BLOCK,
+    WARP,
     Gpu,
     all_rows,
     ceil_div,
@@ -23,6 +24,9 @@ from cnnlab.backends.types import LossOptions, Tally
 
 ONE_BLOCK_OUTPUTS = 1 << 14
 """Up to 16 outputs a thread. Beyond that, using the whole GPU is worth a second launch."""
+
+SCORE = 3  # the numbers in a block's score, as in scores.cuh
+CLASSES_EACH = 8  # of a pixel, for each thread of its team, as in dice.cu
 
 
 def loss(
@@ -49,16 +53,54 @@ def pixel_loss(
     classes = outputs.shape[-1]
     counts = gpu.empty((min(ceil_div(pixels, 16 * BLOCK), 64),), np.float64)
     gpu.launch("loss.count_labelled", per_value(len(counts) * BLOCK), masks, counts, pixels)
-
-    # Each thread takes several classes and several pixels, so that its sums are worth their cost.
-    grid = per_row(ceil_div(pixels, 8), team_for(ceil_div(classes, 8)))
+    grid = _over_pixels(pixels, classes)
     gradient = gpu.empty_real(outputs.shape)
-    scores = gpu.empty((grid.blocks[0], 2), np.float64)
-    arrays = outputs, masks, gradient, scores, tally.totals, counts
+    scores = gpu.empty((grid.blocks[0], SCORE), np.float64)
+    arrays = outputs, masks, gradient, scores, counts
     numbers = len(counts), tally.loss_scale, scale, averaged, pixels, classes
     gpu.launch("loss.pixel_loss", grid, *_formula(options), *arrays, *numbers)
     _add_to_totals(gpu, scores, tally)
     return gradient
+
+
+def dice_loss(
+    gpu: Gpu,
+    options: LossOptions,
+    outputs: DeviceArray,
+    targets: DeviceArray,
+    scale: float,
+    tally: Tally,
+) -> DeviceArray:
+    images, height, width, channels = outputs.shape
+    pixels = height * width
+    classes = max(channels, 2)
+    labels, values = (targets, None) if targets.ndim == 3 else (None, targets)
+    given = options.kind, outputs, labels, values
+
+    one_image = _over_pixels(pixels, channels)
+    blocks = min(one_image.blocks[0], 64)  # few enough for one warp to add up their sums
+    parts = blocks * BLOCK // WARP
+    sums = gpu.empty((images, parts, classes, 3))
+    grid = Grid((images * blocks, 1, 1), one_image.threads)
+    gpu.launch("dice.dice_sums", grid, *given, sums, blocks, pixels, channels)
+
+    slopes = gpu.empty((images, classes, 2))
+    losses = gpu.empty((images,))
+    arrays = options.class_weights, sums, slopes, losses
+    gpu.launch("dice.dice_slopes", per_row(images), *arrays, parts, images, channels)
+
+    grid = _over_pixels(images * pixels, channels)
+    gradient = gpu.empty_real(outputs.shape)
+    scores = gpu.empty((grid.blocks[0], SCORE), np.float64)
+    numbers = tally.loss_scale, scale, images, pixels, channels
+    gpu.launch("dice.dice_gradient", grid, *given, slopes, losses, gradient, scores, *numbers)
+    _add_to_totals(gpu, scores, tally)
+    return gradient
+
+
+def _over_pixels(pixels: int, classes: int) -> Grid:
+    """Each thread takes several classes and several pixels, so that its sums are worth the cost."""
+    return per_row(ceil_div(pixels, 8), team_for(ceil_div(classes, CLASSES_EACH)))
 
 
 def own_loss(
@@ -71,7 +113,28 @@ def own_loss(
     tally: Tally,
 ) -> DeviceArray:
     given = (as_floats(gpu, losses), as_floats(gpu, gradient))
-    return _score(gpu, "loss.own_loss", given, outputs, targets, scale, tally)
+    if targets.ndim < 3:
+        return _score(gpu, "loss.own_loss", given, outputs, targets, scale, tally)
+    classes = outputs.shape[-1]
+    grid = _over_pixels(targets.size, classes)
+    scaled = gpu.empty_real(outputs.shape)
+    scores = gpu.empty((grid.blocks[0], SCORE), np.float64)
+    numbers = tally.loss_scale, scale, len(targets), targets.size, classes
+    gpu.launch("loss.own_pixel_loss", grid, *given, outputs, targets, scaled, scores, *numbers)
+    _add_to_totals(gpu, scores, tally)
+    return scaled
+
+
+def own_targets(gpu: Gpu, targets: DeviceArray, classes: int) -> DeviceArray:
+    if targets.ndim == 1:
+        return target_values(gpu, targets, classes)
+    values = gpu.empty(targets.shape if targets.ndim == 2 else (*targets.shape, classes))
+    grid = per_value(values.size)
+    if targets.ndim == 2:
+        gpu.launch("loss.known_values", grid, targets, values, values.size)
+    else:
+        gpu.launch("loss.mask_values", grid, targets, values, classes, values.size)
+    return values
 
 
 def target_values(gpu: Gpu, targets: DeviceArray, classes: int) -> DeviceArray:
@@ -85,7 +148,7 @@ def target_values(gpu: Gpu, targets: DeviceArray, classes: int) -> DeviceArray:
 def _formula(options: LossOptions) -> tuple[Any, ...]:
     """The first arguments of the kernels that compute a built-in loss."""
     factors = options.class_weights if options.units is None else options.units  # never both
-    return options.kind, factors, options.smoothing
+    return options.kind, factors, options.smoothing, options.gamma
 
 
 def _add_to_totals(gpu: Gpu, scores: DeviceArray, tally: Tally) -> None:
@@ -111,7 +174,7 @@ def _score(
         scores = None
     else:
         grid = per_row(samples)
-        scores = gpu.empty((grid.blocks[0], 2), np.float64)
+        scores = gpu.empty((grid.blocks[0], SCORE), np.float64)
 
     arrays = (outputs, labels, values, gradient, scores)
     state = (tally.totals, tally.clock, tally.loss_scale)

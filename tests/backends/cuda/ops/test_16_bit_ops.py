@@ -182,7 +182,7 @@ def test_a_batch(gpu, cpu, dtype):
 def test_loss(gpu, cpu, draw, kind, shape):
     z, gpu_z = draw(shape)
     labels = np.where(np.arange(len(z)) % 3, z.argmax(axis=1), 1).astype(np.int32)
-    totals, gpu_totals = np.zeros(3), gpu.zeros((3,), np.float64)
+    totals, gpu_totals = np.zeros(4), gpu.zeros((4,), np.float64)
     options = LossOptions(kind)
     found = gpu.loss(options, gpu_z, gpu.upload(labels), 0.37, Tally(gpu_totals, gpu.clock(Tick())))
     expected = cpu.loss(options, z, labels, 0.37, Tally(totals, cpu.clock(Tick())))

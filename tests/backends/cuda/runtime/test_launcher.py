@@ -151,7 +151,7 @@ def test_backends_on_a_device_compile_a_kernel_once_and_only_when_needed(idle):
 
 def test_ops_never_wait_for_the_device(idle):
     x, w, four = idle.zeros((2, 1, 1, 4)), idle.zeros((4, 1, 1, 4)), idle.zeros((4,))
-    clock, totals = idle.clock(Tick()), idle.zeros((3,), np.float64)
+    clock, totals = idle.clock(Tick()), idle.zeros((4,), np.float64)
     y = idle.normalize(idle.conv(x, w, four, POINTWISE), *idle.moments(x), four, four, 1e-5)
     labels = idle.zeros((2,), np.int32)
     dy = idle.loss(LossOptions("cross_entropy"), y.reshape(2, 4), labels, 0.5, Tally(totals, clock))
