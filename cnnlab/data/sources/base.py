@@ -16,7 +16,7 @@ from cnnlab.data import download, groups
 from cnnlab.data.classes import allow_absent, choose_classes, composed, with_models_names
 from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.holdout import SplitRule, hold_out, limited, with_fair_validation
-from cnnlab.data.images import cache, reading
+from cnnlab.data.images import cache, listing, reading
 from cnnlab.data.images.cache import Decoded
 from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.images.reading import TIMM_FITS, Fit, Fitting, WhiteLevel
@@ -357,7 +357,7 @@ class ImageFiles(DataSource):
             return []
         lines = [
             f"'{pattern}' finds no group for {len(strays):,} of the {len(images.facts):,} images:",
-            *reading.first_few(strays),
+            listing.first_of(strays, 5),
             "Change it, or rename them. It is matched against a file's name or, if it has a /, "
             "against its path: ([^/]+)/[^/]+$ takes the folder that the file is in.",
         ]
