@@ -308,14 +308,15 @@ def curves_together(groups: Sequence[Histories]) -> dict[str, bytes]:
     rows = [row for histories in groups for history in histories for row in history]
     pngs = {}
     with drawing():
-        for key, panel in _panels(rows)[1].items():
-            figure, axes = _plot("epoch", panel.get_ylabel())
+        for key in curves_of(rows):
+            title = TITLES.get(key, key)
+            figure, axes = _plot("epoch", title)
             _draw_together(axes, groups, key)
             for label, line in LINES.items():
                 if any(curve.get_linestyle() == line for curve in axes.lines):
                     axes.plot([], [], line, color=GREY, label=label)
             _legend(axes, handle=2)
-            pngs[panel.get_ylabel()] = as_png(figure)
+            pngs[title] = as_png(figure)
     return pngs
 
 
