@@ -7,7 +7,7 @@ A group's name may be a person's: errors show it, but notes do not, as a report 
 import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +38,19 @@ def named_by(pattern: str, files: Sequence[Path], folder: Path) -> list[str]:
         match = search(composed(text))
         found.append("/".join(filter(None, match.groups() or [match[0]])) if match else "")
     return found
+
+
+def require_matches(pattern: str, splits: Iterable[Split], groups: Sequence[str]) -> None:
+    samples = [pair for split in splits for pair in zip(split.rows, split.files or (), strict=True)]
+    strays = [str(file) for row, file in samples if not groups[row]]
+    if strays:
+        raise OptionError(
+            f"'{pattern}' finds no group for {len(strays):,} of the {len(samples):,} images:\n"
+            f"{first_of(strays, 5)}\n"
+            "Change it, or rename them. It is matched against a file's name or, if it has a /, "
+            "against its path: ([^/]+)/[^/]+$ takes the folder that the file is in.",
+            "group_pattern",
+        )
 
 
 def require_apart(splits: Mapping[str, Split], groups: Sequence[str]) -> None:
@@ -208,7 +221,7 @@ def _first_that_fit(tally: Tally, share: float) -> np.ndarray:
         """A trait of which a unit is due, or a second class, without which there is no AUC."""
         traits = tally.traits[unit]
         due = share * tally.holders[traits[held[traits] == 0]]
-        return len(due) > 0 and (due.max() >= 1 or np.count_nonzero(held) < 2)
+        return len(due) > 0 and bool(due.max() >= 1 or np.count_nonzero(held) < 2)
 
     by_lot = np.arange(len(tally.sizes))
     hold(by_lot, improves_proportions)

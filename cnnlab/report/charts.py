@@ -237,7 +237,7 @@ def _legend(axes: Axes, handle: int = 1) -> None:
 def as_png(figure: Figure) -> bytes:
     file = io.BytesIO()
     images = [image for axes in figure.axes for image in axes.images]
-    has_photos = any(np.ndim(image.get_array()) == 3 for image in images)
+    has_photos = any(np.asarray(image.get_array()).ndim == 3 for image in images)
     FigureCanvasAgg(figure).print_png(
         file, metadata={} if has_photos else {"Title": pictures.CHART}
     )

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 LONGEST_VALUE = 40
 WIDEST_TABLE = 120  # letters. A wider one is printed as a table for each split.
 NOTHING = "-"
+POSING_THE_TASK = ("name", "path", "classes", "group_pattern", "group_column", "folds", "fold")
 
 Columns = dict[str, list[str]]  # the cells under each heading
 
@@ -127,12 +128,17 @@ class Comparison:
         """The key that the finished rows are judged by, and those that do best by it.
 
         It is the validation score that they all monitor, or else the foremost that they all have.
-        Only rows without any are judged by their test.
+        Only rows without any are judged by their test. None is best if their data differs, or
+        the split that leaks most would win.
         """
         rows = [row for row, group in enumerate(self.groups) if group.trials[0].finished]
+        data = [(self.groups[row].settings or {}).get("data") for row in rows]
+        tasks = {str(list(map(one.get, POSING_THE_TASK))) for one in data if isinstance(one, dict)}
+        if len(rows) < 2 or len(tasks) > 1:
+            return "", []
         monitors = {self.groups[row].trials[0].setting("train", "monitor") for row in rows}
         chosen = [f"validation_{name}" for name in TITLES if monitors == {name}]
-        for key in (*chosen, *VALIDATION, *TEST) if len(rows) > 1 else ():
+        for key in (*chosen, *VALIDATION, *TEST):
             spreads = {row: self.results[row][key] for row in rows}
             means = {row: one.mean for row, one in spreads.items() if one}
             if len(means) == len(rows):

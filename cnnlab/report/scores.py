@@ -75,7 +75,7 @@ def _confusion_section(
         body = tag("div.pair", image(png, "confusion matrix"), _commonest(cells, counts, task))
     explanation = (
         f"On {split}. Each row is a true class, and each column is what the model took it for, "
-        "so the right answers lie on the diagonal. Darker is a larger share of the row."
+        "so the right answers lie on the diagonal. Bluer is a larger share of the row."
     )
     return section("Confusion matrix", explanation, body)
 

@@ -212,6 +212,12 @@ def test_the_best_row_is_marked_by_what_all_rows_have(capsys, monitor, first, se
     assert re.findall(r'<td>(\w)<span class="badge">', page_of(capsys, "a", "b")) == [best]
 
 
+def test_a_split_that_leaks_is_not_marked_best(capsys):
+    finished("a", {"data": {"group_pattern": "^p."}}, validation_auc=0.5)
+    finished("b", {"data": {"group_pattern": None}}, validation_auc=0.9)
+    assert 'class="badge"' not in page_of(capsys, "a", "b")
+
+
 def test_rows_link_to_their_reports_unless_that_names_a_home(capsys, monkeypatch):
     finished("ann/runs/a #1", {"seed": 0})
     finished("ann/runs/b", {"seed": 1})

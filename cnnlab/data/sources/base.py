@@ -16,7 +16,7 @@ from cnnlab.data import download, groups
 from cnnlab.data.classes import allow_absent, choose_classes, composed, with_models_names
 from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.holdout import SplitRule, hold_out, limited, with_fair_validation
-from cnnlab.data.images import cache, listing, reading
+from cnnlab.data.images import cache, reading
 from cnnlab.data.images.cache import Decoded
 from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.images.reading import TIMM_FITS, Fit, Fitting, WhiteLevel
@@ -333,13 +333,7 @@ class ImageFiles(DataSource):
         if first not in rows:
             raise InputError(f"{self.path} has no {first} images that can be read.")
         parts = {split: Split(images.x, y).take(np.array(some)) for split, some in rows.items()}
-        if self.group_pattern and group_names:
-            raise OptionError("a column gives the groups already. Keep one.", "group_pattern")
-        if self.group_pattern:
-            may_lack = testing and len(parts) == 1  # other data, which is only to be scored
-            group_names = self._matches(self.group_pattern, images, may_lack)
-        if group_names:
-            groups.require_apart(parts, group_names)
+        group_names = self._groups(parts, group_names, is_only_scored=testing and len(parts) == 1)
         notes = notes + reading.notes_on(list(images.facts.values()), images.fitting)
         dataset = Dataset(parts[first], parts.get("test"), parts.get("val"), notes=notes)
         dataset = replace(dataset, groups=group_names)
@@ -347,21 +341,22 @@ class ImageFiles(DataSource):
         suited = reading.suited(list(images.facts.values()))
         return replace(dataset, has_splits=any(splits), has_train=first == "train", suited=suited)
 
-    def _matches(self, pattern: str, images: Decoded, may_lack: bool) -> list[str]:
-        files = cast(Rows, images.x).files
-        names = groups.named_by(pattern, files, self.image_folder)
-        strays = [str(files[row]) for row in images.facts if not names[row]]
-        if not strays:
-            return names
-        if may_lack:
-            return []
-        lines = [
-            f"'{pattern}' finds no group for {len(strays):,} of the {len(images.facts):,} images:",
-            listing.first_of(strays, 5),
-            "Change it, or rename them. It is matched against a file's name or, if it has a /, "
-            "against its path: ([^/]+)/[^/]+$ takes the folder that the file is in.",
-        ]
-        raise OptionError("\n".join(lines), "group_pattern")
+    def _groups(
+        self, parts: dict[str, Split], names: Sequence[str], is_only_scored: bool
+    ) -> Sequence[str]:
+        if self.group_pattern:
+            if names:
+                raise OptionError("a column gives the groups already. Keep one.", "group_pattern")
+            files = cast(Rows, next(iter(parts.values())).x).files
+            names = groups.named_by(self.group_pattern, files, self.image_folder)
+            if is_only_scored and not all(
+                names[row] for part in parts.values() for row in part.rows
+            ):
+                return ()  # other data may be named in another way
+            groups.require_matches(self.group_pattern, parts.values(), names)
+        if names:
+            groups.require_apart(parts, names)
+        return names
 
 
 class Published(DataSource):
