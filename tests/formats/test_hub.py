@@ -14,8 +14,9 @@ from huggingface_hub import constants, errors
 import cnnlab
 from cnnlab.api.model import core_of
 from cnnlab.config import load_config
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.formats import pytorch
+from cnnlab.formats import hub, pytorch
 from tests.formats.loopback_hub import hub_serving
 from tests.formats.test_import import SMALL, code_in, refusal, run, write_config, write_small
 from tests.running import command, tinted, write_tiny
@@ -219,3 +220,68 @@ def test_fine_tuning_without_a_connection_as_the_error_describes_it(capsys, monk
 def test_the_missing_extra_is_named(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert 'pip install ".[hub]"' in refusal(capsys, weights=SOURCE)
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ([], ("squash", 0.8)),
+        (["--set", "data.fit=border"], ("border", 0.8)),
+        (["--set", "data.fit=crop"], ("crop", 0.8)),
+        (["--set", "data.fit=pad"], ("pad", 1)),
+    ],
+)
+def test_an_import_with_a_config_keeps_the_crop(capsys, snapshot, more, expected):
+    how = TIMM["pretrained_cfg"] | {"crop_mode": "squash", "crop_pct": 0.8, "interpolation": "box"}
+    (snapshot / "config.json").write_text(json.dumps({"pretrained_cfg": how}))
+    images = core_of(imported(capsys, *more)[0]).preprocessing.images
+    assert images == Fitting(expected[0], None, "box", expected[1], [26, 51, 76])
+
+
+FETCH = """
+import sys
+from cnnlab import Error
+from cnnlab.formats import hub
+for source in sys.argv[1:]:
+    try:
+        print(*(file.read_text() for file in hub.fetch(source)))
+    except Error as error:
+        print(error)
+"""
+
+
+def test_revisions_are_never_mixed(monkeypatch):
+    old, new = "1" * 40, "2" * 40
+    commits = {
+        commit: {hub.WEIGHTS: b"weights " + age, hub.CONFIG: b"config " + age}
+        for commit, age in ((old, b"old"), (new, b"new"))
+    }
+    names = {"main": [new], "v1.0": [old], "refs/pr/1": [old], "moving": [old, old, new]}
+
+    def find(revision):
+        """`moving` gets a new commit as soon as one file has been asked about and sent."""
+        queue = names.get(revision, [revision])
+        commit = queue.pop(0) if len(queue) > 1 else queue[0]
+        return commit, commits.get(commit)
+
+    revisions = ["@moving", "", "@v1.0", f"@{new}", f"@{old}", "@refs/pr/1"]
+    sources = [SOURCE + revision for revision in revisions]
+    ages = ["old", "new", "old", "new", "old", "old"]
+    expected = [f"weights {age} config {age}" for age in ages]
+    with hub_serving(None, find) as variables:
+        variables |= {"CNNLAB_OFFLINE": "0"}
+        words = [sys.executable, "-c", FETCH, *sources, f"{SOURCE}@v9"]
+        done = subprocess.run(words, env=variables, capture_output=True, text=True, check=True)
+    *fetched, refused = done.stdout.splitlines()
+    assert fetched == expected
+    assert "someone/small has no commit, tag or branch of that name" in refused
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "hub-home/hub")  # and now offline
+    assert [" ".join(file.read_text() for file in hub.fetch(one)) for one in sources] == expected
+    with pytest.raises(cnnlab.Error, match=r"(?s)not in the hub's cache.*revision='v2'"):
+        hub.fetch(f"{SOURCE}@v2")
+
+
+@pytest.mark.parametrize("revision", ["", "../main", "a@b", "/main", "a b"])
+def test_what_is_no_revision(capsys, revision):
+    assert "must come a commit, a tag" in refusal(capsys, weights=f"{SOURCE}@{revision}")

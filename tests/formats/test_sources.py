@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import cnnlab
 from cnnlab import zoo
@@ -86,6 +86,12 @@ def test_imagenets_names_come_from_another_models_config(monkeypatch):
         ({"architecture": "vit_tiny"}, "does not know the architecture vit_tiny.*resnet50"),
         ({"architecture": "mobilenetv2_050"}, "the weights do not fit"),
         ({"model_args": {"act_layer": "gelu"}}, "act_layer=.?gelu"),
+        ({"model_args": {"bn_eps": 0.001, "drop_rate": 0.1}}, "by bn_eps=0.001, which"),
+        ({"model_args": {"global_pool": "max"}}, "global_pool='max'"),
+        ({"global_pool": "catavgmax"}, "global_pool='catavgmax'"),
+        ({"model_args": ["a"]}, "model_args"),
+        ({"architecture": "vgg11"}, "input_size of 32×32"),
+        ({"pretrained_cfg": HOW | {"crop_mode": "rrc"}}, "crop_mode"),
         ({"pretrained_cfg": {"input_size": [3, 32, 32]}}, "mean and std"),
         ({"pretrained_cfg": HOW | {"interpolation": "random"}}, "config.json.*random"),
     ],
@@ -127,7 +133,7 @@ def test_groups_take_the_patterns_that_freeze_takes(original):
 
 def test_finetune_needs_no_download_to_be_shown_or_to_start_from_nothing(capsys):
     assert "11,689,512" in command(capsys, "summary", "--config", "finetune").out
-    other = {"model.weights": "hf:timm/efficientnet_b1.ft_in1k"}
+    other = {"model.weights": "hf:timm/efficientnet_b1.ft_in1k@v1.0"}
     assert load_config("finetune", other)[0].network.input_shape == (240, 240, 3)
     changed = {"model.layers.0.conv.filters": 64, "model.weights": None, "model.input": [32, 32, 3]}
     network = load_config("finetune", changed)[0].network
@@ -166,3 +172,123 @@ def test_int8_is_smaller_and_reports_both_accuracies(capsys):
 
     done = command(capsys, "export", "copy", "--output", "m.onnx", "--int8")
     assert (done.status, "no data set is recorded" in done.err) == (2, True)
+
+
+# ---- As timm's save_for_hf writes them ----
+
+
+def resave(outputs, channels=3, **more):
+    """Keeps that many of the outputs, and of the input's channels."""
+    tensors = load_file("copy/model.safetensors")
+    tensors["conv_stem.weight"] = tensors["conv_stem.weight"][:, :channels].copy()
+    head = {name: tensors.pop(name)[:outputs] for name in ("classifier.weight", "classifier.bias")}
+    save_file(tensors | (head if outputs else {}), "copy/model.safetensors")
+    arguments = {"num_classes": outputs, "in_chans": channels, "global_pool": "avg"}
+    card = CARD | {"num_classes": outputs, "model_args": arguments | more.pop("model_args", {})}
+    Path("copy/config.json").write_text(json.dumps(card | more))
+
+
+X = np.random.default_rng(1).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
+
+
+def scores(original, layer="head", x=X):
+    return original.activations((x / 255 - 0.5) / 0.25)[layer]
+
+
+@pytest.mark.parametrize(
+    ("more", "classes"),
+    [
+        ({"label_names": ["a", "b", "a"], "label_descriptions": {"a": "ant"}}, ["a", "b", "a 2"]),
+        ({"label_names": {"2": "c", "0": "a", "1": "b"}}, ["a", "b", "c"]),
+        ({"label_names": [10, 20, 30]}, ["10", "20", "30"]),
+        ({"label_descriptions": {"0": "a", "1": "b", "2": "c"}}, ["a", "b", "c"]),
+        ({"model_args": {"drop_path_rate": 0.2, "output_stride": 32, "aa_layer": None}}, None),
+    ],
+)
+def test_labels_and_harmless_arguments(original, more, classes):
+    resave(3, **more)
+    model = cnnlab.load("copy")
+    assert model.classes == classes
+    exponentials = np.exp(scores(original)[:, :3])
+    expected = exponentials / exponentials.sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(model.predict(X), expected, rtol=1e-4)
+
+
+def test_one_output_gets_a_sigmoid(original):
+    resave(1, label_names=["cat"])
+    model = cnnlab.load("copy")
+    assert model.classes == ["not cat", "cat"]
+    np.testing.assert_allclose(model.predict(X), 1 / (1 + np.exp(-scores(original)[:, :1])), 1e-4)
+
+
+def test_in_chans_and_an_oblong_input():
+    how = {"input_size": [3, 32, 64], "mean": [0.1, 0.2, 0.6], "std": [0.5]}
+    resave(3, channels=1, pretrained_cfg=how)
+    model = cnnlab.load("copy")
+    assert model.input_shape == (32, 64, 1)
+    np.testing.assert_allclose(model.preprocess(np.zeros((1, 32, 64, 1), np.uint8)), -0.6, 1e-6)
+    assert core_of(model).preprocessing.images == Fitting("center", None, "bicubic", 0.875, [76])
+
+
+def test_a_backbone_gives_features_and_takes_a_head(original):
+    resave(0)
+    features = scores(original, "global_avgpool1")
+    np.testing.assert_allclose(cnnlab.load("copy").predict(X), features, atol=1e-4)
+    with pytest.raises(cnnlab.Error, match=r"no head\. Set model\.new_head"):
+        finetune(model__new_head=False, data__classes=None, **{f"{HEAD}.dense.units": 3})
+    resave_card(model_args={"num_classes": 0, "global_pool": ""})
+    with pytest.raises(cnnlab.Error, match="global_pool=''"):
+        cnnlab.load("copy")
+    model = finetune("headed", optimizer__lr=0, model__freeze=["stem", "block*"]).model
+    np.testing.assert_allclose(model.embed(X), features, atol=1e-4)
+
+
+HEAD = f"model.layers.{len(zoo.architecture(NAME)['layers']) - 2}"
+
+
+def resave_card(**more):
+    card = json.loads(Path("copy/config.json").read_text())
+    Path("copy/config.json").write_text(json.dumps(card | more))
+
+
+def test_a_config_must_follow_the_arguments_that_change_the_architecture(capsys):
+    resave_card(model_args={"act_layer": "relu"})
+    layers = zoo.config_text(NAME)
+    words = ["import", "--config", "net.yaml", "--weights", "copy", "--output", "m.safetensors"]
+    Path("net.yaml").write_text(layers)
+    assert "act_layer='relu'" in command(capsys, *words).err
+    Path("net.yaml").write_text(layers.replace("relu6", "relu"))
+    assert command(capsys, *words).status == 0
+
+
+def test_a_pickle_beside_the_config_is_explained():
+    Path("copy/model.safetensors").rename("copy/pytorch_model.bin")
+    with pytest.raises(cnnlab.Error, match=r"(?s)a pickle.*safe_serialization=True"):
+        cnnlab.load("copy")
+
+
+def test_fine_tuning_reads_images_as_the_weights_did():
+    def fitting(run):
+        return core_of(cnnlab.load(run)).preprocessing.images
+
+    resave(3, pretrained_cfg=HOW | {"crop_pct": 0.5, "crop_mode": "border"})
+    theirs = Fitting("border", None, "bilinear", 0.5, [128])
+    first = finetune().model.state_dict()
+    assert fitting("run") == theirs
+    assert_same_bits(
+        cnnlab.fit("run/config.yaml", {}, "same", quiet=True).model.state_dict(), first
+    )
+    finetune("plain", data__fit="crop")
+    assert fitting("plain") == Fitting()
+    finetune("next", model__weights="run")
+    assert fitting("next") == theirs
+    Path("copy/config.json").write_text(json.dumps(CARD))  # a run keeps what it began with
+    cnnlab.fit("run/config.yaml", {"train.epochs": 2}, "run", resume=True, quiet=True)
+    assert fitting("run/last.safetensors") == theirs
+
+
+def test_a_centre_crop_that_would_lose_most_of_each_image_is_not_taken_over():
+    for file in Path("photos").glob("*/*"):
+        Image.open(file).resize((30, 6)).save(file)
+    assert core_of(finetune().model).preprocessing.images.fit == "pad"
+    assert core_of(finetune(resume=True, train__epochs=2).model).preprocessing.images.fit == "pad"
