@@ -16,7 +16,7 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats.json_file import read_json
 from cnnlab.support.errors import Error, InputError, RunError, require
-from cnnlab.support.options import Count, Flag, Options, Text, Whole, checked, show
+from cnnlab.support.options import Count, Flag, Number, Options, Text, Whole, checked, show
 from cnnlab.tasks import TaskName
 
 PREFIX = "hf:"
@@ -59,6 +59,7 @@ class Purpose(Options):
     final: Literal["softmax", "sigmoid"] | None = None  # what turns them into predictions
     names_values: Flag = False  # whether the label names are a regression's, and not classes
     other_class: Text | None = None  # what one output stands against
+    thresholds: list[Number] | None = None  # above which each tag is given
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ def fitting(config: Path) -> Fitting | None:
             return None
         modes = Literal["center", "squash", "border"]
         mode = checked("crop_mode", modes, settings.get("crop_mode") or "center")
-        method = settings.get("interpolation") or "bicubic"
+        method: Any = settings.get("interpolation") or "bicubic"
         found = Fitting(mode, None, method, settings.get("crop_pct") or 0.875)
         return found.with_mean(_for_each_channel(settings, "mean") or [0])
 

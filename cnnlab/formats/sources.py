@@ -91,6 +91,7 @@ def _from_hub(source: str) -> tuple[Path, ModelFile]:
             warn(f"note: classes are numbers, as their names in {hub.IMAGENET_NAMES} cannot be had")
     how = Preprocessing(found.normalization, "0-1", input_range=[0, 1], images=found.fitting)
     how.value_names = found.value_names
+    how.thresholds = card.purpose.thresholds
     loss = _loss(card.purpose, network)
     description = Description(
         network.architecture, loss, "fp32", 0, classes, how, None, card.purpose.task

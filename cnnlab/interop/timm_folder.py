@@ -129,7 +129,7 @@ def _head_in_units(content: ModelFile, head: str) -> dict[str, np.ndarray]:
 def _purpose(saved: Description, network: Network) -> hub.Purpose:
     last = network.layers[-1]
     final: Any = last.kind if last.is_built_in("softmax", "sigmoid") else saved.loss.final
-    purpose = hub.Purpose(saved.task, final)
+    purpose = hub.Purpose(saved.task, final, thresholds=saved.preprocessing.thresholds)
     purpose.names_values = not saved.classes and bool(saved.preprocessing.value_names)
     if saved.classes and len(saved.classes) > network.output_shape[0]:
         purpose.other_class = saved.classes[0]

@@ -111,13 +111,14 @@ def test_it_opens_here_as_it_was(capsys, name, outputs, end, task, classes, fina
     how.normalization = Normalization([0.5], [0.1, 0.2, 0.3])
     how.images = Fitting("border", None, "bilinear", 0.9, [128, 128, 128])
     how.value_names = ["age", "size"] if task == "values" else None
+    how.thresholds = [0.2, 0.5, 0.7] if task == "tags" else None
     model.export("out", format="timm")
     names = classes or how.value_names
     assert card().get("label_names") == (names and names[-outputs:])
     assert (card()["architecture"], card()["cnnlab"]["final"]) == (name, final)
     again = cnnlab.load("out", "numpy")
     np.testing.assert_allclose(again.predict(X[:2]), model.predict(X[:2]), rtol=1e-5)
-    assert (again.task, again.classes) == (task, classes)
+    assert (again.task, again.classes, again.thresholds) == (task, classes, how.thresholds)
     now = core_of(again).preprocessing
     assert (now.images, now.value_names) == (how.images, how.value_names)
     assert not capsys.readouterr().err
