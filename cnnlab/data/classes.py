@@ -54,7 +54,12 @@ def labels_of(split: Split) -> np.ndarray | None:
 def has_tags(split: Split) -> bool:
     """Whether it has a yes or a no for each of several classes."""
     y = split.y
-    return y.ndim == 2 and y.shape[1] > 1 and bool(((y == 0) | (y == 1)).all())
+    return y.ndim == 2 and y.shape[1] > 1 and are_ticks(y)
+
+
+def are_ticks(y: np.ndarray) -> bool:
+    """Whether each target is 0, 1, or NaN for a tag that is not known."""
+    return bool(((y == 0) | (y == 1) | (y != y)).all())
 
 
 def with_tags(y: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
@@ -64,7 +69,7 @@ def with_tags(y: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.
     for name, column in zip(names, y.T, strict=True):
         if name in place:
             found[:, place[name]] = column
-        elif column.any():
+        elif (column > 0).any():
             raise OptionError(
                 f"the model has no tag '{name}'. {suggest(name, wanted)} "
                 "To leave tags out, list the others in data.classes."

@@ -183,6 +183,7 @@ class Dataset:
     validation: Split | None = None
     classes: list[str] | None = None  # by label; None where the source names none
     value_names: list[str] | None = field(default=None, kw_only=True)  # of a regression's columns
+    layout: str = field(default="", kw_only=True)  # how its files were understood, for a run to say
     notes: list[str] = field(default_factory=list)  # lines for the user, such as what was left out
     groups: Sequence[str] = field(default=(), kw_only=True, repr=False)  # by a split's `rows`
     has_splits: bool = True  # False for a folder that holds its classes directly

@@ -62,7 +62,7 @@ def unwrapped(folder: Path, known: Sequence[str] = ()) -> Path:
 
 def notes_on_layout(folder: Path, classes: list[str]) -> list[str]:
     """On the classes of a folder without splits, where they may be meant as splits after all."""
-    suspects = [name for name in classes if _only_names_a_split(name) and name.lower() != "train"]
+    suspects = [name for name in classes if only_names_a_split(name) and name.lower() != "train"]
     if suspects and len(classes) > 2:
         return [f"{folder / suspects[0]} is taken for a class. If it is a split, move it away"]
     inside = [subfolders(folder / name) for name in classes]
@@ -89,7 +89,7 @@ def _other_words(name: str) -> set[str]:
     return {word for word in _words(name) if not split_named(word)} - FILLERS
 
 
-def _only_names_a_split(name: str) -> bool:
+def only_names_a_split(name: str) -> bool:
     return split_named(name) is not None and not _other_words(name)
 
 
@@ -97,17 +97,17 @@ def _are_splits(path: Path, names: list[str]) -> bool:
     """A name is not enough to tell: beside bus and car, train is a class, as is bullet_train."""
     named = {name: split_named(name) for name in names if split_named(name)}
     nested = [name for name in named if subfolders(path / name)]
-    if any(named[name] == "train" and _only_names_a_split(name) for name in nested):
+    if any(named[name] == "train" and only_names_a_split(name) for name in nested):
         return True
     if len({named[name] for name in nested}) > 1:
         return True
     if len(named) < len(names) or not names:
         return False
     if len(names) == 1:
-        return bool(nested) or _only_names_a_split(names[0])
+        return bool(nested) or only_names_a_split(names[0])
     # Such as seg_train and seg_test. They must not pass for two classes, even with no folders in.
     alike = all(_other_words(name) == _other_words(names[0]) for name in names)
-    return alike and (len(set(named.values())) > 1 or _only_names_a_split(names[0]))
+    return alike and (len(set(named.values())) > 1 or only_names_a_split(names[0]))
 
 
 def _refuse_hidden_splits(path: Path, names: list[str]) -> None:
@@ -118,7 +118,7 @@ def _refuse_hidden_splits(path: Path, names: list[str]) -> None:
     for name in names:
         inside = subfolders(path / name)
         shared = [other for other in inside if other != name and other in names]
-        if len(shared) > 1 or (inside and _only_names_a_split(name)):
+        if len(shared) > 1 or (inside and only_names_a_split(name)):
             raise InputError(f"{path / name} looks like a split, but lies among classes.\n{advice}")
-        if len({split_named(one) for one in inside if _only_names_a_split(one)}) > 1:
+        if len({split_named(one) for one in inside if only_names_a_split(one)}) > 1:
             raise InputError(f"{path / name} looks like a class with splits inside it.\n{advice}")

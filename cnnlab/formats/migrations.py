@@ -13,6 +13,8 @@ import yaml
 from cnnlab import tasks
 from cnnlab.backends.types import TOTALS
 from cnnlab.data.preprocessing import Preprocessing
+from cnnlab.data.sources import DataSource
+from cnnlab.data.sources.table import Table
 from cnnlab.layers import Layer
 from cnnlab.layers.network import Network, members
 from cnnlab.losses import Loss
@@ -37,7 +39,7 @@ LISTS_OF_LAYERS = ("layers", "shortcut", "branches")
 
 def description(plain: dict[str, Any], version: int) -> dict[str, Any]:
     """The JSON that describes a model."""
-    return _with_exact_kinds(plain, version)
+    return _with_plain_table(_with_exact_kinds(plain, version), version)
 
 
 def complete(saved: "Description", version: int) -> None:
@@ -73,7 +75,21 @@ def training(plain: dict[str, Any], version: int) -> dict[str, Any]:
     if version <= 4 and plain["unfinished"]:  # only a loss of masks kept the last total
         totals = [[*some, 0][:TOTALS] for some in plain["unfinished"]["totals"]]
         plain = plain | {"unfinished": plain["unfinished"] | {"totals": totals}}
-    return plain | {"config": _with_exact_kinds(plain["config"], version)}
+    return plain | {"config": description(plain["config"], version)}
+
+
+def _with_plain_table(plain: dict[str, Any], version: int) -> dict[str, Any]:
+    """Up to format 4, neither is_valid nor a folder held a row out, and tags needed `data.tags`."""
+    data = plain.get("data")
+    if version > 4 or not isinstance(data, dict) or data.get("name") != "table":
+        return plain
+    return plain | {"data": {"infer": False, **data}}
+
+
+def keep_table_reading(source: DataSource | None, stored: Any) -> None:
+    """A run's config.yaml has no format, so its model's `data` tells how it read its table."""
+    if isinstance(source, Table) and isinstance(stored, dict) and stored.get("infer") is False:
+        source.infer = False
 
 
 def _whole_key(key: str) -> str:

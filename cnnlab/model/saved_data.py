@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -214,7 +215,9 @@ def with_models_labels(test: Split, names: list[str] | None, core: ModelCore) ->
 def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> tuple[Split, int]:
     """The run's rule, with its seed and its samples, holds out the same ones again."""
     how = core.preprocessing.images
-    source = replace(source, fit=how.fit, white_level=how.white_level)
+    source = copy(source)
+    source.fit = how.fit
+    source.white_level = how.white_level
     source.expected_masks = tasks.expected_masks(core.network, core.loss, core.preprocessing)
     dataset = source.read(core.network.input_shape, numbered=True)
     is_drawn = (source.validation or source.folds) and dataset.validation is None

@@ -9,7 +9,7 @@ from cnnlab import tasks
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.holdout import Seen, with_fair_test
-from cnnlab.formats import model_file, run_folder
+from cnnlab.formats import migrations, model_file, run_folder
 from cnnlab.formats.model_file import BEST, LAST, ModelFile
 from cnnlab.formats.run_folder import METRICS, RESULT
 from cnnlab.model.core import ModelCore
@@ -102,6 +102,7 @@ def _read_data(config: Config, core: ModelCore) -> Dataset:
     if config.data is None:
         raise InputError(f"{run_folder.CONFIG} names none.")
     config.data.expected_masks = tasks.expected_masks(core.network, core.loss, core.preprocessing)
+    migrations.keep_table_reading(config.data, core.data)
     dataset = config.data.read(core.network.input_shape)
     if dataset.classes != core.classes:
         raise InputError("its classes are not those that the model learned.")

@@ -110,6 +110,8 @@ def migrate(folder: Path, config: Config) -> None:
         if optimizer != config.optimizer:
             warn("note: an optimizer group that earlier ones cover does nothing, and is left out")
         config.optimizer = optimizer
+    if (folder / LAST).exists() and config.data and config.data.name == "table":
+        migrations.keep_table_reading(config.data, model_file.read(folder / LAST).description.data)
 
 
 def reopen(folder: Path, loop: Loop, config: Config) -> None:

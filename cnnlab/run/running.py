@@ -143,6 +143,7 @@ def _introduction(run: Prepared, folder: Path) -> str:
         f"backend: {loop.core.backend_note}{ranks}",
         f"model: {Summary(loop.core.network).total['parameters']:,} parameters",
         f"data: {sizes} samples",
+        dataset.layout,
         class_table(dataset) if dataset.train.files else "",
         f"run: {folder}{resumed}",
     ]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from cnnlab.backends.types import IGNORED
-from cnnlab.data.classes import labels_of
+from cnnlab.data.classes import are_ticks, labels_of
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.preprocessing import Preprocessing
@@ -61,7 +61,7 @@ def of_data(dataset: Dataset) -> str:
         return Masks.name
     if y.size == len(y):
         return Classes.name if is_whole else Values.name
-    is_yes_or_no = y.ndim == 2 and (np.isin(y, (0, 1)) | np.isnan(y)).all()
+    is_yes_or_no = y.ndim == 2 and are_ticks(y)
     are_shares = y.ndim == 2 and y.min() >= 0 and np.allclose(y.sum(axis=1), 1, atol=1e-2)
     if is_yes_or_no and (dataset.classes or not are_shares):
         return Tags.name
@@ -119,6 +119,8 @@ def wanted_targets(name: str, loss: Loss) -> str | None:
     """How a source should read a table's 7, or the 255 in a map. None leaves it to the source."""
     if name != "auto":
         return TASKS[name].source_targets
+    if loss.final == "sigmoid":
+        return "labels or tags"
     return None if loss.gives_probabilities else Values.source_targets
 
 

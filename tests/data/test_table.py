@@ -13,9 +13,13 @@ import pytest
 from PIL import Image
 
 import cnnlab
+from cnnlab.data.sources.table import Table
+from cnnlab.formats import model_file
+from cnnlab.report.record import read_record
 from tests.running import command, tinted, write_tiny
 
 CLEAN = "file,label\n001.png,cat\n002.png,dög\n003.png,cat\n"
+LONG = "1, " * 70_000
 SAME = {
     "clean": CLEAN,
     "semicolons": CLEAN.replace(",", ";"),
@@ -45,6 +49,8 @@ SAME = {
     "R": '"file" "label"\n"1" "001.png" "cat"\n"2" "002.png" "dög"\n"3" "003.png" "cat"',
     "a Series": CLEAN.replace("file,label", ",0"),
     "another computer's folder": CLEAN.replace("00", "D:\\Bilder\\00"),
+    "typeset spaces": CLEAN.replace("cat", "\u200bcat\xa0"),
+    "long cells": CLEAN.replace("label", "label,rle").replace("cat", f'cat,"{LONG}"'),
     "a row twice": CLEAN + "001.png,cat\n",
     "an empty first column": re.sub(r"(?m)^(?=.)", ",", CLEAN),
 }
@@ -94,9 +100,173 @@ def test_tags(content, keys):
     assert read(content, **keys) == ([1, 2, 3], [[1, 1], [0, 1], [1, 0]], ["a", "b"])
 
 
-def test_tags_in_one_cell_need_their_separator():
+PLANET = "id,tags\n1,clear forest\n2,clear forest river\n3,hazy forest\n"
+
+
+def test_the_task_decides_between_tags_and_classes():
+    tags = [[1, 1, 0, 0], [1, 1, 0, 1], [0, 1, 1, 0]], ["clear", "forest", "hazy", "river"]
+    assert read(PLANET, targets="tags")[1:] == tags
+    assert read(PLANET.replace("tags", "labels").replace(" ", "|"), targets="tags")[1:] == tags
+    assert read(PLANET.replace(" ", "\xa0"), tags=" ")[1:] == tags
+    assert read(PLANET, targets="labels")[1] == [0, 1, 2]
     with pytest.raises(cnnlab.Error, match="looks like several tags"):
-        read("id,tags\n1,a b\n2,b\n3,a\n", targets="tags")
+        read(PLANET)
+    breeds = "id,breed\n1,border collie\n2,collie\n3,fox terrier\n"
+    for targets in None, "tags":
+        assert read(breeds, targets=targets)[2] == ["border collie", "collie", "fox terrier"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "task", "classes"),
+    [
+        ({"loss": "binary_cross_entropy"}, "tags", 4),
+        ({"loss": "auto", "task": "tags"}, "tags", 4),
+        ({"loss": "auto", "task": "classes"}, "classes", 3),
+    ],
+)
+def test_a_run_reads_cells_as_its_task_or_its_loss_needs(capsys, keys, task, classes):
+    Path("labels.csv").write_text(PLANET)
+    run = cnnlab.fit(config(classes) | keys, output="run", quiet=True)
+    assert (run.model.task, len(run.model.classes)) == (task, classes)
+    assert len(scores(capsys, "--split", "train")["classes"]) == classes
+
+
+CHEXPERT = "Path,Sex,Age,Edema,Mass\n1,Male,60,1.0,\n2,Female,7,-1.0,0.0\n3,Male,9,0.0,1.0\n"
+
+
+@pytest.mark.parametrize(
+    ("keys", "unsure", "blank"),
+    [
+        ({"unknown": 0}, 0, 0),
+        ({"unknown": 1}, 1, 1),
+        ({"unknown": "ignore"}, np.nan, np.nan),
+        ({"unknown": "ignore", "blank": 0}, np.nan, 0),
+    ],
+)
+def test_blank_and_unsure_tags(keys, unsure, blank):
+    for content in CHEXPERT, CHEXPERT.replace("-", "−"), CHEXPERT.replace(",\n", ",NA\n"):
+        _, y, classes = read(content, targets="tags", **keys)
+        np.testing.assert_array_equal(y, [[1, blank], [unsure, 0], [0, 1]])
+        assert classes == ["Edema", "Mass"]
+
+
+def test_minus_one_is_no_unless_zero_is():
+    celeba = "3\n5_o_Clock_Shadow Hat \n001.png -1  1\n002.png  1 -1\n003.png -1 -1\n"
+    for keys in {}, {"unknown": "ignore"}:
+        assert read(celeba, **keys)[1:] == ([[0, 1], [1, 0], [0, 0]], ["5_o_Clock_Shadow", "Hat"])
+    with pytest.raises(cnnlab.Error, match=r"an unsure label in row 3\. .*unknown"):
+        read(CHEXPERT, targets="tags", blank=0)
+
+
+def test_one_unknown_tag_leaves_its_row_out():
+    assert read(CHEXPERT, label_column="Edema", unknown="ignore") == ([1, 3], [1, 0], ["0", "1"])
+
+
+def config(outputs, **data):
+    return {
+        "data": {"name": "table", "path": "labels.csv", **data},
+        "model": {"input": [4, 4, 1], "layers": ["flatten", {"dense": outputs}]},
+        "train": {"epochs": 1},
+    }
+
+
+def scores(capsys, *words):
+    return json.loads(command(capsys, "evaluate", "run", "--json", *words).out)
+
+
+def splits_of(tables, path="labels.csv", **keys):
+    """The images' numbers in each split. Each file that the tables name is made."""
+    for name, content in tables.items():
+        folder = Path(name).parent
+        for file, number in re.findall(r"([\w/]*?(\d+)\.png)", content):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            Image.new("L", (4, 4), int(number)).save(folder / file)
+        Path(name).write_text(content)
+    data = cnnlab.load_data("table", path=path, input=(4, 4, 1), **keys)
+    splits = data.train, data.validation, data.test
+    return [split.x[:, 0, 0, 0].tolist() if split else [] for split in splits]
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "expected"),
+    [
+        ("fname,y,is_valid 4.png,a,False 5.png,b,True", {}, [[4], [5], []]),
+        ("f,a,b,is_valid,is_test 4.png,0,1,0,0 5.png,1,1,1,0 6.png,1,0,0,1", {}, [[4], [5], [6]]),
+        ("f,y,is_train 4.png,a,1 5.png,b,0", {}, [[4], [], [5]]),
+        ("f,is_bus,is_train 4.png,0,1 5.png,1,0", {}, [[4, 5], [], []]),
+        ("f,is_valid 4.png,0 5.png,1", {}, [[4, 5], [], []]),
+        ("f,y,held 4.png,a,no 5.png,b,yes", {"split_column": "Held"}, [[4], [5], []]),
+        ("f,y,part 4.png,a,Training 5.png,b,PublicTest", {}, [[4], [], [5]]),
+        ("f,y d/train/4.png,a d/valid/5.png,b d/test/train/6.png,a", {}, [[4], [5], [6]]),
+        ("f,y seg_train/4.png,a seg_test/5.png,b", {}, [[4], [], [5]]),
+        ("f,y old/4.png,a test/5.png,b", {}, [[4], [], [5]]),
+        ("f,y,is_valid train/4.png,a,0 train/5.png,b,1 test/6.png,a,0", {}, [[4], [5], [6]]),
+        ("f,y,split test/4.png,a,train train/5.png,b,val", {}, [[4], [5], []]),
+        ("f,y flask/4.png,0 test_tube/5.png,1", {}, [[4, 5], [], []]),
+        ("f,y invalid/4.png,invalid valid/5.png,valid", {}, [[4, 5], [], []]),
+        ("f,y train/4.png,a test/5.png,b", {"infer": False}, [[4, 5], [], []]),
+    ],
+)
+def test_splits(content, keys, expected):
+    assert splits_of({"labels.csv": content.replace(" ", "\n")}, **keys) == expected
+
+
+@pytest.mark.parametrize("name", ["{}/_classes.csv", "data/{}/metadata.csv", "{}.csv"])
+def test_a_table_for_each_split(name):
+    contents = {
+        "train": "filename, a, b\n4.png, 1, 0\n5.png, 0, 1",
+        "valid": "filename, b, a\n6.png, 1, 0",
+        "test": "filename, a\n7.png, 1",
+    }
+    tables = {f"set/{name.format(split)}": content for split, content in contents.items()}
+    with pytest.raises(cnnlab.Error, match=r"an empty label in row 2 of .*test"):
+        splits_of(tables, "set")
+    assert splits_of(tables, "set", blank=0) == [[4, 5], [6], [7]]
+    data = cnnlab.load_data("table", path="set", input=(4, 4, 1), blank=0)
+    assert (data.validation.y.tolist(), data.test.y.tolist()) == ([[0, 1]], [[1, 0]])
+    with pytest.raises(cnnlab.Error, match=r"holds the tables .*train_2\.csv"):
+        splits_of({"set/train_2.csv": ""}, "set")
+
+
+def test_a_column_of_groups_is_no_target_and_is_never_parted():
+    rows = [f"{number}.png,{number % 2},p{number // 4}" for number in range(4, 24)]
+    table = {"labels.csv": "\n".join(["file,sick,patient", *rows])}
+    train, held, _ = splits_of(table, group_column="patient", validation=0.4)
+    assert held and not {number // 4 for number in train} & {number // 4 for number in held}
+    for content, message in (
+        ("f,y,patient,is_valid\n4.png,a,7,0\n5.png,b,7.0,1", "7"),
+        ("f,y,patient\n4.png,a,7\n5.png,b,", "no patient in row 3"),
+    ):
+        with pytest.raises(cnnlab.Error, match=message):
+            splits_of({"labels.csv": content}, group_column="patient")
+    with pytest.raises(cnnlab.Error, match="another use"):
+        splits_of(table, group_column="patient", label_column="patient")
+
+
+FASTAI = "fname,label,age,is_valid\n1,a,5,False\n2,b,5,False\n3,a,7,True\n"
+
+
+def test_a_run_says_what_it_took_each_column_for(capsys):
+    Path("labels.csv").write_text(FASTAI)
+    cnnlab.fit(config(2, validation=0.5), output="run")
+    said = capsys.readouterr().err
+    assert "table: fname (files); is_valid (splits); label (labels); age (not used)" in said
+    assert "2 training, 1 validation" in said and "val/" not in said
+
+
+def test_a_run_of_format_4_keeps_its_split_and_is_told(capsys, monkeypatch, reports):
+    Path("labels.csv").write_text(FASTAI)
+    with monkeypatch.context() as then:
+        then.setattr(model_file, "FORMAT_VERSION", 4)
+        plain = Table.plain
+        then.setattr(Table, "plain", lambda s: {k: v for k, v in plain(s).items() if k != "infer"})
+        cnnlab.fit(config(2, infer=False), output="run", quiet=True)
+    assert "infer" not in Path("run/config.yaml").read_text(encoding="utf-8")
+    assert sum(row["samples"] for row in scores(capsys, "--split", "train")["classes"]) == 3
+    assert not read_record(Path("run")).notices
+    outcome = command(capsys, "train", "--resume", "run", "--epochs", "2")
+    assert outcome.status == 0 and "3 training samples" in outcome.err
+    assert "row 4: marked as held out, but trained on" in outcome.err
 
 
 def test_numbers():

@@ -56,6 +56,7 @@ class DataSource(Choice, family="data source"):
     white_level: WhiteLevel | None = None
     targets: Literal["labels", "tags", "values", "masks", "inputs"] | None = None
 
+    expected = ""  # what `expect` was last told
     reads_files = False
     expected_masks = Expected()  # what the model says about the values in masks' files
     fit_is_open = False  # whether the user has left `fit` to the default
@@ -146,11 +147,12 @@ class DataSource(Choice, family="data source"):
         return self.paths()
 
     def expect(self, targets: Any) -> None:
-        """Says whether the caller wants "labels", "tags", "values" or "masks".
+        """Says whether the caller wants "labels", "tags", "values", "masks", or "labels or tags".
 
         A table's 7, or the 255 in a map, may be a class or a value, and the data cannot tell.
         Labels are what a source gives unasked, and `data.targets` has the last word.
         """
+        self.expected = targets
         if self.targets is None and targets in self.offers:
             self.targets = targets
 
@@ -208,7 +210,7 @@ class DataSource(Choice, family="data source"):
         else:
             are_classes = dataset.classes is not None
         if self.validation and dataset.validation:
-            note = "val/ is the validation split, so data.validation is not used"
+            note = "the data has its own validation split, so data.validation is not used"
             dataset = replace(dataset, notes=[*dataset.notes, note])
         elif self.validation and dataset.groups:
             dataset = groups.with_groups_held_out(dataset, self.validation, seed, are_classes)

@@ -1,30 +1,42 @@
 """Your own pictures, with their labels in a CSV file: a row for each, such as `1.jpg,cat`."""
 
+import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import compress, product
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal
 
 import numpy as np
 
 from cnnlab.data.classes import composed
 from cnnlab.data.dataset import Dataset
-from cnnlab.data.images import cache, reading
+from cnnlab.data.images import cache, listing
+from cnnlab.data.sources import sheet as sheets
 from cnnlab.data.sources.base import ImageFiles, Request
-from cnnlab.data.sources.sheet import NO, YES, Finder, Row, Sheet
-from cnnlab.data.splits import split_named
+from cnnlab.data.splits import only_names_a_split, split_named
 from cnnlab.support.errors import InputError, OptionError, setting
-from cnnlab.support.options import Text, rule
+from cnnlab.support.options import Flag, Text, rule
 
 Names = Annotated[Text | list[Text], rule("a column's name, or a list of them")]
+Unknown = Literal["0", "1", "ignore"]
+Targets = tuple[np.ndarray, list[str] | None]  # labels, tags or values by row, and any classes
 
-
-class Targets(NamedTuple):
-    y: np.ndarray  # a row for each of the sheet's: int32 labels, bool tags or float values
-    classes: list[str] | None
-    notes: list[str]
+SPLIT_HEADER = re.compile(r"(?i)split|(sub|data ?)?set|usage|partition|phase")
+LABEL_HEADER = re.compile(
+    r"(?i)((finding )?label|class|classes|category|tag|target)s?([ _-]?names?)?"
+)
+YES = re.compile(r"(?i)1([.,]0+)?|[txy✓]|true|yes|wahr|ja|vrai|oui|verdade(ro|iro)|vero|waar")
+NO = re.compile(r"(?i)0([.,]0+)?|[fn]|fals[eo]|no|falsch|nein|faux|non|onwaar")
+MINUS_ONE = re.compile(r"-1([.,]0+)?")
+# What pandas, R and spreadsheets write for an empty cell, or for a formula that failed.
+NOTHING = re.compile(r"|(?i:nan|n/a|null|<na>)|NA|#(N/A|NV|[A-Z/0]+[!?])")
+TICKS = YES, NO, MINUS_ONE, re.compile(r"(?i)\?|unsure|uncertain|unknown"), NOTHING
+LIST = re.compile(r"[\[({]\s*((?:['\"\d].*)?)[\])}]")  # as Python prints one
+NUMBER = re.compile(r"(?i)[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?")
+MOST_TAGS = 1 << 30  # the rows times the different tags
 
 
 @dataclass
@@ -35,6 +47,11 @@ class Table(ImageFiles, kind="table"):
     label_column: Names | None = None
     images: Text | None = None  # the folder that they are under, if it is not the table's
     tags: Text | None = None  # what stands between those of one cell
+    split_column: Text | None = None
+    group_column: Text | None = None
+    unknown: Unknown | None = None  # what a blank or unsure tag counts as
+    blank: Unknown | None = None  # where a blank one differs
+    infer: Flag = True  # the splits that is_valid or folders imply, and what parts the tags
 
     offers = ("tags", "values")
 
@@ -43,146 +60,284 @@ class Table(ImageFiles, kind="table"):
         self.images = self.images and absolute(self.images, "data.images")
 
     def load(self, request: Request) -> Dataset:
-        finder = Finder(Path(self.images or self.location.parent))
         try:
-            sheet = Sheet(self.location, finder, self.file_column, self.tags)
-            columns, split_column = sheet.choose(self.label_column)
-            y, classes, notes = self._targets(sheet, columns)
-            splits = _splits(sheet, split_column)
-            found, problems = _find_files(sheet, finder)
-            y = _merged(y, splits, found, sheet.rows, joins=y.dtype == bool and len(columns) == 1)
-            first = [indices[0] for indices in found.values()]  # of each file's rows
-            total = len(found) + len(problems)
-            images = cache.load(self.location, list(found), request.shape, request.fitting)
-            for row, problem in images.problems.items():
-                problems[first[row]] = f"Row {sheet.rows[first[row]].number}: {problem}"
-            notes = self.report(problems, total) + notes
+            return _Reader(self, request).dataset()
         except OptionError:  # the config adds its own file and line
             raise
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
-        splits = [splits[index] for index in first]
-        dataset = self.assemble(images, y[first], splits, request.testing, notes)
-        if classes and y.ndim == 1 and not request.testing:
+
+
+class _Reader:
+    """From a table, or one for each split, to a data set. A column is `free` until it has a use."""
+
+    def __init__(self, keys: Table, request: Request) -> None:
+        self.keys = keys
+        self.request = request
+        self.wants_tags = keys.targets == "tags" or keys.expected == "labels or tags"
+        self.layout: list[str] = []
+        self.notes: list[str] = []
+        self.stated: list[str] = []  # each row's split, by the table that it is in
+        for split, path in sheets.tables_at(keys.location).items():
+            finder = sheets.Finder(Path(keys.images or path.parent))
+            of = f" of {path.relative_to(keys.location)}" if split else ""
+            part = sheets.read(path, finder, keys.file_column, keys.tags, of)
+            self.sheet: sheets.Sheet = self.sheet.joined(part) if self.stated else part
+            self.stated += [split] * len(part.rows)
+        tidy = sheets.untypeset if keys.infer else str
+        self.free = {name: list(map(tidy, cells)) for name, cells in self.sheet.columns.items()}
+
+    def dataset(self) -> Dataset:
+        keys = self.keys
+        self._take([self.sheet.file], "files")
+        chosen = self._named("label_column")
+        groups = self._groups()
+        stated, marked = self._split_columns(chosen)
+        names = chosen or self._find_labels()
+        y, classes = self._targets(names, self._take(names, "labels"))
+        self._take(list(self.free), "not used")
+        splits = self._splits(stated, marked, classes or [])
+        rows, problems = self._first_rows(y, splits, groups, y.dtype == bool and len(names) == 1)
+        files = [self.sheet.files[row][0] for row in rows]
+        images = cache.load(keys.location, files, self.request.shape, self.request.fitting)
+        problems |= {rows[index]: problem for index, problem in images.problems.items()}
+        lines = {row: f"Row {self.sheet.rows[row]}: {problem}" for row, problem in problems.items()}
+        splits = [splits[row] for row in rows]
+        groups = [groups[row] for row in rows if groups[row]]
+        notes = keys.report(lines, len({*rows, *problems})) + self.notes
+        dataset = keys.assemble(images, y[rows], splits, self.request.testing, notes, groups)
+        if classes and y.ndim == 1 and not self.request.testing:
             for label in np.setdiff1d(np.arange(len(classes)), dataset.train.y)[:5]:
                 dataset.notes.append(f"the class '{classes[label]}' has no training images")
-        value_names = None if classes else [sheet.names[column] for column in columns]
-        return replace(dataset, classes=classes, value_names=value_names)
+        dataset = replace(dataset, classes=classes, value_names=None if classes else names)
+        return replace(dataset, layout="table: " + "; ".join(self.layout))
 
-    def _targets(self, sheet: Sheet, columns: list[int]) -> Targets:
-        column, *more = columns
-        if more and self.tags:
-            raise InputError("data.tags splits one column, but there are several.")
-        if self.tags == sheet.delimiter and column == len(sheet.names) - 1:
-            cells = [sheet.delimiter.join(row.cells[column:]) for row in sheet.rows]
-            return _tags(sheet.rows, cells, self.tags)
-        surplus = [row for row in sheet.rows if len(row.cells) > len(sheet.names)]
-        advice = "Put quotes around a cell that holds the delimiter, or give the column a name."
-        _refuse(surplus, "a cell too many", advice)
-        cells = sheet.cells(column)
-        if self.tags or (self.targets == "tags" and not more):
-            return _tags(sheet.rows, cells, self.tags)
-        if more and self.targets != "values" and all(map(sheet.is_yes_or_no, columns)):
-            return _ticks(sheet, columns)
-        kept = "NA" if self.targets == "labels" else None  # it may be North America
-        for one in columns:
-            empty = (r for r in sheet.rows if NOTHING.fullmatch(r.at(one)) and r.at(one) != kept)
-            _refuse(empty, f"no {sheet.names[one]}")
-        if more or _are_values(cells, self.targets):
-            return Targets(np.column_stack([_values(sheet, one) for one in columns]), None, [])
-        return _labels(cells, in_doubt=self.targets is None)
+    def _first_rows(
+        self, y: np.ndarray, splits: list[str], groups: list[str], joins: bool
+    ) -> tuple[list[int], dict[int, str]]:
+        """Of each file, and why other rows have none. `joins` gives it the tags of all its rows."""
+        advice = f"Write more of the name, or run with {setting('data.images', 'FOLDER')}."
+        rows_of: dict[Path, list[int]] = {}
+        problems = {}
+        for row, name in enumerate(self.sheet.columns[self.sheet.file]):
+            files = self.sheet.files[row]
+            if len(files) > 1:
+                where = f"'{name}' in row {self.sheet.rows[row]}"
+                raise InputError(f"{where} could be {files[0]} or {files[1]}. {advice}")
+            if not files:
+                problems[row] = f"there is no image '{name}'."
+            elif y.ndim > 1 or y[row] >= 0:
+                rows_of.setdefault(files[0], []).append(row)
+        for file, rows in rows_of.items():
+            if joins:
+                y[rows] = y[rows].any(axis=0)
+            if len({(y[row].tobytes(), splits[row], groups[row]) for row in rows}) > 1:
+                raise InputError(
+                    f"{file.name} is in {self.sheet.show(np.isin(range(len(y)), rows))}, which "
+                    f"disagree. For a tag in each row, run with {setting('task', 'tags')}."
+                )
+        return [rows[0] for rows in rows_of.values()], problems
 
+    def _named(self, key: str) -> list[str]:
+        names = np.atleast_1d(getattr(self.keys, key) or []).tolist()
+        if self.request.testing and key != "label_column":  # other data may have no such column
+            names = [name for name in names if name.lower() in map(str.lower, self.sheet.columns)]
+        return [sheets.named(name, list(self.sheet.columns), key) for name in names]
 
-def _splits(sheet: Sheet, column: int | None) -> list[str]:
-    if column is None:
-        return [""] * len(sheet.rows)
-    named = {cell: split_named(cell) or "" for cell in set(sheet.cells(column))}
-    unknown = [row for row in sheet.rows if not named[row.at(column)]]
-    if unknown:
-        raise InputError(f"{sheet.names[column]} is not train, val or test in {_show(unknown)}.")
-    return [named[cell] for cell in sheet.cells(column)]
+    def _take(self, names: list[str], use: str) -> list[list[str]]:
+        """Their cells. A column has only one use."""
+        if len(set(names) & set(self.free)) < len(names):
+            raise OptionError(f"a column of the {use} is named twice, or has another use.")
+        if names:
+            self.layout.append(f"{listing.first_of(names, 20)} ({use})")
+        return [self.free.pop(name) for name in names]
 
+    def _groups(self) -> list[str]:
+        for cells in self._take(self._named("group_column"), "groups"):
+            self.sheet.refuse(map(NOTHING.fullmatch, cells), f"no {self.keys.group_column}")
+            return list(map(_as_name, cells))
+        return [""] * len(self.stated)
 
-def _find_files(sheet: Sheet, finder: Finder) -> tuple[dict[Path, list[int]], dict[int, str]]:
-    """Each file with the indices of the rows that name it, and a line on each row without one."""
-    found: dict[Path, list[int]] = {}
-    missing = {}
-    for index, row in enumerate(sheet.rows):
-        name = row.at(sheet.file)
-        files = finder.find(name)
-        if len(files) > 1:
+    def _find_labels(self) -> list[str]:
+        free = [name for name in self.free if any(self.free[name]) and sheets.UNNAMED not in name]
+        if not free:
+            raise OptionError("the table has no column of labels beside that of the files.", "path")
+        ticks = [name for name in free if _are_ticks(self.free[name])]
+        for names in list(filter(LABEL_HEADER.fullmatch, free)), free:
+            if len(names) == 1:
+                return names
+        if len(ticks) > 1 and (ticks == free or self.wants_tags):
+            return ticks
+        raise sheets.unclear("labels", free, "label_column")
+
+    def _split_columns(self, labels: list[str]) -> tuple[list[str], list[str]]:
+        """Each row's split as it is stated, and as columns such as fastai's is_valid imply it."""
+        free = [name for name in self.free if name not in labels]
+        stating = self._named("split_column") or [n for n in free if _states(n, self.free[n])][:1]
+        stated = _last(self.stated, *map(self._as_splits, stating, self._take(stating, "splits")))
+        flags = [name for name in free if re.match(r"(?i)is[ _.-]", name) and name not in stating]
+        marks = [n for n in flags if only_names_a_split(n[2:]) and _are_ticks(self.free[n])]
+        if marks != flags:  # beside is_bus, is_train is a tag
+            marks = [name for name in marks if split_named(name) != "train"]
+        if stating or (marks == free and not labels):
+            return stated, stated
+        cells = self._take(marks, "splits") if self.keys.infer else [self.free[n] for n in marks]
+        return stated, _last(stated, *map(self._as_splits, marks, cells))
+
+    def _as_splits(self, name: str, cells: list[str]) -> list[str]:
+        """From words, or from a yes or no to the split that the column is named for."""
+        if _are_ticks(cells):
+            yes = split_named(name) or "val"
+            no = "test" if yes == "train" else "train"
+            return [yes if YES.fullmatch(cell) else no for cell in cells]
+        splits = [split_named(cell) or "" for cell in cells]
+        self.sheet.refuse((not one for one in splits), f"a {name} that is not train, val or test")
+        return splits
+
+    def _splits(self, stated: list[str], marked: list[str], classes: list[str]) -> list[str]:
+        """Folders count only if nothing is stated, as validation rows often lie under train/."""
+        shown = marked if any(stated) else _last(marked, _by_folder(self.sheet.files, classes))
+        held = [one not in (given, "train") for one, given in zip(shown, stated, strict=True)]
+        if any(held) and self.keys.infer and {"", "train"} & set(shown):
+            self.layout += ["splits by the images' folders"] if shown != marked else []
+            return shown
+        if any(held) and not self.request.testing:
+            self.notes.append(f"{self.sheet.show(held)}: marked as held out, but trained on")
+        return stated
+
+    def _targets(self, names: list[str], columns: list[list[str]]) -> Targets:
+        keys = self.keys
+        several = len(names) > 1
+        may_be_ticks = keys.targets != "values" and (several or keys.unknown or keys.blank)
+        if may_be_ticks and all(map(_are_ticks, columns)):
+            y = self._ticks(columns)
+            labels = np.nan_to_num(y[:, 0], nan=-1).astype(np.int32)  # the ignored are left out
+            return (y, list(map(composed, names))) if several else (labels, ["0", "1"])
+        if not several and (keys.tags or not _are_values(columns[0], keys.targets)):
+            return self._classes_or_tags(names[0], list(map(_as_name, columns[0])))
+        return np.column_stack(list(map(self._values, names, columns))), None
+
+    def _ticks(self, columns: list[list[str]]) -> np.ndarray:
+        """−1 is a no, as in CelebA, unless 0 is, as in CheXpert. An ignored tag is NaN."""
+        unknown = self.keys.unknown
+        kinds = np.array([list(map(_tick, cells)) for cells in columns]).T
+        yes, no, minus, unsure, blank = (kinds == kind for kind in range(len(TICKS)))
+        if no.any() and (unknown or blank.any() or (no.any(0) & minus.any(0)).any()):
+            unsure |= minus
+        y = yes.astype(np.float32, order="C")
+        empty = self.keys.blank or unknown or (None if (no | minus).any() else "0")
+        advice = f"Say what it counts as, with {setting('data.unknown', 'ignore')}, or 0, or 1."
+        for what, cells, count in ("empty", blank, empty), ("unsure", unsure, unknown):
+            self.sheet.refuse(cells.any(axis=1) & (count is None), f"an {what} label", advice)
+            if count and cells.any():
+                y[cells] = np.nan if count == "ignore" else int(count)
+                self.layout.append(f"{cells.sum():,} {what} cells ({count})")
+        return y if np.isnan(y).any() else y.astype(bool)
+
+    def _classes_or_tags(self, name: str, cells: list[str]) -> Targets:
+        """The task decides. Where it does not say, cells that hold several tags are refused."""
+        keys = self.keys
+        is_open = keys.infer and not keys.tags and "labels" not in (keys.targets, keys.expected)
+        separator = self._separator(name, set(cells)) if is_open else None
+        if keys.tags or keys.targets == "tags" or (separator and self.wants_tags):
+            return self._tags(cells, keys.tags or separator)
+        if separator:
             raise InputError(
-                f"'{name}' in row {row.number} could be {files[0]} or {files[1]}. Write more of "
-                f"its name, or run with {setting('data.images', 'FOLDER')}."
+                f"the label '{max(cells, key=lambda cell: cell.count(separator))}' looks like "
+                f"several tags. If it is, run with {setting('data.tags', separator)}. If it is "
+                f"one class, run with {setting('data.targets', 'labels')}."
             )
-        if files:
-            found.setdefault(files[0], []).append(index)
-        else:
-            missing[index] = f"Row {row.number}: there is no image '{name}' in {finder.folder}."
-    return found, missing
+        kept = "NA" if keys.targets == "labels" else None  # it may be North America
+        self.sheet.refuse((NOTHING.fullmatch(c) and c != kept for c in cells), f"no {name}")
+        label_of = self._numbered(set(cells))
+        return np.array([label_of[cell] for cell in cells], np.int32), list(label_of)
+
+    def _separator(self, column: str, cells: set[str]) -> str | None:
+        """A sign parts tags if they occur alone too or, where tags are expected, if they recur."""
+        alone = cells | set(self.request.known)
+        least_uses = 1 if "tags" in column.lower() else 1.5 if self.wants_tags else np.inf
+        has_list = any(cell.startswith("[") and LIST.fullmatch(cell) for cell in cells)
+        for sign in "|;, ":
+            lists = [_split(cell, sign) for cell in cells.difference(self.request.known)]
+            joined = [tags for tags in lists if len(tags) > 1]
+            are_alone = any(tags <= alone if sign == " " else tags & alone for tags in joined)
+            recur = len(cells) > 2 and sum(map(len, lists)) > least_uses * len(set().union(*lists))
+            if has_list or are_alone or (joined and (recur or (sign in "|;" and self.wants_tags))):
+                return sign
+        return None
+
+    def _tags(self, cells: list[str], separator: str | None) -> Targets:
+        lists = [_split(cell, separator) for cell in cells]
+        place = self._numbered(set().union(*lists))
+        if not 0 < len(cells) * len(place) <= MOST_TAGS:
+            problem = f"its rows times its {len(place):,} tags must come to 1 to {MOST_TAGS:,}."
+            raise InputError(f"{problem} Check that data.label_column names the column of tags.")
+        y = np.zeros((len(cells), len(place)), bool)
+        for values, tags in zip(y, lists, strict=True):
+            values[[place[tag] for tag in tags]] = True
+        if not all(lists):
+            self.notes.append(f"{self.sheet.show(not one for one in lists)}: taken to have no tags")
+        return y, list(place)
+
+    def _numbered(self, names: set[str]) -> dict[str, int]:
+        are_numbers = all(re.fullmatch(r"-?\d{1,20}", name) for name in names)
+        ordered = sorted(names, key=(lambda name: (int(name), name)) if are_numbers else None)
+        for one, other in pairwise(sorted(ordered, key=str.lower)):
+            if one.lower() == other.lower():
+                self.notes.append(f"'{one}' and '{other}' are taken for two classes")
+        return {name: label for label, name in enumerate(ordered)}
+
+    def _values(self, name: str, column: list[str]) -> list[float]:
+        cells = list(map(_ungrouped, column))
+        self.sheet.refuse((not NUMBER.fullmatch(cell) for cell in cells), f"no number as {name}")
+        are_groups = all(re.fullmatch(r"[^,]*|-?[1-9]\d?\d?,\d{3}", cell) for cell in cells)
+        if (are_groups and self.sheet.delimiter != ";") or "." in "".join(cells):
+            advice = "Write all decimals in one way, and thousands without any sign."
+            self.sheet.refuse(("," in cell for cell in cells), "an unclear comma", advice)
+        return [float(cell.replace(",", ".")) for cell in cells]
 
 
-def _merged(
-    y: np.ndarray, splits: list[str], found: dict[Path, list[int]], rows: list[Row], joins: bool
-) -> np.ndarray:
-    """A file may be in several rows if they agree. With `joins`, it has the tags of them all."""
-    conflicts = []
-    for file, some in found.items():
-        if len(some) == 1:
-            continue
-        if joins:
-            y[some] = y[some].any(axis=0)
-        if (y[some] != y[some[0]]).any() or len({splits[index] for index in some}) > 1:
-            conflicts.append(f"{file.name} is in {_show(rows[index] for index in some)}.")
-    if conflicts:
-        advice = (
-            f"Keep one row of each. For a tag in each row, run with {setting('data.tags', ';')}."
-        )
-        lines = ["some images have conflicting labels or splits.", *reading.first_few(conflicts)]
-        raise InputError("\n".join([*lines, advice]))
-    return y
+def _states(name: str, cells: list[str]) -> bool:
+    splits = set(map(split_named, set(cells)))
+    return any(splits) if SPLIT_HEADER.fullmatch(name) else len(splits) > 1 and all(splits)
 
 
-# ---- From a table's cells to targets: a class, several tags, or numbers to regress on ----
+def _by_folder(files: list[list[Path]], classes: list[str]) -> list[str]:
+    """Each row's outermost folder that is named for a split, below those that all share."""
+    folders = [some[0].parent.parts if some else () for some in files]
+    shared = len(os.path.commonprefix(list(filter(None, folders))))  # noqa: RUF071
+    names = {name for parts in folders for name in parts[shared:]} - set(classes)
+    has_train = "train" in map(split_named, names)  # without seg_train, test_tube is no split
+    splits = {name: split_named(name) for name in names if has_train or only_names_a_split(name)}
+    return [next(filter(None, map(splits.get, parts[shared:])), "") for parts in folders]
 
 
-# What pandas, R and spreadsheets write for an empty cell, or for a formula that failed.
-NOTHING = re.compile(r"|(?i:nan|n/a|null|<na>)|NA|#(N/A|NV|[A-Z/0]+[!?])")
-LIST = re.compile(r"[\[({]\s*((?:['\"\d].*)?)[\])}]")  # as Python prints one
-NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?", re.I)
-MOST_TAGS = 1 << 30  # the rows times the different tags
+def _last(*sources: list[str]) -> list[str]:
+    """Of the splits that a row is given, that which lies furthest from training."""
+    return [max(one, key=["", "train", "val", "test"].index) for one in zip(*sources, strict=True)]
+
+
+@lru_cache(1024)
+def _tick(cell: str) -> int | None:
+    return next((kind for kind, form in enumerate(TICKS) if form.fullmatch(cell)), None)
+
+
+def _are_ticks(cells: list[str]) -> bool:
+    return None not in map(_tick, cells)
 
 
 def _are_values(cells: list[str], targets: str | None) -> bool:
     """Even a loss for values can learn classes, so names are always those."""
     if targets == "values":  # 10% or $5 is then meant as a number, and is to be named
         return 2 * sum(bool(re.match(r"\W*\d", cell)) for cell in cells) > len(cells)
-    numbers = [cell for cell in map(_ungrouped, cells) if NUMBER.fullmatch(cell)]
-    return targets is None and 2 * len(numbers) > len(cells) and any(map(_is_fraction, numbers))
-
-
-def _show(rows: Iterable[Row]) -> str:
-    numbers = [str(row.number) for row in rows]
-    if len(numbers) == 1:
-        return f"row {numbers[0]}"
-    more = f" and {len(numbers) - 20:,} more" if len(numbers) > 20 else ""
-    return f"rows {', '.join(numbers[:20])}{more}"
-
-
-def _refuse(rows: Iterable[Row], problem: str, advice: str = "Mend or remove them.") -> None:
-    found = list(rows)
-    if found:
-        raise InputError(f"there is {problem} in {_show(found)}. {advice}")
+    numbers = [float(c.replace(",", ".")) for c in map(_ungrouped, cells) if NUMBER.fullmatch(c)]
+    return targets is None and 2 * len(numbers) > len(cells) and any(n % 1 for n in numbers)
 
 
 def _ungrouped(cell: str) -> str:
     """Without the signs between thousands, if a decimal sign shows that they are that."""
-    found = re.fullmatch(r"[+-]?\d{1,3}([.,'\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+", cell)
+    found = re.fullmatch(r"[+-]?\d{1,3}([.,'’\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+", cell)
     return cell.replace(found[1], "") if found else cell
-
-
-def _is_fraction(number: str) -> bool:
-    return not float(number.replace(",", ".")).is_integer()
 
 
 def _as_name(cell: str) -> str:
@@ -190,93 +345,11 @@ def _as_name(cell: str) -> str:
     return composed(re.sub(r"^(-?\d+)\.0$", r"\1", cell))
 
 
-def _in_order(names: set[str]) -> list[str]:
-    are_numbers = all(re.fullmatch(r"-?\d{1,20}", name) for name in names)
-    return sorted(names, key=(lambda name: (int(name), name)) if are_numbers else None)
-
-
-def _labels(cells: list[str], in_doubt: bool) -> Targets:
-    names = [_as_name(cell) for cell in cells]
-    classes = _in_order(set(names))
-    if in_doubt:
-        _refuse_joined_tags(classes)
-    label_of = {name: label for label, name in enumerate(classes)}
-    return Targets(np.array([label_of[name] for name in names], np.int32), classes, _twins(classes))
-
-
-def _refuse_joined_tags(classes: list[str]) -> None:
-    known = set(classes)
-    for separator, name in product(",;| ", classes):
-        parts = [part.strip() for part in name.split(separator)]
-        are_classes = (all if separator == " " else any)(part in known for part in parts)
-        if len(parts) > 1 and (are_classes or (name[0] == "[" and LIST.fullmatch(name))):
-            raise InputError(
-                f"the label '{name}' looks like several tags. If it is, run with "
-                f"{setting('data.tags', separator)}. If it is one class, run with "
-                f"{setting('data.targets', 'labels')}."
-            )
-
-
-def _tags(rows: list[Row], cells: list[str], separator: str | None) -> Targets:
-    """Without a separator, a cell holds one tag, or a list as Python prints it."""
-    lists = [{_as_name(tag.strip()) for tag in _split(cell, separator)} for cell in cells]
-    lists = [{tag for tag in tags if not NOTHING.fullmatch(tag)} for tags in lists]
-    classes = _in_order(set().union(*lists))
-    if separator is None:
-        _refuse_joined_tags(classes)
-    if not classes:
-        raise InputError(f"none of its {len(rows):,} rows has a tag.")
-    if len(rows) * len(classes) > MOST_TAGS:
-        raise InputError(
-            f"its {len(rows):,} rows times its {len(classes):,} different tags come to more than "
-            f"{MOST_TAGS:,}. Check that data.label_column names the column of tags."
-        )
-    y = np.zeros((len(rows), len(classes)), bool)
-    place = {tag: k for k, tag in enumerate(classes)}
-    for values, tags in zip(y, lists, strict=True):
-        values[[place[tag] for tag in tags]] = True
-    bare = [row for row, tags in zip(rows, lists, strict=True) if not tags]
-    notes = [f"the images of {_show(bare)} are taken to have none of the tags"] if bare else []
-    return Targets(y, classes, notes + _twins(classes))
-
-
-def _split(cell: str, separator: str | None) -> list[str]:
+def _split(cell: str, separator: str | None) -> set[str]:
+    """Its tags. It may also hold a list as Python prints it."""
+    tags = cell.strip("[]").split(separator) if separator else [cell]
     found = LIST.fullmatch(cell)
-    if not found:
-        return cell.strip("[]").split(separator) if separator else [cell]
-    quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", found[1])
-    return ["".join(either) for either in quoted] or re.split("[ ,]", found[1])
-
-
-def _ticks(sheet: Sheet, columns: list[int]) -> Targets:
-    """A column for each tag. Where no cell says no, an empty one does."""
-    cells = np.array([[row.at(column).lower() for column in columns] for row in sheet.rows])
-    if np.isin(cells, [*NO, "-1"]).any():
-        _refuse(compress(sheet.rows, (cells == "").any(axis=1)), "an empty label")
-    classes = [composed(sheet.names[column]) for column in columns]
-    if len(set(classes)) < len(classes):
-        raise InputError("two of its columns have the same name. Rename one.")
-    return Targets(np.isin(cells, list(YES)), classes, [])
-
-
-def _values(sheet: Sheet, column: int) -> list[float]:
-    cells = [_ungrouped(cell) for cell in sheet.cells(column)]
-    odd = [not NUMBER.fullmatch(cell) for cell in cells]
-    _refuse(compress(sheet.rows, odd), f"no number as {sheet.names[column]}")
-    commas = ["," in cell for cell in cells]
-    may_be_thousands = all(re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", c) for c in compress(cells, commas))
-    if (may_be_thousands and sheet.delimiter != ";") or "." in "".join(cells):
-        advice = "Write all decimals in one way, and thousands without any sign."
-        problem = "a comma that may or may not stand for thousands"
-        _refuse(compress(sheet.rows, commas), problem, advice)
-    return [float(cell.replace(",", ".")) for cell in cells]
-
-
-def _twins(classes: list[str]) -> list[str]:
-    first = {name.lower(): name for name in reversed(classes)}
-    return [
-        f"'{first[name.lower()]}' and '{name}' are taken for two classes. If they are one, spell "
-        "them alike"
-        for name in classes
-        if first[name.lower()] != name
-    ]
+    if found:
+        quoted = re.findall(r"""'([^']*)'|"([^"]*)\"""", found[1])
+        tags = ["".join(either) for either in quoted] or re.split("[ ,]", found[1])
+    return {_as_name(tag.strip()) for tag in tags if not NOTHING.fullmatch(tag.strip())}
