@@ -269,6 +269,20 @@ def test_a_run_of_format_4_keeps_its_split_and_is_told(capsys, monkeypatch, repo
     assert "row 4: marked as held out, but trained on" in outcome.err
 
 
+def test_ignored_tags_are_trained_resumed_and_scored(capsys, reports):
+    Path("labels.csv").write_text(CHEXPERT)
+    keys = config(2, unknown="ignore", label_column=["Edema", "Mass"], group_column="Age")
+    keys["loss"] = "auto"
+    assert cnnlab.fit(keys, output="run", quiet=True).model.task == "tags"
+    assert command(capsys, "train", "--resume", "run", "--epochs", "2").status == 0
+    assert [row["samples"] for row in scores(capsys, "--split", "train")["classes"]] == [1, 1]
+    for number in 7, 8:
+        Image.new("L", (4, 4), number).save(f"{number}.png")
+    Path("more.csv").write_text("Path,Mass,Edema\n7,1,-1\n8,1,0\n")  # without the groups
+    more = scores(capsys, "--set", "data.path=more.csv")
+    assert [row["samples"] for row in more["classes"]] == [0, 2]
+
+
 def test_numbers():
     assert read("Bild,0,1,2\n1,1,0,1\n2,0,1,1\n")[1:] == ([[1, 0, 1], [0, 1, 1]], ["0", "1", "2"])
     assert read("id,label,blurred\n1,0,1\n2,1,1\n")[1:] == ([0, 1], ["0", "1"])
