@@ -165,7 +165,7 @@ class Tags(Classes):
         if values is None:
             self.how.thresholds = None
             return
-        given = as_numbers([values] if isinstance(values, Real) else values, name)
+        given = as_numbers([float(values)] if isinstance(values, Real) else values, name)
         if given.shape not in ((1,), (self.outputs,)) or not ((given >= 0) & (given <= 1)).all():
             raise InputError(
                 f"{name} must be a number from 0 to 1, or one for each of the {self.outputs} tags."

@@ -187,6 +187,17 @@ def test_the_thresholds_are_those_of_the_weights_that_the_model_holds(options):
     assert one.model.thresholds == [0.5] * 3
 
 
+def test_unknown_tags_count_for_no_score_and_no_threshold():
+    y = TARGETS["tags"].copy()
+    y[::2] = y[:, 2] = np.nan
+    one = trainer("tags", monitor="f1")
+    history = one.fit(X[TRAIN], y[TRAIN], 3, (X[VALIDATION], y[VALIDATION]))
+    known = np.arange(150)[VALIDATION][1::2]
+    assert one.model.thresholds == [*chosen_for(one.model, known)[:2], 0.5]
+    assert max(history["validation_f1"]) == one.model.evaluate(X[known], y[known])["f1"]
+    one.model.report(X, y, history=history)
+
+
 def test_each_of_a_runs_files_has_its_own_thresholds(monkeypatch):
     monkeypatch.setattr("cnnlab.run.recorder.FIRST_EPOCHS", 0)  # so the best waits in memory
     monkeypatch.setattr("cnnlab.run.recorder.SECONDS_PER_ROW", 100)
