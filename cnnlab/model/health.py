@@ -30,7 +30,7 @@ MOST_WORK = 5e10  # multiply-adds of the forward pass; a large network gets fewe
 VALUE_WORK = 50  # what measuring one value costs, in multiply-adds
 LEAST_BATCH = 4  # for batch norm's statistics
 
-TOO_DEAD = 0.75  # a layer that learns well may lose over half of its units
+TOO_DEAD = 2 / 3  # a layer that learns well may lose over half of its units
 VANISHED = 1e-3  # of a later layer's Δ
 SIGNAL_RANGE = (1e-3, 1e3)  # of the deviation of what the last weights are given
 

@@ -105,6 +105,12 @@ def test_what_is_meant_or_harmless_raises_no_alarm(layers):
     assert notes_of(layers) == ""
 
 
+@pytest.mark.parametrize(("dead", "notes"), [(75, 0), (91, 1)])
+def test_the_limit_lies_between_a_trained_cnn4_and_one_that_started_with_he(dead, notes):
+    x = np.tile([-1.0] * dead + [1] * (128 - dead), (32, 1))
+    assert len(Model([L.ReLU()], [128], "mse", "numpy").health(x, x).notes) == notes
+
+
 def test_on_one_sample_most_units_may_be_silent():
     model = Model([L.ReLU()], [8], "mse", "numpy")
     x = np.tile([1.0] + [-1] * 7, (32, 1))
