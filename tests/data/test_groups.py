@@ -291,3 +291,19 @@ def test_masks_have_groups():
         y = np.asarray(cnnlab.load_data("masks", **keys, **held).validation.y)
         assert len(y) == 6
         assert len(set(y.sum(axis=(1, 2)))) == 1
+
+
+@pytest.mark.parametrize("keys", [{"group_column": "who"}, {"group_pattern": "^[^/]+"}])
+def test_a_table_of_tags_has_the_same_folds_in_a_run_and_afterwards(capsys, keys):
+    save("scans/p{p}/{row}.png", range(24))
+    rows = [f"p{n // 6}/{n}.png,{n % 2},{n % 3 - 1},{int(n < 9)},p{n // 6}" for n in range(24)]
+    Path("t.csv").write_text("\n".join(["file,a,b,c,who", *rows]))
+    table = {"name": "table", "path": "t.csv", "images": "scans", "label_column": list("abc")}
+    data = table | {"unknown": "ignore", "folds": 2, "fold": 1} | keys
+    config = {"backend": "numpy", "task": "tags", "loss": "auto", "data": data, "model": MODEL}
+    run = cnnlab.fit(config, {"train.epochs": 1}, "run", quiet=True)
+    held = scored(capsys, "run", "--split", "validation")
+    assert len(held) == 12 and len(set(held // 6)) == 2
+    y = np.column_stack([held % 2, np.array([np.nan, 0, 1])[held % 3], held < 9])
+    loss = run.model.evaluate(X[held], y)["loss"]
+    assert loss == pytest.approx(run.history[-1]["validation_loss"], rel=1e-5)

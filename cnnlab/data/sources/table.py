@@ -59,6 +59,10 @@ class Table(ImageFiles, kind="table"):
         super().resolve_paths(absolute)
         self.images = self.images and absolute(self.images, "data.images")
 
+    @property
+    def image_folder(self) -> Path:
+        return Path(self.images) if self.images else super().image_folder
+
     def load(self, request: Request) -> Dataset:
         try:
             return _Reader(self, request).dataset()
