@@ -61,6 +61,11 @@ class Loss(Choice, family="loss", extensible=True):
         return self.final is not None
 
     @property
+    def takes_masks(self) -> bool:
+        """A user's own loss may be for masks or for values, and only its targets can tell."""
+        return self.gives_probabilities or not self.built_in
+
+    @property
     def is_undecided(self) -> bool:
         """Whether it goes with a softmax or a sigmoid alike, and has not been told which."""
         return False
@@ -149,6 +154,10 @@ class Sum(Loss):
     @property
     def final(self) -> Final | None:
         return next((part.final for part in self.parts if part.final), None)
+
+    @property
+    def takes_masks(self) -> bool:
+        return all(part.takes_masks for part in self.parts)
 
     @property
     def is_undecided(self) -> bool:

@@ -128,10 +128,10 @@ def expected_masks(
     network: Network, loss: Loss, how: Preprocessing | None, new_head: bool = False
 ) -> Expected:
     """What a model says about the values in masks' files. `how` is what it has learned, if any."""
-    by_pixel = loss.takes_pixels(network.output_shape)
-    if not (by_pixel or loss.gives_probabilities):
+    by_pixel = len(network.output_shape) == 3
+    if not loss.takes_masks:
         return Expected(classes=IGNORED)  # every byte stands for itself
-    ignore = getattr(loss, "ignore", IGNORED)
+    ignore = loss.ignore
     how = how or Preprocessing()
     has_unlabelled = how.has_unlabelled and how.images.fit != "pad"  # padding has no label either
     is_open = new_head or not by_pixel
@@ -161,7 +161,7 @@ def count_outputs(dataset: Dataset, network: Network, loss: Loss) -> int | None:
     if loss.gives_probabilities and of_data(dataset) == Masks.name:
         splits = (split for split in (dataset.train, dataset.validation, dataset.test) if split)
         held = {int(label) for split in splits for mask in split.y for label in np.unique(mask)}
-        return max(held - {getattr(loss, "ignore", IGNORED), IGNORED} | {1}) + 1
+        return max(held - {loss.ignore, IGNORED} | {1}) + 1
     y = dataset.train.y
     if len(network.output_shape) == 3 and y.ndim >= 3:  # each pixel's values
         return math.prod(y.shape[3:])

@@ -52,7 +52,7 @@ class Masks(Task):
         return self.loss.ignore if are_numbers else IGNORED
 
     def _takes_pixels(self) -> bool:
-        return len(self.shape) == 3 and (self.loss.gives_probabilities or not self.loss.built_in)
+        return len(self.shape) == 3 and self.loss.takes_masks
 
     def suits(self, y: np.ndarray) -> bool:
         """A user's own loss may be for values, and then its targets have the outputs' shape."""

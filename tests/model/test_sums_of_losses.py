@@ -239,6 +239,11 @@ def test_targets_with_the_outputs_shape_are_still_values(Squares):
     assert model.task == "values"
 
 
+def test_a_sum_with_a_part_for_values_takes_no_masks(Squares):
+    with pytest.raises(Error, match="masks need .* a loss for classes"):
+        segmenter(["mse", Squares()], task="masks").predict(X)
+
+
 def test_a_users_option_cannot_be_called_weight(Squares):
     @dataclass
     class Weighted(Squares, kind="weighted"):

@@ -91,6 +91,7 @@ template <class Formula>
 __device__ __forceinline__ void score_pixels(
     Formula formula, LossKind kind, Score score, const real* outputs, const unsigned char* labels,
     const float* values, real* gradient, double* scores, int N, int K) {
+    int labelled = 0;
     for (int n = my_row(); n < N; n += gridDim.x * blockDim.y) {
         Sample s = pixel_at(n, outputs, labels, values, K);
         s.dz = gradient + n * K;
@@ -103,8 +104,9 @@ __device__ __forceinline__ void score_pixels(
         double right = rightness(s, kind, top.index);
         if (member() > 0) continue;
         score.right += right;
-        score.count += 1;
+        labelled++;
     }
+    score.count = labelled;
     score = sum_across_block(score);
     if (thread_in_block() == 0) leave(score, scores);
 }

@@ -40,7 +40,7 @@ __device__ inline float sum_across_teams(float value) {
 }
 
 // `blocks` share each image of P pixels. sums is (images, blocks · BLOCK / WARP, classes, SUMS).
-extern "C" __global__ void __launch_bounds__(BLOCK) dice_sums(
+extern "C" __global__ void __launch_bounds__(BLOCK, 2) dice_sums(
     LossKind kind, const real* __restrict__ outputs,
     MAY_BE_NULL const unsigned char* __restrict__ labels,
     MAY_BE_NULL const float* __restrict__ values, float* __restrict__ sums, int blocks, int P,
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) dice_sums(
 // With U = Σ (p + t) and the share s of each class, L = Σₖ s (1 − 2 I / U), so that
 // ∂L/∂p = 2 s / U · (I / U − t). slopes (images, classes, 2) gets 2 s / U and I / U.
 // A warp takes each image, whose sums come in `parts`.
-extern "C" __global__ void __launch_bounds__(BLOCK) dice_slopes(
+extern "C" __global__ void __launch_bounds__(BLOCK, 2) dice_slopes(
     MAY_BE_NULL const float* __restrict__ class_weights, const float* __restrict__ sums,
     float* slopes, float* __restrict__ losses, int parts, int images, int K) {
     int classes = classes_of(K);
@@ -115,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) dice_slopes(
 }
 
 // With g = ∂L/∂p, ∂L/∂z is p (g − Σ p g) under a softmax, and p (1 − p) g under a sigmoid.
-extern "C" __global__ void __launch_bounds__(BLOCK) dice_gradient(
+extern "C" __global__ void __launch_bounds__(BLOCK, 2) dice_gradient(
     LossKind kind, const real* __restrict__ outputs,
     MAY_BE_NULL const unsigned char* __restrict__ labels,
     MAY_BE_NULL const float* __restrict__ values, const float* __restrict__ slopes,

@@ -5,6 +5,11 @@
 // for a step to finish.
 #include "scores.cuh"
 
+// The focal losses are compiled apart, as with the others they would not fit in the registers.
+#ifndef FOCAL
+#define FOCAL 0
+#endif
+
 // Σ cₖ tₖ / Σ tₖ, which for a label is its class's weight. With no weights or no target it is 1.
 __device__ inline float weight_of(Sample s, const float* c) {
     if (!c) return 1.0f;
@@ -140,13 +145,11 @@ __device__ inline float absolute_errors(Sample s, float scale, const float* unit
 __device__ inline float loss_of(
     LossKind kind, Sample s, float largest, float scale, float smoothing, float gamma,
     const float* c) {
+    if (FOCAL && kind == CROSS_ENTROPY) return focal(s, largest, scale, smoothing, gamma, c);
+    if (FOCAL) return binary_focal(s, scale, gamma, c);
     switch (kind) {
-        case CROSS_ENTROPY:
-            if (gamma > 0.0f) return focal(s, largest, scale, smoothing, gamma, c);
-            return cross_entropy(s, largest, scale, smoothing, c);
-        case BINARY_CROSS_ENTROPY:
-            if (gamma > 0.0f) return binary_focal(s, scale, gamma, c);
-            return binary_cross_entropy(s, scale, c);
+        case CROSS_ENTROPY: return cross_entropy(s, largest, scale, smoothing, c);
+        case BINARY_CROSS_ENTROPY: return binary_cross_entropy(s, scale, c);
         case QUADRATIC: return squared_errors(s, scale, 0.5f, c);
         case MSE: return squared_errors(s, scale, 1.0f / s.K, c);
         case MAE: return absolute_errors(s, scale, c);
@@ -172,6 +175,7 @@ __device__ __forceinline__ void score_samples(
     Formula formula, LossKind kind, const real* outputs, const int* labels, const float* values,
     real* gradient, double* scores, double* totals, const Tick* clock, int N, int K) {
     Score score{};
+    int unknown = 0;
     for (int n = my_row(); n < N; n += gridDim.x * blockDim.y) {
         Sample s{{outputs + n * K}, values ? values + n * K : nullptr, labels ? labels[n] : 0, K,
                  gradient + n * K};
@@ -180,15 +184,16 @@ __device__ __forceinline__ void score_samples(
         double right = rightness(s, kind, top.index);
         if (member() == 0) score.right += right;
         if (kind != BINARY_CROSS_ENTROPY) continue;
-        for (int k = member(); k < K; k += team_size()) score.count += !s.is_known(k);
+        for (int k = member(); k < K; k += team_size()) unknown += !s.is_known(k);
     }
+    score.count = unknown;
     score = sum_across_block(score);
     if (thread_in_block() > 0) return;
     if (!scores) return record(score, totals, clock);
     leave(score, scores);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) loss(
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) loss(
     LossKind kind, MAY_BE_NULL const float* __restrict__ class_weights, float smoothing,
     float gamma, const real* __restrict__ outputs, MAY_BE_NULL const int* __restrict__ labels,
     MAY_BE_NULL const float* __restrict__ values, real* __restrict__ gradient,
@@ -203,7 +208,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) loss(
 
 // A user's own code has computed the losses (N,) and their gradients (N, K), in float32. Scaling
 // those before they are rounded is what keeps a small one from vanishing in fp16.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) own_loss(
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) own_loss(
     const float* __restrict__ own_losses, const float* __restrict__ own_gradient,
     const real* __restrict__ outputs, MAY_BE_NULL const int* __restrict__ labels,
     MAY_BE_NULL const float* __restrict__ values, real* __restrict__ gradient,
@@ -229,7 +234,7 @@ extern "C" __global__ void count_labelled(
 }
 
 // Each of the N pixels that has a label is a sample. `counts` are count_labelled's, in `parts`.
-extern "C" __global__ void __launch_bounds__(BLOCK) pixel_loss(
+extern "C" __global__ void __launch_bounds__(BLOCK, 2) pixel_loss(
     LossKind kind, MAY_BE_NULL const float* __restrict__ class_weights, float smoothing,
     float gamma, const real* __restrict__ outputs, const unsigned char* __restrict__ labels,
     real* __restrict__ gradient, double* scores, const double* counts, int parts,
@@ -244,7 +249,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK) pixel_loss(
 }
 
 // own_loss for masks: the losses are (images,), and their gradients are those of N pixels.
-extern "C" __global__ void __launch_bounds__(BLOCK) own_pixel_loss(
+extern "C" __global__ void __launch_bounds__(BLOCK, 2) own_pixel_loss(
     const float* __restrict__ own_losses, const float* __restrict__ own_gradient,
     const real* __restrict__ outputs, const unsigned char* __restrict__ labels,
     real* __restrict__ gradient, double* scores, MAY_BE_NULL const float* loss_scale, float scale,

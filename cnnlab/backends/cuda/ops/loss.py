@@ -19,7 +19,7 @@ from cnnlab.backends.cuda.runtime.gpu import (
     team_for,
     whole_columns,
 )
-from cnnlab.backends.cuda.runtime.precision import FP16
+from cnnlab.backends.cuda.runtime.precision import FP16, Constants
 from cnnlab.backends.types import LossOptions, Tally
 
 ONE_BLOCK_OUTPUTS = 1 << 14
@@ -37,7 +37,8 @@ def loss(
     scale: float,
     tally: Tally,
 ) -> DeviceArray:
-    return _score(gpu, "loss.loss", _formula(options), outputs, targets, scale, tally)
+    given = _formula(options)
+    return _score(gpu, "loss.loss", given, outputs, targets, scale, tally, _constants(options))
 
 
 def pixel_loss(
@@ -58,7 +59,8 @@ def pixel_loss(
     scores = gpu.empty((grid.blocks[0], SCORE), np.float64)
     arrays = outputs, masks, gradient, scores, counts
     numbers = len(counts), tally.loss_scale, scale, averaged, pixels, classes
-    gpu.launch("loss.pixel_loss", grid, *_formula(options), *arrays, *numbers)
+    given = _formula(options)
+    gpu.launch("loss.pixel_loss", grid, *given, *arrays, *numbers, constants=_constants(options))
     _add_to_totals(gpu, scores, tally)
     return gradient
 
@@ -151,6 +153,10 @@ def _formula(options: LossOptions) -> tuple[Any, ...]:
     return options.kind, factors, options.smoothing, options.gamma
 
 
+def _constants(options: LossOptions) -> Constants:
+    return (("FOCAL", 1),) if options.gamma else ()
+
+
 def _add_to_totals(gpu: Gpu, scores: DeviceArray, tally: Tally) -> None:
     grid = per_value(BLOCK)
     gpu.launch("loss.add_to_totals", grid, scores, tally.totals, tally.clock, len(scores))
@@ -164,6 +170,7 @@ def _score(
     targets: DeviceArray,
     scale: float,
     tally: Tally,
+    constants: Constants = (),
 ) -> DeviceArray:
     """Launches either kernel. They differ only in their first arguments."""
     samples, classes = outputs.shape
@@ -178,7 +185,8 @@ def _score(
 
     arrays = (outputs, labels, values, gradient, scores)
     state = (tally.totals, tally.clock, tally.loss_scale)
-    gpu.launch(kernel, grid, *first_arguments, *arrays, *state, scale, samples, classes)
+    numbers = (scale, samples, classes)
+    gpu.launch(kernel, grid, *first_arguments, *arrays, *state, *numbers, constants=constants)
     if scores is not None:
         _add_to_totals(gpu, scores, tally)
     return gradient
