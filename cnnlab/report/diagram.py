@@ -6,6 +6,7 @@ top: a plate's width follows the side of its maps, and its thickness their numbe
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise, product
 from textwrap import fill
@@ -92,8 +93,10 @@ def _add_steps(layers: list[Layer], steps: list[Step]) -> None:
         names = [str(layer.name)]
         if _is_skip(layer):
             source = steps[-1]
-            _add_steps(max(layer.inside().values(), key=len), steps)
-            steps.append(Step(layer, shape, "concat", [], names, source))
+            across, down_and_up = sorted(layer.inside().values(), key=_resizes)
+            _add_steps(down_and_up, steps)
+            details = [f"with the skip through [{_contents([across])}]"] if across else []
+            steps.append(Step(layer, shape, "concat", details, names, source))
         elif isinstance(layer, L.Repeat) and not _is_block(layer):
             _add_steps(layer.layers, steps)
         elif _only_follows(layer) and steps[-1].layer:
@@ -101,7 +104,8 @@ def _add_steps(layers: list[Layer], steps: list[Step]) -> None:
         elif layer.inside():
             kind = "block" if isinstance(layer, L.Repeat) else describe(layer).split(",")[0]
             title = f"{kind}, frozen" if is_frozen(layer) else kind
-            steps.append(Step(layer, shape, title, [f"[{_contents(layer)}]"], names))
+            main = [layer.layers] if isinstance(layer, L.Residual) else layer.inside().values()
+            steps.append(Step(layer, shape, title, [f"[{_contents(main)}]"], names))
         else:
             steps.append(Step(layer, shape, describe(layer), [], names))
 
@@ -112,11 +116,14 @@ def _only_follows(layer: Layer) -> bool:
 
 
 def _is_skip(layer: Layer) -> bool:
-    """Whether it is a U-Net's: the input, joined to a branch that goes through other sizes."""
-    if not isinstance(layer, L.Concat) or sorted(map(bool, layer.branches)) != [False, True]:
-        return False
-    maps = (one.output_shape for one in walk([layer]) if len(one.output_shape) == 3)
-    return any(shape[:2] != layer.input_shape[:2] for shape in maps)
+    """Whether it is a U-Net's: of two branches, just one goes through other sizes and back."""
+    is_concat = isinstance(layer, L.Concat)
+    return is_concat and sorted(map(_resizes, layer.inside().values())) == [False, True]
+
+
+def _resizes(branch: list[Layer]) -> bool:
+    maps = (one for one in walk(branch) if len(one.input_shape) == len(one.output_shape) == 3)
+    return any(one.input_shape[:2] != one.output_shape[:2] for one in maps)
 
 
 def _is_block(repeat: Layer) -> bool:
@@ -125,9 +132,8 @@ def _is_block(repeat: Layer) -> bool:
     return is_named and not any(map(_is_skip, walk([repeat])))
 
 
-def _contents(block: Layer) -> str:
-    """Its main layers. Strides and shortcuts are left out, so a stage's blocks read alike."""
-    branches = [block.layers] if isinstance(block, L.Residual) else block.inside().values()
+def _contents(branches: Iterable[list[Layer]]) -> str:
+    """Their main layers. Strides are left out, so that a stage's blocks read alike."""
     parts = []
     for layers in map(written_out, branches):
         main = [one for one in layers if not _only_follows(one)] or layers
@@ -231,12 +237,13 @@ def _plates(steps: list[Step]) -> Figure:
     for depth, (start, end) in enumerate(skips):  # an inner skip ends before an outer one
         x = centre - WIDEST / 2 - 0.25 - SKIP * depth
         edges = [centre - widths[index] / 2 - SLANT * widths[index] / 2 for index in (start, end)]
-        _arrow(axes, [edges[0], x, x, edges[1]], levels[[start, start, end, end]])
+        top = levels[start] + 0.05  # below a residual's arrow
+        _arrow(axes, [edges[0], x, x, edges[1]], [top, top, levels[end], levels[end]])
     for index, step in enumerate(steps):
         if isinstance(step.layer, L.Residual):
             y = levels[index]
             x = centre - widths[index] * (1 + SLANT) / 2
-            _arrow(axes, [centre, x - 0.2, x - 0.2, x], [y - 0.27, y - 0.27, y, y])
+            _arrow(axes, [centre, x - 0.2, x - 0.2, x], [y - 0.27, y - 0.27, y - 0.02, y - 0.02])
     return figure
 
 
@@ -277,7 +284,7 @@ def _caption(axes: Axes, x: float, y: float, step: Step, details: str) -> None:
     axes.text(x + 3.8, top, names, size=7.5, color=GREY, style="italic", ha="right", va="center")
 
 
-def _arrow(axes: Axes, xs: list[float], ys: list[float] | np.ndarray) -> None:
+def _arrow(axes: Axes, xs: list[float], ys: list[float]) -> None:
     """A line that ends pointing to the right."""
     tip = xs[-1] - 0.04
     axes.plot([*xs[:-1], tip], ys, color=PURPLE, linewidth=0.9, zorder=0)

@@ -31,6 +31,12 @@ def test_a_unets_skips_start_before_its_pools():
     assert skips == [(["conv2"], ["concat2"]), (["conv1"], ["concat1"])]
 
 
+def test_a_decoders_skips_join_maps_of_one_size():
+    network = load_config("resnet50", {"model.decoder": "unet"})[0].network
+    sides = [(step.skip.shape[0], step.shape[0]) for step in fold(network) if step.skip]
+    assert sides == [(14, 14), (28, 28), (56, 56), (112, 112)]
+
+
 def test_xors_network_has_every_neuron_and_every_weight():
     figure = Model([L.Dense(2), L.Sigmoid(), L.Dense(1), L.Sigmoid()], [2], "quadratic").draw()
     (axes,) = figure.axes
