@@ -148,7 +148,7 @@ class Trainer:
             )
         if self._learns_range:  # the first batch may have been a quiet one
             loop.core.preprocessing.widen_range(loop.core.as_inputs(x))
-        batch = loop.core.checked_samples(x, y)
+        batch = loop.core.checked_samples(loop.core.as_inputs(x), y)  # a step draws no tiles
         weights = [getattr(part, "class_weights", None) for part in parts_of(loop.core.loss)]
         if any(str(some) == "balanced" for some in weights):
             raise InputError("one batch cannot balance the classes. List the class_weights.")

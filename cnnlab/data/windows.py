@@ -14,9 +14,11 @@ from numpy.typing import DTypeLike
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import IGNORED, Shape
 from cnnlab.data.dataset import Ragged, Rows, Split
+from cnnlab.data.holdout import digests
 from cnnlab.data.images.reading import Fitting
 from cnnlab.support.randomness import random_bits, stream_key
 
+DIGESTED_SIDE = 512  # a larger array is told from others by evenly spaced pixels
 OVERLAP = 0.25  # the least share of a tile's side that its neighbour covers too
 
 
@@ -78,6 +80,19 @@ class MaskWindows(Windows):
 
 def wholes_of(values: np.ndarray) -> Ragged | None:
     return values.wholes if isinstance(values, Rows) else None
+
+
+def of_arrays(x: np.ndarray, y: np.ndarray, shape: Shape) -> Split:
+    """Images and masks as the wholes. Each one's first tile stands for it."""
+    rows = np.arange(len(x))
+    pictures, masks = (Ragged(np.ravel(a), [a.shape[1:]] * len(a)) for a in (x, y))
+    first = Windows(pictures, np.outer(rows, [1, 0, 0]), shape, 0)
+    step = math.ceil(max(x.shape[1:3]) / DIGESTED_SIDE)
+    found = digests(np.ascontiguousarray(np.asarray(x)[:, ::step, ::step]))
+    images = Rows(first[:], rows, digests=found, wholes=pictures)
+    return Split(
+        images.as_array(), Rows(MaskWindows(masks, first)[:], rows, wholes=masks).as_array()
+    )
 
 
 def _with_targets(windows: Windows, y: np.ndarray) -> Split:

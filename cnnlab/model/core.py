@@ -18,7 +18,7 @@ from cnnlab import backends, tasks
 from cnnlab.backends import BackendName, Precision, Tune
 from cnnlab.backends.types import Array, Shape
 from cnnlab.config import Config
-from cnnlab.data import scales
+from cnnlab.data import scales, windows
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.holdout import Seen, SplitRule
 from cnnlab.data.preprocessing import Normalization, Preprocessing, as_inputs, as_numbers
@@ -264,13 +264,26 @@ class ModelCore:
 
     def checked_samples(self, x: ArrayLike, y: ArrayLike, split: str = "") -> Split:
         suffix = f"_{split}" if split else ""
+        if self.preprocessing.images.is_tiled and np.shape(x)[1:3] != self.network.input_shape[:2]:
+            x, y = self._with_wholes(x, y, suffix)
         x = self.checked_inputs(x, f"x{suffix}")
         return Split(x, self.checked_targets(y, len(x), f"y{suffix}"))
+
+    def _with_wholes(self, x: ArrayLike, y: ArrayLike, suffix: str) -> Split:
+        """Arrays of another size than the input's, as files are given for tiles."""
+        x = self.as_whole_images(x, f"x{suffix}")
+        y = self.checked_targets(y, len(x), f"y{suffix}")
+        if x.dtype != np.uint8 or y.shape != x.shape[:3]:
+            raise InputError(
+                f"tiles need uint8 images and masks of their size, but x{suffix} is {x.dtype} "
+                f"{x.shape} and y{suffix} is {y.shape}."
+            )
+        return windows.of_arrays(x, y, self.network.input_shape)
 
     def require_pixels(self) -> None:
         """Refuses image files if it learned on a scale which no file can be put on."""
         how = self.preprocessing
-        if how.pixels == "other":
+        if how.pixels == "other" or (how.pixels == "0-255" and how.images.is_tiled):
             scale = (
                 "from {:g} to {:g}".format(*how.input_range) if how.input_range else "not pixels"
             )

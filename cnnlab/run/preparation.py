@@ -147,7 +147,7 @@ def _read(config: Config, source: DataSource, fitting: Fitting | None) -> Datase
     with under("data"):
         dataset = source.read_for_run(expected, fitting)
     shape = dataset.train.x.shape[1:]
-    if shape != expected:
+    if shape != expected and not source.fitting.is_tiled:
         problem = f"the model takes {show_shape(expected)}, but each sample of the data is"
         raise OptionError(f"{problem} {show_shape(shape)}.", "model", "input")
     return dataset

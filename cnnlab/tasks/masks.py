@@ -9,7 +9,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from cnnlab.backends.augmentation import Augment
-from cnnlab.backends.types import IGNORED
+from cnnlab.backends.types import IGNORED, Shape
 from cnnlab.data import windows
 from cnnlab.data.classes import composed
 from cnnlab.data.dataset import Rows, Split
@@ -78,10 +78,11 @@ class Masks(Task):
         return ""
 
     def targets(self, y: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-        self._check_shape(y, name)
+        size = y.shape[1:3] if self.how.images.is_tiled and y.ndim > 2 else self.shape[:2]
+        self._check_shape(y, size, name)
         if isinstance(y, Rows):  # a folder's masks, which were checked as they were read
             return y
-        y = y.reshape(len(y), *self.shape[:2])
+        y = y.reshape(len(y), *size)
         if self._is_black_and_white(y, name):
             return (y > 0).astype(np.uint8)
         masks = np.empty(y.shape, np.uint8)
@@ -99,8 +100,7 @@ class Masks(Task):
             masks[first : first + at_once] = np.where(ignored, np.uint8(IGNORED), labels)
         return masks
 
-    def _check_shape(self, y: np.ndarray, name: str) -> None:
-        size = self.shape[:2]
+    def _check_shape(self, y: np.ndarray, size: Shape, name: str) -> None:
         if y.size == len(y) and size != (1, 1):
             raise InputError(
                 f"{self.network.layers[-1].name} gives {show_shape(self.shape)}, but {name} has "
