@@ -98,6 +98,11 @@ def _spelled_out(value: Any, key: Key) -> Any:
 
 def _slot(node: Any, name: str, key: Key, place: str) -> Any:
     where = ".".join(map(str, key))
+    if isinstance(node, dict) and key == ("loss",) and name.isdecimal():
+        raise InputError(
+            f"{place}: loss is not written as a list. Set it as a whole, as in "
+            '"loss=[cross_entropy, {name: dice, weight: 0.5}]".'
+        )
     if isinstance(node, dict):
         name = next((exact for exact in (OWN + name, BUILT_IN + name) if exact in node), name)
         if key[-2:-1] in (("layers",), ("shortcut",)) and len(node) == 1 and name not in node:

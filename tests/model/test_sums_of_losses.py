@@ -185,6 +185,8 @@ def test_an_option_reaches_every_part_that_has_it():
         loss_of("[focal, dice]", loss_gama=1)
     with pytest.raises(Error, match=r"override loss.ignore: .*not a whole number"):
         loss_of("[focal, dice]", loss_ignore="sky")
+    with pytest.raises(Error, match="loss is not written as a list"):
+        loss_of("auto", loss_1_weight=2)
 
 
 def test_the_schema_takes_a_list():
@@ -240,7 +242,7 @@ def test_targets_with_the_outputs_shape_are_still_values(Squares):
 
 
 def test_a_sum_with_a_part_for_values_takes_no_masks(Squares):
-    with pytest.raises(Error, match="masks need .* a loss for classes"):
+    with pytest.raises(Error, match=r"masks need .* a loss for classes"):
         segmenter(["mse", Squares()], task="masks").predict(X)
 
 
