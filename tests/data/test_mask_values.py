@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
 import cnnlab
 from cnnlab.data.dataset import Rows
@@ -154,6 +154,13 @@ def test_blurred_pixels_go_to_their_class(encode, truth, suffix):
     np.testing.assert_array_equal(again.train.y, data.train.y)
 
 
+@pytest.mark.parametrize("radius", [5, 9])
+def test_a_soft_edge_is_cut_half_way(radius):
+    truth = np.repeat([[0] * 50 + [1] * 78], 48, axis=0).astype("u1")
+    write(lambda m: Image.fromarray(m * 255).filter(ImageFilter.GaussianBlur(radius)), [truth])
+    np.testing.assert_array_equal(read(size=truth.shape).train.y, [truth])
+
+
 @pytest.mark.parametrize(
     ("encode", "expected", "keys", "values", "labels"),
     [
@@ -182,7 +189,8 @@ def test_what_the_model_and_the_keys_settle(encode, expected, keys, values, labe
     [
         (greys(0, 20, 255), {}, r"255 may be a class.*\[0, 20, 255\] or .*\[0, 20\]"),
         (greys(0, 1, 5), {"mask_values": [0, 1]}, r"0\.png has pixels of value 5.*mask_ignore"),
-        (lambda mask: (ACROSS * 4).astype("u1"), {"mask_values": [0, 255]}, "pixels of value"),
+        (lambda mask: (ACROSS * 4).astype("u1"), {}, "The masks are soft"),
+        (smoothed(greys(0, 128, 255)), {"mask_values": [0, 255]}, "pixels of value 128"),
         (lambda mask: COLOURS[mask], {"classes": ["a", "b", "c"]}, "which colour has which name"),
         (greys(0, 1, 2), {"classes": ["a", "b"]}, "value 2, which is past the classes 0 to 1"),
         (greys(0, 1, 2), {"mask_values": [0, "red"]}, r"mask_values\.1: 'red' is neither"),
@@ -194,6 +202,13 @@ def test_what_is_ambiguous_or_wrong_is_refused(encode, keys, message):
     write(encode)
     with pytest.raises(cnnlab.Error, match=message):
         read(**keys)
+
+
+@pytest.mark.parametrize("levels", [(0, 1, 2), (0, 20, 255)])
+def test_a_jpeg_is_refused_where_its_classes_lie_close(levels):
+    write(greys(*levels), suffix="jpg")
+    with pytest.raises(cnnlab.Error, match=r"0\.jpg is a JPEG"):
+        read()
 
 
 def train(output="run", **keys):

@@ -153,6 +153,16 @@ def test_from_training_to_written_masks(capsys, reports):
     assert refused.status == 2 and (np.asarray(Image.open("set/test/masks/a.png")) == MASK).all()
 
 
+def test_predictions_among_the_data_are_not_taken_for_it(capsys):
+    pair(MASK, "set/image/a.png", "set/label/a.png")
+    train(**{"train.epochs": 1})
+    assert (
+        command(capsys, "predict", "run", "set/image", "--output", "set/out", "--overlay").status
+        == 0
+    )
+    np.testing.assert_array_equal(read().train.y, [MASK[::2, ::3]])
+
+
 def test_black_and_white_masks_in_an_npz_file(tmp_path):
     x = np.random.default_rng(0).integers(2, size=(20, 6, 6, 3), dtype=np.uint8) * 255
     config = write_tiny(

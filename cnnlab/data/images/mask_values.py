@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ import numpy as np
 
 from cnnlab.backends.types import IGNORED
 from cnnlab.data.images import mask_files
-from cnnlab.data.images.listing import first_of
 from cnnlab.data.images.mask_files import Contents
 from cnnlab.support.errors import InputError, OptionError, setting
 from cnnlab.support.options import show
@@ -20,7 +20,7 @@ Value = int | str  # a grey value or a palette index, or a colour such as "#8040
 WHITE = 255
 SPREAD = 8  # levels that lie this far apart are there to be seen, and are no class numbers
 NOISE = 24  # how far from its own colour a JPEG may leave the inside of a region
-SLIGHT = 0.002  # a smaller share of the flat areas of blurred masks is taken for noise
+SLIGHT = 0.002  # a smaller share of the flat areas of blurred masks may be a class, or noise
 FEW = 16  # blurred edges have more values than this, unless they are very regular
 
 
@@ -132,6 +132,9 @@ class Survey:
         self.view = view
         self.is_alpha = any(file.kind == "alpha" for file in files.values())
         self.lossy = next((path for path, file in files.items() if file.is_lossy), None)
+        # How far noise reaches, and most of it. A JPEG keeps brightness better than hue.
+        self.reach = 2 * NOISE if view == "colours" else NOISE
+        self.core = 16 if view == "colours" else 3
         self.holder: dict[Value, Path] = {}  # the first file with each value
         self.solid: set[Value] = set()  # those that fill an area somewhere
         self.flat: Counter[Value] = Counter()  # their pixels whose neighbours are nearly the same
@@ -159,25 +162,38 @@ class Survey:
             return strays
         if not is_noisy:  # an edge that was smoothed has several shades, and none fills an area
             return strays if len(strays) < 3 or self.solid.intersection(strays) else []
-        reach = 2 * NOISE if is_colour else NOISE / 2  # a JPEG keeps brightness better than hue
-        far = [value for value in strays if self.flat[value] and _distance(value, levels) > reach]
-        far.sort(key=lambda value: -self.flat[value])
-        return far if sum(self.flat[value] for value in far) > SLIGHT * self.flat.total() else []
+        large = [peak for peak, share in self.peaks.items() if share > SLIGHT]
+        return [peak for peak in large if _distance(peak, levels) > self.reach / 2]
 
     def is_mostly_edges(self) -> bool:
         is_bright = any(64 <= max(_rgb(value)) < WHITE for value in self.holder)
         return is_bright and len(self.holder) > 2 * len(self.solid)
 
-    def levels(self) -> list[Value]:
-        """Of blurred masks: the colours that large flat areas have."""
-        ends: list[Value] = [0, WHITE] if self.view != "colours" else ["#000000", "#ffffff"]
-        reach = 2 * NOISE if self.view == "colours" else NOISE
+    @cached_property
+    def peaks(self) -> dict[Value, float]:
+        """Of blurred masks: the values that flat areas crowd around, each with its share of them.
+
+        A gentle slope is flat too, but its values are spread evenly.
+        """
         areas: Counter[Value] = Counter()
+        cores: Counter[Value] = Counter()
         for value, count in (+self.flat).most_common():
-            end = next((end for end in ends if _distance(end, [value]) <= SPREAD), value)
-            areas[next((one for one in areas if _distance(one, [value]) <= reach), end)] += count
-        found = [level for level, area in areas.items() if area > SLIGHT * areas.total()]
-        for end in ends if self.view != "colours" else []:  # thin lines have no flat areas
+            peak = next((one for one in areas if _distance(one, [value]) <= self.reach), value)
+            areas[peak] += count
+            cores[peak] += count if _distance(peak, [value]) <= self.core else 0
+        least = max(SLIGHT / 20 * areas.total(), 8)
+        found = [peak for peak, core in cores.items() if core > max(least, areas[peak] / 2)]
+        return {peak: cores[peak] / areas.total() for peak in found if self._is_area(peak)}
+
+    def _is_area(self, value: Value) -> bool:
+        """Unless a JPEG has added noise, a class has exactly one value inside."""
+        return bool(self.lossy) or _distance(value, self.solid) <= self.core or value in (0, WHITE)
+
+    def levels(self) -> list[Value]:
+        """The peaks, of which those near black or white are taken for that."""
+        ends: list[Value] = ["#000000", "#ffffff"] if self.view == "colours" else [0, WHITE]
+        found = [next((e for e in ends if _distance(e, [p]) <= SPREAD), p) for p in self.peaks]
+        for end in [] if self.view == "colours" else ends:  # thin lines have no flat areas
             if _distance(end, self.holder) <= NOISE and _distance(end, found) > 2 * NOISE:
                 found.append(end)
         return sorted(found)
@@ -338,13 +354,19 @@ def _require_one_kind(files: Mapping[Path, Contents]) -> None:
 
 
 def _blurred(survey: Survey, levels: list[Value], ignored: set[Value]) -> list[Value]:
-    most = 2 * FEW if survey.view == "colours" else 6
-    if 1 < len(levels) <= most and not survey.unexplained({*levels, *ignored}):
+    """The levels, unless there is a sign of classes between them, or of noise among them."""
+    known = {*levels, *ignored}
+    shares = survey.peaks.values()
+    heavy = [value for value, count in survey.flat.items() if count > survey.flat.total() / 100]
+    is_merged = survey.lossy and any(_distance(one, known) > survey.reach / 2 for one in heavy)
+    is_clear = sum(shares) > 0.6 and min(shares) > SLIGHT and not is_merged
+    if len(levels) > 1 and is_clear and not survey.unexplained(known):
         return levels
     cause = f"{survey.lossy} is a JPEG or the like" if survey.lossy else "The masks are soft"
     raise InputError(
         f"{cause}, and the classes' values cannot be told from the blur. Save the originals as "
-        f"PNG. Or, if the values lie far apart, give them, as in {offer([0, WHITE])}."
+        "PNG. Or, if the values lie far apart, give them all. Check and complete this guess: "
+        f"{offer(levels if len(levels) > 1 else [0, WHITE])}."
     )
 
 
@@ -389,13 +411,3 @@ def _as_numbers(survey: Survey, count: int) -> list[Value]:
 
 def _is_spread(values: Sequence[int]) -> bool:
     return all(b - a >= SPREAD for a, b in pairwise(values))
-
-
-def note_on(meaning: Meaning) -> str:
-    values = meaning.values
-    are_numbers = values == list(range(len(values)))
-    note = f"the masks' {len(values)} classes have the values "
-    note += f"0 to {values[-1]}" if are_numbers else f"{listed(values)} (data.mask_values)"
-    if meaning.ignored:
-        note += f", and {first_of(list(map(str, meaning.ignored)), 8)} means no label"
-    return note + (". Blurred pixels go to the nearest class" if meaning.is_blurred else "")

@@ -19,6 +19,7 @@ import numpy as np
 
 from cnnlab.data.classes import composed
 from cnnlab.data.images import decoding, listing, reading
+from cnnlab.data.images.mask_drawing import is_predicted
 from cnnlab.data.splits import SPLITS, split_named, unwrapped
 from cnnlab.support.errors import InputError, OptionError, setting
 
@@ -153,10 +154,11 @@ class _Layout:
         images, masks = (set(re.findall("[a-z]+", text.lower())) for text in texts)
         return [" ".join(sorted(images - masks)), " ".join(sorted(masks - images))]
 
-    @property
+    @cached_property
     def is_second_choice(self) -> bool:
-        """Masks of single objects, or for looking at, serve only where there are no others."""
-        return bool(SECOND_CHOICE.search(" ".join(self.words)))
+        """Masks of single objects, for looking at, or from `predict` serve only if no others do."""
+        first = [self.folder.files[name] for name in next(iter(self.pairs.items()), ())]
+        return bool(SECOND_CHOICE.search(" ".join(self.words))) or any(map(is_predicted, first))
 
     @cached_property
     def by_names(self) -> int:

@@ -78,7 +78,7 @@ class DataSource(Choice, family="data source"):
             owners = [one for one in cls.kinds.values() if key in {f.name for f in fields(one)}]
             if not owners or cls in owners:
                 continue
-            if owners[0](**{key: own.pop(key)}) != owners[0]():
+            if owners[-1](**{key: own.pop(key)}) != owners[-1]():
                 names = ", ".join(one.kind for one in owners)
                 raise OptionError(f"{cls.kind} has no such option. It is for: {names}.", key)
         return super().from_mapping(own)

@@ -12,6 +12,7 @@ import numpy as np
 from cnnlab.backends.types import IGNORED
 from cnnlab.data.dataset import Dataset, Rows
 from cnnlab.data.images import cache, decoding, mask_files, mask_values, pairing
+from cnnlab.data.images.listing import first_of
 from cnnlab.data.images.mask_files import Contents
 from cnnlab.data.images.mask_values import Meaning
 from cnnlab.data.sources.base import ImageFiles, Request
@@ -76,7 +77,7 @@ class Masks(ImageFiles, kind="masks"):
         if len(meaning.values) == IGNORED:  # the model takes the numbers as they are
             return dataset
         colours = mask_values.colours_of(by_file, meaning, self.expected_masks)
-        notes = [*dataset.notes, mask_values.note_on(meaning)]
+        notes = [*dataset.notes, _note_on(meaning)]
         return replace(dataset, mask_values=meaning.values, mask_colours=colours, notes=notes)
 
     def _pairing(self) -> pairing.Pairing:
@@ -132,6 +133,18 @@ def _kept(
     recipe = cache.Recipe("targets", f"{version}, {request.fitting}, {list(size)}", fitted)
     base = cache.keep(folder, files, recipe).arrays.stacked(size)
     return Rows(base, np.arange(len(base)), wholes=wholes).as_array()
+
+
+def _note_on(meaning: Meaning) -> str:
+    values = meaning.values
+    are_numbers = values == list(range(len(values)))
+    note = f"the masks' {len(values)} classes have the values "
+    note += (
+        f"0 to {values[-1]}" if are_numbers else f"{mask_values.listed(values)} (data.mask_values)"
+    )
+    if meaning.ignored:
+        note += f", and {first_of(list(map(str, meaning.ignored)), 8)} means no label"
+    return note + (". Blurred pixels go to the nearest class" if meaning.is_blurred else "")
 
 
 def _turns(files: dict[Path, Contents]) -> tuple[dict[Path, str | None], list[str]]:
