@@ -21,6 +21,7 @@ from cnnlab.config import Config
 from cnnlab.data import scales, windows
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.holdout import Seen, SplitRule
+from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.preprocessing import Normalization, Preprocessing, as_inputs, as_numbers
 from cnnlab.data.views import Views
 from cnnlab.formats import model_file, sources
@@ -199,6 +200,10 @@ class ModelCore:
         if self.task_is_stated:
             return self.task
         return tasks.of_targets(y, self.task)
+
+    @property
+    def expected_masks(self) -> Expected:
+        return tasks.expected_masks(self.task_name, self.network, self.loss, self.preprocessing)
 
     def settle_task(self, y: np.ndarray) -> None:
         self.task_name = self._task_of(y).name

@@ -86,7 +86,7 @@ def load_with_source(
     if config.data.reads_files:
         core.require_pixels()
     how = core.preprocessing
-    config.data.expected_masks = tasks.expected_masks(core.network, core.loss, how)
+    config.data.expected_masks = core.expected_masks
     how.images = replace(how.images, **_fitting_asked_for(config.data, overrides))
     return core, config.data, places
 
@@ -218,7 +218,6 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
     source = copy(source)
     source.fit = how.fit
     source.white_level = how.white_level
-    source.expected_masks = tasks.expected_masks(core.network, core.loss, core.preprocessing)
     dataset = source.read(core.network.input_shape, numbered=True)
     is_drawn = (source.validation or source.folds) and dataset.validation is None
     dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cnnlab import tasks
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.holdout import Seen, with_fair_test
@@ -101,7 +100,7 @@ def _catch_up_with_checkpoint(record: Record) -> ModelFile | None:
 def _read_data(config: Config, core: ModelCore) -> Dataset:
     if config.data is None:
         raise InputError(f"{run_folder.CONFIG} names none.")
-    config.data.expected_masks = tasks.expected_masks(core.network, core.loss, core.preprocessing)
+    config.data.expected_masks = core.expected_masks
     migrations.keep_table_reading(config.data, core.data)
     dataset = config.data.read(core.network.input_shape)
     if dataset.classes != core.classes:

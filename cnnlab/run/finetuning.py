@@ -39,7 +39,7 @@ def fit_head(config: Config, classes: int | None, dataset: Dataset) -> None:
     end = layers[-1].kind if layers[-1].built_in else ""
     if end in ("softmax", "sigmoid") and config.loss.final not in (None, end):
         layers[-1] = Sigmoid() if is_binary else Softmax()
-    elif not config.loss.final and classes is None and _is_out_of_reach(y, end):
+    elif not config.loss.final and classes is None and _is_out_of_reach(np.asarray(y), end):
         del layers[-1]
     option = "units" if isinstance(head, Dense) else "filters"
     if outputs and not (is_binary and (getattr(head, option), outputs) == (1, 2)):

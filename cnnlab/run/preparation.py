@@ -139,7 +139,7 @@ def _expected_masks(config: Config, begun: Begun | None, earlier: ModelFile | No
     new_head = config.model.fits_head
     learned = earlier.description.preprocessing if earlier and not new_head else None
     learned = begun.preprocessing if begun else learned
-    return tasks.expected_masks(config.network, config.loss, learned, new_head)
+    return tasks.expected_masks(config.task, config.network, config.loss, learned, new_head)
 
 
 def _read(config: Config, source: DataSource, fitting: Fitting | None) -> Dataset:

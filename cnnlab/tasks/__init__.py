@@ -125,18 +125,17 @@ def wanted_targets(name: str, loss: Loss) -> str | None:
 
 
 def expected_masks(
-    network: Network, loss: Loss, how: Preprocessing | None, new_head: bool = False
+    name: str, network: Network, loss: Loss, how: Preprocessing | None, new_head: bool = False
 ) -> Expected:
     """What a model says about the values in masks' files. `how` is what it has learned, if any."""
-    by_pixel = len(network.output_shape) == 3
-    if not loss.takes_masks:
+    if name == Values.name or not loss.takes_masks:
         return Expected(classes=IGNORED)  # every byte stands for itself
-    ignore = loss.ignore
     how = how or Preprocessing()
     has_unlabelled = how.has_unlabelled and how.images.fit != "pad"  # padding has no label either
-    is_open = new_head or not by_pixel
+    is_open = new_head or len(network.output_shape) != 3
     classes = None if is_open else max(network.output_shape[-1], 2)
-    return Expected(ignore, classes, is_open, how.mask_values, how.mask_colours, has_unlabelled)
+    learned = how.mask_values, how.mask_colours, has_unlabelled
+    return Expected(loss.ignore, classes, is_open, *learned)
 
 
 def count_classes(dataset: Dataset, name: str, network: Network, loss: Loss) -> int | None:

@@ -262,6 +262,15 @@ def test_an_ignored_value_does_not_hide_the_class_of_that_number(capsys):
     assert model.evaluate(COLOURS[TRUTH[0]][None], TRUTH[0][None] * 0)["accuracy"] > 0.5
 
 
+def test_a_new_head_gets_no_output_for_the_ignored_value():
+    write(greys(0, 1, 2))
+    train(**{"train.epochs": 1})
+    write(greys(0, 1, 11))
+    keys = {"model.weights": "run", "model.new_head": True, "loss.ignore": 11, "train.epochs": 1}
+    model = train("new", loss={"name": "cross_entropy"}, **keys).model
+    assert model.predict(COLOURS[TRUTH[0]][None]).shape[-1] == 2
+
+
 def test_colours_may_be_typed_without_quotes(capsys):
     write(lambda mask: COLOURS[mask])
     train(**{"train.epochs": 1})
