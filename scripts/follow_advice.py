@@ -3,7 +3,7 @@
 python -m scripts.follow_advice [WORD]
 
 With a WORD, only the cases whose names have it. It downloads about 2 GB, so CI does not run it.
-The card is a stand-in (docs/stand-in.md).
+The card is a stand-in (scripts/stand-in).
 """
 
 import os

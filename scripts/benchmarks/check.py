@@ -1,5 +1,11 @@
 """Tests, trains and benchmarks cnnlab on this machine's GPU.
 
+Each stage has its own process and time limit, and one that fails does not stop the others. A slow
+result is no failure. scripts/benchmarks/gpu.py says what the benchmarks measure, and how.
+
+For a machine with no network, run --fetch-wheels on another, and copy wheels/ with the clone. That
+brings all but NumPy, CuPy and PyTorch.
+
 Exit status: 0 if no stage failed, 1 if one did, 2 if none could start.
 """
 

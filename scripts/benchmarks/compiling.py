@@ -67,7 +67,6 @@ def seconds_to_compile(text: str, capability: tuple[int, int]) -> float:
 
 
 def main() -> None:
-    """Prints the figures of docs/gpu-performance.md."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", nargs="*", default=list(CARDS), help=" or ".join(CARDS))
     parser.add_argument("--each", action="store_true", help="also print each compilation")

@@ -1,8 +1,23 @@
 """The CUDA backend beside PyTorch, both in the precision that `mixed` takes on this card.
 
-docs/gpu-performance.md explains the tables.
-
 python -m scripts.benchmarks.gpu PART [--rounds N]
+
+steps              a training step beside PyTorch's, eager and as a CUDA graph
+zoo                the same for ResNet-50 and MobileNetV2
+compiled           steps, beside torch.compile in a CUDA graph
+accuracy           all of cifar10_fast, beside the same run in PyTorch eager
+accuracy-compiled  the same beside torch.compile
+convolutions       each one's TFLOP/s beside cuDNN's, and the best plan beside the chosen one
+tuning             the seconds to tune vgg16, and its step with the tuned plans and the rule's
+kernels            the time of each launch in a step
+start              from the command to the end of the first step, with cold and warm caches
+
+PyTorch has the same network and weights, at the settings of gpu_peer.py. In a step its batch is
+ready on the GPU as floats, while ours also gathers and scales uint8 pixels.
+
+After a warm-up, the contestants take turns in one process. A figure is the median, ± half the
+distance between the quartiles. A convolution or a launch is repeated in a graph, so arrays that fit
+stay in the L2 cache, which flatters both sides.
 """
 
 import argparse
@@ -67,7 +82,9 @@ def report(part: str, rounds: int) -> Iterator[str]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args(argv)

@@ -1,4 +1,9 @@
-"""A config's whole run on the real data: its seconds and its accuracy, ours beside PyTorch's."""
+"""A config's whole run on the real data: its seconds and its accuracy, ours beside PyTorch's.
+
+Each side runs once, with the config's seed. As the published records do, the first figure counts
+whitening and the augmented test, and leaves out loading the data. cnnlab fits the whitening and
+cuts the test's views on the host.
+"""
 
 import time
 from collections.abc import Iterator

@@ -146,7 +146,7 @@ def _cell(workload: Workload, precision: str) -> str:
 
 
 def main() -> None:
-    """Prints the table of docs/gpu-performance.md."""
+    """Prints the table of docs/architecture.md."""
     print(f"| Config | Batch | {' | '.join(f'`{precision}`' for precision in PRECISIONS)} |")
     print("|---" * (2 + len(PRECISIONS)) + "|")
     for workload in WORKLOADS:

@@ -3,6 +3,8 @@
 STAND_IN_HOLLOW=1 scripts/stand-in t4 -m scripts.benchmarks.memory
 
 The count is the most that was ever allocated from the driver, so it includes what pools waste.
+Both columns include the samples. A real driver also takes memory for the kernels' code, and rounds
+allocations up.
 """
 
 import gc
@@ -50,7 +52,6 @@ def count(network: str, batch: int, overrides: dict[str, Any] | None = None) -> 
 
 
 def main() -> None:
-    """Prints the table of docs/gpu-performance.md."""
     rows = [
         ("`resnet50`", "resnet50", 256, {}),
         ("`resnet50`", "resnet50", 128, {}),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TextIO
 
 ROOT = Path(__file__).resolve().parents[2]
-STAND_IN = "Stand-in"  # in the name of a card that is emulated (docs/stand-in.md)
+STAND_IN = "Stand-in"  # in the name of a card that is emulated (scripts/stand-in)
 _DURATION = re.compile(r"(; trained for| in) [\d.]+ ?s\b.*")  # of `cnnlab train`, or of pytest
 
 

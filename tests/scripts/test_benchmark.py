@@ -242,5 +242,5 @@ def test_bytes_are_counted_by_the_rule(device):
 
 def test_the_docs_show_the_counts(capsys):
     launches.main()
-    page = Path(__file__).parents[2] / "docs/gpu-performance.md"
+    page = Path(__file__).parents[2] / "docs/architecture.md"
     assert f"\n\n{capsys.readouterr().out}\n" in page.read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""What takes a GPU's place in the tests. docs/stand-in.md says what each part can show.
+"""What takes a GPU's place in the tests. docs/architecture.md says what each part can show.
 
 emulator/  runs a kernel's source on the CPU, and watches every load and store
 ptx/       runs what NVRTC makes of a kernel, with its inline assembly

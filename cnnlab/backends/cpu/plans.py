@@ -1,6 +1,9 @@
 """Which kernel takes a convolution, and how its map is cut into bands (kernels/cpu/bands.h).
 
 The choice depends on sizes alone, never on a timing, so that a run repeats bit for bit.
+
+Winograd's algorithm costs some accuracy: the tests allow it 10⁻⁵ of the largest output. An infinite
+input also spoils its whole tile.
 """
 
 import functools

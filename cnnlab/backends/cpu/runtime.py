@@ -1,4 +1,11 @@
-"""What every op needs of the processor: memory, threads, and a way to call a kernel."""
+"""What every op needs of the processor: memory, threads, and a way to call a kernel.
+
+If several threads predict at once, one has the pool and the others work alone, with the same
+results. No kernel calls BLAS. If a user's own layer does, BLAS's threads compete with the pool.
+OPENBLAS_NUM_THREADS=1 stops that, and CNNLAB_THREADS then gives the pool its cores back.
+
+`fit` gives back the recycled arrays when it ends. `step` and `predict` keep them for the next call.
+"""
 
 import bisect
 import ctypes

@@ -16,6 +16,10 @@
 // banded.cu writes the weights out in that form, zeros and all, and the product is then an
 // ordinary one with the band for its channels. For dx, filters and channels change roles.
 // With one group, the band is all the channels.
+//
+// The zeros have a price. ResNeXt 32×4d has bands of 64 channels throughout, so its four stages
+// multiply 16, 8, 4 and 2 times as much as their definition asks. And as 0 · NaN is NaN, a NaN in
+// one group can reach the others of its band.
 #pragma once
 #include "common.cuh"
 

@@ -10,6 +10,13 @@
 // - Where there are too few tiles to fill the chip, blocks along z each take a part of the depth
 //   and write a result of their own. conv_finish.cu then adds those up.
 //
+// A matrix is "narrow" if its channels are not a multiple of 8, as with 10 classes, or if it does
+// not start at a multiple of 16 bytes. Tensors have no padded channels, so it is gathered value by
+// value and padded only in shared memory, which is slower.
+//
+// The two largest tiles use nearly all 255 registers of a thread. test_nvrtc.py sees that none is
+// spilled, but another version of NVRTC may spill a few.
+//
 // tensor_cores.py defines these when it compiles a kernel:
 //     TILE_ROWS, TILE_COLUMNS    a block's part of the result
 //     WARPS_DOWN, WARPS_ACROSS   how its warps share that

@@ -5,6 +5,9 @@
 // is the largest that does not overflow, and trying finds it: a step that overflows is skipped and
 // halves the factor, and a long run of good steps doubles it. All of this is decided on the GPU,
 // so the host never waits to hear how a step went.
+//
+// A skipped step leaves the weights, the optimizer's averages and Adam's count of steps as they
+// are, while the schedule and batch norm's running averages go on. Checkpoints keep this state.
 #include "columns.cuh"
 #include "loss_scale.cuh"
 

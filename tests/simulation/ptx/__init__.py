@@ -15,6 +15,13 @@ collective.py  those that a warp or a block does together: barriers, shuffles, t
 device.py      a Device that compiles with NVRTC and runs the result here
 
 It knows the instructions that our kernels need. Any other opcode or modifier is an error.
+So is an access that is misaligned or out of bounds, and a barrier, shuffle, ldmatrix or mma that
+some of its threads never reach. What was never written reads as NaN, and so does the target of a
+cp.async until its thread has waited. An approximate instruction, such as ex2.approx, is as exact as
+NumPy.
+
+Its threads move in step, so a missing barrier usually goes unnoticed. Races are the emulator's job.
+For both, test_layouts.py holds the layouts of mma and ldmatrix against NVIDIA's CuTe.
 """
 
 from tests.simulation.ptx.device import PtxDevice

@@ -1,7 +1,8 @@
-"""The three products of convolution in 16 bits, on tensor cores. See docs/tensor-cores.md.
+"""The three products of convolution in 16 bits, on tensor cores. mma.cuh explains them.
 
-A rule picks a plan from the shapes and the card, by a model of what each would cost. tuning.py may
-time others.
+A rule picks a plan from the shapes and the card, by a model of what each would cost. The model
+knows each family's rate of multiply-adds, but its other constants are reasoned guesses. tuning.py
+may time other plans.
 """
 
 from collections.abc import Hashable

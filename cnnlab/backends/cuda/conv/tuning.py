@@ -3,6 +3,9 @@
 The rule in cuda_cores.py and tensor_cores.py only guesses. But a timing differs from run to run,
 and a plan decides in which order a sum is rounded. So `tune: auto` times only the plans that add in
 the same order as the rule's. Whichever of them wins, the run gives the same bits.
+
+Only the full batches of training are tuned, and neither a stem nor a depthwise layer is. A
+checkpoint holds its run's plans, and with several ranks, rank 0 tunes for all.
 """
 
 import hashlib

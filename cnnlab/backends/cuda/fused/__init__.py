@@ -1,4 +1,20 @@
-"""Which blocks of layers the GPU computes as one. It takes only what is listed here."""
+"""Which blocks of layers the GPU computes as one. It takes only what is listed here.
+
+Most layers wait for memory, so what counts is the passes: the launches that go through a map. An
+"affine" is a dense layer or any convolution, and its epilogue costs no pass. A stage in brackets
+may be absent. Beside the affine's own, the passes are:
+
+                                               forward   backward
+    affine, ReLU; or a stem, any activation    0         1
+    affine, [ReLU], max pool                   1         1
+    [affine], norm, [activation], [max pool]   1         2
+    [affine], max pool, norm, [activation]     2         2
+    [affine], norm, shortcut, ReLU             1         2
+
+A norm takes one more forward, unless a pool or a 16-bit convolution without bias sums its
+statistics. On a small map its two backward passes are one launch. Where no gradient passes, the
+blocks that `can_fold` take no pass at all.
+"""
 
 from math import prod
 

@@ -1,4 +1,7 @@
-"""Hands arrays to a user's own layer, which computes in float32 with CuPy, and takes them back."""
+"""Hands arrays to a user's own layer, which computes in float32 with CuPy, and takes them back.
+
+Unless the layer is `capturable`, a step is launched op by op, with arrays from CuPy's pool.
+"""
 
 import re
 from collections.abc import Iterator
