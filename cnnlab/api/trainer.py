@@ -15,6 +15,7 @@ from cnnlab.config.schema import Training
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.holdout import hold_out, with_fair_validation
 from cnnlab.losses.base import parts_of
+from cnnlab.model.core import ModelCore
 from cnnlab.optim import Optimizer
 from cnnlab.optim.schedules import Constant, Schedule
 from cnnlab.support.errors import InputError, RunError
@@ -77,6 +78,7 @@ class Trainer:
         )
         self._loop.total_epochs = checked("total_epochs", Count | None, total_epochs)
         self._progress = checked("progress", Flag | None, progress)
+        _warn_of_second_softmax(core_of(model))
         how = core_of(model).preprocessing
         self._learns_range = how.input_range is None and how.pixels is None
 
@@ -223,6 +225,15 @@ class Trainer:
             return validation
         self._loop.core.warn_once("copies", "".join(fair.notes))
         return fair.validation
+
+
+def _warn_of_second_softmax(core: ModelCore) -> None:
+    """The loss takes the place of a built-in softmax or sigmoid, but not of a user's own."""
+    last = core.network.layers[-1]
+    final = core.loss.final
+    if final and not last.built_in and final in last.kind and "log" not in last.kind:
+        problem = f"{core.loss.kind} applies a {final} itself, so {last.name} would be a second."
+        core.warn_once("twice", f"{problem} Leave it out, or use a loss of your own.")
 
 
 def loop_of(trainer: Trainer) -> Loop:

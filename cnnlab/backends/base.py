@@ -130,7 +130,7 @@ class Machine(ABC):
         """A function that replaces a flat array by its sum over the ranks. All must ask at once."""
         return cluster.add_up
 
-    # ---- For a user's own layer or loss ----
+    # ---- For a user's own layer, loss or optimizer ----
 
     @property
     def xp(self) -> Any:
@@ -148,6 +148,10 @@ class Machine(ABC):
     def from_xp(self, values: Any) -> Array:
         """Any `xp` array, as activations for the ops."""
         return np.require(values, self.dtype, ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
+
+    def changed(self, array: Array) -> None:
+        """`xp` has written to the array, so whatever the backend has made from it is outdated."""
+        return
 
     def running_layer(self, name: str) -> AbstractContextManager[object]:
         """Surrounds the layer's own code, so that a backend can explain the errors it causes."""
@@ -306,6 +310,10 @@ class LossOps(ABC):
 
     def adjust_loss_scale(self, loss_scale: Array, gradients: Array) -> None:
         """Comes before the update. After an overflow it lowers the factor, and cancels that."""
+        raise NotImplementedError
+
+    def unscale(self, loss_scale: Array) -> float:
+        """After that, what to multiply the gradients by, or 0 if cancelled. The host waits."""
         raise NotImplementedError
 
 

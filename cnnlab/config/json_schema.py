@@ -117,7 +117,7 @@ def _layer_options(member: type[Layer]) -> Schema:
 def _by_every_name(family: type[Choice]) -> dict[str, Any]:
     bare = {one.kind: family.lookup(one.kind) for one in family.kinds.values()}
     exact = {one.exact_name(): one for one in family.kinds.values()}
-    return bare | exact if family in (Layer, Loss) else bare
+    return bare | exact if family in (Layer, Loss, Optimizer) else bare
 
 
 def _bare_names(kinds: dict[str, Any]) -> list[Schema]:

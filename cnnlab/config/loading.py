@@ -15,6 +15,7 @@ from cnnlab.config.reader import Places, read_content, read_file
 from cnnlab.config.schema import Config
 from cnnlab.formats import hub, sources
 from cnnlab.layers.network import Architecture, head_of
+from cnnlab.optim import Optimizer
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 from cnnlab.support.files import as_path, shipped_configs
 from cnnlab.support.options import Count, Flag, Text, checked, show
@@ -57,7 +58,8 @@ def load_config(
     # So that an override can change one option of a section that the config leaves out.
     task = str((overrides or {}).get("task", data.get("task"))).lower()
     loss = tasks.default_loss(task)
-    data = {"loss": loss, "optimizer": "adam", "schedule": "constant", **data}
+    optimizer = Optimizer.built_in_name("adam")
+    data = {"loss": loss, "optimizer": optimizer, "schedule": "constant", **data}
 
     def absolute(path: str, key: str) -> str:
         """A path is relative to where it was written: in the file, or on the command line."""

@@ -8,6 +8,7 @@ from typing import Any
 from cnnlab.config.reader import MAX_DEPTH, Places, read_value
 from cnnlab.layers import Layer
 from cnnlab.losses.base import with_options
+from cnnlab.optim import Optimizer
 from cnnlab.support.errors import InputError, Key, OptionError
 from cnnlab.support.options import BUILT_IN, OWN
 
@@ -83,7 +84,7 @@ def _spelled_out(value: Any, key: Key) -> Any:
     if isinstance(value, list | tuple) and key == ("loss",):
         return value
     if value is None and key == ("optimizer", "rest"):
-        return {"name": "adamw"}
+        return {"name": Optimizer.built_in_name("adamw")}
     if value is None or key == ("data", "normalize"):
         return {}
     is_part = key[:-1] == ("loss",) and isinstance(key[1], int)  # of a list of losses

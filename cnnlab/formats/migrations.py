@@ -136,7 +136,7 @@ class ConfigLoader(yaml.SafeLoader):
 
 
 def _with_exact_kinds(plain: dict[str, Any], version: int) -> dict[str, Any]:
-    """With each layer and the loss named so that no kind defined since can take its place.
+    """With each layer, loss and optimizer named so that no kind defined since takes its place.
 
     What is damaged stays as it is, for the parser to explain.
     """
@@ -148,7 +148,16 @@ def _with_exact_kinds(plain: dict[str, Any], version: int) -> dict[str, Any]:
         plain["loss"] = [_exact_loss(version, part) for part in loss]
     elif "loss" in plain:
         plain["loss"] = _exact_loss(version, loss)
+    if "optimizer" in plain:
+        plain["optimizer"] = _exact_optimizer(plain["optimizer"])
     return plain
+
+
+def _exact_optimizer(optimizer: Any) -> Any:
+    if not (isinstance(optimizer, dict) and isinstance(optimizer.get("name"), str)):
+        return optimizer
+    rest = {"rest": _exact_optimizer(optimizer["rest"])} if "rest" in optimizer else {}
+    return optimizer | rest | {"name": Optimizer.built_in_name(optimizer["name"])}
 
 
 def _exact_loss(version: int, loss: Any) -> Any:

@@ -1,14 +1,15 @@
 """What a layer is, and what it works with."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import Annotated, Any, ClassVar, Self, cast
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock, Shape
-from cnnlab.layers.parameters import Init, Parameter
+from cnnlab.layers.parameters import Init, OwnParameter, Parameter
 from cnnlab.support.errors import InputError, Key, OptionError, under
 from cnnlab.support.options import Choice, Flag, Number, Options, checked, rule, show
 
@@ -49,11 +50,18 @@ class Context:
 
     def save(self, layer: "Layer", *values: Any) -> None:
         """Keeps the values only if backward will come to this layer. A trace may go anywhere."""
+        if not isinstance(layer, Layer):
+            raise InputError("ctx.save takes the layer first, as in ctx.save(self, x).")
         if self.traces is not None or (self.training and (self.need_dx or layer.learns())):
             self._saved[layer.name] = values
 
     def restore(self, layer: "Layer") -> tuple[Any, ...]:
         """Hands over what the layer saved, so that its memory is freed as backward moves on."""
+        if layer.name not in self._saved:
+            raise InputError(
+                f"{layer.name}: ctx.restore finds nothing. Call ctx.save(self, …) in forward, "
+                "whatever the mode, and ctx.restore(self) just once in backward."
+            )
         return self._saved.pop(layer.name)
 
 
@@ -78,6 +86,7 @@ class Layer(Choice, family="kind of layer", extensible=True):
     # True if output number i still stands for input number i, as after an activation or a flatten.
     keeps_features: ClassVar[bool] = False
     capturable: ClassVar[bool] = False  # a user's own layer may promise to suit a CUDA graph
+    methods = ("build", "forward", "backward")
 
     def build(self, shape: Shape) -> Shape:
         """Checks the input's shape, declares parameters, and returns the output's shape."""
@@ -115,11 +124,13 @@ class Layer(Choice, family="kind of layer", extensible=True):
         """A new parameter, from `build`. No gradient moves a `statistic`."""
         trainable = getattr(self, "trainable", True) and not statistic
         init = checked("init", Init if isinstance(init, str) else Number, init)
+        shape = as_shape(shape, f"{self.name}: declare was given, for {name},")
+        if self.output_shape or any(p.name == f"{self.name}.{name}" for p in self.parameters):
+            raise InputError(f"{self.name}: declare {name} in build, and only once.")
         if init == "identity" and len(shape) < 2:
             raise OptionError(f"{name} is a vector, which has no identity.", "init")
-        parameter = Parameter(
-            f"{self.name}.{name}", tuple(shape), init, trainable, statistic, self.built_in
-        )
+        kind = Parameter if self.built_in else OwnParameter
+        parameter = kind(f"{self.name}.{name}", shape, init, trainable, statistic, self.built_in)
         self.parameters.append(parameter)
         return parameter
 
@@ -188,6 +199,17 @@ def value_of(parameter: Parameter | None) -> Array:
 
 def grad_of(parameter: Parameter | None) -> Array:
     return None if parameter is None else parameter.grad
+
+
+def as_shape(given: Any, source: str) -> Shape:
+    """A shape from a layer's code. `source` starts the sentence that refuses it."""
+    sizes = tuple(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(size, Integral) and int(size) >= 0 for size in sizes):
+        raise InputError(
+            f"{source} {show(given)}, not a shape of whole numbers such as (8, 8, 3). "
+            "Leave out the batch axis, and divide with //."
+        )
+    return tuple(map(int, sizes))
 
 
 def show_shape(shape: Shape) -> str:

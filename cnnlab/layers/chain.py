@@ -1,23 +1,30 @@
 """How a shape, a signal and a gradient pass through a list of layers."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from traceback import extract_tb
+from typing import Any
 
 from cnnlab.backends.types import Array, Shape
-from cnnlab.layers.base import Context, Layer, Trace
+from cnnlab.layers.base import Context, Layer, Trace, as_shape
+from cnnlab.layers.parameters import OwnParameter
 from cnnlab.support.errors import InputError, under
 
 MOST_VALUES = 2**60  # no memory holds them, and sizes that grew on would overflow a float
+ONE_SAVED = "ctx.restore gives a tuple, even of one array, so write (x,) = ctx.restore(self)."
 
 
 def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
     for index, layer in enumerate(layers):
         with under(index):
             layer.input_shape = shape
-            layer.output_shape = shape = tuple(layer.build(shape))
+            if not hasattr(layer, "parameters"):
+                raise InputError(f"{layer.name}: __post_init__ must call super().__post_init__().")
+            shape = as_shape(layer.build(shape), f"{layer.name}: build returned")
+            layer.output_shape = shape
             if math.prod(shape) > MOST_VALUES:
                 raise layer.misfit("it would give more than 2⁶⁰ values for each sample.")
     return shape
@@ -85,14 +92,31 @@ def _call(
     is_backward = method == layer.backward
     with _using_parameters(layer, ctx, is_backward):
         result = method(array, ctx)
-    found = getattr(result, "shape", result)
-    if found != expected:
-        raise InputError(
-            f"{layer.name}: {method.__name__} returned {found}, not an array of shape {expected}. "
-            "If the layer changes the shape, its build method must return the new one."
-        )
+    _check_result(result, expected, f"{layer.name}: {'backward' if is_backward else 'forward'}")
     with ctx.ops.running_layer(str(layer.name)):
         return ctx.ops.from_xp(result)
+
+
+def _check_result(result: Any, expected: Shape, method: str) -> None:
+    found = getattr(result, "shape", None)
+    if found == expected:
+        if getattr(result.dtype, "kind", "f") not in "biuf":
+            raise InputError(f"{method} returned an array of {result.dtype}, not of real numbers.")
+        return
+    if result is None:
+        advice = "End it with a return statement."
+    elif found is None:
+        advice = "Return one array of ctx.xp. A parameter's gradient goes into its .grad."
+        found = f"a {type(result).__name__}"
+    elif found == (1, *expected):
+        advice = ONE_SAVED
+    elif sorted(found) == sorted(expected):
+        advice = "Its axes are in another order. The batch comes first, and the channels last."
+    elif method.endswith("backward"):
+        advice = "dx has the shape of the x that forward got."
+    else:
+        advice = "If the layer changes the shape, its build method must return the new one."
+    raise InputError(f"{method} returned {found}, not an array of shape {expected}. {advice}")
 
 
 @contextmanager
@@ -102,26 +126,52 @@ def _using_parameters(layer: Layer, ctx: Context, is_backward: bool) -> Iterator
         with ctx.ops.running_layer(str(layer.name)):
             for parameter in layer.parameters if is_backward else ():
                 parameter.grad.fill(0)
-            yield
+            with _watching(layer, is_backward):
+                yield
             for parameter in layer.parameters:
                 parameter.store_assigned()
-    except ValueError as error:
-        if not (layer.parameters and _MISMATCH.search(str(error))):
+    except (AttributeError, TypeError, ValueError) as error:
+        slip = _explain(layer, error, is_backward)
+        if slip is None:
             raise
-        raise _mismatch(layer, error) from error
+        raise slip from error
     finally:
         for parameter in layer.parameters:
             parameter.drop_assigned()
 
 
+@contextmanager
+def _watching(layer: Layer, is_backward: bool) -> Iterator[None]:
+    parameters = [one for one in layer.parameters if isinstance(one, OwnParameter)]
+    for parameter in parameters:
+        parameter.is_watched = True
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.is_watched = False
+    for parameter in parameters if is_backward else ():
+        parameter.require_gradient()
+
+
 _MISMATCH = re.compile("broadcast|shape is mismatched")  # in NumPy's words, and in CuPy's
 
 
-def _mismatch(layer: Layer, error: ValueError) -> InputError:
-    line = next(one for one in extract_tb(error.__traceback__) if one.filename != __file__)
-    shapes = ", ".join(f"{parameter.name} has {parameter.shape}" for parameter in layer.parameters)
-    return InputError(
-        f"{layer.name}: two shapes do not fit at {line.filename}:{line.lineno} "
-        f"({str(error).strip()}). A parameter's value and grad have its own shape, with no batch "
-        f"axis: {shapes}."
-    )
+def _explain(layer: Layer, error: Exception, is_backward: bool) -> InputError | None:
+    """The errors that come from how cnnlab hands a layer its arrays. Others are the layer's own."""
+    cause = str(error).strip()
+    if "OwnParameter" in cause:
+        what = "a parameter is taken for an array"
+        advice = "Compute with its .value, and set its .grad."
+    elif is_backward and "'tuple'" in cause:
+        what = "a tuple is taken for an array"
+        advice = ONE_SAVED
+    elif layer.parameters and isinstance(error, ValueError) and _MISMATCH.search(cause):
+        what = "two shapes do not fit"
+        shapes = ", ".join(f"{one.name} has {one.shape}" for one in layer.parameters)
+        advice = f"A parameter's value and grad have its own shape, with no batch axis: {shapes}."
+    else:
+        return None
+    frames = extract_tb(error.__traceback__)
+    line = next(one for one in frames if one.filename not in (__file__, contextlib.__file__))
+    return InputError(f"{layer.name}: {what} at {line.filename}:{line.lineno} ({cause}). {advice}")

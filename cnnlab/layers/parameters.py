@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 import numpy as np
 
@@ -126,11 +126,41 @@ class Parameter:
         if shape is None or _without_leading_ones(shape) != _without_leading_ones(self.shape):
             found = show(given) if shape is None else f"shape {shape}"
             advice = " Sum the gradient over the samples, and over the pixels that share a weight."
+            if shape and sorted(shape) == sorted(self.shape):
+                advice = " Its axes are in another order, so transpose it."
             raise InputError(
                 f"{self.name}.{part} was given {found}, but must be an array of shape "
                 f"{self.shape}.{advice if part == 'grad' else ''}"
             )
         return given
+
+
+class OwnParameter(Parameter):
+    """One of a user's own layer. It notes which of `value` and `grad` that layer's code uses."""
+
+    is_watched = False
+    used: frozenset[str] = frozenset()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("value", "grad") and self.is_watched:
+            self.used |= {name}
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, given: Any) -> None:
+        if name == "grad" and self.is_watched:
+            self.used |= {name}
+        super().__setattr__(name, given)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(f"{self.name} is a parameter, not an array. Compute with its .value.")
+
+    def require_gradient(self) -> None:
+        """After backward. One that forward has not read rightly keeps its gradient of 0."""
+        if self.trainable and self.used == {"value"}:
+            raise InputError(
+                f"{self.name} is used, but backward never sets its .grad, so it would not learn. "
+                "Set that, or declare it with statistic=True."
+            )
 
 
 def _without_leading_ones(shape: Shape) -> Shape:

@@ -35,6 +35,7 @@ class Loss(Choice, family="loss", extensible=True):
 
     built_in: ClassVar[bool] = False  # True for those that each backend computes in one op
     capturable: ClassVar[bool] = False  # a user's own loss may promise to suit a CUDA graph
+    methods = ("forward", "backward")
 
     def forward(self, output: Any, target: Any, xp: Any) -> Any:
         """Each sample's loss, (N,). `xp` is NumPy or CuPy, and labels arrive as one-hot rows."""

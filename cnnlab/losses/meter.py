@@ -163,4 +163,7 @@ def _require_shape(result: Any, shape: Shape, method: str, meaning: str) -> None
     found = getattr(result, "shape", None)
     if found != shape:
         what = f"a {type(result).__name__}" if found is None else f"shape {found}"
+        what = "nothing" if result is None else what
         raise InputError(f"{method} must return {meaning}, an array of shape {shape}, not {what}.")
+    if result.dtype.kind not in "biuf":
+        raise InputError(f"{method} must return real numbers, not {result.dtype}.")

@@ -6,11 +6,11 @@ An optimizer holds only its settings. Its running averages belong to the Trainer
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Clock, Matrix, Segment, Shape
-from cnnlab.support.errors import OptionError
+from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.options import Choice, NonNegative, Options, Text
 
 
@@ -52,17 +52,58 @@ class Group(Options):
 
 
 @dataclass
-class Optimizer(Choice, family="known optimizer"):
+class Optimizer(Choice, family="known optimizer", extensible=True):
+    """Its fields are its YAML options. An optimizer of your own has one method:
+
+    @dataclass
+    class Momentum(cnnlab.optim.Optimizer, kind="my_momentum"):
+        beta: float = 0.9
+
+        def apply(self, w, grad, state, lr, xp):
+            v = state.setdefault("v", xp.zeros_like(w))
+            v[...] = self.beta * v + grad
+            w -= lr * v
+    """
+
     lr: NonNegative = 1e-3
     weight_decay: NonNegative = field(default=0.0, kw_only=True)
     groups: list[Group] = field(default_factory=list, kw_only=True)
 
-    def slots(self) -> tuple[str, ...]:
-        """The names of the running averages that it keeps for every weight."""
+    decoupled: ClassVar[bool] = False  # whether the decay shrinks w, and stays out of the gradient
+    methods = ("apply",)
+
+    def apply(self, w: Any, grad: Any, state: dict[str, Any], lr: float, xp: Any) -> None:
+        """Changes one parameter w in place. `state` is its own, and lasts from step to step.
+
+        `lr` follows the schedule and the groups, and `grad` has the weight decay in it.
+        """
         raise NotImplementedError
 
+    def __post_init__(self) -> None:
+        cls = type(self)
+        if cls is Optimizer or (not cls.built_in and cls.apply is Optimizer.apply):
+            problem = f"{cls.__name__} has no method apply(self, w, grad, state, lr, xp)."
+            raise InputError(f"{problem} Give it one.")
+        code = getattr(cls.apply, "__code__", None)
+        if code and "weight_decay" in code.co_names:
+            raise InputError(
+                f"{cls.__name__}.apply reads weight_decay, which cnnlab has already added to grad. "
+                "Leave it out. To have w shrunk instead, as in AdamW, write decoupled = True in "
+                "the class."
+            )
+        super().__post_init__()
+
+    @property
+    def own(self) -> "Optimizer | None":
+        """The user's own optimizer that takes the segments of its Layout, if one does."""
+        return None if self.built_in else self
+
+    def slots(self) -> tuple[str, ...]:
+        """The names of the running averages that it keeps for every weight."""
+        return ()
+
     def update(self, ops: Backend, buffers: Buffers, layout: Layout, clock: Clock) -> None:
-        raise NotImplementedError
+        """The part of a step that the backend's ops do. own.py does a user's own."""
 
     @property
     def clock_lr(self) -> float:

@@ -5,7 +5,7 @@ g is the gradient of a weight w.
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Clock, Matrix, MuonOptions, Shape
@@ -85,8 +85,6 @@ class Adam(Optimizer, kind="adam"):
     betas: Annotated[tuple[Share, Share], rule("two numbers from 0 to below 1")] = (0.9, 0.999)
     eps: Positive = 1e-8
 
-    decoupled: ClassVar[bool] = False
-
     def slots(self) -> tuple[str, ...]:
         return ("mean", "square")
 
@@ -156,6 +154,10 @@ class Muon(Optimizer, kind="muon"):
     def slots(self) -> tuple[str, ...]:
         """The two work on different parameters, so they can share a buffer."""
         return tuple(dict.fromkeys(["velocity", *self.rest.slots()]))
+
+    @property
+    def own(self) -> Optimizer | None:
+        return self.rest.own
 
     @property
     def clock_lr(self) -> float:

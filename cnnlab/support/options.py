@@ -7,7 +7,7 @@ annotation converts and checks its value, so YAML and Python meet the same rules
 import re
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, reduce
-from inspect import Signature, signature
+from inspect import Signature, get_annotations, getattr_static, isfunction, signature
 from operator import or_
 from os import PathLike
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
@@ -101,7 +101,16 @@ class Choice(Options):
     family: ClassVar[str]
     kinds: ClassVar[dict[str, Any]]  # a built-in under its kind, and a user's under own.KIND
     built_in: ClassVar[bool] = True
+    methods: ClassVar[tuple[str, ...]] = ()  # those that a user's member may write
     _extensible_base: ClassVar[type | None] = None
+
+    def __new__(cls, *values: Any, **options: Any) -> Self:
+        """Only now has a decorator had its turn, and Python has not yet refused the arguments."""
+        if cls._extensible_base and not _is_ours(cls):
+            _check_fields(cls, values, options)
+            for name in cls.methods:
+                _check_method(cls, cls._extensible_base, name)
+        return super().__new__(cls)
 
     def __init_subclass__(cls, family: str = "", kind: str = "", extensible: bool = False) -> None:
         if cls._extensible_base and not _is_ours(cls):
@@ -137,7 +146,8 @@ class Choice(Options):
             problem += f" {suggest(str(name), kinds)}"
         if cls._extensible_base:
             noun = cls._extensible_base.__name__.lower()
-            problem += f" For a {noun} of your own, --import the file that defines it."
+            article = "an" if noun[0] in "aeiou" else "a"
+            problem += f" For {article} {noun} of your own, --import the file that defines it."
         raise OptionError(problem)
 
     @classmethod
@@ -185,6 +195,39 @@ def _check_own(member: type, base: type, kind: str) -> None:
         raise InputError(f"{name} must derive from {parent}, not from a built-in {parent.lower()}.")
     if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):
         raise InputError(f'name the kind in lower case: class {name}({parent}, kind="mine")')
+    if "__init__" in vars(member):
+        raise InputError(
+            f"{name} has an __init__, but cnnlab makes it from its options. Put @dataclass above "
+            "the class, and list them as fields, such as size: int = 3."
+        )
+
+
+def _check_fields(member: Any, values: tuple[Any, ...], options: dict[str, Any]) -> None:
+    name = member.__name__
+    own = [key for key, hint in get_annotations(member).items() if "ClassVar" not in str(hint)]
+    if own and "__dataclass_fields__" not in vars(member):
+        raise InputError(f"{name} has the field {own[0]}, so put @dataclass above the class.")
+    try:
+        signature(member.__init__).bind_partial(None, *values, **options)  # a copy gets none
+    except TypeError as error:
+        raise InputError(
+            f"{name} was given {str(error).removeprefix('got ')}. Its options are "
+            f"{', '.join(_hints(member))}. Each needs a type, as in size: int = 3."
+        ) from None
+
+
+def _check_method(member: type, base: type, name: str) -> None:
+    wanted = list(signature(getattr(base, name)).parameters)
+    method = getattr_static(member, name)
+    if not isfunction(method):  # such as a staticmethod, which takes no self
+        return
+    try:
+        signature(method).bind(*wanted)
+    except TypeError:
+        raise InputError(
+            f"{member.__name__}.{name} takes ({', '.join(signature(method).parameters)}). "
+            f"Write def {name}({', '.join(wanted)})."
+        ) from None
 
 
 def _spelling(name: str) -> str:

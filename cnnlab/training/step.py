@@ -17,6 +17,7 @@ from cnnlab.layers.parameters import download_all, write_all
 from cnnlab.model import memory
 from cnnlab.model.core import ModelCore
 from cnnlab.optim.base import Buffers, Optimizer
+from cnnlab.optim.own import STATE, OwnUpdate
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
 from cnnlab.training.weight_sets import WeightSets
@@ -56,11 +57,18 @@ class Step:
         self.loss_scale = self.ops.new_loss_scale()
         self.meter = core.meter(self.loss_scale)
         self.weights = weights
+        self.buffers = Buffers(self.parameters.weights, self.gradient, self.slots, self.loss_scale)
+        self.own = self._own_update(optimizer.own) if optimizer.own else None
         # A GPU replays the step as one graph, unless a user's own layer needs Python at each step.
         self.replays = core.network.capturable
         self.replays &= core.loss.built_in or core.loss.capturable  # or their own loss does
         # A recorded step reads the memory of its data set, so it must not outlive that set.
         self._replayers: WeakKeyDictionary[Samples, Replay] = WeakKeyDictionary()
+
+    def _own_update(self, optimizer: Optimizer) -> OwnUpdate:
+        spans = self.parameters.spans
+        places = {p.name: (spans[p.name].start, p.shape) for p in self.parameters.trainable}
+        return OwnUpdate(optimizer, self.ops, self.buffers, self.layout.segments, places)
 
     def learn_for(self, core: ModelCore) -> None:
         """That is the model, or its part after the layers whose outputs are cached."""
@@ -90,6 +98,7 @@ class Step:
 
         averaging = self.training.average is not None
         copies = len(self.slots) + (self.training.accumulate > 1) + 2 * averaging
+        copies += 2 if self.own else 0  # as many as Adam keeps
         with core.working():
             samples = Samples(self.ops, train.x[:1], train.y[:1], core.preprocessing, augment)
             clock = self.ops.clock(Tick())
@@ -124,6 +133,9 @@ class Step:
                 self._update(clock)
 
             self._replay(samples, (count, batch_size), learn)
+        if self.own:
+            self.own.run(tick.lr)
+            self.weights.add_to_average()
         self.meter.samples = scored + count  # a replay runs no Python, so it counts nothing
         self.weights.averaged_steps += 1
 
@@ -169,9 +181,9 @@ class Step:
             self.ops.clip(self.gradient, self.training.clip_norm, self.loss_scale)
         if self.loss_scale is not None:
             self.ops.adjust_loss_scale(self.loss_scale, self.gradient)
-        buffers = Buffers(self.parameters.weights, self.gradient, self.slots, self.loss_scale)
-        self.optimizer.update(self.ops, buffers, self.layout, clock)
-        self.weights.add_to_average()
+        self.optimizer.update(self.ops, self.buffers, self.layout, clock)
+        if not self.own:  # whose update is yet to come
+            self.weights.add_to_average()
 
     def _replay(self, samples: Samples, key: Hashable, work: Callable[[], None]) -> None:
         if not self.replays:
@@ -190,7 +202,7 @@ class Step:
 
     def state(self) -> dict[str, np.ndarray]:
         """The running averages, by names such as "velocity/conv1.weight", and any loss scale."""
-        return download_all(self.ops, self._arrays())
+        return download_all(self.ops, self._arrays()) | (self.own.tensors() if self.own else {})
 
     def restore(self, tensors: dict[str, np.ndarray]) -> None:
         """The precision may have changed, so a loss scale is taken only if both sides have one."""
@@ -198,6 +210,9 @@ class Step:
         if LOSS_SCALE not in arrays or LOSS_SCALE not in tensors:
             arrays.pop(LOSS_SCALE, None)
             tensors = {name: tensor for name, tensor in tensors.items() if name != LOSS_SCALE}
+        if self.own:
+            self.own.restore({name: one for name, one in tensors.items() if name.startswith(STATE)})
+            tensors = {name: one for name, one in tensors.items() if not name.startswith(STATE)}
         write_all(self.ops, arrays, tensors)
 
     def _arrays(self) -> dict[str, Array]:

@@ -19,12 +19,14 @@ import cnnlab
 from cnnlab.data import download
 from cnnlab.formats import model_file
 from cnnlab.formats.run_folder import read_history, read_result
+from cnnlab.optim import Optimizer
 from cnnlab.support import cluster, machine
 from tests.backends.cuda.conv import planted
 from tests.devices import use_backend
 from tests.needs import missing
 from tests.running import TINY, assert_same_bits, command, scores, tinted, write_tiny
 from tests.simulation.stand_in import child
+from tests.training.test_own_optimizers import SOURCE as OWN_OPTIMIZERS
 
 NO_NORM = TINY.replace("    - batchnorm\n", "")
 
@@ -98,7 +100,9 @@ def test_ranks_add_up_each_part_of_a_sum(launch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_learn_what_one_process_does(launch, tmp_path, capsys, ranks):
+def test_ranks_learn_what_one_process_does(launch, tmp_path, capsys, monkeypatch, ranks):
+    monkeypatch.setattr(Optimizer, "kinds", dict(Optimizer.kinds))
+    Path("mine.py").write_text(OWN_OPTIMIZERS)
     write_tiny(tmp_path, NO_NORM)
     x, _ = tinted(60)
     y = (x[:, 0, 0] > 140) * 1.0
@@ -114,12 +118,14 @@ def test_ranks_learn_what_one_process_does(launch, tmp_path, capsys, ranks):
             *("train.clip_norm=0.5", "loss.class_weights=balanced", "loss.reduction=sum"),
             "model.layers.0=conv: {filters: 12, kernel: 2, init: whitening}",
         ],
+        "own": ["tiny.yaml", "optimizer.name=my_adam", "train.average=0.5"],
         "few to validate": ["tiny.yaml", "data.validation=0.02", "train.batch_size=full"],
     }
 
     def runs(kind):
         exact = "backend=numpy", "precision=fp64"
-        return [flags(c, f"{kind}/{name}", *more, *exact) for name, (c, *more) in cases.items()]
+        each = [flags(c, f"{kind}/{name}", *more, *exact) for name, (c, *more) in cases.items()]
+        return [[*words, "--import", "mine.py"] for words in each]
 
     job = launch(ranks, *runs("together"))
     assert job.returncode == 0, job.stderr

@@ -48,6 +48,9 @@ class CpuBackend(NumpyBackend):
         finally:
             self.cpu.forget_prepared()
 
+    def changed(self, array: np.ndarray) -> None:
+        self.cpu.forget_prepared()
+
     def fuse(self, block: Block, training: bool = True) -> Fused | None:
         return blocks.fuse(self.cpu, block, training)
 

@@ -138,6 +138,7 @@ class CudaBackend(Backend):
     placeholder = _with_gpu(own_layers.placeholder)
     to_xp = _with_gpu(own_layers.to_xp)
     from_xp = _with_gpu(own_layers.from_xp)
+    changed = _with_gpu(Gpu.refresh_mirror)
     running_layer = _with_gpu(own_layers.running_layer)
 
     stream = _with_gpu(batch.stream)
@@ -184,6 +185,7 @@ class CudaBackend(Backend):
 
     new_loss_scale = _with_gpu(loss.new_loss_scale)
     adjust_loss_scale = _with_gpu(loss.adjust_loss_scale)
+    unscale = _with_gpu(loss.unscale)
     all_finite = _with_gpu(loss.all_finite)
 
     clip = _with_gpu(update.clip)

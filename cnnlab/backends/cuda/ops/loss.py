@@ -212,6 +212,11 @@ def adjust_loss_scale(gpu: Gpu, loss_scale: DeviceArray, gradients: DeviceArray)
     gpu.launch("loss_scale.adjust_loss_scale", grid, partial, loss_scale, partial.size)
 
 
+def unscale(gpu: Gpu, loss_scale: DeviceArray) -> float:
+    """The last of the entries of loss_scale.cuh."""
+    return float(gpu.download(loss_scale)[-1])
+
+
 def all_finite(gpu: Gpu, arrays: Sequence[DeviceArray]) -> bool:
     """The search for an overflow serves here too, and only its few sums are downloaded."""
     return bool(np.isfinite(gpu.download(_find_overflow(gpu, arrays))).all())
