@@ -16,7 +16,7 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.cli.arguments import VERBS, parser
 from cnnlab.cli.main import main
 from cnnlab.config import Config, load_config
-from cnnlab.config.schema import Training
+from cnnlab.config.schema import ModelSection, Training
 from cnnlab.data.sources import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers import Layer
@@ -92,6 +92,14 @@ def test_the_source_files_that_a_page_names_exist(page):
         assert f'title="{name}"' in text(page) or any(f.endswith(f"/{name}") for f in files), name
 
 
+def keys_of(sections):
+    return {field.name for section in sections for field in fields(section)}
+
+
+def unnamed(names, page):
+    return sorted(name for name in names if not re.search(rf"([`.]|## ){name}\b", page))
+
+
 def test_the_reference_names_every_option_kind_verb_and_page():
     families = [family.kinds for family in (Layer, Loss, Optimizer, Schedule)]
     kinds = {
@@ -100,16 +108,10 @@ def test_the_reference_names_every_option_kind_verb_and_page():
         for kind, cls in family.items()
         if not kind.startswith("own.")
     }
-    sections = [
-        Config,
-        *DataSource.kinds.values(),
-        Augment,
-        Training,
-        Group,
-        Views,
-        *kinds.values(),
-    ]
-    for name in {*kinds, *(field.name for section in sections for field in fields(section))}:
-        assert re.search(rf"([`.]|## ){name}\b", text("config.md")), name
+    sections = [Config, ModelSection, DataSource, Augment, Training, Group, Views, *kinds.values()]
+    shared = {*kinds, *keys_of(sections)} - {"fit", "white_level"}
+    assert unnamed(shared, text("config.md")) == []
+    own = {*DataSource.kinds, *keys_of(DataSource.kinds.values())} - shared
+    assert unnamed(own, text("data.md") + text("masks.md")) == []
     assert [verb for verb in VERBS if f"`{verb}" not in text("runs.md")] == []
     assert {"README.md", *re.findall(r"\(docs/([\w-]+\.md)", text("README.md"))} == set(PAGES)

@@ -1,4 +1,4 @@
-"""JSON that comes from outside, within the limits of docs/limits.md."""
+"""JSON that comes from outside, within the limits of docs/data.md."""
 
 import json
 from collections.abc import Iterator

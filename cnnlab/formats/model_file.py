@@ -1,6 +1,6 @@
 """The model file: plain safetensors, with a JSON description in its metadata.
 
-docs/resuming.md gives the format, and docs/limits.md the limits. Reading one never runs code.
+docs/resuming.md gives the format, and docs/data.md the limits. Reading one never runs code.
 """
 
 import json

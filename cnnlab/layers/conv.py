@@ -25,6 +25,7 @@ class Conv(Learner, kind="conv"):
     With G `groups`, the channels and the filters are each cut into G runs, and a filter sees only
     the C / G channels of its own run. That divides the weights and the work by G. `depthwise` means
     G = C: each filter sees one channel. `dilation` spreads a filter's cells that far apart.
+    With R×S as the kernel, the weight W is (K, R, S, C / G).
 
     Example: Conv(32, kernel=5, stride=2)
     """
@@ -106,7 +107,7 @@ class ConvTranspose(Learner, kind="conv_transpose"):
     H = (P − 1) · stride − 2 · padding + kernel + output_padding
 
     Its weight W (C, R, S, K) is that of the convolution H×W×K → P×Q×C. Its forward pass is that
-    convolution's backward pass, and the other way round.
+    convolution's backward pass, and the other way round. As in PyTorch, its fan-in is R · S · K.
 
     Example: ConvTranspose(16)  # doubles the height and the width
     """

@@ -69,7 +69,7 @@ class CrossEntropy(ForClasses, kind="cross_entropy"):
 
     Label smoothing ε makes the target (1 − ε) t + ε / K. Class weights c multiply a sample's whole
     loss by its own label's, Σₖ cₖ tₖ / Σₖ tₖ. On the smoothed target's entries, a rare class's
-    large weight would draw every sample towards it.
+    large weight would draw every sample towards it, as it does in PyTorch.
     """
 
     label_smoothing: Share = 0.0

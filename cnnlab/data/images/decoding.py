@@ -47,7 +47,9 @@ def decode(
 ) -> tuple[Picture, int | None]:
     """The picture, for scaling to at most `side` pixels a side, and its largest value if dim.
 
-    With no `side`, it has its own size.
+    With no `side`, it has its own size. Otherwise a large JPEG is decoded at a reduced scale, so a
+    phone's 200 megapixels need under 500 MB. A progressive JPEG still takes 3 to 6 bytes for each
+    of its pixels, and other formats up to 16.
     """
     with _opened(path) as stream:
         picture, brightest = _despite_metadata(stream, side, white_level)

@@ -3,6 +3,8 @@
 A set comes as batch files, in two editions. In the binary edition a batch is a row of records: a
 byte for each label, then 1,024 red, 1,024 green and 1,024 blue bytes. In the Python edition it is
 a pickle of the same numbers, which is turned into the binary edition as it is read.
+
+The set's own report is Krizhevsky, Learning Multiple Layers of Features from Tiny Images, 2009.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 Fashion-MNIST was made to stand in for MNIST, so its four files have the same names and shapes.
 Each set therefore gets a folder of its own, and is recognised by what its files hold.
+
+MNIST's handwriting was collected by NIST. Fashion-MNIST's own report is Xiao, Rasul and Vollgraf,
+Fashion-MNIST: a Novel Image Dataset for Benchmarking Machine Learning Algorithms, 2017.
 """
 
 import math
