@@ -1,7 +1,7 @@
 # Fine-tunes a pretrained network on your own images: --set data.path=FOLDER
-# The folder holds a folder for each class. For segmentation, add --set data.name=masks.
-# The weights are Ross Wightman's ResNet-18, trained on
-# ImageNet ("ResNet strikes back", arXiv:2110.00476). For another network, change only those:
+# The folder holds a folder for each class. For images with masks, add --set data.name=masks.
+# The weights are Ross Wightman's ResNet-18, trained on ImageNet ("ResNet strikes back",
+# arXiv:2110.00476). For another network, change only those:
 # --set model.weights=hf:timm/efficientnet_b0.ra_in1k
 name: finetune
 seed: 0
@@ -34,4 +34,4 @@ when:
     train.batch_size: 4  # every pixel is a sample, and a few hundred images give few steps
     model.freeze: [stem, block1_*]
     optimizer.lr: 1e-3
-    optimizer.groups: [{match: decoder, lr_factor: 10}]  # it starts from nothing, with its head
+    optimizer.groups: [{match: decoder, lr_factor: 20}]  # it starts from nothing, with its head
