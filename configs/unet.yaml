@@ -1,5 +1,5 @@
-# A small U-Net (Ronneberger, Fischer and Brox, 2015) that gives each pixel of a generated picture
-# its class: the background, or one of four shapes. It needs no download.
+# A small U-Net (Ronneberger, Fischer and Brox, 2015) that gives each pixel of a picture its class.
+# The pictures are generated, with a background and four shapes, so it needs no download.
 name: unet
 seed: 0
 backend: auto

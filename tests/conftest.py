@@ -26,6 +26,7 @@ SLOW_PATHS = [
         "test_limits.py",
         "test_mutations.py",
     ),
+    "support/test_in_a_kernel.py",
     *("test_notebook.py", "test_teaching_notebooks.py", "test_packaging.py", "test_remedies.py"),
 ]
 SLOW_FIXTURES = {"torch", "real_cifar10", "reports"}

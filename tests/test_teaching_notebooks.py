@@ -38,4 +38,5 @@ def test_it_runs_with_a_live_bar_and_each_plot_once(name, pictures, monkeypatch)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == pictures
     said = "".join(output.get("text", "") for output in outputs)
-    assert "\repoch 1/2:" in said and "warning" not in said.lower()
+    assert "warning" not in said.lower() and all(one.get("name") != "stderr" for one in outputs)
+    assert any("epoch 2/2:" in one.get("data", {}).get("text/plain", "") for one in outputs)

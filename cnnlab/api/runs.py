@@ -18,6 +18,7 @@ from cnnlab.support.errors import explaining_the_system
 from cnnlab.support.files import as_path
 from cnnlab.training.callbacks import AnyCallback, as_callbacks
 from cnnlab.training.loop import Loop
+from cnnlab.training.progress import show_result
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Run:
     history: History  # metrics.csv
     result: dict[str, Any]  # result.json
     folder: Path
+
+    def __repr__(self) -> str:
+        count = len(self.history)
+        epochs = "1 epoch" if count == 1 else f"{count} epochs"
+        return f"<Run of {epochs} in {self.folder}: {show_result(self.result)}>"
 
 
 def fit(

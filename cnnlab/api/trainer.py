@@ -26,7 +26,7 @@ from cnnlab.training import rate_search
 from cnnlab.training.callbacks import AnyCallback, as_callbacks
 from cnnlab.training.history import watched
 from cnnlab.training.loop import Loop
-from cnnlab.training.progress import Progress, TuningProgress
+from cnnlab.training.progress import TuningProgress, progress_of
 
 
 class Trainer:
@@ -39,7 +39,7 @@ class Trainer:
     monitor        the validation "loss", or a score: it drives `keep_best`, `patience` and plateau
     keep_best      `fit` ends with the best epoch's weights; `patience` or a `monitor` implies it
     average        the model is a moving average of the weights, with this decay
-    progress       a bar and a line for each epoch; by default only in a terminal or a notebook
+    progress       a line for each epoch, or a notebook's live display; by default only if watched
     """
 
     def __init__(
@@ -126,7 +126,7 @@ class Trainer:
         everyone = as_callbacks(callbacks)
         if self._progress or (self._progress is None and is_watched()):
             last = loop.total_epochs or len(loop.history) + epochs
-            everyone.append(Progress(last, loop.weights.monitor))
+            everyone.append(progress_of(loop, last))
         elif self._progress is None:
             everyone.append(TuningProgress())
         loop.run(train, epochs, held_out, everyone, self)

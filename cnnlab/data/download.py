@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from cnnlab.support import machine
+from cnnlab.support import machine, notebook
 from cnnlab.support.errors import InputError, RunError, data_folder_setting
 from cnnlab.support.log import tell
 
@@ -18,7 +18,8 @@ def data_folder() -> Path:
     folder = os.environ.get("CNNLAB_DATA")
     if folder:
         return Path(folder).expanduser()
-    import pooch
+    with notebook.without_red():
+        import pooch
 
     return pooch.os_cache("cnnlab")
 
@@ -70,6 +71,7 @@ def make_writable_folder(folder: Path, purpose: str) -> None:
         ) from error
 
 
+@notebook.without_red()
 def _try_download(url: str, sha256: str, target: Path) -> str | None:
     """Return why the download failed, or None if `target` now holds the right file."""
     import pooch
@@ -96,7 +98,8 @@ def _download(url: str, temporary: str, store: object) -> None:
     # Only its owner may read a temporary file. Made anew, it has the mode of any other new file,
     # so that a class can share one data folder.
     Path(temporary).unlink()
-    downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
+    bar = notebook.Bar("downloading", "MB", scale=1e6) if notebook.shell() else True
+    downloader = pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16, timeout=TIMEOUT_SECONDS)
     downloader(url, temporary, store)
 
 

@@ -16,6 +16,7 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.formats.json_file import read_json
 from cnnlab.support.errors import Error, InputError, RunError, require
+from cnnlab.support.notebook import without_red
 from cnnlab.support.options import Count, Flag, Number, Options, Text, Whole, checked, show
 from cnnlab.tasks import TaskName
 
@@ -232,6 +233,7 @@ def _reading(config: Path) -> Iterator[Any]:
         raise InputError(f"{config}: cannot be used: {error}") from error
 
 
+@without_red()
 def _download(source: str, name: str, commit: str | None = None) -> Path | None:
     """None if the model has no such file or, offline, if the cache has none."""
     hub = require("huggingface_hub", "hub")

@@ -12,6 +12,7 @@ from cnnlab.backends.types import Array, Shape
 from cnnlab.layers.base import Context, Layer, Trace, as_shape
 from cnnlab.layers.parameters import OwnParameter
 from cnnlab.support.errors import InputError, under
+from cnnlab.support.notebook import place_of
 
 MOST_VALUES = 2**60  # no memory holds them, and sizes that grew on would overflow a float
 ONE_SAVED = "ctx.restore gives a tuple, even of one array, so write (x,) = ctx.restore(self)."
@@ -144,12 +145,12 @@ def _using_parameters(layer: Layer, ctx: Context, is_backward: bool) -> Iterator
 def _watching(layer: Layer, is_backward: bool) -> Iterator[None]:
     parameters = [one for one in layer.parameters if isinstance(one, OwnParameter)]
     for parameter in parameters:
-        parameter.is_watched = True
+        parameter.in_use = True
     try:
         yield
     finally:
         for parameter in parameters:
-            parameter.is_watched = False
+            parameter.in_use = False
     for parameter in parameters if is_backward else ():
         parameter.require_gradient()
 
@@ -174,4 +175,4 @@ def _explain(layer: Layer, error: Exception, is_backward: bool) -> InputError | 
         return None
     frames = extract_tb(error.__traceback__)
     line = next(one for one in frames if one.filename not in (__file__, contextlib.__file__))
-    return InputError(f"{layer.name}: {what} at {line.filename}:{line.lineno} ({cause}). {advice}")
+    return InputError(f"{layer.name}: {what} at {place_of(line)} ({cause}). {advice}")

@@ -138,16 +138,16 @@ class Parameter:
 class OwnParameter(Parameter):
     """One of a user's own layer. It notes which of `value` and `grad` that layer's code uses."""
 
-    is_watched = False
+    in_use = False
     used: frozenset[str] = frozenset()
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("value", "grad") and self.is_watched:
+        if name in ("value", "grad") and self.in_use:
             self.used |= {name}
         return super().__getattribute__(name)
 
     def __setattr__(self, name: str, given: Any) -> None:
-        if name == "grad" and self.is_watched:
+        if name == "grad" and self.in_use:
             self.used |= {name}
         super().__setattr__(name, given)
 

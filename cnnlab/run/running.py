@@ -30,7 +30,7 @@ from cnnlab.training import checkpoint
 from cnnlab.training.callbacks import Callback
 from cnnlab.training.history import at_its_best
 from cnnlab.training.loop import Loop
-from cnnlab.training.progress import Progress
+from cnnlab.training.progress import progress_of
 
 
 def open_run(
@@ -102,8 +102,7 @@ def finish_run(run: Prepared, folder: Path, own: list[Callback], quiet: bool) ->
         if cluster.rank == 0:
             recorder = Recorder(folder, loop, config)
             callbacks += [tensorboard.EventLog(folder)] if config.tensorboard else []
-            progress = Progress(config.train.epochs, config.train.monitor)
-            callbacks += [recorder] if quiet else [recorder, progress]
+            callbacks += [recorder] if quiet else [recorder, progress_of(loop, config.train.epochs)]
             say(_introduction(run, folder))
             tell_notes(dataset.notes)  # even when quiet: they say what was left out
 
@@ -201,5 +200,7 @@ def _write_report(record: Record) -> None:
         write_report(record)
     except Exception as error:
         cause = str(error) if isinstance(error, Error) else f"{error!r}."
-        warn(f"warning: the model is saved, but its report could not be written: {cause}")
-        warn(f"To try again: {as_command('python', '-m', 'cnnlab', 'report', record.folder)}")
+        warn(
+            f"warning: the model is saved, but its report could not be written: {cause}\n"
+            f"To try again: {as_command('python', '-m', 'cnnlab', 'report', record.folder)}"
+        )

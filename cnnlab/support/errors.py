@@ -11,6 +11,8 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from cnnlab.support.notebook import ShownBriefly
+
 Key = tuple[str | int, ...]
 """A place in a config, such as ("model", "layers", 3, "filters")."""
 
@@ -18,7 +20,7 @@ Key = tuple[str | int, ...]
 _uses_flags = ContextVar("uses_flags", default=False)
 
 
-class Error(Exception):
+class Error(ShownBriefly, Exception):
     """The base of every deliberate error.
 
     try:
@@ -57,11 +59,12 @@ class OptionError(InputError):
         return f"{'.'.join(map(str, self.key))}: {self.problem}" if self.key else self.problem
 
 
-class Interrupted(KeyboardInterrupt):
+class Interrupted(ShownBriefly, KeyboardInterrupt):
     """A signal stopped a run. It is no Error, so that a loop which catches those stops too."""
 
     def __init__(self, signal: int, how: str, folder: Path, together: bool = False) -> None:
-        super().__init__(f"interrupted {how}. The run in {folder} can be resumed")
+        again = worded("", f": call fit again with output={str(folder)!r} and resume=True.")
+        super().__init__(f"interrupted {how}. The run in {folder} can be resumed{again}")
         self.exit_status = 128 + signal
         self.folder = folder
         self.together = together  # all ranks stop at the same step

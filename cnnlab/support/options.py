@@ -151,6 +151,17 @@ class Choice(Options):
         raise OptionError(problem)
 
     @classmethod
+    def advice(cls, unknown: str, names: list[str]) -> str:
+        advice = super().advice(unknown, names)
+        kind = getattr(cls, "kind", "")
+        if cls.built_in or kind not in cls.kinds:
+            return advice
+        return (
+            f"{advice} Your class {cls.__name__} has taken the name {kind}. Write {BUILT_IN}{kind} "
+            "for the built-in one, or give yours another kind and start Python again."
+        )
+
+    @classmethod
     def exact_name(cls) -> str:
         return (BUILT_IN if cls.built_in else OWN) + cls.kind
 

@@ -8,11 +8,13 @@ from cnnlab.config.schema import Training
 from cnnlab.formats.run_folder import COLUMNS, OWN_COLUMNS
 from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.options import NonNegative, Number, Options, Whole
-from cnnlab.support.text import html_table
+from cnnlab.support.text import html_table, table
 from cnnlab.tasks.scores import ERRORS, TITLES
 
 Row = dict[str, Any]
 """One epoch of the history."""
+
+SHOWN_ROWS = 5  # at each end of a notebook's table
 
 
 class UnknownColumn(InputError, KeyError):
@@ -44,11 +46,19 @@ class History(list[Row]):
         return cls(rows)
 
     def _repr_html_(self) -> str:
-        columns = columns_of(self)
+        return html_table(*self._briefly())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """The text that a notebook stores beside the table."""
+        printer.text(table(*self._briefly(), left=0))
+
+    def _briefly(self) -> tuple[list[str], list[list[str]]]:
+        """The first and the last epochs, in the columns that hold anything."""
+        columns = [key for key in columns_of(self) if any(one is not None for one in self[key])]
         cells = [[show_value(row.get(key)) for key in columns] for row in self]
-        if len(cells) > 40:
-            cells[20:-20] = [["…"] * len(columns)]
-        return html_table(columns, cells)
+        if len(cells) > 2 * SHOWN_ROWS + 1:
+            cells[SHOWN_ROWS:-SHOWN_ROWS] = [["…"] * len(columns)]
+        return columns, cells
 
 
 def columns_of(rows: list[Row]) -> list[str]:

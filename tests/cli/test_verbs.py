@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from PIL import Image
 import cnnlab
 from cnnlab.backends import cuda
 from cnnlab.backends.numpy import NumpyBackend
+from cnnlab.support.files import shipped_configs
 from tests.running import TINY, command, tinted, write_tiny
 
 NAMES = ["=1+1", "<b>", "γάτα"]
@@ -176,6 +178,8 @@ def test_predict(capsys, run):
 def test_configs(capsys):
     listed = command(capsys, "configs").out
     assert all(name in listed for name in ("shapes", "cnn4", "vgg16", "vgg16_imagenet"))
+    for path in shipped_configs().values():  # the list has only a first line, which must be whole
+        assert not re.match("# [a-z(]", path.read_text("utf-8").splitlines()[1]), path
     Path("mine.yaml").write_text(command(capsys, "configs", "cnn4").out, encoding="utf-8")
     assert "544,324 parameters" in command(capsys, "summary", "--config", "mine.yaml").out
 

@@ -183,6 +183,11 @@ def test_they_train_a_cnn_though_the_cells_are_run_again(capsys, end):
     assert not capsys.readouterr().err
 
 
+def test_a_config_that_meets_a_students_kind_says_whose_it_is():
+    with pytest.raises(Error, match=r"Your class Conv has taken the name conv. Write cnnlab.conv"):
+        run("cnnlab.Model.from_config('shapes')")
+
+
 def test_a_softmax_before_that_of_the_built_in_loss_is_pointed_out(capsys):
     Trainer(Model(run("[Dense(3), Softmax()]"), (4,)), "sgd")
     assert "softmax1 would be a second" in capsys.readouterr().err

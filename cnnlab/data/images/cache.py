@@ -26,7 +26,7 @@ from cnnlab.data import download
 from cnnlab.data.dataset import Ragged, Rows
 from cnnlab.data.images import decoding, reading
 from cnnlab.data.images.reading import Facts, Fitting
-from cnnlab.support import machine
+from cnnlab.support import machine, notebook
 from cnnlab.support.errors import InputError, RunError, data_folder_setting
 
 LENGTH_BYTES = 8
@@ -176,8 +176,7 @@ class _Cache:
         threads = machine.thread_count()  # Pillow lets other threads run while it decodes
         rows = range(len(self.stamps))
         each = 1
-        bar = tqdm(desc="decoding", total=len(rows), unit=" images", leave=False, disable=None)
-        with bar, ThreadPoolExecutor(threads) as pool:
+        with _bar(len(rows)) as bar, ThreadPoolExecutor(threads) as pool:
             while rows:
                 some = rows[: threads * each]
                 rows = rows[len(some) :]
@@ -185,6 +184,12 @@ class _Cache:
                     yield array, its_facts
                     each = min(BYTES_PER_THREAD // (array.nbytes + 1) + 1, MOST_PER_THREAD)
                 bar.update(len(some))
+
+
+def _bar(total: int) -> Any:
+    if notebook.shell():
+        return notebook.Bar("decoding", "images", total)
+    return tqdm(desc="decoding", total=total, unit=" images", leave=False, disable=None)
 
 
 def _place(folder: Path, kind: str) -> Path:
