@@ -126,7 +126,7 @@ class ShownBriefly(BaseException):
 def _users_frames(error: BaseException) -> list[FrameSummary]:
     """Those of its cause too, as that is where a user's own layer went wrong."""
     installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    others = [Path(__file__).parents[1], *installed]
+    others = [Path(__file__).parents[1], *map(Path, installed)]
     frames = [*extract_tb(error.__traceback__)]
     if error.__cause__:
         frames += [one for one in extract_tb(error.__cause__.__traceback__) if one not in frames]

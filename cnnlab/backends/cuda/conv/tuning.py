@@ -27,6 +27,7 @@ from cnnlab.backends.types import Tuning
 from cnnlab.support.errors import Error
 from cnnlab.support.files import write_atomically
 from cnnlab.support.log import warn
+from cnnlab.support.notebook import without_red
 
 LONG_RUN = 120
 """Seconds that a run's convolutions would take at the card's peak, which they never reach.
@@ -180,7 +181,8 @@ MAX_CACHE_BYTES = 1 << 24  # room for over 100,000 plans
 
 def cache_path(device: Device) -> Path:
     """Another card, compiler or kernel would give other times, so each has a file of its own."""
-    import pooch
+    with without_red():
+        import pooch
 
     kernels = [file.read_bytes() for file in source.files().values()]
     machine = repr((device.name, device.multiprocessors, device.versions())).encode()
