@@ -40,6 +40,16 @@ def named_by(pattern: str, files: Sequence[Path], folder: Path) -> list[str]:
     return found
 
 
+def spelled_alike(groups: Sequence[str]) -> list[str]:
+    """P07, p07 and p7 are one patient, whom two people typed or a spreadsheet rewrote."""
+    first: dict[str, str] = {}
+    spelling = {
+        name: first.setdefault(re.sub(r"(?<!\d)0+(?=\d)", "", name.casefold()), name)
+        for name in sorted(set(groups))
+    }
+    return [spelling[name] for name in groups]
+
+
 def require_matches(pattern: str, splits: Iterable[Split], groups: Sequence[str]) -> None:
     samples = [pair for split in splits for pair in zip(split.rows, split.files or (), strict=True)]
     strays = [str(file) for row, file in samples if not groups[row]]

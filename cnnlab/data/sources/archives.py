@@ -1,18 +1,24 @@
-"""Reading archives, whose headers may claim any size, and pickles, which may carry code."""
+"""Published sets: finding them, and reading their archives and pickles.
+
+An archive's headers may claim any size, and a pickle may carry code.
+"""
 
 import gzip
 import io
 import pickle
 import pickletools
+import re
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from cnnlab.data import download
+from cnnlab.data.sources.base import DataSource
 from cnnlab.support.errors import InputError
 
 # ---- Archives ----
@@ -114,3 +120,66 @@ class _Description:
 
     def __setstate__(self, state: object) -> None:
         self.state = state
+
+
+# ---- The sets that come in them ----
+
+
+class Published(DataSource):
+    """A well-known set. Without a path it lies in the data folder, or is downloaded there."""
+
+    title: ClassVar[str]
+    folders: ClassVar[Sequence[str]]  # the names under which its copies lie
+
+    def find(self, place: Path) -> Path | None:
+        """The set's folder or file, if it is at that place or inside it."""
+        raise NotImplementedError
+
+    def not_found(self, place: Path) -> str:
+        """What is missing there, and what data.path should name."""
+        raise NotImplementedError
+
+    def fetch(self) -> Path:
+        """Downloads what `find` would give."""
+        raise NotImplementedError
+
+    def locate(self) -> Path:
+        place = Path(self.path or download.data_folder())
+        try:
+            found = next(filter(None, map(self.find, self._places(place))), None)
+        except OSError as error:
+            problem = f"Cannot look for {self.title} in {place}: {error.strerror}."
+            raise InputError(problem) from error
+        if self.path and not found:
+            problem = f"{self.not_found(place)}, or leave data.path out to have it downloaded."
+            raise InputError(problem)
+        return found or self.fetch()
+
+    def _places(self, place: Path, levels: int = 3) -> Iterator[Path]:
+        """Itself, then its folders that are named after the set, as unpacking makes them."""
+        yield place
+        title = "[-_ ]?".join(self.title.split("-"))
+        for inner in sorted(place.glob("*/")) if levels else []:
+            if re.match(rf"{title}(?!\d)", inner.name, re.IGNORECASE):
+                yield from self._places(inner, levels - 1)
+
+    @contextmanager
+    def checking(self, file: Path) -> Iterator[None]:
+        """Surrounds the reading of a file, in which a ValueError says how it is damaged."""
+        try:
+            yield
+        except PermissionError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        except DAMAGE as error:
+            reason = str(error).partition("\n")[0].rstrip(":")
+            raise InputError(
+                f"{file} is cut short, corrupt or not {self.title}: {reason}.\n"
+                "Replace it with a whole copy, or delete this copy and leave data.path out "
+                f"to have {self.title} downloaded."
+            ) from error
+
+
+def check_labels(labels: np.ndarray, count: int) -> None:
+    strays = np.setdiff1d(labels, range(count))
+    if len(strays):
+        raise ValueError(f"it has the label {strays[0]}, and labels go from 0 to {count - 1}")

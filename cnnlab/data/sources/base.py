@@ -1,8 +1,7 @@
 """A config's `data` section: what all sources share, and what those of one family do."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import Shape
-from cnnlab.data import download, groups
+from cnnlab.data import groups
 from cnnlab.data.classes import allow_absent, choose_classes, composed, with_models_names
 from cnnlab.data.dataset import Dataset, Rows, Split
 from cnnlab.data.holdout import SplitRule, hold_out, limited, with_fair_validation
@@ -21,7 +20,6 @@ from cnnlab.data.images.cache import Decoded
 from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.images.reading import TIMM_FITS, Fit, Fitting, WhiteLevel
 from cnnlab.data.preprocessing import Normalization
-from cnnlab.data.sources import archives
 from cnnlab.support.errors import InputError, OptionError, setting, worded
 from cnnlab.support.options import Choice, Count, Flag, Share, Text, Whole, checked
 
@@ -357,65 +355,6 @@ class ImageFiles(DataSource):
                 return ()  # other data may be named in another way
             groups.require_matches(self.group_pattern, parts.values(), names)
         if names:
+            names = groups.spelled_alike(names)
             groups.require_apart(parts, names)
         return names
-
-
-class Published(DataSource):
-    """A well-known set. Without a path it lies in the data folder, or is downloaded there."""
-
-    title: ClassVar[str]
-    folders: ClassVar[Sequence[str]]  # the names under which its copies lie
-
-    def find(self, place: Path) -> Path | None:
-        """The set's folder or file, if it is at that place or inside it."""
-        raise NotImplementedError
-
-    def not_found(self, place: Path) -> str:
-        """What is missing there, and what data.path should name."""
-        raise NotImplementedError
-
-    def fetch(self) -> Path:
-        """Downloads what `find` would give."""
-        raise NotImplementedError
-
-    def locate(self) -> Path:
-        place = Path(self.path or download.data_folder())
-        try:
-            found = next(filter(None, map(self.find, self._places(place))), None)
-        except OSError as error:
-            problem = f"Cannot look for {self.title} in {place}: {error.strerror}."
-            raise InputError(problem) from error
-        if self.path and not found:
-            problem = f"{self.not_found(place)}, or leave data.path out to have it downloaded."
-            raise InputError(problem)
-        return found or self.fetch()
-
-    def _places(self, place: Path, levels: int = 3) -> Iterator[Path]:
-        """Itself, then its folders that are named after the set, as unpacking makes them."""
-        yield place
-        title = "[-_ ]?".join(self.title.split("-"))
-        for inner in sorted(place.glob("*/")) if levels else []:
-            if re.match(rf"{title}(?!\d)", inner.name, re.IGNORECASE):
-                yield from self._places(inner, levels - 1)
-
-    @contextmanager
-    def checking(self, file: Path) -> Iterator[None]:
-        """Surrounds the reading of a file, in which a ValueError says how it is damaged."""
-        try:
-            yield
-        except PermissionError as error:
-            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-        except archives.DAMAGE as error:
-            reason = str(error).partition("\n")[0].rstrip(":")
-            raise InputError(
-                f"{file} is cut short, corrupt or not {self.title}: {reason}.\n"
-                "Replace it with a whole copy, or delete this copy and leave data.path out "
-                f"to have {self.title} downloaded."
-            ) from error
-
-
-def check_labels(labels: np.ndarray, count: int) -> None:
-    strays = np.setdiff1d(labels, range(count))
-    if len(strays):
-        raise ValueError(f"it has the label {strays[0]}, and labels go from 0 to {count - 1}")

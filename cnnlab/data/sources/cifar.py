@@ -21,7 +21,8 @@ import numpy as np
 from cnnlab.data import download
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.sources import archives
-from cnnlab.data.sources.base import Published, Request, check_labels
+from cnnlab.data.sources.archives import Published, check_labels
+from cnnlab.data.sources.base import Request
 from cnnlab.support.log import warn
 
 PIXEL_BYTES = 3 * 32 * 32

@@ -18,7 +18,8 @@ import numpy as np
 from cnnlab.data import download
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.sources import archives, npz
-from cnnlab.data.sources.base import Published, Request, check_labels
+from cnnlab.data.sources.archives import Published, check_labels
+from cnnlab.data.sources.base import Request
 from cnnlab.support.errors import InputError
 
 SAMPLES = {"train": 60_000, "t10k": 10_000}
