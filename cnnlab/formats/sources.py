@@ -1,6 +1,7 @@
 """Wherever a model is asked for, it may be a file, a run's folder or a model on the hub."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from cnnlab import tasks, zoo
 from cnnlab.data.preprocessing import Preprocessing
 from cnnlab.formats import hub, model_file, pytorch
 from cnnlab.formats.model_file import Description, ModelFile
-from cnnlab.layers.base import walk
+from cnnlab.formats.pytorch_names import departure
+from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss, MeanSquaredError
 from cnnlab.losses.base import parts_of
@@ -37,7 +39,8 @@ def architecture(source: str, download: bool) -> dict[str, Any] | None:
     Without `download`, timm/ARCHITECTURE.TAG is known by its name alone, at its usual input size.
     """
     if not hub.is_source(source):
-        return _thawed(read(source)[1].description.model)
+        saved = read(source)[1].description.model
+        return _thawed(Architecture(saved.input, saved.layers + _missing_head(saved)))
     if source.startswith(hub.PREFIX + zoo.PREFIX) and not download:
         named = hub.split(source)[0].partition(".")[0]
         if zoo.knows(named):
@@ -48,6 +51,20 @@ def architecture(source: str, download: bool) -> dict[str, Any] | None:
     # A backbone gets a head here, for `new_head` to fit to the data.
     headed = replace(card.under_a_head(), outputs=1000, purpose=hub.Purpose(final="softmax"))
     return _architecture(card if card.outputs else headed, source)
+
+
+def _missing_head(saved: Architecture) -> list[Layer]:
+    """If it is a known architecture's backbone. Its last dense layer may then be no head."""
+    if saved.layers[-1].is_built_in("softmax", "sigmoid", "dense", "conv"):  # spares the search
+        return []
+    kinds = [layer.kind for layer in walk(Network(saved).layers) if layer.parameters]
+    for name in zoo.BUILDERS:
+        if kinds == [kind for kind, _ in zoo.modules(name)[:-1]]:
+            head = Architecture.parse(zoo.architecture(name)).layers[-2:]
+            with suppress(InputError):  # other layers may not go with that head
+                if not departure(Network(Architecture(saved.input, saved.layers + head)), name):
+                    return head
+    return []
 
 
 def _card(source: str) -> hub.Card | None:

@@ -243,6 +243,23 @@ def test_a_backbone_gives_features_and_takes_a_head(original):
     np.testing.assert_allclose(model.embed(X), features, atol=1e-4)
 
 
+def test_an_imported_backbone_takes_a_head_too(original, capsys):
+    resave(0)
+    assert command(capsys, "import", "--weights", "copy", "--output", "b.safetensors").status == 0
+    keys = {"optimizer__lr": 0, "model__freeze": ["stem", "block*"]}
+    model = finetune(model__weights="b.safetensors", **keys).model
+    assert model.predict(X).shape == (2, 3)
+    np.testing.assert_allclose(model.embed(X), scores(original, "global_avgpool1"), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small_050", "convnext_atto"])
+def test_the_head_comes_after_all_of_a_saved_backbone(name):
+    layers = zoo.architecture(name)["layers"]
+    cnnlab.Model(layers[:-2], (32, 32, 3), loss="mse").save("b.safetensors")
+    config, _ = load_config("finetune", {"model.weights": "b.safetensors"})
+    assert (len(config.model.layers), config.model.layers[-2].name) == (len(layers), "head")
+
+
 HEAD = f"model.layers.{len(zoo.architecture(NAME)['layers']) - 2}"
 
 
