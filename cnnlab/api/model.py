@@ -280,6 +280,7 @@ class Model:
         model.load_state_dict(other.state_dict())
 
         A scale of the targets comes with the weights. Without one, the model keeps its own.
+        The tags' thresholds suit only the weights that they were chosen for, so they return to ½.
         """
         if not isinstance(tensors, Mapping):
             raise InputError("load_state_dict takes a dict of arrays. cnnlab.load opens a file.")
@@ -289,7 +290,10 @@ class Model:
             with under("targets"):
                 scale = Normalization(*(np.ravel(weights.pop(key)).tolist() for key in (MEAN, STD)))
                 scale.check_channels(self._core.network.output_shape[-1])
+        before = self._core.weights() if self._core.preprocessing.thresholds else {}
         self._core.load_weights(weights)
+        if not all(np.array_equal(was, weights[name]) for name, was in before.items()):
+            self.thresholds = None
         if scale and self._core.task.can_scale_targets():  # probabilities have no scale
             self._core.preprocessing.targets = scale
         self._core.version += 1

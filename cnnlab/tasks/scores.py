@@ -49,7 +49,9 @@ def is_share(name: str) -> bool:
 
 
 def show_score(name: str, value: float | None) -> str:
-    return "n/a" if value is None else format(value, ".2%" if is_share(name) else "#.4g")
+    if value is None:
+        return "n/a"
+    return format(value, ".2%" if is_share(name) else "#.4g").removesuffix(".")
 
 
 def main_name(scores: Mapping[str, Any], prefix: str = "") -> str | None:

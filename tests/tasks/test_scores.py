@@ -12,6 +12,7 @@ from cnnlab.tasks import TASKS
 from cnnlab.tasks import scores as formulas
 from cnnlab.tasks.masks import MaskCard
 from cnnlab.tasks.scorecards import ClassCard, TagCard, ValueCard
+from cnnlab.tasks.scores import show_score
 from tests.needs import missing
 
 
@@ -202,3 +203,7 @@ def test_no_threshold_has_a_higher_f1_than_the_chosen_one(metrics):
 def test_a_threshold_lies_between_two_samples_or_stays_a_half(has, expected):
     p = np.array([0.125, 0.375, 0.875], np.float32)
     assert formulas.best_threshold(np.array(has, bool), p) == expected
+
+
+def test_an_error_shows_four_digits_and_no_bare_point():
+    assert [show_score("mae", value) for value in (0.5, 5618.2)] == ["0.5000", "5618"]

@@ -250,3 +250,12 @@ def test_evaluate_lists_each_output_of_each_sample(task, column, capsys):
     assert ("value 3" in command(capsys, "predict", "run", "photo.png", "--json").out) == (
         task == "values"
     )
+
+
+def test_other_weights_do_not_inherit_the_thresholds():
+    model, other = (cnnlab.Model([{"dense": 2}], [2], task="tags", seed=seed) for seed in (0, 1))
+    model.thresholds = [0.1, 0.2]
+    model.load_state_dict(model.state_dict())
+    assert model.thresholds == [0.1, 0.2]
+    model.load_state_dict(other.state_dict())
+    assert model.thresholds == [0.5, 0.5]
