@@ -1,14 +1,18 @@
 """A data set's classes: their names, a choice among them, and their sizes."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from cnnlab.data.dataset import Dataset, Split
-from cnnlab.support.errors import OptionError, suggest
+from cnnlab.support.errors import InputError, OptionError, suggest
 from cnnlab.support.text import table
+
+MOST_TAGS = 1 << 30  # the samples times the different tags
 
 # ---- Telling when two spellings name the same class ----
 
@@ -37,6 +41,42 @@ class Labels:
 
 def _plain(name: str) -> str:
     return (name.lstrip("0") or "0") if name.isdecimal() else composed(name)
+
+
+# ---- From names to targets ----
+
+
+def numbered(names: set[str]) -> dict[str, int]:
+    """Each one's label. They are in sorted order, and numbers go by their size."""
+    are_numbers = all(re.fullmatch(r"-?\d{1,20}", name) for name in names)
+    ordered = sorted(names, key=(lambda name: (int(name), name)) if are_numbers else None)
+    return {name: label for label, name in enumerate(ordered)}
+
+
+def as_tags(lists: list[set[str]]) -> tuple[np.ndarray, list[str]]:
+    """From each sample's tags to bool (N, K), and the K names."""
+    place = numbered(set().union(*lists))
+    if not 0 < len(lists) * len(place) <= MOST_TAGS:
+        problem = f"its rows times its {len(place):,} tags must come to 1 to {MOST_TAGS:,}."
+        raise InputError(f"{problem} Check that data.label_column names the column of tags.")
+    y = np.zeros((len(lists), len(place)), bool)
+    for values, tags in zip(y, lists, strict=True):
+        values[[place[tag] for tag in tags]] = True
+    return y, list(place)
+
+
+def notes_on_classes(dataset: Dataset, trains: bool) -> list[str]:
+    """On names that may be mistyped."""
+    names = dataset.classes or []
+    notes = [
+        f"'{one}' and '{other}' are taken for two classes"
+        for one, other in pairwise(sorted(names, key=str.lower))
+        if one.lower() == other.lower()
+    ]
+    if trains and dataset.train.y.ndim == 1:
+        absent = np.setdiff1d(np.arange(len(names)), dataset.train.y)[:5]
+        notes += [f"the class '{names[label]}' has no training images" for label in absent]
+    return notes
 
 
 # ---- Choosing classes ----
@@ -75,6 +115,17 @@ def with_tags(y: np.ndarray, names: Sequence[str], wanted: Sequence[str]) -> np.
                 "To leave tags out, list the others in data.classes."
             )
     return found
+
+
+def with_unknown_tags(
+    y: np.ndarray, names: list[str], known: Sequence[str]
+) -> tuple[np.ndarray, list[str]]:
+    """Where each tag has a column, the data says nothing of a model's tag that has none."""
+    present = Labels(names)
+    absent = [name for name in known if name not in present]
+    if len(absent) in (0, len(known)):
+        return y, names
+    return np.hstack([y, np.full((len(y), len(absent)), np.nan, np.float32)]), names + absent
 
 
 def relabel(split: Split, new_labels: dict[int, int]) -> Split:

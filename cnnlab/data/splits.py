@@ -1,5 +1,6 @@
 """Which of a data set's folders are its splits, and which its classes."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -122,3 +123,32 @@ def _refuse_hidden_splits(path: Path, names: list[str]) -> None:
             raise InputError(f"{path / name} looks like a split, but lies among classes.\n{advice}")
         if len({split_named(one) for one in inside if only_names_a_split(one)}) > 1:
             raise InputError(f"{path / name} looks like a class with splits inside it.\n{advice}")
+
+
+# ---- Of files that a table lists. One that is missing has no folder. ----
+
+
+def splits_by_folder(folders: Sequence[Path | None], classes: Sequence[str]) -> list[str]:
+    """For each, its outermost part that is named for a split, below those that all share."""
+    paths = [folder.parts if folder else () for folder in folders]
+    shared = len(os.path.commonprefix(list(filter(None, paths))))  # noqa: RUF071
+    names = {name for parts in paths for name in parts[shared:]} - set(classes)
+    has_train = "train" in map(split_named, names)  # without seg_train, test_tube is no split
+    splits = {name: split_named(name) for name in names if has_train or only_names_a_split(name)}
+    return [next(filter(None, map(splits.get, parts[shared:])), "") for parts in paths]
+
+
+def notes_on_held_out_folder(folders: Sequence[Path | None], table: Path) -> list[str]:
+    """For training on files that all lie in a val or test folder: the table's, or one below it."""
+    shared = Path(os.path.commonpath(list(filter(None, folders)) or [table]))
+    above = table.parent if table.is_dir() else table.parent.parent
+    inside = [one for one in (shared, *shared.parents) if one not in (above, *above.parents)]
+    name = next((one.name for one in inside if only_names_a_split(one.name)), "train")
+    if split_named(name) == "train":
+        return []
+    return [f"all the images lie under {name}/, but are trained on. Check data.path"]
+
+
+def furthest(*sources: list[str]) -> list[str]:
+    """Of the splits that each row is given, that which lies furthest from training."""
+    return [max(one, key=["", *SPLITS].index) for one in zip(*sources, strict=True)]

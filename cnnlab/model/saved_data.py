@@ -94,7 +94,7 @@ def load_with_source(
 def _with_paths(data: dict[str, Any], file: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A model's file withholds its data's paths. The run that it lies in knows them."""
     withheld = [key for key, value in data.items() if value == model_file.WITHHELD]
-    known = _paths_of_run(file, data["name"]) if withheld else {}
+    known = paths_of_run(file, data["name"]) if withheld else {}
     if "path" in withheld and "path" not in known and not {"data", "data.path"} & set(overrides):
         raise InputError(
             f"{file}: a model's file does not say where its data is. Add --set data.path=PATH, "
@@ -105,7 +105,7 @@ def _with_paths(data: dict[str, Any], file: Path, overrides: Mapping[str, Any]) 
     return data | {key: known.get(key) for key in withheld}
 
 
-def _paths_of_run(file: Path, source_name: str) -> dict[str, str]:
+def paths_of_run(file: Path, source_name: str) -> dict[str, str]:
     """Those in the config or else the checkpoint, if `file` is the best model of a run."""
     best = file if file.name == model_file.BEST else file.resolve()
     if best.name != model_file.BEST:

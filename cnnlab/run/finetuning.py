@@ -20,6 +20,7 @@ from cnnlab.layers import Dense, Sigmoid, Softmax
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Architecture, Network, head_of
 from cnnlab.model.core import ModelCore
+from cnnlab.model.saved_data import paths_of_run
 from cnnlab.support.errors import InputError, OptionError
 from cnnlab.support.log import warn
 from cnnlab.zoo import unet
@@ -59,9 +60,12 @@ def read_earlier(weights: str | None) -> ModelFile | None:
     if not weights or hub.is_source(weights):
         return None
     try:
-        return sources.read(Path(weights))[1]
+        file, content = sources.read(Path(weights))
     except InputError as error:
         raise OptionError(str(error), "model", "weights") from error
+    data = content.description.data
+    content.description.data = data and data | paths_of_run(file, data["name"])
+    return content
 
 
 def fitting_of(weights: str | None, earlier: ModelFile | None) -> Fitting:
@@ -143,7 +147,7 @@ def _load_encoder(source: str, classifier: Network, core: ModelCore) -> Normaliz
     if (classifier.input_shape[-1], core.network.input_shape[-1]) == (3, 1):
         # A grey pixel is one whose red, green and blue are alike, so their weights add up.
         taken |= {name: taken[name].sum(axis=-1, keepdims=True) for name in names[:1]}
-        was = was and Normalization([np.mean(was.mean)], [np.mean(was.std)])
+        was = was and Normalization([float(np.mean(was.mean))], [float(np.mean(was.std))])
     try:
         core.load_weights(core.weights() | taken)
     except InputError as error:

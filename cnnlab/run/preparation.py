@@ -14,7 +14,7 @@ from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.images.reading import Fitting
 from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.data.sources import DataSource
-from cnnlab.formats import model_file
+from cnnlab.formats import migrations, model_file
 from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.layers.network import head_of
@@ -77,6 +77,7 @@ def prepare(
     fitting = begun.preprocessing.images if begun else None
     if earlier and finetuning.names_same_data(earlier, source):
         fitting = earlier.description.preprocessing.images  # its normalisation suits no other
+        migrations.keep_table_reading(source, earlier.description.data)
     source.inherited = fitting or finetuning.fitting_of(weights, earlier)
     source.expected_masks = _expected_masks(config, begun, earlier)
     dataset = _read(config, source, fitting)

@@ -13,6 +13,7 @@ from typing import Any
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FOLDERS = re.compile(r"(?<![^\s'\"(=])(?:[A-Za-z]:)?[/\\]+(?:[^\s/\\]+[/\\])+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_TYPESET = str.maketrans("\xa0\u2007\u2009\u202f\u3000\u2212", "     -", "\u200b\u2060\ufeff")
 
 
 def printable(line: str) -> str:
@@ -73,3 +74,14 @@ def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
     body = "".join(line("td", row) for row in rows)
     return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+
+
+def untypeset(cell: str) -> str:
+    """Text that is pasted from a page brings spaces and minus signs that only look ordinary."""
+    return cell if cell.isascii() else re.sub(r"^–(?=\d)", "-", cell.translate(_TYPESET).strip())
+
+
+def ungrouped(cell: str) -> str:
+    """Without the signs between thousands, if a decimal sign shows that they are that."""
+    found = re.fullmatch(r"[+-]?\d{1,3}([.,'’\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+", cell)
+    return cell.replace(found[1], "") if found else cell

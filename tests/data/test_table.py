@@ -1,5 +1,6 @@
 """Labels in a CSV file, in the ways that people save one."""
 
+import csv
 import json
 import re
 import shlex
@@ -178,6 +179,7 @@ def splits_of(tables, path="labels.csv", **keys):
     """The images' numbers in each split. Each file that the tables name is made."""
     for name, content in tables.items():
         folder = Path(name).parent
+        folder.mkdir(parents=True, exist_ok=True)
         for file, number in re.findall(r"([\w/]*?(\d+)\.png)", content):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             Image.new("L", (4, 4), int(number)).save(folder / file)
@@ -192,6 +194,7 @@ def splits_of(tables, path="labels.csv", **keys):
     [
         ("fname,y,is_valid 4.png,a,False 5.png,b,True", {}, [[4], [5], []]),
         ("f,a,b,is_valid,is_test 4.png,0,1,0,0 5.png,1,1,1,0 6.png,1,0,0,1", {}, [[4], [5], [6]]),
+        ("f,y,isValid 4.png,a,0 5.png,b,1", {}, [[4], [5], []]),
         ("f,y,is_train 4.png,a,1 5.png,b,0", {}, [[4], [], [5]]),
         ("f,is_bus,is_train 4.png,0,1 5.png,1,0", {}, [[4, 5], [], []]),
         ("f,is_valid 4.png,0 5.png,1", {}, [[4, 5], [], []]),
@@ -243,6 +246,86 @@ def test_a_column_of_groups_is_no_target_and_is_never_parted():
         splits_of(table, group_column="patient", label_column="patient")
 
 
+def test_a_group_is_one_however_it_is_spelled():
+    for one, other in ("P07", "p7"), ("007", "7"):
+        content = f"f,y,patient,is_valid\n4.png,a,{one},0\n5.png,b,{other},1"
+        with pytest.raises(cnnlab.Error, match=f"group '{one}' is in train"):
+            splits_of({"labels.csv": content}, group_column="patient")
+    apart = {"labels.csv": "f,y,patient,is_valid\n4.png,a,p10,0\n5.png,b,p100,1"}
+    assert splits_of(apart, group_column="patient") == [[4], [5], []]
+
+
+@pytest.mark.parametrize(
+    ("table", "content", "is_told"),
+    [
+        ("labels.csv", "f,y test/4.png,a test/5.png,b", True),
+        ("labels.csv", "f,y Valid/a/4.png,a Valid/b/5.png,b", True),
+        ("test/labels.csv", "f,y 4.png,a 5.png,b", True),
+        ("test/set/labels.csv", "f,y 4.png,a 5.png,b", False),
+        ("test/labels.csv", "f,y train/4.png,a train/5.png,b", False),
+        ("test/labels.csv", "f,y,is_valid 4.png,a,0 5.png,b,1", False),
+    ],
+)
+def test_training_on_a_folder_of_held_out_images_is_told(capsys, table, content, is_told):
+    assert splits_of({table: content.replace(" ", "\n")}, table)[0][0] == 4
+    assert ("but are trained on" in capsys.readouterr().err) == is_told
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("f,a,b,c 1,0,1,1 2,1,0,l 3,1,1,0", "no yes or no as c in row 3"),
+        ("f,a,b,c 1,x,,x 2,,x,xx 3,x,x,", "no yes or no as c in row 3"),
+        ("f,a,b,is_valid 1,0,1,False 2,1,0,Ture 3,1,1,True", "as is_valid in row 3"),
+    ],
+)
+def test_a_mistyped_cell_does_not_cost_its_column(content, message):
+    with pytest.raises(cnnlab.Error, match=message):
+        read(content.replace(" ", "\n"), targets="tags")
+
+
+def test_columns_that_are_unlike_the_tags_are_left():
+    content = "f,sex,age,remark,a,b\n1,F,1,,0,1\n2,F,50,blurred,1,0\n3,M,7,,1,1"
+    assert read(content, targets="tags")[2] == ["a", "b"]
+
+
+@pytest.mark.parametrize("test", ["id 6.png", "name,sex 6.png,F", "id,y 6.png,", "id,y 6.png,NA"])
+@pytest.mark.parametrize("keys", [{}, {"targets": "tags"}, {"group_column": "patient"}])
+def test_test_rows_without_labels_are_left_out(capsys, test, keys):
+    train = "id,label,patient\n4.png,a,1\n5.png,b,2"
+    tables = {"set/train.csv": train, "set/test.csv": test.replace(" ", "\n").replace("y", "label")}
+    assert splits_of(tables, "set", **keys) == [[4, 5], [], []]
+    assert "1 test rows have no labels" in capsys.readouterr().err
+
+
+def test_unlabelled_test_rows_of_one_table_are_not_scored_as_having_no_tags():
+    table = {"labels.csv": "f,tags,part\n4.png,a,train\n5.png,b,train\n6.png,,test"}
+    assert splits_of(table, targets="tags") == [[4, 5], [], []]
+
+
+def test_the_table_of_a_split_means_the_images_of_that_split():
+    for split, first in ("train", 10), ("test", 20):
+        Path("set", f"{split}_images").mkdir(parents=True)
+        Path("set", f"{split}.csv").write_text("id,label\n0,a\n1,b")
+        for number in 0, 1:
+            Image.new("L", (4, 4), first + number).save(f"set/{split}_images/{number}.png")
+    assert splits_of({}, "set") == [[10, 11], [], [20, 21]]
+
+
+def test_a_long_cell_leaves_the_limit_of_other_readers():
+    read(SAME["long cells"])
+    assert csv.field_size_limit() < len(LONG)
+
+
+def test_a_tag_without_a_column_is_unknown_and_an_empty_one_is_absent(capsys):
+    Path("labels.csv").write_text("f,a,b,c,d\n1,x,,x,x\n2,,x,x,x")
+    cnnlab.fit(config(4) | {"task": "tags"}, output="run", quiet=True)
+    Image.new("L", (4, 4), 9).save("9.png")
+    Path("other.csv").write_text("f,a,b,c\n3,x,,\n9,,x,")
+    rows = scores(capsys, "--set", "data.path=other.csv")["classes"]
+    assert [row["accuracy"] is None for row in rows] == [False, False, False, True]
+
+
 FASTAI = "fname,label,age,is_valid\n1,a,5,False\n2,b,5,False\n3,a,7,True\n"
 
 
@@ -267,6 +350,13 @@ def test_a_run_of_format_4_keeps_its_split_and_is_told(capsys, monkeypatch, repo
     outcome = command(capsys, "train", "--resume", "run", "--epochs", "2")
     assert outcome.status == 0 and "3 training samples" in outcome.err
     assert "row 4: marked as held out, but trained on" in outcome.err
+
+
+def test_a_run_that_goes_on_from_another_reads_their_table_alike(capsys):
+    Path("labels.csv").write_text(FASTAI)
+    cnnlab.fit(config(2, infer=False, validation=0.3), output="run", quiet=True)
+    cnnlab.fit(config(2), {"model.weights": "run"}, "next")
+    assert "3 training samples" in capsys.readouterr().err
 
 
 def test_ignored_tags_are_trained_resumed_and_scored(capsys, reports):

@@ -1,6 +1,6 @@
 """From a CSV file, as people save it, to its rows, its columns and the files that it names."""
 
-import csv
+import importlib.util
 import io
 import json
 import os
@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cnnlab.data.classes import composed
 from cnnlab.data.images import listing
 from cnnlab.data.splits import split_named
 from cnnlab.support import machine
 from cnnlab.support.errors import InputError, OptionError, setting, suggest
+from cnnlab.support.text import untypeset
 
 MOST_BYTES = 1 << 30
 MOST_COLUMNS = 20_000
@@ -26,14 +27,20 @@ BYTES_PER_ROW = 200  # of memory, once it is read
 SAMPLE = 200  # the rows that are searched for the names of files
 FILE_HEADER = re.compile(r"(?i)((image|img|file|photo|picture)s?[ _-]?)*(f?name|path|id|index)?s?")
 UNNAMED = "Unnamed: "  # as pandas calls a column of row numbers
-TYPESET = str.maketrans("\xa0\u2007\u2009\u202f\u3000\u2212", "     -", "\u200b\u2060\ufeff")
+
+# A run-length mask is a long cell. csv's limit is the whole program's, so this is a private copy.
+_spec: Any = importlib.util.find_spec("_csv")
+csv = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(csv)
+csv.field_size_limit(MOST_BYTES)
 
 
 class Finder:
     """It takes photos\\cat\\1.jpg, a path from another computer, 1.JPG, and 1 for 001.jpg."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, split: str) -> None:
         self.folder = folder
+        self.split = split  # the table's, so that train.csv means train/1.jpg and not test/1.jpg
 
     def find(self, name: str) -> list[Path]:
         """The files that the name can mean."""
@@ -51,7 +58,7 @@ class Finder:
             if start == 0 or is_foreign:
                 found = found or endings.get(key) or endings.get(_as_number(key))
             if found:
-                return found
+                return [f for f in found if split_named(f.parent.name) == self.split] or found
         return []
 
     @cached_property
@@ -73,11 +80,6 @@ class Finder:
 
 def _plain(name: str) -> str:
     return composed(untypeset(name)).lower()
-
-
-def untypeset(cell: str) -> str:
-    """Text that is pasted from a page brings spaces and minus signs that only look ordinary."""
-    return cell if cell.isascii() else re.sub(r"^–(?=\d)", "-", cell.translate(TYPESET).strip())
 
 
 def _as_number(name: str) -> str:
@@ -104,18 +106,28 @@ class Sheet:
 
     rows: list[str]  # their numbers, as a spreadsheet counts
     files: list[list[Path]]  # those that the row's name can mean
+    splits: list[str]  # by the table that the row is in
     columns: dict[str, list[str]]  # by name, or else by number from 1
     file: str  # the name of the files' column
     delimiter: str
 
     def joined(self, other: "Sheet") -> "Sheet":
-        whole = Sheet(
-            self.rows + other.rows, self.files + other.files, {}, self.file, self.delimiter
-        )
-        for name in self.columns | other.columns:
-            above = self.columns.get(name, [""] * len(self.rows))
-            whole.columns[name] = above + other.columns.get(name, [""] * len(other.rows))
-        return whole
+        theirs = {self.file if name == other.file else name: c for name, c in other.columns.items()}
+        columns = {
+            name: self.columns.get(name, [""] * len(self.rows))
+            + theirs.get(name, [""] * len(other.rows))
+            for name in self.columns | theirs
+        }
+        lists = self.rows + other.rows, self.files + other.files, self.splits + other.splits
+        return Sheet(*lists, columns, self.file, self.delimiter)
+
+    def only(self, flags: list[bool]) -> "Sheet":
+        def kept(some: list[Any]) -> list[Any]:
+            return list(compress(some, flags))
+
+        columns = {name: kept(cells) for name, cells in self.columns.items()}
+        lists = kept(self.rows), kept(self.files), kept(self.splits)
+        return Sheet(*lists, columns, self.file, self.delimiter)
 
     def show(self, flags: Iterable[object]) -> str:
         """The rows whose flag is true."""
@@ -147,7 +159,7 @@ def read(path: Path, finder: Finder, file_column: str | None, tags: str | None, 
     found = trials[delimiter]
     if not any(found):
         advice = f"If the images are elsewhere, run with {setting('data.images', 'FOLDER')}."
-        raise InputError(f"its first rows name no image in {finder.folder}. {advice}")
+        raise InputError(f"the first rows{of} name no image in {finder.folder}. {advice}")
     rows = _whole_rows(text, delimiter)
     merits = [(count > 0 and _has_suffixes(rows, c), count) for c, count in enumerate(found)]
     header, rows = _without_header(rows, merits.index(max(merits)), finder)
@@ -159,7 +171,8 @@ def read(path: Path, finder: Finder, file_column: str | None, tags: str | None, 
     for c, name in enumerate(names):
         columns[f"{name} ({c + 1})" if name in columns else name] = [row.at(c) for row in rows]
     files = list(map(finder.find, columns[file]))
-    sheet = Sheet([f"{row.number}{of}" for row in rows], files, columns, file, delimiter)
+    numbers = [f"{row.number}{of}" for row in rows]
+    sheet = Sheet(numbers, files, [finder.split] * len(rows), columns, file, delimiter)
     if tags == delimiter and (width == 2 or re.search("(?i)tag|label", names[-1])):
         columns[names[-1]] = [delimiter.join(row.cells[width - 1 :]) for row in rows]
     else:
@@ -264,7 +277,6 @@ def _whole_rows(text: str, delimiter: str) -> list[Row]:
 
 def _rows(text: str, delimiter: str, strict: bool) -> Iterator[Row]:
     """Those that are not blank."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a run-length mask is long
     lines = io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     for number, cells in enumerate(reader, start=1):

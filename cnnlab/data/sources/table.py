@@ -1,24 +1,30 @@
 """Your own pictures, with their labels in a CSV file: a row for each, such as `1.jpg,cat`."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import pairwise
+from functools import lru_cache, reduce
+from itertools import compress, starmap
 from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
 
-from cnnlab.data.classes import composed
+from cnnlab.data.classes import as_tags, composed, notes_on_classes, numbered, with_unknown_tags
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.images import cache, listing
 from cnnlab.data.sources import sheet as sheets
 from cnnlab.data.sources.base import ImageFiles, Request
-from cnnlab.data.splits import only_names_a_split, split_named
+from cnnlab.data.splits import (
+    furthest,
+    notes_on_held_out_folder,
+    only_names_a_split,
+    split_named,
+    splits_by_folder,
+)
 from cnnlab.support.errors import InputError, OptionError, setting
 from cnnlab.support.options import Flag, Text, rule
+from cnnlab.support.text import ungrouped, untypeset
 
 Names = Annotated[Text | list[Text], rule("a column's name, or a list of them")]
 Unknown = Literal["0", "1", "ignore"]
@@ -36,7 +42,6 @@ NOTHING = re.compile(r"|(?i:nan|n/a|null|<na>)|NA|#(N/A|NV|[A-Z/0]+[!?])")
 TICKS = YES, NO, MINUS_ONE, re.compile(r"(?i)\?|unsure|uncertain|unknown"), NOTHING
 LIST = re.compile(r"[\[({]\s*((?:['\"\d].*)?)[\])}]")  # as Python prints one
 NUMBER = re.compile(r"(?i)[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?")
-MOST_TAGS = 1 << 30  # the rows times the different tags
 
 
 @dataclass
@@ -65,42 +70,53 @@ class Table(ImageFiles, kind="table"):
 
     def load(self, request: Request) -> Dataset:
         try:
-            return _Reader(self, request).dataset()
+            tables = starmap(self._read, sheets.tables_at(self.location).items())
+            return _Reader(self, request, reduce(sheets.Sheet.joined, tables)).dataset()
         except OptionError:  # the config adds its own file and line
             raise
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
 
+    def _read(self, split: str, path: Path) -> sheets.Sheet:
+        finder = sheets.Finder(Path(self.images or path.parent), split)
+        of = f" of {path.relative_to(self.location)}" if split else ""
+        return sheets.read(path, finder, self.file_column, self.tags, of)
+
 
 class _Reader:
-    """From a table, or one for each split, to a data set. A column is `free` until it has a use."""
+    """From a sheet to a data set. A column is `free` until it has a use."""
 
-    def __init__(self, keys: Table, request: Request) -> None:
+    def __init__(self, keys: Table, request: Request, sheet: sheets.Sheet) -> None:
         self.keys = keys
         self.request = request
         self.wants_tags = keys.targets == "tags" or keys.expected == "labels or tags"
         self.layout: list[str] = []
         self.notes: list[str] = []
-        self.stated: list[str] = []  # each row's split, by the table that it is in
-        for split, path in sheets.tables_at(keys.location).items():
-            finder = sheets.Finder(Path(keys.images or path.parent))
-            of = f" of {path.relative_to(keys.location)}" if split else ""
-            part = sheets.read(path, finder, keys.file_column, keys.tags, of)
-            self.sheet: sheets.Sheet = self.sheet.joined(part) if self.stated else part
-            self.stated += [split] * len(part.rows)
-        tidy = sheets.untypeset if keys.infer else str
+        self.sheet = sheet
+        tidy = untypeset if keys.infer else str
         self.free = {name: list(map(tidy, cells)) for name, cells in self.sheet.columns.items()}
 
-    def dataset(self) -> Dataset:
+    def dataset(self, labels: list[str] | None = None) -> Dataset:
         keys = self.keys
         self._take([self.sheet.file], "files")
-        chosen = self._named("label_column")
-        groups = self._groups()
+        chosen = labels or self._named("label_column")
+        group_column = self._take(self._named("group_column"), "groups")
         stated, marked = self._split_columns(chosen)
         names = chosen or self._find_labels()
-        y, classes = self._targets(names, self._take(names, "labels"))
+        columns = self._take(names, "labels")
+        splits = self._splits(stated, marked, [*names, *columns[0]])
+        is_test = [split == "test" for split in splits]
+        answers = (cell for cells in columns for cell in compress(cells, is_test))
+        if keys.infer and len(set(is_test)) == 2 and all(map(NOTHING.fullmatch, answers)):
+            rest = _Reader(keys, self.request, self.sheet.only([not one for one in is_test]))
+            rest.notes.append(f"the {sum(is_test):,} test rows have no labels, and are left out")
+            return rest.dataset(names)
+        groups = [""] * len(splits)
+        for cells in group_column:
+            self.sheet.refuse(map(NOTHING.fullmatch, cells), f"no {keys.group_column}")
+            groups = list(map(_as_name, cells))
+        y, classes = self._targets(names, columns)
         self._take(list(self.free), "not used")
-        splits = self._splits(stated, marked, classes or [])
         rows, problems = self._first_rows(y, splits, groups, y.dtype == bool and len(names) == 1)
         files = [self.sheet.files[row][0] for row in rows]
         images = cache.load(keys.location, files, self.request.shape, self.request.fitting)
@@ -110,10 +126,8 @@ class _Reader:
         groups = [groups[row] for row in rows if groups[row]]
         notes = keys.report(lines, len({*rows, *problems})) + self.notes
         dataset = keys.assemble(images, y[rows], splits, self.request.testing, notes, groups)
-        if classes and y.ndim == 1 and not self.request.testing:
-            for label in np.setdiff1d(np.arange(len(classes)), dataset.train.y)[:5]:
-                dataset.notes.append(f"the class '{classes[label]}' has no training images")
         dataset = replace(dataset, classes=classes, value_names=None if classes else names)
+        dataset.notes.extend(notes_on_classes(dataset, trains=not self.request.testing))
         return replace(dataset, layout="table: " + "; ".join(self.layout))
 
     def _first_rows(
@@ -156,20 +170,21 @@ class _Reader:
             self.layout.append(f"{listing.first_of(names, 20)} ({use})")
         return [self.free.pop(name) for name in names]
 
-    def _groups(self) -> list[str]:
-        for cells in self._take(self._named("group_column"), "groups"):
-            self.sheet.refuse(map(NOTHING.fullmatch, cells), f"no {self.keys.group_column}")
-            return list(map(_as_name, cells))
-        return [""] * len(self.stated)
-
     def _find_labels(self) -> list[str]:
-        free = [name for name in self.free if any(self.free[name]) and sheets.UNNAMED not in name]
+        free = [name for name in self.free if any(self.free[name]) or name in self.request.known]
+        free = [name for name in free if sheets.UNNAMED not in name]
         if not free:
             raise OptionError("the table has no column of labels beside that of the files.", "path")
         ticks = [name for name in free if _are_ticks(self.free[name])]
         for names in list(filter(LABEL_HEADER.fullmatch, free)), free:
             if len(names) == 1:
                 return names
+        spellings = {cell for name in ticks for cell in self.free[name]} - {""}
+        for name in free if len(ticks) > 1 or self.wants_tags else []:  # a tag may be mistyped
+            odd = [_tick(cell) is None for cell in self.free[name]]
+            if sum(cell in spellings for cell in self.free[name]) >= sum(odd):
+                advice = "Mend that, or list the tags' columns in data.label_column."
+                self.sheet.refuse(odd, f"no yes or no as {name}", advice)
         if len(ticks) > 1 and (ticks == free or self.wants_tags):
             return ticks
         raise sheets.unclear("labels", free, "label_column")
@@ -178,19 +193,22 @@ class _Reader:
         """Each row's split as it is stated, and as columns such as fastai's is_valid imply it."""
         free = [name for name in self.free if name not in labels]
         stating = self._named("split_column") or [n for n in free if _states(n, self.free[n])][:1]
-        stated = _last(self.stated, *map(self._as_splits, stating, self._take(stating, "splits")))
-        flags = [name for name in free if re.match(r"(?i)is[ _.-]", name) and name not in stating]
-        marks = [n for n in flags if only_names_a_split(n[2:]) and _are_ticks(self.free[n])]
+        by_column = map(self._as_splits, stating, self._take(stating, "splits"))
+        stated = furthest(self.sheet.splits, *by_column)
+        flags = [name for name in free if re.match("[Ii][Ss][ _.A-Z-]", name)]
+        marks = [name for name in flags if only_names_a_split(name[2:])]
+        marks = [name for name in marks if self.keys.infer or _are_ticks(self.free[name])]
         if marks != flags:  # beside is_bus, is_train is a tag
             marks = [name for name in marks if split_named(name) != "train"]
         if stating or (marks == free and not labels):
             return stated, stated
         cells = self._take(marks, "splits") if self.keys.infer else [self.free[n] for n in marks]
-        return stated, _last(stated, *map(self._as_splits, marks, cells))
+        return stated, furthest(stated, *map(self._as_splits, marks, cells))
 
     def _as_splits(self, name: str, cells: list[str]) -> list[str]:
         """From words, or from a yes or no to the split that the column is named for."""
-        if _are_ticks(cells):
+        if not any(map(split_named, set(cells))):
+            self.sheet.refuse((_tick(c) is None for c in cells), f"no yes or no or split as {name}")
             yes = split_named(name) or "val"
             no = "test" if yes == "train" else "train"
             return [yes if YES.fullmatch(cell) else no for cell in cells]
@@ -200,13 +218,16 @@ class _Reader:
 
     def _splits(self, stated: list[str], marked: list[str], classes: list[str]) -> list[str]:
         """Folders count only if nothing is stated, as validation rows often lie under train/."""
-        shown = marked if any(stated) else _last(marked, _by_folder(self.sheet.files, classes))
+        folders = [files[0].parent if files else None for files in self.sheet.files]
+        shown = marked if any(stated) else furthest(marked, splits_by_folder(folders, classes))
         held = [one not in (given, "train") for one, given in zip(shown, stated, strict=True)]
         if any(held) and self.keys.infer and {"", "train"} & set(shown):
             self.layout += ["splits by the images' folders"] if shown != marked else []
             return shown
         if any(held) and not self.request.testing:
             self.notes.append(f"{self.sheet.show(held)}: marked as held out, but trained on")
+        elif not (any(shown) or self.request.testing):
+            self.notes += notes_on_held_out_folder(folders, self.keys.location)
         return stated
 
     def _targets(self, names: list[str], columns: list[list[str]]) -> Targets:
@@ -216,7 +237,8 @@ class _Reader:
         if may_be_ticks and all(map(_are_ticks, columns)):
             y = self._ticks(columns)
             labels = np.nan_to_num(y[:, 0], nan=-1).astype(np.int32)  # the ignored are left out
-            return (y, list(map(composed, names))) if several else (labels, ["0", "1"])
+            tags = with_unknown_tags(y, list(map(composed, names)), self.request.known)
+            return tags if several else (labels, ["0", "1"])
         if not several and (keys.tags or not _are_values(columns[0], keys.targets)):
             return self._classes_or_tags(names[0], list(map(_as_name, columns[0])))
         return np.column_stack(list(map(self._values, names, columns))), None
@@ -244,7 +266,11 @@ class _Reader:
         is_open = keys.infer and not keys.tags and "labels" not in (keys.targets, keys.expected)
         separator = self._separator(name, set(cells)) if is_open else None
         if keys.tags or keys.targets == "tags" or (separator and self.wants_tags):
-            return self._tags(cells, keys.tags or separator)
+            lists = [_split(cell, keys.tags or separator) for cell in cells]
+            if not all(lists):
+                bare = self.sheet.show(not tags for tags in lists)
+                self.notes.append(f"{bare}: taken to have no tags")
+            return as_tags(lists)
         if separator:
             raise InputError(
                 f"the label '{max(cells, key=lambda cell: cell.count(separator))}' looks like "
@@ -253,7 +279,7 @@ class _Reader:
             )
         kept = "NA" if keys.targets == "labels" else None  # it may be North America
         self.sheet.refuse((NOTHING.fullmatch(c) and c != kept for c in cells), f"no {name}")
-        label_of = self._numbered(set(cells))
+        label_of = numbered(set(cells))
         return np.array([label_of[cell] for cell in cells], np.int32), list(label_of)
 
     def _separator(self, column: str, cells: set[str]) -> str | None:
@@ -270,29 +296,8 @@ class _Reader:
                 return sign
         return None
 
-    def _tags(self, cells: list[str], separator: str | None) -> Targets:
-        lists = [_split(cell, separator) for cell in cells]
-        place = self._numbered(set().union(*lists))
-        if not 0 < len(cells) * len(place) <= MOST_TAGS:
-            problem = f"its rows times its {len(place):,} tags must come to 1 to {MOST_TAGS:,}."
-            raise InputError(f"{problem} Check that data.label_column names the column of tags.")
-        y = np.zeros((len(cells), len(place)), bool)
-        for values, tags in zip(y, lists, strict=True):
-            values[[place[tag] for tag in tags]] = True
-        if not all(lists):
-            self.notes.append(f"{self.sheet.show(not one for one in lists)}: taken to have no tags")
-        return y, list(place)
-
-    def _numbered(self, names: set[str]) -> dict[str, int]:
-        are_numbers = all(re.fullmatch(r"-?\d{1,20}", name) for name in names)
-        ordered = sorted(names, key=(lambda name: (int(name), name)) if are_numbers else None)
-        for one, other in pairwise(sorted(ordered, key=str.lower)):
-            if one.lower() == other.lower():
-                self.notes.append(f"'{one}' and '{other}' are taken for two classes")
-        return {name: label for label, name in enumerate(ordered)}
-
     def _values(self, name: str, column: list[str]) -> list[float]:
-        cells = list(map(_ungrouped, column))
+        cells = list(map(ungrouped, column))
         self.sheet.refuse((not NUMBER.fullmatch(cell) for cell in cells), f"no number as {name}")
         are_groups = all(re.fullmatch(r"[^,]*|-?[1-9]\d?\d?,\d{3}", cell) for cell in cells)
         if (are_groups and self.sheet.delimiter != ";") or "." in "".join(cells):
@@ -304,21 +309,6 @@ class _Reader:
 def _states(name: str, cells: list[str]) -> bool:
     splits = set(map(split_named, set(cells)))
     return any(splits) if SPLIT_HEADER.fullmatch(name) else len(splits) > 1 and all(splits)
-
-
-def _by_folder(files: list[list[Path]], classes: list[str]) -> list[str]:
-    """Each row's outermost folder that is named for a split, below those that all share."""
-    folders = [some[0].parent.parts if some else () for some in files]
-    shared = len(os.path.commonprefix(list(filter(None, folders))))  # noqa: RUF071
-    names = {name for parts in folders for name in parts[shared:]} - set(classes)
-    has_train = "train" in map(split_named, names)  # without seg_train, test_tube is no split
-    splits = {name: split_named(name) for name in names if has_train or only_names_a_split(name)}
-    return [next(filter(None, map(splits.get, parts[shared:])), "") for parts in folders]
-
-
-def _last(*sources: list[str]) -> list[str]:
-    """Of the splits that a row is given, that which lies furthest from training."""
-    return [max(one, key=["", "train", "val", "test"].index) for one in zip(*sources, strict=True)]
 
 
 @lru_cache(1024)
@@ -334,14 +324,8 @@ def _are_values(cells: list[str], targets: str | None) -> bool:
     """Even a loss for values can learn classes, so names are always those."""
     if targets == "values":  # 10% or $5 is then meant as a number, and is to be named
         return 2 * sum(bool(re.match(r"\W*\d", cell)) for cell in cells) > len(cells)
-    numbers = [float(c.replace(",", ".")) for c in map(_ungrouped, cells) if NUMBER.fullmatch(c)]
+    numbers = [float(c.replace(",", ".")) for c in map(ungrouped, cells) if NUMBER.fullmatch(c)]
     return targets is None and 2 * len(numbers) > len(cells) and any(n % 1 for n in numbers)
-
-
-def _ungrouped(cell: str) -> str:
-    """Without the signs between thousands, if a decimal sign shows that they are that."""
-    found = re.fullmatch(r"[+-]?\d{1,3}([.,'’\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+", cell)
-    return cell.replace(found[1], "") if found else cell
 
 
 def _as_name(cell: str) -> str:
