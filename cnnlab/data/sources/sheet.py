@@ -1,6 +1,6 @@
 """From a CSV file, as people save it, to its rows, its columns and the files that it names."""
 
-import importlib.util
+import csv
 import io
 import json
 import os
@@ -27,12 +27,6 @@ BYTES_PER_ROW = 200  # of memory, once it is read
 SAMPLE = 200  # the rows that are searched for the names of files
 FILE_HEADER = re.compile(r"(?i)((image|img|file|photo|picture)s?[ _-]?)*(f?name|path|id|index)?s?")
 UNNAMED = "Unnamed: "  # as pandas calls a column of row numbers
-
-# A run-length mask is a long cell. csv's limit is the whole program's, so this is a private copy.
-_spec: Any = importlib.util.find_spec("_csv")
-csv = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(csv)
-csv.field_size_limit(MOST_BYTES)
 
 
 class Finder:

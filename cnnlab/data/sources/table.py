@@ -1,5 +1,6 @@
 """Your own pictures, with their labels in a CSV file: a row for each, such as `1.jpg,cat`."""
 
+import csv
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ class Table(ImageFiles, kind="table"):
         return Path(self.images) if self.images else super().image_folder
 
     def load(self, request: Request) -> Dataset:
+        usual = csv.field_size_limit(sheets.MOST_BYTES)  # a run-length mask is a long cell
         try:
             tables = starmap(self._read, sheets.tables_at(self.location).items())
             return _Reader(self, request, reduce(sheets.Sheet.joined, tables)).dataset()
@@ -76,6 +78,8 @@ class Table(ImageFiles, kind="table"):
             raise
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from error
+        finally:
+            csv.field_size_limit(usual)
 
     def _read(self, split: str, path: Path) -> sheets.Sheet:
         finder = sheets.Finder(Path(self.images or path.parent), split)
