@@ -56,6 +56,18 @@ LAYOUTS = {
         "gtFine/{s}/ulm/ulm_{n}_gtFine_color.png",
         "gtFine/{s}/ulm/ulm_{n}_gtFine_instanceIds.png",
     ),
+    "MMSegmentation": ("img_dir/{s}/{n}.jpg", "ann_dir/{s}/{n}.png"),
+    "splits far down": ("images/10k/{s}/{n}.jpg", "masks/10k/{s}/{n}.png"),
+    "BDD100K": (
+        "images/10k/{s}/{n}.jpg",
+        "labels/sem_seg/masks/{s}/{n}.png",
+        "labels/sem_seg/colormaps/{s}/{n}.png",
+    ),
+    "labelme": (
+        "JPEGImages/{n}.jpg",
+        "SegmentationClassPNG/{n}.png",
+        "SegmentationClassVisualization/{n}.jpg",
+    ),
     "VOC": (
         "VOC2012/JPEGImages/{n}.jpg",
         "VOC2012/SegmentationClass/{n}.png",
@@ -83,6 +95,28 @@ def test_layouts_are_found_unaided(layout, names):
     splits = {"train": "train", "valid": "val", "test": "test"} if "{s}" in image else {"": ""}
     write(*LAYOUTS[layout], splits=splits, names=names)
     assert found() == expected(image, mask, splits, names)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "videos"),
+    [
+        ("JPEGImages/{s}/{n}.jpg", "Annotations/{s}/{n}.png", ["train", "bus"]),
+        ("{s}/t{n}.tif", "{s}_GT/SEG/man_seg{n}.tif", ["01", "02"]),
+    ],
+)
+def test_two_videos_whose_frames_have_the_same_numbers(image, mask, videos):
+    frames = [f"{n:03}" for n in range(12)]
+    write(image, mask, splits=videos, names=frames)
+    assert found() == expected(image, mask, dict.fromkeys(videos, ""), frames)
+
+
+def test_a_broken_link_is_named_as_any_unreadable_file_is():
+    write("img/{n}.jpg", "gt/{n}.png")
+    first = Path(f"set/gt/{NAMES[0]}.png")
+    first.unlink()
+    first.symlink_to("gone.png")
+    with pytest.raises(cnnlab.Error, match=f"Cannot read the image .*{first.name}"):
+        cnnlab.load_data("masks", input=(8, 8, 3), path="set")
 
 
 def test_photos_without_masks_and_litter_are_left_out():

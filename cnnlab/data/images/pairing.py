@@ -28,7 +28,7 @@ SLOT = re.compile(r"\{(\w+)\}")
 TOKEN = re.compile(r"(?i:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)|[A-Z]?[a-z]+|\d+|.")
 MASK_WORDS = re.compile(r"mask|label|lbl|annot|segm|truth|manual|trimap|target|\b(gts?|ann|seg)\b")
 IMAGE_WORDS = re.compile(r"image|img|photo|picture|input|frame")
-SECOND_CHOICE = re.compile(r"instance|object|colou?r|overlay|preview|\b(inst|vis|viz)\b")
+SECOND_CHOICE = re.compile(r"instance|object|colou?r|overlay|preview|visual|\b(inst|vis|viz)\b")
 USUAL = [
     ("images/{name}.*", "masks/{name}.*"),
     ("{part1}/images/{name}.*", "{part1}/masks/{name}.*"),
@@ -206,9 +206,8 @@ class _Layout:
         if "_split" in slots:
             return _split(slots["_split"]), True
         folders = image.split("/")[:-1]
-        inner = slots.get("_name", "").count("/")  # of which only the first can be a split
-        outer = len(folders) - inner
-        for depth in range(len(self.folder.wrappers), min(outer + 1, len(folders))):
+        outer = len(folders) - slots.get("_name", "").count("/")
+        for depth in range(len(self.folder.wrappers), len(folders)):
             split = split_named(folders[depth])
             if split:
                 return split, depth < outer and bool(_split(folders[depth]))
@@ -266,7 +265,8 @@ def _options(folder: _Folder) -> list[_Layout]:
     tried = [_Layout(folder, *patterns) for patterns in _proposals(folder)]
     options: list[_Layout] = []
     for one in sorted(tried, key=lambda one: (-len(one.pairs), len(one.shared))):
-        is_new = not any(one.pairs.items() <= other.pairs.items() for other in options)
+        # One that pairs only some of a better one's files, in any way, is a coincidence of names.
+        is_new = not any(one.files < other.files or one.pairs == other.pairs for other in options)
         if one.pairs and is_new and one.is_plausible:
             options.append(one)
     # Two kinds of mask pair with each other too.
@@ -296,13 +296,21 @@ def _proposals(folder: _Folder, specific: bool = False) -> list[tuple[str, str]]
         telling = rarest[:2] + [token for token in rarest if len(holders[token]) < 200]
         similar = {other for token in telling for other in holders[token][:5000]} - {name}
         likeness = {o: round(sum(rarity[t] for t in own & set(tokens[o])), 6) for o in similar}
-        for other in sorted(similar, key=lambda one: (-likeness[one], one))[:NEIGHBOURS]:
+        for other in _neighbours(sorted(similar, key=lambda one: (-likeness[one], one))):
             first, second = sorted([name, other])
             votes.update(_generalised(first, second, tokens[first], tokens[second]))
     found = [patterns for patterns, _ in votes.most_common(MOST_TRIED)]
     if specific:
         found = [_Layout(folder, *patterns).specific().patterns for patterns in found]
     return found + [(second, first) for first, second in found]
+
+
+def _neighbours(names: list[str]) -> list[str]:
+    """The first few, and the first of a few folders, as one folder's files may crowd out all."""
+    first: dict[str, str] = {}
+    for name in names:
+        first.setdefault(name.rpartition("/")[0], name)
+    return list(dict.fromkeys(names[:NEIGHBOURS] + list(first.values())[:NEIGHBOURS]))
 
 
 def _generalised(first: str, second: str, a: list[str], b: list[str]) -> list[tuple[str, str]]:
