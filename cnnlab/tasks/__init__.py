@@ -131,10 +131,9 @@ def expected_masks(
     if name == Values.name or not loss.takes_masks:
         return Expected(classes=IGNORED)  # every byte stands for itself
     how = how or Preprocessing()
-    has_unlabelled = how.has_unlabelled and how.images.fit != "pad"  # padding has no label either
     is_open = new_head or len(network.output_shape) != 3
     classes = None if is_open else max(network.output_shape[-1], 2)
-    learned = how.mask_values, how.mask_colours, has_unlabelled
+    learned = how.mask_values, how.mask_colours, how.has_unlabelled
     return Expected(loss.ignore, classes, is_open, *learned)
 
 

@@ -12,7 +12,7 @@ from cnnlab.backends.augmentation import Augment
 from cnnlab.backends.types import IGNORED, Shape
 from cnnlab.data import windows
 from cnnlab.data.classes import composed
-from cnnlab.data.dataset import Rows, Split
+from cnnlab.data.dataset import Ragged, Rows, Split
 from cnnlab.data.images import decoding, mask_drawing, own_size, reading
 from cnnlab.data.images.own_size import as_masks
 from cnnlab.data.images.reading import Fitting
@@ -47,9 +47,13 @@ class Masks(Task):
     @property
     def ignore(self) -> int:
         """The loss's is a value in the files. Once those are renumbered, it may be a class's."""
+        return IGNORED if self._renumbered else self.loss.ignore
+
+    @property
+    def _renumbered(self) -> list[int | str]:
+        """Each class's value in the training masks, unless those were the classes' numbers."""
         values = self.how.mask_values or []
-        are_numbers = values == list(range(len(values)))
-        return self.loss.ignore if are_numbers else IGNORED
+        return [] if values == list(range(len(values))) else values
 
     def _takes_pixels(self) -> bool:
         return len(self.shape) == 3 and self.loss.takes_masks
@@ -135,7 +139,10 @@ class Masks(Task):
         return True
 
     def notice(self, y: np.ndarray) -> None:
-        self.how.has_unlabelled |= any(mask.max() == IGNORED for mask in y)
+        """A fitted mask would not tell, as its padding has no label either."""
+        masks, rows = _at_own_size(y)
+        found = (masks[row].max() == IGNORED for row in rows)
+        self.how.has_unlabelled = self.how.has_unlabelled or any(found)
 
     def random_targets(self, generator: np.random.Generator, count: int) -> np.ndarray:
         return generator.integers(self.class_count, size=(count, *self.shape[:2]))
@@ -148,11 +155,9 @@ class Masks(Task):
 
     def matcher(self, samples: Split, take: Callable[[np.ndarray, np.ndarray], None]) -> Marker:
         """It gives `take` each sample's true and predicted mask, both at the image's own size."""
-        wholes = windows.wholes_of(samples.y)
+        masks, rows = _at_own_size(samples.y)
         # An array is not fitted to the input, so its mask lies exactly under the model's map.
-        how = Fitting("stretch") if wholes is None else self.how.images
-        masks = samples.y if wholes is None else wholes
-        rows = deque(range(len(masks)) if wholes is None else cast(Rows, samples.y).rows)
+        how = Fitting("stretch") if masks is samples.y else self.how.images
         assembly = None
 
         def mark(y: np.ndarray, predictions: np.ndarray) -> None:
@@ -183,7 +188,8 @@ class Masks(Task):
             *_, mask = map(assembly.add, prediction if how.is_tiled else [prediction])
             assert mask is not None  # as that was the last map
             place = places[file]
-            result = {"mask": _write(place, mask_drawing.as_png(self._marked(mask), colours))}
+            png = mask_drawing.as_png(self._marked(mask), colours, self._renumbered)
+            result = {"mask": _write(place, png)}
             if request.overlay:
                 shown = mask_drawing.overlay(_photo(file, how), mask, colours)
                 result["overlay"] = _write(_overlay_of(place), mask_drawing.as_jpeg(shown))
@@ -258,6 +264,12 @@ class MaskCard(Scorecard):
     def each(self) -> dict[str, np.ndarray]:
         counts = _totals(self.counts)
         return shares_of(counts) | {"samples": counts.belong, "iou": counts.iou()}
+
+
+def _at_own_size(y: np.ndarray) -> tuple[np.ndarray | Ragged, deque[int]]:
+    """The masks as they were before any fitting, and where among them each sample's lies."""
+    wholes = windows.wholes_of(y)
+    return (y, deque(range(len(y)))) if wholes is None else (wholes, deque(cast(Rows, y).rows))
 
 
 def _totals(confusion: np.ndarray) -> Counts:

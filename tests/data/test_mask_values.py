@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter
 
 import cnnlab
 from cnnlab.data.dataset import Rows
-from cnnlab.data.images import decoding
+from cnnlab.data.images import decoding, mask_values
 from cnnlab.data.images.mask_values import Expected
 from cnnlab.data.sources import DataSource
 from tests.data.test_masks import save
@@ -93,6 +93,10 @@ def resaved(mask):
         (lambda mask: COLOURS[mask], "gif", NAMES, NAMES),
         (lambda m: np.dstack([COLOURS[m] | (m == 0)[..., None], m * 127 | (m > 0) * np.uint8(255)]),
          "png", NAMES, NAMES),
+        (lambda m: np.dstack([COLOURS[m], greys(0, 102, 102)(m)]), "png", NAMES, NAMES),
+        (lambda m: np.dstack([greys(255, 90, 180)(m), greys(0, 255, 255)(m)]),
+         "png", [0, 90, 180], None),
+        (lambda m: np.dstack([m * 0 + 255, m]), "png", [0, 1, 2], None),
         (lambda mask: paletted(mask, COLOURS[::-1]), "png", [0, 1, 2], NAMES[::-1]),
         (lambda mask: paletted(mask, as_grey(255, 0, 128)), "png", [0, 1, 2],
          ["#ffffff", "#000000", "#808080"]),
@@ -122,6 +126,7 @@ def test_indices_count_where_each_file_has_a_full_palette_of_its_own():
         lambda mask: mask == 1,
         lambda mask: np.dstack([mask * 0] * 3 + [mask * 255]),
         lambda mask: np.dstack([mask * 0 + 255, mask * 255]),
+        lambda mask: np.dstack([255 - mask * 255, mask * 255]),
         greys(0, 65535, dtype="u2"),
     ],
 )
@@ -188,6 +193,11 @@ def test_what_the_model_and_the_keys_settle(encode, expected, keys, values, labe
     ("encode", "keys", "message"),
     [
         (greys(0, 20, 255), {}, r"255 may be a class.*\[0, 20, 255\] or .*\[0, 20\]"),
+        (greys(0, 254, 255), {}, r"255 may be a class.*\[0, 254, 255\]"),
+        (greys(0, 1, 250), {}, r"250 may be a class.*mask_ignore"),
+        (greys(0, 1, 65535, dtype="u2"), {}, r"65535 may be a class.*mask_ignore"),
+        (greys(0, 128, 255), {"expected": Expected(2)}, r"ignores the value 2.*ignore.*\[255\]"),
+        (lambda mask: COLOURS[mask], {"expected": Expected(1)}, "ignores the value 1.*#0080c0"),
         (greys(0, 1, 5), {"mask_values": [0, 1]}, r"0\.png has pixels of value 5.*mask_ignore"),
         (lambda mask: (ACROSS * 4).astype("u1"), {}, "The masks are soft"),
         (smoothed(greys(0, 128, 255)), {"mask_values": [0, 255]}, "pixels of value 128"),
@@ -202,6 +212,15 @@ def test_what_is_ambiguous_or_wrong_is_refused(encode, keys, message):
     write(encode)
     with pytest.raises(cnnlab.Error, match=message):
         read(**keys)
+
+
+def test_a_few_masks_that_have_255_for_the_others_1_are_refused():
+    write(greys(0, 1), [BINARY[0]] * 4)
+    save("set/masks/3.png", BINARY[0] * 255)
+    with pytest.raises(cnnlab.Error, match="Some masks hold only 0 and 255"):
+        read()
+    save("set/masks/2.png", np.where(BAR, np.uint8(255), BINARY[0]))
+    assert read().mask_values == [0, 1]
 
 
 @pytest.mark.parametrize("levels", [(0, 1, 2), (0, 20, 255)])
@@ -244,6 +263,37 @@ def test_a_model_keeps_the_meaning_where_a_class_is_absent(capsys, learned, othe
     train("on", **{"model.weights": "run", "data.path": "other", "train.epochs": 1})
     assert pixels_by_class(capsys, "on", "a third") == counts
     assert command(capsys, "train", "--resume", "on", "--epochs", "2").status == 0
+
+
+@pytest.mark.parametrize(
+    ("encode", "keys"),
+    [
+        (greys(1, 2, 3), {"loss": {"name": "cross_entropy", "ignore": 0}}),
+        (greys(2, 0, 1), {"data.mask_values": [2, 0, 1]}),
+        (greys(0, 128, 255), {}),
+        (lambda mask: COLOURS[mask], {}),
+        (lambda mask: paletted(mask, COLOURS), {}),
+    ],
+)
+def test_predicted_masks_serve_as_labels_alone_or_among_the_drawn(capsys, encode, keys):
+    write(encode)
+    write(encode, folder="other")
+    model = train(**keys).model
+    counts = np.bincount(np.ravel(TRUTH)).tolist()
+    for n in range(len(TRUTH)):
+        Path(f"other/masks/{n}.png").unlink()
+        list(cnnlab.predict_files(model, f"other/images/{n}.png", output="other/masks"))
+        assert pixels_by_class(capsys, "run", "other") == counts
+        np.testing.assert_array_equal(read(path="other").train.y, TRUTH)
+
+
+def test_padding_does_not_teach_a_model_that_255_is_no_label():
+    write(greys(0, 255), BINARY)
+    keys = {"model.layers": [{"conv": 2}], "model.input": [64, 64, 3], "data.fit": "pad"}
+    model = train(**keys).model
+    mask = np.pad(BINARY[0], (8, 8))[None, :, 8:-8]
+    x = COLOURS[mask]
+    assert model.evaluate(x, mask * 255) == model.evaluate(x, mask)
 
 
 def test_a_value_that_the_model_never_met_is_named(capsys):
@@ -327,6 +377,20 @@ def test_a_changed_mask_is_read_anew_and_a_damaged_one_may_be_skipped():
     save("set/masks/0.png", TRUTH[2])
     Path("set/masks/1.png").write_bytes(b"no picture")
     np.testing.assert_array_equal(read(skip_unreadable=True).train.y, [TRUTH[2]] * 2)
+
+
+def test_a_mask_that_is_saved_while_the_set_is_read_counts_the_next_time(monkeypatch):
+    write(greys(0, 1, 2))
+    decide = mask_values.decide
+
+    def meanwhile(*arguments):
+        save("set/masks/0.png", TRUTH[2])
+        return decide(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mask_values, "decide", meanwhile)
+        read()
+    np.testing.assert_array_equal(read().train.y[0], TRUTH[2])
 
 
 def test_the_fingerprint_is_that_of_the_masks_in_memory():

@@ -62,7 +62,7 @@ def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Dec
     reading.check_decodable(files, shape)
     version = f"{reading.decoder_version(fitting)}, {list(shape)}"
     recipe = Recipe("pixels", version, lambda row: reading.read(files[row], shape, fitting), shape)
-    kept = keep(folder, [files], recipe)
+    kept = keep(folder, stamps_of(folder, files), recipe)
     facts = {row: Facts(*one) for row, one in kept.facts.items()}
     digests = np.zeros(len(files), np.uint64)
     digests[list(facts)] = np.array([one.digest for one in facts.values()], np.uint64)
@@ -81,16 +81,19 @@ def load_wholes(folder: Path, x: Rows, fitting: Fitting) -> Ragged:
         return reading.read_whole(x.files[row], shape, fitting), True
 
     version = f"{reading.decoder_version(fitting)}, {list(scale)}"
-    kept = keep(folder, [x.files], Recipe("wholes", version, read))
+    kept = keep(folder, stamps_of(folder, x.files), Recipe("wholes", version, read))
     for row in kept.problems.keys() & set(x.rows.tolist()):  # it has changed since x was decoded
         raise InputError(kept.problems[row])
     return kept.arrays
 
 
-def keep(folder: Path, files: Sequence[Sequence[Path]], recipe: Recipe) -> Kept:
-    """Row n is read again whenever the nth file of any of those lists has changed."""
-    rows = zip(*files, strict=True)
-    stamps = ["\n".join(_stamp(file, folder) for file in row) for row in rows]
+def stamps_of(folder: Path, *lists: Sequence[Path]) -> list[str]:
+    """Stamp n changes whenever the nth file of any of those lists does."""
+    return ["\n".join(_stamp(file, folder) for file in row) for row in zip(*lists, strict=True)]
+
+
+def keep(folder: Path, stamps: list[str], recipe: Recipe) -> Kept:
+    """A row is read again whenever its stamp has changed."""
     cache = _Cache(_place(folder, recipe.kind), stamps, recipe)
     with decoding.session():
         # A new cache is checked like an old one, since another run may have replaced it already.

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 from cnnlab.backends.types import IGNORED
 
 MARK = "cnnlab mask"
+VALUES = "mask_values"  # the name of a note in the file
 NO_LABEL = (255, 255, 255)
 OPACITY = 0.5
 BAND_PIXELS = 1 << 20
@@ -60,13 +62,18 @@ def overlay(photo: np.ndarray, mask: np.ndarray, colours: np.ndarray) -> np.ndar
     return shown
 
 
-def as_png(mask: np.ndarray, colours: np.ndarray) -> bytes:
-    """A program that reads it gets the classes, and a viewer shows their colours."""
+def as_png(mask: np.ndarray, colours: np.ndarray, values: Sequence[int | str] = ()) -> bytes:
+    """A program that reads it gets the classes, and a viewer shows their colours.
+
+    It notes the `values` that stood for those classes, so that it can join such masks as a label.
+    """
     from PIL import Image, PngImagePlugin
 
     file = io.BytesIO()
     info = PngImagePlugin.PngInfo()
     info.add_text("Software", MARK)
+    if values:
+        info.add_text(VALUES, " ".join(map(str, values)))
     picture = Image.fromarray(mask)
     picture.putpalette(colours.tobytes())
     picture.save(file, "PNG", pnginfo=info)
@@ -83,5 +90,6 @@ def as_jpeg(photo: np.ndarray) -> bytes:
 
 def is_predicted(path: Path) -> bool:
     """Whether `as_png` or `as_jpeg` made the file."""
-    with path.open("rb") as file:
+    with suppress(OSError), path.open("rb") as file:
         return f"Software\0{MARK}".encode() in file.read(1000)
+    return False

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnlab.backends.types import IGNORED, Shape
-from cnnlab.data.images import decoding
+from cnnlab.data.images import decoding, mask_drawing
 from cnnlab.data.images.reading import Fitting, timm_place
 from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]
 
-VERSION = 1  # raise it whenever a change here or in mask_values.py gives other masks or facts
+VERSION = 2  # raise it whenever a change here or in mask_values.py gives other masks or facts
 SAMPLED_PIXELS = 1 << 20  # that tell how flat a large mask is
 NEARLY = 8  # neighbours that differ by no more are in one flat area
 MOST_FLAT = 128  # the colours that are noted of a mask that has very many
@@ -31,6 +31,7 @@ class Contents(NamedTuple):
     has_spare: bool  # whether it has a full palette, which no program has cut down
     turn: str | None  # its image's, if it may have been drawn on that image's stored pixels
     lies: str  # "upright" or "stored", if its image is turned and their sizes tell
+    stands_for: list[str]  # if `predict` wrote it: the value that each index had in training masks
 
 
 def read(path: Path, image: Path) -> tuple[np.ndarray, Contents]:
@@ -69,7 +70,12 @@ def read(path: Path, image: Path) -> tuple[np.ndarray, Contents]:
         colours = [f"#{code:06x}" for code in numbers]
         numbers = []
     lists = numbers, colours, solid.tolist(), flat.tolist()
-    return values, Contents(kind, *lists, is_lossy, len(palette) == 768, turn, lies)
+    has_spare = len(palette) == 768
+    noted = file.info.get(mask_drawing.VALUES, "").split()
+    is_intact = has_spare and set(numbers) <= {*range(len(noted)), IGNORED}
+    return values, Contents(
+        kind, *lists, is_lossy, has_spare, turn, lies, noted if is_intact else []
+    )
 
 
 def _values(picture: Any, file_format: str | None, is_lossy: bool) -> tuple[str, np.ndarray]:
@@ -82,16 +88,17 @@ def _values(picture: Any, file_format: str | None, is_lossy: bool) -> tuple[str,
         return "grey", np.asarray(picture.convert("L") if picture.mode == "P" else picture)
     has_alpha = picture.mode in ("RGBA", "LA", "PA")
     pixels = np.asarray(picture.convert("RGBA" if has_alpha else "RGB"))
+    alpha = pixels[..., 3:]
+    is_one_colour = has_alpha and not np.ptp(pixels[..., 1])
+    if has_alpha:  # what is transparent counts as black, whatever a program has left under it
+        pixels = pixels[..., :3] * (alpha > alpha.max() // 2)
     red, green, blue = (pixels[..., channel] for channel in range(3))
     tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
-    if tint.max() > (2 * NEARLY if is_lossy else 0):  # what is transparent counts as black
-        return "colour", pixels[..., :3] * (pixels[..., 3:] > 127) if has_alpha else pixels
-    if not has_alpha or np.ptp(green):  # a paint program saves grey in this way too
+    if tint.max() > (2 * NEARLY if is_lossy else 0):
+        return "colour", pixels
+    if not alpha.any() or (green.any() and not is_one_colour):  # a paint program saves grey so too
         return "grey", green
-    alpha = pixels[..., 3]
-    if np.ptp(alpha):
-        return "alpha", alpha
-    return ("opaque", green) if alpha.any() else ("grey", alpha)
+    return ("alpha", alpha[..., 0]) if np.ptp(alpha) else ("opaque", green)
 
 
 def _is_grey(picture: Any, file_format: str | None) -> bool:

@@ -17,6 +17,7 @@ from cnnlab.support.options import show
 
 Value = int | str  # a grey value or a palette index, or a colour such as "#804080"
 
+IGNORE = "data.mask_ignore"
 WHITE = 255
 SPREAD = 8  # levels that lie this far apart are there to be seen, and are no class numbers
 NOISE = 24  # how far from its own colour a JPEG may leave the inside of a region
@@ -42,9 +43,12 @@ class Meaning(NamedTuple):
     bit: Value  # what a set bit, or a wholly opaque file among transparent ones, stands for
     is_alpha: bool
     is_blurred: bool  # then any other value goes to the nearest class
+    takes_predicted: bool = False  # whether the indices in what `predict` wrote are these classes
 
     def classes_of(self, stored: np.ndarray, file: Contents) -> np.ndarray:
         """(H, W) class numbers, for what `mask_files.read` gave."""
+        if self.takes_predicted and file.stands_for:
+            return np.array(file.numbers, np.uint8)[stored]
         labels = {value: label for label, value in enumerate(self.values)}
         labels |= dict.fromkeys(self.ignored, IGNORED)
         own = _values_in(file, self.view, self.bit, self.is_alpha)
@@ -139,12 +143,14 @@ class Survey:
         self.solid: set[Value] = set()  # those that fill an area somewhere
         self.flat: Counter[Value] = Counter()  # their pixels whose neighbours are nearly the same
         self.black_and_white = 0  # files
+        self.is_white_shared = False  # whether 255 is in a file that is not black and white
         small = (n for file in files.values() if file.kind != "bits" for n in file.numbers[:2])
         has_numbers = any(0 < n < SPREAD for n in small) and not (self.is_alpha or self.lossy)
         self.bit = bit or (1 if has_numbers else WHITE)
         for path, file in files.items():
             own = _values_in(file, view, self.bit, self.is_alpha)
             self.black_and_white += own in ([0, WHITE], [WHITE])
+            self.is_white_shared |= WHITE in own and own != [0, WHITE]
             for value, is_solid, flat in zip(own, file.solid, file.flat, strict=True):
                 self.holder.setdefault(value, path)
                 self.solid.update([value] if is_solid else [])
@@ -206,6 +212,23 @@ def decide(
     expected: Expected,
     testing: bool,
 ) -> Meaning:
+    """Predicted masks hold class numbers, and say which values the others have for those."""
+    noted = {tuple(file.stands_for) for file in files.values()} - {()}
+    values = parse(noted.pop(), "mask_values") if len(noted) == 1 else None
+    if values is None or (given or expected.values or values) != values:
+        return _decide(files, given, ignored, expected, testing)
+    drawn = {path: file for path, file in files.items() if not file.stands_for}
+    meaning = _decide(drawn, given, ignored, expected._replace(values=values), testing=True)
+    return meaning._replace(takes_predicted=True)
+
+
+def _decide(
+    files: Mapping[Path, Contents],
+    given: list[Value] | None,
+    ignored: list[Value],
+    expected: Expected,
+    testing: bool,
+) -> Meaning:
     """By `data.mask_values` if it is `given`, else as the model learned, else unaided."""
     survey = Survey(files, _view(files))
     ignored = [*ignored, *{expected.ignore} - {IGNORED}]
@@ -217,7 +240,7 @@ def decide(
         are_numbers = set(survey.holder) - {*ignored, IGNORED} <= set(range(len(values)))
         if not strays:
             return meaning
-        if not given and are_numbers and not survey.lossy:  # as predicted masks are
+        if not given and are_numbers and not survey.lossy:
             return _meaning(survey, list(range(len(values))), ignored)
         if given or testing:
             whose = "data.mask_values" if given else "the values that the model learned"
@@ -240,7 +263,7 @@ def _stray(survey: Survey, strays: list[Value], problem: str) -> InputError:
     return InputError(
         f"The mask {survey.holder[strays[0]]} has pixels of value {strays[0]}, which {problem}. "
         f"List each class's value in data.mask_values, or say that those pixels have no label "
-        f"with {offer(sorted(strays)[:40], 'data.mask_ignore')}."
+        f"with {offer(sorted(strays)[:40], IGNORE)}."
     )
 
 
@@ -301,7 +324,8 @@ def colours_of(
     known = expected.colours if meaning.values == expected.values else None
     shown: dict[Value, str] = {}
     for file in files.values() if meaning.view == "indices" else []:
-        shown.update(zip(file.numbers, file.colours, strict=False))
+        if not (meaning.takes_predicted and file.stands_for):
+            shown.update(zip(file.numbers, file.colours, strict=False))
     if meaning.view == "colours":
         colours = [str(value) for value in meaning.values]
     elif shown:  # a class that no mask shows gets an arbitrary one
@@ -324,7 +348,7 @@ def _unaided(survey: Survey, ignored: list[Value], expected: Expected) -> list[V
         if set(survey.holder) <= {0, WHITE}:
             return [0, WHITE]
         if count and set(values) <= {*range(count), IGNORED}:
-            return _as_numbers(survey, count)
+            return _as_numbers(survey, count, expected)
     if survey.lossy or (survey.is_mostly_edges() and len(values) != count):
         levels = [level for level in survey.levels() if level not in skipped]
         if survey.lossy or len(values) > FEW or len(levels) == count:
@@ -374,7 +398,7 @@ def _of_greys(survey: Survey, values: list[int], expected: Expected) -> list[Val
     count = expected.classes
     numbers = [value for value in values if value != IGNORED]
     if not numbers:
-        return _as_numbers(survey, count or 2)
+        return _as_numbers(survey, count or 2, expected)
     is_sparse = numbers[-1] > 4 * len(numbers) + 32
     if len(values) > 1 and _is_spread(values):
         gaps = np.diff(values)
@@ -383,10 +407,11 @@ def _of_greys(survey: Survey, values: list[int], expected: Expected) -> list[Val
             return list(values)
         if count == len(numbers):
             return list(numbers)
-        raise InputError(
-            f"The masks hold {listed(values)}, so 255 may be a class, or mean no label. Say which "
-            f"are classes: {offer(values)} or {offer(numbers)}."
-        )
+        raise _class_or_none(values, IGNORED)
+    if is_sparse and IGNORED in values and (expected.is_open or WHITE - numbers[-1] < SPREAD):
+        raise _class_or_none(values, IGNORED)
+    if is_sparse and expected.is_open and len(numbers) > 2 and numbers[-2] < len(numbers):
+        raise _class_or_none(values, numbers[-1])  # such as 250 or 65535, after class numbers
     counts_from_one = len(numbers) > 1 and numbers == list(range(1, len(numbers) + 1))
     if (counts_from_one or is_sparse) and (expected.is_open or count == len(numbers)):
         return list(numbers)
@@ -395,16 +420,27 @@ def _of_greys(survey: Survey, values: list[int], expected: Expected) -> list[Val
         last = (count or IGNORED) - 1
         problem = f"is past the classes 0 to {last}. The masks hold {listed(numbers)}"
         raise _stray(survey, strays, problem)
-    return _as_numbers(survey, max(numbers[-1] + 1, 2))
+    return _as_numbers(survey, max(numbers[-1] + 1, 2), expected)
 
 
-def _as_numbers(survey: Survey, count: int) -> list[Value]:
-    if 2 * survey.black_and_white >= len(survey.files):
+def _class_or_none(values: list[int], odd: int) -> InputError:
+    others = offer([value for value in values if value != odd])
+    return InputError(
+        f"The masks hold {listed(values)}, so {odd} may be a class, or mean no label. Say which "
+        f"are classes: {offer(values)} or {others if odd == IGNORED else offer([odd], IGNORE)}."
+    )
+
+
+def _as_numbers(survey: Survey, count: int, expected: Expected) -> list[Value]:
+    """Unless two tools seem to have saved the second class, one as 1 and the other as 255."""
+    is_apart = set(survey.holder) == {0, 1, WHITE} and not survey.is_white_shared
+    is_mostly = 2 * survey.black_and_white >= len(survey.files)
+    if is_mostly or (is_apart and not expected.has_unlabelled):
         other = min(survey.holder.keys() - {0, WHITE})
         raise InputError(
-            f"Most masks hold only 0 and 255, but {survey.holder[other]} holds {other}. So 255 may "
-            "be a class, or mean no label. Save them all alike, or list the classes' values in "
-            "data.mask_values."
+            f"{'Most' if is_mostly else 'Some'} masks hold only 0 and 255, but "
+            f"{survey.holder[other]} holds {other}. So 255 may be a class, or mean no label. Save "
+            "them all alike, or list the classes' values in data.mask_values."
         )
     return list(range(count))
 

@@ -55,7 +55,9 @@ class Masks(ImageFiles, kind="masks"):
         recipe = cache.Recipe(
             "masks", version, lambda row: mask_files.read(files[row], photos[row])
         )
-        stored = cache.keep(self.location, [photos, files], recipe)
+        # Taken once, or a file that changes meanwhile would keep its old labels for good.
+        stamps = cache.stamps_of(self.location, photos, files)
+        stored = cache.keep(self.location, stamps, recipe)
         problems = stored.problems | images.problems
         notes = found.notes + self.report(problems, len(files))
         contents = {row: Contents(*one) for row, one in stored.facts.items() if row not in problems}
@@ -71,7 +73,7 @@ class Masks(ImageFiles, kind="masks"):
 
         facts = [version, meaning, list(problems), sorted(map(str, turns))]
         version = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-        y = _kept(self.location, [photos, files], version, whole, contents, request)
+        y = _kept(self.location, stamps, version, whole, contents, request)
         images = images._replace(facts={row: images.facts[row] for row in contents})
         dataset = self.assemble(images, y, splits, request.testing, notes + on_turns)
         if len(meaning.values) == IGNORED:  # the model takes the numbers as they are
@@ -102,7 +104,10 @@ class Masks(ImageFiles, kind="masks"):
                 f"are outputs or names for {expected.classes}. Add more, or list the values that "
                 "mean no label in data.mask_ignore."
             )
+        if not (testing or expected.values):
+            _check_ignore(expected.ignore, meaning)
         is_ordered = self.mask_values or expected.values or meaning.view != "colours"
+        is_ordered = is_ordered or meaning.takes_predicted
         if self.classes and len(values) > 2 and not is_ordered:
             raise OptionError(
                 "nothing says which colour has which name. Put the colours in the names' order: "
@@ -112,9 +117,22 @@ class Masks(ImageFiles, kind="masks"):
         return meaning
 
 
+def _check_ignore(ignore: int, meaning: Meaning) -> None:
+    """Other frameworks name a class by its number, which would silently ignore nothing here."""
+    values = meaning.values
+    is_class = 0 < ignore < len(values) and not meaning.ignored
+    if is_class and (isinstance(values[ignore], str) or values[-1] not in range(2 * len(values))):
+        held = mask_values.listed(values)
+        fix = mask_values.offer([values[ignore]], mask_values.IGNORE)
+        raise InputError(
+            f"The loss ignores the value {ignore}, but the masks hold {held}. Leave loss.ignore "
+            f"out, and name what has no label as the files do, as in {fix}."
+        )
+
+
 def _kept(
     folder: Path,
-    files: list[list[Path]],
+    stamps: list[str],
     version: str,
     whole: Callable[[int], np.ndarray],
     rows: Collection[int],
@@ -129,9 +147,9 @@ def _kept(
     def fitted(row: int) -> tuple[np.ndarray, bool]:
         return mask_files.fitted(wholes[row], size, request.fitting)[0], True
 
-    wholes = cache.keep(folder, files, cache.Recipe("labels", version, at_own_size)).arrays
+    wholes = cache.keep(folder, stamps, cache.Recipe("labels", version, at_own_size)).arrays
     recipe = cache.Recipe("targets", f"{version}, {request.fitting}, {list(size)}", fitted)
-    base = cache.keep(folder, files, recipe).arrays.stacked(size)
+    base = cache.keep(folder, stamps, recipe).arrays.stacked(size)
     return Rows(base, np.arange(len(base)), wholes=wholes).as_array()
 
 
