@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from cnnlab.data import windows
 from cnnlab.data.dataset import Split
 from cnnlab.data.holdout import Seen, with_fair_test
 from cnnlab.data.sources import DataSource
@@ -57,6 +56,5 @@ def load_data(name: str, *, input: Sequence[int] | None = None, seed: int = 0, *
         )
     for note in dataset.notes:
         warn(f"note: {note}")
-    # Copies, as a source may keep its own.
-    dataset = dataset.map(lambda split: Split(np.array(split.x), np.asarray(split.y)))
+    dataset = dataset.map(lambda split: windows.as_arrays(split, source.fitting))
     return Data(dataset.train, dataset.validation, dataset.test, dataset.classes)

@@ -12,6 +12,7 @@ from cnnlab.api.history import History, RateSearch
 from cnnlab.api.model import Model, core_of
 from cnnlab.backends.augmentation import Augment
 from cnnlab.config.schema import Training
+from cnnlab.data import windows
 from cnnlab.data.dataset import Dataset, Split
 from cnnlab.data.holdout import hold_out, with_fair_validation
 from cnnlab.losses.base import parts_of
@@ -171,6 +172,7 @@ class Trainer:
         samples = self._loop.core.checked_samples(x, y)
         trial = self._loop.like_it(core_of(deepcopy(self.model)))
         trial.core.fit_to_targets(samples.y)
+        samples = windows.for_scoring(samples, trial.core.preprocessing.images)
         size = trial.step_size(len(samples.y))
         return RateSearch(*rate_search.search(trial.single_step, samples, size, trial.core.seed))
 

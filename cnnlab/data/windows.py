@@ -16,6 +16,7 @@ from cnnlab.backends.types import IGNORED, Shape
 from cnnlab.data.dataset import Ragged, Rows, Split
 from cnnlab.data.holdout import digests
 from cnnlab.data.images.reading import Fitting
+from cnnlab.support.errors import InputError
 from cnnlab.support.randomness import random_bits, stream_key
 
 DIGESTED_SIDE = 512  # a larger array is told from others by evenly spaced pixels
@@ -85,7 +86,7 @@ def wholes_of(values: np.ndarray) -> Ragged | None:
 def of_arrays(x: np.ndarray, y: np.ndarray, shape: Shape) -> Split:
     """Images and masks as the wholes. Each one's first tile stands for it."""
     rows = np.arange(len(x))
-    pictures, masks = (Ragged(np.ravel(a), [a.shape[1:]] * len(a)) for a in (x, y))
+    pictures, masks = map(_as_ragged, (x, y))
     first = Windows(pictures, np.outer(rows, [1, 0, 0]), shape, 0)
     step = math.ceil(max(x.shape[1:3]) / DIGESTED_SIDE)
     found = digests(np.ascontiguousarray(np.asarray(x)[:, ::step, ::step]))
@@ -93,6 +94,37 @@ def of_arrays(x: np.ndarray, y: np.ndarray, shape: Shape) -> Split:
     return Split(
         images.as_array(), Rows(MaskWindows(masks, first)[:], rows, wholes=masks).as_array()
     )
+
+
+def as_arrays(samples: Split, fitting: Fitting) -> Split:
+    """Copies in memory. With tiles those are the wholes, as no one tile is the sample."""
+    if not fitting.is_tiled or wholes_of(samples.x) is None:
+        return Split(np.array(samples.x), np.asarray(samples.y))
+    rows = samples.rows
+    pictures = cast(Ragged, wholes_of(samples.x))
+    masks = wholes_of(samples.y)
+    if len({tuple(pictures.shapes[row]) for row in rows}) > 1:
+        raise InputError(
+            "tiles keep each image's own size, and these differ, so they make no array. Choose "
+            "another fit, or train from the folder with cnnlab.fit."
+        )
+    y = np.asarray(samples.y if masks is None else [masks[row] for row in rows])
+    return Split(np.array([pictures[row] for row in rows]), y)
+
+
+def every_target(y: np.ndarray, fitting: Fitting) -> np.ndarray:
+    """For counting. With tiles, y holds just one of each mask, and this has every pixel once."""
+    masks = wholes_of(y)
+    if masks is None or not fitting.is_tiled:
+        return y
+    height, width = y.shape[1:]
+    places = [
+        (row, top, left)
+        for row in cast(Rows, y).rows.tolist()
+        for top in range(0, masks.shapes[row][0], height)
+        for left in range(0, masks.shapes[row][1], width)
+    ]
+    return Windows(masks, np.array(places), (height, width), IGNORED).as_array()
 
 
 def _with_targets(windows: Windows, y: np.ndarray) -> Split:
@@ -150,7 +182,7 @@ def tile_starts(size: int, side: int) -> list[int]:
     return [room * step // max(steps, 1) for step in range(steps + 1)]
 
 
-def tiles(wholes: Ragged, rows: np.ndarray, shape: Shape) -> Windows:
+def _tiles(wholes: Ragged, rows: np.ndarray, shape: Shape) -> Windows:
     """Those of each of these pictures in turn, row after row."""
     places = [
         (row, top, left)
@@ -161,9 +193,21 @@ def tiles(wholes: Ragged, rows: np.ndarray, shape: Shape) -> Windows:
     return Windows(wholes, np.array(places, int).reshape(-1, 3), shape, 0)
 
 
+def tiles_of(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """Of images (N, H, W, C), or of the wholes that they stand for."""
+    wholes = wholes_of(x)
+    if wholes is None:
+        return _tiles(_as_ragged(x), np.arange(len(x)), shape).as_array()
+    return _tiles(wholes, cast(Rows, x).rows, shape).as_array()
+
+
+def _as_ragged(values: np.ndarray) -> Ragged:
+    return Ragged(np.ravel(values), [values.shape[1:]] * len(values))
+
+
 def for_scoring(samples: Split, fitting: Fitting) -> Split:
     """What the network is given of these samples: their tiles, or else the samples themselves."""
     wholes = wholes_of(samples.x)
     if wholes is None or not fitting.is_tiled:
         return samples
-    return _with_targets(tiles(wholes, cast(Rows, samples.x).rows, samples.x.shape[1:]), samples.y)
+    return _with_targets(_tiles(wholes, cast(Rows, samples.x).rows, samples.x.shape[1:]), samples.y)

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cnnlab.data import windows
+from cnnlab.data.dataset import Split
 from cnnlab.data.holdout import Seen, with_fair_test
 from cnnlab.interop import onnx_check, onnx_model
 from cnnlab.model.core import ModelCore
@@ -65,9 +67,16 @@ def data_for(path: str, overrides: Mapping[str, Any]) -> Data:
     y = None
     with suppress(InputError):  # any photos can calibrate a model, even of classes that it lacks
         split = with_models_labels(split, dataset.classes, core)
-        y = core.checked_targets(split.y, len(split.y))
-    calibration = core.checked_inputs(core.as_trained(dataset.train))
-    return Data(calibration, name, core.checked_inputs(core.as_trained(split)), y)
+        x, y = core.checked_samples(core.as_trained(split), split.y)
+    return Data(_inputs(core, dataset.train), name, _inputs(core, split) if y is None else x, y)
+
+
+def _inputs(core: ModelCore, samples: Split) -> np.ndarray:
+    """Those that the file is given."""
+    x = core.as_trained(samples)
+    if not core.preprocessing.images.is_tiled:
+        return core.checked_inputs(x)
+    return windows.tiles_of(core.as_whole_images(x), core.network.input_shape)
 
 
 def quantize(content: bytes, core: ModelCore, x: np.ndarray) -> bytes:
@@ -145,27 +154,35 @@ def _delicate(graph: Any) -> list[str]:
 
 def compare(floats: bytes, small: bytes, core: ModelCore, data: Data) -> Scores | None:
     """None if neither the targets nor the float32 file's answers can be scored."""
-    before = outputs(floats, core, data.x)
-    after = outputs(small, core, data.x)
-    judges = [] if data.y is None else [(core.task_for(data.y), data.y)]
-    for task, y in [*judges, (core.task, core.task.as_targets(before))]:
-        was = _main_score(task, y, before)
-        now = _main_score(task, y, after)
+    if data.y is not None:
+        task = core.task_for(data.y)
+        samples = Split(data.x, data.y)
+        was, now = (_by_targets(content, core, task, samples) for content in (floats, small))
         if was is not None and now is not None:
-            return Scores(task.score_names[0], was, now, y is data.y)
-    return None
+            return Scores(task.score_names[0], was, now, by_targets=True)
+    task = core.task
+    cards = task.scorecard(), task.scorecard()
+    for both in zip(outputs(floats, core, data.x), outputs(small, core, data.x), strict=True):
+        for card, predictions in zip(cards, both, strict=True):
+            card.add(task.as_targets(both[0]), predictions)
+    was, now = (card.scores()[task.score_names[0]] for card in cards)
+    return None if was is None or now is None else Scores(task.score_names[0], was, now, False)
 
 
-def _main_score(task: Task, y: np.ndarray, predictions: np.ndarray) -> float | None:
+def _by_targets(content: bytes, core: ModelCore, task: Task, samples: Split) -> float | None:
+    """As `evaluate` scores the model: masks at their own size, and over all their tiles."""
     card = task.scorecard()
-    for start in range(0, len(y), BATCH):
-        card.add(y[start : start + BATCH], predictions[start : start + BATCH])
+    mark = task.marker(samples, card)
+    x, y = windows.for_scoring(samples, core.preprocessing.images)
+    for start, predictions in zip(range(0, len(y), BATCH), outputs(content, core, x), strict=True):
+        mark(y[start : start + BATCH], predictions)
     return card.scores()[task.score_names[0]]
 
 
-def outputs(content: bytes, core: ModelCore, x: np.ndarray) -> np.ndarray:
+def outputs(content: bytes, core: ModelCore, x: np.ndarray) -> Iterator[np.ndarray]:
+    """A batch at a time, as all the maps of a set of masks may not fit in memory."""
     session = onnx_check.session(content)
-    return np.concatenate([session.run(None, batch)[0] for batch in _batches(core, x)])
+    return (session.run(None, batch)[0] for batch in _batches(core, x))
 
 
 def _batches(core: ModelCore, x: np.ndarray) -> Iterator[dict[str, Any]]:

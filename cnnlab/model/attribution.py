@@ -21,7 +21,6 @@ from PIL import Image
 from cnnlab.backends.types import Shape
 from cnnlab.data import windows
 from cnnlab.data.batches import Samples
-from cnnlab.data.dataset import Ragged
 from cnnlab.data.images.own_size import Blend
 from cnnlab.layers.base import Layer, Trace, show_shape, walk
 from cnnlab.layers.containers import Repeat, written_out
@@ -141,12 +140,7 @@ def _by_tiles(
     """The whole image settles which scores count. The tiles' maps blend as predictions do."""
     height, width, _ = core.network.input_shape
     _, direction = core.task.explain(predict_arrays(core, whole[None])[0], label)
-    x, dz = (
-        windows.tiles(
-            Ragged(one.ravel(), [one.shape]), np.array([0]), (height, width, one.shape[2])
-        )
-        for one in (whole, direction)
-    )
+    x, dz = (windows.tiles_of(a[None], (height, width, a.shape[2])) for a in (whole, direction))
     batches = (slice(start, start + size) for start in range(0, len(x), size))
     maps = (tile for some in batches for tile in explain(x[some], dz[some]))
     blend = Blend(whole.shape[:2], (height, width), np.copy)

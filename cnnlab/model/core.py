@@ -212,7 +212,8 @@ class ModelCore:
         """Settles the task, and any option of the loss that depends on the training set."""
         self.settle_task(y)
         self.task_for(y).notice(y)
-        self.loss = self.loss.fitted(y, self.task.outputs)
+        counted = windows.every_target(y, self.preprocessing.images)
+        self.loss = self.loss.fitted(counted, self.task.outputs)
 
     # ---- Its state ----
 

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cnnlab.data import windows
-from cnnlab.data.dataset import Ragged
 from cnnlab.data.images import decoding, listing, own_size, reading
 from cnnlab.layers.base import show_shape
 from cnnlab.model.core import ModelCore
@@ -131,7 +130,7 @@ def _tile_maps(
     core: ModelCore, whole: np.ndarray, scale: Callable[[np.ndarray], np.ndarray] = np.asarray
 ) -> Iterator[np.ndarray]:
     shape = core.network.input_shape
-    tiles = windows.tiles(Ragged(whole.ravel(), [whole.shape]), np.array([0]), shape)
+    tiles = windows.tiles_of(whole[None], shape)
     at_once = max(TILE_PIXELS_AT_ONCE // (shape[0] * shape[1]), 1)
     for start in range(0, len(tiles), at_once):
         predictions = core.predict(scale(tiles[start : start + at_once]))

@@ -216,6 +216,7 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
     """The run's rule, with its seed and its samples, holds out the same ones again."""
     how = core.preprocessing.images
     source = copy(source)
+    source.inherited = how
     source.fit = how.fit
     source.white_level = how.white_level
     dataset = source.read(core.network.input_shape, numbered=True)

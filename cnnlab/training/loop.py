@@ -93,7 +93,8 @@ class Loop:
         if validation is None or monitor == "loss":
             return
         task = self.core.task_for(validation.y)
-        if monitor not in task.score_names or not task.can_score(monitor, validation.y):
+        y = windows.every_target(validation.y, self.core.preprocessing.images)
+        if monitor not in task.score_names or not task.can_score(monitor, y):
             problem = (
                 f"{monitor} cannot be worked out from the {len(validation.y):,} validation "
                 "samples, as their targets are all alike or unknown. Hold out more, or monitor "

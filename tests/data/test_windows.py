@@ -45,7 +45,7 @@ def test_tiles_put_back_together_are_the_picture(height, width, high, wide, clas
     truth = np.random.default_rng(height).integers(max(classes, 2), size=(height, width))
     picture = np.eye(max(classes, 2), dtype=np.uint8)[truth][..., -classes:]
     x = on_disk([picture], (high, wide, classes))
-    tiles = windows.tiles(x.wholes, x.rows, x.shape[1:])
+    tiles = windows.tiles_of(x, x.shape[1:])
     np.testing.assert_array_equal(assembled(tiles[:], truth.shape, (high, wide), TILES), truth)
 
 

@@ -36,9 +36,8 @@ def test_a_filter_whose_weights_have_died_keeps_its_bias(layer):
 
     model, _, small = files(kill)
     expected = model.predict(X)
-    np.testing.assert_allclose(
-        int8.outputs(small, core_of(model), X), expected, atol=abs(expected).max() / 20
-    )
+    found = np.concatenate(list(int8.outputs(small, core_of(model), X)))
+    np.testing.assert_allclose(found, expected, atol=abs(expected).max() / 20)
 
 
 def test_the_file_is_small_and_two_products_fit_in_16_bits():

@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 import cnnlab
+from cnnlab.api.model import core_of
+from cnnlab.data.images.reading import Fitting
 from tests.devices import BACKENDS, use_backend
 from tests.running import command
 
@@ -102,6 +104,53 @@ def test_arrays_go_by_tiles_as_files_do(capsys, reports):
         run.model.evaluate(x, y[:, :20])
     with pytest.raises(cnnlab.Error, match="the model's input is 16×16×3"):
         cnnlab.Trainer(run.model, "adam").step(x, y)
+
+
+@pytest.mark.parametrize("fit", ["stretch", "tiles"])
+def test_an_8_bit_file_is_judged_by_the_score_that_evaluate_gives(capsys, fit):
+    pytest.importorskip("onnxruntime")
+    write_set()
+    run = cnnlab.fit(config(fit), {"train.epochs": 1}, "run", quiet=True)
+    done = command(capsys, "export", "run", "--output", "a.onnx", "--int8", "--accept-loss")
+    assert f"mean IoU: float32 {run.result['test_mean_iou']:.2%}" in done.out
+
+
+def test_an_inherited_crop_mode_holds_for_the_validation_split(capsys):
+    write_set()
+    model = cnnlab.fit(config("center"), {"train.epochs": 1}, "base", quiet=True).model
+    core_of(model).preprocessing.images = Fitting("center", central_share=0.6)
+    model.save("base.safetensors")
+    run = cnnlab.fit(config("center"), {"model.weights": "base.safetensors"}, "run", quiet=True)
+    told = json.loads(command(capsys, "evaluate", "run", "--split", "validation", "--json").out)
+    assert told["loss"] == pytest.approx(run.result["validation_loss"])
+
+
+def test_all_of_each_picture_counts_and_not_one_tile_of_it():
+    x, y = map(np.array, zip(*(scene(seed, (40, 52)) for seed in range(4)), strict=True))
+    y[:, :16, :16] = y[:, 12:28, 18:34] = 255
+    for side, pictures in ("images", x), ("masks", y):
+        Path("set", side).mkdir(parents=True)
+        for number, pixels in enumerate(pictures):
+            Image.fromarray(pixels).save(f"set/{side}/{number}.png")
+    data = cnnlab.load_data("masks", path="set", input=(16, 16, 3), fit="tiles")
+    np.testing.assert_array_equal(data.train.x, x)
+    np.testing.assert_array_equal(data.train.y, y)
+
+    keys = {"loss": {"name": "cross_entropy", "class_weights": "balanced"}, "train.epochs": 1}
+    model = cnnlab.fit(config("tiles"), keys, "run", quiet=True).model
+    counts = np.bincount(y.ravel())[:3]
+    assert core_of(model).loss.class_weights == pytest.approx(counts.mean() / counts)
+    assert max(cnnlab.Trainer(model, "adam").find_lr(x, y).losses) > 0
+    keys = {"data.validation": 0.25, "train.monitor": "mean_iou", "train.epochs": 1}
+    assert (
+        cnnlab.fit(config("tiles"), keys, "watched", quiet=True).result["validation_mean_iou"] > 0
+    )
+
+
+def test_pictures_of_several_sizes_make_no_array_of_wholes():
+    write_set()
+    with pytest.raises(cnnlab.Error, match="own size, and these differ"):
+        cnnlab.load_data("masks", path="set", input=(16, 16, 3), fit="tiles")
 
 
 def test_tiles_are_refused_for_a_classifier():
