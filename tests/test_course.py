@@ -1,20 +1,127 @@
-"""The course's ideas against outside references. docs/course.md, which test_docs.py runs, has a
-worked value for each of the fifteen; layers/test_gradients.py has the finite differences."""
+"""The course's ideas against outside references, and what docs/course.md quotes, states and draws.
+
+test_docs.py runs that page's examples, and layers/test_gradients.py has the finite differences.
+"""
+
+import re
+import sys
+from pathlib import Path
+from textwrap import dedent
 
 import numpy as np
 import pytest
 import scipy.signal
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from cnnlab import Error, Model, Trainer, optim
 from cnnlab import layers as L
 from cnnlab.config import load_config
 from cnnlab.functional import convolve2d, correlate2d
 from cnnlab.model.summary import Summary
+from scripts import course_pictures
 from tests.devices import BACKENDS, use_backend
 
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs/course.md").read_text(encoding="utf-8")
+QUOTES = re.findall(r'^```python quote="(.+?)"\n(.*?)^```', PAGE, re.MULTILINE | re.DOTALL)
+EXACT = {"backend": "numpy", "precision": "fp64", "fuse": False}
+
 sizes = st.tuples(st.integers(1, 7), st.integers(1, 7))
+
+
+def last_line_of(quote, file):
+    """Its number in the file, which must hold the quoted lines one after another."""
+    lines = (ROOT / file).read_text(encoding="utf-8").splitlines(keepends=True)
+    count = quote.count("\n")
+    ends = range(count, len(lines) + 1)
+    found = [end for end in ends if dedent("".join(lines[end - count : end])) == quote]
+    assert found, f"docs/course.md quotes lines that {file} no longer has:\n{quote}"
+    return found[0]
+
+
+def lines_run_by(function):
+    seen = set()
+
+    def note(frame, event, argument):
+        seen.add((frame.f_code.co_filename, frame.f_lineno))
+        return note
+
+    before = sys.gettrace()
+    sys.settrace(note)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return {(Path(file).as_posix().rpartition("/cnnlab/")[2], line) for file, line in seen}
+
+
+def test_the_quoted_code_is_in_the_source_and_runs_in_a_training_step():
+    assert len(QUOTES) == PAGE.count("```python") > 0
+    layers = [L.Conv(2), L.BatchNorm(), L.MaxPool(2), L.Conv(2), L.Flatten(), L.Dense(3)]
+    trainer = Trainer(Model(layers, (4, 4, 1), **EXACT), "adam")
+    x = np.random.default_rng(0).random((3, 4, 4, 1))
+    seen = lines_run_by(lambda: trainer.step(x, [0, 1, 2]))
+    for file, quote in QUOTES:
+        assert (file.removeprefix("cnnlab/"), last_line_of(quote, file)) in seen, quote
+
+
+def test_the_script_draws_the_pictures_that_the_page_shows(monkeypatch):
+    fit = Trainer.fit  # test_docs.py trains these models in full
+    monkeypatch.setattr(Trainer, "fit", lambda self, x, y, epochs, *more: fit(self, x, y, 2, *more))
+    course_pictures.main(Path("pictures"))
+    shown = set(re.findall(r"\]\(pictures/(.+?)\)", PAGE))
+    assert shown == {file.name for file in Path("pictures").iterdir()}
+    for name in shown:
+        file = ROOT / "docs/pictures" / name
+        assert file.stat().st_size < 40_000
+        with Image.open(file) as picture:  # its own white ground keeps it legible on a dark page
+            assert picture.convert("RGBA").getpixel((0, 0)) == (255, 255, 255, 255)
+
+
+def test_the_worked_backward_pass_of_a_convolution():
+    model = Model([L.Conv(1, 2, padding="valid")], (3, 3, 1), "quadratic", **EXACT)
+    w = np.reshape([1.0, 2, 3, 4], (1, 2, 2, 1))
+    model.load_state_dict({"conv1.weight": w, "conv1.bias": [0.0]})
+    x = np.arange(1.0, 10).reshape(1, 3, 3, 1)
+    y = model.forward(x) - np.reshape([1, 0, 0, 2], (1, 2, 2, 1))  # so that this is Δ
+    assert model.gradients(x, y)[1]["conv1.weight"].ravel().tolist() == [11, 14, 20, 23]
+    assert model.trace(x, y)["conv1"].delta.ravel().tolist() == [1, 2, 0, 3, 6, 4, 0, 6, 8]
+
+
+@pytest.mark.parametrize(
+    ("pool", "dx"), [(L.MaxPool, [0, 12, 0, 0, 0, 0]), (L.AvgPool, [1, 3, 2, 1, 3, 2])]
+)
+def test_the_worked_backward_pass_of_a_pool(pool, dx):
+    x = np.reshape([1.0, 5, 2, 3, 4, 0], (1, 2, 3, 1))
+    model = Model([pool(2, stride=1)], (2, 3, 1), **EXACT)
+    (trace,) = model.trace(x, output_gradient=np.reshape([4.0, 8], (1, 1, 2, 1))).values()
+    assert trace.delta.ravel().tolist() == dx
+
+
+def test_the_worked_losses():
+    unchanged = Model([L.Scale(1)], [2], "quadratic", **EXACT)
+    assert unchanged.evaluate([[3, 4], [1, 0]], [[0, 0], [0, 0]])["loss"] == (25 / 2 + 1 / 2) / 2
+    softmax = Model([L.Softmax()], [4], **EXACT)
+    assert softmax.evaluate(np.log([[0.2, 0.5, 0.1, 0.2]]), [1])["loss"] == pytest.approx(np.log(2))
+
+
+def test_a_cross_entropys_delta_is_the_output_less_the_target():
+    x = np.array([[1.0, 2, 0], [0, -1, 3]])
+    logistic = Model([L.Dense(1), L.Sigmoid()], [3], "binary_cross_entropy", **EXACT)
+    last = logistic.trace(x[:1], [1])["sigmoid1"]
+    np.testing.assert_allclose(last.delta, last.output - 1)
+    summed = {"name": "cross_entropy", "reduction": "sum"}
+    model = Model([L.Dense(4), L.Softmax()], [3], summed, **EXACT)
+    by_hand = (model.predict(x) - np.eye(4)[[1, 3]]).T @ x
+    np.testing.assert_allclose(model.gradients(x, [1, 3])[1]["dense1.weight"], by_hand)
+
+
+@pytest.mark.parametrize(("side", "dense"), [(32, 3_072), (200, 120_000)])
+def test_a_filters_size_does_not_depend_on_the_images(side, dense):
+    for layers, count in (([L.Flatten(), L.Dense(1)], dense), ([L.Conv(1)], 27)):
+        assert Model(layers, (side, side, 3)).summary().as_dict()["total"]["weights"] == count
 
 
 @pytest.mark.parametrize("mode", ["full", "same", "valid", "Same"])
@@ -119,6 +226,8 @@ def test_the_table_of_vgg16():
         "parameters": 138_357_544,
         "macs": 15_470_264_320,
     }
+    for name in ("activations", "weights", "biases", "macs"):
+        assert f"{table['total'][name]:,}" in PAGE
     assert table["layers"][5]["output_shape"] == [112, 112, 64]
     assert "58.1 MiB for one sample, 1.8 GiB for a training batch of 32" in str(summary)
 

@@ -26,6 +26,7 @@ from cnnlab.optim.schedules import Schedule
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# A block that is marked quote="FILE" cannot run by itself. test_course.py compares it with FILE.
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
