@@ -3,7 +3,8 @@
     python -m scripts.check_zoo FILE.npz
 
 FILE.npz holds, under each model's name, timm's logits for the first two CIFAR-10 test images with
-each pixel repeated 7×7 times.
+each pixel repeated 7×7 times. The tests check two small models against such a file, if
+CNNLAB_TEST_LOGITS names it. Neither scores a model on ImageNet itself.
 """
 
 import sys

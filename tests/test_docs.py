@@ -1,4 +1,4 @@
-"""The docs' examples run, their links lead somewhere, and the reference is complete."""
+"""The docs' examples run and learn, their links lead somewhere, and the reference is complete."""
 
 import doctest
 import re
@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cnnlab.api.model import core_of
+from cnnlab.api.trainer import Trainer
 from cnnlab.backends.augmentation import Augment
 from cnnlab.cli.arguments import VERBS, parser
 from cnnlab.cli.main import main
@@ -21,13 +23,23 @@ from cnnlab.data.sources import DataSource
 from cnnlab.data.views import Views
 from cnnlab.layers import Layer
 from cnnlab.losses import Loss
+from cnnlab.model.evaluation import examine
 from cnnlab.optim import Group, Optimizer
 from cnnlab.optim.schedules import Schedule
+from cnnlab.training.loop import Loop
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 # A block that is marked quote="FILE" cannot run by itself. test_course.py compares it with FILE.
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+# For each task, a score that no constant answer comes near, however unequal the classes.
+LEARNED = {
+    "classes": ("balanced_accuracy", 0.75),
+    "tags": ("auc", 0.75),
+    "masks": ("mean_iou", 0.6),
+    "values": ("r2", 0.5),
+}
 
 
 def text(page):
@@ -47,9 +59,36 @@ def run_command(line):
         assert main([*words[1:], "--print-config"]) == 0, line
 
 
+@pytest.fixture
+def trained(monkeypatch):
+    """Each model that a command, `fit` or `step` has trained, with its latest training samples."""
+    samples = {}
+    run = Loop.run
+    step = Trainer.step
+
+    def watched_run(loop, train, *others):
+        samples[loop.core] = train
+        run(loop, train, *others)
+
+    def watched_step(trainer, x, y, **options):
+        core = core_of(trainer.model)
+        samples[core] = core.checked_samples(x, y)
+        return step(trainer, x, y, **options)
+
+    monkeypatch.setattr(Loop, "run", watched_run)
+    monkeypatch.setattr(Trainer, "step", watched_step)
+    return samples
+
+
+def shortfall(core, samples):
+    """How far the model's score on those samples falls short of showing that it has learned."""
+    name, least = LEARNED[core.task.name]
+    return least - examine(core, samples, only_scores=True).scores[name]
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_examples(page, monkeypatch):
-    for family in Layer, Loss:
+def test_examples(page, monkeypatch, trained):
+    for family in Layer, Loss, Optimizer:
         monkeypatch.setattr(family, "kinds", dict(family.kinds))
     monkeypatch.setattr(sys, "path", list(sys.path))
     Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype="u1")).save(
@@ -72,6 +111,10 @@ def test_examples(page, monkeypatch):
             model = "" if "model:" in code else "model: {input: [32, 32, 3], layers: [flatten]}"
             Path("example.yaml").write_text(code + model, encoding="utf-8")
             load_config("example.yaml")
+        # A model may fail beside one that learns. If all fail, the example must say so.
+        least = min((shortfall(*pair) for pair in trained.items()), default=0)
+        assert (least > 0) == ("# meant to fail" in code), f"it falls short by {least}:\n{code}"
+        trained.clear()
 
 
 @pytest.mark.parametrize("page", PAGES)

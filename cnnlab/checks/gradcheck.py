@@ -8,7 +8,8 @@ layer's backward says:
 
 A random d involves every value of w at once, so a few directions check a million weights with a
 few forward passes. As each layer gets a dy of its own, a mistake shows only where it is made.
-It runs on NumPy in float64, where rounding is far below a real mistake.
+It runs on NumPy in float64, where rounding is far below a real mistake. Each layer runs its own
+code, unfused and in training mode; `cnnlab doctor` checks the fused kernels.
 """
 
 import math

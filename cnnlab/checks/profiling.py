@@ -1,4 +1,9 @@
-"""Where a training step spends its time: each block of the plan, forward and backward."""
+"""Where a training step spends its time: each block of the plan, forward and backward.
+
+A block is a layer, or several that run fused. The inputs are random, and the loss and the update
+are left out. GFLOP/s counts the operations as direct convolution would do them. A GPU times each
+block as a graph, by its own clock.
+"""
 
 import math
 import statistics

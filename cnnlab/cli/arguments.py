@@ -36,7 +36,8 @@ FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "KEY=A,B",
         "action": "append",
         "default": [],
-        "help": "try each of these values, as in optimizer.lr=0.1,0.01; may be repeated",
+        "help": "try each of these values, as in optimizer.lr=0.1,0.01; may be repeated. "
+        "A comma in brackets or quotes belongs to its value",
     },
     "--split": {
         "choices": ["train", "validation", "test"],

@@ -1,6 +1,9 @@
 """Weights from the Hugging Face Hub, and what their config.json says about them.
 
 That file is read as timm 1.0.32 reads it, in `_parse_model_cfg` and `resolve_data_config`.
+`label_names` names the classes. With `num_classes` 0 the model is a backbone, and with 1 a sigmoid
+follows it. Of `model_args`, those that act only in training are passed over. Any other that cnnlab
+cannot follow is refused by name, and so is a `global_pool` other than the average.
 """
 
 import os

@@ -1,6 +1,13 @@
 """Turns what an earlier release stored into today's format, at load.
 
-No other module knows an older format. docs/resuming.md lists what each of them lacks.
+No other module knows an older format. Each differs from the next one like this:
+
+4   It has no `thresholds`, `value_names`, `mask_values` or `mask_colours`, no list of losses and no
+    optimizer of a user's own. Its tables infer no splits or tags, and only a loss of masks keeps
+    the last of an unfinished epoch's totals.
+3   It has no `task` or `split_rule`, and names a user's own layer or loss without "own.".
+2   It has no `input_range` or `images`.
+1   It has no `checksum`, `test_augment` or `unfinished`.
 """
 
 from collections.abc import Callable

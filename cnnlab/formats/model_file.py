@@ -1,6 +1,28 @@
-"""The model file: plain safetensors, with a JSON description in its metadata.
+"""The model file: plain safetensors, with JSON in its metadata. Reading one never runs code.
 
-docs/resuming.md gives the format, and docs/data.md the limits. Reading one never runs code.
+The tensors have the names of `Model.state_dict`. docs/data.md has the limits. The metadata holds:
+
+cnnlab_format   FORMAT_VERSION; migrations.py says what the earlier ones lack
+checksum        of everything else, as `checksum` defines it
+description     a `Description` as JSON. Only a checkpoint's keeps the data's paths.
+training        JSON, only in a checkpoint:
+    config          the run's
+    steps, history  the updates and the epochs so far
+    stopped         whether a callback has ended the run
+    unfinished      in mid-epoch, its steps, its seconds and each rank's running totals
+    data, inputs    two fingerprints of the data set
+    notes           what the run has said about its data
+    best            the checksum of the best model's tensors alone, if there is one
+    plans           a GPU's tuned plans
+    averaged_steps  how many steps the moving average of the weights has seen
+
+A checkpoint also has tensors whose names begin with "training/":
+
+velocity/conv1.weight and the like   the optimizer's averages; state/… for a user's own optimizer
+seen/training, seen/validation       the samples' digests, to know copies of them by
+loss_scale                           in fp16
+latest/…, average/…                  with `train.average`, the weights that training goes on from,
+                                     and the average's sums. The model's tensors are the average.
 """
 
 import json
