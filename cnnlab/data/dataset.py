@@ -137,13 +137,14 @@ def _advise(file: mmap.mmap, advice: int, start: int, size: int) -> None:
 
 def _large_file_under(values: np.ndarray) -> mmap.mmap | None:
     """Only a read-only map counts, as another may hold changes that its file lacks."""
+    if values.nbytes <= LARGE_FILE or not values.flags.c_contiguous:
+        return None
     owner: object = values
     while isinstance(owner, np.ndarray):
         owner = owner.base
     if not (isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_WILLNEED")):  # Windows has none
         return None
-    is_large = values.flags.c_contiguous and values.nbytes > LARGE_FILE
-    return owner if is_large and memoryview(owner).readonly else None
+    return owner if memoryview(owner).readonly else None
 
 
 class Split(NamedTuple):
