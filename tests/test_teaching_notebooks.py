@@ -153,6 +153,7 @@ def verdict(name, right, wrong):
 SLIPS = {
     "MyDense": [
         ("self.w.value.T", "self.w.value", "return x @ self.w.value + self.b.value"),
+        ("self.w.value.T", "self.w.value", "x is (1, 2), self.w.value is (3, 2)"),
         (" + self.b.value", "", "[5.0, 11.0, 17.0] in place of [5, 11, 27]"),
         ("dy.T @ x", "x.T @ dy", "transpose"),
         ("dy.T @ x", "dy.T @ x / len(x)", "weight wrong"),
@@ -228,10 +229,11 @@ SLIPS = {
 @pytest.mark.parametrize(
     ("name", "right", "wrong", "hint"), [(name, *slip) for name in SLIPS for slip in SLIPS[name]]
 )
-def test_a_usual_slip_fails_with_a_hint_that_fits_it(name, right, wrong, hint):
+def test_a_usual_slip_fails_with_a_hint_that_fits_it(name, right, wrong, hint, capfd):
     found = verdict(name, right, wrong)
+    assert capfd.readouterr().err == ""
     assert not found and found.state == "Not right yet."
-    assert hint in found.reason and len(found.reason) < 400
+    assert hint in found.reason and len(found.reason) < 500
 
 
 def pool_that_marks_every_maximum(marks):

@@ -5,8 +5,12 @@ differences. A check stops at the first fault, and goes from the simplest case t
 that the case which fails suggests the cause.
 """
 
+import linecache
+import logging
+import re
 import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from html import escape
@@ -50,7 +54,7 @@ def exercise(check):
     @wraps(check)
     def judge(cls):
         try:
-            with np.errstate(all="ignore"):
+            with _without_warnings():
                 return Verdict(SOLVED, check(cls))
         except Fault as fault:
             return Verdict(WRONG, str(fault))
@@ -60,18 +64,47 @@ def exercise(check):
     return judge
 
 
+@contextmanager
+def _without_warnings():
+    """The verdict says once what a warning would say at every trial."""
+    logger = logging.getLogger("cnnlab")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)
+
+
 def _explain(error, cls):
     """Names the student's line. cnnlab may have wrapped its error in one that says more."""
     cause = error.__cause__ or error
-    files = {
-        value.__code__.co_filename for value in vars(cls).values() if hasattr(value, "__code__")
-    }
-    frames = [one for one in traceback.extract_tb(cause.__traceback__) if one.filename in files]
-    if frames and isinstance(cause, NotImplementedError):
-        return Verdict(UNSOLVED, f"Write {frames[-1].name}, then run this cell again.")
-    place = f"{frames[-1].name} fails at this line:\n    {frames[-1].line}\n" if frames else ""
-    name = "" if isinstance(error, cnnlab.Error) else f"{type(error).__name__}: "
-    return Verdict(WRONG, f"{place}{name}{error}")
+    files = {one.__code__.co_filename for one in vars(cls).values() if hasattr(one, "__code__")}
+    steps = traceback.walk_tb(cause.__traceback__)
+    own = [(frame, number) for frame, number in steps if frame.f_code.co_filename in files]
+    said = str(error) if isinstance(error, cnnlab.Error) else f"{type(error).__name__}: {error}"
+    if not own:
+        return Verdict(WRONG, said)
+    frame, number = own[-1]
+    method = frame.f_code.co_name
+    if isinstance(cause, NotImplementedError):
+        return Verdict(UNSOLVED, f"Write {method}, then run this cell again.")
+    line = linecache.getline(frame.f_code.co_filename, number).strip()
+    return Verdict(WRONG, f"{method} fails at this line:\n    {line}\n{said}{_shapes(frame, line)}")
+
+
+def _shapes(frame, line):
+    """Those of the arrays that the line names, as most errors come from a wrong one."""
+    arrays = dict(frame.f_locals)
+    for name, part in getattr(arrays.get("self"), "__dict__", {}).items():
+        arrays[f"self.{name}.value"] = getattr(part, "value", None)
+    shapes = [
+        f"{name} is {array.shape}"
+        for name, array in arrays.items()
+        if isinstance(array, np.ndarray) and re.search(rf"(?<![\w.]){re.escape(name)}\b", line)
+    ]
+    return f"\nThere, {', '.join(shapes)}." if shapes else ""
 
 
 # ---- What the checks share ----
