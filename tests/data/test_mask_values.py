@@ -93,9 +93,11 @@ def resaved(mask):
         (lambda mask: COLOURS[mask], "gif", NAMES, NAMES),
         (lambda m: np.dstack([COLOURS[m] | (m == 0)[..., None], m * 127 | (m > 0) * np.uint8(255)]),
          "png", NAMES, NAMES),
-        (lambda m: np.dstack([COLOURS[m], greys(0, 102, 102)(m)]), "png", NAMES, NAMES),
+        (lambda m: np.dstack([COLOURS[m], greys(0, 255, 102)(m)]), "png", NAMES, NAMES),
         (lambda m: np.dstack([greys(255, 90, 180)(m), greys(0, 255, 255)(m)]),
          "png", [0, 90, 180], None),
+        (lambda m: np.dstack([m, m, m, m]), "png", [0, 1, 2], None),
+        (lambda m: np.dstack([m, m, m, m * 0]), "png", [0, 1, 2], None),
         (lambda m: np.dstack([m * 0 + 255, m]), "png", [0, 1, 2], None),
         (lambda mask: paletted(mask, COLOURS[::-1]), "png", [0, 1, 2], NAMES[::-1]),
         (lambda mask: paletted(mask, as_grey(255, 0, 128)), "png", [0, 1, 2],
@@ -212,6 +214,35 @@ def test_what_is_ambiguous_or_wrong_is_refused(encode, keys, message):
     write(encode)
     with pytest.raises(cnnlab.Error, match=message):
         read(**keys)
+
+
+def test_a_palette_that_is_only_padded_to_its_full_length_is_read_by_its_colours():
+    write(lambda mask: Image.fromarray(COLOURS[mask]).quantize(), TRUTH[1:], "tif")
+    np.testing.assert_array_equal(read().train.y, TRUTH[1:])
+
+
+def test_a_class_that_differs_from_file_to_file_is_refused():
+    from matplotlib.image import imsave
+
+    write(greys(0, 127, 200))
+    save("set/masks/0.png", greys(0, 128, 200)(TRUTH[0]))
+    with pytest.raises(cnnlab.Error, match=r"\[127,128\], but never together"):
+        read()
+    for n, mask in enumerate(TRUTH):
+        imsave(f"set/masks/{n}.png", mask)
+    with pytest.raises(cnnlab.Error, match="scales anew for each file"):
+        read()
+    for n, mask in enumerate(TRUTH):
+        imsave(f"set/masks/{n}.png", mask, vmin=0, vmax=2)
+    assert len(read().mask_values) == 3
+
+
+def test_a_stack_of_pages_is_refused_but_not_a_preview():
+    write(greys(0, 1, 2), suffix="tif", save_all=True, append_images=[Image.new("L", (8, 6))])
+    np.testing.assert_array_equal(read().train.y, TRUTH)
+    write(greys(0, 1, 2), suffix="tif", save_all=True, append_images=[Image.new("L", (64, 48))])
+    with pytest.raises(cnnlab.Error, match="has several pages"):
+        read()
 
 
 def test_a_few_masks_that_have_255_for_the_others_1_are_refused():

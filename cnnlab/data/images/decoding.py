@@ -63,6 +63,11 @@ def as_stored(path: Path) -> tuple[Picture, str | None]:
     """With the file's own values and mode, as a mask must be, and the turn that it asks for."""
     with _opened(path) as stream:
         file = _open(stream)
+        if file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
+            second = _open(stream)
+            second.seek(1)
+            if second.size == file.size:  # a smaller page is a preview
+                raise InputError(f"{path} has several pages. Save each mask as one picture.")
         file.load()
         return file, _turn(file, b"")
 
@@ -102,6 +107,8 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
         with path.open("rb") as stream:
             yield stream
         return
+    except InputError:
+        raise
     except MemoryError as error:
         raise RunError(
             f"Out of memory while decoding {path}.\nClose other programs, scale the image down, or "

@@ -12,10 +12,11 @@ from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]
 
-VERSION = 2  # raise it whenever a change here or in mask_values.py gives other masks or facts
+VERSION = 3  # raise it whenever a change here or in mask_values.py gives other masks or facts
 SAMPLED_PIXELS = 1 << 20  # that tell how flat a large mask is
 NEARLY = 8  # neighbours that differ by no more are in one flat area
 MOST_FLAT = 128  # the colours that are noted of a mask that has very many
+FEW = 16  # blurred edges have more values than this, unless they are very regular
 REACH = 3  # the pixels over which an edge may be blurred
 
 
@@ -28,7 +29,7 @@ class Contents(NamedTuple):
     solid: list[bool]  # whether it fills an area, rather than lines and specks
     flat: list[int]  # how many of its pixels are nearly the same as their neighbours
     is_lossy: bool
-    has_spare: bool  # whether it has a full palette, which no program has cut down
+    has_spare: bool  # whether it has a full palette, not one that was cut down or padded
     turn: str | None  # its image's, if it may have been drawn on that image's stored pixels
     lies: str  # "upright" or "stored", if its image is turned and their sizes tell
     stands_for: list[str]  # if `predict` wrote it: the value that each index had in training masks
@@ -70,7 +71,7 @@ def read(path: Path, image: Path) -> tuple[np.ndarray, Contents]:
         colours = [f"#{code:06x}" for code in numbers]
         numbers = []
     lists = numbers, colours, solid.tolist(), flat.tolist()
-    has_spare = len(palette) == 768
+    has_spare = len({palette[n : n + 3] for n in range(0, len(palette), 3)}) > 128
     noted = file.info.get(mask_drawing.VALUES, "").split()
     is_intact = has_spare and set(numbers) <= {*range(len(noted)), IGNORED}
     return values, Contents(
@@ -90,12 +91,14 @@ def _values(picture: Any, file_format: str | None, is_lossy: bool) -> tuple[str,
     pixels = np.asarray(picture.convert("RGBA" if has_alpha else "RGB"))
     alpha = pixels[..., 3:]
     is_one_colour = has_alpha and not np.ptp(pixels[..., 1])
-    if has_alpha:  # what is transparent counts as black, whatever a program has left under it
-        pixels = pixels[..., :3] * (alpha > alpha.max() // 2)
+    is_unset = not (is_one_colour or alpha.any()) and pixels.max() < 64  # as a script may leave it
+    if has_alpha and not is_unset:  # what is transparent counts as black, whatever lies under it
+        is_soft = np.count_nonzero(picture.getchannel("A").histogram()) > FEW
+        pixels = pixels[..., :3] * (alpha > (alpha.max() // 2 if is_soft else 0))
     red, green, blue = (pixels[..., channel] for channel in range(3))
     tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     if tint.max() > (2 * NEARLY if is_lossy else 0):
-        return "colour", pixels
+        return "colour", pixels[..., :3]
     if not alpha.any() or (green.any() and not is_one_colour):  # a paint program saves grey so too
         return "grey", green
     return ("alpha", alpha[..., 0]) if np.ptp(alpha) else ("opaque", green)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from cnnlab.backends.types import IGNORED
 from cnnlab.data.images import mask_files
-from cnnlab.data.images.mask_files import Contents
+from cnnlab.data.images.mask_files import FEW, Contents
 from cnnlab.support.errors import InputError, OptionError, setting
 from cnnlab.support.options import show
 
@@ -22,7 +22,7 @@ WHITE = 255
 SPREAD = 8  # levels that lie this far apart are there to be seen, and are no class numbers
 NOISE = 24  # how far from its own colour a JPEG may leave the inside of a region
 SLIGHT = 0.002  # a smaller share of the flat areas of blurred masks may be a class, or noise
-FEW = 16  # blurred edges have more values than this, unless they are very regular
+VIRIDIS = {"#440154", "#fde724"}  # the ends of Matplotlib's usual scale
 
 
 class Expected(NamedTuple):
@@ -142,15 +142,13 @@ class Survey:
         self.holder: dict[Value, Path] = {}  # the first file with each value
         self.solid: set[Value] = set()  # those that fill an area somewhere
         self.flat: Counter[Value] = Counter()  # their pixels whose neighbours are nearly the same
-        self.black_and_white = 0  # files
-        self.is_white_shared = False  # whether 255 is in a file that is not black and white
+        self.held: list[set[Value]] = []  # by each file
         small = (n for file in files.values() if file.kind != "bits" for n in file.numbers[:2])
         has_numbers = any(0 < n < SPREAD for n in small) and not (self.is_alpha or self.lossy)
         self.bit = bit or (1 if has_numbers else WHITE)
         for path, file in files.items():
             own = _values_in(file, view, self.bit, self.is_alpha)
-            self.black_and_white += own in ([0, WHITE], [WHITE])
-            self.is_white_shared |= WHITE in own and own != [0, WHITE]
+            self.held.append(set(own))
             for value, is_solid, flat in zip(own, file.solid, file.flat, strict=True):
                 self.holder.setdefault(value, path)
                 self.solid.update([value] if is_solid else [])
@@ -363,7 +361,29 @@ def _unaided(survey: Survey, ignored: list[Value], expected: Expected) -> list[V
             f"The masks hold {len(values):,} different values, such as {values[-1:]}, but there "
             f"must be from 2 to {IGNORED} classes. Give each class's value in data.mask_values."
         )
-    return values if survey.view == "colours" else _of_greys(survey, values, expected)  # type: ignore[arg-type]
+    if survey.view != "colours":
+        values = _of_greys(survey, values, expected)  # type: ignore[arg-type]
+    _require_alike(survey, values)
+    return values
+
+
+def _require_alike(survey: Survey, values: list[Value]) -> None:
+    """Refuses signs that one class has different values in different files."""
+    held = {frozenset(own) for own in survey.held if len(own) > 1}
+    are_shades = isinstance(values[0], str) or _is_sparse([int(value) for value in values])
+    bright = [value for value in values if are_shades and max(_rgb(value)) >= 64]
+    close = (two for two in combinations(bright, 2) if _distance(two[0], two[1:]) <= 2)
+    twins = next((two for two in close if not any(own.issuperset(two) for own in held)), None)
+    if twins:
+        sign = f"hold {listed(twins)}, but never together"
+    elif len(set(map(len, held))) > 1 and all(own >= VIRIDIS for own in held):
+        sign = "have Matplotlib's colours, which it scales anew for each file"
+    else:
+        return
+    raise InputError(
+        f"The masks {sign}, so a class may have several values. Save them as class numbers. "
+        f"Or, if each value is one class, say so: {offer(values)}."
+    )
 
 
 def _require_one_kind(files: Mapping[Path, Contents]) -> None:
@@ -399,7 +419,7 @@ def _of_greys(survey: Survey, values: list[int], expected: Expected) -> list[Val
     numbers = [value for value in values if value != IGNORED]
     if not numbers:
         return _as_numbers(survey, count or 2, expected)
-    is_sparse = numbers[-1] > 4 * len(numbers) + 32
+    is_sparse = _is_sparse(numbers)
     if len(values) > 1 and _is_spread(values):
         gaps = np.diff(values)
         is_in_step = len(gaps) == 1 or gaps[-1] <= 2 * gaps[:-1].max()
@@ -433,8 +453,9 @@ def _class_or_none(values: list[int], odd: int) -> InputError:
 
 def _as_numbers(survey: Survey, count: int, expected: Expected) -> list[Value]:
     """Unless two tools seem to have saved the second class, one as 1 and the other as 255."""
-    is_apart = set(survey.holder) == {0, 1, WHITE} and not survey.is_white_shared
-    is_mostly = 2 * survey.black_and_white >= len(survey.files)
+    with_white = [own for own in survey.held if WHITE in own]
+    is_apart = set(survey.holder) == {0, 1, WHITE} and all(own == {0, WHITE} for own in with_white)
+    is_mostly = 2 * sum(own <= {0, WHITE} for own in with_white) >= len(survey.files)
     if is_mostly or (is_apart and not expected.has_unlabelled):
         other = min(survey.holder.keys() - {0, WHITE})
         raise InputError(
@@ -443,6 +464,10 @@ def _as_numbers(survey: Survey, count: int, expected: Expected) -> list[Value]:
             "them all alike, or list the classes' values in data.mask_values."
         )
     return list(range(count))
+
+
+def _is_sparse(values: Sequence[int]) -> bool:
+    return values[-1] > 4 * len(values) + 32
 
 
 def _is_spread(values: Sequence[int]) -> bool:
