@@ -63,12 +63,14 @@ class Rows:
         files: Sequence[Path] = (),
         digests: np.ndarray | None = None,
         wholes: Ragged | None = None,
+        are_tiles: bool = False,
     ) -> None:
         self.base = base
         self.rows = rows
         self.files = files  # where each row of `base` came from
         self.digests = digests  # of each row of `base`, if they are known
         self.wholes = wholes  # for each row of `base`, all of the picture or mask that it is from
+        self.are_tiles = are_tiles  # masks of which a row shows only one tile
         self.shape = (len(rows), *base.shape[1:])
         self.dtype = base.dtype
         self.ndim = base.ndim
@@ -119,7 +121,9 @@ class Rows:
 
     def take_rows(self, some: np.ndarray) -> "Rows":
         """Those samples, which stay on disk."""
-        return Rows(self.base, self.rows[some], self.files, self.digests, self.wholes)
+        return Rows(
+            self.base, self.rows[some], self.files, self.digests, self.wholes, self.are_tiles
+        )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """For np.asarray, which reads all the samples into memory."""
@@ -213,6 +217,9 @@ class Dataset:
         for x, y in splits:
             for values in chain([x[:: len(x) // 100 + 1]], y if y.ndim > 2 else [y]):
                 data = zlib.crc32(np.ascontiguousarray(values, "<f4").data, data)
+            if isinstance(y, Rows) and y.are_tiles and y.wholes:
+                for row in y.rows:
+                    data = zlib.crc32(y.wholes[row].data, data)
             stored = "u1" if x.dtype == np.uint8 else "<f4"  # whatever the run's precision
             for row in range(0, len(x), math.prod(x.shape) // CHECKED_VALUES + 1):
                 inputs = zlib.crc32(np.ascontiguousarray(x[row], stored).data, inputs)

@@ -19,7 +19,6 @@ from cnnlab.data.images.reading import Fitting
 from cnnlab.support.errors import InputError
 from cnnlab.support.randomness import random_bits, stream_key
 
-DIGESTED_SIDE = 512  # a larger array is told from others by evenly spaced pixels
 OVERLAP = 0.25  # the least share of a tile's side that its neighbour covers too
 
 
@@ -88,12 +87,9 @@ def of_arrays(x: np.ndarray, y: np.ndarray, shape: Shape) -> Split:
     rows = np.arange(len(x))
     pictures, masks = map(_as_ragged, (x, y))
     first = Windows(pictures, np.outer(rows, [1, 0, 0]), shape, 0)
-    step = math.ceil(max(x.shape[1:3]) / DIGESTED_SIDE)
-    found = digests(np.ascontiguousarray(np.asarray(x)[:, ::step, ::step]))
-    images = Rows(first[:], rows, digests=found, wholes=pictures)
-    return Split(
-        images.as_array(), Rows(MaskWindows(masks, first)[:], rows, wholes=masks).as_array()
-    )
+    images = Rows(first[:], rows, digests=digests(x), wholes=pictures)
+    targets = Rows(MaskWindows(masks, first)[:], rows, wholes=masks, are_tiles=True)
+    return Split(images.as_array(), targets.as_array())
 
 
 def as_arrays(samples: Split, fitting: Fitting) -> Split:
@@ -112,10 +108,10 @@ def as_arrays(samples: Split, fitting: Fitting) -> Split:
     return Split(np.array([pictures[row] for row in rows]), y)
 
 
-def every_target(y: np.ndarray, fitting: Fitting) -> np.ndarray:
+def every_target(y: np.ndarray) -> np.ndarray:
     """For counting. With tiles, y holds just one of each mask, and this has every pixel once."""
     masks = wholes_of(y)
-    if masks is None or not fitting.is_tiled:
+    if masks is None or not cast(Rows, y).are_tiles:
         return y
     height, width = y.shape[1:]
     places = [

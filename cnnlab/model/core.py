@@ -212,8 +212,7 @@ class ModelCore:
         """Settles the task, and any option of the loss that depends on the training set."""
         self.settle_task(y)
         self.task_for(y).notice(y)
-        counted = windows.every_target(y, self.preprocessing.images)
-        self.loss = self.loss.fitted(counted, self.task.outputs)
+        self.loss = self.loss.fitted(windows.every_target(y), self.task.outputs)
 
     # ---- Its state ----
 

@@ -93,7 +93,7 @@ class Loop:
         if validation is None or monitor == "loss":
             return
         task = self.core.task_for(validation.y)
-        y = windows.every_target(validation.y, self.core.preprocessing.images)
+        y = windows.every_target(validation.y)
         if monitor not in task.score_names or not task.can_score(monitor, y):
             problem = (
                 f"{monitor} cannot be worked out from the {len(validation.y):,} validation "

@@ -147,6 +147,33 @@ def test_all_of_each_picture_counts_and_not_one_tile_of_it():
     )
 
 
+def test_resuming_notices_a_changed_corner_of_a_mask():
+    write_set()
+    cnnlab.fit(config("tiles"), {"train.epochs": 1}, "run", quiet=True)
+    mask = scene(0, SIZES[0])[1]
+    mask[-1, -1] = 255
+    Image.fromarray(mask).save("set/train/masks/0.png")
+    with pytest.raises(cnnlab.Error, match="checksum"):
+        cnnlab.fit(config("tiles"), output="run", resume=True, quiet=True)
+
+
+def test_weights_that_have_learned_from_tiles_go_on_so():
+    write_set()
+    cnnlab.fit(config("tiles"), output="run", quiet=True)
+    keys = {"model.weights": "run", "train.epochs": 1, "optimizer.lr": 1e-4}
+    assert cnnlab.fit(config(None), keys, "on", quiet=True).result["test_mean_iou"] > 0.99
+    assert cnnlab.fit(config("stretch"), keys, "off", quiet=True).result["test_mean_iou"] < 0.9
+
+
+def test_large_arrays_hold_out_the_same_samples_when_they_are_scored_again(capsys):
+    x, y = map(np.array, zip(*(scene(seed, (600, 16)) for seed in range(12)), strict=True))
+    np.savez("set.npz", x_train=x[2:], y_train=y[2:], x_test=x[:2], y_test=y[:2])
+    keys = config("tiles", name="npz", path="set.npz", validation=0.25)
+    run = cnnlab.fit(keys, {"train.epochs": 1}, "run", quiet=True)
+    told = json.loads(command(capsys, "evaluate", "run", "--split", "validation", "--json").out)
+    assert told["loss"] == pytest.approx(run.result["validation_loss"])
+
+
 def test_pictures_of_several_sizes_make_no_array_of_wholes():
     write_set()
     with pytest.raises(cnnlab.Error, match="own size, and these differ"):

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from cnnlab.backends.types import IGNORED
+from cnnlab.backends.types import IGNORED, Shape
 from cnnlab.data.dataset import Dataset, Rows
 from cnnlab.data.images import cache, decoding, mask_files, mask_values, pairing
 from cnnlab.data.images.listing import first_of
 from cnnlab.data.images.mask_files import Contents
 from cnnlab.data.images.mask_values import Meaning
+from cnnlab.data.images.reading import Fitting
 from cnnlab.data.sources.base import ImageFiles, Request
 from cnnlab.support.errors import InputError, OptionError, setting
 from cnnlab.support.options import Text
@@ -45,6 +46,12 @@ class Masks(ImageFiles, kind="masks"):
         if self.classes and self.mask_values and len(self.classes) != len(self.mask_values):
             problem = f"there are {len(self.mask_values)} values for {len(self.classes)} classes."
             raise OptionError(problem, "mask_values")
+
+    def read_for_run(self, shape: Shape, begun_with: Fitting | None) -> Dataset:
+        """Weights that have learned from tiles know things only at their own size."""
+        if self.fit_is_open and self.inherited.is_tiled:
+            self.fit = self.inherited.fit
+        return super().read_for_run(shape, begun_with)
 
     def load(self, request: Request) -> Dataset:
         """The targets are `Rows` of uint8 (N, H, W), whose `wholes` have their images' sizes."""
@@ -150,7 +157,8 @@ def _kept(
     wholes = cache.keep(folder, stamps, cache.Recipe("labels", version, at_own_size)).arrays
     recipe = cache.Recipe("targets", f"{version}, {request.fitting}, {list(size)}", fitted)
     base = cache.keep(folder, stamps, recipe).arrays.stacked(size)
-    return Rows(base, np.arange(len(base)), wholes=wholes).as_array()
+    are_tiles = request.fitting.is_tiled
+    return Rows(base, np.arange(len(base)), wholes=wholes, are_tiles=are_tiles).as_array()
 
 
 def _note_on(meaning: Meaning) -> str:
