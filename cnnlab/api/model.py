@@ -21,6 +21,7 @@ from cnnlab.layers.network import Architecture, Network
 from cnnlab.losses import Loss
 from cnnlab.model import _rebuild, attribution, evaluation, inspection, prediction, saved_data
 from cnnlab.model.core import DIVERGED, ModelCore
+from cnnlab.model.health import some_samples
 from cnnlab.model.summary import Outline, Summary
 from cnnlab.support.errors import InputError, under
 from cnnlab.support.files import as_path, write_atomically
@@ -245,7 +246,7 @@ class Model:
 
         It takes samples as `evaluate` does, and looks at up to 512 of them in training mode.
         """
-        return Health(self._core, x, y)
+        return Health(self._core, some_samples(self._core, x, y))
 
     def draw(self) -> Any:
         """The network as a matplotlib Figure, as in model.draw().savefig("network.pdf")."""

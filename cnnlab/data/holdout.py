@@ -20,6 +20,7 @@ SplitRule = Literal["content", "position"]
 
 LEAST_VALUES = 64  # shorter vectors, such as the rows of XOR's table, are equal by their nature
 CHUNK_VALUES = 1 << 17
+ARE_COPIES = "are copies of"  # by which a note on them is known
 
 # ---- Telling samples apart ----
 
@@ -119,10 +120,10 @@ def _noting(dataset: Dataset, name: str, copies: int, originals: str) -> Dataset
         return dataset
     left = getattr(dataset, name)
     if left is None:
-        note = f"all {copies:,} {name} samples are copies of {originals} samples, so none is scored"
+        note = f"all {copies:,} {name} samples {ARE_COPIES} {originals} samples, so none is scored"
     else:
         note = (
-            f"{copies:,} of the {copies + len(left.x):,} {name} samples are copies of {originals} "
+            f"{copies:,} of the {copies + len(left.x):,} {name} samples {ARE_COPIES} {originals} "
             "samples, and are left out of the score"
         )
     counts = dataset.copies | {name: dataset.copies.get(name, 0) + copies}

@@ -21,7 +21,7 @@ REPORT = "report.html"
 EARLIER_REPORT = "report-earlier.html"  # kept when a new report has less to show
 FIGURES = "figures"
 REPORT_TITLE = ": cnnlab report"  # how the title of every release's report ends
-FIGURE_NAMES = (
+FIGURE_NAMES = (  # those that a report replaces unasked
     *("loss", *MAIN_SCORES, "confusion", "mistakes", "predictions", "fit"),
     *("batch", "filters", "input", "maps_*", "masks", "reconstructions"),
 )
@@ -128,6 +128,14 @@ def change_of_data(last: ModelFile, fingerprints: dict[str, str]) -> str:
         if was not in (None, now):
             return f"from {was} to {now}"
     return ""
+
+
+def notes_of(last: ModelFile) -> list[str]:
+    """What the checkpoint's run said about its data."""
+    notes = (last.training or {}).get("notes", [])
+    if not (isinstance(notes, list) and all(isinstance(note, str) for note in notes)):
+        raise InputError("it is damaged: its notes are not a list of sentences.")
+    return notes
 
 
 def is_best_of(found: ModelFile, last: ModelFile, expected: str | None) -> bool:

@@ -60,10 +60,10 @@ class Row:
 class Health:
     """A row for each layer, and a sentence in `notes` for each thing that is wrong."""
 
-    def __init__(self, core: ModelCore, x: ArrayLike, y: ArrayLike) -> None:
-        samples = _some_samples(core, x, y)
+    def __init__(self, core: ModelCore, samples: Split, largest_batch: int = MOST_SAMPLES) -> None:
+        """The samples have been checked, and are no more than `chosen_rows` picks."""
         self.samples = len(samples.x)
-        self.rows = _measure(core, samples)
+        self.rows = _measure(core, samples, max(largest_batch, LEAST_BATCH))
         self._by_name = {row.name: row for row in self.rows}
         self.notes = _diagnose(core.network.layers, self._by_name, self.samples)
 
@@ -91,16 +91,21 @@ class Health:
 # ---- Measuring ----
 
 
-def _some_samples(core: ModelCore, x: ArrayLike, y: ArrayLike) -> Split:
-    """The same ones each time. They are picked before they are checked, which may copy them."""
-    inputs = as_numbers(x, "x")
-    targets = as_numbers(y, "y")
+def chosen_rows(core: ModelCore, count: int) -> np.ndarray:
+    """Which of that many samples to look at. They are the same each time."""
     macs = sum(layer.macs() for layer in walk(core.network.layers))
     work = macs + VALUE_WORK * inspection.traced_values(core)
-    count = min(max(int(MOST_WORK / work), FEW_SAMPLES), MOST_SAMPLES)
+    most = min(max(int(MOST_WORK / work), FEW_SAMPLES), MOST_SAMPLES)
+    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+
+
+def some_samples(core: ModelCore, x: ArrayLike, y: ArrayLike) -> Split:
+    """Of a user's. They are picked before they are checked, which may copy them."""
+    inputs = as_numbers(x, "x")
+    targets = as_numbers(y, "y")
+    rows = chosen_rows(core, len(inputs))
     is_batch = inputs.ndim > 1 and inputs[0].size == math.prod(core.network.input_shape)
-    if is_batch and len(inputs) == len(targets) > count:  # or else the check says what is wrong
-        rows = np.sort(np.random.default_rng(0).choice(len(inputs), count, replace=False))
+    if is_batch and len(inputs) == len(targets) > len(rows):  # or the check says what is wrong
         return core.checked_samples(inputs[rows], targets[rows])
     return core.checked_samples(inputs, targets)
 
@@ -147,7 +152,7 @@ def _sum_of_squares(values: np.ndarray) -> float:
     return float(np.einsum("i,i->", values.ravel(), values.ravel(), dtype=np.float64))
 
 
-def _measure(core: ModelCore, samples: Split) -> list[Row]:
+def _measure(core: ModelCore, samples: Split, largest_batch: int) -> list[Row]:
     """The gradients are those of the loss over all the samples."""
     ops = core.ops
     count = len(samples.x)
@@ -164,7 +169,7 @@ def _measure(core: ModelCore, samples: Split) -> list[Row]:
             gradients[name] += ops.download(buffer) / done.factor
         return list(done.traces)
 
-    batches = math.ceil(count / inspection.traced_batch(core, LEAST_BATCH))
+    batches = math.ceil(count / min(inspection.traced_batch(core, LEAST_BATCH), largest_batch))
     with core.working(once=True), np.errstate(all="ignore"):
         for first in range(batches):
             names = add(np.arange(first, count, batches))  # so that sorted classes mix in a batch

@@ -26,7 +26,7 @@ from cnnlab.support.errors import InputError, suggest
 from cnnlab.support.options import Flag, checked
 from cnnlab.support.text import html_table, show_number, table
 
-TRACED_VALUES = 1 << 27  # of a batch whose every output is kept
+TRACED_VALUES = 1 << 25  # of a batch whose every output is kept
 
 # ---- uint8, or floats as the first layer takes them ----
 

@@ -219,6 +219,7 @@ def _as_divided(core: ModelCore, source: DataSource, split: str, path: Path) -> 
     source.inherited = how
     source.fit = how.fit
     source.white_level = how.white_level
+    source.inherited = how
     dataset = source.read(core.network.input_shape, numbered=True)
     is_drawn = (source.validation or source.folds) and dataset.validation is None
     dataset = source.divide(dataset, core.split_seed, core.task.has_labels, core.split_rule)

@@ -7,7 +7,7 @@ import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,7 @@ SETTINGS = {
 MOST_MARKERS = 30  # a longer curve is a plain line
 MOST_POINTS = 3000
 LONGEST_NAME = 14
+CURVE_TITLES = TITLES | {"lr": "learning rate, as the epoch ends"}
 
 # All threads share the settings. One that began to draw during another's turn would take ours for
 # the user's, and put those back.
@@ -68,9 +69,9 @@ def drawing() -> Iterator[None]:
 
 
 def learning_curve(history: list[Row], key: str, test: tuple[int, float] | None) -> bytes:
-    """The "loss" or a score by epoch. `test` is the final model's epoch and score."""
+    """The "loss", a score or "lr" by epoch. `test` is the final model's epoch and score."""
     with drawing():
-        figure, axes = _plot("epoch", TITLES.get(key, key))
+        figure, axes = _plot("epoch", CURVE_TITLES.get(key, key))
         _draw_history(axes, history, key, test)
         return as_png(figure)
 
@@ -117,6 +118,8 @@ def _scale_to_curves(axes: Axes, key: str) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     if key in TITLES and is_share(key):
         axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    elif key == "lr":
+        axes.set_ylim(0, 1.05 * values.max() or 1)
     elif key == "loss" and 0 < 50 * values.min() < values.max():  # or only the first fall shows
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
@@ -140,6 +143,35 @@ def fitted_curve(x: np.ndarray, y: np.ndarray, grid: np.ndarray, curve: np.ndarr
         _dots(axes, x.repeat(y.shape[1]), y.ravel())
         axes.plot(grid, curve, color=ORANGE, linewidth=2)[0].set_label("model")
         _legend(axes)
+        return as_png(figure)
+
+
+class Curve(NamedTuple):
+    label: str  # one without is drawn faintly
+    points: np.ndarray  # (N, 2)
+    mark: tuple[float, float] | None = None
+
+
+def unit_curves(curves: Sequence[Curve], x_label: str, y_label: str, has_chance: bool) -> bytes:
+    """Curves of one share against another. If it `has_chance`, guessing gives the diagonal."""
+    with drawing():
+        figure, axes = _plot(x_label, y_label, (5, 3.7))
+        named = [curve for curve in curves if curve.label]
+        for curve in (curve for curve in curves if not curve.label):
+            axes.plot(*curve.points.T, color=GREY, linewidth=0.7, alpha=0.3)
+            if curve.mark:
+                axes.plot(*curve.mark, "o", color=GREY, ms=3, mew=0, alpha=0.7)
+        if has_chance:
+            axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1)
+        for curve, colour in zip(named, COLOURS, strict=False):
+            axes.plot(*curve.points.T, color=colour)
+            if curve.mark:
+                axes.plot(*curve.mark, "o", color=colour, ms=8, mec="white", zorder=3)
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.03))
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_formatter(PercentFormatter(xmax=1))
+        pairs = zip(named, COLOURS, strict=False)
+        _legend_below(figure, [(_label(curve.label, 0), colour, "-") for curve, colour in pairs])
         return as_png(figure)
 
 
@@ -224,7 +256,7 @@ def _plot(
 
 def _dots(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
     some = np.random.default_rng(0).choice(len(x), min(len(x), MOST_POINTS), replace=False)
-    axes.scatter(x[some], y[some], 12, BLUE, alpha=0.5, linewidths=0, label="samples")
+    axes.scatter(x[some], y[some], 12, BLUE, alpha=0.65, linewidths=0, label="samples")
 
 
 def _legend(axes: Axes, handle: int = 1) -> None:
@@ -238,10 +270,16 @@ def as_png(figure: Figure) -> bytes:
     file = io.BytesIO()
     images = [image for axes in figure.axes for image in axes.images]
     has_photos = any(np.asarray(image.get_array()).ndim == 3 for image in images)
-    FigureCanvasAgg(figure).print_png(
-        file, metadata={} if has_photos else {"Title": pictures.CHART}
-    )
+    marks = {"Software": "cnnlab"} | ({} if has_photos else {"Title": pictures.CHART})
+    FigureCanvasAgg(figure).print_png(file, metadata=marks)
     return file.getvalue()
+
+
+def sharp_png(figure: Figure) -> bytes:
+    """Of a figure that was made for a screen, as fine as a page's other plots."""
+    with drawing():
+        figure.set_dpi(matplotlib.rcParams["figure.dpi"])
+        return as_png(figure)
 
 
 # ---- Figures that the user gets, to show, to change or to save ----

@@ -293,14 +293,14 @@ def _arrow(axes: Axes, xs: list[float], ys: list[float]) -> None:
 
 # ---- Health ----
 
-MOST_LABELS = 30
+MOST_LABELS = 24
 
 
 def plot_health(health: Health) -> Figure:
     """Three panels side by side, with the layers from the top down."""
     rows = [row for row in health.rows if not row.is_block] or health.rows
     with drawing():
-        height = 1.3 + 0.22 * min(len(rows), MOST_LABELS)
+        height = 1.3 + 0.19 * min(len(rows), MOST_LABELS)
         figure = Plot(figsize=(9, height), dpi=SCREEN_DPI, layout="constrained")
         outputs, dead, gradients = figure.subplots(1, 3, sharey=True)
         _on_log_axis(outputs, [row.deviation for row in rows], BLUE, "deviation")

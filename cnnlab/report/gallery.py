@@ -10,10 +10,11 @@ from cnnlab.backends.types import Tick
 from cnnlab.data.batches import Samples
 from cnnlab.layers import Conv, Dense
 from cnnlab.layers.base import show_shape, walk
-from cnnlab.model import inspection
+from cnnlab.model import attribution, inspection
 from cnnlab.model.core import ModelCore
 from cnnlab.report import pictures
 from cnnlab.report.markup import Html, image, name, section, tag, tiles
+from cnnlab.support.errors import InputError
 from cnnlab.tasks import Answers
 
 COLUMNS = 8
@@ -21,6 +22,7 @@ EPOCHS_SHOWN = 3
 MOST_FILTERS = 64
 MOST_LAYERS = 6
 MOST_MAPS = 16
+MOSTLY = 0.5
 
 
 def evenly(count: int, most: int) -> np.ndarray:
@@ -60,34 +62,73 @@ def augmented(core: ModelCore, x: np.ndarray, augment: Augment, epoch: int) -> n
 
 
 def filters(core: ModelCore, figures: Path | None) -> Html:
-    """The first layer's weights, if they can be laid over the image. Otherwise nothing."""
+    """The first layer's weights, laid out as the image is."""
     layers = (layer for layer in walk(core.network.layers) if isinstance(layer, Conv | Dense))
     first = next(layers, None)
-    if first is None:
-        return Html()
-    weights = core.ops.download(first.w.value)
-    if isinstance(first, Dense):
-        if first.input_shape != (math.prod(core.network.input_shape),):
-            return Html()
-        weights = weights.reshape(
-            -1, *core.network.input_shape
-        )  # a unit is a filter as big as the image
-    shown = pictures.of_filters(weights[:MOST_FILTERS])
-    sheet = pictures.sheet(shown, COLUMNS if len(shown) <= 32 else 16, side=84)
+    shape = core.network.input_shape
+    if first is None or (isinstance(first, Dense) and first.input_shape != (math.prod(shape),)):
+        raise InputError("no conv or dense layer has weights that can be laid over the image.")
+    weights = core.ops.download(first.w.value)[:MOST_FILTERS]
+    start = first.w.initial_value(core.seed)[:MOST_FILTERS]
+    if isinstance(first, Dense):  # a unit is a filter as big as the image
+        weights, start = (some.reshape(-1, *shape) for some in (weights, start))
     explanation = (
-        f"The weights of {first.name}: {_some(len(shown), len(weights))} of shape "
-        f"{show_shape(weights.shape[1:])}. Grey is zero, lighter is positive and darker is "
-        "negative. Each responds most to a patch that looks like itself."
+        f"The weights of {first.name}: {_some(len(weights), first.w.shape[0])} of shape "
+        f"{show_shape(weights.shape[1:])}. Grey is zero, lighter is positive and darker negative."
     )
-    body = _figure(figures, "filters", sheet, "the first layer's filters")
+    body = image(pictures.save(figures, "filters", _filter_sheet(weights)), "the filters")
+    learned = without_start(weights, start)
+    kept = 1 - np.sum(learned**2) / (np.sum(weights**2) or 1)
+    if kept < MOSTLY:
+        explanation += " Each responds most to a patch that looks like itself."
+    else:
+        explanation += " They are still mostly the noise that they started as, and show no pattern."
+    if MOSTLY <= kept < 1 - 1e-6:
+        png = pictures.offer(figures, "filters_learned", _filter_sheet(learned))
+        pair = {"As they are": body, "What training has added": image(png, "their change")}
+        cards = (tag("figure", one, tag("figcaption", text)) for text, one in pair.items())
+        body = tag("div.pair", *cards)
     return section("First-layer filters", explanation, body)
 
 
-def feature_maps(core: ModelCore, x: np.ndarray, figures: Path | None, which: str) -> Html:
-    """Some of the maps for the batch of one image `x`. A network of dense layers has none."""
+def without_start(weights: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """w − c w₀, with the c that leaves the least, since weight decay shrinks the start w₀."""
+    return weights - start * (np.sum(weights * start) / (np.sum(start**2) or 1))
+
+
+def _filter_sheet(weights: np.ndarray) -> bytes:
+    columns = COLUMNS if len(weights) <= 32 else 16
+    return pictures.as_png(pictures.sheet(pictures.of_filters(weights), columns, side=84))
+
+
+def grad_cam(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    if len(core.network.output_shape) == 3:
+        raise InputError("the model gives a map, which shows by itself where its answers lie.")
+    layer = attribution.choose_layer(core)
+    rows = evenly(len(answers.x), COLUMNS)
+    x = answers.x[rows]
+    photos = [pictures.resized(one, 192) for one in pictures.of_images(x)]
+    heats = list(map(pictures.overlay, photos, attribution.grad_cam(core, x)))
+    pictures.offer(
+        figures, "grad_cam", pictures.as_png(pictures.sheet(np.array(photos + heats), len(x), 192))
+    )
+    cards = []
+    for row, photo, heat in zip(rows, photos, heats, strict=True):
+        answer, _ = core.task.explain(answers.predictions[row])
+        shown = image(pictures.as_png(photo), "an image"), image(pictures.as_png(heat), "its heat")
+        cards.append(tag("figure", *shown, tag("figcaption", tag("bdi", answer))))
+    explanation = (
+        f"On {split}. Where the evidence for the answer below each image lies, from blue (none) to "
+        f"red (the most), by the {show_shape(layer.output_shape[:2])} maps of {layer.name}."
+    )
+    return section("Grad-CAM", explanation, tag("div.gallery.heats", *cards))
+
+
+def feature_maps(core: ModelCore, x: np.ndarray, which: str, figures: Path | None) -> Html:
+    """Some of the maps for the batch of one image `x`."""
     layers = [(key, maps) for key, maps in all_maps(core, x).items() if maps[..., 0].size > 1]
     if not layers:
-        return Html()
+        raise InputError("no layer of the model gives a map.")
     cards = []
     for layer, maps in (layers[index] for index in evenly(len(layers), MOST_LAYERS)):
         shown = pictures.of_maps(maps[..., :MOST_MAPS])

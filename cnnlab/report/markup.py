@@ -32,8 +32,32 @@ def tag(element: str, *children: str, **attributes: str) -> Html:
     return Html(f"<{name}{written}>{join(children)}{end}")
 
 
-def section(title: str, explanation: str, *children: str) -> Html:
-    return tag("section", tag("h2", title), tag("p.explanation", explanation), *children)
+class Section(Html):
+    heading: str
+
+
+def section(title: str, explanation: str, *children: str) -> Section:
+    parts = tag("h2", title), tag("p.explanation", explanation), *children
+    made = Section(tag("section", *parts, id=_anchor(title)))
+    made.heading = title
+    return made
+
+
+def _anchor(title: str) -> str:
+    return title.lower().replace(" ", "-")
+
+
+def link(title: str) -> Html:
+    """To the section with that title."""
+    return tag("a", title, href=f"#{_anchor(title)}")
+
+
+def contents(parts: Iterable[Html]) -> Html:
+    return tag("nav", *(link(part.heading) for part in parts if isinstance(part, Section)))
+
+
+def folded(title: str, *children: str) -> Html:
+    return tag("details", tag("summary", title), *children)
 
 
 def name(text: str) -> Html:
@@ -152,6 +176,8 @@ section { margin-top: 2.2rem; padding-top: 1.2rem; border-top: 1px solid var(--r
   padding: .7rem 1rem; border-left: 4px solid var(--orange); background: var(--warm);
   white-space: pre-line;
 }
+.notes { color: var(--grey); font-size: .92rem; white-space: pre-wrap; }
+nav { display: flex; flex-wrap: wrap; gap: .2rem 1.1rem; margin-top: 1.2rem; font-size: .92rem; }
 a { color: var(--blue); }
 summary { margin: .8rem 0; color: var(--blue); cursor: pointer; }
 pre { margin: 0; padding: 1rem; overflow-x: auto; background: var(--panel); font-size: .82rem; }
@@ -165,15 +191,22 @@ pre { margin: 0; padding: 1rem; overflow-x: auto; background: var(--panel); font
 figure { margin: 0; break-inside: avoid; }
 figcaption { margin-top: .2rem; color: var(--grey); font-size: .85rem; line-height: 1.35; }
 img { display: block; width: 100%; max-width: 42rem; }
-.pair, .gallery { display: grid; gap: 1rem 1.5rem; align-items: start; }
+.drawing img { min-width: calc(.66 * var(--width)); max-width: var(--width); }
+.pair, .trio, .gallery { display: grid; gap: 1rem 1.5rem; align-items: start; }
 .pair { grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); }
+.trio { grid-template-columns: repeat(auto-fill, minmax(min(18rem, 100%), 1fr)); }
 .gallery { grid-template-columns: repeat(auto-fill, minmax(6.6rem, 1fr)); gap: 1rem .7rem; }
+.heats img + img { margin-top: .3rem; }
+.heats figcaption { overflow-wrap: anywhere; }
 .gallery img { border-radius: 4px; }
 .gallery figcaption div { display: flex; gap: .3em; white-space: nowrap; }
 .gallery .name { color: var(--ink); font-weight: 600; }
 .legend { display: flex; flex-wrap: wrap; gap: .2rem 1rem; margin-bottom: .6rem; }
 .legend > * { overflow-wrap: anywhere; }
-.swatch { display: inline-block; width: .9em; height: .9em; margin-right: .35em; }
+.swatch {
+  display: inline-block; width: .9em; height: .9em; margin-right: .35em;
+  outline: 1px solid var(--grey);
+}
 .origin { display: block; font-size: .75rem; overflow-wrap: anywhere; }
 .sample { width: 7rem; margin-bottom: 1rem; }
 .name {
@@ -185,6 +218,7 @@ img { display: block; width: 100%; max-width: 42rem; }
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .6rem; text-align: right; white-space: nowrap; }
 th { color: var(--grey); font-size: .85rem; font-weight: 600; vertical-align: bottom; }
+thead th { white-space: normal; }
 tr { border-bottom: 1px solid var(--rule); }
 th:first-child, td:first-child { padding-left: 0; text-align: left; }
 tfoot { font-weight: 600; }
@@ -194,7 +228,16 @@ tfoot { font-weight: 600; }
   background: linear-gradient(to right, var(--blue) var(--share), var(--rule) 0);
 }
 
-.runs th { white-space: normal; }
+.layers tbody:has(details:not([open])) tr + tr { display: none; }
+.layers td { padding-block: .15rem; }
+.layers :is(th, td):not(:first-child) { padding-left: .5rem; }
+.layers summary { margin: 0; }
+.layers .block { font-weight: 600; }
+.mark {
+  margin-left: .5em; padding: 0 .4em; border-radius: 4px; font-size: .8em; font-weight: 400;
+  color: var(--ink); background: var(--best);
+}
+
 .runs td { font-size: .85rem; white-space: normal; overflow-wrap: anywhere; vertical-align: top; }
 .runs :is(th, td):first-child { min-width: 9rem; padding-left: .5rem; }
 .scores td + td { white-space: nowrap; }
@@ -216,11 +259,11 @@ tfoot { font-weight: 600; }
   body { padding-inline: .6rem; }
   table { font-size: .72rem; }
   th, td { padding: .3rem .15rem; }
-  thead th, .confusion thead th:first-child { font-size: .65rem; white-space: normal; }
-  .bar { display: none; }
+  thead th, .confusion thead th:first-child { font-size: .65rem; }
   .confusion td { height: 2rem; padding: .1rem; }
 }
 @media (max-width: 52rem) {
+  .bar { display: none; }
   .runs thead { display: none; }
   .runs tr {
     display: grid; grid-template-columns: repeat(auto-fill, minmax(7.6rem, 1fr)); padding: .4rem;

@@ -19,6 +19,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from cnnlab.support.errors import RunError
 from cnnlab.support.files import write_atomically
+from cnnlab.support.log import warn
 
 TILE = 128  # pixels along a picture's longer side, give or take
 GAP = 6
@@ -106,7 +107,7 @@ def as_png(picture: np.ndarray) -> bytes:
 
 
 def is_ours(png: Path) -> bool:
-    """Whether `as_png` made the file."""
+    """Whether `as_png` made the file, here or in charts.py."""
     with png.open("rb") as file:
         return b"Software\0cnnlab" in file.read(100)
 
@@ -125,6 +126,15 @@ def save(folder: Path | None, name: str, png: bytes) -> bytes:
         raise RunError(f"{folder}: cannot be a folder for pictures: {error.strerror}.") from error
     write_atomically(folder / f"{name}.png", png)
     return png
+
+
+def offer(folder: Path | None, name: str, png: bytes) -> bytes:
+    """As `save`, under a name that a user may have given a plot of their own, which then stays."""
+    file = folder / f"{name}.png" if folder else None
+    if file and file.is_file() and not is_ours(file):
+        warn(f"note: {file} is not cnnlab's, so it is left as it is")
+        return png
+    return save(folder, name, png)
 
 
 # ---- matplotlib ----

@@ -7,13 +7,15 @@ from typing import Any
 
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
-from cnnlab.data.holdout import Seen, with_fair_test
+from cnnlab.data.download import data_folder
+from cnnlab.data.holdout import ARE_COPIES, Seen, with_fair_test
 from cnnlab.formats import migrations, model_file, run_folder
 from cnnlab.formats.model_file import BEST, LAST, ModelFile
 from cnnlab.formats.run_folder import METRICS, RESULT
 from cnnlab.model.core import ModelCore
 from cnnlab.model.evaluation import examine
 from cnnlab.support.errors import Error, InputError
+from cnnlab.support.text import without_folders
 from cnnlab.tasks import Answers, Task
 from cnnlab.training.history import History, Row, best_epoch
 from cnnlab.training.progress import show_scores
@@ -31,12 +33,19 @@ class Record:
     dataset: Dataset | None = None
     test_answers: Answers | None = None
     notices: list[str] = field(default_factory=list)  # what is left out, or does not agree
+    notes: list[str] = field(default_factory=list)  # what the run said about its data
 
     @property
     def scores(self) -> dict[str, Any]:
         """Holds the test scores. Those that the run has not stored come from its model."""
         found = test_scores(self.core.task, self.test_answers) if self.core else {}
         return found | (self.result or {})
+
+
+def notes_to_show(dataset: Dataset, config: Config) -> list[str]:
+    """Without private paths. Those on copies are left to the page, which counts today's."""
+    paths = [*config.paths().values(), str(data_folder())]
+    return [without_folders(note, paths) for note in dataset.notes if ARE_COPIES not in note]
 
 
 def read_record(folder: Path) -> Record:
@@ -62,6 +71,7 @@ def read_record(folder: Path) -> Record:
             f"run's data cannot be used: {error}"
         )
         return record
+    record.notes = record.notes or notes_to_show(dataset, config)
     if last and run_folder.change_of_data(last, dataset.fingerprints()):
         record.notices.append(
             "The training or validation data has changed since the run. The learning curves are "
@@ -85,6 +95,7 @@ def _catch_up_with_checkpoint(record: Record) -> ModelFile | None:
         last = model_file.read(record.folder / LAST)
         with model_file.reading(record.folder / LAST):
             history = History.parse((last.training or {}).get("history", []))
+            record.notes = run_folder.notes_of(last)
     except InputError as error:
         record.notices.append(f"The run's files are not checked against its checkpoint: {error}")
         return None
@@ -101,6 +112,7 @@ def _read_data(config: Config, core: ModelCore) -> Dataset:
     if config.data is None:
         raise InputError(f"{run_folder.CONFIG} names none.")
     config.data.expected_masks = core.expected_masks
+    config.data.inherited = core.preprocessing.images
     migrations.keep_table_reading(config.data, core.data)
     dataset = config.data.read(core.network.input_shape)
     if dataset.classes != core.classes:

@@ -9,18 +9,29 @@ import numpy as np
 
 from cnnlab.model.core import ModelCore
 from cnnlab.report import charts, gallery, masks, pictures
-from cnnlab.report.markup import Html, image, join, name, section, table, tag, tiles
+from cnnlab.report.markup import Html, folded, image, join, name, section, table, tag, tiles
 from cnnlab.support.files import remove
 from cnnlab.support.text import printable
 from cnnlab.tasks import Answers, Task
 from cnnlab.tasks.base import CLASS_SCORES
 from cnnlab.tasks.masks import MaskCard
-from cnnlab.tasks.scorecards import by_class, labels_from
-from cnnlab.tasks.scores import show_score
+from cnnlab.tasks.scorecards import RankingCard, by_class, labels_from
+from cnnlab.tasks.scores import (
+    TITLES,
+    auc,
+    average_precision,
+    precision_recall_curve,
+    roc_curve,
+    show_score,
+)
 
 FEW_CLASSES = 20  # up to here a table of every class, or of every pair, can be read
 SHORT_LIST = 10
 MISTAKES = 16
+MOST_BARS = 4  # in a row of a table, which more would make too wide
+NAMED_CURVES = 6  # where there are more than colours
+FAINT_CURVES = 30
+CURVE_PIXELS = 800
 
 
 def sections(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> list[Html]:
@@ -28,6 +39,7 @@ def sections(core: ModelCore, answers: Answers, split: str, figures: Path | None
     makers = {
         "confusion": _confusion,
         "each_class": _each_class,
+        "curves": _curves,
         "mistakes": _mistakes,
         "wrong_tags": _wrong_tags,
         "masks": _masks,
@@ -49,7 +61,9 @@ def _confusion(core: ModelCore, answers: Answers, split: str, figures: Path | No
     labels = labels_from(answers.y)
     guesses = labels_from(answers.predictions)
     # Only the cells that are not empty: with 1,000 classes, nearly all of the million are.
-    cells, counts = np.unique(np.column_stack([labels, guesses]), axis=0, return_counts=True)
+    classes = len(answers.task.names)
+    places, counts = np.unique(labels.astype(np.int64) * classes + guesses, return_counts=True)
+    cells = np.column_stack(np.divmod(places, classes))
     return _confusion_section(answers.task, cells, counts, split, figures)
 
 
@@ -121,18 +135,19 @@ def _commonest(cells: np.ndarray, counts: np.ndarray, task: Task) -> Html:
 def _each_class(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     scores = answers.task.class_scores(answers)
     shares = {key: title for key, title in CLASS_SCORES.items() if key in scores[0]}
+    show = _share_with_bar if len(shares) <= MOST_BARS else _share
     rows = [
-        [_class(label, row["class"]), *(_share(row[key]) for key in shares), f"{row['samples']:,}"]
+        [_class(label, row["class"]), *(show(row[key]) for key in shares), f"{row['samples']:,}"]
         for label, row in enumerate(scores)
     ]
     present = [label for label, row in enumerate(scores) if row["samples"]]
-    means = ["" if key == "threshold" else _share(_mean(scores, key)) for key in shares]
+    means = ["" if key == "threshold" else show(_mean(scores, key)) for key in shares]
     header = ["class", *shares.values(), answers.task.unit]
     body = table(header, rows, ["mean", *means, ""])
     if len(rows) > FEW_CLASSES:
         hardest = sorted(present, key=lambda label: scores[label]["f1"])[:SHORT_LIST]
         short = table(header, [rows[label] for label in hardest])
-        everything = tag("details", tag("summary", f"All {len(rows):,} classes"), body)
+        everything = folded(f"All {len(rows):,} classes", body)
         body = join([tag("h3", "The hardest classes"), short, everything])
     explanation = (
         f"On {split}. Precision: of the samples taken for a class, the share that belong to it. "
@@ -143,6 +158,10 @@ def _each_class(core: ModelCore, answers: Answers, split: str, figures: Path | N
             " Each pixel is a sample. IoU, intersection over union, is the pixels that both masks "
             "give the class, as a share of those that either does."
         )
+    if "threshold" in shares:
+        explanation += " A tag is given where its probability is above its threshold."
+        unknown = np.isnan(answers.y).sum()
+        explanation += f" Unknown tags, {unknown:,} in all, count for nothing." if unknown else ""
     return section("Each class", explanation, body)
 
 
@@ -155,9 +174,94 @@ def _mean(scores: list[dict[str, Any]], key: str) -> float:
 
 
 def _share(share: float | None) -> str:
-    if share is None:
-        return "n/a"
-    return join([f"{share:.1%}", tag("span.bar", style=f"--share:{share:.0%}")])
+    return "n/a" if share is None else f"{share:.1%}"
+
+
+def _share_with_bar(share: float | None) -> str:
+    return join([_share(share), tag("span.bar", style=f"--share:{share or 0:.0%}")])
+
+
+# ---- ROC and precision-recall curves ----
+
+
+def _curves(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
+    title = "ROC and precision-recall curves"
+    card = cast(RankingCard, answers.card)
+    task = answers.task
+    precisions = {
+        k: average_precision(has, p)
+        for k, (has, p) in enumerate(card.questions())
+        if has.any() and not has.all()
+    }
+    if not precisions:
+        return section(title, f"There are none, as no class is both present and absent in {split}.")
+    named, faint, words = _choose_curves(precisions, answers)
+    thresholds = task.thresholds
+    rocs = []
+    precision_recalls = []
+    for k, (has, p) in enumerate(card.questions()):
+        if k in named or k in faint:
+            label = charts.drawable(task.names[k], k) if k in named else ""
+            roc, steps = both_curves(has, p, label, thresholds[k] if thresholds else None)
+            rocs.append(roc)
+            precision_recalls.append(steps)
+    plots = {
+        "roc": charts.unit_curves(rocs, "false positive rate", "recall", has_chance=True),
+        "precision_recall": charts.unit_curves(precision_recalls, "recall", "precision", False),
+    }
+    alts = "ROC curves", "precision-recall curves"
+    shown = map(image, (pictures.offer(figures, *one) for one in plots.items()), alts)
+    explanation = (
+        f"On {split}. Each curve follows one class as the threshold on its probability falls. The "
+        f"areas below them are the AUC and the average precision (AP). {words}"
+    )
+    explanation += " A dot marks each tag's threshold." if thresholds else ""
+    return section(title, explanation, tag("div.pair", *shown))
+
+
+def _choose_curves(
+    precisions: dict[int, float], answers: Answers
+) -> tuple[list[int], list[int], str]:
+    """The classes to draw in colour, those to draw faintly, and a sentence that says which."""
+    if answers.task.has_labels and len(answers.task.names) == 2:
+        rarer = int(labels_from(answers.y).mean() <= 0.5)
+        return [rarer], [], "Two classes pose one question, so only the rarer is drawn."
+    missing = len(answers.task.names) - len(precisions)
+    words = f"A class that no sample has, or all do, has none: {missing:,} here." if missing else ""
+    if len(precisions) <= len(charts.COLOURS):
+        return list(precisions), [], words
+    hardest_first = sorted(precisions, key=precisions.__getitem__)
+    others = hardest_first[NAMED_CURVES:]
+    faint = [others[index] for index in gallery.evenly(len(others), FAINT_CURVES)]
+    some = "the others" if len(faint) == len(others) else f"{len(faint)} others, from hard to easy,"
+    words += f" The {NAMED_CURVES} with the lowest AP are named, and {some} are grey."
+    return hardest_first[:NAMED_CURVES], faint, words
+
+
+def both_curves(
+    has: np.ndarray, p: np.ndarray, label: str, threshold: float | None
+) -> tuple[charts.Curve, charts.Curve]:
+    """The ROC and the precision-recall curve, each with the point of p > threshold."""
+    false_rate, true_rate, _ = roc_curve(has, p)
+    precision, recall, _ = precision_recall_curve(has, p)
+    # Steps, each of which keeps its precision until the next recall: their area is the AP.
+    steps = np.append(recall, 0).repeat(2)[1:-1], precision.repeat(2)
+    roc = charts.Curve(label and f"{label}: AUC {auc(has, p):.1%}", _thinned(false_rate, true_rate))
+    other = charts.Curve(label and f"{label}: AP {average_precision(has, p):.1%}", _thinned(*steps))
+    if threshold is None:
+        return roc, other
+    taken = p > np.float64(threshold)
+    found = taken[has].mean()
+    mark = (found, has[taken].mean()) if taken.any() else None
+    return roc._replace(mark=(taken[~has].mean(), found)), other._replace(mark=mark)
+
+
+def _thinned(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The points (N, 2), without those that lie in the same pixel as the one before."""
+    moves = np.diff(np.rint(CURVE_PIXELS * x)) != 0
+    moves |= np.diff(np.rint(CURVE_PIXELS * y)) != 0
+    kept = np.append(True, moves)
+    return np.column_stack([x[kept], y[kept]])
 
 
 # ---- The most confident mistakes ----
@@ -214,14 +318,14 @@ def _wrong_tags(core: ModelCore, answers: Answers, split: str, figures: Path | N
     wrong = np.flatnonzero(is_wrong.any(axis=1))
     if not len(wrong):
         return section(title, f"The model gives every sample of {split} exactly its tags.")
-    worst = wrong[
-        np.argsort(-(np.abs(p - has) * is_wrong)[wrong].max(axis=1), kind="stable")[:MISTAKES]
-    ]
+    errors = np.abs(p - has) * is_wrong
+    worst = wrong[np.argsort(-errors.max(axis=1)[wrong], kind="stable")[:MISTAKES]]
     cards = []
     for row, origin in zip(worst, _origins(answers, worst), strict=True):
         lines = [
             tag("div", "missed " if has[row, k] else "added ", name(names[k]), f" {p[row, k]:.0%}")
-            for k in np.flatnonzero(is_wrong[row])[:SHORT_LIST]
+            for k in np.argsort(-errors[row], kind="stable")[:SHORT_LIST]
+            if is_wrong[row, k]
         ]
         shown = list(pictures.of_images(answers.x[row : row + 1])) if answers.x.ndim == 4 else []
         cards.append(_card(origin, lines, [pictures.resized(one, 192) for one in shown]))
@@ -273,9 +377,9 @@ def _mistake_pictures(
 def _regression(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
     targets = answers.y.reshape(len(answers.y), -1).astype(np.float64)
     titles = {
+        "r2": "variance explained, R²",
         "rmse": "root mean square error",
         "mae": "mean absolute error",
-        "r2": "variance explained, R²",
     }
     known = {key: title for key, title in titles.items() if answers.scores[key] is not None}
     numbers = {title: show_score(key, answers.scores[key]) for key, title in known.items()}
@@ -287,7 +391,18 @@ def _regression(core: ModelCore, answers: Answers, split: str, figures: Path | N
         png = _fitted_curve(core, answers)
         plots.append(image(pictures.save(figures, "fit", png), "the fitted curve"))
     explanation = f"On {split}. A perfect model would put every point on the dashed line."
-    return section("Predictions", explanation, tiles(numbers), tag("div.pair", *plots))
+    body = tiles(numbers), tag("div.pair", *plots), _each_column(answers)
+    return section("Predictions", explanation, *body)
+
+
+def _each_column(answers: Answers) -> Html:
+    keys = answers.task.score_names
+    rows = [
+        [name(row["column"]), *(show_score(key, row[key]) for key in keys)]
+        for row in answers.task.column_scores(answers)
+    ]
+    body = table(["value", *(TITLES[key] for key in keys)], rows) if len(rows) > 1 else Html()
+    return folded(f"All {len(rows):,} values", body) if len(rows) > FEW_CLASSES else body
 
 
 def _fitted_curve(core: ModelCore, answers: Answers) -> bytes:

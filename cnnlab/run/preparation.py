@@ -19,6 +19,7 @@ from cnnlab.formats.model_file import ModelFile
 from cnnlab.layers.base import head_index, show_shape
 from cnnlab.layers.network import head_of
 from cnnlab.model.core import ModelCore
+from cnnlab.report.record import notes_to_show
 from cnnlab.run import finetuning
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.errors import InputError, OptionError, under
@@ -132,6 +133,7 @@ def prepare(
             core.preprocessing.normalization = inherited or Normalization.measure(dataset.train.x)
         whiten(core, dataset.train.x)
     core.seen = Seen.of(dataset).including(core.seen)
+    loop.notes = notes_to_show(dataset, config)
     return Prepared(config, trainer, loop, with_fair_test(dataset, core.seen))
 
 

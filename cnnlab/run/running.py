@@ -173,9 +173,9 @@ def _conclude(run: Prepared, recorder: Recorder) -> dict[str, Any]:
         "precision": loop.core.ops.precision,
     }
     recorder.finish(result)
-    _write_report(
-        Record(recorder.folder, config, loop.history, result, loop.core, dataset, answers)
-    )
+    record = Record(recorder.folder, config, loop.history, result, loop.core, dataset, answers)
+    record.notes = loop.notes
+    _write_report(record)
     return result
 
 

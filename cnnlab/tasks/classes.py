@@ -22,7 +22,7 @@ class Classes(Task):
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True, "crop": 0.5}
     source_targets = "labels"
     score_names: ClassVar[tuple[str, ...]] = ("accuracy", "balanced_accuracy", "f1", "auc")
-    sections: ClassVar[tuple[str, ...]] = ("confusion", "each_class", "mistakes")
+    sections: ClassVar[tuple[str, ...]] = ("confusion", "each_class", "curves", "mistakes")
     columns: ClassVar[tuple[str, ...]] = ("class", "probability")
     has_labels = True
 
@@ -135,7 +135,7 @@ class Tags(Classes):
     auto_augment: ClassVar[dict[str, Any]] = {"flip": True}  # a crop might cut a tagged thing out
     source_targets = "tags"
     score_names = ("average_precision", "auc", "f1", "accuracy")
-    sections = ("each_class", "wrong_tags")
+    sections = ("each_class", "curves", "wrong_tags")
     columns = ("class", "probability", "threshold")
     has_labels = False
 

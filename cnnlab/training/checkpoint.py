@@ -41,6 +41,7 @@ class Snapshot:
         self._seen = loop.core.seen
         self._place, self._tensors = loop.state()
         self._fingerprints = loop.fingerprints
+        self._notes = loop.notes
         self._epochs = len(loop.history)
         self._best = loop.weights.best
         self.is_best = stands_at_best(loop)
@@ -53,6 +54,7 @@ class Snapshot:
     def checkpoint(self, config: Config) -> ModelFile:
         training = {"config": config.plain(), **self._fingerprints, **self._place}
         training["history"] = self.history
+        training["notes"] = self._notes
         training["best"] = self._best and model_file.checksum({}, self._best)
         return replace(
             self._model, training=training, training_tensors=self._tensors, seen=self._seen
@@ -81,6 +83,7 @@ def restore(content: ModelFile, loop: Loop, config: Config) -> None:
         raise InputError(f"the data has changed, {change}.")
     loop.restore(saved, content.training_tensors or {})
     loop.core.restore(content)
+    loop.notes = list(dict.fromkeys(run_folder.notes_of(content) + loop.notes))
     begun = len(loop.history) + bool(loop.unfinished)
     if begun > config.train.epochs:
         raise InputError(f"it has begun {begun} epochs already. Ask for at least that.")

@@ -58,6 +58,7 @@ class Loop:
         self.plans: dict[str, str] = {}  # that a GPU has timed for the convolutions
         self.cluster = Cluster()
         self.fingerprints: dict[str, str] = {}  # of a run's data, for its checkpoints
+        self.notes: list[str] = []  # on that data, likewise
         self.total_epochs: int | None = None  # that the schedule spans, if not just those asked for
         self.stopping = False  # a callback has asked for it
         self._optimizer = optimizer

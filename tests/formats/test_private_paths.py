@@ -1,6 +1,7 @@
 """Only a run's config and its checkpoint say where the data lies."""
 
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -57,6 +58,14 @@ def test_a_run_keeps_them_in_two_files(config, capsys, reports):
         assert SECRET in command(capsys, "report", "run").err
         assert Path("run/report-earlier.html").read_bytes() == whole
     assert leaks("run") == {"config.yaml", "last.safetensors"}
+
+
+def test_a_note_on_the_page_names_no_folder(config, reports):
+    next((HOME / "scans").rglob("*.png")).write_bytes(b"")
+    config["data"]["skip_unreadable"] = True
+    cnnlab.fit(config, output="run", quiet=True)
+    assert re.search(r"Note: skipped.*\n.*\d\.png", Path("run/report.html").read_text("utf-8"))
+    assert "report.html" not in leaks("run")
 
 
 @pytest.mark.parametrize("lost", ["config.yaml", "last.safetensors"])

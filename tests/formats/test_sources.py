@@ -18,6 +18,7 @@ from cnnlab.config import load_config
 from cnnlab.data.images.reading import Fitting
 from cnnlab.formats import hub
 from cnnlab.layers.base import walk
+from cnnlab.report.record import read_record
 from tests.running import assert_same_bits, command, tinted
 
 NAME = "mobilenetv2_035"
@@ -302,6 +303,13 @@ def test_fine_tuning_reads_images_as_the_weights_did():
     Path("copy/config.json").write_text(json.dumps(CARD))  # a run keeps what it began with
     cnnlab.fit("run/config.yaml", {"train.epochs": 2}, "run", resume=True, quiet=True)
     assert fitting("run/last.safetensors") == theirs
+
+
+def test_a_run_is_scored_again_with_the_crop_that_it_took_over(capsys):
+    loss = finetune(train__batch_size=4, data__validation=0.3).result["validation_loss"]
+    assert not read_record(Path("run")).notices
+    out = command(capsys, "evaluate", "run", "--split", "validation", "--json").out
+    assert json.loads(out)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 def test_a_centre_crop_that_would_lose_most_of_each_image_is_not_taken_over():

@@ -11,7 +11,7 @@ from PIL import Image
 import cnnlab
 from cnnlab.api.model import core_of
 from cnnlab.backends.augmentation import Augment
-from cnnlab.report import charts, gallery
+from cnnlab.report import charts, gallery, scores
 from tests.running import TINY, command, tinted, write_tiny
 
 
@@ -68,10 +68,13 @@ def test_a_run_ends_with_a_true_and_self_contained_page(tmp_path, reports):
     shown = {more["alt"] for _, more in page.elements if more.get("alt", "").startswith("sample")}
     assert shown == {f"sample {row}" for row in np.flatnonzero(guesses != y)}
     assert page.figures >= {"loss", "confusion", "mistakes", "batch", "filters", "maps_conv1"}
+    assert page.figures >= {"lr", "roc", "precision_recall", "grad_cam", "network", "health"}
+    assert "Nothing looks wrong." in page.texts and "Not shown" not in page.texts
 
     assert "script" not in dict(page.elements)
     links = [more[key] for _, more in page.elements for key in ("src", "href") if key in more]
-    assert links and all(link.startswith("data:") for link in links)
+    anchors = [f"#{more['id']}" for tag, more in page.elements if tag == "section"]
+    assert [link for link in links if not link.startswith("data:")] == anchors
     assert not re.search(r"url\(|@import", page.source)
 
 
@@ -91,16 +94,17 @@ assert "matplotlib.pyplot" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     page, errors = Page("out"), cnnlab.load("out", "numpy").predict(x).ravel() - 2 * x
-    assert page.figures == {"loss", "predictions", "fit"}
+    assert page.figures == {"loss", "lr", "predictions", "fit", "network", "health"}
     assert f"{np.sqrt(np.mean(errors**2)):.4g}" in page.texts
 
 
-def test_a_thousand_classes(reports):
+def test_a_thousand_classes(reports, curves):
     x, y = np.random.default_rng(0).normal(size=(1000, 2)), np.arange(1000)
     run = cnnlab.fit(dense(2, 1000, "cross_entropy", x_train=x, y_train=y, x_test=x, y_test=y))
     page = Page(run.folder)
     assert {"The commonest confusions", "All 1,000 classes"} <= set(page.texts)
     assert len(page.source) < 1_500_000
+    assert [sum(bool(one.label) for one in curves[0]), len(curves[0])] == [6, 36]
 
 
 def test_one_logistic_output_on_grey_images_with_no_test_split(reports):
@@ -127,7 +131,7 @@ def test_an_interrupted_run_whose_data_has_gone(tmp_path, capsys):
     status, out, err = command(capsys, "report", "out")
     assert (status, out.strip()) == (0, str(Path("out/report.html")))
     page = Page("out")
-    assert page.figures == {"loss", "accuracy", "filters"}
+    assert page.figures == {"loss", "accuracy", "lr", "network", "filters", "filters_learned"}
     assert "has not finished" in page.text
     assert all(re.search(r"left out.*tiny\.npz", text) for text in (err, page.text))
 
@@ -168,3 +172,155 @@ def test_names_inside_pictures():
     names = ["γάτα", "$x$", "猫", "a" * 40]
     expected = ["γάτα", "$x$", "class 2", "aaaaaaaaaa… (3)"]
     assert [charts.drawable(name, k) for k, name in enumerate(names)] == expected
+
+
+# ---- Curves ----
+
+
+def area(points):
+    x, y = points.T
+    return abs(np.sum(np.diff(x) * (y[1:] + y[:-1]) / 2))
+
+
+def test_the_curves_of_a_worked_example():
+    has = np.array([0, 0, 1, 1], bool)
+    roc, other = scores.both_curves(has, np.array([0.1, 0.4, 0.35, 0.8]), "cat", 0.35)
+    assert roc.points.tolist() == [[0, 0], [0, 0.5], [0.5, 0.5], [0.5, 1], [1, 1]]
+    assert area(other.points) == pytest.approx(5 / 6)
+    assert (roc.label, other.label) == ("cat: AUC 75.0%", "cat: AP 83.3%")
+    assert roc.mark == other.mark == (0.5, 0.5)  # a tag is given above its threshold, not at it
+
+
+def test_a_million_samples_give_a_short_curve_of_the_right_area():
+    generator = np.random.default_rng(0)
+    has = generator.random(1_000_000) < 0.1
+    roc, other = scores.both_curves(has, generator.normal(has * 2**0.5), "", None)
+    assert area(roc.points) == pytest.approx(0.8413, abs=3e-3)  # Φ(1)
+    assert len(roc.points) < 2000 and len(other.points) < 20_000
+
+
+@pytest.fixture
+def curves(monkeypatch):
+    """Those of each plot that is drawn."""
+    drawn = []
+    draw = charts.unit_curves
+
+    def spy(some, *more, **options):
+        drawn.append(some)
+        return draw(some, *more, **options)
+
+    monkeypatch.setattr(charts, "unit_curves", spy)
+    return drawn
+
+
+def test_tags_are_shown_by_their_thresholds_and_without_the_unknown(curves):
+    layers = [cnnlab.layers.Dense(3)]
+    model = cnnlab.Model(layers, (3,), "binary_cross_entropy", "numpy", task="tags")
+    model.load_state_dict({"dense1.weight": np.eye(3), "dense1.bias": np.zeros(3)})
+    model.thresholds = [0.2, 0.5, 0.5]
+    x = np.array([[-2, -1, 1, 9], [-1, -1, 1, 1], [-1, -1, -1, -1]], float).T
+    y = np.array([[0, 1, 1, np.nan], [0, 0, 1, 1], [0, 0, 0, 0]]).T
+    model.report(x, y, "report.html")
+    page = Page(".")
+    assert page.has_row("0", *["100.0%"] * 5, "20.0%", "2")
+    assert [(one.label, one.mark) for one in curves[0]] == [
+        ("0: AUC 100.0%", (0, 1)),
+        ("1: AUC 100.0%", (0, 1)),
+    ]
+    for words in "Unknown tags, 1 in all", "has none: 1 here", "exactly its tags":
+        assert words in page.text
+
+
+def test_an_autoencoder_with_nothing_held_out_leads_with_its_main_score(reports):
+    x = np.random.default_rng(0).random((6, 8, 8, 1))
+    config = dense(0, 0, "quadratic", x_train=x, y_train=x, x_test=x, y_test=x)  # which are copies
+    config["model"] = {"input": [8, 8, 1], "layers": [{"conv": 1}]}
+    page = Page(cnnlab.fit(config).folder)
+    assert re.search("<dt>(.*?)</dt>", page.source)[1] == "training R²"
+    assert "health" in page.figures and "Grad-CAM: the model gives a map" in page.text
+
+
+# ---- Looking inside ----
+
+
+def header(page):
+    return page.source.split("</header>")[0]
+
+
+@pytest.mark.parametrize(
+    ("layers", "alarm"),
+    [
+        ([{"repeat": {"times": 10, "layers": [{"dense": 8}, "sigmoid"]}}], "gradient vanishes"),
+        ([{"dense": {"units": 8, "init": "zero"}}, "relu"], "8 of 8 in relu1"),
+    ],
+)
+def test_what_ails_the_model_is_said_at_the_top(reports, layers, alarm):
+    x = np.random.default_rng(0).normal(size=(64, 2))
+    y = (x[:, 0] > 0).astype(int)
+    config = dense(2, 2, "cross_entropy", x_train=x, y_train=y, x_test=x, y_test=y)
+    config["model"]["layers"][:0] = layers
+    page = Page(cnnlab.fit(config).folder)
+    assert alarm in header(page)
+    assert re.search("Grad-CAM, .*Feature maps: the model's input is not an image", page.text)
+
+
+def test_blocks_come_before_their_contents_and_sum_them():
+    block = {"residual": {"name": "block", "layers": [{"conv": 2}, "relu", {"conv": 2}]}}
+    layers = [block, "flatten", {"dense": 3}]
+    model = cnnlab.Model.from_config(
+        {"model": {"input": [4, 4, 2], "layers": layers, "freeze": ["conv1"]}, "backend": "numpy"}
+    )
+    model.report(np.ones((2, 4, 4, 2), np.float32), [0, 1], "report.html")
+    rows = Page(".").rows
+    start = [row[0] for row in rows].index("block")
+    assert rows[start][1:3] + rows[start][4:] == ["partly frozen", "4×4×2", "72", "4", "1,152"]
+    assert [row[:2] for row in rows[start + 1 : start + 4]] == [
+        ["conv1", "frozen"],
+        ["relu1", "4×4×2"],
+        ["conv2", "4×4×2"],
+    ]
+
+
+def test_filters_are_called_noise_until_they_have_left_their_start(tmp_path):
+    model = cnnlab.fit(write_tiny(tmp_path)).model
+    assert "mostly the noise" in gallery.filters(core_of(model), None)
+    weights = model.state_dict()
+    weights["conv1.weight"][:, 0] += 3  # each now finds an edge
+    model.load_state_dict(weights)
+    assert "noise" not in gallery.filters(core_of(model), None)
+
+
+def test_a_layer_that_cannot_go_backward_costs_only_its_sections(capsys):
+    class OneWay(cnnlab.layers.Layer, kind="one_way"):
+        def forward(self, x, ctx):
+            return x
+
+        def backward(self, dy, ctx):
+            raise ValueError("no way back from /home/me/secret/layer.py")
+
+    layers = [cnnlab.layers.Conv(2), cnnlab.layers.Flatten(), OneWay(), cnnlab.layers.Dense(3)]
+    cnnlab.Model(layers, (6, 6, 3), backend="numpy").report(*tinted(6), "report.html")
+    page = Page(".")
+    assert re.search("Grad-CAM, Health: .*no way back", page.text)
+    assert "Feature maps" in page.texts and "secret" not in page.source
+
+
+def test_a_users_own_plot_under_a_figures_name_stays(tmp_path, capsys):
+    cnnlab.fit(write_tiny(tmp_path), output="out", quiet=True)
+    Path("out/figures").mkdir()
+    Path("out/figures/roc.png").write_bytes(b"mine")
+    for _ in range(2):
+        (note,) = command(capsys, "report", "out").err.splitlines()
+        assert "roc.png is not cnnlab's" in note
+    assert Path("out/figures/roc.png").read_bytes() == b"mine"
+
+
+def test_the_runs_notes_outlast_a_resume_and_its_data(tmp_path, reports, capsys):
+    config = write_tiny(tmp_path)
+    stated = {"data.normalize": {"mean": [120] * 3, "std": [60] * 3}}
+    cnnlab.fit(config, stated | {"train.epochs": 1}, output="out")
+    assert "Divide the mean and the std by 255" in header(Page("out"))
+    cnnlab.fit(config, stated | {"train.epochs": 2}, output="out", resume=True)
+    Path("tiny.npz").unlink()
+    command(capsys, "report", "out")
+    assert header(Page("out")).count("Divide the mean and the std by 255") == 1

@@ -43,11 +43,18 @@ RESULTS = {
     "masks": {"mask"},
     "values": {"values"},
 }
+CURVES = "ROC and precision-recall curves"
 SECTIONS = {
-    "classes": ["Confusion matrix", "Each class", "The most confident mistakes"],
-    "tags": ["Each class", "The most confident mistakes"],
+    "classes": [
+        "Confusion matrix",
+        "Each class",
+        CURVES,
+        "The most confident mistakes",
+        "Grad-CAM",
+    ],
+    "tags": ["Each class", CURVES, "The most confident mistakes", "Grad-CAM"],
     "masks": ["Masks", "Each class", "Confusion matrix"],
-    "values": ["Predictions"],
+    "values": ["Predictions", "Grad-CAM"],
 }
 ADAM = {"name": "adam", "lr": 0.05}
 
@@ -152,7 +159,7 @@ def test_the_report_has_the_tasks_sections(task):
     model = by_trainer(task, {"task": task}, X, TARGETS[task])
     model.report(X, TARGETS[task], "page.html")
     titles = re.findall("<h2>(.*?)</h2>", Path("page.html").read_text("utf-8"))
-    assert titles[: titles.index("Architecture")] == SECTIONS[task]
+    assert titles[: titles.index("Network")] == SECTIONS[task]
 
 
 def test_auto_stays_open_until_training_and_follows_other_targets():
