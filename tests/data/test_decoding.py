@@ -228,3 +228,8 @@ def test_a_run_reads_long_or_dim_images_in_the_way_that_suits_them(capsys, key, 
     assert command(capsys, "export", "run", "--output", "m.onnx").status == 0
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load("m.onnx").metadata_props}
     assert str(metadata["resize"][key]) == remedy[2]
+
+
+def test_a_masks_class_numbers_survive_16_bits_of_colour():
+    numbers = np.arange(48).reshape(6, 8, 1).repeat(3, axis=2)
+    assert_array_equal(decoding.as_stored(deep_png(numbers))[0], numbers)

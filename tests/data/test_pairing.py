@@ -83,6 +83,7 @@ LAYOUTS = {
     "a folder for each place": ("{n}/scans/{n}.tif", "{n}/gt/{n}.tif"),
     "masks below the images": ("{s}/{n}.jpg", "{s}/masks/{n}.png"),
     "names that say nothing": ("zebra/{n}.png", "apple/{n}.png"),
+    "labelled photos": ("labeled_images/{n}.png", "outlines/{n}.png"),
     "x and y": ("x_{s}/{n}.png", "y_{s}/{n}.png"),
     "the usual folders come first": ("images/{n}.jpg", "masks/{n}.png", "labels/{n}.png"),
 }
@@ -185,3 +186,16 @@ def test_what_pairs_nothing_is_explained(keys, message):
     write("img/{n}.jpg", "gt/{n}.png")
     with pytest.raises(cnnlab.Error, match=message):
         cnnlab.load_data("masks", input=(8, 8, 3), **{"path": "set"} | keys)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "test"),
+    [
+        ("images{s}/{n}_0000.png", "labels{s}/{n}.png", "Ts"),
+        ("DUTS-{s}/DUTS-{s}-Image/{n}.jpg", "DUTS-{s}/DUTS-{s}-Mask/{n}.png", "TE"),
+    ],
+)
+def test_abbreviated_splits_are_not_trained_on(image, mask, test):
+    splits = {"TR" if test.isupper() else "Tr": "train", test: "test"}
+    write(image, mask, splits=splits)
+    assert found() == expected(image, mask, splits)

@@ -61,6 +61,8 @@ def decode(
 
 def as_stored(path: Path) -> tuple[Picture, str | None]:
     """With the file's own values and mode, as a mask must be, and the turn that it asks for."""
+    from PIL import Image
+
     with _opened(path) as stream:
         file = _open(stream)
         if file.format == "TIFF" and getattr(file, "n_frames", 1) > 1:
@@ -68,7 +70,10 @@ def as_stored(path: Path) -> tuple[Picture, str | None]:
             second.seek(1)
             if second.size == file.size:  # a smaller page is a preview
                 raise InputError(f"{path} has several pages. Save each mask as one picture.")
+        is_deep = DEEP_COLOUR.fullmatch(_stored_as(file))
         file.load()
+        if is_deep and file.mode == "RGB" and not file.getbbox():  # small numbers have no high byte
+            return Image.fromarray(_low_bytes(_open(stream))), _turn(file, b"")
         return file, _turn(file, b"")
 
 

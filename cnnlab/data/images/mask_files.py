@@ -12,7 +12,7 @@ from cnnlab.support.errors import InputError
 
 Box = tuple[slice, slice]
 
-VERSION = 3  # raise it whenever a change here or in mask_values.py gives other masks or facts
+VERSION = 4  # raise it whenever a change here or in mask_values.py gives other masks or facts
 SAMPLED_PIXELS = 1 << 20  # that tell how flat a large mask is
 NEARLY = 8  # neighbours that differ by no more are in one flat area
 MOST_FLAT = 128  # the colours that are noted of a mask that has very many

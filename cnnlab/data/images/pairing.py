@@ -26,9 +26,13 @@ from cnnlab.support.errors import InputError, OptionError, setting
 SPLIT = "|".join(spelling.pattern for spelling in SPLITS.values())
 SLOT = re.compile(r"\{(\w+)\}")
 TOKEN = re.compile(r"(?i:train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)|[A-Z]?[a-z]+|\d+|.")
-MASK_WORDS = re.compile(r"mask|label|lbl|annot|segm|truth|manual|trimap|target|\b(gts?|ann|seg)\b")
+MASK_WORDS = re.compile(
+    r"mask|label(?!l?ed)|lbl|annot|segm|truth|manual|trimap|target|\b(gts?|ann|seg)\b"
+)
 IMAGE_WORDS = re.compile(r"image|img|photo|picture|input|frame")
 SECOND_CHOICE = re.compile(r"instance|object|colou?r|overlay|preview|visual|\b(inst|vis|viz)\b")
+# As in imagesTr and DUTS-TE.
+ABBREVIATED = {"train": r"[a-z]Tr|[-_]TR", "test": r"[a-z]Ts|[-_]T[ES]"}
 USUAL = [
     ("images/{name}.*", "masks/{name}.*"),
     ("{part1}/images/{name}.*", "{part1}/masks/{name}.*"),
@@ -208,7 +212,7 @@ class _Layout:
         folders = image.split("/")[:-1]
         outer = len(folders) - slots.get("_name", "").count("/")
         for depth in range(len(self.folder.wrappers), len(folders)):
-            split = split_named(folders[depth])
+            split = split_named(folders[depth]) or _abbreviated(folders[depth])
             if split:
                 return split, depth < outer and bool(_split(folders[depth]))
         return "", False
@@ -221,6 +225,10 @@ class _Layout:
 
 def _split(word: str) -> str:
     return next((split for split, how in SPLITS.items() if how.fullmatch(word.lower())), "")
+
+
+def _abbreviated(folder: str) -> str:
+    return next((split for split, how in ABBREVIATED.items() if re.search(f"({how})$", folder)), "")
 
 
 def _spelt_out(pattern: str) -> str:
