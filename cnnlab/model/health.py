@@ -29,6 +29,7 @@ FEW_SAMPLES = 32  # on fewer, many a living unit happens not to fire
 MOST_WORK = 5e10  # multiply-adds of the forward pass; a large network gets fewer samples
 VALUE_WORK = 50  # what measuring one value costs, in multiply-adds
 LEAST_BATCH = 4  # for batch norm's statistics
+FEW_PIXELS = 32  # a larger map gives it enough values by itself
 
 TOO_DEAD = 2 / 3  # a layer that learns well may lose over half of its units
 VANISHED = 1e-3  # of a later layer's Δ
@@ -152,6 +153,12 @@ def _sum_of_squares(values: np.ndarray) -> float:
     return float(np.einsum("i,i->", values.ravel(), values.ravel(), dtype=np.float64))
 
 
+def _least_batch(core: ModelCore) -> int:
+    norms = (layer for layer in walk(core.network.layers) if layer.is_built_in("batchnorm"))
+    is_small = any(math.prod(norm.output_shape[:-1]) < FEW_PIXELS for norm in norms)
+    return LEAST_BATCH if is_small else 1
+
+
 def _measure(core: ModelCore, samples: Split, largest_batch: int) -> list[Row]:
     """The gradients are those of the loss over all the samples."""
     ops = core.ops
@@ -169,7 +176,9 @@ def _measure(core: ModelCore, samples: Split, largest_batch: int) -> list[Row]:
             gradients[name] += ops.download(buffer) / done.factor
         return list(done.traces)
 
-    batches = math.ceil(count / min(inspection.traced_batch(core, LEAST_BATCH), largest_batch))
+    batches = math.ceil(
+        count / min(inspection.traced_batch(core, _least_batch(core)), largest_batch)
+    )
     with core.working(once=True), np.errstate(all="ignore"):
         for first in range(batches):
             names = add(np.arange(first, count, batches))  # so that sorted classes mix in a batch

@@ -108,7 +108,8 @@ def grad_cam(core: ModelCore, answers: Answers, split: str, figures: Path | None
     rows = evenly(len(answers.x), COLUMNS)
     x = answers.x[rows]
     photos = [pictures.resized(one, 192) for one in pictures.of_images(x)]
-    heats = list(map(pictures.overlay, photos, attribution.grad_cam(core, x)))
+    greys = (photo.mean(axis=2, keepdims=True) for photo in photos)  # or colours pass for heat
+    heats = list(map(pictures.overlay, greys, attribution.grad_cam(core, x)))
     pictures.offer(
         figures, "grad_cam", pictures.as_png(pictures.sheet(np.array(photos + heats), len(x), 192))
     )

@@ -230,7 +230,7 @@ def _description(record: Record) -> str:
     parameters = Summary(record.config.network).total["parameters"]
     epochs = "1 epoch" if len(record.history) == 1 else f"{len(record.history):,} epochs"
     duration = _duration(sum(row["seconds"] for row in record.history))
-    sentences.append(f"The {parameters:,} parameters were trained for {epochs}, in {duration}.")
+    sentences.append(f"Model: {parameters:,} parameters, trained for {epochs} in {duration}.")
     result = record.result
     if result is not None:
         speed = f"{result['images_per_second']:,.0f} samples a second"
