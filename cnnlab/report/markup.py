@@ -196,6 +196,9 @@ img { display: block; width: 100%; max-width: 42rem; }
 .pair { grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); }
 .trio { grid-template-columns: repeat(auto-fill, minmax(min(18rem, 100%), 1fr)); }
 .gallery { grid-template-columns: repeat(auto-fill, minmax(6.6rem, 1fr)); gap: 1rem .7rem; }
+.tags { grid-template-columns: repeat(auto-fill, minmax(10.6rem, 1fr)); }
+.tags figcaption div { flex-wrap: wrap; row-gap: 0; }
+.tags .name { max-width: 100%; }
 .heats img + img { margin-top: .3rem; }
 .heats figcaption { overflow-wrap: anywhere; }
 .gallery img { border-radius: 4px; }

@@ -333,7 +333,7 @@ def _wrong_tags(core: ModelCore, answers: Answers, split: str, figures: Path | N
         f"On {split}, {len(wrong):,} of {len(p):,} samples have a tag missed or added. The "
         "accuracy counts each tag's yes or no. These give the model's probability of the tag."
     )
-    return section(title, explanation, tag("div.gallery", *cards))
+    return section(title, explanation, tag("div.gallery.tags", *cards))
 
 
 def _masks(core: ModelCore, answers: Answers, split: str, figures: Path | None) -> Html:
