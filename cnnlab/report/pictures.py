@@ -29,8 +29,8 @@ CHART = "chart"  # the title of a PNG of lines and letters on white
 def of_images(x: np.ndarray, like: np.ndarray | None = None) -> np.ndarray:
     """Pictures of a batch (N, H, W, C). The images `like` say which values are black and white."""
     black, white = _pixel_range(x if like is None else like)
-    shades = (x.astype(np.float64) - black) / (white - black)
-    return _as_rgb(shades)
+    # One at a time, as a batch of large images would take much memory as floats.
+    return np.array([_as_rgb((one.astype(np.float64) - black) / (white - black)) for one in x])
 
 
 def _pixel_range(x: np.ndarray) -> tuple[float, float]:
