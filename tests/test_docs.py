@@ -136,6 +136,14 @@ def test_the_source_files_that_a_page_names_exist(page):
         assert f'title="{name}"' in text(page) or any(f.endswith(f"/{name}") for f in files), name
 
 
+def test_the_pages_that_the_source_names_exist():
+    for pattern in "cnnlab/**/*.py", "kernels/**/*.*", "configs/*.yaml", "scripts/**/*.py":
+        for file in ROOT.glob(pattern):
+            assert set(re.findall(r"docs/([\w-]+\.md)", file.read_text("utf-8"))) <= set(PAGES), (
+                file
+            )
+
+
 def keys_of(sections):
     return {field.name for section in sections for field in fields(section)}
 

@@ -1,4 +1,4 @@
-// c[i, j] = Σₖ a[i, k] b[k, j]. docs/cpu-kernels.md leads from those three loops to this file.
+// c[i, j] = Σₖ a[i, k] b[k, j]. docs/architecture.md leads from those three loops to this file.
 #include "matmul.h"
 
 namespace {

@@ -7,7 +7,7 @@
 // takes 36. The three transforms only add and scale, and each is done once for many products:
 // that of a tile serves every filter, and that of a filter every tile. The sum over the channels
 // is taken before Aᵀ, which makes each of the 36 places, or planes, a matrix product of its own.
-// A 5×5 filter has 2×2 windows in the same tile. docs/cpu-kernels.md derives the transforms.
+// A 5×5 filter has 2×2 windows in the same tile. docs/architecture.md has the transforms.
 #include "bands.h"
 #include "matmul.h"
 
