@@ -159,7 +159,7 @@ SLIPS = {
         ("dy.T @ x", "dy.T @ x / len(x)", "weight wrong"),
         ("dy.sum(axis=0)", "dy", "Sum the gradient over the samples"),
         ("dy.sum(axis=0)", "dy.mean(axis=0)", "bias wrong"),
-        ("self.b.grad = dy.sum(axis=0)", "pass", "never sets its .grad"),
+        ("self.b.grad = dy.sum(axis=0)", "pass", "bias wrong"),
         ("return dy @ self.w.value", "return 0 * x", "dx wrong"),
         ("return dy @", "dy @", "return statement"),
     ],

@@ -23,13 +23,13 @@ def gradcheck(layer: Layer | Loss | Model, shape: Sequence[int] | None = None) -
         if shape is not None:
             raise InputError("a model knows its input's shape. Call gradcheck(model) without one.")
         return check(core_of(layer))
-    if shape is None:
+    if isinstance(layer, type):
+        raise InputError(f"{layer.__name__} is a class. Call it: {layer.__name__}(...).")
+    if shape is None or not isinstance(layer, Layer | Loss | str | dict):
         raise InputError(
             "gradcheck takes a model, or a layer and the shape of one input, as in "
-            "gradcheck(layer, (6, 6, 2))."
+            "gradcheck(layer, (6, 6, 2)), or a loss and the shape of one output."
         )
-    if isinstance(layer, type) and issubclass(layer, Loss):
-        raise InputError(f"{layer.__name__} is a class. Call it: {layer.__name__}(...).")
     if isinstance(layer, Loss):
         return check_loss(core_of(Model([Scale(1.0)], shape, layer, "numpy", "fp64")))
     alone = Model([layer], shape, backend="numpy", precision="fp64")

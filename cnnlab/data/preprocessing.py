@@ -132,7 +132,9 @@ def as_numbers(values: ArrayLike, name: str) -> np.ndarray:
         array = array.astype(np.float64)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} holds {array.dtype.name} values, not real numbers.")
-    if array.ndim == 0 or 0 in array.shape:
+    if array.ndim == 0:
+        raise InputError(f"{name} is one number, and holds no samples. For one, pass [{name}].")
+    if 0 in array.shape:
         raise InputError(f"{name} holds no samples.")
     return array
 

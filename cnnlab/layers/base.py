@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields
-from numbers import Integral
+from numbers import Real
 from typing import Annotated, Any, ClassVar, Self, cast
 
 from cnnlab.backends.base import Backend
@@ -204,7 +204,7 @@ def grad_of(parameter: Parameter | None) -> Array:
 def as_shape(given: Any, source: str) -> Shape:
     """A shape from a layer's code. `source` starts the sentence that refuses it."""
     sizes = tuple(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(size, Integral) and int(size) >= 0 for size in sizes):
+    if not all(isinstance(size, Real) and size % 1 == 0 and float(size) >= 0 for size in sizes):
         raise InputError(
             f"{source} {show(given)}, not a shape of whole numbers such as (8, 8, 3). "
             "Leave out the batch axis, and divide with //."

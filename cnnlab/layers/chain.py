@@ -23,7 +23,10 @@ def build_all(layers: Sequence[Layer], shape: Shape) -> Shape:
         with under(index):
             layer.input_shape = shape
             if not hasattr(layer, "parameters"):
-                raise InputError(f"{layer.name}: __post_init__ must call super().__post_init__().")
+                raise InputError(
+                    f"{layer.name}: an __init__ must call super().__init__(), and a __post_init__ "
+                    "super().__post_init__()."
+                )
             shape = as_shape(layer.build(shape), f"{layer.name}: build returned")
             layer.output_shape = shape
             if math.prod(shape) > MOST_VALUES:
@@ -152,7 +155,7 @@ def _watching(layer: Layer, is_backward: bool) -> Iterator[None]:
         for parameter in parameters:
             parameter.in_use = False
     for parameter in parameters if is_backward else ():
-        parameter.require_gradient()
+        parameter.warn_of_no_gradient()
 
 
 _MISMATCH = re.compile("broadcast|shape is mismatched")  # in NumPy's words, and in CuPy's

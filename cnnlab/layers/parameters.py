@@ -15,6 +15,7 @@ import numpy as np
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import Array, Shape
 from cnnlab.support.errors import InputError
+from cnnlab.support.log import warn
 from cnnlab.support.options import rule, show
 from cnnlab.support.randomness import stream_key
 
@@ -154,12 +155,13 @@ class OwnParameter(Parameter):
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(f"{self.name} is a parameter, not an array. Compute with its .value.")
 
-    def require_gradient(self) -> None:
-        """After backward. One that forward has not read rightly keeps its gradient of 0."""
+    def warn_of_no_gradient(self) -> None:
+        """After backward, and once. It is no error, as a layer may leave one alone on purpose."""
         if self.trainable and self.used == {"value"}:
-            raise InputError(
-                f"{self.name} is used, but backward never sets its .grad, so it would not learn. "
-                "Set that, or declare it with statistic=True."
+            self.used |= {"grad"}
+            warn(
+                f"warning: {self.name} is used, but backward never sets its .grad, so it does not "
+                "learn. Set that, or declare it with statistic=True."
             )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from cnnlab.backends.base import Backend
 from cnnlab.backends.types import IGNORED, Array, Final, Shape
 from cnnlab.support.errors import InputError, OptionError, suggest
-from cnnlab.support.options import Choice, NonNegative, convert, rule
+from cnnlab.support.options import SPARE, Choice, NonNegative, convert, rule
 
 Ignore = Annotated[int, rule("a whole number", ge=-(2**31), lt=2**31)]
 
@@ -30,8 +30,8 @@ class Loss(Choice, family="loss", extensible=True):
     """
 
     reduction: Literal["mean", "sum"] = field(default="mean", kw_only=True)
-    ignore: Ignore = field(default=IGNORED, kw_only=True)  # in a mask, the label that is left out
-    weight: NonNegative = field(default=1.0, kw_only=True)  # its factor, as a part of a sum
+    ignore: Ignore = field(default=IGNORED, kw_only=True, metadata=SPARE)  # a mask's void label
+    weight: NonNegative = field(default=1.0, kw_only=True, metadata=SPARE)  # its factor in a sum
 
     built_in: ClassVar[bool] = False  # True for those that each backend computes in one op
     capturable: ClassVar[bool] = False  # a user's own loss may promise to suit a CUDA graph

@@ -76,6 +76,12 @@ class Health:
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
 
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._by_name
+
     def __repr__(self) -> str:
         lines = table(HEADER, [row.cells() for row in self.rows])
         return "\n".join([lines, *(fill(sentence, 100) for sentence in self._verdict())])

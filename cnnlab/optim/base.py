@@ -71,6 +71,7 @@ class Optimizer(Choice, family="known optimizer", extensible=True):
 
     decoupled: ClassVar[bool] = False  # whether the decay shrinks w, and stays out of the gradient
     methods = ("apply",)
+    has_variants = True  # such as an Adam with other defaults
 
     def apply(self, w: Any, grad: Any, state: dict[str, Any], lr: float, xp: Any) -> None:
         """Changes one parameter w in place. `state` is its own, and lasts from step to step.
@@ -81,7 +82,7 @@ class Optimizer(Choice, family="known optimizer", extensible=True):
 
     def __post_init__(self) -> None:
         cls = type(self)
-        if cls is Optimizer or (not cls.built_in and cls.apply is Optimizer.apply):
+        if cls.apply is Optimizer.apply and cls.update is Optimizer.update:
             problem = f"{cls.__name__} has no method apply(self, w, grad, state, lr, xp)."
             raise InputError(f"{problem} Give it one.")
         code = getattr(cls.apply, "__code__", None)
@@ -96,7 +97,7 @@ class Optimizer(Choice, family="known optimizer", extensible=True):
     @property
     def own(self) -> "Optimizer | None":
         """The user's own optimizer that takes the segments of its Layout, if one does."""
-        return None if self.built_in else self
+        return None if type(self).apply is Optimizer.apply else self
 
     def slots(self) -> tuple[str, ...]:
         """The names of the running averages that it keeps for every weight."""
@@ -125,6 +126,8 @@ class Optimizer(Choice, family="known optimizer", extensible=True):
 
     def settings(self, names: Collection[str], members: Members) -> dict[str, tuple[float, float]]:
         """Each parameter's factor on the rate, and its decay. Its first matching group counts."""
+        if not hasattr(self, "groups"):
+            raise InputError(f"{type(self).__name__}.__init__ must call super().__init__(lr).")
         group_of: dict[str, Group] = {}
         for index, group in enumerate(self.groups):
             matched = group.among(names, members)

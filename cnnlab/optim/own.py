@@ -1,5 +1,7 @@
 """Runs a user's own optimizer, one parameter at a time, and keeps what it puts in `state`."""
 
+import dis
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +40,7 @@ class OwnUpdate:
         places: Mapping[str, tuple[int, Shape]],
     ) -> None:
         """`places` has each parameter's start in the buffers, and its shape."""
+        _check_rate(optimizer)
         self._optimizer = optimizer
         self._ops = ops
         self._buffers = buffers
@@ -90,7 +93,13 @@ class OwnUpdate:
     def _apply(self, w: Any, grad: Any, state: State, lr: float) -> None:
         optimizer = self._optimizer
         settings = dict(vars(optimizer))
-        optimizer.apply(w, grad, state, lr, self._ops.xp)
+        try:
+            optimizer.apply(w, grad, state, lr, self._ops.xp)
+        except KeyError as error:
+            raise InputError(
+                f"{optimizer.kind}: apply finds no {error}. Each parameter's state starts empty, "
+                f"so write state.setdefault({error}, xp.zeros_like(w))."
+            ) from error
         changed = [key for key, value in vars(optimizer).items() if settings.get(key) is not value]
         if changed:
             raise InputError(
@@ -98,7 +107,7 @@ class OwnUpdate:
                 f'and no checkpoint holds. Keep it in state["{changed[0]}"].'
             )
         for key, value in state.items():
-            if value is w:
+            if value is w or (w.base is not None and getattr(value, "base", None) is w.base):
                 raise InputError(f"{optimizer.kind}: state[{key!r}] is w itself. Keep w.copy().")
             if not (isinstance(key, str) and self._form_of(value)):
                 raise InputError(
@@ -175,6 +184,20 @@ class OwnUpdate:
                     raise InputError(f"the tensors do not fit the model: {path} is not in it.")
                 states[name][key] = forms[form](tensor)
         self._states = states
+
+
+def _check_rate(optimizer: Optimizer) -> None:
+    """With self.lr in place of its argument lr, `apply` would seem to work."""
+    code = getattr(type(optimizer).apply, "__code__", None)
+    if not code or code.co_argcount != 6 or "lr" not in code.co_names:
+        return
+    lr = code.co_varnames[4]  # of self, w, grad, state, lr, xp
+    uses = (one for one in dis.get_instructions(code) if re.search("FAST|CELL|CLOSURE", one.opname))
+    if not any(lr in one.argrepr.split(", ") for one in uses):
+        raise InputError(
+            f"{optimizer.kind}: apply reads self.lr, which follows neither the schedule nor the "
+            "groups. Use the argument lr."
+        )
 
 
 def _on_host(value: Any) -> np.ndarray:

@@ -5,7 +5,7 @@ annotation converts and checks its value, so YAML and Python meet the same rules
 """
 
 import re
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, fields
 from functools import cache, reduce
 from inspect import Signature, get_annotations, getattr_static, isfunction, signature
 from operator import or_
@@ -28,6 +28,7 @@ OWN = "own."
 BUILT_IN = "cnnlab."
 
 LARGEST = 2**31 - 1
+SPARE = {"spare": True}  # the metadata of a family's option that a member can do without
 Count = Annotated[int, rule("a whole number from 1 to 2³¹ − 1", ge=1, le=LARGEST)]
 Whole = Annotated[int, rule("a whole number from 0 to 2³¹ − 1", ge=0, le=LARGEST)]
 Seed = Annotated[int, rule("a whole number from 0 to 2³² − 1", ge=0, lt=2**32)]
@@ -57,7 +58,7 @@ class Options:
 
     def plain(self) -> Any:
         """The form that `parse` reads: dicts, lists, numbers and text, with no default left out."""
-        return {name: plain_value(getattr(self, name)) for name in _hints(type(self))}
+        return {name: plain_value(value) for name, value in _values(self).items()}
 
     @classmethod
     def advice(cls, unknown: str, names: list[str]) -> str:
@@ -102,15 +103,19 @@ class Choice(Options):
     kinds: ClassVar[dict[str, Any]]  # a built-in under its kind, and a user's under own.KIND
     built_in: ClassVar[bool] = True
     methods: ClassVar[tuple[str, ...]] = ()  # those that a user's member may write
-    _extensible_base: ClassVar[type | None] = None
+    has_variants: ClassVar[bool] = False  # whether users may derive from a built-in member
+    _extensible_base: ClassVar[Any] = None
 
     def __new__(cls, *values: Any, **options: Any) -> Self:
         """Only now has a decorator had its turn, and Python has not yet refused the arguments."""
+        made = super().__new__(cls)
         if cls._extensible_base and not _is_ours(cls):
             _check_fields(cls, values, options)
-            for name in cls.methods:
+            for name in cls._extensible_base.methods:
                 _check_method(cls, cls._extensible_base, name)
-        return super().__new__(cls)
+            if not _fields_suffice(cls, values, options):
+                vars(made)["_needs_more_than_fields"] = True
+        return made
 
     def __init_subclass__(cls, family: str = "", kind: str = "", extensible: bool = False) -> None:
         if cls._extensible_base and not _is_ours(cls):
@@ -152,7 +157,7 @@ class Choice(Options):
 
     @classmethod
     def advice(cls, unknown: str, names: list[str]) -> str:
-        advice = super().advice(unknown, names)
+        advice = super().advice(unknown, names) + _forgotten_decorator(cls)
         kind = getattr(cls, "kind", "")
         if cls.built_in or kind not in cls.kinds:
             return advice
@@ -199,32 +204,61 @@ def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("cnnlab.")
 
 
-def _check_own(member: type, base: type, kind: str) -> None:
+def _check_own(member: type, base: Any, kind: str) -> None:
     name = member.__name__
     parent = base.__name__
     if any(_is_ours(one) for one in member.__mro__ if one not in base.__mro__):
+        adds_nothing = all(getattr(member, one) is getattr(base, one) for one in base.methods)
+        if base.has_variants and adds_nothing:
+            return
         raise InputError(f"{name} must derive from {parent}, not from a built-in {parent.lower()}.")
     if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):
         raise InputError(f'name the kind in lower case: class {name}({parent}, kind="mine")')
-    if "__init__" in vars(member):
-        raise InputError(
-            f"{name} has an __init__, but cnnlab makes it from its options. Put @dataclass above "
-            "the class, and list them as fields, such as size: int = 3."
-        )
 
 
 def _check_fields(member: Any, values: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """Without @dataclass, `size: int = 3` is a constant, which is fine until it is set."""
     name = member.__name__
-    own = [key for key, hint in get_annotations(member).items() if "ClassVar" not in str(hint)]
-    if own and "__dataclass_fields__" not in vars(member):
-        raise InputError(f"{name} has the field {own[0]}, so put @dataclass above the class.")
+    for key in _undecorated(member):
+        default = vars(member).get(key, MISSING)
+        inherited = member.__dataclass_fields__.get(key)
+        is_overruled = key in _hints(member) and default not in (MISSING, inherited.default)
+        if isinstance(default, Field) or is_overruled:
+            raise InputError(f"{name} has the field {key}, so put @dataclass above the class.")
     try:
         signature(member.__init__).bind_partial(None, *values, **options)  # a copy gets none
     except TypeError as error:
+        advice = _forgotten_decorator(member) or " Each needs a type, as in size: int = 3."
         raise InputError(
             f"{name} was given {str(error).removeprefix('got ')}. Its options are "
-            f"{', '.join(_hints(member))}. Each needs a type, as in size: int = 3."
+            f"{', '.join(_hints(member))}.{advice}"
         ) from None
+
+
+def _undecorated(member: type) -> list[str]:
+    """What would be the class's own fields, had it @dataclass."""
+    if "__dataclass_fields__" in vars(member):
+        return []
+    return [key for key, hint in get_annotations(member).items() if "ClassVar" not in str(hint)]
+
+
+def _forgotten_decorator(member: type) -> str:
+    keys = _undecorated(member)
+    return f" To make {keys[0]} an option, put @dataclass above the class." if keys else ""
+
+
+def _fields_suffice(member: Any, values: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether its __init__ takes all the fields, and nothing else that it got would be lost."""
+    init = signature(member.__init__)
+    try:
+        init.bind(None, **dict.fromkeys(_arguments(member)))
+    except TypeError:
+        return False
+    given = dict(zip(list(init.parameters)[1:], values, strict=False)) | options
+    defaults = {key: one.default for key, one in init.parameters.items()}
+    passed_on = [key for key, one in init.parameters.items() if one.kind is one.VAR_POSITIONAL]
+    others = given.keys() - {*member.__dataclass_fields__, *passed_on}
+    return all(repr(given[key]) == repr(defaults.get(key, MISSING)) for key in others)
 
 
 def _check_method(member: type, base: type, name: str) -> None:
@@ -233,7 +267,7 @@ def _check_method(member: type, base: type, name: str) -> None:
     if not isfunction(method):  # such as a staticmethod, which takes no self
         return
     try:
-        signature(method).bind(*wanted)
+        signature(method, follow_wrapped=False).bind(*wanted)
     except TypeError:
         raise InputError(
             f"{member.__name__}.{name} takes ({', '.join(signature(method).parameters)}). "
@@ -384,6 +418,27 @@ def plain_value(value: Any) -> Any:
     return value.plain() if isinstance(value, Options) else value
 
 
+@cache
+def _arguments(cls: Any) -> list[str]:
+    """Its options, without any spare one that a user's own __init__ does not take."""
+    parameters = signature(cls.__init__).parameters
+    takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    spare = [] if takes_all else [one.name for one in fields(cls) if one.metadata == SPARE]
+    return [name for name in _hints(cls) if name in parameters or name not in spare]
+
+
+def _values(options: Options) -> dict[str, Any]:
+    """Its fields, from which a copy or a file's reader makes it again."""
+    cls: Any = type(options)
+    if getattr(options, "_needs_more_than_fields", False):
+        raise InputError(
+            f"{cls.__name__} has an __init__ whose arguments are not its fields "
+            f"({', '.join(_hints(cls))}), so cnnlab can neither copy nor save it. Put @dataclass "
+            "above the class, and list its options as fields, such as size: int = 3."
+        )
+    return {name: getattr(options, name) for name in _arguments(cls)}
+
+
 def copied(value: Any) -> Any:
     """Options made anew from their fields alone, so without what they have gained since.
 
@@ -394,5 +449,5 @@ def copied(value: Any) -> Any:
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     if isinstance(value, Options):
-        return type(value)(**{name: copied(getattr(value, name)) for name in _hints(type(value))})
+        return type(value)(**copied(_values(value)))
     return value

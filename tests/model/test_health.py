@@ -130,3 +130,11 @@ def test_many_samples_are_neither_copied_nor_all_read():
         model.health(x[:600], y[:599])
     with pytest.raises(Error, match="Did you mean 'tanh1'"):
         health["tanh"]
+
+
+def test_it_knows_its_layers_and_how_one_sample_is_given():
+    model = Model([L.Dense(3), L.ReLU(), L.Dense(2)], [2])
+    health = model.health([[1, 2]], [0])
+    assert len(health) == 3 and "relu1" in health and "relu2" not in health
+    with pytest.raises(Error, match=r"pass \[y\]"):
+        model.health([[1, 2]], 0)

@@ -198,6 +198,8 @@ def test_it_may_shadow_a_built_in_but_not_the_default_or_a_stored_one():
         ("self.t = 1; w -= lr * grad", r'self.t, which .* state\["t"\]'),
         ("state['both'] = grad, grad; w -= lr * grad", "is a tuple"),
         ("state['old'] = w; w -= lr * grad", r"w.copy\(\)"),
+        ("state['old'] = w[:]; w -= lr * grad", r"w.copy\(\)"),
+        ("state['v'] += grad; w -= lr * state['v']", r"state.setdefault\('v'"),
     ],
 )
 def test_a_slip_is_explained(body, message):
@@ -210,7 +212,6 @@ def test_a_slip_is_explained(body, message):
     [
         ("def apply", "def step", "has no method apply"),
         ("state, lr, xp)", "state, lr)", r"Write def apply\(self, w, grad, state, lr, xp\)"),
-        ("@dataclass", "", "has the field beta, so put @dataclass"),
         ("lr * v", "lr * (v + self.weight_decay * w)", "already added to grad"),
     ],
 )
@@ -232,3 +233,18 @@ def test_a_first_step_that_moves_nothing_is_no_slip():
     Trainer(model_of(), "my_momentum").step(X, Y, lr=0)
     patient = "state['t'] = state.get('t', 0) + 1\nif state['t'] % 5 == 0: w -= lr * grad"
     Trainer(model_of(), with_body(patient)).step(X, Y)
+
+
+def test_without_the_decorator_its_constants_are_no_options():
+    exec(SOURCE.replace("@dataclass", ""), {"__name__": __name__})
+    Trainer(model_of(), "my_momentum")
+    with pytest.raises(Error, match="To make beta an option, put @dataclass"):
+        Trainer(model_of(), {"name": "my_momentum", "beta": 0.5})
+
+
+def test_it_may_read_its_first_rate_only_beside_the_steps():
+    exec(SOURCE.replace("w -= lr * v", "w -= self.lr * v"), {"__name__": __name__})
+    with pytest.raises(Error, match="Use the argument lr"):
+        Trainer(model_of(), "my_momentum", 12).fit(X, Y)
+    exec(SOURCE.replace("w -= lr * v", "w -= lr / self.lr * v"), {"__name__": __name__})
+    Trainer(model_of(), "my_momentum", 12).fit(X, Y)
