@@ -5,9 +5,9 @@ annotation converts and checks its value, so YAML and Python meet the same rules
 """
 
 import re
-from dataclasses import MISSING, Field, dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import cache, reduce
-from inspect import Signature, get_annotations, getattr_static, isfunction, signature
+from inspect import Signature, signature
 from operator import or_
 from os import PathLike
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin, get_type_hints
@@ -16,6 +16,7 @@ import numpy as np
 import pydantic
 import yaml
 
+from cnnlab.support import own_classes
 from cnnlab.support.errors import InputError, OptionError, suggest, under
 
 
@@ -109,24 +110,24 @@ class Choice(Options):
     def __new__(cls, *values: Any, **options: Any) -> Self:
         """Only now has a decorator had its turn, and Python has not yet refused the arguments."""
         made = super().__new__(cls)
-        if cls._extensible_base and not _is_ours(cls):
-            _check_fields(cls, values, options)
+        if cls._extensible_base and not own_classes.is_ours(cls):
+            own_classes.check_fields(cls, _hints(cls), values, options)
             for name in cls._extensible_base.methods:
-                _check_method(cls, cls._extensible_base, name)
-            if not _fields_suffice(cls, values, options):
+                own_classes.check_method(cls, cls._extensible_base, name)
+            if not own_classes.fields_suffice(cls, _arguments(cls), values, options):
                 vars(made)["_needs_more_than_fields"] = True
         return made
 
     def __init_subclass__(cls, family: str = "", kind: str = "", extensible: bool = False) -> None:
-        if cls._extensible_base and not _is_ours(cls):
-            _check_own(cls, cls._extensible_base, kind)
+        if cls._extensible_base and not own_classes.is_ours(cls):
+            own_classes.check_base(cls, cls._extensible_base, kind)
         if family:
             cls.family = family
             cls.kinds = {}
             cls._extensible_base = cls if extensible else None
         if kind:
             cls.kind = kind
-            cls.built_in = _is_ours(cls)
+            cls.built_in = own_classes.is_ours(cls)
             cls.kinds[kind if cls.built_in else OWN + kind] = cls
 
     @classmethod
@@ -157,7 +158,7 @@ class Choice(Options):
 
     @classmethod
     def advice(cls, unknown: str, names: list[str]) -> str:
-        advice = super().advice(unknown, names) + _forgotten_decorator(cls)
+        advice = super().advice(unknown, names) + own_classes.forgotten_decorator(cls)
         kind = getattr(cls, "kind", "")
         if cls.built_in or kind not in cls.kinds:
             return advice
@@ -198,81 +199,6 @@ class Choice(Options):
 
     def plain(self) -> Any:
         return {"name": self.written_name(), **super().plain()}
-
-
-def _is_ours(cls: type) -> bool:
-    return cls.__module__.startswith("cnnlab.")
-
-
-def _check_own(member: type, base: Any, kind: str) -> None:
-    name = member.__name__
-    parent = base.__name__
-    if any(_is_ours(one) for one in member.__mro__ if one not in base.__mro__):
-        adds_nothing = all(getattr(member, one) is getattr(base, one) for one in base.methods)
-        if base.has_variants and adds_nothing:
-            return
-        raise InputError(f"{name} must derive from {parent}, not from a built-in {parent.lower()}.")
-    if not re.fullmatch(r"[a-z][a-z0-9_]*", kind):
-        raise InputError(f'name the kind in lower case: class {name}({parent}, kind="mine")')
-
-
-def _check_fields(member: Any, values: tuple[Any, ...], options: dict[str, Any]) -> None:
-    """Without @dataclass, `size: int = 3` is a constant, which is fine until it is set."""
-    name = member.__name__
-    for key in _undecorated(member):
-        default = vars(member).get(key, MISSING)
-        inherited = member.__dataclass_fields__.get(key)
-        is_overruled = key in _hints(member) and default not in (MISSING, inherited.default)
-        if isinstance(default, Field) or is_overruled:
-            raise InputError(f"{name} has the field {key}, so put @dataclass above the class.")
-    try:
-        signature(member.__init__).bind_partial(None, *values, **options)  # a copy gets none
-    except TypeError as error:
-        advice = _forgotten_decorator(member) or " Each needs a type, as in size: int = 3."
-        raise InputError(
-            f"{name} was given {str(error).removeprefix('got ')}. Its options are "
-            f"{', '.join(_hints(member))}.{advice}"
-        ) from None
-
-
-def _undecorated(member: type) -> list[str]:
-    """What would be the class's own fields, had it @dataclass."""
-    if "__dataclass_fields__" in vars(member):
-        return []
-    return [key for key, hint in get_annotations(member).items() if "ClassVar" not in str(hint)]
-
-
-def _forgotten_decorator(member: type) -> str:
-    keys = _undecorated(member)
-    return f" To make {keys[0]} an option, put @dataclass above the class." if keys else ""
-
-
-def _fields_suffice(member: Any, values: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """Whether its __init__ takes all the fields, and nothing else that it got would be lost."""
-    init = signature(member.__init__)
-    try:
-        init.bind(None, **dict.fromkeys(_arguments(member)))
-    except TypeError:
-        return False
-    given = dict(zip(list(init.parameters)[1:], values, strict=False)) | options
-    defaults = {key: one.default for key, one in init.parameters.items()}
-    passed_on = [key for key, one in init.parameters.items() if one.kind is one.VAR_POSITIONAL]
-    others = given.keys() - {*member.__dataclass_fields__, *passed_on}
-    return all(repr(given[key]) == repr(defaults.get(key, MISSING)) for key in others)
-
-
-def _check_method(member: type, base: type, name: str) -> None:
-    wanted = list(signature(getattr(base, name)).parameters)
-    method = getattr_static(member, name)
-    if not isfunction(method):  # such as a staticmethod, which takes no self
-        return
-    try:
-        signature(method, follow_wrapped=False).bind(*wanted)
-    except TypeError:
-        raise InputError(
-            f"{member.__name__}.{name} takes ({', '.join(signature(method).parameters)}). "
-            f"Write def {name}({', '.join(wanted)})."
-        ) from None
 
 
 def _spelling(name: str) -> str:

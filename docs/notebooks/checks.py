@@ -81,6 +81,7 @@ def _explain(error, cls):
     """Names the student's line. cnnlab may have wrapped its error in one that says more."""
     cause = error.__cause__ or error
     files = {one.__code__.co_filename for one in vars(cls).values() if hasattr(one, "__code__")}
+    files.discard("<string>")  # the methods that @dataclass wrote
     steps = traceback.walk_tb(cause.__traceback__)
     own = [(frame, number) for frame, number in steps if frame.f_code.co_filename in files]
     said = str(error) if isinstance(error, cnnlab.Error) else f"{type(error).__name__}: {error}"
