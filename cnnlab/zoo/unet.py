@@ -15,7 +15,6 @@ the encoder's layers thus come first, so they keep their names, and their weight
 """
 
 from itertools import takewhile
-from typing import Literal
 
 from cnnlab.backends.types import Shape
 from cnnlab.layers import (
@@ -41,16 +40,20 @@ WIDEST = 128
 def unet(classifier: Network) -> list[Layer]:
     """It has a channel for each of the classifier's outputs, and the same softmax or sigmoid.
 
-    Where the encoder begins with a stride, the scores are made at that stride and then enlarged.
+    Where the encoder begins with a stride of 2, the scores are made at that stride and enlarged.
+    A larger one would blur thin things away, so there the image itself is the first level.
     """
     levels = _levels(encoder(classifier))
     if not levels:
         raise OptionError("the layers make no map for it to start from. Begin with a convolution.")
     head = Conv(classifier.output_shape[-1], 1, name="head")
+    image = classifier.input_shape
     first = levels[0][-1].output_shape
-    enlarge = _enlarge(first, classifier.input_shape, "bilinear")
-    body = _down_and_up(levels, _factor(first, classifier.input_shape))
-    return [*body, head, *enlarge, *_end(classifier.layers)]
+    if _factor(first, image) > 2:
+        levels.insert(0, [])
+        first = image
+    body = _down_and_up(levels, first, _factor(first, image))
+    return [*body, head, *_enlarge(first, image), *_end(classifier.layers)]
 
 
 def encoder(classifier: Network) -> list[Layer]:
@@ -60,18 +63,17 @@ def encoder(classifier: Network) -> list[Layer]:
     return list(takewhile(lambda one: len(one.output_shape) == 3 and one is not head, layers))
 
 
-def _down_and_up(levels: list[list[Layer]], stride: int) -> list[Layer]:
-    """The first level's layers, then all the smaller levels and the way back to the first."""
+def _down_and_up(levels: list[list[Layer]], here: Shape, stride: int) -> list[Layer]:
+    """The first level's layers, which give the shape `here`, then all below and the way back."""
     level, *smaller = levels
     if not smaller:
         return level
-    here = level[-1].output_shape
     below = smaller[0][-1].output_shape
     width = WIDTHS.get(stride, WIDEST)
     # Both maps are narrowed first, so that the 3×3 filters cost the same behind any encoder.
-    up = _block(f"decoder{stride}_up", *_unit(width, 1), *_enlarge(below, here, "nearest"))
+    up = _block(f"decoder{stride}_up", *_unit(width, 1), *_enlarge(below, here))
     across = _block(f"decoder{stride}_skip", *_unit(width, 1))
-    inner = _down_and_up(smaller, stride * _factor(below, here))
+    inner = _down_and_up(smaller, below, stride * _factor(below, here))
     skip = Concat([[*inner, up], [across]], name=f"skip{stride}")
     return [*level, skip, _block(f"decoder{stride}_mix", *_unit(width, 3))]
 
@@ -84,14 +86,14 @@ def _block(name: str, *layers: Layer) -> Layer:
     return Repeat(1, list(layers), name=name)
 
 
-def _enlarge(small: Shape, large: Shape, mode: Literal["nearest", "bilinear"]) -> list[Layer]:
+def _enlarge(small: Shape, large: Shape) -> list[Layer]:
     """Halving 45 gives 23 or 22, and doubling those gives a cell too many or too few.
 
     A sliding mean over d + 1 cells takes d cells away, or adds d if it is padded by d.
     """
     factor = _factor(small, large)
     rows, columns = (large[axis] - factor * small[axis] for axis in (0, 1))
-    layers: list[Layer] = [Upsample(factor, mode)] if factor > 1 else []
+    layers: list[Layer] = [Upsample(factor, "bilinear")] if factor > 1 else []
     if rows or columns:
         padding = max(rows, 0), max(columns, 0)
         layers.append(AvgPool((abs(rows) + 1, abs(columns) + 1), 1, padding))
