@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import hub, pytorch, sources
 from cnnlab.formats.model_file import ModelFile
-from cnnlab.layers import Dense, Sigmoid, Softmax
+from cnnlab.layers import Conv, Dense, Sigmoid, Softmax
 from cnnlab.layers.base import Layer, walk
 from cnnlab.layers.network import Architecture, Network, head_of
 from cnnlab.model.core import ModelCore
@@ -143,22 +144,29 @@ def _load_encoder(source: str, classifier: Network, core: ModelCore) -> Normaliz
         tensors = content.tensors
         was = _normalization_of(content, core)
     names = [one.name for layer in walk(unet.encoder(classifier)) for one in layer.parameters]
-    taken = {name: tensors[name] for name in names}
-    if (classifier.input_shape[-1], core.network.input_shape[-1]) == (3, 1):
-        # A grey pixel is one whose red, green and blue are alike, so their weights add up.
-        taken |= {name: taken[name].sum(axis=-1, keepdims=True) for name in names[:1]}
-        was = was and Normalization([float(np.mean(was.mean))], [float(np.mean(was.std))])
+    taken = _for_grey({name: tensors[name] for name in names}, core)
     try:
         core.load_weights(core.weights() | taken)
     except InputError as error:
-        takes = f"Its encoder takes {classifier.input_shape[-1]} channels, and keeps its names."
-        raise InputError(f"{source}: {error} {takes}") from error
+        hint = "The encoder's layers must have the classifier's names and shapes."
+        raise InputError(f"{source}: {error} {hint}") from error
     return was
+
+
+def _for_grey(tensors: dict[str, np.ndarray], core: ModelCore) -> dict[str, np.ndarray]:
+    """A grey pixel is one whose red, green and blue are alike, so their three weights add up."""
+    added = {}
+    for layer in walk(core.network.layers):
+        if isinstance(layer, Conv) and layer.input_shape[-1] == core.network.input_shape[-1] == 1:
+            colour = tensors.get(layer.w.name)
+            if colour is not None and colour.shape[-1] == 3:
+                added[layer.w.name] = colour.sum(axis=-1, keepdims=True)
+    return tensors | added
 
 
 def _load_own(path: Path, core: ModelCore, head: Layer | None) -> Normalization | None:
     _, content = sources.read(path)
-    tensors = content.tensors
+    tensors = _for_grey(content.tensors, core)
     prefix = head and f"{head.name}."
     if prefix:
         fresh = {name: t for name, t in core.weights().items() if name.startswith(prefix)}
@@ -215,4 +223,7 @@ def _rescaled(
     factor = 255 if ranges == ("0-1", "0-255") else 1 / 255 if ranges == ("0-255", "0-1") else 1
     mean = normalization.mean
     std = normalization.std
+    if core.network.input_shape[-1] == 1:  # grey, where the weights may have seen colours
+        mean = [fmean(mean)]
+        std = [fmean(std)]
     return Normalization([factor * value for value in mean], [factor * value for value in std])

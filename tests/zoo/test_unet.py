@@ -215,6 +215,12 @@ def test_a_grey_input_gives_what_its_three_copies_would(base):
     np.testing.assert_allclose(grey.activations(x)["conv1"], expected, atol=1e-5)
 
 
+def test_a_colour_segmenter_goes_on_in_grey(base):
+    colour = finetune("first", train__epochs=1).model.state_dict()["conv1.weight"]
+    grey = finetune(model__weights="first", model__input=[18, 22, 1], train__epochs=1).model
+    np.testing.assert_array_equal(grey.state_dict()["conv1.weight"][..., 0], colour.sum(axis=-1))
+
+
 @pytest.mark.parametrize("size", [[18, 22, 3], [21, 16, 3]])
 def test_a_new_head_keeps_the_decoder_at_any_size(base, size):
     before = finetune("first", train__epochs=1).model.state_dict()
