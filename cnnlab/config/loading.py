@@ -14,6 +14,7 @@ from cnnlab.config import overrides as override
 from cnnlab.config.reader import Places, read_content, read_file
 from cnnlab.config.schema import Config
 from cnnlab.formats import hub, sources
+from cnnlab.layers import Dense
 from cnnlab.layers.network import Architecture, head_of
 from cnnlab.optim import Optimizer
 from cnnlab.support.errors import InputError, OptionError, suggest, under
@@ -73,9 +74,7 @@ def load_config(
     known_task = found_task or _foreseen_task(data, overrides or {})
     recipes = _apply_when(data, known_task, places)
     _move_images(data, overrides or {}, folder)
-    _apply_overrides(data, overrides or {}, places, locate, download)
-    if known_task != "auto" and str(_section(data).get("decoder")).lower() == "auto":
-        data["model"] = data["model"] | {"decoder": tasks.TASKS[known_task].auto_decoder}
+    _apply_overrides(data, overrides or {}, places, locate, download, known_task)
     try:
         with places.blame():
             config = Config.parse(data)
@@ -148,6 +147,7 @@ def _apply_overrides(
     places: Places,
     locate: Callable[[str], str],
     download: bool,
+    task: str,
 ) -> None:
     """Those that change a single layer must wait until the layers are there."""
     own = _section(data).get("weights")
@@ -157,6 +157,8 @@ def _apply_overrides(
             waiting[key] = value
         else:
             override.apply(data, key, value, places)
+    if task != "auto" and _decoder(data) == "auto":
+        data["model"] = data["model"] | {"decoder": tasks.TASKS[task].auto_decoder}
     if any(key not in _section(data) for key in BORROWED):
         with places.blame():
             _borrow(data, own, locate, download)
@@ -166,6 +168,10 @@ def _apply_overrides(
 
 def _section(data: dict[str, Any]) -> dict[str, Any]:
     return data["model"] if isinstance(data.get("model"), dict) else {}
+
+
+def _decoder(data: dict[str, Any]) -> str:
+    return str(_section(data).get("decoder")).lower()
 
 
 def _borrow(data: dict[str, Any], own: Any, locate: Callable[[str], str], download: bool) -> None:
@@ -194,4 +200,6 @@ def _borrow(data: dict[str, Any], own: Any, locate: Callable[[str], str], downlo
     if weights and head and new_head:
         # A random head would send large, meaningless gradients into the trained layers.
         head.init = "zero"
+    if isinstance(head, Dense) and _decoder(data) == "unet":
+        head.units = 2  # until the data is read. ImageNet's 1,000 for each pixel would mislead.
     data["model"] = architecture.plain() | model

@@ -268,6 +268,7 @@ def test_when_sets_keys_for_its_task_and_the_user_has_the_last_word():
     assert settings({"data.name": "masks"}) == settings({"task": "masks"}) == (4, "unet")
     assert settings({"train.batch_size": 7, "data": {"name": "masks"}}) == (7, "unet")
     assert settings({"task": "values"}) == (32, "none")
+    assert load_config("finetune", {"task": "masks"})[0].network.output_shape == (224, 224, 2)
 
 
 @pytest.mark.parametrize(
