@@ -240,4 +240,4 @@ def test_a_summary_and_a_history_are_tables_in_a_notebook():
     )
     page = Trainer(model, "sgd").fit(np.eye(3), [0, 1, 1], epochs=50)._repr_html_()
     assert "<th>loss</th>" in page and "<tr><td>50</td>" in page
-    assert page.count("<tr>") == 1 + 20 + 1 + 20
+    assert page.count("<tr>") == 1 + 5 + 1 + 5

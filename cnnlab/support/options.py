@@ -111,10 +111,11 @@ class Choice(Options):
         """Only now has a decorator had its turn, and Python has not yet refused the arguments."""
         made = super().__new__(cls)
         if cls._extensible_base and not own_classes.is_ours(cls):
-            own_classes.check_fields(cls, _hints(cls), values, options)
+            member: Any = cls
+            own_classes.check_fields(cls, _hints(member), values, options)
             for name in cls._extensible_base.methods:
                 own_classes.check_method(cls, cls._extensible_base, name)
-            if not own_classes.fields_suffice(cls, _arguments(cls), values, options):
+            if not own_classes.fields_suffice(cls, _arguments(member), values, options):
                 vars(made)["_needs_more_than_fields"] = True
         return made
 

@@ -13,7 +13,7 @@ from cnnlab.api.model import front_of
 from cnnlab.api.runs import new_trainer
 from cnnlab.config import Config, load_config
 from cnnlab.data.dataset import Dataset
-from cnnlab.data.preprocessing import Normalization
+from cnnlab.data.preprocessing import Normalization, Preprocessing
 from cnnlab.run.preparation import Begun, prepare
 from cnnlab.support.cluster import Cluster
 from cnnlab.support.text import table
@@ -54,7 +54,8 @@ def report(name: str, precision: str, compiled: bool = False) -> Iterator[str]:
 
 def _race(config: Config, compiled: bool) -> tuple[Finish, Finish]:
     """(ours, PyTorch's), from the same first weights."""
-    begun = Begun("content", config.seed, config.data.fitting, None)  # as if resumed: no whitening
+    how = Preprocessing(images=config.data.fitting)
+    begun = Begun("content", config.seed, how, None)  # as if resumed: no whitening
     _, _, loop, data = prepare(config, begun, Cluster(), new_trainer)
     if config.data.normalize is True:  # the records use constants, so this is not timed
         loop.core.preprocessing.normalization = Normalization.measure(data.train.x)

@@ -188,7 +188,7 @@ def test_labels_named_in_training_can_be_evaluated_on_a_subset(capsys, first_lab
     }
     run = cnnlab.fit(config, quiet=True)
     out = command(capsys, "evaluate", run.folder, "--set", "data.classes=[cat, ant]").out
-    assert "accuracy 100.00% on 3 samples" in out
+    assert ", accuracy 100.00%," in out and "AUC 100.00% on 3 samples" in out
 
 
 @pytest.mark.parametrize("change", ["folders swap", "contents swap"])

@@ -25,11 +25,11 @@ def test_it_asks_for_the_pages_of_the_samples_and_for_no_others(monkeypatch, pat
     monkeypatch.setattr(dataset, "READ_AHEAD", 2 * mmap.PAGESIZE)
     x, asked = np.load(path, mmap_mode="r"), set()
 
-    def advise(rows, advice, start, size):
+    def advise(file, advice, start, size):
         assert start % mmap.PAGESIZE == 0 and size <= dataset.READ_AHEAD
         asked.update(byte // mmap.PAGESIZE for byte in range(start, start + size))
 
-    monkeypatch.setattr(Rows, "_advise", advise)
+    monkeypatch.setattr(dataset, "_advise", advise)
     Rows(x, np.arange(40)[::-1]).ask_for(np.array([0, 20, 39, 19]))
     header, size = path.stat().st_size - x.nbytes, x[0].nbytes
     needed = (header + row * size + byte for row in (39, 19, 0, 20) for byte in range(size))

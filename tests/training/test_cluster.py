@@ -300,6 +300,7 @@ def test_the_ranks_share_out_a_sweeps_runs(mpiexec, monkeypatch, tmp_path):
     words = [mpiexec, "-n", "2", sys.executable, *words, "--output", "out"]
     monkeypatch.setenv("CNNLAB_THREADS", "1")  # for the run here too, as the bits depend on it
     done = subprocess.run(words, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0 and done.stdout.count("(2 runs)") == 1
+    assert done.returncode == 0 and done.stdout.count("training loss") == 1
+    assert "(2 runs)" in done.stdout
     assert "run 1 of 2 on rank 0" in done.stderr and "run 2 of 2 on rank 1" in done.stderr
     assert_alike("out/seed=1", cnnlab.fit("tiny.yaml", {"seed": 1}, quiet=True).folder, 0)

@@ -11,7 +11,9 @@ data:
   name: npz
   path: tiny.npz
   classes: [red, green, γάτα]
-  validation: 0.2
+  validation: 0.0
+  folds: 5
+  fold: 1
   limit: null
   normalize: true
   augment: {flip: true, shift: 0, fill: zero, cutout: 0, crop: null, flip_vertical: false, rotate: 0.0, brightness: 0.0, contrast: 0.0,
@@ -28,9 +30,12 @@ model:
   - global_avgpool
   - dense: {units: 3, bias: true, init: auto, trainable: true}
   weights: null
+  decoder: none
   new_head: false
   freeze: []
-loss: {name: cross_entropy, label_smoothing: 0.1, class_weights: balanced, reduction: mean, ignore: 255}
+loss:
+- {name: cross_entropy, label_smoothing: 0.0, class_weights: null, reduction: mean, ignore: 255, weight: 1.0}
+- {name: focal, gamma: 2.0, reduction: mean, ignore: 255, weight: 0.5, class_weights: null, activation: softmax}
 optimizer:
   name: adam
   lr: 0.03
@@ -39,5 +44,6 @@ optimizer:
   weight_decay: 0.0
   groups: []
 schedule: {name: constant, warmup: 0.0}
-train: {epochs: 2, batch_size: 16, accumulate: 1, clip_norm: null, tolerance: null, patience: null, drop_last: false, average: 0.5}
+train: {epochs: 2, batch_size: 16, accumulate: 1, clip_norm: null, tolerance: null, patience: null, drop_last: false, average: 0.5,
+  monitor: balanced_accuracy}
 test_augment: {flip: false, shift: 0}
