@@ -126,6 +126,6 @@ def _metadata(core: ModelCore) -> dict[str, Any]:
             "width": width,
             "channels": "RGB" if channels == 3 else "grey",
             "rule": RULES[fitting.fit],
-            **fitting.plain(),
+            **{key: value for key, value in fitting.plain().items() if key != "first"},
         }
     return metadata

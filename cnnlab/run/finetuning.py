@@ -12,7 +12,7 @@ from cnnlab.config.schema import ModelSection
 from cnnlab.data.classes import Labels
 from cnnlab.data.dataset import Dataset
 from cnnlab.data.holdout import Seen, count_copies
-from cnnlab.data.images.reading import Fitting
+from cnnlab.data.images.reading import FirstReading, Fitting
 from cnnlab.data.preprocessing import Normalization
 from cnnlab.data.sources import DataSource
 from cnnlab.formats import hub, pytorch, sources
@@ -86,6 +86,16 @@ def names_same_data(earlier: ModelFile, source: DataSource) -> bool:
     was = saved.data or {}
     is_trained = bool(earlier.training or saved.preprocessing.input_range)
     return is_trained and (was.get("name"), was.get("path")) == (source.name, source.path)
+
+
+def first_reading(earlier: ModelFile, source: DataSource) -> FirstReading | None:
+    """How the weights' own run read its images, if this run may meet the same ones."""
+    was = earlier.description.preprocessing.images
+    shape = list(earlier.description.model.input)
+    may_meet = source.reads_files and (earlier.seen or names_same_data(earlier, source))
+    if not may_meet or shape[2:] not in ([1], [3]):
+        return None
+    return was.first or FirstReading(shape, was)
 
 
 def keep_split(earlier: ModelFile, core: ModelCore, source: DataSource, dataset: Dataset) -> None:

@@ -80,6 +80,9 @@ def prepare(
         fitting = earlier.description.preprocessing.images  # its normalisation suits no other
         migrations.keep_table_reading(source, earlier.description.data)
     source.inherited = fitting or finetuning.fitting_of(weights, earlier)
+    if earlier:
+        first = finetuning.first_reading(earlier, source)
+        source.inherited = replace(source.inherited, first=first)
     source.expected_masks = _expected_masks(config, begun, earlier)
     dataset = _read(config, source, fitting)
     settled = config.for_data(dataset)
@@ -95,7 +98,7 @@ def prepare(
         trainer, loop = new_trainer(ModelCore.from_config(config), config)
     loop.cluster = cluster
     core = loop.core
-    core.preprocessing.images = source.fitting
+    core.preprocessing.images = source.fitting.for_input(core.network.input_shape)
     if begun:
         core.split_rule = begun.split_rule
         core.split_seed = begun.split_seed

@@ -308,3 +308,25 @@ def test_a_sweep_counts_a_run_as_done_only_with_its_report_and_todays_data(capsy
     write_tiny(Path(), y_train=(Y[:90] + 1) % 3)
     outcome = command(capsys, *words)
     assert outcome.status == 1 and "the data has changed" in outcome.err
+
+
+@pytest.mark.parametrize("change", [{"model.input": [12, 12, 3]}, {"data.fit": "pad"}])
+def test_a_run_that_goes_on_at_another_size_holds_out_the_same_photos(capsys, change):
+    photos = np.random.default_rng(0).integers(256, size=(40, 20, 30, 3), dtype=np.uint8)
+    for number, photo in enumerate(photos):
+        Path(f"photos/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(photo).save(f"photos/{number % 2}/{number}.png")
+    config = {
+        "data": {"name": "folder", "path": "photos", "validation": 0.25},
+        "model": {"input": [8, 8, 3], "layers": [{"conv": 2}, "global_avgpool", {"dense": 2}]},
+        "train": {"epochs": 1},
+    }
+    cnnlab.fit(config, output="first", quiet=True)
+    cnnlab.fit(config, change | {"model.weights": "first"}, "second", quiet=True)
+    cnnlab.fit("second/config.yaml", {"train.epochs": 2}, "second", resume=True, quiet=True)
+    cnnlab.fit(config, {"model.weights": "second", "model.input": [6, 6, 3]}, "third", quiet=True)
+    held = []
+    for run in "first", "second", "third":
+        rows = command(capsys, "evaluate", run, "--split", "validation", "--csv").out.splitlines()
+        held.append({row.split(",")[0] for row in rows[1:]})
+    assert len(held[0]) == 10 and held[0] == held[1] == held[2]

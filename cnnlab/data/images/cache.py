@@ -15,6 +15,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -60,8 +61,11 @@ class Kept(NamedTuple):
 def load(folder: Path, files: list[Path], shape: Shape, fitting: Fitting) -> Decoded:
     """The images of a folder, or of a table with that path."""
     reading.check_decodable(files, shape)
+    fitting = fitting.for_input(shape)
     version = f"{reading.decoder_version(fitting)}, {list(shape)}"
-    recipe = Recipe("pixels", version, lambda row: reading.read(files[row], shape, fitting), shape)
+    recipe = Recipe(
+        "pixels", version, lambda row: reading.read_for_set(files[row], shape, fitting), shape
+    )
     kept = keep(folder, stamps_of(folder, files), recipe)
     facts = {row: Facts(*one) for row, one in kept.facts.items()}
     digests = np.zeros(len(files), np.uint64)
@@ -80,7 +84,7 @@ def load_wholes(folder: Path, x: Rows, fitting: Fitting) -> Ragged:
     def read(row: int) -> tuple[np.ndarray, bool]:
         return reading.read_whole(x.files[row], shape, fitting), True
 
-    version = f"{reading.decoder_version(fitting)}, {list(scale)}"
+    version = f"{reading.decoder_version(replace(fitting, first=None))}, {list(scale)}"
     kept = keep(folder, stamps_of(folder, x.files), Recipe("wholes", version, read))
     for row in kept.problems.keys() & set(x.rows.tolist()):  # it has changed since x was decoded
         raise InputError(kept.problems[row])

@@ -17,7 +17,7 @@ from cnnlab.backends.types import Shape
 from cnnlab.data.images import decoding
 from cnnlab.data.images.listing import HEIC_SUFFIXES
 from cnnlab.support.errors import InputError, setting
-from cnnlab.support.options import Options, rule
+from cnnlab.support.options import Count, Options, rule
 from cnnlab.support.randomness import random_bits, stream_key
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Fitting(Options):
     interpolation: Interpolation = "bicubic"
     central_share: Annotated[float, rule("a number from 0.1 to 2", ge=0.1, le=2)] = 1.0  # crop_pct
     border: list[Byte] = field(default_factory=lambda: [0])  # its colour, if that is the fit
+    first: FirstReading | None = None  # that of an earlier run, which this one goes on from
 
     def check(self) -> None:
         if self.fit not in TIMM_FITS:
@@ -57,9 +58,26 @@ class Fitting(Options):
         """timm's border has the mean colour, which normalisation turns into 0."""
         return replace(self, border=[min(max(round(255 * value), 0), 255) for value in mean])
 
+    def for_input(self, shape: Shape) -> Fitting:
+        """Without a `first` that is the same as itself, for which no image need be read twice."""
+        alone = replace(self, first=None)
+        return alone if self.first == FirstReading(list(shape), alone) else self
+
     @property
     def is_tiled(self) -> bool:
         return self.fit == "tiles"
+
+
+@dataclass
+class FirstReading(Options):
+    """An image is known by the digest of its pixels, which another size or fit would change.
+
+    So later runs go on taking the digests in this way. They then hold out the same images, and
+    still know those that the weights have learned from.
+    """
+
+    input: list[Count]
+    fitting: Fitting
 
 
 class Facts(NamedTuple):
@@ -85,6 +103,15 @@ def read(path: Path, shape: Shape, fitting: Fitting) -> tuple[np.ndarray, Facts]
     telling = np.array(picture.resize((width, height))) if fitting.is_tiled else pixels
     digest = digest_bytes(telling.reshape(1, -1)).item()
     return pixels, Facts(round(kept, 3), brightest, digest)
+
+
+def read_for_set(path: Path, shape: Shape, fitting: Fitting) -> tuple[np.ndarray, Facts]:
+    """`read`, with the digest by which the first run knew the picture."""
+    pixels, facts = read(path, shape, fitting)
+    if fitting.first:
+        _, known = read(path, tuple(fitting.first.input), fitting.first.fitting)
+        facts = facts._replace(digest=known.digest)
+    return pixels, facts
 
 
 def read_whole(path: Path, shape: Shape, fitting: Fitting) -> np.ndarray:

@@ -117,7 +117,7 @@ class DataSource(Choice, family="data source"):
     def fitting(self) -> Fitting:
         fit = self.fit or self.default_fit
         if fit not in TIMM_FITS:
-            return Fitting(fit, self.white_level)
+            return Fitting(fit, self.white_level, first=self.inherited.first)
         like = replace(self.inherited, fit=fit, white_level=self.white_level)
         is_stated = isinstance(self.normalize, Normalization)
         return like.with_mean(self.normalize.mean) if is_stated else like
