@@ -16,7 +16,15 @@ from cnnlab.backends.cpu.build import instruction_sets, library_file, suffix
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"cnnlab": "cnnlab", "configs": "cnnlab/configs", "kernels": "cnnlab/kernels"}
-FILES = ["setup.cfg", "setup.py", "pyproject.toml", "README.md", "MANIFEST.in", ".gitattributes"]
+FILES = [
+    "setup.cfg",
+    "setup.py",
+    "pyproject.toml",
+    "README.md",
+    "CHANGELOG.md",
+    "MANIFEST.in",
+    ".gitattributes",
+]
 BUILT = "cnnlab/backends/cpu/built"
 
 
