@@ -255,13 +255,14 @@ def test_the_running_variance_may_be_unbiased():
 def test_loops_over_the_pixels_are_right_but_slow():
     loops = (
         "y = np.zeros((len(x), *self.output_shape))\n"
-        "        for n, p, q, c in 2 * list(np.ndindex(y.shape)):\n"
-        "            y[n, p, q, c] = np.max(np.sort(np.ravel(cells[:, n, p, q, c])))\n"
+        "        for n, p, q, c in np.ndindex(y.shape):\n"
+        "            y[n, p, q, c] = cells[:, n, p, q, c].max()\n"
         "        return y"
     )
     found = verdict("MyMaxPool", "return cells.max(axis=0)", loops)
     assert found and "slow" in found.reason
-    assert "slow" not in verdict("MyMaxPool", "", "").reason
+    for name in "MyMaxPool", "MyConv":
+        assert "slow" not in verdict(name, "", "").reason
 
 
 @pytest.mark.parametrize("name", list(CHECKS)[:-1])

@@ -8,7 +8,7 @@ that the case which fails suggests the cause.
 import linecache
 import logging
 import re
-import time
+import sys
 import traceback
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from cnnlab import layers as L
 SOLVED = "Solved."
 UNSOLVED = "Not solved yet."
 WRONG = "Not right yet."
-SLOW_SECONDS = 0.2  # for 16 images. Loops over the cells of a window need a tenth of that or less.
+SLOW_LINES = 20_000  # of Python that run for 16 images. Loops over r and s need far fewer.
 
 
 @dataclass(repr=False)
@@ -165,11 +165,27 @@ def _speed(layer):
     model = _model(layer, (32, 32, 8))
     x = _random(16, 32, 32, 8)
     dy = model.forward(x)
-    start = time.thread_time()
-    _dx(model, x, dy)
-    if time.thread_time() - start < SLOW_SECONDS:
+    if _lines_run(lambda: _dx(model, x, dy)) < SLOW_LINES:
         return ""
     return " But it is slow, and training will take minutes. Loop only over r and s."
+
+
+def _lines_run(work):
+    """Unlike the time that they take, their number is the same on any computer."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return trace if count < SLOW_LINES else None
+
+    usual = sys.gettrace()  # a debugger's, perhaps
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(usual)
+    return count
 
 
 def _empty_backward(layer, dy, ctx):
