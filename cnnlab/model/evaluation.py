@@ -55,17 +55,17 @@ class Scoring:
 def examine(core: ModelCore, samples: Split, only_scores: bool = False) -> Answers:
     """The scores and the predictions, from a single pass through samples that have been checked."""
     task = core.task_for(samples.y)
-    has_views = bool(core.preprocessing.test_augment)
     scoring = Scoring(core, task, samples, task.keeps_predictions and not only_scores)
-    plain = Scoring(core, task, samples)  # without test-time augmentation
+    # With test-time augmentation, a second card scores the images themselves.
+    plain = Scoring(core, task, samples) if core.preprocessing.test_augment else None
     with core.working():
         for batch in core.infer(*scoring.fed):
             scoring.add(batch.outputs, batch)
-            if has_views:
+            if plain:
                 plain.add(batch.plain_outputs, batch)
         scores: dict[str, Any] = {"loss": scoring.meter.read()[0], **scoring.card.scores()}
     scores.setdefault("accuracy", None)
-    if has_views:
+    if plain:
         scores["plain_accuracy"] = plain.card.scores().get("accuracy")
     predictions = np.concatenate(scoring.kept) if scoring.kept else np.empty(0)
     return Answers(task, samples.x, samples.y, predictions, scoring.card, scores, samples.files)

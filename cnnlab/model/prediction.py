@@ -111,7 +111,7 @@ def _by_tiles(
 def _maps_of_file(core: ModelCore, file: Path) -> Iterator[np.ndarray]:
     with decoding.session():
         whole = reading.read_whole(file, core.network.input_shape, core.preprocessing.images)
-    yield from _tile_maps(core, whole, core.from_pixels)
+    yield from _tile_maps(core, whole)
 
 
 def predict_arrays(core: ModelCore, x: ArrayLike) -> np.ndarray:
@@ -126,14 +126,12 @@ def predict_arrays(core: ModelCore, x: ArrayLike) -> np.ndarray:
     return np.array(found)
 
 
-def _tile_maps(
-    core: ModelCore, whole: np.ndarray, scale: Callable[[np.ndarray], np.ndarray] = np.asarray
-) -> Iterator[np.ndarray]:
+def _tile_maps(core: ModelCore, whole: np.ndarray) -> Iterator[np.ndarray]:
     shape = core.network.input_shape
     tiles = windows.tiles_of(whole[None], shape)
     at_once = max(TILE_PIXELS_AT_ONCE // (shape[0] * shape[1]), 1)
     for start in range(0, len(tiles), at_once):
-        predictions = core.predict(scale(tiles[start : start + at_once]))
+        predictions = core.predict(tiles[start : start + at_once])
         require_finite(predictions)
         yield from predictions
 
